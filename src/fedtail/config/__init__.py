@@ -1,0 +1,1 @@
+"""The one validated configuration, and the layers that it is built from. Imports no torch."""

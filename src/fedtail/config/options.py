@@ -1,0 +1,140 @@
+"""Options as users give them (flags, keywords, TOML), brought to one form.
+
+That form is a `Grid`: each option's dotted name with the values to try. A single run has one
+value for each.
+"""
+
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from fedtail.config.schema import SECTIONS
+from fedtail.errors import FedtailError, nearest, unknown
+
+Grid = dict[str, list[Any]]
+
+#: The short names of flags and keywords. A config file may use them too.
+SHORT = {
+    "data": "data.source",
+    "model": "model.name",
+    **{
+        name: f"{section}.{name}"
+        for section, names in {
+            "data": "label client_column split_file validation tail",
+            "partition": "clients imbalance local_imbalance alpha",
+            "training": "rounds participation epochs batch_size lr lr_schedule momentum "
+            "weight_decay",
+            "scoring": "eval_every",
+            "running": "runtime workers device",
+        }.items()
+        for name in names.split()
+    },
+}
+_LONG = {long: short for short, long in SHORT.items()}
+_TOP = ("preset", "method", "seed", "seeds", "select", "out")
+
+#: Options whose one value is a list, so that only a list of lists makes a grid.
+_LISTS = ("data.tail", "exclude.clients", "model.widths")
+
+
+def short_name(key: str) -> str:
+    """The name that tables and messages use for an option."""
+    return _LONG.get(key, key)
+
+
+def section_of(key: str) -> str:
+    """The section or part that an option belongs to; empty for top-level options."""
+    return key.rpartition(".")[0]
+
+
+def is_part_option(key: str) -> bool:
+    return section_of(key) not in ("", *SECTIONS)
+
+
+def dotted(name: str) -> str:
+    """The full name of an option, or an error with a suggestion."""
+    section, _, option = name.rpartition(".")
+    option = option.replace("-", "_")
+    key = f"{section}.{option}" if section else SHORT.get(option, option)
+    everything = [f"{s}.{field}" for s, group in SECTIONS.items() for field in group.model_fields]
+    if key in _TOP or key in everything:
+        return key
+    if section and section not in SECTIONS:
+        # A part's option. The table of parts checks it later.
+        return key
+    elsewhere = [known for known in everything if known.endswith(f".{option}")]
+    if elsewhere:
+        raise FedtailError(f"Unknown option {name!r}. Did you mean {elsewhere[0]!r}?")
+    if section:
+        fields = SECTIONS[section].model_fields
+        if match := nearest(option, fields):
+            raise FedtailError(f"Unknown option {name!r}. Did you mean '{section}.{match}'?")
+        raise unknown(f"{section} option", option, fields)
+    raise unknown("option", name, [*_TOP, *SHORT])
+
+
+def to_grid(options: Mapping[str, Any]) -> Grid:
+    """Read keywords or a TOML table. A list of values is a grid; `None` means not given."""
+    grid: Grid = {}
+    for name, given in _leaves(options):
+        key, value = dotted(name), _plain(given)
+        if value is None:
+            continue
+        several = isinstance(value, list)
+        if several and key in _LISTS:
+            several = bool(value) and all(isinstance(item, list) for item in value)
+        if several and not value:
+            raise FedtailError(f"The option {name!r} is an empty list. Give it a value.")
+        if key in grid:
+            raise FedtailError(f"The option {key!r} is given under two names. Keep one.")
+        grid[key] = value if several else [value]
+    return grid
+
+
+def from_flags(flags: Mapping[str, list[str] | None], settings: list[str]) -> dict[str, Any]:
+    """Keywords for command-line flags and `--set section.option=value` items."""
+    pairs: list[tuple[str, Any]] = [
+        (name, value) for name, values in flags.items() for value in values or ()
+    ]
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals:
+            raise FedtailError(f"--set needs section.option=value, and got {setting!r}.")
+        pairs.append((name.strip(), literal(text)))
+    options: dict[str, Any] = {}
+    for name, value in pairs:
+        key = dotted(name)
+        if key in _LISTS and not isinstance(value, list):
+            value = value.split(",") if key == "model.widths" else [value]
+        options.setdefault(key, []).append(value)
+    return options
+
+
+def literal(text: str) -> Any:
+    """A quoted string or a list in TOML's syntax. Other text is left for validation to convert."""
+    text = text.strip()
+    if not text.startswith(("[", '"', "'")):
+        return text
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        raise FedtailError(
+            f'Cannot read the value {text}. Write a list as [1, 2] or ["a", "b"].'
+        ) from None
+
+
+def _leaves(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _leaves(value, "" if name == "set" else f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    return value.tolist() if type(value).__module__ == "numpy" else value

@@ -1,0 +1,71 @@
+"""Named benchmark settings, and the defaults for data that comes without one."""
+
+from typing import Any
+
+from fedtail.config.schema import Kind
+
+_LONG_TAIL = {"clients": 40, "imbalance": 100, "alpha": 0.5}
+
+# The paper gives the rounds and the rate. Epochs, batch and momentum follow Fed-GraB's code.
+_PAPER = {
+    "rounds": 300,
+    "lr": 0.01,
+    "epochs": 5,
+    "batch_size": 10,
+    "momentum": 0.5,
+    "eval_every": 1,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "digits": {
+        "data": "digits",
+        "model": "mlp",
+        "clients": 12,
+        "imbalance": 20,
+        "alpha": 0.5,
+        "rounds": 60,
+        "epochs": 2,
+        "lr": 0.3,
+    },
+    "fashion": {**_LONG_TAIL, "data": "fashion-mnist", "model": "mlp", "rounds": 60, "lr": 0.1},
+    "cifar10-cpu": {
+        **_LONG_TAIL,
+        "data": "cifar10",
+        "model": "cnn",
+        "rounds": 99,
+        "lr": 0.2,
+        "momentum": 0.5,
+        "training.augment": "crop-flip",
+        "eval_every": 10,
+    },
+    "cifar10-paper": {
+        **_LONG_TAIL,
+        **_PAPER,
+        "data": "cifar10",
+        "model": "resnet18",
+        "training.augment": "crop-flip",
+    },
+    "cifar100-paper": {
+        **_LONG_TAIL,
+        **_PAPER,
+        "data": "cifar100",
+        "model": "resnet34",
+        "clients": 20,
+        "training.augment": "crop-flip",
+    },
+    "ptbxl-paper": {**_LONG_TAIL, **_PAPER, "data": "ptb-xl", "model": "resnet1d", "alpha": 0.1},
+}
+
+KIND_DEFAULTS: dict[Kind, dict[str, Any]] = {
+    "table": {"model": "mlp", "rounds": 100, "lr": 0.1},
+    "image": {"model": "cnn", "rounds": 60, "lr": 0.1, "momentum": 0.5},
+    "signal": {"model": "resnet1d", "rounds": 60, "lr": 0.05, "momentum": 0.5},
+}
+
+#: Used when the data has no clients of its own and nothing else was asked for.
+SIMULATED_CLIENTS = {"clients": 10, "alpha": 0.5}
+
+DEFAULT_PRESET = "digits"
+DEFAULT_METHOD = "crepa+ci"
+DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci")
+DEFAULT_SEEDS = 5

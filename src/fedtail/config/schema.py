@@ -1,0 +1,225 @@
+"""Every option of a run, with its type, range and default."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+import tomli_w
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from fedtail.errors import FedtailError, nearest, unknown
+
+Kind = Literal["table", "image", "signal"]
+
+#: The version of `config.toml`, the run folder, the checkpoint and the model file.
+FORMAT = 1
+
+
+def _none(value: object) -> object:
+    return None if isinstance(value, str) and value.lower() == "none" else value
+
+
+def _many(value: object) -> object:
+    return (value,) if isinstance(value, str | int) else value
+
+
+def _commas(value: object) -> object:
+    return value.split(",") if isinstance(value, str) else _many(value)
+
+
+Count = Annotated[int, Field(ge=1)]
+Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
+
+
+class Options(BaseModel):
+    """A frozen group of options that refuses unknown names."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+
+class Data(Options):
+    """What to read and how to hold samples out."""
+
+    source: str
+    label: str | None = None
+    client_column: str | None = None
+    split_file: str | None = None
+    test_share: float = Field(0.2, gt=0, lt=1)
+    validation: float = Field(0.0, ge=0, lt=1)
+    tail: Names = ("few",)
+
+
+class Partition(Options):
+    """How training samples are cut to a long tail and spread over clients."""
+
+    clients: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    imbalance: Factor = None
+    local_imbalance: Factor = None
+    alpha: float | Literal["iid"] | None = None
+    profile: Literal["exponential", "pareto"] = "exponential"
+
+    @field_validator("alpha", mode="before")
+    @classmethod
+    def _positive_or_iid(cls, value: Any) -> object:
+        if value is None or str(value).lower() == "iid":
+            return value and "iid"
+        try:
+            number = float(value)
+        except (TypeError, ValueError):
+            number = math.nan
+        if not 0 < number < math.inf:
+            raise ValueError("should be a number above 0, or iid")
+        return number
+
+
+class Exclude(Options):
+    """Clients that take no part in the run."""
+
+    clients: Names = ()
+    dropped_in: str | None = None
+    count: Count | None = None
+    first_round: Count | None = None
+    last_round: Count | None = None
+
+    @model_validator(mode="after")
+    def _has_a_source(self) -> Self:
+        if self.dropped_in is None and (self.count or self.first_round or self.last_round):
+            raise ValueError("count, first_round and last_round need exclude.dropped_in")
+        return self
+
+
+class Model(Options):
+    """The network."""
+
+    name: Literal["linear", "mlp", "cnn", "resnet8", "resnet18", "resnet34", "resnet1d"]
+    widths: Annotated[tuple[Count, ...], BeforeValidator(_commas)] = ()
+
+
+class Training(Options):
+    """The rounds, and the SGD that each client runs in one."""
+
+    rounds: Count
+    participation: float = Field(1.0, gt=0, le=1)
+    epochs: Count = 1
+    batch_size: Count = 32
+    lr: float = Field(gt=0, le=1e30)
+    lr_schedule: Literal["constant", "cosine", "step"] = "constant"
+    momentum: float = Field(0.0, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0, le=1e30)
+    augment: Literal["none", "flip", "crop", "crop-flip"] = "none"
+    precision: Literal["float32", "float64", "mixed"] = "float32"
+
+
+class Scoring(Options):
+    """When the model is scored."""
+
+    eval_every: Count = 5
+    window: Count = 9
+    tail_level: Annotated[float, Field(ge=0, le=1)] | None = None
+
+
+class Running(Options):
+    """Where the work is done."""
+
+    runtime: Literal["auto", "general", "batched"] = "auto"
+    workers: Count | None = None
+    device: str = "auto"
+
+    @field_validator("workers", mode="before")
+    @classmethod
+    def _auto(cls, value: object) -> object:
+        return None if value == "auto" else value
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        kind, _, index = value.partition(":")
+        if value not in ("auto", "cpu", "cuda", "mps") and not (kind == "cuda" and index.isdigit()):
+            raise ValueError("should be auto, cpu, cuda, cuda:N or mps")
+        return value
+
+
+class Config(Options):
+    """One run, fully resolved: no preset or default remains to be applied."""
+
+    method: str
+    seed: int = Field(0, ge=0, lt=2**63)
+    data: Data
+    partition: Partition = Partition()
+    exclude: Exclude = Exclude()
+    model: Model
+    training: Training
+    scoring: Scoring = Scoring()
+    running: Running = Running()
+    parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    def flat(self) -> dict[str, Any]:
+        """Every option by its dotted name, as plain values."""
+        tree = self.model_dump(mode="json")
+        tree.update(tree.pop("parts"))
+        flat = {name: tree.pop(name) for name in ("method", "seed")}
+        for section, options in tree.items():
+            flat.update({f"{section}.{name}": value for name, value in options.items()})
+        return flat
+
+    def to_toml(self) -> str:
+        """The text of a config file that repeats this run."""
+        tree = self.model_dump(mode="json", exclude_none=True)
+        for part, options in tree.pop("parts").items():
+            tree[part] = {name: value for name, value in options.items() if value is not None}
+        kept = {name: value for name, value in tree.items() if value != {}}
+        return tomli_w.dumps({"format": FORMAT, **kept})
+
+
+SECTIONS: dict[str, type[Options]] = {
+    "data": Data,
+    "partition": Partition,
+    "exclude": Exclude,
+    "model": Model,
+    "training": Training,
+    "scoring": Scoring,
+    "running": Running,
+}
+
+_Group = TypeVar("_Group", bound=BaseModel)
+
+
+def validated(group: type[_Group], values: Mapping[str, Any], section: str = "") -> _Group:
+    """Build a group of options, turning pydantic's report into one message."""
+    for name in values:
+        if name not in group.model_fields:
+            raise unknown(f"{section} option".strip(), name, group.model_fields)
+    try:
+        return group.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+    name = ".".join(step for step in (section, *problem["loc"][:2]) if step and type(step) is str)
+    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    given = problem["input"]
+    if isinstance(given, dict):
+        raise FedtailError(f"Bad {name} options: {reason}.")
+    hint = ""
+    if problem["type"] == "literal_error":
+        match = nearest(str(given), problem["ctx"]["expected"].split("'")[1::2])
+        hint = f" Did you mean {match!r}?" if match else ""
+    raise FedtailError(f"Bad value {given!r} for {name}: it {reason}.{hint}")
+
+
+def check_format(found: object, what: object) -> None:
+    """Refuse something stored by a later release."""
+    if found != FORMAT:
+        raise FedtailError(
+            f"{what} has format {found!r}, and this fedtail reads format {FORMAT}. "
+            "Upgrade fedtail to open it."
+        )

@@ -1,0 +1,53 @@
+"""Writing files so that a crash or a full disk leaves the old version whole."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only once it is complete and on disk."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write(path: Path, content: str | bytes) -> None:
+    """Replace a file atomically."""
+    with replacing(path) as stream:
+        stream.write(content.encode() if isinstance(content, str) else content)
+
+
+def write_json(path: Path, content: object) -> None:
+    """Replace a JSON file atomically. Lists of numbers stay on one line."""
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    flat = re.sub(r"\[\n[-+\d.e,\s]+\]", lambda match: json.dumps(json.loads(match[0])), text)
+    write(path, flat + "\n")
+
+
+def remove_partials(folder: Path) -> None:
+    """Delete what a killed writer left behind. Call it only while holding the folder's lock."""
+    for partial in folder.glob(".*.partial"):
+        partial.unlink(missing_ok=True)
+
+
+def digest(content: Any) -> str:
+    """A stable hash of plain values."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def slug(text: str) -> str:
+    """A short folder name made from any text, safe on every system."""
+    return re.sub(r"[^A-Za-z0-9+_]+", "-", text).strip("-+")[:48] or "run"

@@ -1,0 +1,38 @@
+"""CSV files in which users' text stays text when a spreadsheet opens them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def protect(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def restore(text: str) -> str:
+    """Undo `protect`."""
+    return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
+
+
+def to_csv(rows: Iterable[Sequence[object]]) -> str:
+    """Rows as CSV text. `None` becomes an empty cell."""
+    text = io.StringIO()
+    # The writer quotes a cell only for the characters of its own line ending, so it needs both.
+    csv.writer(text, lineterminator="\r\n").writerows(
+        [protect(cell) if type(cell) is str else cell for cell in row] for row in rows
+    )
+    return text.getvalue()
+
+
+def read_csv(path: Path) -> list[dict[str, str]]:
+    """The rows of a file that `to_csv` wrote, by column name."""
+    with path.open(newline="", encoding="utf-8-sig") as stream:
+        rows = csv.reader(stream)
+        header = [restore(name) for name in next(rows, [])]
+        return [dict(zip(header, map(restore, row), strict=False)) for row in rows if row]
