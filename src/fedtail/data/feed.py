@@ -1,0 +1,81 @@
+"""Samples kept on the training device, and the batches that are cut from them."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.data.dataset import Array, Column
+from fedtail.data.preprocessing import Preprocessing
+
+#: Uniform draws that `augmented` uses for each image: two for the crop and one for the flip.
+AUGMENT_DRAWS = 3
+
+
+def storable(
+    preprocessing: Preprocessing, inputs: Array, columns: Iterable[Column], dtype: torch.dtype
+) -> Array:
+    """Inputs as a `Feed` keeps them. Tables are encoded once; images stay as bytes."""
+    if preprocessing.kind != "table":
+        return inputs
+    return preprocessing.encode_table(
+        inputs, columns, np.float64 if dtype == torch.float64 else np.float32
+    )
+
+
+class Feed:
+    """Gathers, augments and scales whole batches at once."""
+
+    def __init__(
+        self,
+        preprocessing: Preprocessing,
+        stored: Array,
+        device: torch.device,
+        dtype: torch.dtype,
+        augment: str = "none",
+    ) -> None:
+        self._kind, self._dtype, self._augment = preprocessing.kind, dtype, augment
+        self._stored = torch.from_numpy(stored).to(device)
+        scale = 1 / torch.tensor(preprocessing.scale, dtype=torch.float64)
+        shift = -torch.tensor(preprocessing.mean, dtype=torch.float64) * scale
+        if self._kind == "image":
+            # A value for each pixel of a row lets the arithmetic run along whole rows.
+            scale, shift = (value.repeat(stored.shape[2], 1) for value in (scale, shift))
+        else:
+            scale, shift = scale[:, None], shift[:, None]
+        self._scale, self._shift = scale.to(dtype).to(device), shift.to(dtype).to(device)
+
+    def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
+        """Model inputs for these rows. Images are augmented when `draws` are given."""
+        inputs = self._stored.index_select(0, rows)
+        if self._kind == "table":
+            return inputs
+        if draws is not None:
+            inputs = augmented(inputs, draws, self._augment)
+        inputs = inputs.to(self._dtype).mul_(self._scale).add_(self._shift)
+        # Images keep their layout in memory, which makes the batch channels-last.
+        return inputs.permute(0, 3, 1, 2) if self._kind == "image" else inputs
+
+
+def augmented(images: Tensor, draws: Tensor, augment: str) -> Tensor:
+    """Crop after padding with black by an eighth of the side (4 on CIFAR), and mirror half.
+
+    It may overwrite `images`.
+    """
+    count, height, width, channels = images.shape
+    if "crop" in augment:
+        pad = max(1, min(height, width) // 8)
+        padded = F.pad(images, (0, 0, pad, pad, pad, pad))
+        # Every run of `width` pixels is a row of this view, so a crop is a choice of rows.
+        line = width + 2 * pad
+        runs = padded.view(-1).unfold(0, width * channels, channels)
+        top, left = (draws[:, :2] * (2 * pad + 1)).long().clamp_(max=2 * pad).unbind(1)
+        first = (torch.arange(count, device=images.device) * (height + 2 * pad) + top) * line + left
+        starts = first[:, None] + torch.arange(height, device=images.device) * line
+        images = runs[starts.view(-1)].view(images.shape)
+    if "flip" in augment:
+        mirrored = (draws[:, 2] < 0.5).nonzero()[:, 0]
+        images[mirrored] = images.index_select(0, mirrored).flip(2)
+    return images

@@ -1,0 +1,119 @@
+"""PTB-XL from its official folder: 100 Hz records with exactly one diagnostic superclass."""
+
+import ast
+import csv
+from pathlib import Path
+
+import numpy as np
+
+from fedtail.data.cache import cached
+from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset, encode
+from fedtail.errors import FedtailError, unknown
+
+_DATABASE, _STATEMENTS = "ptbxl_database.csv", "scp_statements.csv"
+_CLASSES = ("NORM", "MI", "STTC", "CD", "HYP")
+_FOLDS = {9: VALIDATION, 10: TEST}
+_SHAPE = (1000, 12)
+
+
+def find_ptbxl(folder: Path) -> Path | None:
+    """The official folder, if it is `folder` or lies directly inside it."""
+    found = [*folder.glob(_DATABASE), *sorted(folder.glob(f"*/{_DATABASE}"))]
+    return found[0].parent if found else None
+
+
+def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
+    """Folds 1 to 8 train, 9 validates and 10 tests, as the data's authors recommend."""
+    records, notices = _single_label(folder, client_column)
+    sources = [folder / _DATABASE, folder / _STATEMENTS]
+    for record in records:
+        for suffix in (".hea", ".dat"):
+            sources.append(folder / (record["filename_lr"] + suffix))
+            if not sources[-1].is_file():
+                raise FedtailError(
+                    f"PTB-XL record {record['ecg_id']} lacks its file {sources[-1]}."
+                )
+
+    def read() -> Dataset:
+        signals = np.empty((len(records), *_SHAPE[::-1]), np.float32)
+        for index, record in enumerate(records):
+            signals[index] = _signal(folder, record).T
+        labels = np.array([_CLASSES.index(record["superclass"]) for record in records], np.int64)
+        sides = np.array([int(record["side"]) for record in records], np.int8)
+        owners, sites = None, list[str]()
+        if client_column:
+            # Sites, nurses and patients are whole numbers written as floats.
+            owners, sites = encode([r[client_column].removesuffix(".0") for r in records])
+        return Dataset("signal", signals, labels, _CLASSES, sides, sites, owners, notices=notices)
+
+    return cached(sources, ["ptb-xl", client_column], read)
+
+
+def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, str]]:
+    if not path.is_file():
+        raise FedtailError(f"The PTB-XL folder lacks {path}.")
+    with path.open(newline="", encoding="utf-8-sig", errors="replace") as stream:
+        reader = csv.DictReader(stream, restval="")
+        for name in needed:
+            if name not in (reader.fieldnames or ()):
+                raise FedtailError(f"{path}: {unknown('column', name, reader.fieldnames or ())}")
+        return list(reader)
+
+
+def _single_label(
+    folder: Path, client_column: str | None
+) -> tuple[list[dict[str, str]], list[str]]:
+    superclass = {
+        next(iter(row.values())): row["diagnostic_class"]
+        for row in _rows(folder / _STATEMENTS, ("diagnostic_class",))
+    }
+    needed = ("ecg_id", "scp_codes", "strat_fold", "filename_lr", client_column or "ecg_id")
+    rows = _rows(folder / _DATABASE, needed)
+    reasons = ("no superclass", "several superclasses", f"no {client_column}")
+    left_out = dict.fromkeys(reasons, 0)
+    records = []
+    for row in rows:
+        try:
+            codes = ast.literal_eval(row["scp_codes"]).keys()
+            side = _FOLDS.get(int(float(row["strat_fold"])), TRAIN)
+        except (ValueError, SyntaxError, AttributeError):
+            raise FedtailError(
+                f"PTB-XL record {row['ecg_id']} has damaged scp_codes or strat_fold in "
+                f"{folder / _DATABASE}."
+            ) from None
+        # A code counts whatever its likelihood, zero included.
+        found = {superclass.get(code) for code in codes}.intersection(_CLASSES)
+        if len(found) != 1:
+            left_out[reasons[bool(found)]] += 1
+        elif client_column and not row[client_column]:
+            left_out[reasons[2]] += 1
+        else:
+            records.append({**row, "superclass": str(found.pop()), "side": str(side)})
+    why = ", ".join(f"{count:,} with {reason}" for reason, count in left_out.items() if count)
+    notice = f"Kept {len(records):,} of {len(rows):,} PTB-XL records. Left out {why}."
+    return records, [notice] if why else []
+
+
+def _signal(folder: Path, record: dict[str, str]) -> Array:
+    try:
+        import wfdb
+    except ImportError:
+        raise FedtailError(
+            "Reading PTB-XL needs the wfdb package, which fedtail's `ecg` extra installs. "
+            "Run: pip install wfdb"
+        ) from None
+    path = folder / record["filename_lr"]
+    try:
+        signal = wfdb.rdrecord(str(path.absolute()), physical=False)
+        if signal.d_signal.shape != _SHAPE:
+            raise ValueError(f"it has shape {signal.d_signal.shape} and not {_SHAPE}")
+        if ((signal.d_signal.sum(axis=0) - signal.checksum) % 2**16).any():
+            raise ValueError("its samples do not match the checksums in its header")
+        millivolts: Array = signal.dac()
+        if not np.isfinite(millivolts).all():
+            raise ValueError("some samples are missing")
+    except Exception as error:  # wfdb raises plain Exception, among others.
+        raise FedtailError(
+            f"PTB-XL record {record['ecg_id']} ({path}) is damaged: {error}. Download it again."
+        ) from None
+    return millivolts

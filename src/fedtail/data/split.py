@@ -1,0 +1,146 @@
+"""Each sample's side and client. The result depends on the seed and never on the method."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from fedtail.config.schema import Config
+from fedtail.data import partition
+from fedtail.data.dataset import (
+    NOBODY,
+    TEST,
+    TRAIN,
+    UNUSED,
+    VALIDATION,
+    Array,
+    Dataset,
+    hash_arrays,
+)
+from fedtail.errors import listing
+from fedtail.seeds import generator
+
+
+@dataclass(frozen=True)
+class Split:
+    """Who holds which samples of a data set. Held-out samples may belong to nobody."""
+
+    dataset: Dataset
+    clients: Sequence[str]
+    owners: Array
+    sides: Array
+    #: The benchmark's type (1, 2 or 3), or `natural`, or `file`.
+    type: int | str
+
+    @cached_property
+    def counts(self) -> Array:
+        """Training samples by client and class."""
+        train = self.sides == TRAIN
+        shape = len(self.clients), len(self.dataset.classes)
+        cells = self.owners[train] * shape[1] + self.dataset.labels[train]
+        return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of who holds what."""
+        used = self.sides != UNUSED
+        holding = np.unique(self.owners[used & (self.owners != NOBODY)])
+        names = [self.clients[owner] for owner in holding]
+        owners = np.where(used, np.searchsorted(holding, self.owners, side="right"), 0)
+        return hash_arrays(names, owners.astype(np.int64), self.sides)
+
+    def shards(self) -> dict[str, Array]:
+        """The training rows of each client that has any."""
+        rows = np.flatnonzero(self.sides == TRAIN)
+        return {self.clients[owner]: own for owner, own in _grouped(rows, self.owners)}
+
+    def describe(self) -> dict[str, Any]:
+        """What `fedtail partition --json` prints."""
+        totals, classes = self.counts.sum(axis=0), self.dataset.classes
+        by_client = dict(zip(self.clients, self.counts, strict=True))
+        groups = partition.class_groups(totals)
+        return {
+            "type": self.type,
+            "classes": list(classes),
+            "counts": {name: row.tolist() for name, row in by_client.items()},
+            "global_imbalance": partition.imbalance_factor(totals),
+            "local_imbalance": {n: partition.imbalance_factor(row) for n, row in by_client.items()},
+            "groups": {name: [classes[c] for c in members] for name, members in groups.items()},
+            "validation": int((self.sides == VALIDATION).sum()),
+            "test": int((self.sides == TEST).sum()),
+        }
+
+    def notices(self) -> list[str]:
+        """What a user should know before trusting this split."""
+        classes, notices = np.array(self.dataset.classes, object), list(self.dataset.notices)
+        empty = np.array(self.clients, object)[self.counts.sum(axis=1) == 0]
+        if len(empty):
+            notices.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
+        tested = np.bincount(self.dataset.labels[self.sides == TEST], minlength=len(classes))
+        for side, counts in (("training", self.counts.sum(axis=0)), ("test", tested)):
+            if not counts.all():
+                notices.append(f"Classes with no {side} sample: {listing(classes[counts == 0])}.")
+        return notices
+
+
+def make_split(dataset: Dataset, config: Config) -> Split:
+    """Hold out the test set, cut the long tail, hold out validation, then deal out the rest."""
+    options, seed, labels = config.partition, config.seed, dataset.labels
+    classes = len(dataset.classes)
+    given = dataset.sides
+    sides = np.full(len(labels), TRAIN, np.int8) if given is None else given.copy()
+    owners = np.full(len(labels), NOBODY) if dataset.owners is None else dataset.owners.copy()
+
+    def shuffled(purpose: str) -> Iterator[tuple[int, Array]]:
+        for label, rows in _grouped(np.flatnonzero(sides == TRAIN), labels):
+            yield label, generator(seed, purpose, label).permutation(rows)
+
+    def counts() -> Array:
+        return np.bincount(labels[sides == TRAIN], minlength=classes)
+
+    def hold_out(side: int, share: float) -> None:
+        # A natural client splits its own samples, with no knowledge of the others'.
+        for owner, own in _grouped(np.flatnonzero(sides == TRAIN), owners):
+            rng = generator(seed, "hold out", side, "" if owner == NOBODY else dataset.sites[owner])
+            for _, rows in _grouped(own, labels):
+                taken = min(int(share * len(rows) + rng.random()), len(rows) - 1)
+                sides[rng.permutation(rows)[:taken]] = side
+
+    if not (sides == TEST).any():
+        hold_out(TEST, config.data.test_share)
+    if options.imbalance is not None:
+        kept = partition.long_tail(counts(), options.imbalance, options.profile)
+        for label, rows in shuffled("long tail"):
+            sides[rows[kept[label] :]] = UNUSED
+    if config.data.validation and not (sides == VALIDATION).any():
+        hold_out(VALIDATION, config.data.validation)
+    if options.clients is None:
+        return Split(dataset, dataset.sites, owners, sides, "natural")
+
+    clients = options.clients
+    if options.local_imbalance is not None:
+        kind = 3
+        table = partition.spread_rotated(
+            counts(), clients, options.local_imbalance, options.profile
+        )
+    elif isinstance(options.alpha, float):
+        kind = 2
+        rng = generator(seed, "dirichlet")
+        table = partition.spread_dirichlet(counts(), clients, options.alpha, rng)
+    else:
+        kind, table = 1, partition.spread_evenly(counts(), clients)
+    for label, rows in shuffled("deal"):
+        holders = np.repeat(np.arange(clients), table[:, label])
+        owners[rows[: len(holders)]] = holders
+        sides[rows[len(holders) :]] = UNUSED
+    names = [f"c{index:0{len(str(clients - 1))}}" for index in range(clients)]
+    return Split(dataset, names, owners, sides, kind)
+
+
+def _grouped(rows: Array, keys: Array) -> Iterator[tuple[int, Array]]:
+    """The rows that share each key, in rising order of key."""
+    ordered = rows[np.argsort(keys[rows], kind="stable")]
+    values, starts = np.unique(keys[ordered], return_index=True)
+    return zip(values.tolist(), np.split(ordered, starts[1:]), strict=False)

@@ -1,0 +1,1 @@
+"""Networks. Every one is a backbone followed by a head."""

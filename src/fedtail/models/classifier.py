@@ -1,0 +1,40 @@
+"""The backbone-and-head form that every method works with."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
+
+
+class Classifier(nn.Module):
+    """Maps inputs to (features, logits). `extras` holds parameters that only training uses."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Module, features: int) -> None:
+        super().__init__()
+        self.backbone, self.head, self.features = backbone, head, features
+        self.extras = nn.ParameterDict()
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.backbone(inputs)
+        return features, self.head(features)
+
+    def placed(self, device: torch.device, dtype: torch.dtype) -> "Classifier":
+        """Move to a device, with image convolutions in the faster channels-last layout."""
+        self.to(device=device, dtype=dtype)
+        for layer in self.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return self
+
+
+class CosineHead(nn.Module):
+    """Logits s·cos(h, w_c), with no bias."""
+
+    def __init__(self, features: int, classes: int, scale: float) -> None:
+        super().__init__()
+        self.scale = scale
+        self.weight = nn.Parameter(F.normalize(torch.randn(classes, features), dim=1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.scale * F.linear(F.normalize(features, dim=-1), F.normalize(self.weight, dim=1))
