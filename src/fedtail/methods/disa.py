@@ -1,0 +1,65 @@
+"""DisA, distribution alignment toward a simplex frame (Gao et al., 2024)."""
+
+import math
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.methods.part import Part
+from fedtail.methods.views import Server, Step, Tensors
+
+
+class Disa(Part):
+    """Pull a batch's features toward evenly spread directions, by optimal transport.
+
+    Adds weight·Σ_ij T_ij·D_ij. D_ij = 1 − cos(h̃_i, m_j), where h̃ is the feature standardised over
+    the batch and the m_j are a fixed simplex frame. T is the Sinkhorn plan for uniform marginals.
+    A batch of one adds nothing.
+
+    Departures: the server draws the frame and all clients share it; with fewer features than
+    classes the m_j are spread by repulsion; the gradient flows through D and not through T; and
+    the head is trained, which the released code omits.
+    """
+
+    slot = "penalty"
+
+    weight: float = Field(0.1, ge=0, description="strength of the term")
+    epsilon: float = Field(1.0, ge=0.05, description="ε, Sinkhorn's entropy weight")
+    iterations: int = Field(10, ge=1, description="Sinkhorn iterations; raise it for a small ε")
+
+    def announce(self, server: Server) -> Tensors:
+        if "frame" not in server.state:
+            start = server.rng.standard_normal((server.task.features, len(server.task.classes)))
+            server.state["frame"] = frame(torch.from_numpy(start)).float()
+        return {"frame": server.state["frame"]}
+
+    def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
+        samples = step.mask.sum()
+        rows = step.mask / samples
+        centred = step.features - rows @ step.features
+        scaled = centred * (rows @ centred.square() + 1e-5).rsqrt()
+        cost = 1 - F.normalize(scaled, dim=1) @ step.announced["frame"]
+
+        kernel = (-cost.detach() / self.epsilon).exp()
+        left = rows
+        for _ in range(self.iterations):
+            right = 1 / (kernel.shape[1] * (left @ kernel))
+            left = rows / (kernel @ right)
+        plan = left[:, None] * kernel * right
+        return self.weight * (plan * cost).sum() * (samples > 1), state
+
+
+def frame(start: Tensor) -> Tensor:
+    """A unit column for each class, as far apart as they can be, from a random (d, C) matrix."""
+    features, classes = start.shape
+    if features >= classes:
+        basis: Tensor = torch.linalg.qr(start).Q
+        return math.sqrt(classes / (classes - 1)) * (basis - basis.mean(dim=1, keepdim=True))
+    columns = F.normalize(start, dim=0)
+    for step in range(500):
+        # Move each column away from its nearest neighbours, in ever smaller steps.
+        nearness = (20 * columns.T @ columns).fill_diagonal_(-torch.inf).softmax(dim=0)
+        columns = F.normalize(columns - 0.5 / (1 + step / 50) * columns @ nearness, dim=0)
+    return columns

@@ -1,0 +1,26 @@
+"""Focal loss (Lin et al., 2017)."""
+
+from pydantic import Field
+from torch import Tensor
+
+from fedtail.methods.losses import log_likelihoods
+from fedtail.methods.part import Part
+from fedtail.methods.views import Step, Tensors
+
+
+class Focal(Part):
+    """Weigh down the samples that the model already gets right.
+
+    The loss is −(1 − p_y)^γ·ln p_y. Departure: p is a softmax and there is no class weight α, as
+    is usual in long-tailed classification. The source uses sigmoids, for detection.
+    """
+
+    slot = "loss"
+
+    gamma: float = Field(2.0, ge=0, description="γ; 0 gives cross-entropy")
+
+    def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
+        likelihood = log_likelihoods(step, step.logits)
+        # The floor keeps the gradient finite at p_y = 1 when γ < 1.
+        miss = (-likelihood.expm1()).clamp_min(1e-12)
+        return -step.mean(miss**self.gamma * likelihood), state

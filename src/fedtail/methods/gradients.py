@@ -1,0 +1,38 @@
+"""Comparing clients' head gradients with the global one, for CRePA and FedLT-CI."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.methods.views import Server
+
+_GLOBAL = "global gradient"
+
+
+def unit_rows(matrix: Tensor) -> Tensor:
+    """Rows scaled to length one. A zero row stays zero, so its cosine with anything is 0."""
+    return F.normalize(matrix, dim=-1, eps=torch.finfo(matrix.dtype).tiny)
+
+
+def head_gradients(server: Server) -> Tensor:
+    """G_k for the clients in `server.weights`, as (client, class, feature)."""
+    return torch.stack([server.head_gradients[name] for name in server.weights]).double()
+
+
+def row_cosines(server: Server) -> Tensor:
+    """The cosine of each row of G_k with that row of G_g, as (client, class)."""
+    gradients = head_gradients(server)
+    reference = server.state.get(_GLOBAL, torch.zeros_like(gradients[0]))
+    return (unit_rows(gradients) * unit_rows(reference)).sum(dim=-1)
+
+
+def remember_global_gradient(server: Server) -> None:
+    """G_g ← Σ_k p_k·G_k, with the shares that this round's average used."""
+    shares = torch.tensor(list(server.weights.values()), dtype=torch.float64)
+    server.state[_GLOBAL] = torch.tensordot(shares, head_gradients(server), dims=1)
+
+
+def standardised(values: Tensor) -> Tensor:
+    """Zero mean and unit deviation, or all zeros when the values are all equal."""
+    deviation = values.std(correction=0)
+    return (values - values.mean()) / deviation if deviation > 1e-12 else torch.zeros_like(values)

@@ -1,0 +1,43 @@
+"""Training a linear head on synthetic features, for CReFF and CCVR."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_MOMENTUM = 0.9
+_MIN_STEPS, _MAX_STEPS = 200, 5000
+
+
+def with_ones(features: Tensor) -> Tensor:
+    """Append a 1 to each feature vector, so that a head's bias is its last column."""
+    return F.pad(features, (0, 1), value=1.0)
+
+
+def fit_head(head: Tensor, features: Tensor, epochs: int, batch_size: int, lr: float) -> Tensor:
+    """The head that minibatch SGD would reach, on features of shape (class, sample, feature).
+
+    Small SGD steps follow the gradient flow for a time of lr × steps. Full-batch steps with
+    momentum follow the same flow to the same time, in far fewer and larger operations.
+    """
+    classes, each, _ = features.shape
+    inputs = with_ones(features.flatten(0, 1))
+    targets = torch.eye(classes, dtype=inputs.dtype).repeat_interleave(each, dim=1)
+    time = lr * epochs * math.ceil(len(inputs) / batch_size)
+    # The loss's curvature is at most half the largest eigenvalue of the inputs' second moment.
+    longest_stable = 4 / _largest_eigenvalue(inputs) / (1 - _MOMENTUM)
+    steps = min(max(_MIN_STEPS, math.ceil(time / longest_stable)), _MAX_STEPS)
+    rate = min(time / steps, longest_stable) * (1 - _MOMENTUM) / len(inputs)
+    head, velocity, columns = head.clone(), torch.zeros_like(head), inputs.T.contiguous()
+    for _ in range(steps):
+        errors = (head @ columns).softmax(dim=0).sub_(targets)
+        head.sub_(velocity.addmm_(errors, inputs, beta=_MOMENTUM), alpha=rate)
+    return head
+
+
+def _largest_eigenvalue(inputs: Tensor) -> float:
+    direction = inputs.new_ones(inputs.shape[1])
+    for _ in range(20):
+        direction = inputs @ F.normalize(direction, dim=0) @ inputs / len(inputs)
+    return max(float(direction.norm().nan_to_num(1.0)), 1e-6)

@@ -1,0 +1,108 @@
+"""A method: parts that have been checked to work together."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import combinations
+from typing import Any, get_args
+
+import torch
+
+from fedtail.config.options import is_part_option
+from fedtail.config.schema import validated
+from fedtail.errors import FedtailError
+from fedtail.methods import names
+from fedtail.methods.part import Need, Part, Slot, overrides
+from fedtail.methods.syntax import parse
+from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.user_code import fingerprint
+
+#: What each need costs a client in disclosure. The others send nothing.
+DISCLOSED_BY_NEED: dict[Need, str] = {
+    "class counts": "its class counts, once",
+    "tail": "its class counts, once, unless the tail is named or estimated",
+    "head gradient": "its received head minus its trained head",
+}
+
+
+@dataclass(frozen=True)
+class Method:
+    """Parts by name, in the order of their slots. There is always a weights part."""
+
+    parts: Mapping[str, Part]
+
+    @property
+    def text(self) -> str:
+        """The parts' names, leaving out the default weights where that is implied."""
+        named = [name for name in self.parts if name != names.DEFAULT_WEIGHTS]
+        return "+".join(named or self.parts)
+
+    @property
+    def options(self) -> dict[str, dict[str, Any]]:
+        return {name: part.model_dump(mode="json") for name, part in self.parts.items()}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of the code of each part that is not fedtail's own."""
+        own = names.BUILT_IN
+        return {name: fingerprint(type(p)) for name, p in self.parts.items() if name not in own}
+
+    @property
+    def cycle(self) -> int:
+        return math.lcm(*(part.cycle() for part in self.parts.values()))
+
+    def needing(self, need: Need) -> list[str]:
+        return [name for name, part in self.parts.items() if need in part.needs()]
+
+    def using(self, hook: str) -> dict[str, Part]:
+        """The parts that do something in a hook."""
+        return {name: part for name, part in self.parts.items() if overrides(part, hook)}
+
+    def choosing_head(self) -> list[str]:
+        with torch.random.fork_rng(devices=[]):
+            return [name for name, part in self.parts.items() if part.head(2, 2) is not None]
+
+    def keeping(self, tensor: str) -> list[str]:
+        """The parts that keep this model tensor at the clients."""
+        return [name for name, part in self.parts.items() if part.keeps(tensor)]
+
+
+def part_names(text: str) -> list[str]:
+    """The proper names of a method's parts."""
+    return [names.find(name)[0] for name, _ in parse(text)]
+
+
+def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
+    """Build a method from its text. Options set in place win over `part.option` settings."""
+    parts: dict[str, Part] = {}
+    for written, inline in parse(text):
+        name, kind = names.find(written)
+        if name in parts:
+            raise FedtailError(f"The method {text!r} has {name} twice.")
+        options = {
+            key.rpartition(".")[2]: value
+            for key, value in (settings or {}).items()
+            if is_part_option(key) and names.find(key.rpartition(".")[0])[0] == name
+        }
+        parts[name] = validated(kind, options | inline, name)
+    if not any(part.slot == "weights" for part in parts.values()):
+        parts[names.DEFAULT_WEIGHTS] = names.BUILT_IN[names.DEFAULT_WEIGHTS]()
+    order = sorted(parts, key=lambda name: (get_args(Slot).index(parts[name].slot), name))
+    method = Method({name: parts[name] for name in order})
+    if reason := _conflict(method):
+        raise FedtailError(f"The method {text!r} cannot run: {reason}.")
+    return method
+
+
+def _conflict(method: Method) -> str | None:
+    for (first, one), (second, other) in combinations(method.parts.items(), 2):
+        if one.slot == other.slot != "penalty":
+            return f"{first} and {second} both fill the {one.slot} slot, which takes one part"
+    heads = method.choosing_head()
+    if len(heads) > 1:
+        return f"{heads[0]} and {heads[1]} both choose the head"
+    if heads and (needy := method.needing("linear head")):
+        return f"{needy[0]} needs a linear head, and {heads[0]} uses another kind"
+    if (keepers := method.keeping(HEAD_WEIGHT)) and (needy := method.needing("shared head")):
+        return f"{needy[0]} needs a shared head, and {keepers[0]} leaves each client its own"
+    return None

@@ -1,0 +1,74 @@
+"""The table of parts, and how a name finds a user's own."""
+
+from importlib.metadata import entry_points
+from typing import get_args
+
+from fedtail.errors import FedtailError, listing, unknown
+from fedtail.methods.balanced_softmax import BalancedSoftmax
+from fedtail.methods.ccvr import Ccvr
+from fedtail.methods.ci import CausalIntervention
+from fedtail.methods.creff import Creff
+from fedtail.methods.crepa import Crepa
+from fedtail.methods.disa import Disa
+from fedtail.methods.fedavg import FedAvg
+from fedtail.methods.fedgrab import FedGrab
+from fedtail.methods.fedlc import FedLc
+from fedtail.methods.fedper import FedPer
+from fedtail.methods.fedprox import FedProx
+from fedtail.methods.focal import Focal
+from fedtail.methods.gcl import Gcl
+from fedtail.methods.ldam import Ldam
+from fedtail.methods.part import DEFINED, Part, Slot, reference
+from fedtail.methods.random_drop import RandomDrop
+from fedtail.methods.tau_norm import TauNorm
+from fedtail.methods.uniform import Uniform
+from fedtail.user_code import imported
+
+BUILT_IN: dict[str, type[Part]] = {
+    "fedgrab": FedGrab,
+    "gcl": Gcl,
+    "focal": Focal,
+    "ldam": Ldam,
+    "fedlc": FedLc,
+    "balanced-softmax": BalancedSoftmax,
+    "fedprox": FedProx,
+    "disa": Disa,
+    "fedavg": FedAvg,
+    "uniform": Uniform,
+    "crepa": Crepa,
+    "ci": CausalIntervention,
+    "random-drop": RandomDrop,
+    "creff": Creff,
+    "ccvr": Ccvr,
+    "tau-norm": TauNorm,
+    "fedper": FedPer,
+}
+
+DEFAULT_WEIGHTS = "fedavg"
+_GROUP = "fedtail.parts"
+
+
+def available() -> list[str]:
+    """The built-in names, then those that installed packages add."""
+    return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=_GROUP).names)]))
+
+
+def find(name: str) -> tuple[str, type[Part]]:
+    """A part's proper name and class, from a table name, an entry point or `module:Class`."""
+    if name in BUILT_IN:
+        return name, BUILT_IN[name]
+    if ":" in name:
+        found: object = DEFINED.get(name) or imported(name)
+    elif points := entry_points(group=_GROUP, name=name):
+        found = imported(points[name].value)
+    elif name.lower() in BUILT_IN:
+        return find(name.lower())
+    else:
+        raise unknown("part", name, available())
+    if not (isinstance(found, type) and issubclass(found, Part)):
+        raise FedtailError(f"{name} is not a subclass of fedtail.Part.")
+    if getattr(found, "slot", None) not in get_args(Slot):
+        raise FedtailError(
+            f"{reference(found)} must set `slot` to one of: {listing(get_args(Slot))}."
+        )
+    return next((known for known, part in BUILT_IN.items() if part is found), name), found
