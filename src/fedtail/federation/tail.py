@@ -1,0 +1,67 @@
+"""Which classes a method treats as the tail."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedtail.errors import FedtailError, unknown
+from fedtail.methods.method import Method
+from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+
+
+@dataclass(frozen=True)
+class Tail:
+    """A fixed set of classes, or only their number when the global head must tell which."""
+
+    size: int
+    fixed: Sequence[int] | None = None
+
+    def mask(self, model: Mapping[str, Tensor], classes: int) -> Tensor:
+        members = self.fixed if self.fixed is not None else _estimate(model)[: self.size]
+        mask = torch.zeros(classes, dtype=torch.bool)
+        mask[list(members)] = True
+        return mask
+
+
+def _estimate(model: Mapping[str, Tensor]) -> list[int]:
+    """Classes from the rarest up, by the head alone."""
+    evidence = model[HEAD_BIAS] if HEAD_BIAS in model else model[HEAD_WEIGHT].norm(dim=1)
+    return evidence.argsort(stable=True).tolist()
+
+
+def choose_tail(
+    asked: Sequence[str],
+    classes: Sequence[str],
+    counts: Sequence[int],
+    few: list[int],
+    method: Method,
+) -> Tail | None:
+    """The tail for `--tail`: `few`, `estimate` or class names. None if the method needs none."""
+    needy = method.needing("tail")
+    if list(asked) == ["few"]:
+        if needy and min(counts) == max(counts):
+            raise FedtailError(
+                f"{needy[0]} needs a tail, but every class has {counts[0]:,} training samples. "
+                "Name the tail classes with --tail A,B."
+            )
+        tail = Tail(len(few), few)
+    elif list(asked) == ["estimate"]:
+        if needy and (keepers := method.keeping(HEAD_WEIGHT)):
+            raise FedtailError(
+                f"--tail estimate reads the shared head, and {keepers[0]} has none. Name the tail."
+            )
+        tail = Tail(len(few))
+    else:
+        # A class's own name may hold a comma, so a whole match comes first.
+        names = [n for item in asked for n in ([item] if item in classes else item.split(","))]
+        members = set()
+        for name in (name if name in classes else name.strip() for name in names):
+            if name not in classes:
+                raise unknown("tail class", name, [*classes, "few", "estimate"])
+            members.add(classes.index(name))
+        if not members:
+            raise FedtailError("The tail is empty. Name at least one class with --tail.")
+        tail = Tail(len(members), sorted(members))
+    return tail if needy else None
