@@ -1,0 +1,59 @@
+"""Looking before training: the partition, and a comparison's runs with their cost."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedtail import files
+from fedtail.api import requests
+from fedtail.config.request import read_request
+from fedtail.data.split_file import split_text
+from fedtail.errors import FedtailError
+from fedtail.experiments.compare import plan, side_by_side
+from fedtail.experiments.estimate import Estimator
+from fedtail.experiments.folder import SPLIT
+from fedtail.experiments.manifest import varying
+from fedtail.experiments.prepare import split_for
+from fedtail.experiments.standings import describe
+from fedtail.report.table import Table, count, duration
+
+
+def partition(
+    config: str | Path | None, options: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[str]]:
+    """The split's description and notices. `out` is a file or folder to write it to."""
+    request = read_request(config, options)
+    split = split_for(requests.one_recipe(request.without_methods(), "partition"))
+    if "out" in request.explicit and (path := request.out):
+        path, text = path if path.suffix.lower() == ".csv" else path / SPLIT, split_text(split)
+        if path.exists() and path.read_bytes() != text.encode():
+            raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        files.write(path, text)
+    return split.describe(), split.notices()
+
+
+def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
+    """The runs that `compare` would do, and their time as judged from a short trial."""
+    request = read_request(config, options)
+    recipes, select = requests.many_recipes(request)
+    planned = plan(recipes, requests.comparison_folder(request, recipes), select)
+    pending = [entry.variant for entry, _ in planned.pending()]
+    varied = varying([entry.settings for entry, _ in planned.runs])
+    estimator, rows, total = Estimator(), [], 0.0
+    for variant, (entry, recipe) in {run[0].variant: run for run in planned.runs}.items():
+        seeds = [str(other.seed) for other, _ in planned.runs if other.variant == variant]
+        left = pending.count(variant)
+        seconds = left and left * estimator.seconds(recipe)
+        total += seconds
+        settings = describe(
+            {key: entry.settings[key] for key in varied if entry.settings.get(key) is not None}
+        )
+        rows.append([entry.label, settings, ",".join(seeds), str(left), duration(seconds)])
+    width = side_by_side(recipes)
+    note = (
+        f"{count(len(planned.runs), 'run')}, {len(pending):,} to do: about "
+        f"{duration(total / width)} with {count(width, 'worker')}, judged from a short trial."
+    )
+    header = ["Method", "Settings", "Seeds", "To do", "One worker"]
+    return Table(f"Runs for {planned.folder}", header, rows, [note], names=3)

@@ -1,0 +1,72 @@
+"""`fedtail.run` and `fedtail.compare`."""
+
+from pathlib import Path
+from typing import Any
+
+from fedtail.api import requests
+from fedtail.api.results import ComparisonResult, RunResult
+from fedtail.config.request import read_request
+from fedtail.errors import DivergedError, FedtailError
+from fedtail.experiments import folder as layout
+from fedtail.experiments.compare import carry_out
+from fedtail.experiments.monitor import Notice, Planned
+from fedtail.experiments.results import read_comparison
+from fedtail.experiments.run import execute
+from fedtail.report.terminal import ProgressBar
+
+
+def run(config: str | Path | None = None, **options: Any) -> RunResult:
+    """Train one method with one seed. The same call resumes an interrupted run.
+
+    `config` is a TOML file. Keywords are the command's flags with underscores, such as
+    `batch_size=16`, and they override the file. Other options go in `set`, such as
+    `set={"crepa.beta": 0.5}`. Raises `FedtailError` for bad input, or if training diverges.
+    """
+    request = read_request(config, options)
+    if extra := request.explicit & {"seeds", "select"}:
+        raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
+    recipe = requests.one_recipe(request, "run")
+    folder = requests.run_folder(request, recipe)
+    before = (folder / layout.SUMMARY).is_file() and layout.read_summary(folder)
+    with ProgressBar() as monitor:
+        monitor(Planned(1, recipe.config.training.rounds))
+        summary = execute(recipe, folder, monitor, recipe.config.running.workers)
+        if summary == before and summary["status"] == layout.FINISHED:
+            monitor(Notice(f"The run in {folder} had already finished."))
+    if summary != before or not (folder / layout.REPORT).exists():
+        write_report(folder)
+    if summary["status"] == layout.DIVERGED:
+        raise DivergedError(summary["error"])
+    return RunResult(folder, summary)
+
+
+def compare(config: str | Path | None = None, **options: Any) -> ComparisonResult:
+    """Run methods × settings × seeds on paired partitions. The first method is the baseline.
+
+    It takes the keywords of `run`, plus `seeds` and `select`. A list of values makes a grid.
+    `config` may also name a shipped experiment. The same call resumes, and skips finished runs. A
+    run that fails or diverges is shown as such, and does not stop the others.
+    """
+    request = read_request(config, options)
+    recipes, select = requests.many_recipes(request)
+    folder = requests.comparison_folder(request, recipes)
+    with ProgressBar() as monitor:
+        return ComparisonResult(carry_out(recipes, folder, select, monitor, write_report))
+
+
+def rebuild(folder: Path) -> RunResult | ComparisonResult:
+    """Write a folder's report again, from what it holds now."""
+    result: RunResult | ComparisonResult
+    if (folder / layout.MANIFEST).is_file():
+        result = ComparisonResult(read_comparison(folder))
+    else:
+        result = RunResult(folder, layout.read_summary(folder))
+    write_report(folder)
+    return result
+
+
+def write_report(folder: Path) -> None:
+    # matplotlib is slow to import, and a mistake in the options should not have to wait for it.
+    from fedtail.report import page
+
+    page.write_report(folder)

@@ -1,0 +1,169 @@
+"""The `fedtail` command."""
+
+import io
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedtail.cli.flags import with_shared_flags
+from fedtail.config.request import shipped_experiments
+from fedtail.errors import FedtailError, RunStoppedError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ConfigFile = Annotated[
+    str | None,
+    typer.Argument(metavar="[CONFIG.toml]", help="Options in a file. Flags override it."),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fedtail {version('fedtail')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _fedtail(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Federated learning on long-tailed data. Start with: fedtail compare"""
+
+
+@app.command()
+@with_shared_flags
+def run(options: dict[str, Any], config: ConfigFile = None) -> None:
+    """Train one method with one seed. The same command resumes it."""
+    from fedtail.api import training
+    from fedtail.cli import output
+
+    with _resumable():
+        output.result(training.run(config, **options))
+
+
+@app.command(epilog=f"In place of a file, name an experiment: {', '.join(shipped_experiments())}.")
+@with_shared_flags
+def compare(
+    options: dict[str, Any],
+    config: ConfigFile = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="N", help="How many seeds; 5 by default.")
+    ] = None,
+    select: Annotated[
+        bool, typer.Option("--select", help="Pick each method's best settings on validation data.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the runs and estimate the time.")
+    ] = False,
+) -> None:
+    """Compare methods on paired partitions. A repeated option makes a grid."""
+    from fedtail.api import previews, training
+    from fedtail.cli import output
+
+    options |= {"seeds": seeds} if seeds else {}
+    options |= {"select": True} if select else {}
+    if dry_run:
+        output.tables([previews.dry_run(config, options)])
+        return
+    with _resumable():
+        result = training.compare(config, **options)
+    output.result(result)
+    if failed := sum(run.status == "failed" for run in result._comparison.runs):
+        raise RunStoppedError(f"{failed} of the runs failed. The same command tries them again.")
+
+
+@app.command()
+@with_shared_flags
+def partition(
+    options: dict[str, Any],
+    config: ConfigFile = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every count as JSON.")] = False,
+) -> None:
+    """Look at the split without training. With --out, save it for --split-file."""
+    from fedtail.api import previews
+    from fedtail.cli import output
+    from fedtail.report.run_tables import partition_sentence, partition_tables
+
+    described, notices = previews.partition(config, options)
+    for notice in notices:
+        output.say(notice, "yellow", stderr=True)
+    if as_json:
+        print(json.dumps(described))
+    else:
+        output.say(partition_sentence(described) + "\n")
+        output.tables(partition_tables(described))
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")],
+) -> None:
+    """Rebuild a folder's tables and report.html."""
+    from fedtail.api import training
+    from fedtail.cli import output
+
+    output.result(training.rebuild(folder))
+
+
+@app.command()
+def methods(
+    names: Annotated[list[str] | None, typer.Argument(help="Parts to describe in full.")] = None,
+) -> None:
+    """List the parts, their options, and what each discloses."""
+    from fedtail.cli import output
+    from fedtail.report.parts import catalogue
+
+    for style, line in catalogue(names or [], shutil.get_terminal_size().columns):
+        output.say(line, style)
+    if not names:
+        output.say("Every client also sends its model, its size and a summary for scaling.")
+        output.say("Join parts with + and set options in place: crepa(objective=printed)+ci")
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        raise typer.Exit(130) from None
+
+
+def main() -> None:
+    """A user's mistake exits with 2, a run that could not go on with 1, and Ctrl-C with 130."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="fedtail")
+    except FedtailError as error:
+        message, code = str(error), 1 if isinstance(error, RunStoppedError) else 2
+    except OSError as error:
+        if error.filename is None:
+            raise
+        message, code = f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}.", 2
+    else:
+        return
+    print(
+        "Error:",
+        "".join(c if c.isprintable() or c == "\n" else "?" for c in message),
+        file=sys.stderr,
+    )
+    sys.exit(code)

@@ -1,0 +1,79 @@
+"""The flags that `run`, `compare` and `partition` share, declared once."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from fedtail.config.options import from_flags
+from fedtail.config.presets import PRESETS
+
+#: Each help panel's flags, as name: (placeholder, help). All values reach validation as text.
+_PANELS = {
+    "Data": {
+        "preset": ("NAME", f"One of {', '.join(PRESETS)}. With no --data either, digits."),
+        "data": ("SOURCE", "A file or folder, or digits, fashion-mnist, cifar10 or cifar100."),
+        "label": ("COLUMN", "The column to predict."),
+        "client_column": ("COLUMN", "The column that says which client holds each row."),
+        "validation": ("SHARE", "The share of training samples to hold out for validation."),
+        "split_file": ("FILE", "Take each sample's client and side from a split.csv."),
+        "tail": ("CLASSES", "Names joined by commas; few (by counts, the default); or estimate."),
+    },
+    "Partition": {
+        "clients": ("N", "How many clients to simulate."),
+        "imbalance": ("IF", "Cut the classes to a long tail with this largest-to-smallest ratio."),
+        "local_imbalance": ("IF", "Give each client its own long tail (Type 3)."),
+        "alpha": ("A", "Dirichlet concentration (Type 2), or iid (Type 1)."),
+    },
+    "Training": {
+        "method": ("PARTS", "Parts joined by +, such as crepa+ci. See `fedtail methods`."),
+        "model": ("NAME", "linear, mlp, cnn, resnet8, resnet18, resnet34 or resnet1d."),
+        "rounds": ("N", "Rounds of training."),
+        "participation": ("SHARE", "The share of clients that train in each round."),
+        "epochs": ("N", "Local epochs in each round."),
+        "batch_size": ("N", "Samples in each local step."),
+        "lr": ("RATE", "The clients' learning rate."),
+        "lr_schedule": ("NAME", "constant, cosine or step."),
+        "momentum": ("M", "The clients' SGD momentum."),
+        "weight_decay": ("W", "The clients' weight decay."),
+        "seed": ("N", "The seed, or the first of --seeds."),
+    },
+    "Running": {
+        "runtime": ("NAME", "auto, general or batched."),
+        "workers": ("N", "Processes to use. Results do not depend on it."),
+        "device": ("NAME", "auto, cpu, cuda or mps."),
+        "eval_every": ("N", "Rounds between scorings. The last nine are always scored."),
+        "out": ("DIR", "Where to write. By default, a folder under runs/."),
+        "set": ("KEY=VALUE", "Any other option, such as --set crepa.beta=0.5."),
+    },
+}
+
+Command = Callable[..., None]
+
+
+def with_shared_flags(command: Command) -> Command:
+    """Give a command the shared flags. It receives them as one `options` dict."""
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    shared = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[
+                list[str] | None, typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
+            ],
+        )
+        for panel, flags in _PANELS.items()
+        for name, (metavar, text) in flags.items()
+    ]
+
+    def wrapper(**given: Any) -> None:
+        flags = {parameter.name: given.pop(parameter.name) for parameter in shared}
+        settings = flags.pop("set") or []
+        command(options=from_flags(flags, settings), **given)
+
+    wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
+    wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *shared)}
+    return wrapper

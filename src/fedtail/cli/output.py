@@ -1,0 +1,32 @@
+"""Printing results to standard output, and notices and errors to standard error."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from rich.console import Console
+
+from fedtail.api.results import ComparisonResult, RunResult, comparison_tables_of, run_tables_of
+from fedtail.experiments.folder import FINISHED, REPORT
+from fedtail.report import terminal
+from fedtail.report.run_tables import cost_sentence
+from fedtail.report.table import Table
+
+
+def say(text: str, style: str = "", stderr: bool = False) -> None:
+    Console(stderr=stderr).print(terminal.plain(text, style), soft_wrap=True)
+
+
+def tables(shown: Iterable[Table]) -> None:
+    for table in shown:
+        terminal.show(Console(), table)
+
+
+def result(found: RunResult | ComparisonResult) -> None:
+    if isinstance(found, ComparisonResult):
+        tables(comparison_tables_of(found))
+    elif found.summary["status"] == FINISHED:
+        tables(run_tables_of(found))
+        say(cost_sentence(found.summary))
+    else:
+        say(repr(found))
+    say(f"Report: {Path(found.path) / REPORT}")

@@ -1,0 +1,1 @@
+"""Runs and comparisons: planning, executing, resuming, storing and scoring them."""

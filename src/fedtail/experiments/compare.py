@@ -1,0 +1,166 @@
+"""Many runs on paired partitions, spread over the cores."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedtail.data.dataset import VALIDATION
+from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.experiments import folder as layout
+from fedtail.experiments import manifest
+from fedtail.experiments.manifest import Entry, Manifest
+from fedtail.experiments.monitor import Monitor, Notice, Planned
+from fedtail.experiments.prepare import prepare, split_for
+from fedtail.experiments.recipe import Recipe, with_window
+from fedtail.experiments.results import Comparison, read_comparison, status_of
+from fedtail.experiments.run import execute
+from fedtail.runtimes.hardware import choose_device, cores, free_memory, repeatable
+from fedtail.runtimes.pool import Pool
+
+#: A generous guess at one run's memory, for deciding how many fit side by side.
+_RUN_BYTES = 1 << 30
+
+Run = tuple[Entry, Recipe]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A comparison that has been checked against its folder, and not yet started."""
+
+    folder: Path
+    manifest: Manifest
+    #: The runs that were asked for. The manifest may also have earlier ones.
+    runs: list[Run]
+    notices: list[str]
+
+    def pending(self) -> list[Run]:
+        done = (layout.FINISHED, layout.DIVERGED)
+        return [run for run in self.runs if status_of(self.folder, run[0]) not in done]
+
+
+def plan(recipes: Sequence[Recipe], folder: Path, select: bool) -> Plan:
+    earlier = manifest.earlier_comparison(folder)
+    cycle = manifest.common_cycle(earlier, recipes)
+    windowed = [with_window(recipe, cycle) for recipe in recipes]
+    runs = list({(e := manifest.entry_for(r)).path: (e, r) for r in windowed}.values())
+    entries, notices = manifest.grown(earlier, [entry for entry, _ in runs], folder)
+    for _, recipe in {entry.variant: (entry, recipe) for entry, recipe in runs}.values():
+        if select and not (split_for(recipe).sides == VALIDATION).any():
+            raise FedtailError("--select chooses on validation data. Add --validation 0.2.")
+    return Plan(folder, Manifest(select=select, cycle=cycle, runs=tuple(entries)), runs, notices)
+
+
+def carry_out(
+    recipes: Sequence[Recipe],
+    folder: Path,
+    select: bool,
+    monitor: Monitor,
+    report: Callable[[Path], None],
+) -> Comparison:
+    """Do the runs that are not done. `report` is called on each run's folder, then on the whole."""
+    checked = plan(recipes, folder, select)
+    with repeatable():
+        # One seed of everything is tried first, so that a mistake does not surface hours in.
+        for recipe in {entry.variant: recipe for entry, recipe in checked.pending()}.values():
+            prepare(recipe, split_for(recipe), monitor)
+            _source_of(recipe, checked)
+    with layout.locked(folder) as scratch:
+        final = plan(recipes, folder, select)
+        final.manifest.save(folder)
+        for text in final.notices:
+            monitor(Notice(text))
+        scratch.mkdir(exist_ok=True)
+        errors = _run_all(final, scratch, monitor, report)
+        runs = [
+            e.model_copy(update={"error": errors.get(e.path, e.error)}) for e in final.manifest.runs
+        ]
+        final.manifest.model_copy(update={"runs": tuple(runs)}).save(folder)
+        for entry, _ in final.runs:
+            path = folder / entry.path
+            if (path / layout.SUMMARY).exists() and not (path / layout.REPORT).exists():
+                report(path)
+        report(folder)
+    return read_comparison(folder)
+
+
+@dataclass(frozen=True)
+class _Runner:
+    """The pool's service. Workers get it, and with it the data, only once."""
+
+    recipes: list[Recipe]
+    folders: list[Path]
+    report: Callable[[Path], None]
+
+    def __call__(self, _: None, task: tuple[int, int | None], monitor: Monitor) -> str | None:
+        """Do one run, and give the reason if it failed. A full disk stops the comparison."""
+        index, workers = task
+        recipe, folder = self.recipes[index], self.folders[index]
+        try:
+            error = execute(recipe, folder, monitor, workers)["error"]
+        except RunStoppedError:
+            raise
+        except Exception as failure:
+            known = isinstance(failure, FedtailError)
+            error = str(failure) if known else f"{type(failure).__name__}: {failure}"
+        if error:
+            monitor(Notice(f"{recipe.label}, seed {recipe.config.seed}: {error}"))
+        if (folder / layout.SUMMARY).exists():
+            self.report(folder)
+        return error or None
+
+
+def _run_all(
+    plan: Plan, scratch: Path, monitor: Monitor, report: Callable[[Path], None]
+) -> dict[str, str | None]:
+    pending = plan.pending()
+    if not pending:
+        return {}
+    if len(pending) < len(plan.runs):
+        monitor(Notice(f"Skipping {len(plan.runs) - len(pending)} runs that are already done."))
+    monitor(Planned(len(pending), sum(recipe.config.training.rounds for _, recipe in pending)))
+    recipes = [_source_of(recipe, plan) for _, recipe in pending]
+    runner = _Runner(recipes, [plan.folder / entry.path for entry, _ in pending], report)
+    width, asked = side_by_side(recipes), recipes[0].config.running.workers
+    errors = {}
+    # Runs that exclude another run's most dropped clients have to wait for it.
+    for waits in (False, True):
+        stage = [i for i, r in enumerate(recipes) if bool(r.config.exclude.dropped_in) == waits]
+        # Whole runs side by side waste nothing on coordination, but only while they fill the
+        # cores. A few that are left over take turns, and each spreads its clients instead.
+        left_over = len(stage) % width if len(stage) % width <= width // 2 else 0
+        together, alone = stage[: len(stage) - left_over], stage[len(stage) - left_over :]
+        with closing(Pool(runner, scratch, lambda text: monitor(Notice(text)))) as pool:
+            pool.start(min(width, len(together)) - 1)
+            results = list(pool.map(None, [(index, 1) for index in together], monitor))
+        results += [runner(None, (index, asked), monitor) for index in alone]
+        errors.update({pending[i][0].path: error for i, error in zip(stage, results, strict=True)})
+    return errors
+
+
+def side_by_side(recipes: Sequence[Recipe]) -> int:
+    """How many runs to do at once."""
+    config = recipes[0].config
+    if choose_device(config.running.device, config.training.precision).type != "cpu":
+        return 1
+    return config.running.workers or max(1, min(cores(), free_memory() // _RUN_BYTES))
+
+
+def _source_of(recipe: Recipe, plan: Plan) -> Recipe:
+    """Where `exclude.dropped_in` names a label of this comparison, point it at the paired run."""
+    label = recipe.config.exclude.dropped_in
+    named = [entry for entry in plan.manifest.runs if entry.label == label]
+    if not named:
+        return recipe
+    own = recipe.config.flat()
+    paired = [e for e in named if e.seed == own["seed"] and not e.settings["exclude.dropped_in"]]
+    for key in manifest.varying([entry.settings for entry in paired]):
+        paired = [
+            entry for entry in paired if own.get(key, entry.settings[key]) == entry.settings[key]
+        ]
+    if len(paired) != 1:
+        raise FedtailError(
+            f"{recipe.label} excludes the clients dropped in {label}, which matches {len(paired)} "
+            "runs of the same seed and settings. It must match exactly one."
+        )
+    return recipe.changed("exclude", dropped_in=str(plan.folder / paired[0].path))

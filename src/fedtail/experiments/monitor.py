@@ -1,0 +1,32 @@
+"""How a run tells whoever is watching what it is doing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something the user should know."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Planned:
+    """Training is about to start."""
+
+    runs: int
+    rounds: int
+
+
+@dataclass(frozen=True)
+class Reached:
+    """A run has finished this round, or has resumed from it."""
+
+    run: str
+    round: int
+    resumed: bool = False
+
+
+Event = Notice | Planned | Reached
+Monitor = Callable[[Event], None]

@@ -1,0 +1,108 @@
+"""From a recipe to a job that is ready to train: the split, the scaling and the checks."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedtail.data.dataset import TEST, VALIDATION
+from fedtail.data.feed import storable
+from fedtail.data.partition import class_groups
+from fedtail.data.preprocessing import Preprocessing, summarise
+from fedtail.data.split import Split, make_split
+from fedtail.data.split_file import read_split
+from fedtail.errors import FedtailError, unknown
+from fedtail.experiments.monitor import Monitor, Notice
+from fedtail.experiments.recipe import Recipe
+from fedtail.federation.job import Job, float_type, seeded
+from fedtail.federation.loop import ServerState, first_broadcast
+from fedtail.federation.site import Samples
+from fedtail.federation.tail import Tail, choose_tail
+from fedtail.methods.views import Task
+from fedtail.models.catalogue import build_backbone
+from fedtail.runtimes.choice import Choice, choose
+from fedtail.runtimes.hardware import choose_device
+from fedtail.runtimes.local import HeldOut, LocalClients
+from fedtail.runtimes.service import Simulator
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    split: Split
+    tail: Tail | None
+    simulator: Simulator
+    choice: Choice
+    held_out: dict[str, HeldOut]
+
+    @property
+    def job(self) -> Job:
+        return self.simulator.job
+
+    def clients(self, workers: int | None, scratch: Path, monitor: Monitor) -> LocalClients:
+        def notice(text: str) -> None:
+            monitor(Notice(text))
+
+        return LocalClients(self.simulator, self.choice, self.held_out, workers, scratch, notice)
+
+    def initial_state(self) -> ServerState:
+        return ServerState(self.job.initial_state()[0])
+
+
+def split_for(recipe: Recipe) -> Split:
+    file = recipe.config.data.split_file
+    if file is None:
+        return make_split(recipe.dataset, recipe.config)
+    return read_split(Path(file), recipe.dataset)
+
+
+def prepare(recipe: Recipe, split: Split, monitor: Monitor) -> Prepared:
+    """Everything that can be refused is refused here, before any file is written."""
+    config, dataset, method = recipe.config, recipe.dataset, recipe.method
+    if config.training.augment != "none" and dataset.kind != "image":
+        raise FedtailError(
+            f"training.augment works on images, and this data holds {dataset.kind}s. "
+            "Add --set training.augment=none."
+        )
+    shards = split.shards()
+    if not shards:
+        raise FedtailError("No client has any training samples.")
+    if not (split.sides == TEST).any():
+        raise FedtailError("No sample is left for testing. Each class needs two samples or more.")
+    if config.data.validation and not (split.sides == VALIDATION).any():
+        raise FedtailError("No sample fell into the validation split. Raise --validation.")
+    preprocessing = Preprocessing.fit(dataset, (summarise(dataset, own) for own in shards.values()))
+    for name in config.exclude.clients:
+        if name not in split.clients:
+            raise unknown("client to exclude", name, split.clients)
+        shards.pop(name, None)
+    if not shards:
+        raise FedtailError("Every client that has training samples is excluded.")
+
+    totals = split.counts.sum(axis=0)
+    few = class_groups(totals)["few"]
+    tail = choose_tail(config.data.tail, dataset.classes, totals.tolist(), few, method)
+    backbone = partial(build_backbone, config.model, preprocessing.shape)
+    with seeded(config.seed):
+        features = backbone()[1]
+    task = Task(tuple(dataset.classes), {name: len(own) for name, own in shards.items()}, features)
+    if method.needing("class counts"):
+        taking_part = [name in shards for name in split.clients]
+        task = replace(task, counts=torch.from_numpy(split.counts[taking_part].sum(axis=0)))
+    job = Job(task, method, config.training, config.seed, backbone)
+
+    inputs = storable(preprocessing, dataset.inputs, dataset.columns, float_type(config.training))
+    device = choose_device(config.running.device, config.training.precision)
+    simulator = Simulator(job, Samples(preprocessing, inputs, dataset.labels, shards), device)
+    first = first_broadcast(job, tail)
+    choice = choose(simulator, first, config.running.runtime, lambda text: monitor(Notice(text)))
+
+    holders = np.array([*split.clients, ""])
+    held_out = {
+        name: HeldOut(rows, holders[split.owners[rows]])
+        for name, side in (("validation", VALIDATION), ("test", TEST))
+        if len(rows := np.flatnonzero(split.sides == side))
+    }
+    return Prepared(recipe, split, tail, simulator, choice, held_out)

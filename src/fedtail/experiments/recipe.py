@@ -1,0 +1,134 @@
+"""From a request to the recipes of its runs: the grid, the seeds and the scoring window."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from fedtail.config.options import Grid, is_part_option, section_of
+from fedtail.config.request import MethodRequest, Request, overlay, resolve
+from fedtail.config.schema import SECTIONS, Config, Data
+from fedtail.data import sources
+from fedtail.data.dataset import Dataset
+from fedtail.errors import FedtailError, unknown
+from fedtail.methods import names
+from fedtail.methods.method import Method, compose, part_names
+from fedtail.models.catalogue import with_widths
+
+#: Options that say where things are or run, and not what the result is.
+INCIDENTAL = (
+    "data.source",
+    "data.split_file",
+    "scoring.tail_level",
+    "running.workers",
+    "running.device",
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that one run needs."""
+
+    #: The method as the user typed it, and its name in tables.
+    typed: str
+    label: str
+    config: Config
+    method: Method
+    dataset: Dataset
+
+    def changed(self, section: str, **options: Any) -> "Recipe":
+        group = getattr(self.config, section).model_copy(update=options)
+        return replace(self, config=self.config.model_copy(update={section: group}))
+
+
+@dataclass
+class Library:
+    """Reads each data source once."""
+
+    loaded: dict[tuple[Any, ...], Dataset] = field(default_factory=dict)
+
+    def get(self, options: Data) -> Dataset:
+        key = sources.reading_options(options)
+        if key not in self.loaded:
+            self.loaded[key] = sources.load(options)
+        return self.loaded[key]
+
+
+def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide a run's result."""
+    return {key: value for key, value in settings.items() if key not in INCIDENTAL}
+
+
+def recipes(
+    request: Request, methods: Sequence[MethodRequest], seeds: Sequence[Any]
+) -> list[Recipe]:
+    """One recipe for each method, point of the grid and seed."""
+    _check_part_options(request, methods)
+    points = [
+        (entry, compose(entry.method, values), values)
+        for entry in methods
+        for values in _points(request, entry)
+    ]
+    # Every option is checked before any data is read, since reading can take a while.
+    checked = [resolve(values | {"method": "", "seed": seeds[0]}, "table") for *_, values in points]
+    library, made = Library(), {}
+    for (entry, method, values), first in zip(points, checked, strict=True):
+        dataset = library.get(first.data)
+        for seed in seeds:
+            config = resolve(values | {"method": method.text, "seed": seed}, dataset.kind)
+            config = config.model_copy(
+                update={
+                    "parts": method.options,
+                    "model": with_widths(config.model),
+                    "data": sources.located(config.data),
+                    "exclude": _located_exclusion(config, methods),
+                }
+            )
+            recipe = Recipe(entry.method, entry.label, config, method, dataset)
+            made[entry.label, config.model_dump_json()] = recipe
+    return list(made.values())
+
+
+def with_window(recipe: Recipe, cycle: int) -> Recipe:
+    """Raise the settled window to cover whole cycles, as far as the rounds allow."""
+    wanted, rounds = recipe.config.scoring.window, recipe.config.training.rounds
+    window = math.ceil(wanted / cycle) * cycle
+    return recipe.changed("scoring", window=min(window, rounds // cycle * cycle or rounds))
+
+
+def _points(request: Request, entry: MethodRequest) -> Iterator[dict[str, Any]]:
+    """The grid for one method. A part's options multiply only the methods that have the part."""
+    own = part_names(entry.method)
+    merged: Grid = overlay(overlay(request.grid, entry.options), request.overrides)
+    grid = {k: v for k, v in merged.items() if not is_part_option(k) or _part_of(k) in own}
+    return (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+
+
+def _part_of(key: str) -> str:
+    section = section_of(key)
+    if ":" not in section and section not in names.available():
+        raise unknown("section or part", section, [*SECTIONS, *names.available()])
+    return names.find(section)[0]
+
+
+def _check_part_options(request: Request, methods: Sequence[MethodRequest]) -> None:
+    """A file may hold options for parts that are not in use. A flag that does is a mistake."""
+    used = {name for entry in methods for name in part_names(entry.method)}
+    for key in filter(is_part_option, request.grid):
+        part = _part_of(key)
+        compose(part, {key: request.grid[key][0]})
+        if key in request.overrides and part not in used:
+            raise FedtailError(
+                f"{key} is set, but no method has the part {part}. Add it with --method."
+            )
+
+
+def _located_exclusion(config: Config, methods: Sequence[MethodRequest]) -> Any:
+    source = config.exclude.dropped_in
+    if source is None or source in [entry.label for entry in methods]:
+        return config.exclude
+    return config.exclude.model_copy(
+        update={"dropped_in": str(Path(source).expanduser().resolve())}
+    )

@@ -1,0 +1,66 @@
+"""Runs and comparisons, read back from their folders."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedtail.experiments import folder as layout
+from fedtail.experiments.manifest import Entry, read_manifest
+from fedtail.experiments.scores import HEADLINE
+from fedtail.spreadsheet import read_csv
+
+#: For one score, its value in each evaluated round.
+Curve = dict[int, float]
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a comparison. It has no summary if it never started."""
+
+    entry: Entry
+    folder: Path
+    summary: dict[str, Any]
+
+    @property
+    def status(self) -> str:
+        missing = layout.FAILED if self.entry.error else layout.PENDING
+        return str(self.summary.get("status", missing))
+
+    def score(self, *keys: str) -> float | None:
+        """A figure from the summary, such as `("settled", "few")`, or None."""
+        found: Any = self.summary
+        for key in keys:
+            found = (found or {}).get(key)
+        return None if found is None else float(found)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    folder: Path
+    select: bool
+    runs: list[Run]
+
+
+def read_comparison(folder: Path) -> Comparison:
+    manifest = read_manifest(folder)
+    runs = [Run(entry, folder / entry.path, _summary(folder, entry)) for entry in manifest.runs]
+    return Comparison(folder, manifest.select, runs)
+
+
+def status_of(folder: Path, entry: Entry) -> str:
+    return Run(entry, folder / entry.path, _summary(folder, entry)).status
+
+
+def read_curves(folder: Path, split: str = "test") -> dict[str, Curve]:
+    """A run's headline scores over its evaluated rounds."""
+    path = folder / layout.METRICS
+    rows = [row for row in (read_csv(path) if path.is_file() else []) if row.get("split") == split]
+    return {
+        name: {int(row["round"]): float(row[name]) for row in rows if row.get(name)}
+        for name in HEADLINE
+    }
+
+
+def _summary(folder: Path, entry: Entry) -> dict[str, Any]:
+    started = (folder / entry.path / layout.SUMMARY).is_file()
+    return layout.read_summary(folder / entry.path) if started else {}

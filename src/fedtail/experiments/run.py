@@ -1,0 +1,146 @@
+"""One run, from its recipe to a finished folder."""
+
+import platform
+import time
+from contextlib import closing, suppress
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtail import files
+from fedtail.config.schema import FORMAT
+from fedtail.data.split import Split
+from fedtail.data.split_file import split_text
+from fedtail.errors import DivergedError
+from fedtail.experiments import folder as layout
+from fedtail.experiments import model_file
+from fedtail.experiments.exclusion import with_exclusions
+from fedtail.experiments.monitor import Monitor, Notice
+from fedtail.experiments.prepare import Prepared, prepare, split_for
+from fedtail.experiments.recipe import Recipe
+from fedtail.experiments.scores import areas_under_roc, settled
+from fedtail.experiments.training import Training
+from fedtail.federation.messages import Broadcast
+from fedtail.methods.views import Tensors
+from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.runtimes.hardware import repeatable
+from fedtail.runtimes.local import LocalClients
+from fedtail.spreadsheet import to_csv
+
+_DONE = (layout.FINISHED, layout.DIVERGED)
+
+
+def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None) -> dict[str, Any]:
+    """Start, resume or skip a run, and give its summary. A run that diverges also has one."""
+    began = time.perf_counter()
+    split = split_for(recipe)
+    recipe = with_exclusions(recipe, split, monitor)
+    summary = _header(recipe, split)
+    if (earlier := layout.earlier_run(folder, summary)) and earlier["status"] in _DONE:
+        return earlier
+    with repeatable():
+        prepared = prepare(recipe, split, monitor)
+        for text in split.notices():
+            monitor(Notice(text))
+        with layout.locked(folder) as scratch:
+            # Another process may have used the folder between the first look and the lock.
+            if (earlier := layout.earlier_run(folder, summary)) and earlier["status"] in _DONE:
+                return earlier
+            summary |= {
+                "runtime": prepared.choice.runtime,
+                "device": str(prepared.simulator.device),
+            }
+            files.write_json(folder / layout.SUMMARY, summary)
+            try:
+                files.write(folder / layout.CONFIG, recipe.config.to_toml())
+                files.write(folder / layout.SPLIT, split_text(split))
+                scratch.mkdir(exist_ok=True)
+                with closing(prepared.clients(workers, scratch, monitor)) as clients:
+                    clients.start()
+                    training = Training(prepared, clients, folder, monitor, began)
+                    summary["resumed_from"] = training.resumed_from
+                    auc = _write_outputs(prepared, clients, training.finish(), folder)
+                summary |= _results(training, auc)
+            except DivergedError as error:
+                summary |= {"status": layout.DIVERGED, "error": str(error)}
+            except BaseException as error:
+                stopped = isinstance(error, KeyboardInterrupt | OSError)
+                status = layout.INTERRUPTED if stopped else layout.FAILED
+                summary |= {"status": status, "error": str(error) or None}
+                with suppress(OSError):
+                    files.write_json(folder / layout.SUMMARY, summary)
+                raise
+            files.write_json(folder / layout.SUMMARY, summary)
+    return summary
+
+
+def _header(recipe: Recipe, split: Split) -> dict[str, Any]:
+    """The summary of a run that has not finished."""
+    config, packages = recipe.config, ("fedtail", "torch", "numpy")
+    return {
+        "format": FORMAT,
+        "status": layout.RUNNING,
+        "error": None,
+        "method": recipe.typed,
+        "parts": list(recipe.method.parts),
+        "personal": bool(recipe.method.keeping(HEAD_WEIGHT)),
+        "seed": config.seed,
+        "classes": list(recipe.dataset.classes),
+        **dict.fromkeys(("resumed_from", "bytes", "samples_trained", "seconds")),
+        **dict.fromkeys(("final", "settled", "best", "validation", "confusion")),
+        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
+        "data": {
+            "fingerprint": recipe.dataset.fingerprint,
+            "split": split.fingerprint,
+            "notices": split.notices(),
+        },
+        "code": recipe.method.fingerprints,
+        "config": config.flat(),
+        "partition": split.describe(),
+    }
+
+
+def _results(training: Training, auc: dict[str, Any]) -> dict[str, Any]:
+    """What a finished run adds to its summary."""
+    state, window = training.state, training.progress.window
+    scores = {split: {"final": own[-1], "settled": settled(own)} for split, own in window.items()}
+    return {
+        "status": layout.FINISHED,
+        "bytes": {"up": state.bytes_up, "down": state.bytes_down},
+        "samples_trained": state.samples,
+        "seconds": training.seconds(),
+        "final": scores["test"]["final"] | {"auc": auc},
+        "settled": scores["test"]["settled"],
+        "best": training.progress.best,
+        "validation": scores.get("validation"),
+        "confusion": training.progress.confusion,
+    }
+
+
+def _write_outputs(
+    prepared: Prepared, clients: LocalClients, served: Tensors, folder: Path
+) -> dict[str, Any]:
+    """Save the model and its test predictions, and give their areas under the ROC curve."""
+    job, held, classes = prepared.job, prepared.held_out["test"], prepared.job.task.classes
+    about = model_file.About(
+        classes=classes,
+        clients=tuple(job.order),
+        preprocessing=prepared.simulator.samples.preprocessing,
+        model=prepared.recipe.config.model,
+        parts=job.method.options,
+        head_from=next(iter(job.method.choosing_head()), None),
+    )
+    model_file.save(folder / layout.MODEL, about, served, clients.personal())
+
+    probabilities, _ = clients.predict(
+        Broadcast(job.training.rounds, job.layout.pack(served)), "test"
+    )
+    labels, names = prepared.split.dataset.labels[held.rows], np.array(classes, object)
+    columns = [held.rows, held.owners, names[labels], names[probabilities.argmax(axis=1)]]
+    rows = zip(*(column.tolist() for column in columns), probabilities.tolist(), strict=True)
+    header = ["sample", "client", "label", "prediction", *(f"p_{name}" for name in classes)]
+    body = ([*cells, *(f"{value:.7g}" for value in values)] for *cells, values in rows)
+    files.write(folder / layout.PREDICTIONS, to_csv([header]) + to_csv(body))
+    return areas_under_roc(labels, probabilities, prepared.split)

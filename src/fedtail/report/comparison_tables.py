@@ -1,0 +1,173 @@
+"""The tables of a comparison, and `results.csv`."""
+
+from collections.abc import Sequence
+
+from fedtail.config.options import short_name
+from fedtail.experiments.manifest import varying
+from fedtail.experiments.results import Comparison, read_curves
+from fedtail.experiments.scores import HEADLINE, PERSONALISED
+from fedtail.experiments.standings import SELECTED_BY, Block, Row, describe
+from fedtail.experiments.statistics import estimate
+from fedtail.report.run_tables import PERSONAL_HEADER, PERSONAL_METHOD, data_name
+from fedtail.report.table import NOTHING, TITLES, Table, count, difference, mean_percent, percent
+
+#: Settings that `results.csv` always has, besides those that vary.
+_USUAL = (
+    "data.source",
+    "model.name",
+    "partition.clients",
+    "partition.imbalance",
+    "partition.local_imbalance",
+    "partition.alpha",
+    "training.rounds",
+    "training.lr",
+)
+
+
+def heading(block: Block) -> str:
+    """The data's name, and the settings that set this block apart."""
+    others = {key: value for key, value in block.scenario.items() if key != "data.source"}
+    return f"{data_name(block.rows[0].runs[0].entry.settings)} {describe(others)}".strip()
+
+
+def headline_tables(block: Block) -> list[Table]:
+    """Settled scores, their paired differences, and what `--select` chose from."""
+    tables = [_scores(block)]
+    if compared := [row for row in block.rows if row.baseline]:
+        tables.append(_differences(compared))
+    if block.passed_over:
+        tables.append(_selection(block))
+    return tables
+
+
+def detail_tables(block: Block) -> list[Table]:
+    """The papers' other measures."""
+    rows = [row for row in block.rows if row.finished]
+    if not rows:
+        return []
+    groups = rows[0].finished[0].summary["partition"]["groups"]
+    last = [name for members in groups.values() for name in members][-10:]
+    areas = ("many", "medium", "few", "balanced")
+    return [
+        _means(
+            "Settled recall of the last ten classes (%)"
+            if len(last) == 10
+            else "Settled recall by class (%)",
+            rows,
+            [*last, "Mean"],
+            [*(("settled", "per_class", name, "recall") for name in last), ("settled", "last_ten")],
+        ),
+        _means(
+            "Area under the ROC curve, final model (%)",
+            rows,
+            ["Many", "Medium", "Few", "All classes"],
+            [("final", "auc", key) for key in areas],
+            "Each class against the rest, then the mean in each group.",
+        ),
+        personalised_table(rows),
+        _stability(rows),
+    ]
+
+
+def personalised_table(rows: Sequence[Row]) -> Table:
+    keys = [("settled", "personalised", key) for key in PERSONALISED]
+    return _means("Settled personalised accuracy (%)", rows, PERSONAL_HEADER, keys, PERSONAL_METHOD)
+
+
+def result_rows(comparison: Comparison, blocks: Sequence[Block]) -> list[list[object]]:
+    """A header, then a row for each run. What `--select` passed over gets no test scores."""
+    keys = list(dict.fromkeys([*_USUAL, *varying([run.entry.settings for run in comparison.runs])]))
+    hidden = {run.entry.path for block in blocks for row in block.passed_over for run in row.runs}
+    header = ["method", "label", "seed", *map(short_name, keys), "status", "path", *HEADLINE]
+    rows: list[list[object]] = [[*header, "validation_balanced", *["selected"] * comparison.select]]
+    for run in comparison.runs:
+        entry, shown = run.entry, run.entry.path not in hidden
+        settings = [entry.settings.get(key) for key in keys]
+        rows.append(
+            [entry.method, entry.label, entry.seed]
+            + [
+                ",".join(map(str, value)) if isinstance(value, list) else value
+                for value in settings
+            ]
+            + [run.status, entry.path]
+            + [run.score("settled", key) if shown else None for key in HEADLINE]
+            + [run.score(*SELECTED_BY), *[int(shown)] * comparison.select]
+        )
+    return rows
+
+
+def _means(
+    title: str,
+    rows: Sequence[Row],
+    header: Sequence[str],
+    keys: Sequence[tuple[str, ...]],
+    *notes: str,
+) -> Table:
+    cells = [[row.name, *(mean_percent(row.mean(*key)) for key in keys)] for row in rows]
+    return Table(title, ["Method", *header], cells, list(notes))
+
+
+def _scores(block: Block) -> Table:
+    window = block.rows[0].runs[0].entry.settings["scoring.window"]
+    rows = [
+        [
+            row.name,
+            *(mean_percent(row.mean("settled", key)) for key in HEADLINE),
+            str(len(row.finished)),
+        ]
+        for row in block.rows
+    ]
+    notes = [f"{row.name}: {row.unfinished}." for row in block.rows if row.unfinished]
+    notes += [
+        f"{row.name}: means over the clients' own models."
+        for row in block.rows
+        if any(run.summary["personal"] for run in row.finished)
+    ]
+    title = f"{heading(block)}: test scores (%), mean of the last {count(window, 'round')}"
+    return Table(title, ["Method", *TITLES.values(), "Seeds"], rows, notes)
+
+
+def _differences(rows: Sequence[Row]) -> Table:
+    baselines = {row.baseline.name: row.baseline.label for row in rows if row.baseline}
+    name, label = next(iter(baselines.items()))
+    title = f"Points above {name if len(baselines) == 1 else f'{label} at the same settings'}"
+    cells, pairs = [], []
+    for row in rows:
+        balanced = row.difference("settled", "balanced")
+        pairs.append(balanced.seeds if balanced else 0)
+        cells.append([row.name, *(difference(row.difference("settled", key)) for key in HEADLINE)])
+    seeds = (
+        f"{min(pairs)} to {max(pairs)} seeds" if len(set(pairs)) > 1 else count(pairs[0], "seed")
+    )
+    interval = "± gives the 95% interval." if max(pairs) > 1 else "An interval needs two or more."
+    return Table(title, ["Method", *TITLES.values()], cells, [f"Paired over {seeds}. {interval}"])
+
+
+def _selection(block: Block) -> Table:
+    rows = [
+        [
+            row.name,
+            mean_percent(row.mean(*SELECTED_BY)),
+            "chosen" if row is best else row.unfinished,
+        ]
+        for best in block.rows
+        for row in (best, *block.passed_over)
+        if row.label == best.label
+    ]
+    return Table("Settings tried, on validation data (%)", ["Method", "Balanced", ""], rows)
+
+
+def _stability(rows: Sequence[Row]) -> Table:
+    """How many evaluated rounds reach a Few accuracy, by default the first method's settled one."""
+    settings, settled = rows[0].runs[0].entry.settings, rows[0].mean("settled", "few")
+    level = settings["scoring.tail_level"]
+    source = "scoring.tail_level sets the level."
+    if level is None and settled:
+        level, source = settled.mean, f"The level is the settled Few of {rows[0].name}."
+    cells = []
+    for row in rows:
+        curves = [read_curves(run.folder)["few"] for run in row.finished]
+        reached = estimate(sum(v >= level for v in curve.values()) for curve in curves if curve)
+        cells.append([row.name, f"{reached.mean:.1f}" if reached else NOTHING, str(len(curves[0]))])
+    header = ["Method", "Rounds at or above", "Rounds evaluated"]
+    return Table(f"Rounds with Few at or above {percent(level)}%", header, cells, [source])

@@ -1,0 +1,113 @@
+"""`report.html` for a run or a comparison: one file that works offline."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from fedtail import files
+from fedtail.config.options import short_name
+from fedtail.experiments import folder as layout
+from fedtail.experiments.manifest import varying
+from fedtail.experiments.results import read_comparison
+from fedtail.experiments.standings import Block, shown, standings
+from fedtail.report import comparison_tables, figures, run_tables
+from fedtail.report.drawing import Picture, styled
+from fedtail.report.table import Table
+from fedtail.spreadsheet import to_csv
+
+_PAGES = Environment(
+    loader=PackageLoader("fedtail.report", "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
+@dataclass
+class Section:
+    title: str
+    #: Paragraphs, tables and pictures, in order.
+    items: list[str | Table | Picture] = field(default_factory=list)
+    folded: bool = False
+
+
+def write_report(folder: Path) -> None:
+    """Rebuild a folder's report, and for a comparison its `results.csv`."""
+    with styled():
+        is_comparison = (folder / layout.MANIFEST).is_file()
+        title, sections = _comparison(folder) if is_comparison else _run(folder)
+        page = _PAGES.get_template("page.html.jinja").render(title=title, sections=sections)
+    files.write(folder / layout.REPORT, page)
+
+
+def _run(folder: Path) -> tuple[str, list[Section]]:
+    summary = layout.read_summary(folder)
+    lines = {summary["method"]: [folder]}
+    if summary["status"] == layout.FINISHED:
+        scores, cost = run_tables.score_table(summary), run_tables.cost_sentence(summary)
+        sections = [
+            Section("Scores", [scores, cost, figures.curves(lines)]),
+            Section(
+                "By class and client",
+                [
+                    run_tables.class_table(summary),
+                    figures.roc(lines, {folder: summary["partition"]["groups"]}),
+                    run_tables.personalised_table(summary),
+                ],
+            ),
+        ]
+    else:
+        state = f"This run is {summary['status']}, so it has no scores. {summary['error'] or ''}"
+        sections = [Section("Scores", [state, figures.curves(lines)])]
+    sections += [_data(summary), _settings(summary["config"])]
+    return f"{summary['method']} on {run_tables.data_name(summary['config'])}", sections
+
+
+def _comparison(folder: Path) -> tuple[str, list[Section]]:
+    comparison = read_comparison(folder)
+    blocks = standings(comparison)
+    files.write(folder / layout.RESULTS, to_csv(comparison_tables.result_rows(comparison, blocks)))
+    sections = [section for block in blocks for section in _block(block, len(blocks) > 1)]
+    settings = [run.entry.settings for run in comparison.runs]
+    varied = {"method", *varying(settings)}
+    shared = {key: value for own in settings for key, value in own.items() if key not in varied}
+    names = dict.fromkeys(run_tables.data_name(own) for own in settings)
+    return f"Comparison on {', '.join(names)}", [*sections, _settings(shared)]
+
+
+def _block(block: Block, one_of_many: bool) -> list[Section]:
+    suffix = f": {comparison_tables.heading(block)}" if one_of_many else ""
+    scores = Section(f"Scores{suffix}", [*comparison_tables.headline_tables(block)])
+    for row in block.rows:
+        for run in row.runs:
+            if error := run.summary.get("error") or run.entry.error:
+                scores.items.append(f"{row.name}, seed {run.entry.seed}: {error}")
+    finished = [run for row in block.rows for run in row.finished]
+    if not finished:
+        return [scores]
+    lines = {row.name: [run.folder for run in row.finished] for row in block.rows}
+    scores.items.append(figures.curves(lines))
+    groups = {run.folder: run.summary["partition"]["groups"] for run in finished}
+    details, roc = comparison_tables.detail_tables(block), figures.roc(lines, groups)
+    data = _data(finished[0].summary)
+    return [
+        scores,
+        Section(data.title + suffix, data.items, folded=one_of_many),
+        Section(f"Other measures{suffix}", [*details, roc], folded=one_of_many),
+    ]
+
+
+def _data(summary: dict[str, Any]) -> Section:
+    described = summary["partition"]
+    picture = figures.partition(described, summary["seed"])
+    sentences = [run_tables.partition_sentence(described), *summary["data"]["notices"]]
+    return Section("Partition", [*sentences, picture])
+
+
+def _settings(settings: dict[str, Any]) -> Section:
+    # A report gets passed around, so it names files and not their full paths.
+    rows = [[short_name(k), shown(k, v)] for k, v in settings.items() if v not in (None, [])]
+    return Section("Settings", [Table("", ["Option", "Value"], rows, names=2)], folded=True)

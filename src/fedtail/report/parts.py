@@ -1,0 +1,60 @@
+"""What `fedtail methods` says about each part."""
+
+import inspect
+import textwrap
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+from fedtail.errors import FedtailError
+from fedtail.methods import names
+from fedtail.methods.method import DISCLOSED_BY_NEED
+from fedtail.methods.part import Part, Slot
+
+
+def disclosures(part: Part) -> list[str]:
+    """What a part makes each client send, beyond its model and its number of samples."""
+    needs = part.needs() - ({"tail"} if "class counts" in part.needs() else set())
+    by_need = [text for need, text in DISCLOSED_BY_NEED.items() if need in needs]
+    return [*by_need, *part.discloses().values()]
+
+
+def catalogue(chosen: list[str], width: int) -> Iterator[tuple[str, str]]:
+    """(style, line) pairs. Parts that are asked for by name are described in full."""
+    found, broken = {}, []
+    for name in chosen or names.available():
+        try:
+            found[name] = names.find(name)[1]
+        except FedtailError as error:
+            if chosen:
+                raise
+            broken.append(str(error))
+    for slot in get_args(Slot):
+        members = {name: kind for name, kind in found.items() if kind.slot == slot}
+        if members:
+            yield "bold underline", f"{slot} ({'any number' if slot == 'penalty' else 'one'})"
+        for name, kind in members.items():
+            yield "bold", name
+            text = inspect.cleandoc(kind.__doc__ or "")
+            for line in text.splitlines() if chosen else text.splitlines()[:1]:
+                yield "", f"  {line}" if chosen else _wrapped(line, width)
+            yield from (("", _wrapped(line, width)) for line in _details(kind))
+            yield "", ""
+    yield from (("yellow", error) for error in broken)
+
+
+def _details(kind: type[Part]) -> Iterator[str]:
+    for name, option in kind.model_fields.items():
+        about = [option.description] if option.description else []
+        if get_origin(option.annotation) is Literal:
+            about.append(" or ".join(map(str, get_args(option.annotation))))
+        default = "" if option.is_required() or option.default is None else f"={option.default}"
+        yield f"{name}{default}" + (f": {'; '.join(about)}" if about else "")
+    if not any(option.is_required() for option in kind.model_fields.values()):
+        part = kind()
+        if heads := sorted(need for need in part.needs() if need.endswith(" head")):
+            yield f"Needs a {' and a '.join(heads)}."
+        yield f"Discloses {'; '.join(disclosures(part)) or 'nothing more'}."
+
+
+def _wrapped(line: str, width: int) -> str:
+    return textwrap.fill(line, min(width, 100), initial_indent="  ", subsequent_indent="    ")

@@ -1,0 +1,131 @@
+"""The tables of one run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedtail.experiments.scores import HEADLINE, PERSONALISED
+from fedtail.report.table import NOTHING, TITLES, Table, byte_size, count, duration, percent
+
+_TYPES = {
+    1: "Type 1: every client has the global class mix",
+    2: "Type 2: each class is spread by a Dirichlet draw",
+    3: "Type 3: each client has its own long tail",
+    "natural": "The data's own clients",
+    "file": "Clients from a split file",
+}
+PERSONAL_NOTE = "Each client has its own model, so scores are means over the clients' models."
+PERSONAL_HEADER = ["Mean", "Worst client", "Balanced"]
+PERSONAL_METHOD = "Each client's model on the test set, weighted by that client's class shares."
+
+
+def data_name(config: Mapping[str, Any]) -> str:
+    return Path(config["data.source"]).name
+
+
+def partition_sentence(partition: Mapping[str, Any]) -> str:
+    samples = sum(map(sum, partition["counts"].values()))
+    return (
+        f"{_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
+        f"{count(len(partition['classes']), 'class')} at "
+        f"{count(len(partition['counts']), 'client')}, "
+        f"global imbalance {partition['global_imbalance'] or 1:.4g}. "
+        f"{partition['test']:,} test and {partition['validation']:,} validation samples."
+    )
+
+
+def cost_sentence(summary: Mapping[str, Any]) -> str:
+    return (
+        f"{count(summary['config']['training.rounds'], 'round')} in "
+        f"{duration(summary['seconds']['total'])}. "
+        f"Clients sent {byte_size(summary['bytes']['up'])} "
+        f"and received {byte_size(summary['bytes']['down'])}."
+    )
+
+
+def score_table(summary: Mapping[str, Any]) -> Table:
+    window = summary["config"]["scoring.window"]
+    named = {
+        "Final (the saved model)": summary["final"],
+        f"Settled (last {count(window, 'round')})": summary["settled"],
+        "Settled, on validation": (summary["validation"] or {}).get("settled"),
+        f"Best (round {summary['best']['round']})*": summary["best"],
+    }
+    rows = [[name, *(percent(own[key]) for key in HEADLINE)] for name, own in named.items() if own]
+    notes = ["* Chosen on test data, so it flatters the method."]
+    notes += [PERSONAL_NOTE] if summary["personal"] else []
+    title = f"{summary['method']} on {data_name(summary['config'])}, seed {summary['seed']} (%)"
+    return Table(title, ["", *TITLES.values()], rows, notes)
+
+
+def personalised_table(summary: Mapping[str, Any]) -> Table:
+    rows = [
+        [name.capitalize(), *(percent(summary[name]["personalised"][key]) for key in PERSONALISED)]
+        for name in ("final", "settled")
+    ]
+    return Table("Personalised accuracy (%)", ["", *PERSONAL_HEADER], rows, [PERSONAL_METHOD])
+
+
+def class_table(summary: Mapping[str, Any]) -> Table:
+    partition, final = summary["partition"], summary["final"]
+    trained = dict(
+        zip(
+            summary["classes"],
+            map(sum, zip(*partition["counts"].values(), strict=True)),
+            strict=True,
+        )
+    )
+    rows = []
+    for group, members in partition["groups"].items():
+        for name in members:
+            own = final["per_class"][name]
+            rates = [
+                own["recall"],
+                own["precision"],
+                own["specificity"],
+                final["auc"]["per_class"][name],
+            ]
+            rows.append(
+                [
+                    name,
+                    TITLES[group],
+                    f"{trained[name]:,}",
+                    f"{own['support']:,}",
+                    *map(percent, rates),
+                ]
+            )
+    header = ["Class", "Group", "Training", "Test", "Recall", "Precision", "Specificity", "AUC"]
+    return Table("The saved model by class (%)", header, rows, names=2)
+
+
+def partition_tables(partition: Mapping[str, Any], most: int = 50) -> list[Table]:
+    """Counts by class, and by client. Only `most` of each are listed."""
+    classes, counts = partition["classes"], partition["counts"]
+    columns = dict(zip(classes, zip(*counts.values(), strict=True), strict=True))
+    by_class = [
+        [name, TITLES[group], f"{sum(columns[name]):,}", f"{sum(map(bool, columns[name])):,}"]
+        for group, members in partition["groups"].items()
+        for name in members
+    ]
+    few = [classes.index(name) for name in partition["groups"]["few"]]
+    by_client = [
+        [
+            name,
+            f"{sum(own):,}",
+            str(sum(map(bool, own))),
+            f"{sum(own[label] for label in few):,}",
+            f"{local:.3g}" if (local := partition["local_imbalance"][name]) else NOTHING,
+        ]
+        for name, own in counts.items()
+    ]
+
+    def table(title: str, header: list[str], rows: list[list[str]], names: int) -> Table:
+        notes = [f"And {len(rows) - most:,} more; --json lists all."] if len(rows) > most else []
+        return Table(title, header, rows[:most], notes, names)
+
+    return [
+        table("Classes", ["Class", "Group", "Samples", "Clients"], by_class, 2),
+        table(
+            "Clients", ["Client", "Samples", "Classes", "Few samples", "Imbalance"], by_client, 1
+        ),
+    ]
