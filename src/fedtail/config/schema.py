@@ -57,6 +57,7 @@ class Data(Options):
     split_file: str | None = None
     test_share: float = Field(0.2, gt=0, lt=1)
     validation: float = Field(0.0, ge=0, lt=1)
+    validation_per_class: Count | None = None
     tail: Names = ("few",)
 
 

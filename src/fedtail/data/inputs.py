@@ -15,7 +15,7 @@ def raw_inputs(inputs: Any, preprocessing: Preprocessing) -> tuple[Array, Sequen
     """The samples as a reader would give them, with a table's own category lists."""
     if preprocessing.kind == "table":
         return _table(inputs, preprocessing.columns)
-    values, shape = np.array(inputs), preprocessing.raw_shape
+    values, shape = np.asarray(inputs).copy(), preprocessing.raw_shape
     if preprocessing.kind == "image" and values.ndim == 3:
         values = values[..., None]
     if values.shape[1:] != shape:

@@ -110,6 +110,10 @@ def make_split(dataset: Dataset, config: Config) -> Split:
 
     if not (sides == TEST).any():
         hold_out(TEST, config.data.test_share)
+    if config.data.validation_per_class and not (sides == VALIDATION).any():
+        # Taken before the cut, this gives a balanced validation set that costs the tail nothing.
+        for _, rows in shuffled("balanced validation"):
+            sides[rows[: min(config.data.validation_per_class, len(rows) // 2)]] = VALIDATION
     if options.imbalance is not None:
         kept = partition.long_tail(counts(), options.imbalance, options.profile)
         for label, rows in shuffled("long tail"):

@@ -90,7 +90,8 @@ def _dataset(cells: Any, path: Path, label: str | None, client_column: str | Non
         empty = (cells[name] == "").to_numpy(bool)
         if empty.any():
             rows = listing(cells.index[empty], 5)
-            notices.append(f"Left out {empty.sum():,} rows with no {role} (rows {rows}).")
+            noun = "row" if empty.sum() == 1 else "rows"
+            notices.append(f"Left out {empty.sum():,} {noun} with no {role} ({noun} {rows}).")
             cells = cells[~empty]
     if cells.empty:
         raise FedtailError(f"{path} has no rows to train on. {' '.join(notices)}".strip())

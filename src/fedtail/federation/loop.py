@@ -55,7 +55,7 @@ class Coordinator:
             name: self._call("announce", name, views) for name in job.method.using("announce")
         }
         tail = next(iter(views.values())).tail
-        return Broadcast(number, job.layout.pack(self.state.model), tail, announced), views
+        return Broadcast(number, job.layout.pack(self.state.model), tail, _dense(announced)), views
 
     def _views(self, number: int, purpose: str) -> dict[str, Server]:
         job, state = self.job, self.state
@@ -109,7 +109,7 @@ class Federation(Coordinator):
         for name in job.method.using("update"):
             views[name].weights = shares
             updated = self._call("update", name, views, updated)
-        state.model, state.round = updated, number
+        state.model, state.parts, state.round = updated, _dense(state.parts), number
         dropped = frozenset(name for name, weight in weights.items() if weight == 0)
         return RoundRecord(
             weights={name: shares.get(name, 0.0) for name in names},
@@ -182,7 +182,7 @@ class Federation(Coordinator):
 
     def _ask(self, name: str, view: Server, announced: Tensors) -> Tensors:
         broadcast = Broadcast(
-            view.round, self.job.layout.pack(view.model), view.tail, {name: announced}
+            view.round, self.job.layout.pack(view.model), view.tail, {name: _dense(announced)}
         )
         self.state.bytes_down += len(self.job.order) * size(broadcast.tensors())
         totals: Tensors = {}
@@ -197,6 +197,16 @@ class Federation(Coordinator):
 def first_broadcast(job: Job, tail: Tail | None) -> Broadcast:
     """What clients would receive in round one, for trying a job out."""
     return Coordinator(job, tail, ServerState(job.initial_state()[0])).open_round()[0]
+
+
+def _dense(value: Any) -> Any:
+    """Lay tensors out as a checkpoint or a transport would, since layout changes rounding."""
+    if isinstance(value, torch.Tensor):
+        plain = value.is_contiguous() and not value.storage_offset()
+        return value if plain else value.clone(memory_format=torch.contiguous_format)
+    if type(value) is dict:
+        return {key: _dense(item) for key, item in value.items()}
+    return [_dense(item) for item in value] if type(value) is list else value
 
 
 def _accumulate(totals: Tensors, tensors: Tensors) -> None:

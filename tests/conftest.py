@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import settings
+
+# Set before huggingface_hub is imported, so that no test can reach the real hub.
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+_cache = tempfile.TemporaryDirectory(prefix="fedtail-tests-")
+os.environ["FEDTAIL_CACHE"] = _cache.name
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _without_reports(request, monkeypatch):
+    """Drawing takes longer than a small run, so only the tests that look at a report get one."""
+    if "reports" not in request.fixturenames:
+        monkeypatch.setattr("fedtail.api.training.write_report", lambda folder: None)
+
+
+@pytest.fixture
+def reports():
+    """Asking for this fixture turns reports on."""

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.preprocessing import StandardScaler
+from support import blobs, prepared
+
+from fedtail.data.dataset import TRAIN, Column, Dataset
+from fedtail.data.feed import Feed, augmented
+from fedtail.data.preprocessing import Preprocessing, summarise
+
+
+def fitted(dataset, *shards):
+    return Preprocessing.fit(dataset, [summarise(dataset, np.array(rows)) for rows in shards])
+
+
+@given(st.integers(0, 99), st.integers(1, 19), st.sampled_from([0, 1e9]))
+def test_summed_summaries_equal_pooled_scaling(seed, cut, offset):
+    rng = np.random.default_rng(seed)
+    values = rng.normal(offset, 2, (20, 3))
+    values[:cut, 0] = np.nan if cut < 18 else 1
+    columns = [Column(name) for name in "abc"]
+    dataset = Dataset("table", values, np.arange(20) % 2, ["n", "y"], columns=columns)
+    ours, theirs = fitted(dataset, range(cut), range(cut, 20)), StandardScaler().fit(values)
+    assert ours.mean == pytest.approx(theirs.mean_)
+    assert ours.scale == pytest.approx(theirs.scale_, rel=1e-5)
+
+
+def test_table_encoding_by_hand():
+    columns = [Column("n"), Column("flag"), Column("same"), Column("kind", ["a", "b", "unseen"])]
+    values = np.array([[1, 0, 7, 0], [3, 1, 7, 1], [np.nan, 0, 7, 0], [6, 1, 8, 2]], float)
+    dataset = Dataset("table", values, np.array([0, 1, 0, 1]), ["n", "y"], columns=columns)
+    encoded = fitted(dataset, [0], [1, 2]).encode_table(values, columns, np.float32)
+    assert encoded.tolist() == [
+        [-1, 0, 0, 1, 0, 0],
+        [1, 1, 0, 0, 1, 0],
+        [0, 0, 0, 1, 0, 1],
+        [4, 1, 1, 0, 0, 0],
+    ]
+
+
+def test_scaling_sees_training_rows_only():
+    ready = prepared(**blobs({"a": {"x": 30, "y": 10}, "b": {"x": 10}}), validation=0.2)
+    training = ready.split.dataset.inputs[ready.split.sides == TRAIN]
+    assert ready.simulator.samples.preprocessing.mean == pytest.approx(training.mean(axis=0))
+
+
+def test_image_batches_are_standardised_and_channels_last():
+    images = np.random.default_rng(0).integers(0, 256, (6, 4, 5, 3), dtype=np.uint8)
+    preprocessing = fitted(Dataset("image", images, np.arange(6) % 2, ["n", "y"]), range(6))
+    batch = Feed(preprocessing, images, torch.device("cpu"), torch.float64).batch(torch.arange(6))
+    expected = (images - images.mean(axis=(0, 1, 2))) / images.std(axis=(0, 1, 2))
+    np.testing.assert_allclose(batch, expected.transpose(0, 3, 1, 2))
+    assert batch.is_contiguous(memory_format=torch.channels_last)
+
+
+@given(st.integers(0, 99))
+def test_batch_augmentation_equals_cropping_each_image(seed):
+    rng = np.random.default_rng(seed)
+    images, draws = rng.integers(1, 256, (5, 32, 40, 3), dtype=np.uint8), rng.random((5, 3))
+    ours = augmented(torch.tensor(images), torch.tensor(draws), "crop-flip").numpy()
+    for image, result, (down, across, flip) in zip(images, ours, draws, strict=True):
+        top, left = int(down * 9), int(across * 9)
+        crop = np.pad(image, ((4, 4), (4, 4), (0, 0)))[top : top + 32, left : left + 40]
+        assert (result == (crop[:, ::-1] if flip < 0.5 else crop)).all()

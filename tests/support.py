@@ -1,0 +1,199 @@
+"""Small data sets, and short ways to run things."""
+
+import csv
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+import fedtail
+from fedtail.api.requests import one_recipe
+from fedtail.config.request import read_request
+from fedtail.experiments.prepare import prepare, split_for
+from fedtail.federation.loop import Federation
+from fedtail.methods.views import Client, Server, Step, Task
+from fedtail.runtimes.hardware import repeatable
+
+TESTS = Path(__file__).parent
+COMMAND = [sys.executable, "-m", "fedtail"]
+#: Options for a digits run that takes a fraction of a second.
+QUICK = {"rounds": 4, "clients": 5, "epochs": 1, "method": "fedavg", "device": "cpu"}
+
+_numbers = itertools.count()
+
+
+def run(**options):
+    """A run in a folder of its own. It uses digits unless `data` is given."""
+    base = {"method": "fedavg", "rounds": 4, "device": "cpu"} if "data" in options else QUICK
+    return fedtail.run(**{**base, "out": f"run-{next(_numbers)}", **options})
+
+
+def compare(**options):
+    return fedtail.compare(
+        **{**QUICK, "rounds": 2, "seeds": 2, "workers": 1, "out": "c", **options}
+    )
+
+
+def prepared(**options):
+    recipe = one_recipe(read_request(None, {"method": "fedavg", "device": "cpu", **options}), "run")
+    return prepare(recipe, split_for(recipe), lambda event: None)
+
+
+@contextmanager
+def federation(**options):
+    """A federation that a test can step through round by round."""
+    with repeatable():
+        ready = prepared(**options)
+        with closing(ready.clients(1, Path.cwd(), lambda event: None)) as clients:
+            yield Federation(ready.job, ready.tail, ready.initial_state(), clients)
+
+
+def environment():
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "COLUMNS": "100"}
+
+
+def flags(**options):
+    return [text for k, v in options.items() for text in (f"--{k.replace('_', '-')}", str(v))]
+
+
+def start(*arguments, **options):
+    """The command in a process of its own."""
+    return subprocess.Popen(
+        [*COMMAND, *arguments],
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.01)
+    return found
+
+
+def rows(path):
+    with Path(path).open(newline="", encoding="utf-8") as stream:
+        return list(csv.DictReader(stream))
+
+
+def summary(folder):
+    return json.loads((Path(folder) / "summary.json").read_text())
+
+
+def weights(folder):
+    return load_file(Path(folder) / "model.safetensors")
+
+
+def assert_same_run(one, other):
+    for name in ("model.safetensors", "metrics.csv", "clients.csv", "predictions.csv"):
+        assert (Path(one) / name).read_bytes() == (Path(other) / name).read_bytes(), name
+    for key in ("final", "settled", "best", "bytes", "samples_trained"):
+        assert summary(one)[key] == summary(other)[key], key
+
+
+def snapshot(folder):
+    """Every file's bytes and time of change."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock")
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}
+
+
+def write_csv(path, header, body):
+    with Path(path).open("w", newline="", encoding="utf-8") as stream:
+        csv.writer(stream).writerows([header, *body])
+    return str(path)
+
+
+def blobs(sites, path="blobs.csv", features=6, spread=3.0):
+    """Options for a CSV of Gaussian classes. `sites` maps a client to {class: samples}."""
+    rng = np.random.default_rng(0)
+    classes = sorted({name for counts in sites.values() for name in counts})
+    body = [
+        [
+            site,
+            name,
+            *np.round(
+                spread * np.eye(features)[classes.index(name)] + rng.normal(size=features), 4
+            ),
+        ]
+        for site, counts in sites.items()
+        for name, count in counts.items()
+        for _ in range(count)
+    ]
+    header = ["site", "y", *(f"x{index}" for index in range(features))]
+    return {"data": write_csv(path, header, body), "label": "y", "client_column": "site"}
+
+
+def write_idx(folder, train, test, side=8, classes=3):
+    """An IDX folder in which class c lights up row c of the image."""
+    folder, rng = Path(folder), np.random.default_rng(0)
+    folder.mkdir(exist_ok=True)
+    for prefix, each in (("train", train), ("t10k", test)):
+        labels = np.tile(np.arange(classes, dtype=np.uint8), each)
+        images = rng.integers(0, 60, (len(labels), side, side), dtype=np.uint8)
+        images[np.arange(len(labels)), labels % side] = 250
+        for name, array in (("images-idx3", images), ("labels-idx1", labels)):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (folder / f"{prefix}-{name}-ubyte").write_bytes(header + array.tobytes())
+    return str(folder)
+
+
+def tensor(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def step(logits, labels, counts=None, **given):
+    """A hand-made training step."""
+    logits = logits if isinstance(logits, torch.Tensor) else tensor(logits).requires_grad_()
+    fields = {
+        "inputs": None,
+        "labels": torch.tensor(labels),
+        "mask": torch.ones(len(labels), dtype=torch.float64),
+        "random": None,
+        "counts": counts and tensor(counts),
+        "announced": {},
+        "features": None,
+        "logits": logits,
+        "parameters": {},
+        "received": {},
+        "extras": {},
+    }
+    return Step(**fields | given)
+
+
+def server(sizes, classes=2, features=2, counts=None, round=1, state=None, tail=None, **given):
+    """A hand-made view of the server, with equal weights so far."""
+    task = Task(tuple(map(str, range(classes))), sizes, features, counts and torch.tensor(counts))
+    fields = {"model": {}, "weights": dict.fromkeys(sizes, 1 / len(sizes))} | given
+    tail = tail and torch.tensor(tail)
+    state = {} if state is None else state
+    return Server(task, round, state, tail=tail, rng=np.random.default_rng(round), **fields)
+
+
+def client(features, labels, classes, head=None, tail=None, announced=None):
+    """A hand-made view of a client whose backbone gives these features."""
+    labels = torch.as_tensor(labels)
+    return Client(
+        labels=labels,
+        counts=labels.bincount(minlength=classes).double(),
+        tail=tail and torch.tensor(tail),
+        announced=announced or {},
+        head=head,
+        features=lambda which=slice(None): features[which],
+        state={},
+        trained={},
+        _rng=lambda: np.random.default_rng(0),
+    )
