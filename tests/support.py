@@ -177,7 +177,11 @@ def step(logits, labels, counts=None, **given):
 def server(sizes, classes=2, features=2, counts=None, round=1, state=None, tail=None, **given):
     """A hand-made view of the server, with equal weights so far."""
     task = Task(tuple(map(str, range(classes))), sizes, features, counts and torch.tensor(counts))
-    fields = {"model": {}, "weights": dict.fromkeys(sizes, 1 / len(sizes))} | given
+    fields = {
+        "model": {},
+        "parameters": (),
+        "weights": dict.fromkeys(sizes, 1 / len(sizes)),
+    } | given
     tail = tail and torch.tensor(tail)
     state = {} if state is None else state
     return Server(task, round, state, tail=tail, rng=np.random.default_rng(round), **fields)

@@ -31,7 +31,8 @@ posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX sign
 
 def logged_rounds(folder):
     path = Path(folder, "clients.csv")
-    return path.read_bytes().count(b"\n") // 5 if path.exists() else 0
+    started = Path(folder, "summary.json").exists()
+    return path.read_bytes().count(b"\n") // 5 if path.exists() else started - 1
 
 
 @posix_only
@@ -41,9 +42,7 @@ def test_sigkill_and_ctrl_c_at_any_moment_lose_nothing():
     for stop, after in stops:
         process = start("run", *flags(**options, out="broken"))
         try:
-            wait_for(
-                lambda: Path("broken/summary.json").exists() and logged_rounds("broken") >= after
-            )  # noqa: B023
+            wait_for(lambda after=after: logged_rounds("broken") >= after)
         finally:
             process.send_signal(stop)
             _, errors = process.communicate()

@@ -95,7 +95,8 @@ def test_workers_need_no_main_guard_and_take_a_part_from_the_script():
         "    def resample(self, client, order):\n"
         "        pathlib.Path(f'pid-{os.getpid()}').touch()\n"
         "        return order\n"
-        "fedtail.run(method=Mine(strength=2), rounds=8, workers=2, runtime='general', device='cpu')\n"
+        "options = dict(rounds=8, workers=2, runtime='general', device='cpu')\n"
+        "fedtail.run(method=Mine(strength=2), **options)\n"
     )
     done = subprocess.run(
         [sys.executable, "script.py"], env=environment(), capture_output=True, text=True

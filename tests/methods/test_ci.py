@@ -32,7 +32,7 @@ def play(part, state, number, cosines, scores, took_part=None, tail=TAIL):
 
 
 def planted(effect, penalty, rounds=70, seed=0):
-    """Rounds in which Y is the sum of effect(Y′_k) over a random half of the clients, plus noise."""
+    """Rounds in which Y sums effect(Y′_k) over a random half of the clients, plus noise."""
     rng, part, state, score = (
         np.random.default_rng(seed),
         CausalIntervention(penalty=penalty),
@@ -78,7 +78,7 @@ def test_the_report_is_the_tail_log_likelihood_and_count():
 def test_the_outcome_pairs_with_the_round_before_over_clients_in_both():
     part, state = CausalIntervention(steps=1), {}
     _, columns = play(part, state, 1, {"a": 0.6, "b": -0.2}, {"a": [-8, 4], "b": [-9, 1]})
-    assert columns["ci_cosine"] == pytest.approx({"a": 0.6, "b": -0.2})
+    assert columns["cosine"] == pytest.approx({"a": 0.6, "b": -0.2})
     play(part, state, 2, {"a": 0.1, "c": 0.1}, {"a": [-6, 4], "c": [-50, 2]})
     play(part, state, 3, {"b": 0.1, "d": 0.1}, {"b": [-1, 1], "d": [0, 0]})  # Nobody in common.
     play(part, state, 4, {"d": 0.1}, {"d": [0, 0]})  # No tail sample.

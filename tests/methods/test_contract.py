@@ -17,7 +17,14 @@ WITH_CI = [
     for name, part in BUILT_IN.items()
     if part.slot != "intervention"
 ]
-OTHER_OPTIONS = ["crepa(objective=printed)", "fedgrab(bypass=rank)"]
+OTHER_OPTIONS = [
+    "crepa(objective=printed)",
+    "fedgrab(bypass=rank)",
+    "crepa(reference=tail)+ci(reference=tail, steps=2)",
+    "gcl+influence(per_class=false)",
+    "fedtail",
+    "fedtail+ci(steps=2)",
+]
 
 SITES = {
     "north": {"a": 90, "b": 40, "c": 14},

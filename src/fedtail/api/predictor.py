@@ -1,6 +1,7 @@
 """`fedtail.load`: a saved model, ready to predict."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from fedtail.data.feed import Feed, storable
 from fedtail.data.inputs import raw_inputs
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.experiments import model_file
+from fedtail.experiments.class_mix import CLIENT, given_mix, log_shift, shares_of
+from fedtail.experiments.folder import read_summary
 from fedtail.experiments.model_file import PERSONAL, About
 from fedtail.methods import names
 from fedtail.methods.views import Tensors
@@ -25,7 +28,8 @@ _PASS_VALUES = 1 << 20
 class Predictor:
     """A trained model with its class names and preprocessing. `fedtail.load` makes one."""
 
-    def __init__(self, about: About, state: Tensors) -> None:
+    def __init__(self, about: About, state: Tensors, assumed: Array, wanted: Array) -> None:
+        self._mix, self._shift = wanted, torch.from_numpy(log_shift(assumed, wanted))
         self._about, self._dtype = about, state[HEAD_WEIGHT].dtype
         self._model = _network(about).placed(torch.device("cpu"), self._dtype).eval()
         try:
@@ -37,6 +41,11 @@ class Predictor:
     def classes(self) -> list[str]:
         """The class names, in the order of `predict_proba`'s columns."""
         return list(self._about.classes)
+
+    @property
+    def class_mix(self) -> dict[str, float]:
+        """The class shares that the probabilities assume. They are risks only at these shares."""
+        return dict(zip(self.classes, self._mix.tolist(), strict=True))
 
     def predict(self, inputs: Any) -> Array:
         """The most probable class's name for each sample."""
@@ -59,16 +68,25 @@ class Predictor:
             logits = [
                 self._model(feed.batch(rows))[1] for rows in torch.arange(len(stored)).split(step)
             ]
-        return torch.cat(logits).softmax(dim=1).numpy()
+        return (torch.cat(logits) + self._shift.to(self._dtype)).softmax(dim=1).numpy()
 
     def __repr__(self) -> str:
         return f"<fedtail model: {self._about.model.name} for {listing(self.classes, 6)}>"
 
 
-def load(model: str | Path, *, client: str | None = None) -> Predictor:
+def load(
+    model: str | Path,
+    *,
+    client: str | None = None,
+    class_mix: str | Mapping[str, float] | None = None,
+) -> Predictor:
     """Open a run folder, or its `model.safetensors` alone.
 
     A personalised method such as `fedper` has a model for each client, and `client` picks one.
+
+    `class_mix` retargets the probabilities and predictions to other class shares: "balanced",
+    "training", "client:NAME" for that client's own, or a share for each class. Without it the
+    model keeps the mix that it was trained to.
     """
     about, tensors = model_file.load(model)
     if client is not None and client not in about.clients:
@@ -80,7 +98,32 @@ def load(model: str | Path, *, client: str | None = None) -> Predictor:
                 f"This run has a model for each client. Choose one: {listing(about.clients)}."
             )
         state[name.removeprefix(PERSONAL)] = tensors[name][about.clients.index(client)]
-    return Predictor(about, state)
+    own = about.clients.index(client) if client is not None and len(about.class_mix) > 1 else 0
+    assumed = np.array(about.class_mix[own])
+    wanted = (
+        assumed if class_mix is None else _wanted_mix(class_mix, about, Path(model).expanduser())
+    )
+    return Predictor(about, state, assumed, wanted)
+
+
+def _wanted_mix(mix: str | Mapping[str, float], about: About, model: Path) -> Array:
+    if not isinstance(mix, str):
+        return given_mix(mix, about.classes)
+    if mix in ("balanced", "training"):
+        return (
+            shares_of([1] * len(about.classes))
+            if mix == "balanced"
+            else np.array(about.training_mix)
+        )
+    if not mix.startswith(CLIENT):
+        return given_mix(mix, about.classes)
+    # A model file gets passed around, so it does not hold each client's class counts.
+    if not model.is_dir():
+        raise FedtailError("Clients' class mixes are in the run folder. Give that, or the shares.")
+    counts, name = read_summary(model)["partition"]["counts"], mix.removeprefix(CLIENT)
+    if name not in counts:
+        raise unknown("client", name, counts)
+    return shares_of(counts[name])
 
 
 def _network(about: About) -> Classifier:

@@ -27,6 +27,7 @@ ConfigFile = Annotated[
     str | None,
     typer.Argument(metavar="[CONFIG.toml]", help="Options in a file. Flags override it."),
 ]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -112,14 +113,21 @@ def partition(
 
 
 @app.command()
-def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")],
-) -> None:
+def report(folder: Folder) -> None:
     """Rebuild a folder's tables and report.html."""
     from fedtail.api import training
     from fedtail.cli import output
 
     output.result(training.rebuild(folder))
+
+
+@app.command()
+def explain(folder: Folder) -> None:
+    """Show which clients help the tail."""
+    from fedtail.api.explain import explain
+    from fedtail.cli import output
+
+    output.items(explain(folder))
 
 
 @app.command()

@@ -44,6 +44,7 @@ _PANELS = {
         "workers": ("N", "Processes to use. Results do not depend on it."),
         "device": ("NAME", "auto, cpu, cuda or mps."),
         "eval_every": ("N", "Rounds between scorings. The last nine are always scored."),
+        "audit_every": ("N", "Rounds between audits of each client's exact effect on the tail."),
         "out": ("DIR", "Where to write. By default, a folder under runs/."),
         "set": ("KEY=VALUE", "Any other option, such as --set crepa.beta=0.5."),
     },

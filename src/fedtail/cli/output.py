@@ -21,6 +21,14 @@ def tables(shown: Iterable[Table]) -> None:
         terminal.show(Console(), table)
 
 
+def items(shown: Iterable[str | Table]) -> None:
+    for item in shown:
+        if isinstance(item, Table):
+            tables([item])
+        else:
+            Console().print(terminal.plain(item, "yellow" * item.startswith("Warning")), end="\n\n")
+
+
 def result(found: RunResult | ComparisonResult) -> None:
     if isinstance(found, ComparisonResult):
         tables(comparison_tables_of(found))

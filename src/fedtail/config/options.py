@@ -25,7 +25,7 @@ SHORT = {
             "partition": "clients imbalance local_imbalance alpha",
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",
-            "scoring": "eval_every",
+            "scoring": "eval_every audit_every",
             "running": "runtime workers device",
         }.items()
         for name in names.split()

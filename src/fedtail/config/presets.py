@@ -66,6 +66,6 @@ KIND_DEFAULTS: dict[Kind, dict[str, Any]] = {
 SIMULATED_CLIENTS = {"clients": 10, "alpha": 0.5}
 
 DEFAULT_PRESET = "digits"
-DEFAULT_METHOD = "crepa+ci"
-DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci")
+DEFAULT_METHOD = "fedtail"
+DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail")
 DEFAULT_SEEDS = 5

@@ -23,7 +23,14 @@ _REPLACES = {
     _GLOBAL: (_LOCAL,),
     _ALPHA: (_LOCAL,),
     "data.client_column": (_CLIENTS, _ALPHA, _LOCAL),
-    "data.split_file": (_CLIENTS, _ALPHA, _GLOBAL, _LOCAL, "data.validation", "data.validation_per_class"),
+    "data.split_file": (
+        _CLIENTS,
+        _ALPHA,
+        _GLOBAL,
+        _LOCAL,
+        "data.validation",
+        "data.validation_per_class",
+    ),
 }
 
 

@@ -127,6 +127,7 @@ class Scoring(Options):
 
     eval_every: Count = 5
     window: Count = 9
+    audit_every: Count | None = None
     tail_level: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
@@ -205,7 +206,8 @@ def validated(group: type[_Group], values: Mapping[str, Any], section: str = "")
         return group.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
-    name = ".".join(step for step in (section, *problem["loc"][:2]) if step and type(step) is str)
+    place = problem["loc"][: 1 if section else 2]
+    name = ".".join(step for step in (section, *place) if step and type(step) is str)
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     given = problem["input"]
     if isinstance(given, dict):

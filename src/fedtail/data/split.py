@@ -51,6 +51,11 @@ class Split:
         owners = np.where(used, np.searchsorted(holding, self.owners, side="right"), 0)
         return hash_arrays(names, owners.astype(np.int64), self.sides)
 
+    def counts_of(self, clients: Sequence[str]) -> Array:
+        """The rows of `counts` for these clients."""
+        position = {name: index for index, name in enumerate(self.clients)}
+        return self.counts[[position[name] for name in clients]]
+
     def shards(self) -> dict[str, Array]:
         """The training rows of each client that has any."""
         rows = np.flatnonzero(self.sides == TRAIN)

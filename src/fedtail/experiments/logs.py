@@ -17,8 +17,8 @@ class Logs:
 
     def __init__(self, folder: Path, job: Job, lengths: Mapping[str, int]) -> None:
         self._folder = folder
-        own = [column for part in job.method.parts.values() for column in part.columns]
-        self._columns = list(dict.fromkeys(["effect", "exact_effect", *own]))
+        own = [column for part in job.method.parts.values() for column in part.columns(job.task)]
+        self._columns = list(dict.fromkeys(["effect", "exact_effect", "shapley", *own]))
         personal = [f"personalised_{name}" for name in PERSONALISED]
         recalls = [f"recall_{name}" for name in job.task.classes]
         headers = {

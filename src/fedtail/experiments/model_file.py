@@ -30,6 +30,9 @@ class About(BaseModel, frozen=True):
     model: Model
     #: Each part's options, in the method's order.
     parts: dict[str, dict[str, object]]
+    #: The class shares that its probabilities assume. A personal model has a row of its own.
+    class_mix: tuple[tuple[float, ...], ...]
+    training_mix: tuple[float, ...]
     #: The part that chose the head, if it is not the linear one.
     head_from: str | None = None
 

@@ -32,7 +32,7 @@ from fedtail.runtimes.service import Simulator
 class Prepared:
     recipe: Recipe
     split: Split
-    tail: Tail | None
+    tail: Tail
     simulator: Simulator
     choice: Choice
     held_out: dict[str, HeldOut]
@@ -83,14 +83,16 @@ def prepare(recipe: Recipe, split: Split, monitor: Monitor) -> Prepared:
 
     totals = split.counts.sum(axis=0)
     few = class_groups(totals)["few"]
-    tail = choose_tail(config.data.tail, dataset.classes, totals.tolist(), few, method)
+    audited = config.scoring.audit_every is not None
+    if audited and (keepers := method.using("keeps")):
+        raise FedtailError(f"The audit scores a global model, and {min(keepers)} has none.")
+    tail = choose_tail(config.data.tail, dataset.classes, totals.tolist(), few, method, audited)
     backbone = partial(build_backbone, config.model, preprocessing.shape)
     with seeded(config.seed):
         features = backbone()[1]
     task = Task(tuple(dataset.classes), {name: len(own) for name, own in shards.items()}, features)
     if method.needing("class counts"):
-        taking_part = [name in shards for name in split.clients]
-        task = replace(task, counts=torch.from_numpy(split.counts[taking_part].sum(axis=0)))
+        task = replace(task, counts=torch.from_numpy(split.counts_of(list(shards)).sum(axis=0)))
     job = Job(task, method, config.training, config.seed, backbone)
 
     inputs = storable(preprocessing, dataset.inputs, dataset.columns, float_type(config.training))

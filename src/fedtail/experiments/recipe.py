@@ -9,12 +9,12 @@ from typing import Any
 
 from fedtail.config.options import Grid, is_part_option, section_of
 from fedtail.config.request import MethodRequest, Request, overlay, resolve
-from fedtail.config.schema import SECTIONS, Config, Data
+from fedtail.config.schema import SECTIONS, Config, Data, validated
 from fedtail.data import sources
 from fedtail.data.dataset import Dataset
 from fedtail.errors import FedtailError, unknown
 from fedtail.methods import names
-from fedtail.methods.method import Method, compose, part_names
+from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.catalogue import with_widths
 
 #: Options that say where things are or run, and not what the result is.
@@ -118,7 +118,8 @@ def _check_part_options(request: Request, methods: Sequence[MethodRequest]) -> N
     used = {name for entry in methods for name in part_names(entry.method)}
     for key in filter(is_part_option, request.grid):
         part = _part_of(key)
-        compose(part, {key: request.grid[key][0]})
+        if part not in used:
+            validated(names.find(part)[1], options_for(part, {key: request.grid[key][0]}), part)
         if key in request.overrides and part not in used:
             raise FedtailError(
                 f"{key} is set, but no method has the part {part}. Add it with --method."

@@ -7,27 +7,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedtail import files
 from fedtail.config.schema import FORMAT
 from fedtail.data.split import Split
 from fedtail.data.split_file import split_text
 from fedtail.errors import DivergedError
 from fedtail.experiments import folder as layout
-from fedtail.experiments import model_file
 from fedtail.experiments.exclusion import with_exclusions
 from fedtail.experiments.monitor import Monitor, Notice
-from fedtail.experiments.prepare import Prepared, prepare, split_for
+from fedtail.experiments.outputs import finish
+from fedtail.experiments.prepare import prepare, split_for
 from fedtail.experiments.recipe import Recipe
-from fedtail.experiments.scores import areas_under_roc, settled
 from fedtail.experiments.training import Training
-from fedtail.federation.messages import Broadcast
-from fedtail.methods.views import Tensors
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.runtimes.hardware import repeatable
-from fedtail.runtimes.local import LocalClients
-from fedtail.spreadsheet import to_csv
 
 _DONE = (layout.FINISHED, layout.DIVERGED)
 
@@ -61,8 +54,7 @@ def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None)
                     clients.start()
                     training = Training(prepared, clients, folder, monitor, began)
                     summary["resumed_from"] = training.resumed_from
-                    auc = _write_outputs(prepared, clients, training.finish(), folder)
-                summary |= _results(training, auc)
+                    summary |= finish(prepared, clients, training, folder)
             except DivergedError as error:
                 summary |= {"status": layout.DIVERGED, "error": str(error)}
             except BaseException as error:
@@ -88,7 +80,7 @@ def _header(recipe: Recipe, split: Split) -> dict[str, Any]:
         "personal": bool(recipe.method.keeping(HEAD_WEIGHT)),
         "seed": config.seed,
         "classes": list(recipe.dataset.classes),
-        **dict.fromkeys(("resumed_from", "bytes", "samples_trained", "seconds")),
+        **dict.fromkeys(("resumed_from", "bytes", "samples_trained", "seconds", "class_mix")),
         **dict.fromkeys(("final", "settled", "best", "validation", "confusion")),
         "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
         "data": {
@@ -100,47 +92,3 @@ def _header(recipe: Recipe, split: Split) -> dict[str, Any]:
         "config": config.flat(),
         "partition": split.describe(),
     }
-
-
-def _results(training: Training, auc: dict[str, Any]) -> dict[str, Any]:
-    """What a finished run adds to its summary."""
-    state, window = training.state, training.progress.window
-    scores = {split: {"final": own[-1], "settled": settled(own)} for split, own in window.items()}
-    return {
-        "status": layout.FINISHED,
-        "bytes": {"up": state.bytes_up, "down": state.bytes_down},
-        "samples_trained": state.samples,
-        "seconds": training.seconds(),
-        "final": scores["test"]["final"] | {"auc": auc},
-        "settled": scores["test"]["settled"],
-        "best": training.progress.best,
-        "validation": scores.get("validation"),
-        "confusion": training.progress.confusion,
-    }
-
-
-def _write_outputs(
-    prepared: Prepared, clients: LocalClients, served: Tensors, folder: Path
-) -> dict[str, Any]:
-    """Save the model and its test predictions, and give their areas under the ROC curve."""
-    job, held, classes = prepared.job, prepared.held_out["test"], prepared.job.task.classes
-    about = model_file.About(
-        classes=classes,
-        clients=tuple(job.order),
-        preprocessing=prepared.simulator.samples.preprocessing,
-        model=prepared.recipe.config.model,
-        parts=job.method.options,
-        head_from=next(iter(job.method.choosing_head()), None),
-    )
-    model_file.save(folder / layout.MODEL, about, served, clients.personal())
-
-    probabilities, _ = clients.predict(
-        Broadcast(job.training.rounds, job.layout.pack(served)), "test"
-    )
-    labels, names = prepared.split.dataset.labels[held.rows], np.array(classes, object)
-    columns = [held.rows, held.owners, names[labels], names[probabilities.argmax(axis=1)]]
-    rows = zip(*(column.tolist() for column in columns), probabilities.tolist(), strict=True)
-    header = ["sample", "client", "label", "prediction", *(f"p_{name}" for name in classes)]
-    body = ([*cells, *(f"{value:.7g}" for value in values)] for *cells, values in rows)
-    files.write(folder / layout.PREDICTIONS, to_csv([header]) + to_csv(body))
-    return areas_under_roc(labels, probabilities, prepared.split)

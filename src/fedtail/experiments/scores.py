@@ -8,6 +8,7 @@ import numpy as np
 from fedtail.data.dataset import Array
 from fedtail.data.partition import class_groups
 from fedtail.data.split import Split
+from fedtail.experiments.class_mix import shares_of
 from fedtail.federation.messages import Outcomes
 
 Scores = dict[str, Any]
@@ -15,6 +16,8 @@ Scores = dict[str, Any]
 HEADLINE = ("many", "medium", "few", "balanced", "accuracy")
 PERSONALISED = ("mean", "worst", "balanced")
 _LAST_CLASSES = 10
+#: Clients × test samples × classes, past which `at_own_mix` would take longer than it is worth.
+_MOST_RETARGETED = 1e9
 
 
 def score(confusion: Array, classes: Sequence[str], groups: Mapping[str, Sequence[int]]) -> Scores:
@@ -51,8 +54,7 @@ def score_outcomes(outcomes: Outcomes, split: Split, clients: Sequence[str]) -> 
         right = np.diag(outcomes.confusion)[None]
     else:
         right = np.stack([outcomes.correct[name] for name in clients])
-    position = {name: index for index, name in enumerate(split.clients)}
-    counts = split.counts[[position[name] for name in clients]]
+    counts = split.counts_of(clients)
     scores["personalised"] = personalised(right[:, tested] / support[tested], counts[:, tested])
     return scores
 
@@ -64,6 +66,18 @@ def personalised(recalls: Array, counts: Array) -> Scores:
     """
     own = [s for s in _ratio((recalls * counts).sum(axis=1), counts.sum(axis=1)) if s is not None]
     return {"mean": _mean(own), "worst": min(own, default=None), "balanced": float(recalls.mean())}
+
+
+def at_own_mix(labels: Array, probabilities: Array, assumed: Array, counts: Array) -> Scores | None:
+    """Personalised scores when each client retargets the shared model to its own class mix."""
+    if len(counts) * probabilities.size > _MOST_RETARGETED:
+        return None
+    support = np.bincount(labels, minlength=len(assumed))
+    tested, recalls = support > 0, []
+    for ratio in (shares_of(counts) / assumed).astype(probabilities.dtype):
+        right = labels[(probabilities * ratio).argmax(axis=1) == labels]
+        recalls.append(np.bincount(right, minlength=len(assumed))[tested] / support[tested])
+    return personalised(np.array(recalls), counts[:, tested])
 
 
 def settled(window: Sequence[Any]) -> Any:

@@ -3,18 +3,19 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from fedtail.errors import listing
 from fedtail.experiments import checkpoint
+from fedtail.experiments.audit import audit
 from fedtail.experiments.folder import CHECKPOINT
 from fedtail.experiments.logs import Logs
 from fedtail.experiments.monitor import Monitor, Notice, Reached
 from fedtail.experiments.prepare import Prepared
 from fedtail.experiments.scores import Scores, score_outcomes
-from fedtail.federation.loop import Federation, ServerState
+from fedtail.federation.loop import Federation, RoundRecord, ServerState
 from fedtail.methods.views import Tensors
 from fedtail.runtimes.local import LocalClients
 
@@ -34,6 +35,8 @@ class Progress:
     seconds: dict[str, float] = field(
         default_factory=lambda: dict.fromkeys(("train", "scoring", "checkpoints", "total"), 0.0)
     )
+    #: Each client's summed share of the average over the settled window.
+    weights: dict[str, float] = field(default_factory=dict)
     logs: dict[str, int] = field(default_factory=dict)
 
 
@@ -70,6 +73,10 @@ class Training:
         while state.round < rounds:
             with self._timed("train"):
                 record = self._federation.run_round()
+            if config.scoring.audit_every and state.round % config.scoring.audit_every == 0:
+                with self._timed("scoring"):
+                    record = replace(record, columns={**record.columns, **self._audit(record)})
+            with self._timed("train"):
                 self._logs.add_round(state.round, record)
             if record.invalid:
                 names = listing(sorted(record.invalid), 5)
@@ -77,6 +84,8 @@ class Training:
                     Notice(f"Round {state.round}: left out {names}, for NaN or infinity.")
                 )
             in_window = state.round > rounds - config.scoring.window
+            for name, weight in record.weights.items() if in_window else ():
+                self.progress.weights[name] = self.progress.weights.get(name, 0.0) + weight
             if in_window or state.round % config.scoring.eval_every == 0:
                 with self._timed("train"):
                     served = self._federation.served()
@@ -113,6 +122,12 @@ class Training:
                 "all": outcomes.confusion.tolist(),
                 "clients": {site: counts.tolist() for site, counts in outcomes.by_site.items()},
             }
+
+    def _audit(self, record: RoundRecord) -> dict[str, dict[str, float]]:
+        prepared, job = self._prepared, self._prepared.job
+        tail = prepared.tail.mask(job.layout.unpack(record.broadcast.model), len(job.task.classes))
+        test, labels = prepared.held_out["test"], prepared.split.dataset.labels
+        return audit(self._clients, record.broadcast, record.proposed, test, labels, tail)
 
     def _checkpoint(self) -> None:
         began = time.perf_counter()

@@ -69,6 +69,12 @@ class Job:
         return Layout(self.initial_state()[0])
 
     @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        """The names of the shared tensors that are trained."""
+        named = self.new_model().named_parameters(remove_duplicate=False)
+        return tuple(name for name, p in named if p.requires_grad and not self.method.keeping(name))
+
+    @cached_property
     def order(self) -> list[str]:
         """The one order in which clients are started and summed: largest first, then by name."""
         return sorted(self.task.sizes, key=lambda name: (-self.task.sizes[name], name))

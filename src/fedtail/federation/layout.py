@@ -1,5 +1,6 @@
 """Packing a model's shared tensors into vectors, and averaging such vectors."""
 
+import copy
 from collections.abc import Mapping
 
 import torch
@@ -50,6 +51,12 @@ class Average:
             if vector.numel():
                 total.add_(vector, alpha=weight)
         self.weight += weight
+
+    def without(self, model: Packed, weight: float) -> "Average":
+        """A copy with one model taken back out."""
+        rest = copy.deepcopy(self)
+        rest.add(model, -weight)
+        return rest
 
     def mean(self) -> Packed:
         """Integer buffers are rounded to the nearest whole number."""

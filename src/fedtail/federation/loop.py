@@ -33,6 +33,9 @@ class ServerState:
 class RoundRecord:
     """What happened to each participant in one round."""
 
+    broadcast: Broadcast
+    #: Its weight before any intervention.
+    proposed: Mapping[str, float]
     #: Its share of the average. Zero if it was dropped or left out.
     weights: Mapping[str, float]
     dropped: frozenset[str]
@@ -44,7 +47,7 @@ class RoundRecord:
 class Coordinator:
     """Holds the server's state, and calls the parts' server sides."""
 
-    def __init__(self, job: Job, tail: Tail | None, state: ServerState) -> None:
+    def __init__(self, job: Job, tail: Tail, state: ServerState) -> None:
         self.job, self.tail, self.state = job, tail, state
 
     def open_round(self) -> tuple[Broadcast, dict[str, Server]]:
@@ -59,13 +62,15 @@ class Coordinator:
 
     def _views(self, number: int, purpose: str) -> dict[str, Server]:
         job, state = self.job, self.state
-        tail = self.tail.mask(state.model, len(job.task.classes)) if self.tail else None
+        needed = job.method.needing("tail")
+        tail = self.tail.mask(state.model, len(job.task.classes)) if needed else None
         return {
             name: Server(
                 job.task,
                 number,
                 state.parts.setdefault(name, {}),
                 state.model,
+                job.parameters,
                 tail,
                 generator(job.seed, purpose, name, number),
             )
@@ -81,7 +86,7 @@ class Coordinator:
 class Federation(Coordinator):
     """Runs rounds of a job on any `Clients`."""
 
-    def __init__(self, job: Job, tail: Tail | None, state: ServerState, clients: Clients) -> None:
+    def __init__(self, job: Job, tail: Tail, state: ServerState, clients: Clients) -> None:
         super().__init__(job, tail, state)
         self.clients = clients
 
@@ -93,7 +98,7 @@ class Federation(Coordinator):
         state.bytes_down += len(names) * size(broadcast.tensors())
 
         reports = self._gather(broadcast, names, views)
-        weights = self._weigh(reports, views)
+        proposed, weights = self._weigh(reports, views)
 
         average, shares = Average(broadcast.model), dict.fromkeys(weights, 0.0)
         for name, model in self.clients.collect([name for name in weights if weights[name] > 0]):
@@ -112,6 +117,8 @@ class Federation(Coordinator):
         state.model, state.parts, state.round = updated, _dense(state.parts), number
         dropped = frozenset(name for name, weight in weights.items() if weight == 0)
         return RoundRecord(
+            broadcast=broadcast,
+            proposed=proposed,
             weights={name: shares.get(name, 0.0) for name in names},
             dropped=dropped,
             invalid=frozenset(name for name in names if not shares.get(name)) - dropped,
@@ -166,8 +173,11 @@ class Federation(Coordinator):
             view.reports = {r.client: r.reports[name] for r in reports if name in r.reports}
         return reports
 
-    def _weigh(self, reports: list[Report], views: Mapping[str, Server]) -> dict[str, float]:
-        weights = {report.client: 1 / len(reports) for report in reports}
+    def _weigh(
+        self, reports: list[Report], views: Mapping[str, Server]
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """Normalised weights, before and after the intervention."""
+        proposed = weights = {report.client: 1 / len(reports) for report in reports}
         for name in self.job.method.using("weigh"):
             views[name].weights = weights
             given = self._call("weigh", name, views)
@@ -178,7 +188,9 @@ class Federation(Coordinator):
             if not (total := math.fsum(weights.values())):
                 raise FedtailError(f"{where} every client weight zero, so nothing can be averaged.")
             weights = {client: weight / total for client, weight in weights.items()}
-        return weights
+            if self.job.method.parts[name].slot != "intervention":
+                proposed = weights
+        return proposed, weights
 
     def _ask(self, name: str, view: Server, announced: Tensors) -> Tensors:
         broadcast = Broadcast(
@@ -194,7 +206,7 @@ class Federation(Coordinator):
         return totals
 
 
-def first_broadcast(job: Job, tail: Tail | None) -> Broadcast:
+def first_broadcast(job: Job, tail: Tail) -> Broadcast:
     """What clients would receive in round one, for trying a job out."""
     return Coordinator(job, tail, ServerState(job.initial_state()[0])).open_round()[0]
 

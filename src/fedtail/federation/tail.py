@@ -37,9 +37,10 @@ def choose_tail(
     counts: Sequence[int],
     few: list[int],
     method: Method,
-) -> Tail | None:
-    """The tail for `--tail`: `few`, `estimate` or class names. None if the method needs none."""
-    needy = method.needing("tail")
+    audited: bool,
+) -> Tail:
+    """The tail for `--tail`: `few`, `estimate` or class names."""
+    needy = [*method.needing("tail"), *["The audit"] * audited]
     if list(asked) == ["few"]:
         if needy and min(counts) == max(counts):
             raise FedtailError(
@@ -64,4 +65,4 @@ def choose_tail(
         if not members:
             raise FedtailError("The tail is empty. Name at least one class with --tail.")
         tail = Tail(len(members), sorted(members))
-    return tail if needy else None
+    return tail

@@ -19,5 +19,8 @@ class BalancedSoftmax(Part):
 
     smoothing: float = Field(0.5, gt=0, description="added to every count")
 
+    def balances(self) -> bool:
+        return True
+
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
         return cross_entropy(step, step.logits + (step.counts + self.smoothing).log()), state

@@ -36,6 +36,9 @@ class Ccvr(Part):
     def needs(self) -> set[Need]:
         return {"linear head", "shared head"}
 
+    def balances(self) -> bool:
+        return True
+
     def discloses(self) -> Mapping[str, str]:
         return {
             "counts": "its class counts",

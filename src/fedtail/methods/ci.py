@@ -1,7 +1,7 @@
 """FedLT-CI, the causal intervention (section 4 and Algorithm 2 of its paper)."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
@@ -13,7 +13,8 @@ from fedtail.methods.causal_model import CausalModel, Rounds
 from fedtail.methods.gradients import remember_global_gradient, row_cosines, standardised
 from fedtail.methods.intervention import Intervention
 from fedtail.methods.part import Need
-from fedtail.methods.views import Client, Server, Tensors
+from fedtail.methods.reference import BALANCED_GRADIENT, balanced_gradient, class_weights
+from fedtail.methods.views import Client, Server, Task, Tensors
 
 #: Draws from q when estimating τ. Training needs far fewer.
 _EFFECT_DRAWS = 64
@@ -31,9 +32,9 @@ class CausalIntervention(Intervention):
     mean log-likelihood, over the clients present both then and in the next round. The networks are
     shared by all clients, the outcome is a sum over them, and no gradient flows through the
     importance weights q(Y | c)/q(Y). The paper gives no sizes, rates or penalty weight.
+    `reference=tail` goes past the paper: it replaces G_g with R, the gradient of the class-balanced
+    tail loss.
     """
-
-    columns = ("effect", "ci_cosine")
 
     penalty: float = Field(10.0, ge=0, description="weight of the pull of τ toward Y′")
     steps: int = Field(10, ge=1, description="Adam steps a round")
@@ -43,12 +44,26 @@ class CausalIntervention(Intervention):
     latent: int = Field(4, ge=2, description="size of each c_k")
     components: int = Field(3, ge=1, description="Gaussians in the prior's mixture")
     couplings: int = Field(2, ge=1, description="coupling layers over the mixture")
+    reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
 
     def needs(self) -> set[Need]:
-        return {"tail", "head gradient"}
+        more: set[Need] = {"class counts", "shared head"} if self.reference == "tail" else set()
+        return more | {"tail", "head gradient"}
+
+    def columns(self, task: Task) -> list[str]:
+        return ["effect", "cosine"]
+
+    def announce(self, server: Server) -> Tensors:
+        return class_weights(server, server.tail) if self.reference == "tail" else {}
+
+    def tally(self, client: Client) -> Tensors:
+        return balanced_gradient(client) if self.reference == "tail" else {}
 
     def discloses(self) -> Mapping[str, str]:
-        return {"tail score": "how many tail samples it has, and their summed log-likelihood"}
+        sent = {"tail score": "how many tail samples it has, and their summed log-likelihood"}
+        if self.reference == "tail":
+            sent[BALANCED_GRADIENT] = "the head gradient of its tail samples"
+        return sent
 
     def report(self, client: Client) -> Tensors:
         assert client.tail is not None
@@ -63,13 +78,17 @@ class CausalIntervention(Intervention):
         change = _tail_score_change(server)
         if history:
             history[-1]["outcome"] = change
-        cosines = row_cosines(server)[:, server.tail].mean(dim=1).float()
+        cosines = (
+            row_cosines(server, server.totals.get(BALANCED_GRADIENT))[:, server.tail]
+            .mean(dim=1)
+            .float()
+        )
         history.append({"cosine": cosines, "took_part": torch.ones(len(names)), "outcome": None})
         del history[: -self.history]
 
         effects = dict(zip(names, self._effects(server, _rounds(history)).tolist(), strict=True))
         server.columns["effect"] = effects
-        server.columns["ci_cosine"] = dict(zip(names, cosines.tolist(), strict=True))
+        server.columns["cosine"] = dict(zip(names, cosines.tolist(), strict=True))
         return self.without_lowest(server, effects)
 
     def update(self, server: Server, average: Tensors) -> Tensors:

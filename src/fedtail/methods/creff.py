@@ -40,6 +40,9 @@ class Creff(Part):
     def needs(self) -> set[Need]:
         return {"linear head", "shared head"}
 
+    def balances(self) -> bool:
+        return True
+
     def discloses(self) -> Mapping[str, str]:
         return {
             "held": "which classes it holds",

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from fedtail.methods.gradients import remember_global_gradient, row_cosines, standardised
 from fedtail.methods.part import Need, Part
-from fedtail.methods.views import Server, Tensors
+from fedtail.methods.reference import BALANCED_GRADIENT, balanced_gradient, class_weights
+from fedtail.methods.views import Client, Server, Task, Tensors
 
 #: Under the printed objective, the least that a weight (which starts at 1) can fall to.
 _FLOOR = 1e-3
 _MIN_DEVIATION = 1e-3
+_COLUMNS = ("crepa_score", "crepa_mean", "crepa_deviation")
 
 
 class Crepa(Part):
@@ -35,10 +37,11 @@ class Crepa(Part):
 
     and weighs by the mean of p. G_k is the received head minus the trained head, which equals the
     paper's rate-scaled gradient sum under plain SGD. The paper gives no β, M, rate or start.
+    `reference=tail` goes past the paper: it replaces G_g with R, the gradient of the class-balanced
+    loss over all classes.
     """
 
     slot = "weights"
-    columns = ("crepa_score", "crepa_mean", "crepa_deviation")
 
     objective: Literal["aligned", "printed"] = Field("aligned", description="the loss")
     beta: float = Field(0.7, ge=0, le=1, description="β, the share of the score from the tail")
@@ -48,14 +51,29 @@ class Crepa(Part):
     pull: float = Field(1.5, gt=0, description="pull toward equal weights (aligned)")
     entropy: float = Field(0.1, ge=0, description="reward for a wide σ (aligned)")
     start: Literal["equal", "sizes"] = Field("equal", description="the first weights")
+    reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
 
     def needs(self) -> set[Need]:
-        return {"tail", "head gradient"}
+        more: set[Need] = {"class counts", "shared head"} if self.reference == "tail" else set()
+        return more | {"tail", "head gradient"}
+
+    def discloses(self) -> Mapping[str, str]:
+        balanced = {BALANCED_GRADIENT: "the head gradient of its samples, weighted by class"}
+        return balanced if self.reference == "tail" else {}
+
+    def columns(self, task: Task) -> list[str]:
+        return list(_COLUMNS)
+
+    def announce(self, server: Server) -> Tensors:
+        return class_weights(server, None) if self.reference == "tail" else {}
+
+    def tally(self, client: Client) -> Tensors:
+        return balanced_gradient(client) if self.reference == "tail" else {}
 
     def weigh(self, server: Server) -> Mapping[str, float]:
         assert server.tail is not None
         names, state = list(server.weights), server.state
-        cosines = row_cosines(server)
+        cosines = row_cosines(server, server.totals.get(BALANCED_GRADIENT))
         tail, rest = cosines[:, server.tail].sum(dim=1), cosines[:, ~server.tail].sum(dim=1)
         scores = self.beta * tail + (1 - self.beta) * rest
 
@@ -72,7 +90,7 @@ class Crepa(Part):
             mean.clamp_(min=_FLOOR)
         state["gaussians"].update(zip(names, gaussians.tolist(), strict=True))
 
-        for column, values in zip(self.columns, (scores, mean, deviation), strict=True):
+        for column, values in zip(_COLUMNS, (scores, mean, deviation), strict=True):
             server.columns[column] = dict(zip(names, values.tolist(), strict=True))
         draws = mean + deviation * noise
         if self.objective == "printed":

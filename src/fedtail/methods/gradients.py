@@ -19,10 +19,11 @@ def head_gradients(server: Server) -> Tensor:
     return torch.stack([server.head_gradients[name] for name in server.weights]).double()
 
 
-def row_cosines(server: Server) -> Tensor:
-    """The cosine of each row of G_k with that row of G_g, as (client, class)."""
+def row_cosines(server: Server, reference: Tensor | None = None) -> Tensor:
+    """The cosine of each row of G_k with that row of `reference` or G_g, as (client, class)."""
     gradients = head_gradients(server)
-    reference = server.state.get(_GLOBAL, torch.zeros_like(gradients[0]))
+    if reference is None:
+        reference = server.state.get(_GLOBAL, torch.zeros_like(gradients[0]))
     return (unit_rows(gradients) * unit_rows(reference)).sum(dim=-1)
 
 

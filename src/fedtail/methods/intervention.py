@@ -19,7 +19,7 @@ class Intervention(Part):
     )
 
     def cycle(self) -> int:
-        return self.period
+        return 1 if self.drop == 0 else self.period
 
     def without_lowest(self, server: Server, scores: Mapping[str, float]) -> dict[str, float]:
         """The weights after any drop. One client always stays, and chance breaks ties."""

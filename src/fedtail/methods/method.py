@@ -1,7 +1,7 @@
 """A method: parts that have been checked to work together."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Any, get_args
@@ -69,22 +69,31 @@ class Method:
 
 def part_names(text: str) -> list[str]:
     """The proper names of a method's parts."""
-    return [names.find(name)[0] for name, _ in parse(text)]
+    return [names.find(name)[0] for name, *_ in _expanded(text)]
+
+
+def _expanded(text: str) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each part's name, the options that a recipe gives it, and those set in place."""
+    for name, inline in parse(text):
+        if name not in names.RECIPES:
+            yield name, {}, inline
+        elif inline:
+            raise FedtailError(
+                f"{name} stands for {names.RECIPES[name]}, and has no options of its own. Set a "
+                "part's with --set part.option=value."
+            )
+        else:
+            yield from ((part, options, {}) for part, options in parse(names.RECIPES[name]))
 
 
 def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
-    """Build a method from its text. Options set in place win over `part.option` settings."""
+    """Build a method. Options set in place win over `part.option` settings, then a recipe's."""
     parts: dict[str, Part] = {}
-    for written, inline in parse(text):
+    for written, usual, inline in _expanded(text):
         name, kind = names.find(written)
         if name in parts:
             raise FedtailError(f"The method {text!r} has {name} twice.")
-        options = {
-            key.rpartition(".")[2]: value
-            for key, value in (settings or {}).items()
-            if is_part_option(key) and names.find(key.rpartition(".")[0])[0] == name
-        }
-        parts[name] = validated(kind, options | inline, name)
+        parts[name] = validated(kind, usual | options_for(name, settings or {}) | inline, name)
     if not any(part.slot == "weights" for part in parts.values()):
         parts[names.DEFAULT_WEIGHTS] = names.BUILT_IN[names.DEFAULT_WEIGHTS]()
     order = sorted(parts, key=lambda name: (get_args(Slot).index(parts[name].slot), name))
@@ -92,6 +101,14 @@ def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
     if reason := _conflict(method):
         raise FedtailError(f"The method {text!r} cannot run: {reason}.")
     return method
+
+
+def options_for(part: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """One part's options, from settings with dotted names."""
+    named = (
+        (*key.rpartition(".")[::2], value) for key, value in settings.items() if is_part_option(key)
+    )
+    return {option: value for owner, option, value in named if names.find(owner)[0] == part}
 
 
 def _conflict(method: Method) -> str | None:
@@ -105,4 +122,7 @@ def _conflict(method: Method) -> str | None:
         return f"{needy[0]} needs a linear head, and {heads[0]} uses another kind"
     if (keepers := method.keeping(HEAD_WEIGHT)) and (needy := method.needing("shared head")):
         return f"{needy[0]} needs a shared head, and {keepers[0]} leaves each client its own"
+    balanced = any(part.slot == "loss" and part.balances() for part in method.parts.values())
+    if not balanced and (needy := method.needing("balanced loss")):
+        return f"{needy[0]} needs a loss that corrects the class prior, such as logit-adjust"
     return None

@@ -5,6 +5,7 @@ from typing import get_args
 
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.methods.balanced_softmax import BalancedSoftmax
+from fedtail.methods.calibrate import Calibrate
 from fedtail.methods.ccvr import Ccvr
 from fedtail.methods.ci import CausalIntervention
 from fedtail.methods.creff import Creff
@@ -17,9 +18,12 @@ from fedtail.methods.fedper import FedPer
 from fedtail.methods.fedprox import FedProx
 from fedtail.methods.focal import Focal
 from fedtail.methods.gcl import Gcl
+from fedtail.methods.influence import Influence
 from fedtail.methods.ldam import Ldam
+from fedtail.methods.logit_adjust import LogitAdjust
 from fedtail.methods.part import DEFINED, Part, Slot, reference
 from fedtail.methods.random_drop import RandomDrop
+from fedtail.methods.server_momentum import ServerMomentum
 from fedtail.methods.tau_norm import TauNorm
 from fedtail.methods.uniform import Uniform
 from fedtail.user_code import imported
@@ -31,17 +35,26 @@ BUILT_IN: dict[str, type[Part]] = {
     "ldam": Ldam,
     "fedlc": FedLc,
     "balanced-softmax": BalancedSoftmax,
+    "logit-adjust": LogitAdjust,
     "fedprox": FedProx,
     "disa": Disa,
     "fedavg": FedAvg,
     "uniform": Uniform,
     "crepa": Crepa,
     "ci": CausalIntervention,
+    "influence": Influence,
     "random-drop": RandomDrop,
+    "server-momentum": ServerMomentum,
     "creff": Creff,
     "ccvr": Ccvr,
     "tau-norm": TauNorm,
+    "calibrate": Calibrate,
     "fedper": FedPer,
+}
+
+#: Names that stand for a list of parts. A run stores the list, so these may improve.
+RECIPES = {
+    "fedtail": "logit-adjust+server-momentum(smoothing=0.8)+calibrate(blend=fit, shrinkage=0.2)"
 }
 
 DEFAULT_WEIGHTS = "fedavg"
@@ -64,7 +77,7 @@ def find(name: str) -> tuple[str, type[Part]]:
     elif name.lower() in BUILT_IN:
         return find(name.lower())
     else:
-        raise unknown("part", name, available())
+        raise unknown("part", name, [*RECIPES, *available()])
     if not (isinstance(found, type) and issubclass(found, Part)):
         raise FedtailError(f"{name} is not a subclass of fedtail.Part.")
     if getattr(found, "slot", None) not in get_args(Slot):

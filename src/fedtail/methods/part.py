@@ -12,7 +12,9 @@ from fedtail.methods.views import Batch, Client, Server, Step, Task, Tensors
 Slot = Literal[
     "loss", "penalty", "weights", "intervention", "server step", "served head", "personalisation"
 ]
-Need = Literal["tail", "class counts", "head gradient", "linear head", "shared head"]
+Need = Literal[
+    "tail", "class counts", "head gradient", "linear head", "shared head", "balanced loss"
+]
 
 #: Every part class by `module:Name`, so that one defined in a notebook can be found again.
 DEFINED: dict[str, type["Part"]] = {}
@@ -27,8 +29,6 @@ class Part(Options):
 
     #: A method has any number of penalties, and at most one part in each other slot.
     slot: ClassVar[Slot]
-    #: The columns that it adds to `clients.csv`.
-    columns: ClassVar[tuple[str, ...]] = ()
 
     def needs(self) -> set[Need]:
         """What the rest of the method must provide. An unmet need is refused before training."""
@@ -41,6 +41,14 @@ class Part(Options):
     def cycle(self) -> int:
         """The period, in rounds, with which it makes scores rise and fall."""
         return 1
+
+    def columns(self, task: Task) -> list[str]:
+        """The columns of `clients.csv` that it fills through `Server.columns`."""
+        return []
+
+    def balances(self) -> bool:
+        """Whether it makes the served model's probabilities assume equally common classes."""
+        return False
 
     # The model
 

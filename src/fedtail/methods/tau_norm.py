@@ -22,6 +22,9 @@ class TauNorm(Part):
     def needs(self) -> set[Need]:
         return {"linear head", "shared head"}
 
+    def balances(self) -> bool:
+        return True
+
     def serve(self, server: Server) -> Tensors:
         weight = server.model[HEAD_WEIGHT]
         return {

@@ -104,6 +104,8 @@ class Server:
     state: dict[str, Any]
     #: The global model's tensors: as broadcast, or in `serve` as the round left them.
     model: Mapping[str, Tensor]
+    #: The names in `model` that are trained, as opposed to buffers.
+    parameters: tuple[str, ...]
     #: True for each tail class. None unless some part needs the "tail".
     tail: Tensor | None
     #: Seeded by the run's seed, this part and the round.

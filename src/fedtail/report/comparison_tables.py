@@ -71,7 +71,10 @@ def detail_tables(block: Block) -> list[Table]:
 
 def personalised_table(rows: Sequence[Row]) -> Table:
     keys = [("settled", "personalised", key) for key in PERSONALISED]
-    return _means("Settled personalised accuracy (%)", rows, PERSONAL_HEADER, keys, PERSONAL_METHOD)
+    keys += [("final", "own_mix", key) for key in ("mean", "worst")]
+    header = [*PERSONAL_HEADER, "Own mix", "Its worst"]
+    own = "Own mix: the final model, retargeted to each client's class mix."
+    return _means("Settled personalised accuracy (%)", rows, header, keys, PERSONAL_METHOD, own)
 
 
 def result_rows(comparison: Comparison, blocks: Sequence[Block]) -> list[list[object]]:

@@ -9,11 +9,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from fedtail import files
 from fedtail.config.options import short_name
 from fedtail.experiments import folder as layout
+from fedtail.experiments.effects import read_effects
 from fedtail.experiments.manifest import varying
 from fedtail.experiments.results import read_comparison
 from fedtail.experiments.standings import Block, shown, standings
 from fedtail.report import comparison_tables, figures, run_tables
 from fedtail.report.drawing import Picture, styled
+from fedtail.report.explanation import effects_picture, explanation
 from fedtail.report.table import Table
 from fedtail.spreadsheet import to_csv
 
@@ -49,7 +51,9 @@ def _run(folder: Path) -> tuple[str, list[Section]]:
     if summary["status"] == layout.FINISHED:
         scores, cost = run_tables.score_table(summary), run_tables.cost_sentence(summary)
         sections = [
-            Section("Scores", [scores, cost, figures.curves(lines)]),
+            Section(
+                "Scores", [scores, cost, run_tables.mix_sentence(summary), figures.curves(lines)]
+            ),
             Section(
                 "By class and client",
                 [
@@ -62,7 +66,7 @@ def _run(folder: Path) -> tuple[str, list[Section]]:
     else:
         state = f"This run is {summary['status']}, so it has no scores. {summary['error'] or ''}"
         sections = [Section("Scores", [state, figures.curves(lines)])]
-    sections += [_data(summary), _settings(summary["config"])]
+    sections += [_clients(folder, summary), _data(summary), _settings(summary["config"])]
     return f"{summary['method']} on {run_tables.data_name(summary['config'])}", sections
 
 
@@ -98,6 +102,15 @@ def _block(block: Block, one_of_many: bool) -> list[Section]:
         Section(data.title + suffix, data.items, folded=one_of_many),
         Section(f"Other measures{suffix}", [*details, roc], folded=one_of_many),
     ]
+
+
+def _clients(folder: Path, summary: dict[str, Any]) -> Section:
+    effects = read_effects(folder, summary)
+    section = Section("Which clients help the tail", [*explanation(effects, summary)])
+    if effects.ranked_by:
+        section.items.insert(len(effects.sole_sources), effects_picture(effects, summary))
+    section.folded = not (effects.ranked_by or effects.sole_sources)
+    return section
 
 
 def _data(summary: dict[str, Any]) -> Section:

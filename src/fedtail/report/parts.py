@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from fedtail.errors import FedtailError
 from fedtail.methods import names
-from fedtail.methods.method import DISCLOSED_BY_NEED
+from fedtail.methods.method import DISCLOSED_BY_NEED, part_names
 from fedtail.methods.part import Part, Slot
 
 
@@ -20,8 +20,13 @@ def disclosures(part: Part) -> list[str]:
 
 def catalogue(chosen: list[str], width: int) -> Iterator[tuple[str, str]]:
     """(style, line) pairs. Parts that are asked for by name are described in full."""
+    for name, parts in names.RECIPES.items():
+        if name in chosen or not chosen:
+            yield "bold", name
+            yield "", _wrapped(f"The recommended method: {parts.replace('+', ' + ')}", width)
+            yield "", ""
     found, broken = {}, []
-    for name in chosen or names.available():
+    for name in [n for asked in chosen for n in part_names(asked)] or names.available():
         try:
             found[name] = names.find(name)[1]
         except FedtailError as error:

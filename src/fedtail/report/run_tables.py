@@ -43,6 +43,17 @@ def cost_sentence(summary: Mapping[str, Any]) -> str:
     )
 
 
+def mix_sentence(summary: Mapping[str, Any]) -> str:
+    """What the saved model's probabilities mean."""
+    mix = summary.get("class_mix")
+    if mix and max(mix.values()) == min(mix.values()):
+        return (
+            "The model's probabilities assume equally common classes, so they are not real-world "
+            "risks. Load it with another class mix for those."
+        )
+    return "The model's probabilities assume the class mix that it was trained on."
+
+
 def score_table(summary: Mapping[str, Any]) -> Table:
     window = summary["config"]["scoring.window"]
     named = {
@@ -63,6 +74,10 @@ def personalised_table(summary: Mapping[str, Any]) -> Table:
         [name.capitalize(), *(percent(summary[name]["personalised"][key]) for key in PERSONALISED)]
         for name in ("final", "settled")
     ]
+    if own := summary["final"].get("own_mix"):
+        rows.append(
+            ["Final, retargeted to each client's mix", *(percent(own[key]) for key in PERSONALISED)]
+        )
     return Table("Personalised accuracy (%)", ["", *PERSONAL_HEADER], rows, [PERSONAL_METHOD])
 
 

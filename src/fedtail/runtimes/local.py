@@ -54,6 +54,7 @@ class LocalClients:
         self._simulator, self._job, self._stack = simulator, simulator.job, choice.stack
         self._held_out, self._scratch = held_out, scratch
         self._workers = workers if simulator.device.type == "cpu" else 1
+        self._score_rows = min(max(_SCORE_VALUES // simulator.samples.inputs[0].size, 64), 8192)
         self._pool = Pool(simulator, scratch, notice)
         self._position = {name: index for index, name in enumerate(self._job.order)}
         self._parked: dict[str, tuple[parking.Parked, int]] = {}
@@ -107,9 +108,8 @@ class LocalClients:
 
     def predict(self, broadcast: Broadcast, split: str) -> tuple[Array, Array]:
         """Each held-out sample's probabilities, and the class that each model chooses for it."""
-        held, samples = self._held_out[split], self._simulator.samples
+        held, step = self._held_out[split], self._score_rows
         owners = self._owner_positions(held)
-        step = min(max(_SCORE_VALUES // samples.inputs[0].size, 64), 8192)
         tasks = [
             ("predict", held.rows[at : at + step], self.personal(), owners[at : at + step])
             for at in range(0, len(held.rows), step)
@@ -120,6 +120,12 @@ class LocalClients:
                 f"The model after round {broadcast.round} predicts NaN. Try a lower --lr."
             )
         return torch.cat(probabilities).numpy(), torch.cat(choices, dim=1).numpy()
+
+    def log_likelihoods(self, broadcast: Broadcast, rows: Array) -> Array:
+        """ln p(label) for these samples. Only a simulation can ask this."""
+        step = self._score_rows
+        tasks = [("log_likelihoods", rows[at : at + step]) for at in range(0, len(rows), step)]
+        return torch.cat(list(self._pool.map(broadcast, tasks))).numpy()
 
     def personal(self) -> Tensors:
         """The model tensors that clients keep, stacked in the job's order of clients."""

@@ -62,6 +62,12 @@ class Simulator:
         memory = {part: cast(state, site.device, site.dtype) for part, state in memory.items()}
         return [site.answer(name, row(memory, index)) for index, name in enumerate(names)]
 
+    def log_likelihoods(self, rows: Array) -> Tensor:
+        on_device = torch.from_numpy(rows).to(self.device)
+        logits = torch.cat([logits for _, logits in self.site.passes(on_device)])
+        labels = self.site.labels[on_device, None].cpu()
+        return logits.cpu().double().log_softmax(dim=1).gather(1, labels)[:, 0]
+
     def predict(self, rows: Array, kept: Tensors, owners: Array) -> tuple[Tensor, Tensor]:
         """Probabilities for held-out rows, and the class that each model chooses for each.
 

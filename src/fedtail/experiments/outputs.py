@@ -1,0 +1,81 @@
+"""What a finished run leaves behind: its model, its predictions and its scores."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtail import files
+from fedtail.data.dataset import Array
+from fedtail.experiments import folder as layout
+from fedtail.experiments import model_file
+from fedtail.experiments.class_mix import assumed_mix, shares_of
+from fedtail.experiments.prepare import Prepared
+from fedtail.experiments.scores import areas_under_roc, at_own_mix, settled
+from fedtail.experiments.training import Training
+from fedtail.federation.messages import Broadcast
+from fedtail.runtimes.local import LocalClients
+from fedtail.spreadsheet import to_csv
+
+
+def finish(
+    prepared: Prepared, clients: LocalClients, training: Training, folder: Path
+) -> dict[str, Any]:
+    """Train to the end and write the outputs. Gives what a finished run adds to its summary."""
+    served, job, split = training.finish(), prepared.job, prepared.split
+    progress, state, personal = training.progress, training.state, clients.personal()
+    counts = split.counts_of(job.order)
+    if personal:
+        mixes = np.stack([assumed_mix(job.method, split, {name: 1.0}) for name in job.order])
+    else:
+        mixes = assumed_mix(job.method, split, progress.weights)[None]
+    about = model_file.About(
+        classes=job.task.classes,
+        clients=tuple(job.order),
+        preprocessing=prepared.simulator.samples.preprocessing,
+        model=prepared.recipe.config.model,
+        parts=job.method.options,
+        class_mix=mixes.tolist(),
+        training_mix=shares_of(counts.sum(axis=0)).tolist(),
+        head_from=next(iter(job.method.choosing_head()), None),
+    )
+    model_file.save(folder / layout.MODEL, about, served, personal)
+
+    probabilities, _ = clients.predict(Broadcast(state.round, job.layout.pack(served)), "test")
+    files.write(folder / layout.PREDICTIONS, _predictions(prepared, probabilities))
+    labels = split.dataset.labels[prepared.held_out["test"].rows]
+    scores = {
+        name: {"final": own[-1], "settled": settled(own)} for name, own in progress.window.items()
+    }
+    from_probabilities = {
+        "auc": areas_under_roc(labels, probabilities, split),
+        "own_mix": None if personal else at_own_mix(labels, probabilities, mixes[0], counts),
+    }
+    return {
+        "status": layout.FINISHED,
+        "bytes": {"up": state.bytes_up, "down": state.bytes_down},
+        "samples_trained": state.samples,
+        "seconds": training.seconds(),
+        "class_mix": None
+        if personal
+        else dict(zip(about.classes, about.class_mix[0], strict=True)),
+        "final": scores["test"]["final"] | from_probabilities,
+        "settled": scores["test"]["settled"],
+        "best": progress.best,
+        "validation": scores.get("validation"),
+        "confusion": progress.confusion,
+    }
+
+
+def _predictions(prepared: Prepared, probabilities: Array) -> str:
+    held, dataset = prepared.held_out["test"], prepared.split.dataset
+    names = np.array(dataset.classes, object)
+    columns = [
+        held.rows,
+        held.owners,
+        names[dataset.labels[held.rows]],
+        names[probabilities.argmax(axis=1)],
+    ]
+    rows = zip(*(column.tolist() for column in columns), probabilities.tolist(), strict=True)
+    header = ["sample", "client", "label", "prediction", *(f"p_{name}" for name in names)]
+    return to_csv([header]) + to_csv([*cells, *(f"{p:.7g}" for p in own)] for *cells, own in rows)

@@ -1,0 +1,122 @@
+"""A closed-form head from summed feature statistics: linear discriminant analysis."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.methods.losses import one_hot
+from fedtail.methods.part import Need, Part
+from fedtail.methods.views import Client, Server, Tensors
+from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+
+#: The logit of a class that no client described, below the lowest bias of the others.
+_ABSENT_MARGIN = 1e4
+
+#: The grid of `blend=fit`. The closed form's logits are often several times too large, so blends
+#: are dense near 0. No scale is above 1, because training samples cannot justify more confidence.
+BLENDS = (0.0, 0.03, 0.06, 0.12, 0.25, 0.4, 0.6, 0.8, 1.0)
+SCALES = (0.18, 0.25, 0.35, 0.5, 0.7, 1.0)
+
+
+class Calibrate(Part):
+    """Serve the best linear head for equally common Gaussian classes that share a covariance.
+
+    With class means μ_c and the pooled within-class covariance S, shrunk to
+    Σ = (1 − shrinkage)·S + shrinkage·(tr S/d)·I, the head is w_c = Σ⁻¹μ_c and b_c = −½·μ_cᵀw_c. It
+    is computed only when the model is scored or saved, and only from totals over clients.
+
+    With `blend` below 1, the served logits are blend·(these) + (1 − blend)·(the trained head's),
+    which needs a loss that has corrected the trained head's prior. With `blend=fit`, a second query
+    sums each client's class-balanced loss for a grid of blends and scales, and the best is served.
+    That loss is on training samples, so validation data stays free for `--select`.
+
+    A class that no client describes is never predicted; in a blend, the trained head is served
+    alone instead. The part is fedtail's own, so it departs from no source.
+    """
+
+    slot = "served head"
+
+    shrinkage: float = Field(0.1, gt=0, le=1, description="pull of the covariance toward a sphere")
+    blend: Annotated[float, Field(gt=0, le=1)] | Literal["fit"] = Field(
+        1.0, description="weight of this head against the trained one, or fit"
+    )
+    min_count: int = Field(1, ge=1, description="a client leaves out classes with fewer samples")
+
+    def needs(self) -> set[Need]:
+        blended: set[Need] = set() if self.blend == 1 else {"balanced loss"}
+        return blended | {"linear head", "shared head"}
+
+    def balances(self) -> bool:
+        return True
+
+    def discloses(self) -> Mapping[str, str]:
+        fitting = {"losses": "its summed loss for each candidate head"}
+        return {
+            "counts": "its class counts",
+            "sums": "each class's summed features; for a lone sample, that sample's features",
+            "moments": "one second-moment matrix of its features",
+        } | (fitting if self.blend == "fit" else {})
+
+    def answer(self, client: Client) -> Tensors:
+        shared = client.counts[client.labels] >= self.min_count
+        features, labels = client.features(shared), client.labels[shared]
+        if client.announced:
+            return {"losses": _candidate_losses(client, features, labels)}
+        members = one_hot(labels, features.new_empty(len(features), len(client.counts)))
+        return {
+            "counts": members.sum(dim=0),
+            "sums": members.T @ features,
+            "moments": features.T @ features,
+        }
+
+    def serve(self, server: Server) -> Tensors:
+        totals = server.ask()
+        counts, trained = totals["counts"], (server.model[HEAD_WEIGHT], server.model[HEAD_BIAS])
+        seen = counts > 0
+        if not (seen.any() if self.blend == 1 else seen.all()):
+            return {}
+        closed_form = discriminant(counts, totals["sums"], totals["moments"], self.shrinkage)
+        weight, bias = (tensor.to(trained[0]) for tensor in closed_form)
+        bias[~seen] = bias[seen].min() - _ABSENT_MARGIN
+        if self.blend == "fit":
+            losses = server.ask(weight=weight, bias=bias, counts=counts.to(bias))["losses"]
+            row, column = divmod(int(losses.argmin()), len(SCALES))
+            blend, scale = BLENDS[row], SCALES[column]
+        else:
+            blend, scale = self.blend, 1.0
+        return {
+            HEAD_WEIGHT: scale * trained[0].lerp(weight, blend),
+            HEAD_BIAS: scale * trained[1].lerp(bias, blend),
+        }
+
+
+def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tensor:
+    """Σ_i cross-entropy_i/n_y for each blend (rows) and scale (columns)."""
+    asked = client.announced
+    with torch.no_grad():
+        trained = client.head(features).T
+    closed_form = F.linear(features, asked["weight"], asked["bias"]).T
+    scales, losses = trained.new_tensor(SCALES)[:, None, None], []
+    for blend in BLENDS:
+        logits = scales * trained.lerp(closed_form, blend)
+        each = F.cross_entropy(logits, labels.expand(len(SCALES), -1), reduction="none")
+        losses.append(each @ (1 / asked["counts"][labels]))
+    return torch.stack(losses)
+
+
+def discriminant(
+    counts: Tensor, sums: Tensor, moments: Tensor, shrinkage: float
+) -> tuple[Tensor, Tensor]:
+    """The weights and biases of the closed-form head."""
+    means = sums / counts.clamp_min(1)[:, None]
+    within = (moments - sums.T @ means) / counts.sum()
+    # The floor covers features with no variance, where what is left of S is rounding error.
+    floor = 1e-5 * moments.diagonal().mean() / counts.sum() + 1e-12
+    sphere = (shrinkage * within.diagonal().mean()).clamp_min(floor)
+    covariance = (1 - shrinkage) * within + sphere * torch.eye(len(within), dtype=within.dtype)
+    weight = torch.linalg.solve(covariance, means.T).T
+    return weight, -0.5 * (means * weight).sum(dim=1)
