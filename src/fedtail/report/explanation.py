@@ -116,6 +116,8 @@ def _client_table(effects: Effects, summary: Mapping[str, Any]) -> Table:
         else:
             notes.append("Effect is a mean over rounds, on the method's own scale: use it to rank.")
             notes += [f"The audit's figures are {units}."] * (len(columns) > 1)
+    if len(columns) > 1 and columns[0] == "effect":
+        notes.append("The audit's columns cover only the audited rounds.")
     if len(rows) < len(effects.clients):
         notes.append(
             f"The top and bottom of {count(len(effects.clients), 'client')}. See clients.csv."

@@ -19,6 +19,8 @@ Lines = Mapping[str, Sequence[Path]]
 
 _FALSE_ALARMS = np.linspace(0, 1, 101) ** 2
 _MOST_LABELS = 40
+#: Points that an axis spans at least, so that noise does not look like a trend.
+_LEAST_SPAN = 6
 
 
 def curves(lines: Lines) -> Picture:
@@ -45,6 +47,9 @@ def curves(lines: Lines) -> Picture:
         axis.set(title=TITLES[key], xlabel="Round")
         axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axis.grid(axis="y")
+        low, high = axis.get_ylim()
+        spare = max(0.0, _LEAST_SPAN - (high - low)) / 2
+        axis.set_ylim(max(low - spare, -0.5), min(high + spare, 100.5))
     axes[0].set_ylabel("Mean recall on test data (%)")
     if len(handles) > 1:
         legend(figure, list(handles.values()), list(handles))

@@ -1,0 +1,39 @@
+"""Write out the job that fedtail would run, so that every contender does the same work."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from fedtail.api.requests import one_recipe
+from fedtail.config.request import read_request
+from fedtail.experiments.prepare import prepare, split_for
+
+
+def export(options: dict[str, Any], folder: Path) -> float:
+    """Gives the multiply and add operations that training spends on one sample."""
+    recipe = one_recipe(read_request(None, options | {"method": "fedavg"}), "run")
+    prepared = prepare(recipe, split_for(recipe), lambda _: None)
+    job, samples = prepared.job, prepared.simulator.samples
+    model, shards = job.new_model(), [samples.shards[name] for name in sorted(samples.shards)]
+    weights = {f"weight_{i}": w.numpy() for i, w in enumerate(model.state_dict().values())}
+    np.savez(
+        folder / "data.npz",
+        inputs=samples.inputs,
+        labels=samples.labels,
+        train=np.concatenate(shards),
+        sizes=[len(shard) for shard in shards],
+        test=prepared.held_out["test"].rows,
+        mean=np.float32(samples.preprocessing.mean),
+        scale=np.float32(samples.preprocessing.scale),
+        **weights,
+    )
+    about = {"images": recipe.dataset.kind == "image", "classes": len(job.task.classes)}
+    about |= {"weights": len(weights), "options": options}
+    (folder / "job.json").write_text(json.dumps(job.training.model_dump() | about))
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(2, *samples.preprocessing.shape))[1].sum().backward()
+    return counter.get_total_flops() / 2
