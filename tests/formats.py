@@ -106,3 +106,15 @@ def write_ptbxl(folder, each=10):
         body,
     )
     return str(folder), signals
+
+
+def write_images(folder, counts, seed=0, side=8):
+    """Class folders of noise, in which the class with index c lights up row c."""
+    rng = np.random.default_rng(seed)
+    for name, count in counts.items():
+        Path(folder, name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = rng.integers(0, 60, (side, side, 3), dtype=np.uint8)
+            pixels[sorted(counts).index(name)] = 250
+            Image.fromarray(pixels).save(Path(folder, name, f"{index}.png"))
+    return str(folder)

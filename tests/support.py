@@ -1,21 +1,26 @@
 """Small data sets, and short ways to run things."""
 
 import csv
+import io
 import itertools
 import json
 import os
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import pandas as pd
+import pytest
 import torch
 from safetensors.torch import load_file
 
 import fedtail
 from fedtail.api.requests import one_recipe
+from fedtail.cli.app import main
 from fedtail.config.request import read_request
 from fedtail.experiments.prepare import prepare, split_for
 from fedtail.federation.loop import Federation
@@ -201,3 +206,40 @@ def client(features, labels, classes, head=None, tail=None, announced=None):
         trained={},
         _rng=lambda: np.random.default_rng(0),
     )
+
+
+def patients(rows=120):
+    """A table with a column of every type. The marker is never measured at one site."""
+    rng = np.random.default_rng(0)
+    label = rng.choice(["healthy", "asthma", "rare"], rows, p=[0.6, 0.25, 0.15])
+    site = rng.choice(["north", "south", "zürich"], rows)
+    days = pd.to_timedelta(rng.integers(0, 900, rows), "D")
+    marker = (rng.normal(1500, 200, rows) + 900 * (label == "rare")).round(1)
+    return pd.DataFrame(
+        {
+            "patient_id": [f"p{number}" for number in rng.integers(0, rows // 2, rows)],
+            "site": site,
+            "lung volume": (rng.normal(3, 0.3, rows) - (label == "asthma")).round(2),
+            "marker": np.where(site == "south", np.nan, marker),
+            "smoker": rng.random(rows) < 0.3,
+            "town": rng.choice(np.array(["bern", "genève", None]), rows),
+            "visit": pd.Timestamp("2020-01-01") + days,
+            "diagnosis": label,
+        }
+    )
+
+
+PATIENTS = {"label": "diagnosis", "client_column": "site"}
+
+
+def command(*arguments):
+    """The command, in this process. Gives its exit code, standard output and standard error."""
+    out, errors = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with (
+        mock.patch.object(sys, "argv", ["fedtail", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(errors),
+        pytest.raises(SystemExit) as stop,
+    ):
+        main()
+    return stop.value.code, out.buffer.getvalue().decode(), errors.buffer.getvalue().decode()

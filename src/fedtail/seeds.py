@@ -11,7 +11,8 @@ import numpy as np
 
 def derive(seed: int, *purpose: str | int) -> int:
     """A 63-bit seed for one purpose, such as `("order", round, client)`."""
-    text = "\x1f".join(map(str, (seed, *purpose)))
+    # A client's name in other letters is the same client.
+    text = "\x1f".join(map(str, (seed, *purpose))).casefold()
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
 

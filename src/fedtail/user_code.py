@@ -5,7 +5,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from types import CodeType, FunctionType
 
@@ -33,6 +33,12 @@ def fingerprint(definition: object) -> str:
     That is the whole module, when it has a file. In a script or notebook, where unrelated lines
     change all the time, it is the definition and the functions and constants that it refers to.
     """
+    if isinstance(definition, partial):
+        given = _pieces((*definition.args, *sorted(definition.keywords.items())), set())
+        return files.digest([fingerprint(definition.func), *given])[:16]
+    definition = getattr(definition, "__func__", definition)
+    if not isinstance(definition, type | FunctionType):
+        definition = type(definition)
     pieces = list(_pieces(definition, set()))
     module = inspect.getmodule(definition)
     if module is not None and module.__name__ != "__main__":

@@ -32,7 +32,7 @@ def hub(tmp_path):
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             requests.append(self.path)
-            file = tmp_path / "served" / self.path.lstrip("/")
+            file = tmp_path / "served" / self.path.lstrip("/").partition("?")[0]
             body = file.read_bytes() if file.is_file() else b""
             self.send_response(200 if body else 404)
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -104,3 +104,27 @@ def test_a_failed_download_says_what_to_pass_instead(hub):
     (message,), _ = hub[0]("cifar10")
     assert "Could not download cifar10" in message
     assert "--data FOLDER" in message
+
+
+def test_any_image_set_by_name(hub):
+    load, requests = hub
+    files = [
+        "README.md",
+        "data/train-00000-of-00001-ab.parquet",
+        "data/test-00000-of-00001-cd.parquet",
+    ]
+    for file, labels in zip(files[1:], ([0, 1], [-1, -1]), strict=True):
+        images = [pictures(1, side=8)[0], pictures(1, side=12)[0]]
+        write_parquet(
+            Path("served/datasets/lab/leaves/resolve/main", file), images, labels, ["ash", "elm"]
+        )
+    listed = Path("served/api/datasets/lab/leaves/tree/main")
+    listed.parent.mkdir(parents=True)
+    listed.write_text(
+        json.dumps([{"type": "file", "path": f, "size": 1, "oid": "0"} for f in files])
+    )
+    assert load("lab/leaves")[0] == [["ash", "elm"]]
+    requests.clear()
+    (again, mistyped), _ = load("lab/leaves", "lab/leaves.csv")
+    assert (again, requests) == (["ash", "elm"], [])
+    assert "There is no file" in mistyped

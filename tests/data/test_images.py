@@ -49,11 +49,9 @@ def test_parquet_shards_in_a_subfolder():
     ("second", "labels", "message"),
     [
         (b"not a picture", [0, 1], r"train.parquet, row 2 is damaged"),
-        (pictures(1, side=8)[0], [0, 1], r"row 2 has shape \(8, 8, 3\)"),
         (pictures(1)[0], [0, -1], "Labels run from -1 to 0"),
-        (pictures(1)[0], [0, None], "1 rows with no label"),
     ],
-    ids=["damaged", "size", "unlabelled", "null"],
+    ids=["damaged", "unlabelled"],
 )
 def test_bad_parquet_rows_are_named(second, labels, message):
     write_parquet("set/train.parquet", [pictures(1)[0], second], labels, ["a", "b"])

@@ -12,7 +12,7 @@ from fedtail.data.preprocessing import Preprocessing, summarise
 
 
 def fitted(dataset, *shards):
-    return Preprocessing.fit(dataset, [summarise(dataset, np.array(rows)) for rows in shards])
+    return Preprocessing.fit(dataset.form, [summarise(dataset, np.array(rows)) for rows in shards])
 
 
 @given(st.integers(0, 99), st.integers(1, 19), st.sampled_from([0, 1e9]))

@@ -3,22 +3,10 @@ import subprocess
 import sys
 
 import pytest
-from support import blobs, flags, rows, summary
+from support import blobs, command, flags, rows, summary
 
 import fedtail
-from fedtail.cli.app import main
 from fedtail.methods.names import BUILT_IN
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fedtail", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return call
 
 
 def test_help_imports_nothing_heavy():
@@ -49,17 +37,17 @@ def test_the_public_names():
     assert all(getattr(fedtail, name).__doc__ for name in fedtail.__all__)
 
 
-def test_run_prints_scores_and_writes_the_whole_folder(command, reports, tmp_path):
+def test_run_prints_scores_and_writes_the_whole_folder(reports, tmp_path):
     code, out, _ = command("run", "--rounds", "2", "--out", "r")
     assert code == 0
     assert f"{100 * summary('r')['final']['few']:.1f}" in out.splitlines()[3]
     assert {path.name for path in (tmp_path / "r").iterdir()} - {".lock"} == {
-        "checkpoint", "clients.csv", "config.toml", "metrics.csv", "model.safetensors",
+        "checkpoint", "clients.csv", "config.toml", "metrics.csv", "model.safetensors", "model_card.md",
         "predictions.csv", "report.html", "split.csv", "summary.json",
     }  # fmt: skip
 
 
-def test_a_repeated_flag_is_a_grid(command, reports):
+def test_a_repeated_flag_is_a_grid(reports):
     arguments = "compare --method fedavg --method uniform --rounds 1 --seeds 1 --workers 1 --out c"
     code, out, _ = command(
         *arguments.split(), "--set", "model.widths=4", "--set", "model.widths=8,8"
@@ -70,7 +58,7 @@ def test_a_repeated_flag_is_a_grid(command, reports):
     assert command("report", "c")[1] == out
 
 
-def test_partition_json(command):
+def test_partition_json():
     code, out, _ = command(
         "partition", "--json", "--clients", "3", "--alpha", "iid", "--imbalance", "10"
     )
@@ -79,7 +67,7 @@ def test_partition_json(command):
     assert described["counts"]["c0"][0] == 40
 
 
-def test_names_are_printed_as_they_are(command):
+def test_names_are_printed_as_they_are():
     options = blobs({"[red]n[/x]": {":smile:": 9, "\x1b[2Jb": 3}})
     _, out, _ = command("partition", *flags(**options))
     assert "[red]n[/x]" in out
@@ -87,7 +75,7 @@ def test_names_are_printed_as_they_are(command):
     assert "\x1b" not in out
 
 
-def test_methods_lists_every_part_with_options_and_disclosures(command):
+def test_methods_lists_every_part_with_options_and_disclosures():
     _, out, _ = command("methods")
     assert set(BUILT_IN) <= set(out.splitlines())
     assert "beta=0.7" in out
@@ -109,13 +97,13 @@ def test_methods_lists_every_part_with_options_and_disclosures(command):
         ("methods fedproxx", "Did you mean 'fedprox'"),
     ],
 )
-def test_a_mistake_exits_with_2_and_one_message(command, arguments, hint):
+def test_a_mistake_exits_with_2_and_one_message(arguments, hint):
     code, out, errors = command(*arguments.split())
     assert (code, out) == (2, "")
     assert hint in errors
 
 
-def test_a_diverged_run_exits_with_1(command):
+def test_a_diverged_run_exits_with_1():
     code, _, errors = command("run", "--lr", "1e20", "--rounds", "3")
     assert code == 1
     assert "lower --lr" in errors

@@ -66,7 +66,7 @@ def test_roc_curves_agree_with_scikit_learn():
         [row["label"] == "8" for row in table], [float(row["p_8"]) for row in table]
     )
     expected = [recalls[alarms <= level + 1e-12].max() for level in np.linspace(0, 1, 101) ** 2]
-    assert figures.class_rocs(folder)["8"] == pytest.approx(expected)
+    assert figures.class_rocs(folder, list("0123456789"))["8"] == pytest.approx(expected)
 
 
 def test_a_comparison_with_nothing_finished_still_has_a_report(reports):

@@ -11,10 +11,12 @@ from fedtail.runtimes.local import LocalClients
 
 #: Settings that only shorten the slow server sides.
 LIGHT = {"ci": "ci(steps=2)", "creff": "creff(features=10, match_steps=30, match_lr=1)"}
-ALONE = [LIGHT.get(name, name) for name in BUILT_IN]
+#: The reference rows are not federated, and have tests of their own.
+PARTS = {name: part for name, part in BUILT_IN.items() if name not in ("local", "pooled")}
+ALONE = [LIGHT.get(name, name) for name in PARTS]
 WITH_CI = [
     f"{LIGHT.get(name, name)}+{LIGHT['ci']}"
-    for name, part in BUILT_IN.items()
+    for name, part in PARTS.items()
     if part.slot != "intervention"
 ]
 OTHER_OPTIONS = [

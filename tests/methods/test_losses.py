@@ -100,7 +100,7 @@ def test_fedgrab_gains_totals_and_bypass():
     state = {"error": tensor([0.1, 0.1]), "sum": tensor([0, 0]), "previous": tensor([0, 0])}
     announced, draws = {"bypass": tensor([0.2, 0.8])}, tensor([[0.5, 0.5]] * 2)
     given = step([[0, 0], [0, 0]], [0, 1], announced=announced, random=draws)
-    value, after = FedGrab().loss(given, state)
+    value, after = FedGrab(kp=10).loss(given, state)
     (gradient,) = torch.autograd.grad(value, given.logits)
     expected = [-0.25 * 1.55549, 0.25, 0.25 * 0.62813, -0.25]
     assert gradient.flatten().tolist() == pytest.approx(expected, abs=1e-5)

@@ -1,41 +1,42 @@
 """`fedtail.load`: a saved model, ready to predict."""
 
-import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import nn
 
-from fedtail.data.dataset import Array
-from fedtail.data.feed import Feed, storable
-from fedtail.data.inputs import raw_inputs
+from fedtail import files
+from fedtail.config.options import to_grid
+from fedtail.config.schema import Data, validated
+from fedtail.data import names, sources
+from fedtail.data.dataset import Array, Dataset
+from fedtail.data.wanted import Wanted
 from fedtail.errors import FedtailError, listing, unknown
-from fedtail.experiments import model_file
+from fedtail.experiments import model_file, trust
 from fedtail.experiments.class_mix import CLIENT, given_mix, log_shift, shares_of
+from fedtail.experiments.evaluation import evaluation, scored_rows
 from fedtail.experiments.folder import read_summary
 from fedtail.experiments.model_file import PERSONAL, About
-from fedtail.methods import names
-from fedtail.methods.views import Tensors
-from fedtail.models.catalogue import build_backbone
-from fedtail.models.classifier import HEAD_WEIGHT, Classifier
+from fedtail.experiments.onnx_export import to_onnx
+from fedtail.experiments.serving import Served, rebuild
 
-_PASS_VALUES = 1 << 20
+#: The options that new data may be read with.
+_READING = {*model_file.READING, "decimal", "date_order", "encoding", "sheet"}
 
 
 class Predictor:
-    """A trained model with its class names and preprocessing. `fedtail.load` makes one."""
+    """A trained model with its class names and preprocessing. `fedtail.load` makes one.
 
-    def __init__(self, about: About, state: Tensors, assumed: Array, wanted: Array) -> None:
-        self._mix, self._shift = wanted, torch.from_numpy(log_shift(assumed, wanted))
-        self._about, self._dtype = about, state[HEAD_WEIGHT].dtype
-        self._model = _network(about).placed(torch.device("cpu"), self._dtype).eval()
-        try:
-            self._model.load_state_dict(state)
-        except RuntimeError as error:
-            raise FedtailError(f"The saved weights do not fit the model: {error}") from None
+    Its methods take data as `fedtail.run` does: a path, a DataFrame whose columns are matched by
+    name, an array, or a list of images or of their paths. Keywords say how to read it, such as
+    `set={"data.decimal": ","}`.
+    """
+
+    def __init__(self, served: Served, mix: Array) -> None:
+        self._served, self._about, self._mix = served, served.about, mix
 
     @property
     def classes(self) -> list[str]:
@@ -47,31 +48,71 @@ class Predictor:
         """The class shares that the probabilities assume. They are risks only at these shares."""
         return dict(zip(self.classes, self._mix.tolist(), strict=True))
 
-    def predict(self, inputs: Any) -> Array:
+    def predict(self, inputs: Any, **options: Any) -> Array:
         """The most probable class's name for each sample."""
-        chosen: Array = np.array(self.classes, object)[self.predict_proba(inputs).argmax(axis=1)]
-        return chosen
+        chosen = self.predict_proba(inputs, **options).argmax(axis=1)
+        named: Array = np.array(self.classes, object)[chosen]
+        return named
 
-    def predict_proba(self, inputs: Any) -> Array:
-        """A row of class probabilities for each sample.
+    def predict_proba(self, inputs: Any, **options: Any) -> Array:
+        """A row of class probabilities for each sample, in order. Unseen categories warn."""
+        dataset = self._read(inputs, options, labelled=False)
+        for text in self._unseen(dataset):
+            warnings.warn(text, stacklevel=2)
+        return self._served.probabilities(dataset)
 
-        `inputs` are raw, as they were for training: a DataFrame for a table, whose columns are
-        matched by name; bytes of shape (sample, height, width, channel) for images; or numbers of
-        shape (sample, channel, time) for signals.
+    def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
+        """Scores on labelled data: the fields of a run's `final`, and confusion counts by site.
+
+        `label` and `client_column` are the training data's, unless they are given.
         """
-        preprocessing = self._about.preprocessing
-        values, columns = raw_inputs(inputs, preprocessing)
-        stored = storable(preprocessing, values, columns, self._dtype)
-        feed = Feed(preprocessing, stored, torch.device("cpu"), self._dtype)
-        step = max(1, _PASS_VALUES // int(np.prod(preprocessing.shape)))
-        with torch.no_grad():
-            logits = [
-                self._model(feed.batch(rows))[1] for rows in torch.arange(len(stored)).split(step)
-            ]
-        return (torch.cat(logits) + self._shift.to(self._dtype)).softmax(dim=1).numpy()
+        dataset = self._read(data, options, labelled=True)
+        rows, labels, notices = scored_rows(dataset, self._about)
+        dataset = replace(
+            dataset,
+            inputs=dataset.inputs if len(rows) == len(dataset.labels) else dataset.inputs[rows],
+            owners=None if dataset.owners is None else dataset.owners[rows],
+        )
+        dataset = replace(dataset, notices=[*dataset.notices, *notices, *self._unseen(dataset)])
+        found = self._served.probabilities(dataset)
+        return evaluation(dataset, labels, found, self._about, self.class_mix)
+
+    def export(self, path: str | Path) -> None:
+        """Write an ONNX file that holds the preprocessing, the class mix and the class names."""
+        files.write(Path(path).expanduser(), to_onnx(self._served, self.class_mix))
 
     def __repr__(self) -> str:
         return f"<fedtail model: {self._about.model.name} for {listing(self.classes, 6)}>"
+
+    def _read(
+        self, data: Any, options: Mapping[str, Any], labelled: bool, carry: Sequence[str] = ()
+    ) -> Dataset:
+        given = {key.removeprefix("data."): own[-1] for key, own in to_grid(options).items()}
+        for name in given.keys() - _READING:
+            raise unknown("option for reading data", name, sorted(_READING))
+        reading = validated(Data, {"source": "", **self._about.reading, **given}, "data")
+        wanted = Wanted(reading, self._served.form, labelled, carry, cached=False)
+        dataset = sources.read(data, wanted)
+        if given.get("client_column") and dataset.owners is None:
+            raise FedtailError(f"The data has no client column {given['client_column']!r}.")
+        return dataset
+
+    def _unseen(self, dataset: Dataset) -> list[str]:
+        notices = []
+        for index, (fitted, own) in enumerate(
+            zip(self._served.form.columns, dataset.columns, strict=True)
+        ):
+            known = set(map(names.key, fitted.categories or ()))
+            new = [
+                at for at, name in enumerate(own.categories or ()) if names.key(name) not in known
+            ]
+            if new and (rows := np.isin(dataset.inputs[:, index], new).sum()):
+                texts = listing((repr((own.categories or ())[at]) for at in new), 5)
+                notices.append(
+                    f"{fitted.name!r} has categories that training never saw, in {rows:,} of the "
+                    f"rows: {texts}. They count as none of the known ones."
+                )
+        return notices
 
 
 def load(
@@ -79,6 +120,8 @@ def load(
     *,
     client: str | None = None,
     class_mix: str | Mapping[str, float] | None = None,
+    network: Any = None,
+    trust_code: bool = False,
 ) -> Predictor:
     """Open a run folder, or its `model.safetensors` alone.
 
@@ -87,8 +130,14 @@ def load(
     `class_mix` retargets the probabilities and predictions to other class shares: "balanced",
     "training", "client:NAME" for that client's own, or a share for each class. Without it the
     model keeps the mix that it was trained to.
+
+    A model whose network or head is your own code loads where you trained it, and elsewhere only
+    with `trust_code`. `network` gives again a network that was passed from Python, or a folder with
+    the pretrained backbone.
     """
     about, tensors = model_file.load(model)
+    if not trust_code:
+        trust.check(about, own_network=network is not None)
     if client is not None and client not in about.clients:
         raise unknown("client", client, about.clients)
     state = {name: tensor for name, tensor in tensors.items() if not name.startswith(PERSONAL)}
@@ -103,7 +152,7 @@ def load(
     wanted = (
         assumed if class_mix is None else _wanted_mix(class_mix, about, Path(model).expanduser())
     )
-    return Predictor(about, state, assumed, wanted)
+    return Predictor(rebuild(about, state, log_shift(assumed, wanted), network), wanted)
 
 
 def _wanted_mix(mix: str | Mapping[str, float], about: About, model: Path) -> Array:
@@ -124,21 +173,3 @@ def _wanted_mix(mix: str | Mapping[str, float], about: About, model: Path) -> Ar
     if name not in counts:
         raise unknown("client", name, counts)
     return shares_of(counts[name])
-
-
-def _network(about: About) -> Classifier:
-    with torch.random.fork_rng(devices=[]):
-        backbone, features = build_backbone(about.model, about.preprocessing.shape)
-        head: nn.Module | None = nn.Linear(features, len(about.classes))
-        if (name := about.head_from) is not None:
-            module = name.partition(":")[0]
-            # A model file must not be able to make fedtail import code.
-            if ":" in name and module not in sys.modules:
-                raise FedtailError(
-                    f"This model's head is defined by {name}. Import {module} first."
-                )
-            part = names.find(name)[1].model_validate(about.parts[name])
-            head = part.head(features, len(about.classes))
-    if head is None:
-        raise FedtailError(f"{name} no longer defines the head that this model was trained with.")
-    return Classifier(backbone, head, features)

@@ -12,6 +12,7 @@ from fedtail.config.request import MethodRequest, Request, flag
 from fedtail.config.schema import Options, validated
 from fedtail.errors import FedtailError, listing
 from fedtail.experiments.manifest import entry_for
+from fedtail.experiments.monitor import Monitor, silent
 from fedtail.experiments.recipe import Recipe, essential, recipes, with_window
 
 
@@ -21,24 +22,27 @@ class _Sweep(Options):
     select: bool = False
 
 
-def one_recipe(request: Request, command: str) -> Recipe:
-    """The recipe of a command that takes no grid."""
+def one_method(request: Request, command: str) -> MethodRequest:
+    """The method of a command that takes no grid."""
     given = request.grid | {"method": [m.label for m in request.methods], "seed": [*request.seeds]}
     for key, values in given.items():
         if len(values) > 1:
-            hint = " Separate the classes of one tail with commas." * (key == "data.tail")
+            hint = " Separate the names of one set with commas." * isinstance(values[0], list)
             raise FedtailError(
                 f"{command} takes one value for {flag(key)}, and got {listing(values)}. "
                 f"Use compare to try several.{hint}"
             )
-    methods = request.methods or [MethodRequest(DEFAULT_METHOD, DEFAULT_METHOD)]
-    first, *others = recipes(request, methods, request.seeds or [0])
+    return (request.methods or [MethodRequest(DEFAULT_METHOD, DEFAULT_METHOD)])[0]
+
+
+def one_recipe(request: Request, command: str, monitor: Monitor = silent) -> Recipe:
+    first, *others = recipes(request, [one_method(request, command)], request.seeds or [0], monitor)
     if others:
         raise FedtailError(f"The settings of {first.label} form a grid. Use compare to run it.")
     return with_window(first, first.method.cycle)
 
 
-def many_recipes(request: Request) -> tuple[list[Recipe], bool]:
+def many_recipes(request: Request, monitor: Monitor = silent) -> tuple[list[Recipe], bool]:
     """A comparison's recipes, and whether it selects on validation data."""
     given = {
         "seed": (request.seeds or [0])[0],
@@ -52,7 +56,7 @@ def many_recipes(request: Request) -> tuple[list[Recipe], bool]:
             raise FedtailError("Give several --seed values or --seeds, and not both.")
         seeds = request.seeds
     methods = request.methods or [MethodRequest(name, name) for name in DEFAULT_COMPARISON]
-    return recipes(request, methods, seeds), sweep.select
+    return recipes(request, methods, seeds, monitor), sweep.select
 
 
 def run_folder(request: Request, recipe: Recipe) -> Path:

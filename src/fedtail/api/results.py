@@ -12,10 +12,14 @@ from fedtail.experiments.folder import FINISHED
 from fedtail.experiments.results import Comparison
 from fedtail.experiments.standings import standings
 from fedtail.report import comparison_tables, run_tables, terminal
+from fedtail.report.confusion_tables import Confusions, class_table, site_table
 from fedtail.report.table import Table
 
 if TYPE_CHECKING:
     import pandas as pd
+
+#: With more classes, their table is left to the report.
+_MOST_CLASSES = 30
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,7 +65,10 @@ class ComparisonResult:
 
 
 def run_tables_of(result: RunResult) -> list[Table]:
+    found = Confusions.of_run(result.summary)
     tables = [run_tables.score_table(result.summary)]
+    tables += [class_table(found)] * (len(found.classes) <= _MOST_CLASSES)
+    tables += [site_table(found)] * bool(found.sites)
     if result.summary["personal"] or result.summary["partition"]["type"] == 3:
         tables.append(run_tables.personalised_table(result.summary))
     return tables

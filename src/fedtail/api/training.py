@@ -21,14 +21,18 @@ def run(config: str | Path | None = None, **options: Any) -> RunResult:
     `config` is a TOML file. Keywords are the command's flags with underscores, such as
     `batch_size=16`, and they override the file. Other options go in `set`, such as
     `set={"crepa.beta": 0.5}`. Raises `FedtailError` for bad input, or if training diverges.
+
+    `data` and `test_data` may also be a DataFrame, `(samples, labels)`, `(samples, labels,
+    clients)`, a torch data set, or a dict with one of those for each client. `model` may be an
+    `nn.Module`, or a function that makes one.
     """
     request = read_request(config, options)
     if extra := request.explicit & {"seeds", "select"}:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
-    recipe = requests.one_recipe(request, "run")
-    folder = requests.run_folder(request, recipe)
-    before = (folder / layout.SUMMARY).is_file() and layout.read_summary(folder)
     with ProgressBar() as monitor:
+        recipe = requests.one_recipe(request, "run", monitor)
+        folder = requests.run_folder(request, recipe)
+        before = (folder / layout.SUMMARY).is_file() and layout.read_summary(folder)
         monitor(Planned(1, recipe.config.training.rounds))
         summary = execute(recipe, folder, monitor, recipe.config.running.workers)
         if summary == before and summary["status"] == layout.FINISHED:
@@ -48,9 +52,9 @@ def compare(config: str | Path | None = None, **options: Any) -> ComparisonResul
     run that fails or diverges is shown as such, and does not stop the others.
     """
     request = read_request(config, options)
-    recipes, select = requests.many_recipes(request)
-    folder = requests.comparison_folder(request, recipes)
     with ProgressBar() as monitor:
+        recipes, select = requests.many_recipes(request, monitor)
+        folder = requests.comparison_folder(request, recipes)
         return ComparisonResult(carry_out(recipes, folder, select, monitor, write_report))
 
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fedtail.cli import serving
 from fedtail.cli.flags import with_shared_flags
 from fedtail.config.request import shipped_experiments
 from fedtail.errors import FedtailError, RunStoppedError
@@ -103,8 +104,7 @@ def partition(
     from fedtail.report.run_tables import partition_sentence, partition_tables
 
     described, notices = previews.partition(config, options)
-    for notice in notices:
-        output.say(notice, "yellow", stderr=True)
+    output.notices(notices)
     if as_json:
         print(json.dumps(described))
     else:
@@ -128,6 +128,10 @@ def explain(folder: Folder) -> None:
     from fedtail.cli import output
 
     output.items(explain(folder))
+
+
+for _command in (serving.evaluate, serving.predict, serving.export):
+    app.command()(_command)
 
 
 @app.command()

@@ -13,9 +13,16 @@ from fedtail.config.presets import PRESETS
 _PANELS = {
     "Data": {
         "preset": ("NAME", f"One of {', '.join(PRESETS)}. With no --data either, digits."),
-        "data": ("SOURCE", "A file or folder, or digits, fashion-mnist, cifar10 or cifar100."),
+        "data": (
+            "SOURCE",
+            "A table, folder, zip or .npz; or a name, such as cifar10 or owner/set.",
+        ),
         "label": ("COLUMN", "The column to predict."),
         "client_column": ("COLUMN", "The column that says which client holds each row."),
+        "group_column": ("COLUMN", "Rows that share it, such as a patient's, stay on one side."),
+        "ignore": ("COLUMNS", "Columns to leave out, joined by commas."),
+        "test_data": ("SOURCE", "Test on this, and train on all of --data."),
+        "test_client": ("NAMES", "Hold out these whole sites for testing."),
         "validation": ("SHARE", "The share of training samples to hold out for validation."),
         "split_file": ("FILE", "Take each sample's client and side from a split.csv."),
         "tail": ("CLASSES", "Names joined by commas; few (by counts, the default); or estimate."),
@@ -28,7 +35,11 @@ _PANELS = {
     },
     "Training": {
         "method": ("PARTS", "Parts joined by +, such as crepa+ci. See `fedtail methods`."),
-        "model": ("NAME", "linear, mlp, cnn, resnet8, resnet18, resnet34 or resnet1d."),
+        "model": (
+            "NAME",
+            "linear, mlp, cnn, resnet8, resnet18, resnet34, resnet1d; package.module:factory; "
+            "or a pretrained backbone, such as facebook/dinov2-small.",
+        ),
         "rounds": ("N", "Rounds of training."),
         "participation": ("SHARE", "The share of clients that train in each round."),
         "epochs": ("N", "Local epochs in each round."),

@@ -8,12 +8,17 @@ from rich.console import Console
 from fedtail.api.results import ComparisonResult, RunResult, comparison_tables_of, run_tables_of
 from fedtail.experiments.folder import FINISHED, REPORT
 from fedtail.report import terminal
-from fedtail.report.run_tables import cost_sentence
+from fedtail.report.run_tables import cost_sentence, mix_sentence
 from fedtail.report.table import Table
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:
     Console(stderr=stderr).print(terminal.plain(text, style), soft_wrap=True)
+
+
+def notices(texts: Iterable[str]) -> None:
+    for text in texts:
+        say(text, "yellow", stderr=True)
 
 
 def tables(shown: Iterable[Table]) -> None:
@@ -34,6 +39,7 @@ def result(found: RunResult | ComparisonResult) -> None:
         tables(comparison_tables_of(found))
     elif found.summary["status"] == FINISHED:
         tables(run_tables_of(found))
+        say(mix_sentence(found.summary["class_mix"]))
         say(cost_sentence(found.summary))
     else:
         say(repr(found))

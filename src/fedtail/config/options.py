@@ -17,11 +17,13 @@ Grid = dict[str, list[Any]]
 #: The short names of flags and keywords. A config file may use them too.
 SHORT = {
     "data": "data.source",
+    "test_data": "data.test_source",
+    "test_client": "data.test_clients",
     "model": "model.name",
     **{
         name: f"{section}.{name}"
         for section, names in {
-            "data": "label client_column split_file validation tail",
+            "data": "label client_column group_column ignore split_file validation tail",
             "partition": "clients imbalance local_imbalance alpha",
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",
@@ -35,7 +37,9 @@ _LONG = {long: short for short, long in SHORT.items()}
 _TOP = ("preset", "method", "seed", "seeds", "select", "out")
 
 #: Options whose one value is a list, so that only a list of lists makes a grid.
-_LISTS = ("data.tail", "exclude.clients", "model.widths")
+_LISTS = ("data.tail", "data.test_clients", "exclude.clients", "model.widths")
+#: Lists to which a repeated flag adds.
+_GATHERED = ("data.ignore", "data.keep", "data.categorical", "data.missing")
 
 
 def short_name(key: str) -> str:
@@ -82,7 +86,7 @@ def to_grid(options: Mapping[str, Any]) -> Grid:
         if value is None:
             continue
         several = isinstance(value, list)
-        if several and key in _LISTS:
+        if several and key in (*_LISTS, *_GATHERED):
             several = bool(value) and all(isinstance(item, list) for item in value)
         if several and not value:
             raise FedtailError(f"The option {name!r} is an empty list. Give it a value.")
@@ -107,7 +111,8 @@ def from_flags(flags: Mapping[str, list[str] | None], settings: list[str]) -> di
         key = dotted(name)
         if key in _LISTS and not isinstance(value, list):
             value = value.split(",") if key == "model.widths" else [value]
-        options.setdefault(key, []).append(value)
+        more = value if key in _GATHERED and isinstance(value, list) else [value]
+        options.setdefault(key, []).extend(more)
     return options
 
 

@@ -62,6 +62,10 @@ KIND_DEFAULTS: dict[Kind, dict[str, Any]] = {
     "signal": {"model": "resnet1d", "rounds": 60, "lr": 0.05, "momentum": 0.5},
 }
 
+#: These replace a kind's defaults when the model is a pretrained backbone.
+FROZEN_DEFAULTS = {"rounds": 60, "lr": 0.02}
+FINE_TUNING_DEFAULTS = {"rounds": 20, "lr": 0.001, "momentum": 0.5}
+
 #: Used when the data has no clients of its own and nothing else was asked for.
 SIMULATED_CLIENTS = {"clients": 10, "alpha": 0.5}
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedtail.config.objects import set_aside
 from fedtail.config.options import Grid, is_part_option, section_of, short_name, to_grid
-from fedtail.config.presets import DEFAULT_PRESET, KIND_DEFAULTS, PRESETS, SIMULATED_CLIENTS
-from fedtail.config.schema import FORMAT, SECTIONS, Config, Kind, check_format, validated
+from fedtail.config.presets import DEFAULT_PRESET, PRESETS, SIMULATED_CLIENTS
+from fedtail.config.schema import FORMAT, SECTIONS, Config, check_format, validated
 from fedtail.errors import FedtailError, listing, unknown
 
 _SHIPPED = Path(__file__).parent / "experiments"
-_PATHS = ("data.source", "data.split_file", "exclude.dropped_in")
+_PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
 
 _CLIENTS, _ALPHA = "partition.clients", "partition.alpha"
 _GLOBAL, _LOCAL = "partition.imbalance", "partition.local_imbalance"
@@ -30,6 +31,7 @@ _REPLACES = {
         _LOCAL,
         "data.validation",
         "data.validation_per_class",
+        "data.test_clients",
     ),
 }
 
@@ -57,13 +59,15 @@ class Request:
     seed_count: Any
     select: Any
     out: Path | None
+    #: Data and models that came from Python, by the text that stands for each in `grid`.
+    objects: Mapping[str, Any] = field(default_factory=dict)
 
     def without_methods(self) -> "Request":
         """The same request with one of each option that has no bearing on the split."""
         grid = {
             key: values if section_of(key) in ("data", "partition") else values[:1]
             for key, values in self.grid.items()
-            if not is_part_option(key)
+            if not is_part_option(key) and section_of(key) != "model"
         }
         return replace(self, grid=grid, methods=(), overrides={})
 
@@ -76,6 +80,7 @@ def shipped_experiments() -> list[str]:
 def read_request(file: str | Path | None, options: Mapping[str, Any]) -> Request:
     """Merge the preset, the config file and the keywords, in rising order of precedence."""
     from_file, methods = _read_file(file) if file is not None else ({}, [])
+    options, objects = set_aside(options)
     overrides = to_grid(options)
     given = overlay(from_file, overrides)
     preset = _single(given, "preset") or (None if "data.source" in given else DEFAULT_PRESET)
@@ -98,6 +103,7 @@ def read_request(file: str | Path | None, options: Mapping[str, Any]) -> Request
         explicit=frozenset(overrides),
         overrides={key: values for key, values in overrides.items() if section_of(key)},
         grid=grid,
+        objects=objects,
     )
 
 
@@ -105,14 +111,18 @@ def overlay(lower: Grid, upper: Grid) -> Grid:
     """Lay one layer of options over another."""
     replaced = {key for given in upper for key in _REPLACES.get(given, ())}
     if "model.name" in lower and upper.get("model.name") not in (None, lower["model.name"]):
-        replaced.add("model.widths")
+        replaced |= {key for key in lower if section_of(key) == "model"}
     return {**{key: values for key, values in lower.items() if key not in replaced}, **upper}
 
 
-def resolve(values: Mapping[str, Any], kind: Kind) -> Config:
-    """One run's configuration: one value for each option, over the defaults for the data's kind."""
-    defaults = dict(KIND_DEFAULTS[kind])
-    if not (values.get("data.client_column") or values.get("data.split_file")):
+def resolve(values: Mapping[str, Any], defaults: Mapping[str, Any], natural: bool) -> Config:
+    """One run's configuration: one value for each option, over the defaults for its data.
+
+    `natural` data has clients of its own, which it keeps unless a partition is asked for.
+    """
+    defaults = dict(defaults)
+    natural = natural and not any(key in values for key in (_CLIENTS, _ALPHA, _LOCAL))
+    if not (natural or values.get("data.client_column") or values.get("data.split_file")):
         defaults.update(SIMULATED_CLIENTS)
         if str(values.get(_LOCAL)).lower() != "none":
             del defaults["alpha"]

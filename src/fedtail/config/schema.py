@@ -36,6 +36,7 @@ def _commas(value: object) -> object:
 
 
 Count = Annotated[int, Field(ge=1)]
+Side = Annotated[int, Field(ge=8, le=4096)]
 Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
 
@@ -54,11 +55,26 @@ class Data(Options):
     source: str
     label: str | None = None
     client_column: str | None = None
+    group_column: str | None = None
+    test_source: str | None = None
+    test_clients: Names = ()
     split_file: str | None = None
     test_share: float = Field(0.2, gt=0, lt=1)
     validation: float = Field(0.0, ge=0, lt=1)
     validation_per_class: Count | None = None
     tail: Names = ("few",)
+
+    ignore: Names = ()
+    keep: Names = ()
+    categorical: Names = ()
+    missing: Names | None = None
+    exact_names: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+    layout: Literal["class", "client/class"] | None = None
+    image_size: Side | None = None
 
 
 class Partition(Options):
@@ -103,8 +119,12 @@ class Exclude(Options):
 class Model(Options):
     """The network."""
 
-    name: Literal["linear", "mlp", "cnn", "resnet8", "resnet18", "resnet34", "resnet1d"]
+    #: A built-in name, `package.module:factory`, or a pretrained backbone's name or folder.
+    name: str
     widths: Annotated[tuple[Count, ...], BeforeValidator(_commas)] = ()
+    head: str | None = None
+    frozen: bool | None = None
+    resolution: Side | None = None
 
 
 class Training(Options):

@@ -2,52 +2,96 @@
 
 import hashlib
 import json
+import math
 import os
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 from zipfile import BadZipFile
 
 import numpy as np
+import psutil
 from platformdirs import user_cache_path
 
 from fedtail import files
-from fedtail.data.dataset import Column, Dataset
+from fedtail.data.dataset import Array, Column, Dataset
+from fedtail.errors import FedtailError
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 1
-_ARRAYS = ("inputs", "labels", "sides", "owners")
+_READERS_VERSION = 2
+_ARRAYS = ("inputs", "labels", "sides", "owners", "groups")
+_PLAIN = ("kind", "classes", "sites", "notices", "white")
+DAMAGED = (OSError, ValueError, KeyError, EOFError, BadZipFile)
+#: Inputs past this size stay on disk, and training reads them a few batches at a time.
+IN_MEMORY_BYTES = min(2 << 30, psutil.virtual_memory().total // 8)
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("FEDTAIL_CACHE") or user_cache_path("fedtail"))
 
 
-def cached(sources: Iterable[Path], options: object, read: Callable[[], Dataset]) -> Dataset:
-    """The result of `read`, from the cache if these bytes were read with these options before.
+def entry(identity: object, suffix: str) -> Path:
+    """Where the cache keeps what these plain values identify."""
+    # Entries can hold patients' rows, so only their owner may list the folder.
+    with suppress(OSError):
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    return cache_folder() / (files.digest([_READERS_VERSION, identity])[:40] + suffix)
 
-    The cache only saves time. A damaged entry is rebuilt, and a failure to write one is ignored.
-    """
-    state = hashlib.sha256(json.dumps([_READERS_VERSION, options]).encode())
+
+def room(shape: tuple[int, ...], dtype: Any) -> Array:
+    """An empty array: in memory, or if it is large in a file that goes when the array does."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size <= IN_MEMORY_BYTES:
+        return np.empty(shape, dtype)
+    folder = entry(None, "").parent
+    # Writing to a mapped file on a full disk would kill the process.
+    if (free := shutil.disk_usage(folder).free) < 2 * size:
+        raise FedtailError(
+            f"The decoded data needs {2 * size / 1e9:,.1f} GB in {folder}, which has "
+            f"{free / 1e9:,.1f} GB free. Point FEDTAIL_CACHE elsewhere, or lower data.image_size."
+        )
+    with tempfile.TemporaryFile(dir=folder) as stream:
+        return np.memmap(stream, dtype, "w+", shape=shape)
+
+
+def cached(sources: Iterable[Path], options: object, read: Callable[[], Dataset]) -> Dataset:
+    """The result of `read`, from the cache if these bytes were read with these options before."""
+    digests = []
     for source in sources:
         with source.open("rb") as stream:
-            state.update(hashlib.file_digest(stream, "sha256").digest())
-    path = cache_folder() / f"{state.hexdigest()[:40]}.npz"
-    with suppress(OSError, ValueError, KeyError, EOFError, BadZipFile):
-        return _load(path)
-    dataset = read()
+            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
+    return remembered([options, digests], read)
+
+
+def recalled(identity: object) -> Dataset | None:
+    with suppress(*DAMAGED):
+        return _load(entry(identity, ".npz"))
+    return None
+
+
+def remembered(identity: object, read: Callable[[], Dataset]) -> Dataset:
+    """A damaged entry is rebuilt, and a failure to write one is ignored."""
+    if known := recalled(identity):
+        return known
+    path, dataset = entry(identity, ".npz"), read()
     with suppress(OSError):
         _store(path, dataset)
+        if dataset.inputs.nbytes > IN_MEMORY_BYTES:
+            return _load(path)
     return dataset
 
 
 def _store(path: Path, dataset: Dataset) -> None:
-    about = {name: getattr(dataset, name) for name in ("kind", "classes", "sites", "notices")}
+    about = {name: getattr(dataset, name) for name in _PLAIN}
     about["columns"] = [asdict(column) for column in dataset.columns]
     arrays = {name: array for name in _ARRAYS if (array := getattr(dataset, name)) is not None}
-    # Entries can hold patients' rows, so only their owner may list the folder.
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if dataset.inputs.nbytes > IN_MEMORY_BYTES:
+        with files.replacing(path.with_suffix(".npy")) as stream:
+            np.save(stream, arrays.pop("inputs"))
     with files.replacing(path) as stream:
         np.savez(stream, about=np.frombuffer(json.dumps(about).encode(), np.uint8), **arrays)
 
@@ -56,4 +100,7 @@ def _load(path: Path) -> Dataset:
     with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
         about = json.loads(stored["about"].tobytes())
         about["columns"] = [Column(**column) for column in about["columns"]]
-        return Dataset(**about, **{name: stored[name] for name in _ARRAYS if name in stored})
+        arrays = {name: stored[name] for name in _ARRAYS if name in stored}
+    if "inputs" not in arrays:
+        arrays["inputs"] = np.load(path.with_suffix(".npy"), mmap_mode="r")
+    return Dataset(**about, **arrays)

@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -23,20 +23,46 @@ TRAIN, VALIDATION, TEST, UNUSED = range(4)
 NOBODY = -1
 
 
+#: Names of files and folders that stand for a side.
+SIDE_NAMES = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
 @dataclass(frozen=True)
 class Column:
     """A table's input column. A categorical one holds positions in `categories`."""
 
     name: str
     categories: Sequence[str] | None = None
+    #: `number`, `boolean`, `date` (days since 1970) or `category`.
+    type: str = "number"
+    #: How the training data wrote dates such as 01/02/2024, if it had any.
+    date_order: str | None = None
+
+
+@dataclass(frozen=True)
+class Form:
+    """What more samples must look like to go with a data set."""
+
+    kind: Kind
+    shape: tuple[int, ...]
+    columns: Sequence[Column] = ()
+    #: The value that stands for white in images with more than 8 bits a channel.
+    white: int | None = None
+    #: Whether images are bytes, as files give them, and not floats on the user's own scale.
+    pixels: bool = True
 
 
 @dataclass(frozen=True)
 class Dataset:
     """All samples of a source, before any split.
 
-    `inputs` is uint8 (sample, height, width, channel) for images, float32 (sample, channel, time)
-    for signals, and float64 (sample, column) with NaN for empty cells for tables.
+    `inputs` is (sample, height, width, channel) for images, in bytes or float32; float32
+    (sample, channel, time) for signals; and (sample, column) with NaN for empty cells for tables.
+    A large one is mapped from the cache.
     """
 
     kind: Kind
@@ -49,25 +75,36 @@ class Dataset:
     sites: Sequence[str] = ()
     owners: Array | None = None
     columns: Sequence[Column] = ()
-    #: What the reader left out, and why.
+    #: What the reader left out or changed, and why.
     notices: Sequence[str] = ()
+    #: A hash of each sample's group, such as its patient.
+    groups: Array | None = None
+    white: int | None = None
+    #: A fingerprint to use in place of the content's.
+    identity: str | None = None
+    #: Text that goes from the input to the predictions unchanged.
+    carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if len(self.inputs) != len(self.labels):
-            raise FedtailError(
-                f"The data has {len(self.inputs):,} samples but {len(self.labels):,} labels."
-            )
-        present = np.unique(self.labels)
-        if len(present) < 2:
-            found = f"only the class {self.classes[present[0]]!r}" if len(present) else "no samples"
-            raise FedtailError(f"The data has {found}. Training needs two classes or more.")
+    @property
+    def form(self) -> Form:
+        pixels = self.inputs.dtype == np.uint8
+        return Form(self.kind, self.inputs.shape[1:], self.columns, self.white, pixels)
+
+    @cached_property
+    def sample_hashes(self) -> Array:
+        """A hash of each sample's inputs, for finding duplicates."""
+        digests = (hashlib.sha256(sample.tobytes()).digest()[:8] for sample in self.inputs)
+        return np.frombuffer(b"".join(digests), "<u8")
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the content. It does not depend on where the files are."""
+        if self.identity is not None:
+            return self.identity
         columns = [(column.name, column.categories) for column in self.columns]
         about = [self.kind, self.inputs.shape, self.classes, self.sites, columns]
-        return hash_arrays(about, self.inputs, self.labels, self.sides, self.owners)
+        groups = [] if self.groups is None else [self.groups]
+        return hash_arrays(about, self.inputs, self.labels, self.sides, self.owners, *groups)
 
 
 def hash_arrays(about: object, *arrays: Array | None) -> str:
@@ -76,23 +113,6 @@ def hash_arrays(about: object, *arrays: Array | None) -> str:
     for array in arrays:
         state.update(b"-" if array is None else np.ascontiguousarray(array).data.cast("B"))
     return state.hexdigest()[:32]
-
-
-def ordered_names(names: Iterable[str]) -> list[str]:
-    """Distinct names in label order: by value if all are numbers, otherwise by name."""
-    distinct = sorted(set(names))
-    try:
-        numbers = [float(name) for name in distinct]
-    except ValueError:
-        return distinct
-    return sorted(distinct, key=float) if np.isfinite(numbers).all() else distinct
-
-
-def encode(values: Sequence[str] | Array) -> tuple[Array, list[str]]:
-    """Each value's position among the ordered distinct names, and those names."""
-    names = ordered_names(values)
-    position = {name: index for index, name in enumerate(names)}
-    return np.fromiter((position[value] for value in values), np.int64, len(values)), names
 
 
 def image_set(parts: dict[int, tuple[Array, Array]], classes: Sequence[str] | None) -> Dataset:

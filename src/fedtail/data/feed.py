@@ -1,4 +1,4 @@
-"""Samples kept on the training device, and the batches that are cut from them."""
+"""Samples kept on the training device or streamed from disk, and the batches cut from them."""
 
 from collections.abc import Iterable
 
@@ -37,7 +37,10 @@ class Feed:
         augment: str = "none",
     ) -> None:
         self._kind, self._dtype, self._augment = preprocessing.kind, dtype, augment
-        self._stored = torch.from_numpy(stored).to(device)
+        self._device = device
+        self._stored = (
+            stored if isinstance(stored, np.memmap) else torch.from_numpy(stored).to(device)
+        )
         scale = 1 / torch.tensor(preprocessing.scale, dtype=torch.float64)
         shift = -torch.tensor(preprocessing.mean, dtype=torch.float64) * scale
         if self._kind == "image":
@@ -49,7 +52,10 @@ class Feed:
 
     def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
         """Model inputs for these rows. Images are augmented when `draws` are given."""
-        inputs = self._stored.index_select(0, rows)
+        if isinstance(self._stored, Tensor):
+            inputs = self._stored.index_select(0, rows)
+        else:
+            inputs = torch.from_numpy(np.asarray(self._stored)[rows.cpu().numpy()]).to(self._device)
         if self._kind == "table":
             return inputs
         if draws is not None:

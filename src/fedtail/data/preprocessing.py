@@ -1,7 +1,7 @@
 """Scaling and encoding, fitted from the sum of clients' summaries of their training data."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Self
 
@@ -9,7 +9,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from fedtail.config.schema import Kind
-from fedtail.data.dataset import Array, Column, Dataset
+from fedtail.data.dataset import Array, Column, Dataset, Form
+from fedtail.data.names import key
 
 _CHUNK_VALUES = 1 << 20
 
@@ -80,29 +81,37 @@ class Preprocessing(BaseModel, frozen=True):
     scale: tuple[float, ...]
     columns: tuple[Column, ...] = ()
     flagged: tuple[int, ...] = ()
+    white: int | None = None
+    pixels: bool = True
 
     @classmethod
-    def fit(cls, dataset: Dataset, summaries: Iterable[Summary]) -> Self:
+    def fit(cls, form: Form, summaries: Iterable[Summary]) -> Self:
         total = reduce(Summary.__add__, summaries)
         deviation = np.sqrt(total.scatter / np.maximum(total.count, 1))
         varies = deviation > 1e-12 * np.abs(total.mean)
-        binary = (total.graded == 0) & (dataset.kind == "table")
+        binary = (total.graded == 0) & (form.kind == "table")
         columns = tuple(
-            Column(
-                column.name,
-                column.categories
+            replace(
+                column,
+                categories=column.categories
                 and [n for c, n in enumerate(column.categories) if (i, c) in total.categories],
             )
-            for i, column in enumerate(dataset.columns)
+            for i, column in enumerate(form.columns)
         )
         return cls(
-            kind=dataset.kind,
-            raw_shape=dataset.inputs.shape[1:],
+            kind=form.kind,
+            raw_shape=form.shape,
             mean=tuple(np.where(binary, 0, total.mean).tolist()),
             scale=tuple(np.where(varies & ~binary, deviation, 1).tolist()),
             columns=columns,
             flagged=tuple(np.flatnonzero(total.count < total.rows).tolist()),
+            white=form.white,
+            pixels=form.pixels,
         )
+
+    @property
+    def form(self) -> Form:
+        return Form(self.kind, self.raw_shape, self.columns, self.white, self.pixels)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -124,9 +133,12 @@ class Preprocessing(BaseModel, frozen=True):
                 encoded[:, at] = np.nan_to_num((cells - self.mean[index]) / self.scale[index])
                 at += 1
                 continue
-            codes = {name: code for code, name in enumerate(given.categories or ())}
-            for name in fitted.categories:
-                encoded[:, at] = cells == codes.get(name, -1)
-                at += 1
+            names = fitted.categories
+            slots = {key(name): slot for slot, name in enumerate(names)}
+            slots |= {name: slot for slot, name in enumerate(names)}
+            own = [slots.get(name, slots.get(key(name), -1)) for name in given.categories or ()]
+            chosen = np.array(own, np.int64)[cells.astype(np.int64)]
+            encoded[:, at : at + len(names)] = chosen[:, None] == np.arange(len(names))
+            at += len(names)
         encoded[:, at:] = np.isnan(values[:, list(self.flagged)])
         return encoded

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from fedtail.data.cache import cached
-from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset, encode
+from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset
+from fedtail.data.names import encode_all
 from fedtail.errors import FedtailError, unknown
 
 _DATABASE, _STATEMENTS = "ptbxl_database.csv", "scp_statements.csv"
@@ -43,7 +44,7 @@ def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
         owners, sites = None, list[str]()
         if client_column:
             # Sites, nurses and patients are whole numbers written as floats.
-            owners, sites = encode([r[client_column].removesuffix(".0") for r in records])
+            owners, sites = encode_all([r[client_column].removesuffix(".0") for r in records])
         return Dataset("signal", signals, labels, _CLASSES, sides, sites, owners, notices=notices)
 
     return cached(sources, ["ptb-xl", client_column], read)

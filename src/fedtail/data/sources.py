@@ -1,16 +1,22 @@
-"""From `--data` to the right reader."""
+"""From `--data` and `--test-data` to one data set."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from fedtail.config.objects import is_placeholder
 from fedtail.config.schema import Data
-from fedtail.data.cifar import find_cifar, read_cifar
-from fedtail.data.dataset import Dataset
-from fedtail.data.digits import read_digits
-from fedtail.data.hub import HUB_SETS, download
-from fedtail.data.idx import find_idx, read_idx
-from fedtail.data.parquet import find_parquet, read_parquet
-from fedtail.data.ptbxl import find_ptbxl, read_ptbxl
-from fedtail.data.table import read_table
+from fedtail.data import limits
+from fedtail.data.cache import IN_MEMORY_BYTES, remembered
+from fedtail.data.dataset import TEST, Dataset
+from fedtail.data.hub import HUB_SETS, is_hub_name
+from fedtail.data.join import join, on_side
+from fedtail.data.objects import read_object
+from fedtail.data.paths import read_named
+from fedtail.data.wanted import USUAL_SIDE, Wanted
 from fedtail.errors import FedtailError, listing, nearest
 
 NAMED = ("digits", *HUB_SETS)
@@ -18,58 +24,64 @@ NAMED = ("digits", *HUB_SETS)
 
 def locate(source: str) -> str:
     """A data set's name as it is, or an absolute path. Write `./digits` for a folder so named."""
-    if source in NAMED:
+    if source in NAMED or is_placeholder(source):
         return source
     path = Path(source).expanduser()
     if source and path.exists():
         return str(path.resolve())
+    if is_hub_name(source):
+        return source
     if source == "ptb-xl":
         raise FedtailError(
             "PTB-XL is not downloaded for you. Get it from PhysioNet, and pass --data FOLDER."
         )
-    match = nearest(source, NAMED)
+    beside = [str(own) for own in path.parent.iterdir()] if path.parent.is_dir() else []
+    match = nearest(source, [*NAMED, *beside[:1000]])
     hint = f"Did you mean {match!r}?" if match else f"Data sets by name: {listing(NAMED)}."
     raise FedtailError(f"There is no file, folder or data set {source!r}. {hint}")
 
 
 def located(options: Data) -> Data:
     """The same options with absolute paths, so that they work from any folder."""
-    split = options.split_file and str(Path(options.split_file).expanduser().resolve())
-    return options.model_copy(update={"source": locate(options.source), "split_file": split})
+    paths = {
+        "source": locate(options.source),
+        "test_source": options.test_source and locate(options.test_source),
+        "split_file": options.split_file and str(Path(options.split_file).expanduser().resolve()),
+    }
+    return options.model_copy(update=paths)
 
 
-def reading_options(options: Data) -> tuple[object, ...]:
-    """The options that `load` depends on."""
-    return options.source, options.label, options.client_column
+def read(source: Any, wanted: Wanted) -> Dataset:
+    """A path, a data set's name, or data in memory."""
+    if not isinstance(source, str | Path):
+        return read_object(source, wanted)
+    if is_placeholder(str(source)):
+        raise FedtailError("This run's data came from Python. Pass it again, or give a file.")
+    return read_named(locate(str(source)), wanted)
 
 
-def load(options: Data) -> Dataset:
-    """Read the source that the options name."""
-    source, label, client_column = locate(options.source), options.label, options.client_column
+def load(
+    options: Data, objects: Mapping[str, Any] | None = None, largest_side: int = USUAL_SIDE
+) -> Dataset:
+    """The data to train and test on. `objects` stand behind any placeholders in the options."""
+    wanted, given = Wanted(options, largest_side=largest_side), objects or {}
+    dataset = read(given.get(options.source, options.source), wanted)
+    present = np.unique(dataset.labels)
+    if len(present) < 2:
+        found = f"only the class {dataset.classes[present[0]]!r}" if len(present) else "no samples"
+        raise FedtailError(f"The data has {found}. Training needs two classes or more.")
+    limits.check(len(dataset.classes), limits.CLASSES, "classes", "The data")
+    if options.group_column is not None and dataset.groups is None:
+        raise FedtailError(f"{options.source} has no columns for --group-column to name.")
+    if (source := options.test_source) is None:
+        return dataset
+    if dataset.sides is not None and (dataset.sides == TEST).any():
+        raise FedtailError(f"{options.source} has a test set of its own. Leave out --test-data.")
+    test = read(given.get(source, source), replace(wanted, like=dataset.form))
 
-    def refuse(flag: str, value: str | None) -> None:
-        if value is not None:
-            raise FedtailError(f"{options.source} has no columns for {flag} to name. Leave it out.")
+    def joined() -> Dataset:
+        return join([dataset, on_side(test, TEST)], wanted.exact)
 
-    if source == "digits":
-        refuse("--label", label)
-        refuse("--client-column", client_column)
-        return read_digits()
-    path = download(source) if source in HUB_SETS else Path(source)
-    if path.is_file() and path.suffix.lower() in (".csv", ".txt"):
-        return read_table(path, label, client_column)
-    if folder := find_ptbxl(path):
-        refuse("--label", label)
-        return read_ptbxl(folder, client_column)
-    if parquet := find_parquet(path):
-        refuse("--client-column", client_column)
-        return read_parquet(parquet, label)
-    idx, cifar = find_idx(path), find_cifar(path)
-    if not idx and not cifar:
-        raise FedtailError(
-            f"Cannot tell what {path} holds. --data takes a CSV file; a folder of train*.parquet "
-            "images or of IDX files; an official CIFAR archive; or the unpacked PTB-XL folder."
-        )
-    refuse("--label", label)
-    refuse("--client-column", client_column)
-    return read_idx(idx) if idx else read_cifar(cifar)
+    if dataset.inputs.nbytes + test.inputs.nbytes <= IN_MEMORY_BYTES:
+        return joined()
+    return remembered([dataset.fingerprint, test.fingerprint, wanted.exact], joined)

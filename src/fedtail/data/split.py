@@ -1,14 +1,14 @@
 """Each sample's side and client. The result depends on the seed and never on the method."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from fedtail.config.schema import Config
-from fedtail.data import partition
+from fedtail.data import holdout, partition
 from fedtail.data.dataset import (
     NOBODY,
     TEST,
@@ -19,8 +19,12 @@ from fedtail.data.dataset import (
     Dataset,
     hash_arrays,
 )
-from fedtail.errors import listing
+from fedtail.errors import FedtailError, listing
 from fedtail.seeds import generator
+
+#: With fewer test samples, the 95% interval of a recall can be over 40 points wide.
+_ENOUGH_TO_JUDGE = 20
+POOLED = "pooled"
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,9 @@ class Split:
     clients: Sequence[str]
     owners: Array
     sides: Array
-    #: The benchmark's type (1, 2 or 3), or `natural`, or `file`.
+    #: The benchmark's type (1, 2 or 3), or `natural`, `file` or `pooled`.
     type: int | str
+    remarks: Sequence[str] = ()
 
     @cached_property
     def counts(self) -> Array:
@@ -59,7 +64,16 @@ class Split:
     def shards(self) -> dict[str, Array]:
         """The training rows of each client that has any."""
         rows = np.flatnonzero(self.sides == TRAIN)
-        return {self.clients[owner]: own for owner, own in _grouped(rows, self.owners)}
+        return {self.clients[owner]: own for owner, own in holdout.grouped(rows, self.owners)}
+
+    def pooled(self) -> "Split":
+        """The same samples, with all training ones at one client. Test samples keep their sites."""
+        clients = [*(name for name in self.clients if name != POOLED), POOLED]
+        moved = np.array([*map(clients.index, self.clients), NOBODY])[self.owners]
+        owners = np.where(self.sides == TRAIN, len(clients) - 1, moved)
+        used = np.unique(owners[(owners != NOBODY) & (self.sides != UNUSED)])
+        owners = np.where(np.isin(owners, used), np.searchsorted(used, owners), NOBODY)
+        return replace(self, clients=[clients[at] for at in used], owners=owners, type=POOLED)
 
     def describe(self) -> dict[str, Any]:
         """What `fedtail partition --json` prints."""
@@ -79,15 +93,35 @@ class Split:
 
     def notices(self) -> list[str]:
         """What a user should know before trusting this split."""
-        classes, notices = np.array(self.dataset.classes, object), list(self.dataset.notices)
-        empty = np.array(self.clients, object)[self.counts.sum(axis=1) == 0]
-        if len(empty):
+        notices = [*self.dataset.notices, *self.remarks]
+        held = np.bincount(
+            self.owners[(self.owners != NOBODY) & (self.sides != UNUSED)],
+            minlength=len(self.clients),
+        )
+        if len(empty := np.array(self.clients, object)[held == 0]):
             notices.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
-        tested = np.bincount(self.dataset.labels[self.sides == TEST], minlength=len(classes))
-        for side, counts in (("training", self.counts.sum(axis=0)), ("test", tested)):
-            if not counts.all():
-                notices.append(f"Classes with no {side} sample: {listing(classes[counts == 0])}.")
+        tested = np.bincount(
+            self.dataset.labels[self.sides == TEST], minlength=len(self.dataset.classes)
+        )
+        notices += class_notices(self.dataset.classes, self.counts.sum(axis=0), tested)
+        hashes = self.dataset.sample_hashes
+        if twins := int(np.isin(hashes[self.sides == TEST], hashes[self.sides == TRAIN]).sum()):
+            notices.append(
+                f"Warning: {twins:,} of the {tested.sum():,} test samples are exact duplicates of "
+                "training samples, which flatters the scores if they are copies of one record."
+            )
         return notices
+
+
+def class_notices(classes: Sequence[str], trained: Array | None, tested: Array) -> list[str]:
+    names, notices = np.array(classes, object), []
+    for side, counts in (("training", trained), ("test", tested)):
+        if counts is not None and not counts.all():
+            notices.append(f"Classes with no {side} sample: {listing(names[counts == 0])}.")
+    if (few := (tested > 0) & (tested < _ENOUGH_TO_JUDGE)).any():
+        counted = (f"{name} ({count})" for name, count in zip(names[few], tested[few], strict=True))
+        notices.append(f"Warning: too few test samples to judge these classes: {listing(counted)}.")
+    return notices
 
 
 def make_split(dataset: Dataset, config: Config) -> Split:
@@ -99,22 +133,28 @@ def make_split(dataset: Dataset, config: Config) -> Split:
     owners = np.full(len(labels), NOBODY) if dataset.owners is None else dataset.owners.copy()
 
     def shuffled(purpose: str) -> Iterator[tuple[int, Array]]:
-        for label, rows in _grouped(np.flatnonzero(sides == TRAIN), labels):
+        for label, rows in holdout.grouped(np.flatnonzero(sides == TRAIN), labels):
             yield label, generator(seed, purpose, label).permutation(rows)
 
     def counts() -> Array:
         return np.bincount(labels[sides == TRAIN], minlength=classes)
 
     def hold_out(side: int, share: float) -> None:
-        # A natural client splits its own samples, with no knowledge of the others'.
-        for owner, own in _grouped(np.flatnonzero(sides == TRAIN), owners):
-            rng = generator(seed, "hold out", side, "" if owner == NOBODY else dataset.sites[owner])
-            for _, rows in _grouped(own, labels):
-                taken = min(int(share * len(rows) + rng.random()), len(rows) - 1)
-                sides[rng.permutation(rows)[:taken]] = side
+        if dataset.groups is not None:
+            holdout.by_group(dataset, sides, side, share, seed)
+        else:
+            holdout.stratified(dataset, sides, side, share, seed)
 
-    if not (sides == TEST).any():
+    holdout.by_client(dataset, sides, config.data.test_clients)
+    if (
+        config.data.test_source is None
+        and not config.data.test_clients
+        and not (sides == TEST).any()
+    ):
         hold_out(TEST, config.data.test_share)
+    remarks = holdout.keep_groups_apart(dataset, sides)
+    if config.data.validation_per_class and dataset.groups is not None:
+        raise FedtailError("data.validation_per_class would split groups. Use --validation.")
     if config.data.validation_per_class and not (sides == VALIDATION).any():
         # Taken before the cut, this gives a balanced validation set that costs the tail nothing.
         for _, rows in shuffled("balanced validation"):
@@ -126,7 +166,7 @@ def make_split(dataset: Dataset, config: Config) -> Split:
     if config.data.validation and not (sides == VALIDATION).any():
         hold_out(VALIDATION, config.data.validation)
     if options.clients is None:
-        return Split(dataset, dataset.sites, owners, sides, "natural")
+        return Split(dataset, dataset.sites, owners, sides, "natural", remarks)
 
     clients = options.clients
     if options.local_imbalance is not None:
@@ -140,16 +180,10 @@ def make_split(dataset: Dataset, config: Config) -> Split:
         table = partition.spread_dirichlet(counts(), clients, options.alpha, rng)
     else:
         kind, table = 1, partition.spread_evenly(counts(), clients)
+    owners[:] = NOBODY  # Any clients of the data's own give way to the simulated ones.
     for label, rows in shuffled("deal"):
         holders = np.repeat(np.arange(clients), table[:, label])
         owners[rows[: len(holders)]] = holders
         sides[rows[len(holders) :]] = UNUSED
     names = [f"c{index:0{len(str(clients - 1))}}" for index in range(clients)]
-    return Split(dataset, names, owners, sides, kind)
-
-
-def _grouped(rows: Array, keys: Array) -> Iterator[tuple[int, Array]]:
-    """The rows that share each key, in rising order of key."""
-    ordered = rows[np.argsort(keys[rows], kind="stable")]
-    values, starts = np.unique(keys[ordered], return_index=True)
-    return zip(values.tolist(), np.split(ordered, starts[1:]), strict=False)
+    return Split(dataset, names, owners, sides, kind, remarks)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtail.data.dataset import NOBODY, SIDES, TRAIN, UNUSED, Dataset, ordered_names
+from fedtail.data.dataset import NOBODY, SIDES, TRAIN, UNUSED, Dataset
+from fedtail.data.names import ordered_names
 from fedtail.data.split import Split
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.spreadsheet import read_csv, to_csv

@@ -25,9 +25,10 @@ def assumed_mix(method: Method, split: Split, weights: Mapping[str, float]) -> A
     """Equal shares if a part balances the model. Otherwise clients' mixes, as they were weighed."""
     if any(part.balances() for part in method.parts.values()):
         return shares_of(np.ones(len(split.dataset.classes)))
-    own = np.array([weights.get(name, 0.0) for name in split.clients])
-    sizes = split.counts.sum(axis=1)
-    return shares_of(own / own.sum() / sizes.clip(1) @ split.counts * sizes[own > 0].sum())
+    names = sorted(name for name, weight in weights.items() if weight > 0)
+    own, counts = np.array([weights[name] for name in names]), split.counts_of(names)
+    sizes = counts.sum(axis=1)
+    return shares_of(own / own.sum() / sizes @ counts * sizes.sum())
 
 
 def log_shift(assumed: Array, wanted: Array) -> Array:

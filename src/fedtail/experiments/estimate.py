@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedtail.errors import DivergedError
+from fedtail.experiments.monitor import silent
 from fedtail.experiments.prepare import Prepared, prepare, split_for
 from fedtail.experiments.recipe import Recipe
 from fedtail.federation.loop import Federation, first_broadcast
@@ -43,7 +44,7 @@ class Estimator:
         key = repr((config.method, config.model, config.training.batch_size, config.data.source))
         if key not in self._paces:
             with repeatable():
-                self._paces[key] = _measure(prepare(recipe, split, lambda _: None))
+                self._paces[key] = _measure(prepare(recipe, split, silent))
         pace, training, scoring = self._paces[key], config.training, config.scoring
         samples = int(split.counts.sum()) * training.epochs * training.participation
         scored = scoring.window + (training.rounds - scoring.window) // scoring.eval_every
@@ -69,7 +70,7 @@ def _measure(prepared: Prepared) -> _Pace:
 
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(prepared.clients(1, Path(scratch), lambda _: None)) as clients,
+        closing(prepared.clients(1, Path(scratch), silent)) as clients,
     ):
         federation = Federation(job, prepared.tail, prepared.initial_state(), clients)
         try:

@@ -18,13 +18,25 @@ from fedtail.experiments.recipe import essential
 CONFIG, SUMMARY, MODEL, REPORT = "config.toml", "summary.json", "model.safetensors", "report.html"
 METRICS, CLIENTS, SPLIT, PREDICTIONS = "metrics.csv", "clients.csv", "split.csv", "predictions.csv"
 CHECKPOINT = Path("checkpoint/state.safetensors")
-MANIFEST, RESULTS = "comparison.json", "results.csv"
+MANIFEST, RESULTS, CARD = "comparison.json", "results.csv", "model_card.md"
 
 RUNNING, INTERRUPTED, FINISHED = "running", "interrupted", "finished"
 DIVERGED, FAILED, PENDING = "diverged", "failed", "pending"
 
 _SCRATCH = ".scratch"
-_OURS = (CONFIG, SUMMARY, MODEL, REPORT, METRICS, CLIENTS, SPLIT, PREDICTIONS, RESULTS, _SCRATCH)
+_OURS = (
+    CONFIG,
+    SUMMARY,
+    MODEL,
+    REPORT,
+    METRICS,
+    CLIENTS,
+    SPLIT,
+    PREDICTIONS,
+    RESULTS,
+    CARD,
+    _SCRATCH,
+)
 
 
 def read_record(path: Path, needed: Iterable[str]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def entry_for(recipe: Recipe) -> Entry:
     seed, data = settings.pop("seed"), recipe.dataset.fingerprint
     if split_file := settings["data.split_file"]:
         data += _file_digest(Path(split_file))
-    code = recipe.method.fingerprints
+    code = recipe.fingerprints
     # Options that are not set stay out, so that a release which adds one finds the same folders.
     given = {key: value for key, value in essential(settings).items() if value not in (None, [])}
     identity = files.digest([recipe.label, given, data, code])

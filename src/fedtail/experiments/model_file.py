@@ -1,23 +1,27 @@
 """`model.safetensors`: the served model, with all that is needed to use it."""
 
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
 from fedtail import files
 from fedtail.config.schema import FORMAT, Model, check_format
+from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.errors import FedtailError
 from fedtail.experiments.folder import MODEL, SUMMARY, read_summary
 from fedtail.methods.views import Tensors
+from fedtail.models.pretrained import Pretrained
 
 #: Tensors that each client keeps are stacked under this prefix, in the order of `clients`.
 PERSONAL = "personal."
 _KEY = "fedtail"
+READING = {"label", "client_column", "ignore", "missing", "exact_names", "layout"}
 
 
 class About(BaseModel, frozen=True):
@@ -35,6 +39,11 @@ class About(BaseModel, frozen=True):
     training_mix: tuple[float, ...]
     #: The part that chose the head, if it is not the linear one.
     head_from: str | None = None
+    pretrained: Pretrained | None = None
+    #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
+    images: Form | None = None
+    #: The options under which the training data was read, as far as new data needs them.
+    reading: dict[str, Any] = Field(default_factory=dict)
 
 
 def save(path: Path, about: About, shared: Tensors, personal: Tensors) -> None:

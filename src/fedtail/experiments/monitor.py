@@ -9,6 +9,17 @@ class Notice:
     """Something the user should know."""
 
     text: str
+    #: Whether it only says what is going on, and calls for no second look.
+    routine: bool = False
+
+
+@dataclass(frozen=True)
+class Working:
+    """Long work before training has got this far."""
+
+    title: str
+    done: int
+    total: int
 
 
 @dataclass(frozen=True)
@@ -28,5 +39,9 @@ class Reached:
     resumed: bool = False
 
 
-Event = Notice | Planned | Reached
+Event = Notice | Working | Planned | Reached
 Monitor = Callable[[Event], None]
+
+
+def silent(_: Event) -> None:
+    """The monitor that shows nothing."""

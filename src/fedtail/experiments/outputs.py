@@ -7,15 +7,16 @@ import numpy as np
 
 from fedtail import files
 from fedtail.data.dataset import Array
+from fedtail.data.partition import class_groups
 from fedtail.experiments import folder as layout
-from fedtail.experiments import model_file
+from fedtail.experiments import model_file, trust
 from fedtail.experiments.class_mix import assumed_mix, shares_of
+from fedtail.experiments.predictions import prediction_text
 from fedtail.experiments.prepare import Prepared
 from fedtail.experiments.scores import areas_under_roc, at_own_mix, settled
 from fedtail.experiments.training import Training
 from fedtail.federation.messages import Broadcast
 from fedtail.runtimes.local import LocalClients
-from fedtail.spreadsheet import to_csv
 
 
 def finish(
@@ -24,7 +25,7 @@ def finish(
     """Train to the end and write the outputs. Gives what a finished run adds to its summary."""
     served, job, split = training.finish(), prepared.job, prepared.split
     progress, state, personal = training.progress, training.state, clients.personal()
-    counts = split.counts_of(job.order)
+    counts, recipe = split.counts_of(job.order), prepared.recipe
     if personal:
         mixes = np.stack([assumed_mix(job.method, split, {name: 1.0}) for name in job.order])
     else:
@@ -33,13 +34,17 @@ def finish(
         classes=job.task.classes,
         clients=tuple(job.order),
         preprocessing=prepared.simulator.samples.preprocessing,
-        model=prepared.recipe.config.model,
+        model=recipe.config.model,
         parts=job.method.options,
         class_mix=mixes.tolist(),
         training_mix=shares_of(counts.sum(axis=0)).tolist(),
         head_from=next(iter(job.method.choosing_head()), None),
+        pretrained=recipe.network.pretrained,
+        images=recipe.source.form if recipe.network.frozen else None,
+        reading=recipe.config.data.model_dump(include=model_file.READING, exclude_defaults=True),
     )
     model_file.save(folder / layout.MODEL, about, served, personal)
+    trust.remember(about)
 
     probabilities, _ = clients.predict(Broadcast(state.round, job.layout.pack(served)), "test")
     files.write(folder / layout.PREDICTIONS, _predictions(prepared, probabilities))
@@ -48,7 +53,9 @@ def finish(
         name: {"final": own[-1], "settled": settled(own)} for name, own in progress.window.items()
     }
     from_probabilities = {
-        "auc": areas_under_roc(labels, probabilities, split),
+        "auc": areas_under_roc(
+            labels, probabilities, about.classes, class_groups(split.counts.sum(axis=0))
+        ),
         "own_mix": None if personal else at_own_mix(labels, probabilities, mixes[0], counts),
     }
     return {
@@ -69,13 +76,9 @@ def finish(
 
 def _predictions(prepared: Prepared, probabilities: Array) -> str:
     held, dataset = prepared.held_out["test"], prepared.split.dataset
-    names = np.array(dataset.classes, object)
-    columns = [
-        held.rows,
-        held.owners,
-        names[dataset.labels[held.rows]],
-        names[probabilities.argmax(axis=1)],
-    ]
-    rows = zip(*(column.tolist() for column in columns), probabilities.tolist(), strict=True)
-    header = ["sample", "client", "label", "prediction", *(f"p_{name}" for name in names)]
-    return to_csv([header]) + to_csv([*cells, *(f"{p:.7g}" for p in own)] for *cells, own in rows)
+    leading = {
+        "sample": held.rows.tolist(),
+        "client": held.owners.tolist(),
+        "label": np.array(dataset.classes, object)[dataset.labels[held.rows]].tolist(),
+    }
+    return prediction_text(leading, dataset.classes, probabilities)

@@ -1,5 +1,6 @@
 """From a recipe to a job that is ready to train: the split, the scaling and the checks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -7,13 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedtail.data.dataset import TEST, VALIDATION
+from fedtail.data.dataset import TEST, VALIDATION, Form
 from fedtail.data.feed import storable
 from fedtail.data.partition import class_groups
-from fedtail.data.preprocessing import Preprocessing, summarise
+from fedtail.data.preprocessing import Preprocessing, Summary, summarise
 from fedtail.data.split import Split, make_split
 from fedtail.data.split_file import read_split
 from fedtail.errors import FedtailError, unknown
+from fedtail.experiments.features import brightest
 from fedtail.experiments.monitor import Monitor, Notice
 from fedtail.experiments.recipe import Recipe
 from fedtail.federation.job import Job, float_type, seeded
@@ -21,9 +23,9 @@ from fedtail.federation.loop import ServerState, first_broadcast
 from fedtail.federation.site import Samples
 from fedtail.federation.tail import Tail, choose_tail
 from fedtail.methods.views import Task
-from fedtail.models.catalogue import build_backbone
+from fedtail.models.network import Network
 from fedtail.runtimes.choice import Choice, choose
-from fedtail.runtimes.hardware import choose_device
+from fedtail.runtimes.hardware import choose_device, free_memory
 from fedtail.runtimes.local import HeldOut, LocalClients
 from fedtail.runtimes.service import Simulator
 
@@ -52,10 +54,24 @@ class Prepared:
 
 
 def split_for(recipe: Recipe) -> Split:
-    file = recipe.config.data.split_file
-    if file is None:
-        return make_split(recipe.dataset, recipe.config)
-    return read_split(Path(file), recipe.dataset)
+    file, dataset = recipe.config.data.split_file, recipe.dataset
+    split = make_split(dataset, recipe.config) if file is None else read_split(Path(file), dataset)
+    return split.pooled() if recipe.method.needing("pooled data") else split
+
+
+def fit_preprocessing(form: Form, summaries: Iterable[Summary], network: Network) -> Preprocessing:
+    if network.pretrained is None or network.frozen:
+        return Preprocessing.fit(form, summaries)
+    # A backbone that is fine-tuned standardises its images itself.
+    mean, scale = (0.0,) * form.shape[-1], (brightest(form),) * form.shape[-1]
+    return Preprocessing(
+        kind="image",
+        raw_shape=form.shape,
+        mean=mean,
+        scale=scale,
+        white=form.white,
+        pixels=form.pixels,
+    )
 
 
 def prepare(recipe: Recipe, split: Split, monitor: Monitor) -> Prepared:
@@ -73,7 +89,16 @@ def prepare(recipe: Recipe, split: Split, monitor: Monitor) -> Prepared:
         raise FedtailError("No sample is left for testing. Each class needs two samples or more.")
     if config.data.validation and not (split.sides == VALIDATION).any():
         raise FedtailError("No sample fell into the validation split. Raise --validation.")
-    preprocessing = Preprocessing.fit(dataset, (summarise(dataset, own) for own in shards.values()))
+    summaries = (summarise(dataset, own) for own in shards.values())
+    preprocessing = fit_preprocessing(dataset.form, summaries, recipe.network)
+    if (
+        dataset.kind == "table"
+        and (size := 4 * len(dataset.labels) * preprocessing.shape[0]) > free_memory()
+    ):
+        raise FedtailError(
+            f"With a column for each category, the table needs {size / 1e9:,.1f} GB, which is more "
+            "than is free. Leave out the columns with the most categories, with --ignore."
+        )
     for name in config.exclude.clients:
         if name not in split.clients:
             raise unknown("client to exclude", name, split.clients)
@@ -87,7 +112,7 @@ def prepare(recipe: Recipe, split: Split, monitor: Monitor) -> Prepared:
     if audited and (keepers := method.using("keeps")):
         raise FedtailError(f"The audit scores a global model, and {min(keepers)} has none.")
     tail = choose_tail(config.data.tail, dataset.classes, totals.tolist(), few, method, audited)
-    backbone = partial(build_backbone, config.model, preprocessing.shape)
+    backbone = partial(recipe.network.backbone, preprocessing.shape, len(dataset.classes))
     with seeded(config.seed):
         features = backbone()[1]
     task = Task(tuple(dataset.classes), {name: len(own) for name, own in shards.items()}, features)

@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fedtail.config.options import Grid, is_part_option, section_of
+from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
 from fedtail.config.request import MethodRequest, Request, overlay, resolve
-from fedtail.config.schema import SECTIONS, Config, Data, validated
+from fedtail.config.schema import SECTIONS, Config, Kind, validated
 from fedtail.data import sources
 from fedtail.data.dataset import Dataset
 from fedtail.errors import FedtailError, unknown
+from fedtail.experiments.library import Library
+from fedtail.experiments.monitor import Monitor
 from fedtail.methods import names
 from fedtail.methods.method import Method, compose, options_for, part_names
-from fedtail.models.catalogue import with_widths
+from fedtail.models.network import Network
 
 #: Options that say where things are or run, and not what the result is.
 INCIDENTAL = (
     "data.source",
+    "data.test_source",
     "data.split_file",
     "scoring.tail_level",
     "running.workers",
@@ -36,24 +40,19 @@ class Recipe:
     label: str
     config: Config
     method: Method
+    network: Network
+    #: The data as it was read, and as training sees it. They differ under a frozen backbone.
+    source: Dataset
     dataset: Dataset
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """A hash of each part and model that is not fedtail's own."""
+        return self.method.fingerprints | self.network.fingerprints
 
     def changed(self, section: str, **options: Any) -> "Recipe":
         group = getattr(self.config, section).model_copy(update=options)
         return replace(self, config=self.config.model_copy(update={section: group}))
-
-
-@dataclass
-class Library:
-    """Reads each data source once."""
-
-    loaded: dict[tuple[Any, ...], Dataset] = field(default_factory=dict)
-
-    def get(self, options: Data) -> Dataset:
-        key = sources.reading_options(options)
-        if key not in self.loaded:
-            self.loaded[key] = sources.load(options)
-        return self.loaded[key]
 
 
 def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,33 +61,61 @@ def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def recipes(
-    request: Request, methods: Sequence[MethodRequest], seeds: Sequence[Any]
+    request: Request, methods: Sequence[MethodRequest], seeds: Sequence[Any], monitor: Monitor
 ) -> list[Recipe]:
     """One recipe for each method, point of the grid and seed."""
+    library, made = Library(request.objects, monitor), {}
+    for entry, method, values, first in checked_points(request, methods, seeds[0]):
+        network = library.network(first.model)
+        source = library.read(first.data, network)
+        if "model.name" not in values:
+            first = resolve(values | {"method": ""}, KIND_DEFAULTS[source.kind], False)
+            network = library.network(first.model)
+        dataset = library.trainable(source, network, first)
+        for seed in seeds:
+            config = resolved(
+                values | {"seed": seed}, method, network, source.kind, bool(source.sites)
+            )
+            update = {
+                "data": sources.located(config.data),
+                "exclude": _located_exclusion(config, methods),
+            }
+            config = config.model_copy(update=update)
+            recipe = Recipe(entry.method, entry.label, config, method, network, source, dataset)
+            made[entry.label, config.model_dump_json()] = recipe
+    return list(made.values())
+
+
+def checked_points(
+    request: Request, methods: Sequence[MethodRequest], seed: Any
+) -> list[tuple[MethodRequest, Method, dict[str, Any], Config]]:
+    """Every point of the grid, checked before any data is read, since reading can take a while.
+
+    Its configuration is provisional: the defaults are those of a table.
+    """
     _check_part_options(request, methods)
-    points = [
-        (entry, compose(entry.method, values), values)
+    usual = KIND_DEFAULTS["table"]
+    return [
+        (
+            entry,
+            compose(entry.method, values),
+            values,
+            resolve(values | {"method": "", "seed": seed}, usual, False),
+        )
         for entry in methods
         for values in _points(request, entry)
     ]
-    # Every option is checked before any data is read, since reading can take a while.
-    checked = [resolve(values | {"method": "", "seed": seeds[0]}, "table") for *_, values in points]
-    library, made = Library(), {}
-    for (entry, method, values), first in zip(points, checked, strict=True):
-        dataset = library.get(first.data)
-        for seed in seeds:
-            config = resolve(values | {"method": method.text, "seed": seed}, dataset.kind)
-            config = config.model_copy(
-                update={
-                    "parts": method.options,
-                    "model": with_widths(config.model),
-                    "data": sources.located(config.data),
-                    "exclude": _located_exclusion(config, methods),
-                }
-            )
-            recipe = Recipe(entry.method, entry.label, config, method, dataset)
-            made[entry.label, config.model_dump_json()] = recipe
-    return list(made.values())
+
+
+def resolved(
+    values: Mapping[str, Any], method: Method, network: Network, kind: Kind, natural: bool
+) -> Config:
+    """One run's configuration, now that its data's kind is known."""
+    defaults = KIND_DEFAULTS[kind]
+    if network.pretrained is not None:
+        defaults = defaults | (FROZEN_DEFAULTS if network.frozen else FINE_TUNING_DEFAULTS)
+    config = resolve({**values, "method": method.text}, defaults, natural)
+    return config.model_copy(update={"parts": method.options, "model": network.options})
 
 
 def with_window(recipe: Recipe, cycle: int) -> Recipe:

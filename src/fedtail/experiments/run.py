@@ -9,6 +9,7 @@ from typing import Any
 
 from fedtail import files
 from fedtail.config.schema import FORMAT
+from fedtail.data.description import describe
 from fedtail.data.split import Split
 from fedtail.data.split_file import split_text
 from fedtail.errors import DivergedError
@@ -86,9 +87,11 @@ def _header(recipe: Recipe, split: Split) -> dict[str, Any]:
         "data": {
             "fingerprint": recipe.dataset.fingerprint,
             "split": split.fingerprint,
+            "description": describe(recipe.source),
             "notices": split.notices(),
         },
-        "code": recipe.method.fingerprints,
+        "code": recipe.fingerprints,
+        "disclosures": recipe.method.disclosures,
         "config": config.flat(),
         "partition": split.describe(),
     }

@@ -88,14 +88,15 @@ def settled(window: Sequence[Any]) -> Any:
     return first if isinstance(first, int) else _mean(window)
 
 
-def areas_under_roc(labels: Array, probabilities: Array, split: Split) -> Scores:
+def areas_under_roc(
+    labels: Array, probabilities: Array, classes: Sequence[str], groups: Mapping[str, Sequence[int]]
+) -> Scores:
     """One-against-rest AUC for each class, and its mean in each group."""
     areas = [_area(labels == label, column) for label, column in enumerate(probabilities.T)]
-    groups = class_groups(split.counts.sum(axis=0))
     return {
         **{name: _mean(areas[label] for label in members) for name, members in groups.items()},
         "balanced": _mean(areas),
-        "per_class": dict(zip(split.dataset.classes, areas, strict=True)),
+        "per_class": dict(zip(classes, areas, strict=True)),
     }
 
 

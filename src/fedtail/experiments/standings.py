@@ -12,6 +12,7 @@ from fedtail.experiments.manifest import is_scenario, varying
 from fedtail.experiments.results import Comparison, Run
 from fedtail.experiments.statistics import Estimate, estimate, paired
 
+PATHS = ("data.source", "data.test_source", "data.split_file")
 SELECTED_BY = ("validation", "settled", "balanced")
 
 
@@ -70,7 +71,7 @@ def describe(settings: Mapping[str, Any]) -> str:
 def shown(key: str, value: Any) -> str:
     if isinstance(value, list):
         return ",".join(map(str, value))
-    if key in ("data.source", "data.split_file") and value:
+    if key in (*PATHS, "model.name") and value:
         return "/".join(Path(value).parts[-2:])
     return f"{value:g}" if isinstance(value, float) else "none" if value is None else str(value)
 
@@ -83,7 +84,7 @@ def standings(comparison: Comparison) -> list[Block]:
     scenario_keys = list(filter(is_scenario, varying([entry.settings for entry in entries])))
     if len({entry.data for entry in entries}) == 1:
         # The same data may have been moved between two commands.
-        scenario_keys = [k for k in scenario_keys if k not in ("data.source", "data.split_file")]
+        scenario_keys = [k for k in scenario_keys if k not in PATHS]
     tuned_keys = {
         label: [
             k

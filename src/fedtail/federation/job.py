@@ -77,7 +77,9 @@ class Job:
     @cached_property
     def order(self) -> list[str]:
         """The one order in which clients are started and summed: largest first, then by name."""
-        return sorted(self.task.sizes, key=lambda name: (-self.task.sizes[name], name))
+        return sorted(
+            self.task.sizes, key=lambda name: (-self.task.sizes[name], name.casefold(), name)
+        )
 
     @property
     def participants(self) -> int:

@@ -77,6 +77,12 @@ class Clients(Protocol):
         """Confusion counts on each held-out split."""
 
 
+def confusion(truth: NDArray[Any], chosen: NDArray[Any], classes: int) -> NDArray[np.int64]:
+    """Counts by true and chosen class. `chosen` may have a row for each of several models."""
+    cells = (truth * classes + chosen).ravel()
+    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
+
+
 def flattened(by_part: ByPart) -> list[Tensor]:
     return [tensor for tensors in by_part.values() for tensor in tensors.values()]
 

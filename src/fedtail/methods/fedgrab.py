@@ -29,12 +29,14 @@ class FedGrab(Part):
     released code goes by class rank instead, from 1 down to about 0.3; that is `bypass=rank`.
 
     Departures from the released code: the head is trained, and weights stay with their clients.
+    Its kp is 10, at a rate of 0.01. At the ten times higher rates used here that gain makes the
+    controller swing, so the default is 1. The papers' experiments set 10.
     """
 
     slot = "loss"
 
     bypass: Literal["prior", "rank"] = Field("prior", description="where π comes from")
-    kp: float = Field(10.0, ge=0, description="proportional gain")
+    kp: float = Field(1.0, ge=0, description="proportional gain")
     ki: float = Field(0.01, ge=0, description="integral gain")
     kd: float = Field(0.1, ge=0, description="derivative gain")
 

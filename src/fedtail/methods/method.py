@@ -21,6 +21,7 @@ from fedtail.user_code import fingerprint
 DISCLOSED_BY_NEED: dict[Need, str] = {
     "class counts": "its class counts, once",
     "tail": "its class counts, once, unless the tail is named or estimated",
+    "pooled data": "all its training samples",
     "head gradient": "its received head minus its trained head",
 }
 
@@ -48,6 +49,10 @@ class Method:
         return {name: fingerprint(type(p)) for name, p in self.parts.items() if name not in own}
 
     @property
+    def disclosures(self) -> dict[str, list[str]]:
+        return {name: sent for name, part in self.parts.items() if (sent := disclosures(part))}
+
+    @property
     def cycle(self) -> int:
         return math.lcm(*(part.cycle() for part in self.parts.values()))
 
@@ -65,6 +70,13 @@ class Method:
     def keeping(self, tensor: str) -> list[str]:
         """The parts that keep this model tensor at the clients."""
         return [name for name, part in self.parts.items() if part.keeps(tensor)]
+
+
+def disclosures(part: Part) -> list[str]:
+    """What a part makes each client send, beyond its model and its number of samples."""
+    needs = part.needs() - ({"tail"} if "class counts" in part.needs() else set())
+    by_need = [text for need, text in DISCLOSED_BY_NEED.items() if need in needs]
+    return [*by_need, *part.discloses().values()]
 
 
 def part_names(text: str) -> list[str]:

@@ -23,6 +23,7 @@ from fedtail.methods.ldam import Ldam
 from fedtail.methods.logit_adjust import LogitAdjust
 from fedtail.methods.part import DEFINED, Part, Slot, reference
 from fedtail.methods.random_drop import RandomDrop
+from fedtail.methods.references import Local, Pooled
 from fedtail.methods.server_momentum import ServerMomentum
 from fedtail.methods.tau_norm import TauNorm
 from fedtail.methods.uniform import Uniform
@@ -50,13 +51,15 @@ BUILT_IN: dict[str, type[Part]] = {
     "tau-norm": TauNorm,
     "calibrate": Calibrate,
     "fedper": FedPer,
+    "local": Local,
+    "pooled": Pooled,
 }
 
 #: Names that stand for a list of parts. A run stores the list, so these may improve.
 RECIPES = {
-    "fedtail": "logit-adjust+server-momentum(smoothing=0.8)+calibrate(blend=fit, shrinkage=0.2)"
+    "fedtail": "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"
+    "+calibrate(blend=fit, shrinkage=0.2)"
 }
-
 DEFAULT_WEIGHTS = "fedavg"
 _GROUP = "fedtail.parts"
 

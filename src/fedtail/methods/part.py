@@ -13,7 +13,13 @@ Slot = Literal[
     "loss", "penalty", "weights", "intervention", "server step", "served head", "personalisation"
 ]
 Need = Literal[
-    "tail", "class counts", "head gradient", "linear head", "shared head", "balanced loss"
+    "tail",
+    "class counts",
+    "head gradient",
+    "linear head",
+    "shared head",
+    "balanced loss",
+    "pooled data",
 ]
 
 #: Every part class by `module:Name`, so that one defined in a notebook can be found again.

@@ -22,7 +22,7 @@ class _Entry:
     kind: str | None = None
 
 
-_MODELS = {
+BUILT_IN = {
     "linear": _Entry(mlp, ()),
     "mlp": _Entry(mlp, (128,)),
     "cnn": _Entry(cnn, (16, 32, 32, 64, 64), "image"),
@@ -35,7 +35,7 @@ _MODELS = {
 
 def with_widths(model: Model) -> Model:
     """The same options with the default widths filled in."""
-    usual = _MODELS[model.name].widths
+    usual = BUILT_IN[model.name].widths
     if model.widths and model.name != "mlp" and len(model.widths) != len(usual):
         example = f", such as {listing(usual)}" if usual else ""
         raise FedtailError(f"{model.name} takes {len(usual)} values in model.widths{example}.")
@@ -44,9 +44,9 @@ def with_widths(model: Model) -> Model:
 
 def build_backbone(model: Model, shape: Shape) -> tuple[nn.Module, int]:
     """A backbone for samples of this shape, and the size of its features."""
-    entry, kind = _MODELS[model.name], _KINDS[len(shape)]
+    entry, kind = BUILT_IN[model.name], _KINDS[len(shape)]
     if entry.kind not in (None, kind):
-        fitting = [name for name, other in _MODELS.items() if other.kind in (None, kind)]
+        fitting = [name for name, other in BUILT_IN.items() if other.kind in (None, kind)]
         raise FedtailError(
             f"The model {model.name} takes {entry.kind}s, and this data holds {kind}s. "
             f"Choose from: {listing(fitting)}."

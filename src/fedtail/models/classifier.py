@@ -22,7 +22,7 @@ class Classifier(nn.Module):
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Classifier":
         """Move to a device, with image convolutions in the faster channels-last layout."""
         self.to(device=device, dtype=dtype)
-        for layer in self.modules():
+        for layer in self.modules() if getattr(self.backbone, "channels_last", True) else ():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return self

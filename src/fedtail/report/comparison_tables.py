@@ -7,7 +7,7 @@ from fedtail.experiments.manifest import varying
 from fedtail.experiments.results import Comparison, read_curves
 from fedtail.experiments.scores import HEADLINE, PERSONALISED
 from fedtail.experiments.standings import SELECTED_BY, Block, Row, describe
-from fedtail.experiments.statistics import estimate
+from fedtail.experiments.statistics import estimate, mean_share
 from fedtail.report.run_tables import PERSONAL_HEADER, PERSONAL_METHOD, data_name
 from fedtail.report.table import NOTHING, TITLES, Table, count, difference, mean_percent, percent
 
@@ -65,6 +65,7 @@ def detail_tables(block: Block) -> list[Table]:
             "Each class against the rest, then the mean in each group.",
         ),
         personalised_table(rows),
+        *_by_site(rows),
         _stability(rows),
     ]
 
@@ -158,6 +159,27 @@ def _selection(block: Block) -> Table:
         if row.label == best.label
     ]
     return Table("Settings tried, on validation data (%)", ["Method", "Balanced", ""], rows)
+
+
+def _by_site(rows: Sequence[Row]) -> list[Table]:
+    """Each method's balanced accuracy on each site's own test samples."""
+
+    def balanced(row: Row, site: str) -> str:
+        sites = (run.summary["confusion"]["test"]["clients"] for run in row.finished)
+        found = (
+            mean_share((own[at], sum(own)) for at, own in enumerate(s[site]))
+            for s in sites
+            if site in s
+        )
+        return mean_percent(estimate(own[0] for own in found if own))
+
+    sites = list(rows[0].finished[0].summary["confusion"]["test"]["clients"])
+    cells = [[site, *(balanced(row, site) for row in rows)] for site in sites]
+    note = "Over the classes that the site has. A personal model is scored at its own site."
+    header = ["Site", *(row.name for row in rows)]
+    return [Table("Balanced accuracy by site, final model (%)", header, cells, [note])] * bool(
+        sites
+    )
 
 
 def _stability(rows: Sequence[Row]) -> Table:

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from fedtail.data.dataset import Array
 from fedtail.experiments.folder import PREDICTIONS
+from fedtail.experiments.predictions import read_predictions
 from fedtail.experiments.results import read_curves
 from fedtail.report.drawing import Picture, legend, line_style, panels, shortened
 from fedtail.report.table import TITLES, count
@@ -106,7 +107,10 @@ def roc(lines: Lines, groups: Mapping[Path, Mapping[str, Sequence[str]]]) -> Pic
     figure, axes = panels(len(shown), 3.1, sharex=True, sharey=True)
     handles = {}
     for index, (name, folders) in enumerate(lines.items()):
-        by_class = {folder: class_rocs(folder) for folder in folders}
+        by_class = {
+            folder: class_rocs(folder, [c for own in groups[folder].values() for c in own])
+            for folder in folders
+        }
         for axis, group in zip(axes, shown, strict=True):
             found = [
                 own[c]
@@ -129,21 +133,12 @@ def roc(lines: Lines, groups: Mapping[Path, Mapping[str, Sequence[str]]]) -> Pic
     )
 
 
-def class_rocs(folder: Path) -> dict[str, Array]:
+def class_rocs(folder: Path, classes: Sequence[str]) -> dict[str, Array]:
     """Each class's best recall at each rate of false alarms, from a run's test predictions."""
-    import pandas as pd
-
-    from fedtail.spreadsheet import protect
-
-    table = pd.read_csv(
-        folder / PREDICTIONS,
-        dtype={"label": str, "client": str, "prediction": str},
-        na_filter=False,
-    )
-    labels, found = table["label"].to_numpy(object), {}
-    for column in table.columns[4:]:
-        name, values = column.removeprefix("p_"), table[column].to_numpy(float)
-        positive = labels == protect(name)
+    labels, probabilities = read_predictions(folder / PREDICTIONS, classes)
+    found = {}
+    for label, (name, values) in enumerate(zip(classes, probabilities.T, strict=True)):
+        positive = labels == label
         if positive.any() and not positive.all():
             negatives = np.append(np.sort(values[~positive])[::-1], -np.inf)
             limits = negatives[(_FALSE_ALARMS * (len(negatives) - 1) + 1e-9).astype(int)]

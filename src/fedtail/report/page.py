@@ -14,8 +14,11 @@ from fedtail.experiments.manifest import varying
 from fedtail.experiments.results import read_comparison
 from fedtail.experiments.standings import Block, shown, standings
 from fedtail.report import comparison_tables, figures, run_tables
+from fedtail.report.calibration import calibration
+from fedtail.report.confusion_tables import Confusions, class_table, site_class_table, site_table
 from fedtail.report.drawing import Picture, styled
 from fedtail.report.explanation import effects_picture, explanation
+from fedtail.report.model_card import model_card
 from fedtail.report.table import Table
 from fedtail.spreadsheet import to_csv
 
@@ -49,25 +52,37 @@ def _run(folder: Path) -> tuple[str, list[Section]]:
     summary = layout.read_summary(folder)
     lines = {summary["method"]: [folder]}
     if summary["status"] == layout.FINISHED:
-        scores, cost = run_tables.score_table(summary), run_tables.cost_sentence(summary)
-        sections = [
-            Section(
-                "Scores", [scores, cost, run_tables.mix_sentence(summary), figures.curves(lines)]
-            ),
-            Section(
-                "By class and client",
-                [
-                    run_tables.class_table(summary),
-                    figures.roc(lines, {folder: summary["partition"]["groups"]}),
-                    run_tables.personalised_table(summary),
-                ],
-            ),
-        ]
+        files.write(folder / layout.CARD, model_card(summary))
+        sections = _scores(folder, summary)
     else:
         state = f"This run is {summary['status']}, so it has no scores. {summary['error'] or ''}"
         sections = [Section("Scores", [state, figures.curves(lines)])]
     sections += [_clients(folder, summary), _data(summary), _settings(summary["config"])]
     return f"{summary['method']} on {run_tables.data_name(summary['config'])}", sections
+
+
+def _scores(folder: Path, summary: dict[str, Any]) -> list[Section]:
+    lines, found = {summary["method"]: [folder]}, Confusions.of_run(summary)
+    scores, cost = run_tables.score_table(summary), run_tables.cost_sentence(summary)
+    by_class = Section(
+        "The saved model", [class_table(found, summary["final"]["auc"]["per_class"])]
+    )
+    risks = Section("Probabilities as risks", [run_tables.mix_sentence(summary["class_mix"])])
+    if found.sites:
+        by_class.items.append(site_table(found))
+    if (folder / layout.PREDICTIONS).is_file():
+        by_class.items.append(figures.roc(lines, {folder: summary["partition"]["groups"]}))
+        risks.items += [calibration(folder, summary)] if summary["class_mix"] else []
+    details = [
+        run_tables.personalised_table(summary),
+        *[site_class_table(found)] * bool(found.sites),
+    ]
+    return [
+        Section("Scores", [scores, cost, figures.curves(lines)]),
+        by_class,
+        risks,
+        Section("Each site in detail", [*details], folded=True),
+    ]
 
 
 def _comparison(folder: Path) -> tuple[str, list[Section]]:
@@ -96,7 +111,8 @@ def _block(block: Block, one_of_many: bool) -> list[Section]:
     scores.items.append(figures.curves(lines))
     groups = {run.folder: run.summary["partition"]["groups"] for run in finished}
     details, roc = comparison_tables.detail_tables(block), figures.roc(lines, groups)
-    data = _data(finished[0].summary)
+    federated = [run for run in finished if run.summary["partition"]["type"] != "pooled"]
+    data = _data((federated or finished)[0].summary)
     return [
         scores,
         Section(data.title + suffix, data.items, folded=one_of_many),
@@ -116,8 +132,10 @@ def _clients(folder: Path, summary: dict[str, Any]) -> Section:
 def _data(summary: dict[str, Any]) -> Section:
     described = summary["partition"]
     picture = figures.partition(described, summary["seed"])
-    sentences = [run_tables.partition_sentence(described), *summary["data"]["notices"]]
-    return Section("Partition", [*sentences, picture])
+    read, notices = summary["data"]["description"], summary["data"]["notices"]
+    return Section(
+        "Data", [" ".join(read), run_tables.partition_sentence(described), *notices, picture]
+    )
 
 
 def _settings(settings: dict[str, Any]) -> Section:

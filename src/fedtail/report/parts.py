@@ -7,15 +7,8 @@ from typing import Literal, get_args, get_origin
 
 from fedtail.errors import FedtailError
 from fedtail.methods import names
-from fedtail.methods.method import DISCLOSED_BY_NEED, part_names
+from fedtail.methods.method import disclosures, part_names
 from fedtail.methods.part import Part, Slot
-
-
-def disclosures(part: Part) -> list[str]:
-    """What a part makes each client send, beyond its model and its number of samples."""
-    needs = part.needs() - ({"tail"} if "class counts" in part.needs() else set())
-    by_need = [text for need, text in DISCLOSED_BY_NEED.items() if need in needs]
-    return [*by_need, *part.discloses().values()]
 
 
 def catalogue(chosen: list[str], width: int) -> Iterator[tuple[str, str]]:

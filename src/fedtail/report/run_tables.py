@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedtail.errors import listing
 from fedtail.experiments.scores import HEADLINE, PERSONALISED
 from fedtail.report.table import NOTHING, TITLES, Table, byte_size, count, duration, percent
 
@@ -12,6 +13,7 @@ _TYPES = {
     2: "Type 2: each class is spread by a Dirichlet draw",
     3: "Type 3: each client has its own long tail",
     "natural": "The data's own clients",
+    "pooled": "All training samples pooled, for reference",
     "file": "Clients from a split file",
 }
 PERSONAL_NOTE = "Each client has its own model, so scores are means over the clients' models."
@@ -20,7 +22,7 @@ PERSONAL_METHOD = "Each client's model on the test set, weighted by that client'
 
 
 def data_name(config: Mapping[str, Any]) -> str:
-    return Path(config["data.source"]).name
+    return Path(config["data.source"]).name.replace("<data>", "data from Python")
 
 
 def partition_sentence(partition: Mapping[str, Any]) -> str:
@@ -43,15 +45,19 @@ def cost_sentence(summary: Mapping[str, Any]) -> str:
     )
 
 
-def mix_sentence(summary: Mapping[str, Any]) -> str:
-    """What the saved model's probabilities mean."""
-    mix = summary.get("class_mix")
-    if mix and max(mix.values()) == min(mix.values()):
+def mix_sentence(mix: Mapping[str, float] | None) -> str:
+    """What a model's probabilities mean."""
+    if mix is None:
+        return "Each client's probabilities assume that client's own class mix."
+    if max(mix.values()) == min(mix.values()):
         return (
-            "The model's probabilities assume equally common classes, so they are not real-world "
-            "risks. Load it with another class mix for those."
+            "Class mix in force: balanced. The probabilities assume equally common classes, so "
+            "they are not real-world risks. For those, use --class-mix training or your own shares."
         )
-    return "The model's probabilities assume the class mix that it was trained on."
+    shares = listing(
+        f"{name} {100 * mix[name]:.3g}%" for name in sorted(mix, key=lambda n: -mix[n])
+    )
+    return f"Class mix in force: {shares}. The probabilities are risks only at those shares."
 
 
 def score_table(summary: Mapping[str, Any]) -> Table:
@@ -79,38 +85,6 @@ def personalised_table(summary: Mapping[str, Any]) -> Table:
             ["Final, retargeted to each client's mix", *(percent(own[key]) for key in PERSONALISED)]
         )
     return Table("Personalised accuracy (%)", ["", *PERSONAL_HEADER], rows, [PERSONAL_METHOD])
-
-
-def class_table(summary: Mapping[str, Any]) -> Table:
-    partition, final = summary["partition"], summary["final"]
-    trained = dict(
-        zip(
-            summary["classes"],
-            map(sum, zip(*partition["counts"].values(), strict=True)),
-            strict=True,
-        )
-    )
-    rows = []
-    for group, members in partition["groups"].items():
-        for name in members:
-            own = final["per_class"][name]
-            rates = [
-                own["recall"],
-                own["precision"],
-                own["specificity"],
-                final["auc"]["per_class"][name],
-            ]
-            rows.append(
-                [
-                    name,
-                    TITLES[group],
-                    f"{trained[name]:,}",
-                    f"{own['support']:,}",
-                    *map(percent, rates),
-                ]
-            )
-    header = ["Class", "Group", "Training", "Test", "Recall", "Precision", "Specificity", "AUC"]
-    return Table("The saved model by class (%)", header, rows, names=2)
 
 
 def partition_tables(partition: Mapping[str, Any], most: int = 50) -> list[Table]:

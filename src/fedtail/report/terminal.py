@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fedtail.experiments.monitor import Event, Notice, Planned
+from fedtail.experiments.monitor import Event, Notice, Planned, Working
 from fedtail.report.table import Table, count, duration
 
 #: Without a terminal to draw a bar on, progress is a line this often.
@@ -53,7 +53,7 @@ class ProgressBar:
         self._bar = Progress(
             TextColumn("{task.description}"),
             BarColumn(),
-            TextColumn("round {task.completed:,.0f} of {task.total:,.0f}"),
+            TextColumn("{task.fields[unit]} {task.completed:,.0f} of {task.total:,.0f}"),
             TimeRemainingColumn(),
             TextColumn("left"),
             console=self._console,
@@ -79,10 +79,17 @@ class ProgressBar:
         if isinstance(event, Notice):
             if event.text not in self._seen:
                 self._seen.add(event.text)
-                self._console.print(plain(event.text, "yellow"), soft_wrap=True)
+                style = "" if event.routine else "yellow"
+                self._console.print(plain(event.text, style), soft_wrap=True)
+        elif isinstance(event, Working):
+            if self._task is None or self._bar.tasks[0].description != event.title:
+                self._begin(event.title, event.total, "sample")
+            self._bar.update(self._bar.task_ids[0], completed=event.done)
+            self._draw()
         elif isinstance(event, Planned):
-            title = "Training" if event.runs == 1 else count(event.runs, "run")
-            self._task = self._bar.add_task(title, total=event.rounds)
+            self._begin(
+                "Training" if event.runs == 1 else count(event.runs, "run"), event.rounds, "round"
+            )
         elif self._task is not None:
             gained = event.round - self._reached.get(event.run, 0)
             self._reached[event.run] = event.round
@@ -94,11 +101,16 @@ class ProgressBar:
                 self._bar.advance(self._task, gained)
             self._draw()
 
+    def _begin(self, title: str, total: int, unit: str) -> None:
+        if self._task is not None:
+            self._bar.remove_task(self._task)
+        self._task = self._bar.add_task(title, total=total, unit=unit)
+
     def _draw(self) -> None:
         task = self._bar.tasks[0]
         if self._live:
             self._bar.start()
         elif time.monotonic() - self._last_line > _LINE_SECONDS and task.time_remaining:
             self._last_line = time.monotonic()
-            done = f"round {task.completed:,.0f} of {task.total or 0:,.0f}"
+            done = f"{task.fields['unit']} {task.completed:,.0f} of {task.total or 0:,.0f}"
             self._console.print(f"{task.description}: {done}, {duration(task.time_remaining)} left")

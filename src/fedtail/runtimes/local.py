@@ -12,7 +12,16 @@ import torch
 
 from fedtail.data.dataset import Array
 from fedtail.errors import DivergedError
-from fedtail.federation.messages import Broadcast, ByPart, Outcomes, Packed, Report, finite, size
+from fedtail.federation.messages import (
+    Broadcast,
+    ByPart,
+    Outcomes,
+    Packed,
+    Report,
+    confusion,
+    finite,
+    size,
+)
 from fedtail.federation.site import KEPT, initial_memory
 from fedtail.methods.views import Tensors
 from fedtail.runtimes import parking
@@ -140,23 +149,19 @@ class LocalClients:
         labels = self._simulator.samples.labels[held.rows]
         probabilities, choices = self.predict(broadcast, split)
 
-        def confusion(truth: Array, chosen: Array) -> Array:
-            cells = (truth * classes + chosen).ravel()
-            return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-
         own = probabilities.argmax(axis=1) if self.personal() else choices[0]
         by_site = {
-            site: confusion(labels[held.owners == site], own[held.owners == site])
+            site: confusion(labels[held.owners == site], own[held.owners == site], classes)
             for site in np.unique(held.owners).tolist()
             if site
         }
         if not self.personal():
-            return Outcomes(confusion(labels, own), by_site)
+            return Outcomes(confusion(labels, own, classes), by_site)
         correct = {
             name: np.bincount(labels[chosen == labels], minlength=classes)
             for name, chosen in zip(self._job.order, choices, strict=True)
         }
-        return Outcomes(confusion(labels, choices) / len(choices), by_site, correct)
+        return Outcomes(confusion(labels, choices, classes) / len(choices), by_site, correct)
 
     def _recall(self, names: Sequence[str]) -> ByPart:
         rows = [self._position[name] for name in names]

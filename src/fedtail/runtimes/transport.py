@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 _LENGTH = struct.Struct("<Q")
@@ -23,6 +24,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: object) -> Any:
         if type(value) is torch.Tensor and value.is_cpu and value.dtype != torch.bfloat16:
             return _tensor, (value.detach().numpy(),)
+        if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.filename:
+            # Data that streams from the cache is mapped again, and never copied.
+            return np.load, (str(value.filename), "r")
         return super().reducer_override(value)
 
 

@@ -1,0 +1,1 @@
+"""Images: finding them in folders, tables and Parquet files, and bringing them to one size."""

@@ -1,0 +1,57 @@
+"""Images that a table lists by their paths."""
+
+import re
+from pathlib import Path
+
+from fedtail.data.images.album import Album
+from fedtail.data.stored import IMAGE_SUFFIXES, Stored
+from fedtail.data.tables.cells import matching
+from fedtail.data.tables.roles import Roles
+from fedtail.data.tables.schema import named_columns
+from fedtail.data.wanted import Wanted
+from fedtail.errors import FedtailError, listing
+
+_PATH = f"(?i).+({'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+
+
+def listed_album(table: Roles, file: Stored | None, wanted: Wanted) -> Album | None:
+    """The table's images, or None if it has no column of paths.
+
+    Paths are read from the table's own folder, then from the working folder.
+    """
+    if wanted.like is not None and wanted.like.kind != "image":
+        return None
+    fields = table.cells.fields
+    paths = [
+        name
+        for name in table.others
+        if 2 * matching(fields[name].texts[:100], _PATH).sum() > min(100, len(fields[name].texts))
+    ]
+    if paths and wanted.like is None:
+        ignored = named_columns(wanted.options.ignore, table.others, "--ignore")
+        paths = [name for name in paths if name not in ignored]
+    elif len(paths) > 1:
+        paths = [name for name in paths if name not in ",".join(wanted.options.ignore).split(",")]
+    if len(paths) > 1:
+        raise FedtailError(
+            f"{table.cells.where} has several columns of image paths: {listing(paths)}. Leave all "
+            "but one out with --ignore."
+        )
+    if not paths:
+        return None
+    (name,), homes = paths, [*([file.path.parent] if file else []), Path()]
+    texts, images = fields[name].cells(), []
+    for row, text in zip(table.cells.rows, texts, strict=True):
+        places = (home / Path(text.replace("\\", "/")).expanduser() for home in homes)
+        if (path := next(filter(Path.is_file, places), None)) is None:
+            raise FedtailError(
+                f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}. To "
+                f"learn from the other columns instead, add --ignore {name}"
+            )
+        images.append(Stored.at(path))
+    unused = [repr(other) for other in table.others if other != name]
+    notices = [f"Learning from the images in {name!r}, and not from {listing(unused)}."]
+    own = dict(table.fields)
+    own["carried"] = own["carried"] or ({} if wanted.labelled else {name: texts})
+    album = Album.of_files(images, own, table.notices + notices * bool(unused and not wanted.like))
+    return Album(album.pictures, own, album.notices, [*images, file] if file else [])

@@ -1,0 +1,16 @@
+"""Sizes past which data is refused. Each is far above real use, so passing one means a mistake."""
+
+from fedtail.errors import FedtailError
+
+CLASSES = 10_000
+COLUMNS = 100_000
+#: Categories in one column. A column with more is left out.
+CATEGORIES = 1_000
+PIXELS = 150_000_000
+#: One table, image or array file, once it is unpacked.
+FILE_BYTES = 16 << 30
+
+
+def check(amount: int, limit: int, what: str, where: object) -> None:
+    if amount > limit:
+        raise FedtailError(f"{where} has {amount:,} {what}, and fedtail takes at most {limit:,}.")

@@ -1,0 +1,129 @@
+"""Users' files, whether they lie in a folder or in a zip."""
+
+import gzip
+import hashlib
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from fedtail.data import limits
+from fedtail.errors import FedtailError
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
+IMAGE_SUFFIXES = (
+    *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".webp", ".pgm", ".ppm", ".jp2"),
+)
+
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin")
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, gzip.BadGzipFile, RuntimeError)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One file. `name` is relative to the folder or zip that it was found in."""
+
+    name: PurePosixPath
+    path: Path
+    archive: zipfile.ZipFile | None = None
+    member: str = ""
+
+    @classmethod
+    def at(cls, path: Path) -> "Stored":
+        return cls(PurePosixPath(path.name), path)
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.path}" if self.archive else str(self.path)
+
+    @property
+    def stem(self) -> str:
+        return self._unpacked_name.stem
+
+    @property
+    def suffix(self) -> str:
+        return self._unpacked_name.suffix.lower()
+
+    @property
+    def _unpacked_name(self) -> PurePosixPath:
+        return self.name.with_suffix("") if self.name.suffix.lower() == ".gz" else self.name
+
+    def read(self) -> bytes:
+        """Its content, unpacked if it is gzipped."""
+        try:
+            raw = self._raw()
+            if not raw.startswith(b"\x1f\x8b"):
+                return raw
+            with gzip.GzipFile(fileobj=io.BytesIO(raw)) as stream:
+                # Only unpacking tells the size, so a first pass counts it without keeping it.
+                while stream.read(1 << 24):
+                    limits.check(stream.tell(), limits.FILE_BYTES, "bytes or more", self)
+                stream.rewind()
+                return stream.read()
+        except _UNREADABLE as error:
+            raise FedtailError(f"Cannot unpack {self}: {error}") from None
+
+    def digest(self) -> str:
+        """A hash of its name and content."""
+        if self.archive is not None:
+            entry = self.archive.getinfo(self.member)
+            return f"{self.name} {entry.CRC} {entry.file_size}"
+        with self.path.open("rb") as stream:
+            return f"{self.name} {hashlib.file_digest(stream, 'sha256').hexdigest()}"
+
+    def _raw(self) -> bytes:
+        size = (
+            self.archive.getinfo(self.member).file_size
+            if self.archive
+            else self.path.stat().st_size
+        )
+        limits.check(size, limits.FILE_BYTES, "bytes", self)
+        return self.archive.read(self.member) if self.archive else self.path.read_bytes()
+
+
+def open_zip(source: Path | bytes, where: object, whole: bool = False) -> zipfile.ZipFile:
+    """With `whole`, the archive is one document, so its members' sizes count together."""
+    try:
+        archive = zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source)
+    except zipfile.BadZipFile:
+        raise FedtailError(f"{where} is damaged, locked or not what its name says.") from None
+    sizes = [entry.file_size for entry in archive.infolist()]
+    size = sum(sizes) if whole else max(sizes, default=0)
+    limits.check(size, limits.FILE_BYTES, "bytes when unpacked", where)
+    return archive
+
+
+def files_in(path: Path) -> list[Stored]:
+    """Every file under a folder or in a zip, in order of name and without system litter."""
+    if path.is_dir():
+        found = list(_walk(path, PurePosixPath(), {path.resolve()}))
+    elif path.suffix.lower() == ".zip":
+        archive = open_zip(path, path)
+        members = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
+        names = [PurePosixPath(member.replace("\\", "/").lstrip("/")) for member in members]
+        found = [
+            Stored(name, path, archive, member)
+            for name, member in zip(names, members, strict=True)
+            if not any(map(_is_litter, name.parts))
+        ]
+    else:
+        return [Stored.at(path)]
+    return sorted(found, key=lambda file: file.name.parts)
+
+
+def _walk(folder: Path, name: PurePosixPath, above: set[Path]) -> Iterator[Stored]:
+    for entry in os.scandir(folder):
+        if _is_litter(entry.name):
+            continue
+        path = Path(entry.path)
+        if not entry.is_dir():
+            yield Stored(name / entry.name, path)
+        elif (real := path.resolve()) not in above:  # A link may lead back up.
+            yield from _walk(path, name / entry.name, above | {real})
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith((".", "~$")) or name.lower() in _LITTER

@@ -1,0 +1,44 @@
+"""What a reader is asked for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fedtail.config.schema import Data
+from fedtail.data.dataset import Form
+
+#: The side to which larger images are scaled down, unless the model asks for more.
+USUAL_SIDE = 64
+
+
+@dataclass(frozen=True)
+class Wanted:
+    options: Data
+    #: The form that the samples must take, when they are for a model or a run that has one.
+    like: Form | None = None
+    labelled: bool = True
+    #: Columns whose text goes into `Dataset.carried`.
+    carry: Sequence[str] = ()
+    largest_side: int = USUAL_SIDE
+    #: Whether the result may stay in the cache.
+    cached: bool = True
+
+    @property
+    def exact(self) -> bool:
+        return bool(self.options.exact_names)
+
+    def identity(self) -> object:
+        """All that a reader's result depends on, besides the files."""
+        options = self.options.model_dump(exclude=_NOT_FOR_READING)
+        return [options, repr(self.like), self.labelled, self.largest_side]
+
+
+_NOT_FOR_READING = {
+    "source",
+    "test_source",
+    "test_clients",
+    "split_file",
+    "test_share",
+    "validation",
+    "validation_per_class",
+    "tail",
+}

@@ -1,0 +1,94 @@
+"""Which network a run trains: a built-in one, the user's own, or a pretrained backbone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedtail import files
+from fedtail.config.objects import is_placeholder
+from fedtail.config.schema import Model
+from fedtail.errors import FedtailError, unknown
+from fedtail.models.catalogue import BUILT_IN, build_backbone, with_widths
+from fedtail.models.own import Factory, own_backbone
+from fedtail.models.pretrained import Pretrained, build_encoder, find_pretrained
+from fedtail.models.small import Shape, mlp
+from fedtail.user_code import fingerprint, imported
+
+
+@dataclass(frozen=True)
+class Network:
+    #: With every default filled in.
+    options: Model
+    factory: Factory | None = None
+    pretrained: Pretrained | None = None
+
+    @property
+    def frozen(self) -> bool:
+        """Whether training sees a pretrained backbone's features in place of the images."""
+        return bool(self.options.frozen)
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        if self.pretrained is not None:
+            return {self.options.name: self.pretrained.digest[:16]}
+        if isinstance(self.factory, nn.Module):
+            sums = [
+                float(own.double().sum())
+                for own in self.factory.state_dict().values()
+                if not nn.parameter.is_lazy(own)
+            ]
+            about = [fingerprint(type(self.factory)), repr(self.factory), repr(sums)]
+            return {self.options.name: files.digest(about)[:16]}
+        return {} if self.factory is None else {self.options.name: fingerprint(self.factory)}
+
+    def backbone(self, shape: Shape, classes: int, trained: bool = False) -> tuple[nn.Module, int]:
+        """A backbone and the size of its features. For a `trained` one, its weights will follow."""
+        if self.factory is not None:
+            return own_backbone(self.factory, self.options.name, self.options.head, shape, classes)
+        if self.pretrained is None:
+            return build_backbone(self.options, shape)
+        if self.frozen:
+            return mlp(shape, self.options.widths)
+        with torch.random.fork_rng(devices=[]):
+            return build_encoder(self.pretrained, weights=not trained)
+
+
+def is_reference(name: str) -> bool:
+    """Whether a model's name is `package.module:factory`."""
+    module, _, factory = name.partition(":")
+    return all(word.isidentifier() for word in (*module.split("."), *factory.split(".")))
+
+
+def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
+    name, folder = options.name, Path(options.name).expanduser()
+
+    def refuse(*unused: str) -> None:
+        for option in unused:
+            if getattr(options, option) not in (None, ()):
+                raise FedtailError(f"model.{option} does not apply to the model {name}.")
+
+    if name in BUILT_IN:
+        refuse("head", "frozen", "resolution")
+        return Network(with_widths(options))
+    if is_placeholder(name) or is_reference(name):
+        refuse("widths", "frozen", "resolution")
+        if is_placeholder(name) and name not in objects:
+            raise FedtailError("This run's model came from Python. Pass it again as `model`.")
+        factory = objects[name] if name in objects else imported(name)
+        if not callable(factory):
+            raise FedtailError(
+                f"The model {name} must be an nn.Module, or a function that makes one."
+            )
+        return Network(options, factory)
+    if "/" not in name and not (folder / "config.json").is_file():
+        raise unknown("model", name, [*BUILT_IN, "package.module:factory", "owner/pretrained-name"])
+    frozen = options.frozen is not False
+    refuse("head", *["widths"] * (not frozen))
+    name = str(folder.resolve()) if folder.is_dir() else name
+    about = find_pretrained(name, options.resolution)
+    settled = {"name": name, "frozen": frozen, "resolution": about.resolution}
+    return Network(options.model_copy(update=settled), pretrained=about)

@@ -1,0 +1,65 @@
+"""Whether probabilities are right as risks, where classes are as common as in the training data."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtail.data.dataset import Array
+from fedtail.experiments.class_mix import shares_of
+from fedtail.experiments.folder import PREDICTIONS
+from fedtail.experiments.predictions import read_predictions
+from fedtail.report.drawing import Picture, legend, line_style, panels
+
+_EDGES = np.array([0.02, 0.1, 0.25, 0.5, 0.75, 0.9])
+#: A bin with fewer predictions is too noisy to draw.
+_LEAST = 10
+
+
+def reliability(stated: Array, happened: Array, weights: Array) -> tuple[Array, Array, float]:
+    """The mean stated and observed chance in each bin, and the weighted mean gap between them."""
+    bins = np.searchsorted(_EDGES, stated, side="right")
+    total, said, seen = (np.bincount(bins, weights * own) for own in (1, stated, happened))
+    drawn = (np.bincount(bins) >= _LEAST) & (total > 0)
+    gap = float(np.abs(said - seen).sum() / total.sum())
+    return said[drawn] / total[drawn], seen[drawn] / total[drawn], gap
+
+
+def calibration(folder: Path, summary: Mapping[str, Any]) -> Picture:
+    classes, partition = summary["classes"], summary["partition"]
+    labels, served = read_predictions(folder / PREDICTIONS, classes)
+    real = shares_of(np.sum(list(partition["counts"].values()), axis=0))
+    # The test set may be balanced, so its samples are weighted to the real mix.
+    weights = (real / np.bincount(labels, minlength=len(classes)).clip(1))[labels]
+    moved = served * real / np.array(list(summary["class_mix"].values()))
+    versions = {
+        "As saved": served,
+        "With --class-mix training": moved / moved.sum(1, keepdims=True),
+    }
+    few = np.array([classes.index(name) for name in partition["groups"]["few"]])
+
+    figure, axes = panels(2, 3.6, sharex=True, sharey=True)
+    handles, gaps = [], []
+    for index, probabilities in enumerate(versions.values()):
+        top = reliability(probabilities.max(1), probabilities.argmax(1) == labels, weights)
+        rare = reliability(
+            probabilities[:, few].ravel(),
+            (labels[:, None] == few).ravel(),
+            weights.repeat(len(few)),
+        )
+        for axis, (said, seen, _) in zip(axes, (top, rare), strict=True):
+            (line,) = axis.plot(100 * said, 100 * seen, marker="o", **line_style(2 + index))
+        handles.append(line)
+        gaps.append(f"{100 * top[2]:.1f}")
+    for axis, title in zip(axes, ("The predicted class", "Each of the Few classes"), strict=True):
+        axis.plot([0, 100], [0, 100], color="#cccccc", linewidth=1, zorder=0)
+        axis.set(title=title, xlabel="Stated probability (%)")
+    axes[0].set_ylabel("How often it was true (%)")
+    legend(figure, handles, list(versions))
+    return Picture(
+        figure,
+        "Calibration at the training data's prevalence. Points under the diagonal overstate the "
+        f"chance. For the predicted class, the mean gap is {gaps[0]} points as saved and {gaps[1]} "
+        "when retargeted.",
+    )
