@@ -58,7 +58,7 @@ def federation(**options):
     with repeatable():
         ready = prepared(**options)
         with closing(ready.clients(1, Path.cwd(), lambda event: None)) as clients:
-            yield Federation(ready.job, ready.tail, ready.initial_state(), clients)
+            yield Federation(ready.job, ready.setting.tail, ready.setting.initial_state(), clients)
 
 
 def environment():

@@ -60,10 +60,8 @@ def test_test_data_is_read_under_the_training_columns():
 def test_duplicates_and_thin_classes_are_warned_of():
     notices = " ".join(split(TABLE[10:], test_data=TABLE[:17]).notices())
     assert "7 of the 17 test samples are exact duplicates" in notices
-    assert (
-        f"too few test samples to judge these classes: asthma ({sum(TABLE['diagnosis'][:17] == 'asthma')})"
-        in notices
-    )
+    thin = sum(TABLE["diagnosis"][:17] == "asthma")
+    assert f"too few test samples to judge these classes: asthma ({thin})" in notices
 
 
 def test_simulated_clients_replace_a_folder_s_own():

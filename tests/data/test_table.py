@@ -134,7 +134,7 @@ def test_identifiers_are_left_out_unless_kept():
     assert "'name', 'record_id': it looks like an identifier" in table.notices[1]
     kept = load(text, keep=["record_id"], ignore=["Income,ward id"])
     assert [own.name for own in kept.columns] == ["record_id"]
-    with pytest.raises(FedtailError, match="For --ignore: .* Did you mean 'income'"):
+    with pytest.raises(FedtailError, match=r"For --ignore: .* Did you mean 'income'"):
         load(text, ignore=["incom"])
 
 

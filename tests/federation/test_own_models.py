@@ -78,7 +78,9 @@ def test_a_network_from_python_is_given_again_to_load():
 
 def test_an_edited_factory_does_not_reuse_results():
     options = {"data": patients(), "model": "edited:make", "out": "r", **PATIENTS}
-    source = "from torch import nn\ndef make(shape, n): return nn.Sequential(nn.{}(), nn.Linear(shape[0], n))"
+    source = (
+        "from torch.nn import *\ndef make(shape, n): return Sequential({}(), Linear(*shape, n))"
+    )
     Path("edited.py").write_text(source.format("ReLU"))
     run(**options)
     Path("edited.py").write_text(source.format("Sigmoid"))

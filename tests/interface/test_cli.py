@@ -42,8 +42,8 @@ def test_run_prints_scores_and_writes_the_whole_folder(reports, tmp_path):
     assert code == 0
     assert f"{100 * summary('r')['final']['few']:.1f}" in out.splitlines()[3]
     assert {path.name for path in (tmp_path / "r").iterdir()} - {".lock"} == {
-        "checkpoint", "clients.csv", "config.toml", "metrics.csv", "model.safetensors", "model_card.md",
-        "predictions.csv", "report.html", "split.csv", "summary.json",
+        "checkpoint", "clients.csv", "config.toml", "metrics.csv", "model.safetensors",
+        "model_card.md", "predictions.csv", "report.html", "split.csv", "summary.json",
     }  # fmt: skip
 
 

@@ -30,7 +30,7 @@ def partition(
             raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write(path, text)
-    return split.describe(), split.notices()
+    return split.census.describe(), split.notices()
 
 
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:

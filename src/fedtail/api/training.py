@@ -27,7 +27,7 @@ def run(config: str | Path | None = None, **options: Any) -> RunResult:
     `nn.Module`, or a function that makes one.
     """
     request = read_request(config, options)
-    if extra := request.explicit & {"seeds", "select"}:
+    if extra := request.explicit & {"seeds", "select", "ray"}:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
     with ProgressBar() as monitor:
         recipe = requests.one_recipe(request, "run", monitor)
@@ -47,7 +47,8 @@ def run(config: str | Path | None = None, **options: Any) -> RunResult:
 def compare(config: str | Path | None = None, **options: Any) -> ComparisonResult:
     """Run methods × settings × seeds on paired partitions. The first method is the baseline.
 
-    It takes the keywords of `run`, plus `seeds` and `select`. A list of values makes a grid.
+    It takes the keywords of `run`, plus `seeds`, `select`, `ray`, `ray_cpus` and `ray_gpus`.
+    A list of values makes a grid.
     `config` may also name a shipped experiment. The same call resumes, and skips finished runs. A
     run that fails or diverges is shown as such, and does not stop the others.
     """
@@ -55,7 +56,9 @@ def compare(config: str | Path | None = None, **options: Any) -> ComparisonResul
     with ProgressBar() as monitor:
         recipes, select = requests.many_recipes(request, monitor)
         folder = requests.comparison_folder(request, recipes)
-        return ComparisonResult(carry_out(recipes, folder, select, monitor, write_report))
+        return ComparisonResult(
+            carry_out(recipes, folder, select, monitor, write_report, request.cluster)
+        )
 
 
 def rebuild(folder: Path) -> RunResult | ComparisonResult:

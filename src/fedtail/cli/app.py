@@ -5,15 +5,13 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fedtail.cli import serving
-from fedtail.cli.flags import with_shared_flags
+from fedtail.cli import deploy, serving
+from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
 from fedtail.config.request import shipped_experiments
 from fedtail.errors import FedtailError, RunStoppedError
 
@@ -24,10 +22,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-ConfigFile = Annotated[
-    str | None,
-    typer.Argument(metavar="[CONFIG.toml]", help="Options in a file. Flags override it."),
-]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")]
 
 
@@ -56,7 +50,7 @@ def run(options: dict[str, Any], config: ConfigFile = None) -> None:
     from fedtail.api import training
     from fedtail.cli import output
 
-    with _resumable():
+    with resumable():
         output.result(training.run(config, **options))
 
 
@@ -74,17 +68,28 @@ def compare(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the runs and estimate the time.")
     ] = False,
+    ray: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Spread the runs over a Ray cluster, or `local`."),
+    ] = None,
+    ray_cpus: Annotated[
+        str | None, typer.Option(metavar="N", help="CPUs for each run on Ray; 1.")
+    ] = None,
+    ray_gpus: Annotated[
+        str | None, typer.Option(metavar="SHARE", help="GPUs for each run on Ray, such as 0.25.")
+    ] = None,
 ) -> None:
     """Compare methods on paired partitions. A repeated option makes a grid."""
     from fedtail.api import previews, training
     from fedtail.cli import output
 
-    options |= {"seeds": seeds} if seeds else {}
+    own = {"seeds": seeds, "ray": ray, "ray_cpus": ray_cpus, "ray_gpus": ray_gpus}
+    options |= {name: value for name, value in own.items() if value}
     options |= {"select": True} if select else {}
     if dry_run:
         output.tables([previews.dry_run(config, options)])
         return
-    with _resumable():
+    with resumable():
         result = training.compare(config, **options)
     output.result(result)
     if failed := sum(run.status == "failed" for run in result._comparison.runs):
@@ -132,6 +137,7 @@ def explain(folder: Folder) -> None:
 
 for _command in (serving.evaluate, serving.predict, serving.export):
     app.command()(_command)
+app.add_typer(deploy.app, name="deploy")
 
 
 @app.command()
@@ -147,15 +153,6 @@ def methods(
     if not names:
         output.say("Every client also sends its model, its size and a summary for scaling.")
         output.say("Join parts with + and set options in place: crepa(objective=printed)+ci")
-
-
-@contextmanager
-def _resumable() -> Iterator[None]:
-    try:
-        yield
-    except KeyboardInterrupt:
-        print("\nInterrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
-        raise typer.Exit(130) from None
 
 
 def main() -> None:

@@ -1,7 +1,9 @@
-"""The flags that `run`, `compare` and `partition` share, declared once."""
+"""What the commands that train share: their flags, declared once, and their answer to Ctrl-C."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -61,6 +63,10 @@ _PANELS = {
     },
 }
 
+ConfigFile = Annotated[
+    str | None,
+    typer.Argument(metavar="[CONFIG.toml]", help="Options in a file. Flags override it."),
+]
 Command = Callable[..., None]
 
 
@@ -89,3 +95,12 @@ def with_shared_flags(command: Command) -> Command:
     wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
     wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *shared)}
     return wrapper
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("\nInterrupted. The same command resumes from the last checkpoint.", file=sys.stderr)
+        raise typer.Exit(130) from None

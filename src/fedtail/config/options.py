@@ -34,7 +34,7 @@ SHORT = {
     },
 }
 _LONG = {long: short for short, long in SHORT.items()}
-_TOP = ("preset", "method", "seed", "seeds", "select", "out")
+_TOP = ("preset", "method", "seed", "seeds", "select", "out", "ray", "ray_cpus", "ray_gpus")
 
 #: Options whose one value is a list, so that only a list of lists makes a grid.
 _LISTS = ("data.tail", "data.test_clients", "exclude.clients", "model.widths")

@@ -9,7 +9,7 @@ from typing import Any
 from fedtail.config.objects import set_aside
 from fedtail.config.options import Grid, is_part_option, section_of, short_name, to_grid
 from fedtail.config.presets import DEFAULT_PRESET, PRESETS, SIMULATED_CLIENTS
-from fedtail.config.schema import FORMAT, SECTIONS, Config, check_format, validated
+from fedtail.config.schema import FORMAT, SECTIONS, Cluster, Config, check_format, validated
 from fedtail.errors import FedtailError, listing, unknown
 
 _SHIPPED = Path(__file__).parent / "experiments"
@@ -59,6 +59,7 @@ class Request:
     seed_count: Any
     select: Any
     out: Path | None
+    cluster: Cluster | None = None
     #: Data and models that came from Python, by the text that stands for each in `grid`.
     objects: Mapping[str, Any] = field(default_factory=dict)
 
@@ -77,12 +78,16 @@ def shipped_experiments() -> list[str]:
     return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
-def read_request(file: str | Path | None, options: Mapping[str, Any]) -> Request:
+def read_request(
+    file: str | Path | None, options: Mapping[str, Any], usual_data: str | None = None
+) -> Request:
     """Merge the preset, the config file and the keywords, in rising order of precedence."""
     from_file, methods = _read_file(file) if file is not None else ({}, [])
     options, objects = set_aside(options)
     overrides = to_grid(options)
     given = overlay(from_file, overrides)
+    if usual_data is not None and "preset" not in given:
+        given.setdefault("data.source", [usual_data])
     preset = _single(given, "preset") or (None if "data.source" in given else DEFAULT_PRESET)
     if preset is not None and preset not in PRESETS:
         raise unknown("preset", str(preset), PRESETS)
@@ -94,7 +99,14 @@ def read_request(file: str | Path | None, options: Mapping[str, Any]) -> Request
         methods = [labelled.get(text, MethodRequest(text, text)) for text in texts]
     grid.pop("method", None)
     out = _single(grid, "out")
+    ray = {"address": _single(grid, "ray")} | {
+        n: _single(grid, f"ray_{n}") for n in ("cpus", "gpus")
+    }
+    ray = {name: value for name, value in ray.items() if value is not None}
+    if ray and "address" not in ray:
+        raise FedtailError("--ray-cpus and --ray-gpus need --ray ADDRESS, or --ray local.")
     return Request(
+        cluster=validated(Cluster, ray, "ray") if ray else None,
         seeds=tuple(grid.pop("seed", ())),
         seed_count=_single(grid, "seeds"),
         select=_single(grid, "select") or False,

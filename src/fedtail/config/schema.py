@@ -172,6 +172,14 @@ class Running(Options):
         return value
 
 
+class Cluster(Options):
+    """The Ray cluster of a comparison, and what each run gets there."""
+
+    address: str
+    cpus: Count = 1
+    gpus: float = Field(0.0, ge=0, le=1)
+
+
 class Config(Options):
     """One run, fully resolved: no preset or default remains to be applied."""
 
@@ -185,6 +193,9 @@ class Config(Options):
     scoring: Scoring = Scoring()
     running: Running = Running()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    def changed(self, section: str, **options: Any) -> "Config":
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=options)})
 
     def flat(self) -> dict[str, Any]:
         """Every option by its dotted name, as plain values."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import TypeAdapter
 
 from fedtail.config.schema import Kind
 from fedtail.errors import FedtailError
@@ -54,6 +55,11 @@ class Form:
     white: int | None = None
     #: Whether images are bytes, as files give them, and not floats on the user's own scale.
     pixels: bool = True
+
+    @classmethod
+    def of(cls, plain: Mapping[str, Any]) -> "Form":
+        """The reverse of `dataclasses.asdict`."""
+        return TypeAdapter(cls).validate_python(plain)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def read_named(source: str, wanted: Wanted) -> Dataset:
     if isinstance(found, Album):
         found = found.read(wanted)
     elif not isinstance(found, Dataset):
-        found = _tables(found, wanted)
+        found = _tables(found, wanted, Path(source).is_dir())
     like = wanted.like
     if like is not None and (found.kind, found.inputs.shape[1:]) != (like.kind, like.shape):
         raise FedtailError(
@@ -110,18 +110,18 @@ def table_roles(files: Sequence[Stored], wanted: Wanted) -> dict[str, Roles]:
     return {stem: take_roles(read_cells(file, wanted), wanted) for stem, file in pairs}
 
 
-def _tables(files: Sequence[Stored], wanted: Wanted) -> Dataset:
-    identity = ["tables", [file.digest() for file in files], wanted.identity()]
+def _tables(files: Sequence[Stored], wanted: Wanted, in_folder: bool) -> Dataset:
+    identity = ["tables", [file.digest() for file in files], wanted.identity(), in_folder]
     if wanted.cached and (known := recalled(identity)):
         return known
     tables = table_roles(files, wanted)
     if len(files) == 1 and (album := listed_album(tables[min(tables)], files[0], wanted)):
         return album.read(wanted)
-    read = partial(joined_tables, tables, wanted)
+    read = partial(joined_tables, tables, wanted, in_folder)
     return remembered(identity, read) if wanted.cached else read()
 
 
-def joined_tables(tables: dict[str, Roles], wanted: Wanted) -> Dataset:
+def joined_tables(tables: dict[str, Roles], wanted: Wanted, in_folder: bool = False) -> Dataset:
     """Tables that are named for sides are those sides. Otherwise each is a client."""
     sides = {name: SIDE_NAMES.get(names.key(Path(name).name).partition("-")[0]) for name in tables}
     if len(tables) > 1 and None in sides.values() and any(sides.values()):
@@ -129,12 +129,13 @@ def joined_tables(tables: dict[str, Roles], wanted: Wanted) -> Dataset:
             f"The files {listing(tables)} mix clients and sides. Move the test file out, and give "
             "it as --test-data."
         )
-    sided = len(tables) > 1 and None not in sides.values()
+    # A lone file's name counts only in a folder: `--data test.csv` is just data.
+    sided = (len(tables) > 1 or in_folder) and None not in sides.values()
     training = [name for name in tables if not (sided and sides[name])] or list(tables)
     read, notices = read_tables(tables, wanted, training)
     parts = []
     for name, own in read.items():
-        if len(tables) > 1:
+        if len(tables) > 1 or sided:
             own = replace(own, notices=[f"{name}: {text}" for text in own.notices])
             own = on_side(own, sides[name] or 0) if sided else own
             site = str(Path(name).parent) if sided else name

@@ -73,6 +73,11 @@ def load(
     limits.check(len(dataset.classes), limits.CLASSES, "classes", "The data")
     if options.group_column is not None and dataset.groups is None:
         raise FedtailError(f"{options.source} has no columns for --group-column to name.")
+    return with_test_data(dataset, wanted, given)
+
+
+def with_test_data(dataset: Dataset, wanted: Wanted, given: Mapping[str, Any]) -> Dataset:
+    options = wanted.options
     if (source := options.test_source) is None:
         return dataset
     if dataset.sides is not None and (dataset.sides == TEST).any():

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from fedtail.config.schema import Config
 from fedtail.data import holdout, partition
+from fedtail.data.census import Census
 from fedtail.data.dataset import (
     NOBODY,
     TEST,
@@ -35,7 +35,6 @@ class Split:
     clients: Sequence[str]
     owners: Array
     sides: Array
-    #: The benchmark's type (1, 2 or 3), or `natural`, `file` or `pooled`.
     type: int | str
     remarks: Sequence[str] = ()
 
@@ -56,10 +55,10 @@ class Split:
         owners = np.where(used, np.searchsorted(holding, self.owners, side="right"), 0)
         return hash_arrays(names, owners.astype(np.int64), self.sides)
 
-    def counts_of(self, clients: Sequence[str]) -> Array:
-        """The rows of `counts` for these clients."""
-        position = {name: index for index, name in enumerate(self.clients)}
-        return self.counts[[position[name] for name in clients]]
+    @cached_property
+    def census(self) -> Census:
+        held = (int((self.sides == side).sum()) for side in (VALIDATION, TEST))
+        return Census(self.dataset.classes, self.clients, self.counts, self.type, *held)
 
     def shards(self) -> dict[str, Array]:
         """The training rows of each client that has any."""
@@ -74,22 +73,6 @@ class Split:
         used = np.unique(owners[(owners != NOBODY) & (self.sides != UNUSED)])
         owners = np.where(np.isin(owners, used), np.searchsorted(used, owners), NOBODY)
         return replace(self, clients=[clients[at] for at in used], owners=owners, type=POOLED)
-
-    def describe(self) -> dict[str, Any]:
-        """What `fedtail partition --json` prints."""
-        totals, classes = self.counts.sum(axis=0), self.dataset.classes
-        by_client = dict(zip(self.clients, self.counts, strict=True))
-        groups = partition.class_groups(totals)
-        return {
-            "type": self.type,
-            "classes": list(classes),
-            "counts": {name: row.tolist() for name, row in by_client.items()},
-            "global_imbalance": partition.imbalance_factor(totals),
-            "local_imbalance": {n: partition.imbalance_factor(row) for n, row in by_client.items()},
-            "groups": {name: [classes[c] for c in members] for name, members in groups.items()},
-            "validation": int((self.sides == VALIDATION).sum()),
-            "test": int((self.sides == TEST).sum()),
-        }
 
     def notices(self) -> list[str]:
         """What a user should know before trusting this split."""

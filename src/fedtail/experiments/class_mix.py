@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fedtail.data.census import Census
 from fedtail.data.dataset import Array
-from fedtail.data.split import Split
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.methods.method import Method
 
@@ -21,12 +21,12 @@ def shares_of(counts: Any) -> Array:
     return shares
 
 
-def assumed_mix(method: Method, split: Split, weights: Mapping[str, float]) -> Array:
+def assumed_mix(method: Method, census: Census, weights: Mapping[str, float]) -> Array:
     """Equal shares if a part balances the model. Otherwise clients' mixes, as they were weighed."""
     if any(part.balances() for part in method.parts.values()):
-        return shares_of(np.ones(len(split.dataset.classes)))
+        return shares_of(np.ones(len(census.classes)))
     names = sorted(name for name, weight in weights.items() if weight > 0)
-    own, counts = np.array([weights[name] for name in names]), split.counts_of(names)
+    own, counts = np.array([weights[name] for name in names]), census.counts_of(names)
     sizes = counts.sum(axis=1)
     return shares_of(own / own.sum() / sizes @ counts * sizes.sum())
 

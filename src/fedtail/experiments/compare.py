@@ -1,20 +1,22 @@
 """Many runs on paired partitions, spread over the cores."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
-from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.errors import FedtailError
 from fedtail.experiments import folder as layout
 from fedtail.experiments import manifest
+from fedtail.experiments.cluster import connected, on_cluster
 from fedtail.experiments.manifest import Entry, Manifest
 from fedtail.experiments.monitor import Monitor, Notice, Planned
 from fedtail.experiments.prepare import prepare, split_for
 from fedtail.experiments.recipe import Recipe, with_window
 from fedtail.experiments.results import Comparison, read_comparison, status_of
-from fedtail.experiments.run import execute
+from fedtail.experiments.runner import Runner
 from fedtail.runtimes.hardware import choose_device, cores, free_memory, repeatable
 from fedtail.runtimes.pool import Pool
 
@@ -57,13 +59,15 @@ def carry_out(
     select: bool,
     monitor: Monitor,
     report: Callable[[Path], None],
+    cluster: Cluster | None = None,
 ) -> Comparison:
     """Do the runs that are not done. `report` is called on each run's folder, then on the whole."""
     checked = plan(recipes, folder, select)
     with repeatable():
         # One seed of everything is tried first, so that a mistake does not surface hours in.
         for recipe in {entry.variant: recipe for entry, recipe in checked.pending()}.values():
-            prepare(recipe, split_for(recipe), monitor)
+            here = recipe.changed("running", device="cpu") if cluster else recipe
+            prepare(here, split_for(recipe), monitor)
             _source_of(recipe, checked)
     with layout.locked(folder) as scratch:
         final = plan(recipes, folder, select)
@@ -71,7 +75,7 @@ def carry_out(
         for text in final.notices:
             monitor(Notice(text))
         scratch.mkdir(exist_ok=True)
-        errors = _run_all(final, scratch, monitor, report)
+        errors = _run_all(final, scratch, monitor, report, cluster)
         runs = [
             e.model_copy(update={"error": errors.get(e.path, e.error)}) for e in final.manifest.runs
         ]
@@ -84,34 +88,12 @@ def carry_out(
     return read_comparison(folder)
 
 
-@dataclass(frozen=True)
-class _Runner:
-    """The pool's service. Workers get it, and with it the data, only once."""
-
-    recipes: list[Recipe]
-    folders: list[Path]
-    report: Callable[[Path], None]
-
-    def __call__(self, _: None, task: tuple[int, int | None], monitor: Monitor) -> str | None:
-        """Do one run, and give the reason if it failed. A full disk stops the comparison."""
-        index, workers = task
-        recipe, folder = self.recipes[index], self.folders[index]
-        try:
-            error = execute(recipe, folder, monitor, workers)["error"]
-        except RunStoppedError:
-            raise
-        except Exception as failure:
-            known = isinstance(failure, FedtailError)
-            error = str(failure) if known else f"{type(failure).__name__}: {failure}"
-        if error:
-            monitor(Notice(f"{recipe.label}, seed {recipe.config.seed}: {error}"))
-        if (folder / layout.SUMMARY).exists():
-            self.report(folder)
-        return error or None
-
-
 def _run_all(
-    plan: Plan, scratch: Path, monitor: Monitor, report: Callable[[Path], None]
+    plan: Plan,
+    scratch: Path,
+    monitor: Monitor,
+    report: Callable[[Path], None],
+    cluster: Cluster | None,
 ) -> dict[str, str | None]:
     pending = plan.pending()
     if not pending:
@@ -119,23 +101,32 @@ def _run_all(
     if len(pending) < len(plan.runs):
         monitor(Notice(f"Skipping {len(plan.runs) - len(pending)} runs that are already done."))
     monitor(Planned(len(pending), sum(recipe.config.training.rounds for _, recipe in pending)))
-    recipes = [_source_of(recipe, plan) for _, recipe in pending]
-    runner = _Runner(recipes, [plan.folder / entry.path for entry, _ in pending], report)
-    width, asked = side_by_side(recipes), recipes[0].config.running.workers
-    errors = {}
-    # Runs that exclude another run's most dropped clients have to wait for it.
-    for waits in (False, True):
-        stage = [i for i, r in enumerate(recipes) if bool(r.config.exclude.dropped_in) == waits]
-        # Whole runs side by side waste nothing on coordination, but only while they fill the
-        # cores. A few that are left over take turns, and each spreads its clients instead.
-        left_over = len(stage) % width if len(stage) % width <= width // 2 else 0
-        together, alone = stage[: len(stage) - left_over], stage[len(stage) - left_over :]
-        with closing(Pool(runner, scratch, lambda text: monitor(Notice(text)))) as pool:
-            pool.start(min(width, len(together)) - 1)
-            results = list(pool.map(None, [(index, 1) for index in together], monitor))
-        results += [runner(None, (index, asked), monitor) for index in alone]
-        errors.update({pending[i][0].path: error for i, error in zip(stage, results, strict=True)})
+    errors: dict[str, str | None] = {}
+    with connected(cluster) if cluster else nullcontext():
+        # Runs that exclude another run's most dropped clients have to wait for it.
+        for waits in (False, True):
+            stage = [run for run in pending if bool(run[1].config.exclude.dropped_in) == waits]
+            if not stage:
+                continue
+            recipes = [_source_of(recipe, plan) for _, recipe in stage]
+            runner = Runner(recipes, [plan.folder / entry.path for entry, _ in stage], report)
+            found = (
+                on_cluster(runner, cluster, monitor) if cluster else _here(runner, scratch, monitor)
+            )
+            errors |= {entry.path: error for (entry, _), error in zip(stage, found, strict=True)}
     return errors
+
+
+def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
+    runs, width = len(runner.recipes), side_by_side(runner.recipes)
+    # Whole runs side by side waste nothing on coordination, but only while they fill the cores.
+    # A few that are left over take turns, and each spreads its clients instead.
+    together = runs - (runs % width if runs % width <= width // 2 else 0)
+    with closing(Pool(runner, scratch, lambda text: monitor(Notice(text)))) as pool:
+        pool.start(min(width, together) - 1)
+        results = list(pool.map(None, [(index, 1) for index in range(together)], monitor))
+    asked = runner.recipes[0].config.running.workers
+    return results + [runner(None, (index, asked), monitor) for index in range(together, runs)]
 
 
 def side_by_side(recipes: Sequence[Recipe]) -> int:

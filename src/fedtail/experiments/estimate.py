@@ -57,7 +57,7 @@ def _measure(prepared: Prepared) -> _Pace:
     rows = samples.shards[largest][: _TRIAL_STEPS * job.training.batch_size]
     short = replace(job, training=job.training.model_copy(update={"epochs": 1}))
     trial = Simulator(short, replace(samples, shards={largest: rows}), prepared.simulator.device)
-    trial.site.receive(first_broadcast(job, prepared.tail))
+    trial.site.receive(first_broadcast(job, prepared.setting.tail))
     for _ in range(2):  # The first pass pays for one-off set-up.
         began = time.perf_counter()
         trial.train([largest], stacked_memory(initial_memory(job), 1), False, None)
@@ -72,7 +72,9 @@ def _measure(prepared: Prepared) -> _Pace:
         tempfile.TemporaryDirectory() as scratch,
         closing(prepared.clients(1, Path(scratch), silent)) as clients,
     ):
-        federation = Federation(job, prepared.tail, prepared.initial_state(), clients)
+        federation = Federation(
+            job, prepared.setting.tail, prepared.setting.initial_state(), clients
+        )
         try:
             for _ in range(2):
                 began = time.perf_counter()

@@ -39,8 +39,12 @@ def encoded(encoder: Encoder, images: Array) -> Array:
     return np.concatenate(found)
 
 
+def feature_columns(count: int) -> list[Column]:
+    return [Column(f"feature {index}") for index in range(count)]
+
+
 def as_features(dataset: Dataset, features: Array, identity: str | None = None) -> Dataset:
-    columns = [Column(f"feature {index}") for index in range(features.shape[1])]
+    columns = feature_columns(features.shape[1])
     return replace(dataset, kind="table", inputs=features, columns=columns, identity=identity)
 
 

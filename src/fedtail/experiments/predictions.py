@@ -20,6 +20,14 @@ def prediction_text(
     return to_csv([header]) + to_csv([*cells, *(f"{p:.7g}" for p in own)] for *cells, own in rows)
 
 
+def held_out_text(
+    rows: Array, owners: Sequence[str], labels: Array, classes: Sequence[str], probabilities: Array
+) -> str:
+    names = np.array(classes, object)[labels].tolist()
+    leading = {"sample": rows.tolist(), "client": owners, "label": names}
+    return prediction_text(leading, classes, probabilities)
+
+
 def read_predictions(path: Path, classes: Sequence[str]) -> tuple[Array, Array]:
     """Each sample's true class and its probabilities."""
     import pandas as pd

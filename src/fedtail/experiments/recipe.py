@@ -12,7 +12,7 @@ from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_D
 from fedtail.config.request import MethodRequest, Request, overlay, resolve
 from fedtail.config.schema import SECTIONS, Config, Kind, validated
 from fedtail.data import sources
-from fedtail.data.dataset import Dataset
+from fedtail.data.dataset import Array, Dataset
 from fedtail.errors import FedtailError, unknown
 from fedtail.experiments.library import Library
 from fedtail.experiments.monitor import Monitor
@@ -44,15 +44,13 @@ class Recipe:
     #: The data as it was read, and as training sees it. They differ under a frozen backbone.
     source: Dataset
     dataset: Dataset
-
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        """A hash of each part and model that is not fedtail's own."""
-        return self.method.fingerprints | self.network.fingerprints
+    #: A hash of each part and model that is not fedtail's own.
+    fingerprints: dict[str, str]
+    #: The clients, owners and sides of `--split-file`, for a machine that lacks the file.
+    listed_split: tuple[Sequence[str], Array, Array] | None = None
 
     def changed(self, section: str, **options: Any) -> "Recipe":
-        group = getattr(self.config, section).model_copy(update=options)
-        return replace(self, config=self.config.model_copy(update={section: group}))
+        return replace(self, config=self.config.changed(section, **options))
 
 
 def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,6 +70,7 @@ def recipes(
             first = resolve(values | {"method": ""}, KIND_DEFAULTS[source.kind], False)
             network = library.network(first.model)
         dataset = library.trainable(source, network, first)
+        code = method.fingerprints | network.fingerprints
         for seed in seeds:
             config = resolved(
                 values | {"seed": seed}, method, network, source.kind, bool(source.sites)
@@ -81,7 +80,9 @@ def recipes(
                 "exclude": _located_exclusion(config, methods),
             }
             config = config.model_copy(update=update)
-            recipe = Recipe(entry.method, entry.label, config, method, network, source, dataset)
+            recipe = Recipe(
+                entry.method, entry.label, config, method, network, source, dataset, code
+            )
             made[entry.label, config.model_dump_json()] = recipe
     return list(made.values())
 
@@ -119,10 +120,14 @@ def resolved(
 
 
 def with_window(recipe: Recipe, cycle: int) -> Recipe:
+    return replace(recipe, config=windowed(recipe.config, cycle))
+
+
+def windowed(config: Config, cycle: int) -> Config:
     """Raise the settled window to cover whole cycles, as far as the rounds allow."""
-    wanted, rounds = recipe.config.scoring.window, recipe.config.training.rounds
-    window = math.ceil(wanted / cycle) * cycle
-    return recipe.changed("scoring", window=min(window, rounds // cycle * cycle or rounds))
+    wanted, rounds = config.scoring.window, config.training.rounds
+    window = min(math.ceil(wanted / cycle) * cycle, rounds // cycle * cycle or rounds)
+    return config.changed("scoring", window=window)
 
 
 def _points(request: Request, entry: MethodRequest) -> Iterator[dict[str, Any]]:

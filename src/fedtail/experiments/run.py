@@ -1,29 +1,31 @@
-"""One run, from its recipe to a finished folder."""
+"""One simulated run, from its recipe to a finished folder."""
 
-import platform
 import time
-from contextlib import closing, suppress
-from importlib.metadata import version
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedtail import files
-from fedtail.config.schema import FORMAT
 from fedtail.data.description import describe
-from fedtail.data.split import Split
 from fedtail.data.split_file import split_text
-from fedtail.errors import DivergedError
 from fedtail.experiments import folder as layout
+from fedtail.experiments.audit import audit
 from fedtail.experiments.exclusion import with_exclusions
 from fedtail.experiments.monitor import Monitor, Notice
-from fedtail.experiments.outputs import finish
-from fedtail.experiments.prepare import prepare, split_for
+from fedtail.experiments.outputs import conclude
+from fedtail.experiments.predictions import held_out_text
+from fedtail.experiments.prepare import Prepared, prepare, split_for
 from fedtail.experiments.recipe import Recipe
+from fedtail.experiments.scores import areas_under_roc, at_own_mix
+from fedtail.experiments.summary import done_before, header, recorded
 from fedtail.experiments.training import Training
-from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.federation.loop import RoundRecord
+from fedtail.federation.messages import Broadcast
 from fedtail.runtimes.hardware import repeatable
-
-_DONE = (layout.FINISHED, layout.DIVERGED)
+from fedtail.runtimes.local import LocalClients
 
 
 def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None) -> dict[str, Any]:
@@ -31,67 +33,71 @@ def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None)
     began = time.perf_counter()
     split = split_for(recipe)
     recipe = with_exclusions(recipe, split, monitor)
-    summary = _header(recipe, split)
-    if (earlier := layout.earlier_run(folder, summary)) and earlier["status"] in _DONE:
+    config = recipe.config
+    data = {
+        "fingerprint": recipe.dataset.fingerprint,
+        "split": split.fingerprint,
+        "description": describe(recipe.source),
+        "notices": (notices := split.notices()),
+    }
+    summary = header(recipe.typed, config, recipe.method, recipe.fingerprints, split.census, data)
+    if earlier := done_before(folder, summary):
         return earlier
     with repeatable():
         prepared = prepare(recipe, split, monitor)
-        for text in split.notices():
+        for text in notices:
             monitor(Notice(text))
         with layout.locked(folder) as scratch:
             # Another process may have used the folder between the first look and the lock.
-            if (earlier := layout.earlier_run(folder, summary)) and earlier["status"] in _DONE:
+            if earlier := done_before(folder, summary):
                 return earlier
             summary |= {
                 "runtime": prepared.choice.runtime,
                 "device": str(prepared.simulator.device),
             }
-            files.write_json(folder / layout.SUMMARY, summary)
-            try:
-                files.write(folder / layout.CONFIG, recipe.config.to_toml())
+            with recorded(folder, summary, config):
                 files.write(folder / layout.SPLIT, split_text(split))
                 scratch.mkdir(exist_ok=True)
                 with closing(prepared.clients(workers, scratch, monitor)) as clients:
                     clients.start()
-                    training = Training(prepared, clients, folder, monitor, began)
+                    exact = (
+                        partial(_audit, prepared, clients) if config.scoring.audit_every else None
+                    )
+                    training = Training(prepared.setting, clients, folder, monitor, began, exact)
                     summary["resumed_from"] = training.resumed_from
-                    summary |= finish(prepared, clients, training, folder)
-            except DivergedError as error:
-                summary |= {"status": layout.DIVERGED, "error": str(error)}
-            except BaseException as error:
-                stopped = isinstance(error, KeyboardInterrupt | OSError)
-                status = layout.INTERRUPTED if stopped else layout.FAILED
-                summary |= {"status": status, "error": str(error) or None}
-                with suppress(OSError):
-                    files.write_json(folder / layout.SUMMARY, summary)
-                raise
-            files.write_json(folder / layout.SUMMARY, summary)
+                    summary |= _finish(prepared, clients, training, folder)
     return summary
 
 
-def _header(recipe: Recipe, split: Split) -> dict[str, Any]:
-    """The summary of a run that has not finished."""
-    config, packages = recipe.config, ("fedtail", "torch", "numpy")
-    return {
-        "format": FORMAT,
-        "status": layout.RUNNING,
-        "error": None,
-        "method": recipe.typed,
-        "parts": list(recipe.method.parts),
-        "personal": bool(recipe.method.keeping(HEAD_WEIGHT)),
-        "seed": config.seed,
-        "classes": list(recipe.dataset.classes),
-        **dict.fromkeys(("resumed_from", "bytes", "samples_trained", "seconds", "class_mix")),
-        **dict.fromkeys(("final", "settled", "best", "validation", "confusion")),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
-        "data": {
-            "fingerprint": recipe.dataset.fingerprint,
-            "split": split.fingerprint,
-            "description": describe(recipe.source),
-            "notices": split.notices(),
-        },
-        "code": recipe.fingerprints,
-        "disclosures": recipe.method.disclosures,
-        "config": config.flat(),
-        "partition": split.describe(),
-    }
+def _audit(
+    prepared: Prepared, clients: LocalClients, record: RoundRecord
+) -> dict[str, dict[str, float]]:
+    job, labels = prepared.job, prepared.split.dataset.labels
+    tail = prepared.setting.tail.mask(
+        job.layout.unpack(record.broadcast.model), len(job.task.classes)
+    )
+    return audit(
+        clients, record.broadcast, record.proposed, prepared.held_out["test"], labels, tail
+    )
+
+
+def _finish(
+    prepared: Prepared, clients: LocalClients, training: Training, folder: Path
+) -> dict[str, Any]:
+    """Train to the end. A simulation sees each test sample, which adds to the usual scores."""
+    served, job, census = training.finish(), prepared.job, prepared.setting.census
+    ended = conclude(prepared.setting, training, served, clients.personal(), folder)
+    last, test = Broadcast(training.state.round, job.layout.pack(served)), prepared.held_out["test"]
+    probabilities, labels = (
+        clients.predict(last, "test")[0],
+        prepared.split.dataset.labels[test.rows],
+    )
+    text = held_out_text(test.rows, test.owners.tolist(), labels, census.classes, probabilities)
+    files.write(folder / layout.PREDICTIONS, text)
+    ended["final"]["auc"] = areas_under_roc(labels, probabilities, census.classes, census.groups)
+    if mix := ended["class_mix"]:
+        counts = census.counts_of(job.order)
+        ended["final"]["own_mix"] = at_own_mix(
+            labels, probabilities, np.array([*mix.values()]), counts
+        )
+    return ended

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from fedtail.data.census import Census
 from fedtail.data.dataset import Array
-from fedtail.data.partition import class_groups
-from fedtail.data.split import Split
 from fedtail.experiments.class_mix import shares_of
 from fedtail.federation.messages import Outcomes
 
@@ -44,17 +43,16 @@ def score(confusion: Array, classes: Sequence[str], groups: Mapping[str, Sequenc
     }
 
 
-def score_outcomes(outcomes: Outcomes, split: Split, clients: Sequence[str]) -> Scores:
+def score_outcomes(outcomes: Outcomes, census: Census, clients: Sequence[str]) -> Scores:
     """`score`, plus personalised scores for these clients."""
-    groups = class_groups(split.counts.sum(axis=0))
-    scores = score(outcomes.confusion, split.dataset.classes, groups)
+    scores = score(outcomes.confusion, census.classes, census.groups)
     support = outcomes.confusion.sum(axis=1)
     tested = support > 0
     if outcomes.correct is None:
         right = np.diag(outcomes.confusion)[None]
     else:
         right = np.stack([outcomes.correct[name] for name in clients])
-    counts = split.counts_of(clients)
+    counts = census.counts_of(clients)
     scores["personalised"] = personalised(right[:, tested] / support[tested], counts[:, tested])
     return scores
 

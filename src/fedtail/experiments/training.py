@@ -1,26 +1,38 @@
 """A run's rounds: when to score, when to checkpoint, and how to pick up again."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from fedtail.errors import listing
 from fedtail.experiments import checkpoint
-from fedtail.experiments.audit import audit
 from fedtail.experiments.folder import CHECKPOINT
 from fedtail.experiments.logs import Logs
 from fedtail.experiments.monitor import Monitor, Notice, Reached
-from fedtail.experiments.prepare import Prepared
 from fedtail.experiments.scores import Scores, score_outcomes
+from fedtail.experiments.setting import Setting
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
+from fedtail.federation.messages import ByPart, Clients
 from fedtail.methods.views import Tensors
-from fedtail.runtimes.local import LocalClients
 
 #: A round is followed by a checkpoint unless that would take more than this share of the time.
 _CHECKPOINT_SHARE = 0.03
+
+
+#: Gives a round's exact effects, as columns of `clients.csv`.
+Audit = Callable[[RoundRecord], Mapping[str, Mapping[str, float]]]
+
+
+class RunClients(Clients, Protocol):
+    """Clients, with what a checkpoint needs to know of them."""
+
+    #: What they remember, if the server's checkpoint is to hold it.
+    memory: ByPart
+    #: Whether they save their own state, so that the server must save after every round too.
+    in_step: bool
 
 
 @dataclass
@@ -45,15 +57,16 @@ class Training:
 
     def __init__(
         self,
-        prepared: Prepared,
-        clients: LocalClients,
+        setting: Setting,
+        clients: RunClients,
         folder: Path,
         monitor: Monitor,
         began: float,
+        audit: Audit | None = None,
     ) -> None:
-        self._prepared, self._clients, self._folder = prepared, clients, folder
-        self._monitor, self._mark = monitor, began
-        self.state, self.progress, self.resumed_from = prepared.initial_state(), Progress(), None
+        self._setting, self._clients, self._folder = setting, clients, folder
+        self._monitor, self._mark, self._audit = monitor, began, audit
+        self.state, self.progress, self.resumed_from = setting.initial_state(), Progress(), None
         if (folder / CHECKPOINT).exists():
             saved = checkpoint.load(folder / CHECKPOINT)
             self.state, self.progress = (
@@ -62,24 +75,24 @@ class Training:
             )
             clients.memory, self.resumed_from = saved["clients"], self.state.round
             monitor(Reached(str(folder), self.state.round, resumed=True))
-        self._federation = Federation(prepared.job, prepared.tail, self.state, clients)
-        self._logs = Logs(folder, prepared.job, self.progress.logs)
+        self._federation = Federation(setting.job, setting.tail, self.state, clients)
+        self._logs = Logs(folder, setting.job, self.progress.logs)
         self._next_checkpoint = 0.0
 
     def finish(self) -> Tensors:
         """Run the remaining rounds, and give the served model."""
-        config, state, served = self._prepared.recipe.config, self.state, None
+        config, state, served = self._setting.config, self.state, None
         rounds = config.training.rounds
         while state.round < rounds:
             with self._timed("train"):
                 record = self._federation.run_round()
-            if config.scoring.audit_every and state.round % config.scoring.audit_every == 0:
+            if self._audit and state.round % (config.scoring.audit_every or 1) == 0:
                 with self._timed("scoring"):
                     record = replace(record, columns={**record.columns, **self._audit(record)})
             with self._timed("train"):
                 self._logs.add_round(state.round, record)
-            if record.invalid:
-                names = listing(sorted(record.invalid), 5)
+            if record.invalid - record.absent:
+                names = listing(sorted(record.invalid - record.absent), 5)
                 self._monitor(
                     Notice(f"Round {state.round}: left out {names}, for NaN or infinity.")
                 )
@@ -91,7 +104,8 @@ class Training:
                     served = self._federation.served()
                 with self._timed("scoring"):
                     self._score(served, in_window)
-            if state.round == rounds or time.perf_counter() >= self._next_checkpoint:
+            due = self._clients.in_step or time.perf_counter() >= self._next_checkpoint
+            if due or state.round == rounds:
                 with self._timed("train"), self._timed("checkpoints"):
                     self._checkpoint()
             self._monitor(Reached(str(self._folder), state.round))
@@ -110,9 +124,9 @@ class Training:
         return self.progress.seconds
 
     def _score(self, served: Tensors, in_window: bool) -> None:
-        progress, prepared = self.progress, self._prepared
+        progress, setting = self.progress, self._setting
         for split, outcomes in self._federation.score(served).items():
-            scores = score_outcomes(outcomes, prepared.split, prepared.job.order)
+            scores = score_outcomes(outcomes, setting.census, setting.job.order)
             self._logs.add_scores(self.state, split, scores)
             if in_window:
                 progress.window.setdefault(split, []).append(scores)
@@ -122,12 +136,6 @@ class Training:
                 "all": outcomes.confusion.tolist(),
                 "clients": {site: counts.tolist() for site, counts in outcomes.by_site.items()},
             }
-
-    def _audit(self, record: RoundRecord) -> dict[str, dict[str, float]]:
-        prepared, job = self._prepared, self._prepared.job
-        tail = prepared.tail.mask(job.layout.unpack(record.broadcast.model), len(job.task.classes))
-        test, labels = prepared.held_out["test"], prepared.split.dataset.labels
-        return audit(self._clients, record.broadcast, record.proposed, test, labels, tail)
 
     def _checkpoint(self) -> None:
         began = time.perf_counter()

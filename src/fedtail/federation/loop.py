@@ -1,7 +1,7 @@
 """The server's side of a round. It names no method and sees no sample."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from fedtail.federation.job import Job, seeded
 from fedtail.federation.layout import Average
 from fedtail.federation.messages import Broadcast, Clients, Outcomes, Report, finite, size
 from fedtail.federation.tail import Tail
+from fedtail.methods.method import Method
 from fedtail.methods.views import Server, Tensors
 from fedtail.seeds import generator
 
@@ -39,8 +40,10 @@ class RoundRecord:
     #: Its share of the average. Zero if it was dropped or left out.
     weights: Mapping[str, float]
     dropped: frozenset[str]
-    #: Clients whose report or model held NaN or infinity.
+    #: Clients that were left out: for NaN or infinity, or because they are `absent`.
     invalid: frozenset[str]
+    #: Clients whose report or model the runtime did not deliver.
+    absent: frozenset[str]
     columns: Mapping[str, Mapping[str, float]]
 
 
@@ -78,9 +81,7 @@ class Coordinator:
         }
 
     def _call(self, hook: str, name: str, views: Mapping[str, Server], *arguments: object) -> Any:
-        method: Callable[..., Any] = getattr(self.job.method.parts[name], hook)
-        with seeded(self.job.seed, hook, name, views[name].round):
-            return method(views[name], *arguments)
+        return call(self.job.method, self.job.seed, hook, name, views[name], *arguments)
 
 
 class Federation(Coordinator):
@@ -97,11 +98,13 @@ class Federation(Coordinator):
         number, names = broadcast.round, self._sample(broadcast.round)
         state.bytes_down += len(names) * size(broadcast.tensors())
 
-        reports = self._gather(broadcast, names, views)
-        proposed, weights = self._weigh(reports, views)
+        reports, absent = self._gather(broadcast, names, views)
+        proposed, weights = weigh(job.method, job.seed, [own.client for own in reports], views)
+        absent.update(wanted := [name for name in weights if weights[name] > 0])
 
         average, shares = Average(broadcast.model), dict.fromkeys(weights, 0.0)
-        for name, model in self.clients.collect([name for name in weights if weights[name] > 0]):
+        for name, model in self.clients.collect(wanted):
+            absent.remove(name)
             state.bytes_up += size(model)
             if finite(model):
                 average.add(model, weights[name])
@@ -122,6 +125,7 @@ class Federation(Coordinator):
             weights={name: shares.get(name, 0.0) for name in names},
             dropped=dropped,
             invalid=frozenset(name for name in names if not shares.get(name)) - dropped,
+            absent=frozenset(absent),
             columns={key: cells for view in views.values() for key, cells in view.columns.items()},
         )
 
@@ -153,11 +157,13 @@ class Federation(Coordinator):
 
     def _gather(
         self, broadcast: Broadcast, names: list[str], views: Mapping[str, Server]
-    ) -> list[Report]:
-        """Train the participants, show parts the valid reports, and sum tallies on arrival."""
+    ) -> tuple[list[Report], set[str]]:
+        """Train, show parts the valid reports, and sum tallies. Also gives who sent none."""
+        silent = set(names)
         reports: list[Report] = []
         totals: dict[str, Tensors] = {name: {} for name in views}
         for report in self.clients.train(broadcast, names):
+            silent.remove(report.client)
             payload = report.tensors()
             self.state.bytes_up += size(payload)
             self.state.samples += report.samples
@@ -171,26 +177,7 @@ class Federation(Coordinator):
         for name, view in views.items():
             view.head_gradients, view.totals = gradients, totals[name]
             view.reports = {r.client: r.reports[name] for r in reports if name in r.reports}
-        return reports
-
-    def _weigh(
-        self, reports: list[Report], views: Mapping[str, Server]
-    ) -> tuple[dict[str, float], dict[str, float]]:
-        """Normalised weights, before and after the intervention."""
-        proposed = weights = {report.client: 1 / len(reports) for report in reports}
-        for name in self.job.method.using("weigh"):
-            views[name].weights = weights
-            given = self._call("weigh", name, views)
-            weights = {client: float(given.get(client, math.nan)) for client in weights}
-            where = f"In round {views[name].round}, {name} gave"
-            if bad := [client for client, weight in weights.items() if not 0 <= weight < math.inf]:
-                raise FedtailError(f"{where} {listing(bad, 5)} no finite, non-negative weight.")
-            if not (total := math.fsum(weights.values())):
-                raise FedtailError(f"{where} every client weight zero, so nothing can be averaged.")
-            weights = {client: weight / total for client, weight in weights.items()}
-            if self.job.method.parts[name].slot != "intervention":
-                proposed = weights
-        return proposed, weights
+        return reports, silent
 
     def _ask(self, name: str, view: Server, announced: Tensors) -> Tensors:
         broadcast = Broadcast(
@@ -204,6 +191,32 @@ class Federation(Coordinator):
                 raise DivergedError(f"The model after round {view.round} gives NaN or infinity.")
             _accumulate(totals, answer)
         return totals
+
+
+def call(method: Method, seed: int, hook: str, part: str, view: Server, *arguments: object) -> Any:
+    """One of a part's server hooks, with torch's generator seeded for it."""
+    with seeded(seed, hook, part, view.round):
+        return getattr(method.parts[part], hook)(view, *arguments)
+
+
+def weigh(
+    method: Method, seed: int, names: list[str], views: Mapping[str, Server]
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Normalised weights, before and after the intervention."""
+    proposed = weights = dict.fromkeys(names, 1 / len(names))
+    for name in method.using("weigh"):
+        views[name].weights = weights
+        given = call(method, seed, "weigh", name, views[name])
+        weights = {client: float(given.get(client, math.nan)) for client in weights}
+        where = f"In round {views[name].round}, {name} gave"
+        if bad := [client for client, weight in weights.items() if not 0 <= weight < math.inf]:
+            raise FedtailError(f"{where} {listing(bad, 5)} no finite, non-negative weight.")
+        if not (total := math.fsum(weights.values())):
+            raise FedtailError(f"{where} every client weight zero, so nothing can be averaged.")
+        weights = {client: weight / total for client, weight in weights.items()}
+        if method.parts[name].slot != "intervention":
+            proposed = weights
+    return proposed, weights
 
 
 def first_broadcast(job: Job, tail: Tail) -> Broadcast:

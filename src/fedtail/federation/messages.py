@@ -62,7 +62,7 @@ class Outcomes:
 
 
 class Clients(Protocol):
-    """Where the clients run. Results come back in the order of `names`."""
+    """Where the clients run. Results come in the order of `names`, less any that have failed."""
 
     def train(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[Report]:
         """Train these clients, and keep their models until the next round."""

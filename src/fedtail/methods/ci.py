@@ -16,6 +16,7 @@ from fedtail.methods.part import Need
 from fedtail.methods.reference import BALANCED_GRADIENT, balanced_gradient, class_weights
 from fedtail.methods.views import Client, Server, Task, Tensors
 
+TAIL_SCORE = "tail score"
 #: Draws from q when estimating τ. Training needs far fewer.
 _EFFECT_DRAWS = 64
 
@@ -60,7 +61,7 @@ class CausalIntervention(Intervention):
         return balanced_gradient(client) if self.reference == "tail" else {}
 
     def discloses(self) -> Mapping[str, str]:
-        sent = {"tail score": "how many tail samples it has, and their summed log-likelihood"}
+        sent = {TAIL_SCORE: "how many tail samples it has, and their summed log-likelihood"}
         if self.reference == "tail":
             sent[BALANCED_GRADIENT] = "the head gradient of its tail samples"
         return sent
@@ -70,7 +71,7 @@ class CausalIntervention(Intervention):
         which = client.tail[client.labels]
         logits = client.head(client.features(which))
         likelihood = -F.cross_entropy(logits, client.labels[which], reduction="sum")
-        return {"tail score": torch.stack([likelihood, which.sum().to(likelihood)])}
+        return {TAIL_SCORE: torch.stack([likelihood, which.sum().to(likelihood)])}
 
     def weigh(self, server: Server) -> Mapping[str, float]:
         assert server.tail is not None
@@ -135,11 +136,11 @@ class CausalIntervention(Intervention):
 def _tail_score_change(server: Server) -> float | None:
     """Last round's Y, or None if no tail sample was scored in both rounds under the same tail."""
     assert server.tail is not None
-    now = {name: report["tail score"].tolist() for name, report in server.reports.items()}
+    now = {name: report[TAIL_SCORE].tolist() for name, report in server.reports.items()}
     before = server.state.get("scores", {})
     same_tail = server.state.get("tail") == server.tail.tolist()
     server.state.update(scores=now, tail=server.tail.tolist())
-    both = [name for name in now if name in before]
+    both = [name for name in now if name in before and now[name][1] == before[name][1]]
     samples = sum(now[name][1] for name in both)
     if not (same_tail and samples):
         return None

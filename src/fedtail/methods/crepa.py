@@ -77,8 +77,8 @@ class Crepa(Part):
         tail, rest = cosines[:, server.tail].sum(dim=1), cosines[:, ~server.tail].sum(dim=1)
         scores = self.beta * tail + (1 - self.beta) * rest
 
-        if "gaussians" not in state:
-            state["gaussians"] = self._first_gaussians(server.task.sizes)
+        if not state.setdefault("gaussians", {}).keys() >= set(names):
+            state["gaussians"] = self._first_gaussians(server.task.sizes) | state["gaussians"]
         gaussians = torch.tensor([state["gaussians"][name] for name in names], dtype=torch.float64)
         noise = torch.from_numpy(server.rng.standard_normal((self.samples, len(names))))
         mean, deviation = gaussians.requires_grad_().unbind(1)

@@ -21,10 +21,13 @@ class Intervention(Part):
     def cycle(self) -> int:
         return 1 if self.drop == 0 else self.period
 
+    def drops(self, round: int) -> bool:
+        return self.drop != 0 and round % self.period == 0
+
     def without_lowest(self, server: Server, scores: Mapping[str, float]) -> dict[str, float]:
         """The weights after any drop. One client always stays, and chance breaks ties."""
         weights = dict(server.weights)
-        if server.round % self.period == 0:
+        if self.drops(server.round):
             names = [name for name, weight in weights.items() if weight > 0]
             count = max(1, len(names) // 4) if self.drop is None else self.drop
             shuffled = [names[index] for index in server.rng.permutation(len(names))]

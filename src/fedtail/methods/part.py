@@ -48,6 +48,10 @@ class Part(Options):
         """The period, in rounds, with which it makes scores rise and fall."""
         return 1
 
+    def drops(self, round: int) -> bool:
+        """Whether `weigh` may give a zero in this round. If none may, models come with reports."""
+        return self.slot == "intervention"
+
     def columns(self, task: Task) -> list[str]:
         """The columns of `clients.csv` that it fills through `Server.columns`."""
         return []

@@ -65,7 +65,7 @@ def _scores(folder: Path, summary: dict[str, Any]) -> list[Section]:
     lines, found = {summary["method"]: [folder]}, Confusions.of_run(summary)
     scores, cost = run_tables.score_table(summary), run_tables.cost_sentence(summary)
     by_class = Section(
-        "The saved model", [class_table(found, summary["final"]["auc"]["per_class"])]
+        "The saved model", [class_table(found, (summary["final"]["auc"] or {}).get("per_class"))]
     )
     risks = Section("Probabilities as risks", [run_tables.mix_sentence(summary["class_mix"])])
     if found.sites:

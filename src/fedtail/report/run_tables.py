@@ -22,7 +22,7 @@ PERSONAL_METHOD = "Each client's model on the test set, weighted by that client'
 
 
 def data_name(config: Mapping[str, Any]) -> str:
-    return Path(config["data.source"]).name.replace("<data>", "data from Python")
+    return Path(config["data.source"]).name.replace("<data>", "data from Python").strip("<>")
 
 
 def partition_sentence(partition: Mapping[str, Any]) -> str:

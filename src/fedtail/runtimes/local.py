@@ -51,6 +51,8 @@ class LocalClients:
     How the work is cut into tasks never depends on the number of workers, so neither do results.
     """
 
+    in_step = False
+
     def __init__(
         self,
         simulator: Simulator,

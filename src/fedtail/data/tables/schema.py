@@ -83,7 +83,7 @@ def decide(
 
     They come in order of name, so that the order in a file does not change the model.
     """
-    totals, notices = _totals(profiles)
+    totals, notices = summed(profiles)
     ignored, kept, forced = (
         named_columns(given, totals, option)
         for option, given in (
@@ -126,7 +126,7 @@ def named_columns(given: Sequence[str], names: Iterable[str], option: str) -> se
     return chosen
 
 
-def _totals(profiles: Mapping[str, Mapping[str, Profile]]) -> tuple[dict[str, Profile], list[str]]:
+def summed(profiles: Mapping[str, Mapping[str, Profile]]) -> tuple[dict[str, Profile], list[str]]:
     """Each column's profile over all files. One that a file lacks counts as empty there."""
     by_name: dict[str, dict[str, Profile]] = {}
     for where, own in profiles.items():

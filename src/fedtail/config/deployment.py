@@ -1,0 +1,54 @@
+"""The options of a deployment's server, and of each of its sites."""
+
+import tomllib
+from pathlib import Path
+from typing import Literal
+
+from pydantic import Field
+
+from fedtail.config.schema import FORMAT, Count, Names, Options, check_format, validated
+from fedtail.errors import FedtailError
+
+
+class ServerOptions(Options):
+    sites: Names
+    #: Seconds that the server waits for the sites' answers to one request.
+    timeout: float = Field(600.0, gt=0)
+    #: A request needs this many good answers. Unset means more than half of those asked.
+    min_sites: Count | None = None
+
+
+class SiteOptions(Options):
+    """A site's own file. Nothing in it can be set by the server."""
+
+    name: str = Field(min_length=1)
+    data: str
+    test_data: str | None = None
+    #: The folder for its state, its logs and its per-sample files.
+    out: str
+    #: What may leave, beyond what every method sends.
+    allow: Names = ()
+    #: Parts and models from outside fedtail that the server may ask for.
+    code: Names = ()
+    #: Whether to hold out test and validation samples where the data has none.
+    hold_out: bool = True
+    device: str = "auto"
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["day-first", "month-first"] | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+
+
+def read_site(path: Path) -> SiteOptions:
+    """Relative paths are read from the file's own folder."""
+    try:
+        tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise FedtailError(f"Cannot read the site's configuration {path}: {error}") from None
+    check_format(tree.pop("format", FORMAT), path)
+    if lacking := [name for name in ("name", "data", "out") if name not in tree]:
+        raise FedtailError(f"{path} needs a line for {lacking[0]}.")
+    site = validated(SiteOptions, tree, "site")
+    paths = {name: getattr(site, name) for name in ("data", "test_data", "out")}
+    whole = {k: str(path.resolve().parent / Path(v).expanduser()) for k, v in paths.items() if v}
+    return site.model_copy(update=whole)

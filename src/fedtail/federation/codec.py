@@ -1,0 +1,66 @@
+"""Nested state as safetensors: tensors as tensors, and the rest as JSON beside them.
+
+Checkpoints and messages both take this form, so neither is ever a pickle.
+"""
+
+import json
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+
+from fedtail.config.schema import FORMAT, check_format
+from fedtail.errors import FedtailError
+
+_TENSOR, _PAIRS, _TUPLE = "$tensor", "$pairs", "$tuple"
+
+
+def dumps(state: dict[str, Any]) -> bytes:
+    tensors: dict[str, torch.Tensor] = {}
+
+    def encode(value: Any) -> Any:
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, torch.Tensor):
+            key = str(len(tensors))
+            tensors[key] = value.detach().to(
+                "cpu", memory_format=torch.contiguous_format, copy=True
+            )
+            return {_TENSOR: key}
+        if isinstance(value, list):
+            return [encode(item) for item in value]
+        if isinstance(value, tuple):
+            return {_TUPLE: [encode(item) for item in value]}
+        if not isinstance(value, dict):
+            raise FedtailError(
+                f"A part's state holds a {type(value).__name__}, which cannot be saved. Use "
+                "tensors, numbers, text, lists and dicts."
+            )
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: encode(item) for key, item in value.items()}
+        return {_PAIRS: [[encode(key), encode(item)] for key, item in value.items()]}
+
+    tree = json.dumps({"format": FORMAT, "state": encode(state)}).encode()
+    # The tree is a tensor too, because a safetensors header has a size limit.
+    tensors["tree"] = torch.frombuffer(bytearray(tree), dtype=torch.uint8)
+    return safetensors.torch.save(tensors)
+
+
+def loads(content: bytes, what: object) -> dict[str, Any]:
+    """Raises ValueError if the content is damaged."""
+
+    def decode(node: dict[str, Any]) -> Any:
+        if _TENSOR in node:
+            return stored[node[_TENSOR]].clone()
+        if _TUPLE in node:
+            return tuple(node[_TUPLE])
+        return dict(node[_PAIRS]) if _PAIRS in node else node
+
+    try:
+        stored = safetensors.torch.load(content)
+        tree = json.loads(stored["tree"].numpy().tobytes(), object_hook=decode)
+        check_format(tree["format"], what)
+        return dict(tree["state"])
+    except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
+        raise ValueError(str(error)) from None

@@ -1,0 +1,163 @@
+"""CRePA's weights and FedLT-CI around a stock Flower strategy."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+
+from fedtail.errors import FedtailError, unknown
+from fedtail.federation.loop import call, weigh
+from fedtail.federation.messages import finite
+from fedtail.federation.tail import Tail
+from fedtail.methods.ci import TAIL_SCORE
+from fedtail.methods.method import compose
+from fedtail.methods.views import Server, Task, Tensors
+from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+from fedtail.seeds import generator
+
+_LOG = logging.getLogger("flwr")
+
+
+class TailStrategy(Strategy):
+    """Re-weights and filters the training replies, then lets `strategy` aggregate them.
+
+    `method` takes the parts that need nothing new from clients: `crepa`, `uniform`, `ci` and
+    `random-drop`. `tail` lists the tail's class indices; without it, the two fifths of classes with
+    the lowest bias are taken. `head` names the last layer's weight, by default the model's last
+    matrix.
+
+    `outcome` is how `ci` observes the tail's performance Y. A function is called on the global
+    model, and gives a score of which more is better. Text names a loss among the clients'
+    evaluation metrics, whose fall then counts as the gain.
+    """
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        method: str = "crepa+ci",
+        *,
+        tail: Sequence[int] | None = None,
+        head: str | None = None,
+        outcome: Callable[[ArrayRecord], float] | str = "eval_loss",
+        seed: int = 0,
+    ) -> None:
+        self._inner, self._method = strategy, compose(method)
+        self._tail, self._head, self._outcome, self._seed = tail, head, outcome, seed
+        for name, part in self._method.parts.items():
+            asks_more = part.discloses().keys() - {TAIL_SCORE} or "class counts" in part.needs()
+            if asks_more or part.slot not in ("weights", "intervention"):
+                raise FedtailError(f"{name} needs fedtail's own client. See `fedtail deploy init`.")
+        self._key = str(getattr(strategy, "weighted_by_key", "num-examples"))
+        self._states: dict[str, dict[str, Any]] = {name: {} for name in self._method.parts}
+        self._sizes: dict[str, int] = {}
+        self._received: Tensors = {}
+        self._score: float | None = None
+        #: A row for each round and node, with the columns of a run's `clients.csv`.
+        self.records: list[dict[str, Any]] = []
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        matrices = [name for name, array in arrays.items() if len(array.shape) == 2]
+        if (head := self._head or (matrices or [""])[-1]) not in matrices:
+            raise unknown("head", head, matrices)
+        self._head, own = head, {HEAD_WEIGHT: head, HEAD_BIAS: head.removesuffix("weight") + "bias"}
+        self._received = {
+            k: torch.tensor(arrays[name].numpy()) for k, name in own.items() if name in arrays
+        }
+        if callable(self._outcome):
+            self._score = float(self._outcome(arrays))
+        return self._inner.configure_train(server_round, arrays, config, grid)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        every = list(replies)
+        failed = [reply for reply in every if reply.has_error()]
+        answered = {str(r.metadata.src_node_id): r for r in every if not r.has_error()}
+        gradients = {
+            n: g for n in sorted(answered) if (g := self._gradient(n, answered[n])) is not None
+        }
+        if not gradients:
+            return self._inner.aggregate_train(server_round, failed)
+        self._sizes |= {name: int(self._metrics(answered[name])[self._key]) for name in gradients}
+        views = self._views(server_round, gradients)
+        _, weights = weigh(self._method, self._seed, list(gradients), views)
+        for name in self._method.using("update"):
+            views[name].weights = weights
+            call(self._method, self._seed, "update", name, views[name], {})
+        columns = {key: cells for view in views.values() for key, cells in view.columns.items()}
+        total = sum(self._sizes[name] for name in weights)
+        for name, weight in weights.items():
+            self._metrics(answered[name])[self._key] = weight * total
+            row = {"round": server_round, "client": name, "weight": weight, "dropped": not weight}
+            self.records.append(row | {key: cells[name] for key, cells in columns.items()})
+        kept = [answered[name] for name, weight in weights.items() if weight]
+        return self._inner.aggregate_train(server_round, [*kept, *failed])
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self._inner.configure_evaluate(server_round, arrays, config, grid)
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        metrics = self._inner.aggregate_evaluate(server_round, replies)
+        if isinstance(self._outcome, str):
+            loss = metrics.get(self._outcome) if metrics else None
+            self._score = -float(loss) if isinstance(loss, int | float) else None
+            if self._score is None and "ci" in self._method.parts and server_round == 1:
+                _LOG.warning("No metric %r, so ci ranks by gradient cosines alone.", self._outcome)
+        return metrics
+
+    def summary(self) -> None:
+        _LOG.info("\tfedtail's %s around %s", self._method.text, type(self._inner).__name__)
+        self._inner.summary()
+
+    def _metrics(self, reply: Message) -> Any:
+        for record in reply.content.metric_records.values():
+            if self._key in record:
+                return record
+        raise FedtailError(f"A training reply has no metric {self._key!r} to weigh it by.")
+
+    def _gradient(self, name: str, reply: Message) -> torch.Tensor | None:
+        received, records = self._received[HEAD_WEIGHT], reply.content.array_records.values()
+        heads = [
+            torch.tensor(own[self._head].numpy())
+            for own in records
+            if self._head is not None and self._head in own
+        ]
+        if heads and heads[0].shape == received.shape and finite(heads[:1]):
+            return received - heads[0]
+        _LOG.warning("Left out node %s: its %s is missing, misshapen or NaN.", name, self._head)
+        return None
+
+    def _views(self, number: int, gradients: Tensors) -> dict[str, Server]:
+        classes, features = self._received[HEAD_WEIGHT].shape
+        if self._tail is not None and not (self._tail and set(self._tail) <= set(range(classes))):
+            raise FedtailError(f"`tail` must list class indices from 0 to {classes - 1}.")
+        tail = Tail(max(1, round(0.4 * classes)), self._tail).mask(self._received, classes)
+        task = Task(tuple(map(str, range(classes))), dict(self._sizes), features)
+        score = torch.tensor(
+            [self._score or 0.0, float(self._score is not None)], dtype=torch.float64
+        )
+        reports = {name: {TAIL_SCORE: score} for name in gradients}
+        return {
+            name: Server(
+                task,
+                number,
+                state,
+                self._received,
+                (),
+                tail,
+                generator(self._seed, "round", name, number),
+                head_gradients=gradients,
+                reports=reports,
+            )
+            for name, state in self._states.items()
+        }

@@ -1,0 +1,332 @@
+"""The server and the sites together, without a network."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from formats import write_images
+from sites import NAMES, TABLE, DirectLink, consortium, edit, logged, serve
+from support import PATIENTS, command, rows, run, summary, weights
+
+import fedtail
+from fedtail import FedtailError
+from fedtail.api import deploy
+from fedtail.config.request import read_request
+from fedtail.deployment import roster
+from fedtail.errors import DivergedError, RunStoppedError
+
+
+@pytest.fixture(autouse=True)
+def _own_clock(monkeypatch):
+    """Time passes only while the server waits, so a slow machine causes no time-out."""
+
+    class Clock:
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def sleep(self, seconds):
+            self.now += 0.001
+
+    monkeypatch.setattr(roster, "time", Clock())
+
+
+def same_weights(one, other):
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
+
+
+def simulated(method, **options):
+    return run(data=TABLE, method=method, runtime="general", **PATIENTS | options)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("crepa+ci", {}),
+        ("fedtail", {"group_column": "patient_id", "validation": 0.2}),
+        ("fedgrab+influence", {"participation": 0.7}),
+        ("creff(features=5, match_steps=2)", {"test_client": "south"}),
+        ("gcl+fedper", {}),
+    ],
+)
+def test_it_ends_with_the_simulator_s_weights(method, options):
+    flags = [word for k, v in options.items() for word in (f"--{k.replace('_', '-')}", v)]
+    deployed, expected = serve(DirectLink(consortium(method, *flags))), simulated(method, **options)
+    same_weights("out", expected.path)
+    assert (
+        deployed["confusion"]["test"]["clients"] == expected.summary["confusion"]["test"]["clients"]
+    )
+    assert rows("out/clients.csv") == rows(expected.path / "clients.csv")
+    assert deployed["bytes"] == expected.summary["bytes"]
+
+
+def test_the_run_folder_works_and_samples_stay_at_the_sites(reports):
+    serve(DirectLink(consortium("fedtail+influence")))
+    assert not list(Path("out").glob("[ps]*.csv"))
+    (own,) = Path("d/sites/north").glob("*/predictions.csv")
+    north = pd.read_csv("d/sites/north.csv").iloc[pd.read_csv(own)["sample"]]
+    assert fedtail.load("out").predict(north).tolist() == pd.read_csv(own)["prediction"].tolist()
+    assert [command(use, "out")[0] for use in ("report", "explain")] == [0, 0]
+    sent = {(row["request"], row["item"]) for row in rows("d/sites/north/sent.csv")}
+    assert {("summarise", "class counts"), ("train", "model"), ("query", "answer/sums")} <= sent
+
+
+def test_only_a_round_that_drops_takes_two_exchanges_and_queries_wait_for_scoring():
+    link = DirectLink(consortium("fedtail+ci", "--set", "scoring.window=3"))
+    serve(link)
+    scored = ["query", "query", "score"]
+    assert [(int(row["round"]), row["request"]) for row in rows("out/exchanges.csv")] == [
+        *((0, name) for name in ("outline", "summarise")),
+        (1, "train"),
+        *((2, name) for name in ("train", *scored)),
+        *((3, name) for name in ("train", "upload", *scored)),
+        *((4, name) for name in ("train", *scored)),
+    ]
+    (dropped,) = [row["client"] for row in rows("out/clients.csv") if row["dropped"] == "1"]
+    assert {site for _, request, site in link.asked if request == "upload"} == {*NAMES} - {dropped}
+
+
+def changed(request_name, change):
+    def fault(request, work):
+        reply = work()
+        return (
+            change(reply) if (request["round"], request["request"]) == (2, request_name) else reply
+        )
+
+    return fault
+
+
+@pytest.mark.parametrize(
+    ("request_name", "change", "reason"),
+    [
+        (
+            "train",
+            lambda r: r | {"model": [r["model"][0][1:], r["model"][1]]},
+            "its model has shape",
+        ),
+        ("train", lambda r: r | {"model": [r["model"][0] / 0, r["model"][1]]}, "it sent NaN"),
+        (
+            "train",
+            lambda r: r | {"head_gradient": r["head_gradient"].T},
+            "its head gradient has shape",
+        ),
+        ("train", lambda r: r | {"samples": 10**12}, "it counts 1000000000000 samples trained"),
+        ("train", lambda r: r | {"round": 1}, "its reply is for another round"),
+        ("train", lambda r: r | {"site": "north"}, "it answered as 'north'"),
+        ("train", lambda r: r | {"tallies": {"x": {}}}, "its tallies does not have the entries"),
+        ("train", lambda r: b"junk", "its reply is not of the form"),
+        ("train", lambda r: "Flower reports: it died", "Flower reports: it died"),
+        (
+            "query",
+            lambda r: r | {"answer": r["answer"] | {"counts": torch.full((3,), 1e6)}},
+            "its counts cannot be",
+        ),
+        ("score", lambda r: r | {"confusion": {"test": 2 * r["confusion"]["test"]}}, "it counts"),
+    ],
+)
+def test_a_bad_reply_is_rejected_and_its_site_named(request_name, change, reason):
+    link = DirectLink(consortium("crepa+calibrate", "--tail", "rare"))
+    link.faults["south"] = changed(request_name, change)
+    assert serve(link)["status"] == "finished"
+    assert f"Round 2, {request_name}: left out south, because {reason}" in logged()
+    south = [
+        float(row["weight"]) > 0 for row in rows("out/clients.csv") if row["client"] == "south"
+    ]
+    assert south == [True, request_name != "train", True, True]
+
+
+def took_part(site):
+    return [row["invalid"] == "0" for row in rows("out/clients.csv") if row["client"] == site]
+
+
+def test_a_slow_site_is_left_out_until_its_late_reply_has_come():
+    link, late = DirectLink(consortium("fedgrab", "--set", "scoring.window=1")), {}
+
+    def slow(request, work):
+        if (request["round"], request["request"]) != (2, "train"):
+            return work()
+        work()
+        late[link.ticket] = b"late"
+        return None
+
+    def north(request, work):
+        if request["round"] == 3:
+            link.ready |= late
+        return work()
+
+    link.faults = {"south": slow, "north": north}
+    serve(link)
+    assert "left out south, because it did not answer within 0.01 s" in logged()
+    assert took_part("south") == [True, False, True, True]
+
+
+def test_a_site_that_dies_between_the_phases_rejoins_as_a_new_node_with_its_state():
+    files = consortium("fedgrab+random-drop(period=2)")
+    link = DirectLink(files)
+
+    def dying(request, work):
+        if request["request"] != "upload" or len(link.sites) < 3 or 9 in link.sites:
+            return work()
+        node = next(node for node, file in link.sites.items() if Path(file).stem == victim)
+        link.sites[9] = link.sites.pop(node)
+        return None
+
+    whole = serve(DirectLink(files), "whole")
+    victim = next(r["client"] for r in rows("whole/clients.csv")[3:6] if r["dropped"] == "0")
+    link.faults[victim] = dying
+    assert serve(link, min_sites=1)["status"] == whole["status"]
+    assert f"Round 2, upload: left out {victim}, because its node has gone" in logged()
+    assert took_part(victim) == [True, False, True, True]
+    # Where its model is needed, it is asked again and has it on disk.
+    link = DirectLink(files)
+    link.faults[victim] = dying
+    serve(link, "patient")
+    same_weights("patient", "whole")
+
+
+def test_too_few_sites_stop_the_run_and_a_restarted_server_resumes_exactly():
+    files = consortium("fedgrab+crepa+ci")
+    link = DirectLink(files)
+    # They train round 3 and move their state on, but their replies are lost.
+    link.faults = dict.fromkeys(
+        NAMES[:2], lambda r, work: work() if r["round"] < 3 else work() and "lost"
+    )
+    with pytest.raises(RunStoppedError, match="1 of 3 sites answered, and 2 must"):
+        serve(link)
+    assert summary("out")["status"] == "interrupted"
+    link = DirectLink(files[::-1])
+    assert serve(link)["resumed_from"] == 2
+    assert link.asked[0][:2] == (3, "train")
+    same_weights("out", simulated("fedgrab+crepa+ci").path)
+
+
+def test_divergence_at_every_site_is_divergence():
+    with pytest.raises(DivergedError, match="every site sent NaN"):
+        serve(DirectLink(consortium("fedavg", "--lr", "1e30", "--epochs", "3")))
+    assert summary("out")["status"] == "diverged"
+
+
+def test_a_second_node_with_a_site_s_name():
+    files = consortium("fedavg")
+    with pytest.raises(FedtailError, match="north cannot take part: more than one node"):
+        serve(DirectLink([*files, files[0]]))
+    link = DirectLink(files)
+    link.faults["south"] = lambda r, work: (
+        (r["round"] == 2 and link.sites.update({7: files[0]})) or work()
+    )
+    serve(link)
+    assert "A second node says it is north" in logged()
+    same_weights("out", simulated("fedavg").path)
+
+
+def test_a_site_whose_columns_differ_is_told_before_round_one():
+    link = DirectLink(consortium("fedavg"))
+    pd.read_csv("d/sites/south.csv").drop(columns="smoker").to_csv("d/sites/south.csv", index=False)
+    with pytest.raises(FedtailError, match="'smoker' is missing at south"):
+        serve(link)
+    assert "'smoker' is missing at south" in logged("d/sites/south")
+    assert {number for number, _, _ in link.asked} == {0}
+
+
+def test_a_site_with_another_version_is_told_before_round_one(monkeypatch):
+    files = consortium("fedavg")
+    monkeypatch.setattr(roster, "version", lambda _: "9.0")
+    monkeypatch.setattr(roster, "question", lambda: b'{"version": "9.0"}')
+    with pytest.raises(
+        FedtailError, match=r"north cannot take part: it runs fedtail .* the server runs 9.0"
+    ):
+        serve(DirectLink(files))
+    assert "the server runs fedtail 9.0" in logged("d/sites/north")
+
+
+def test_a_site_refuses_what_it_does_not_allow():
+    files = consortium("calibrate+odd_parts:Stop")
+    edit(files[0], allow=["class counts"])
+    edit(files[1], code=[])
+    with pytest.raises(
+        FedtailError,
+        match=r"north .* `allow` list has: calibrate: counts.* south .* odd_parts:Stop",
+    ):
+        serve(DirectLink(files))
+    assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name", "version", "error"}
+
+
+def test_class_counts_and_cells_stay_at_a_site_unless_allowed():
+    files = consortium("balanced-softmax")
+    described = serve(DirectLink(files))
+    assert "class counts" not in {row["item"] for row in rows("d/sites/north/sent.csv")}
+    assert "Class counts are estimated" in " ".join(described["data"]["notices"])
+    same_weights("out", simulated("balanced-softmax").path)
+    Path("d/sites/north.csv").write_text(
+        Path("d/sites/north.csv").read_text().replace("True", "True,Ms Secret", 1)
+    )
+    with pytest.raises(
+        FedtailError, match="north cannot take part: it failed, and its own log says why"
+    ):
+        serve(DirectLink(files), "again")
+    assert "cells, where the header has" in logged("d/sites/north")
+
+
+def test_sites_with_image_folders_of_other_sizes_and_classes():
+    assert (
+        command(
+            "deploy",
+            "init",
+            *(w for n in NAMES for w in ("--site", n)),
+            "--rounds",
+            "2",
+            "--out",
+            "d",
+        )[0]
+        == 0
+    )
+    files = sorted(Path("d/sites").glob("*.toml"))
+    for file, name, side, counts in zip(
+        files, NAMES, (8, 12, 12), ({"a": 9}, {"a": 9, "b": 9}, {"b": 9}), strict=True
+    ):
+        edit(file, data=str(Path(write_images(f"all/{name}", counts, side=side)).resolve()))
+    serve(DirectLink(files))
+    same_weights("out", run(data="all", method="fedtail", rounds=2, runtime="general").path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"data": TABLE, **PATIENTS},
+        {"data": TABLE, "group_column": "patient_id", "test_client": "north", **PATIENTS},
+        {"clients": 3, "validation": 0.2},
+    ],
+)
+def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
+    options = options | {"method": "fedtail", "rounds": 2, "device": "cpu"}
+    folder, _, _ = deploy._stage(read_request(None, options | {"out": "out"}), {}, lambda _: None)
+    files = sorted(folder.glob("rehearsal/sites/*.toml"))
+    names = fedtail.run(**options, runtime="general", out="simulated").summary["partition"][
+        "counts"
+    ]
+    server = deploy.ServerOptions(sites=tuple(names))
+    deploy.run_server(
+        folder / "rehearsal/app/fedtail_app/config.toml", server, DirectLink(files), folder
+    )
+    same_weights("out", "simulated")
+    np.testing.assert_equal(
+        summary("out")["confusion"]["test"]["all"], summary("simulated")["confusion"]["test"]["all"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "Name the sites"),
+        (["--site", "a", "--site", "A"], "same name"),
+        (["--site", "a", "--min-sites", "2"], "there are 1 sites"),
+        (["--site", "a", "--preset", "fashion"], "leave out --clients"),
+        (["--site", "a", "--method", "pooled"], "cannot be pooled"),
+    ],
+)
+def test_init_refuses_what_cannot_be_deployed(flags, message):
+    code, _, errors = command("deploy", "init", *flags)
+    assert (code, message in errors, Path("deployment").exists()) == (2, True, False)

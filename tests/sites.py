@@ -1,0 +1,73 @@
+"""Real site code behind a link in this process, with faults that a test can plant."""
+
+import itertools
+from pathlib import Path
+
+import tomli_w
+from support import command, patients
+
+from fedtail.api.deploy import run_server
+from fedtail.config.deployment import ServerOptions, read_site
+from fedtail.deployment import agent, identity
+from fedtail.federation import codec
+
+TABLE = patients(240)
+NAMES = ("north", "south", "zürich")
+
+
+class DirectLink:
+    """`faults[site](request, work)` gives that site's reply; `work()` gives the honest one.
+
+    A reply of None never comes, until the test puts it into `ready`.
+    """
+
+    def __init__(self, files):
+        self.sites = dict(enumerate(map(Path, files)))
+        self.faults, self.ready, self.asked = {}, {}, []
+        self._tickets = map(str, itertools.count())
+
+    def nodes(self):
+        return list(self.sites)
+
+    def send(self, node, kind, content, seconds):
+        site, self.ticket = read_site(self.sites[node]), next(self._tickets)
+        if kind == identity.WHO:
+            self.ready[self.ticket] = identity.identify(site, content)
+            return self.ticket
+        request = codec.loads(content, "")
+        self.asked.append((request["round"], request["request"], site.name))
+        fault = self.faults.get(site.name, lambda request, work: work())
+        reply = fault(request, lambda: codec.loads(agent.handle(site, content), ""))
+        if reply is not None:
+            self.ready[self.ticket] = codec.dumps(reply) if isinstance(reply, dict) else reply
+        return self.ticket
+
+    def receive(self, tickets):
+        return {ticket: self.ready.pop(ticket) for ticket in tickets if ticket in self.ready}
+
+
+def consortium(method, *flags, table=TABLE):
+    """Write the app with `deploy init`, and give each site its rows. Gives the sites' files."""
+    names = [word for name in NAMES for word in ("--site", name)]
+    usual = ["--label", "diagnosis", "--method", method, "--rounds", "4", "--out", "d"]
+    code, _, errors = command("deploy", "init", *names, *usual, *flags)
+    assert code == 0, errors
+    files = sorted(Path("d/sites").glob("*.toml"))
+    for file in files:
+        site = read_site(file)
+        table[table["site"] == site.name].drop(columns="site").to_csv(site.data, index=False)
+    return files
+
+
+def edit(file, **changes):
+    given = read_site(file).model_dump(exclude_none=True)
+    file.write_text(tomli_w.dumps(given | changes), encoding="utf-8")
+
+
+def serve(link, out="out", **options):
+    server = ServerOptions(**{"sites": NAMES, "timeout": 0.01} | options)
+    return run_server(Path("d/app/fedtail_app/config.toml"), server, link, Path(out))
+
+
+def logged(folder="out"):
+    return Path(folder, "deployment.log").read_text(encoding="utf-8")
