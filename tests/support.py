@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -243,3 +244,7 @@ def command(*arguments):
     ):
         main()
     return stop.value.code, out.buffer.getvalue().decode(), errors.buffer.getvalue().decode()
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)

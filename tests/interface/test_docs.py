@@ -6,13 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TESTS, assert_same_run, rows, run, start, weights
+from support import TESTS, assert_same_run, blocks, rows, run, start, weights
 
 DOCS = TESTS.parent / "docs"
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.fixture

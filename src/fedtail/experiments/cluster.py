@@ -38,30 +38,28 @@ Files = dict[str, bytes]
 @contextmanager
 def connected(cluster: Cluster) -> Iterator[None]:
     """Join the cluster, or start a private one. A connection that the caller has made is used."""
-    try:
-        import ray
-    except ImportError:
-        raise FedtailError(
-            "--ray needs Ray, which fedtail's `ray` extra installs. Run: pip install ray"
-        ) from None
+    settings = {"RAY_USAGE_STATS_ENABLED": "0"}
+    options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     with ExitStack() as stack:
-        if not ray.is_initialized():
-            options: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-            settings = {"RAY_USAGE_STATS_ENABLED": "0"}
-            if cluster.address == "local":
-                # Ray asks cloud metadata services where it is, unless its home has this file.
-                home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                (home / "ray_bootstrap_config.yaml").write_text("{}")
-                options |= {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-                settings |= {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        if cluster.address == "local":
+            # Ray asks cloud metadata services where it is, unless its home has this file.
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            (home / "ray_bootstrap_config.yaml").write_text("{}")
+            settings |= {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+            options |= {"include_dashboard": False}
+        with _environment(settings):  # Ray reads some of these when it is imported.
             try:
-                with _environment(settings):
-                    ray.init(cluster.address, **options)
-            except (OSError, ValueError, RuntimeError, ImportError) as error:
+                import ray
+            except ImportError:
                 raise FedtailError(
-                    f"Cannot join the Ray cluster at {cluster.address}: {error}"
+                    "--ray needs Ray, which fedtail's `ray` extra installs. Run: pip install ray"
                 ) from None
-            stack.callback(ray.shutdown)
+            if not ray.is_initialized():
+                try:
+                    ray.init(cluster.address, **options)
+                except Exception as error:  # Ray raises its own kinds, and plain ones.
+                    raise FedtailError(f"Cannot join Ray at {cluster.address}: {error}") from None
+                stack.callback(ray.shutdown)
         yield
 
 

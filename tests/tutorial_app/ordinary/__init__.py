@@ -1,0 +1,1 @@
+"""An ordinary Flower PyTorch app. Only its server knows of fedtail."""
