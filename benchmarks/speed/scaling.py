@@ -38,10 +38,14 @@ def table(path: Path, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", type=Path, help="write the figures to this JSON file")
-    given, results = parser.parse_args(), {}
+    parser.add_argument("--only", default="", help="the cases whose names hold this text")
+    given = parser.parse_args()
+    results = json.loads(given.save.read_text()) if given.save and given.save.exists() else {}
     print(machine())
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         for index, (name, (rows, flags)) in enumerate(CASES.items()):
+            if given.only not in name:
+                continue
             data, out = Path(scratch, f"{rows}.csv"), Path(scratch, str(index))
             if not data.exists():
                 table(data, rows)
@@ -59,7 +63,7 @@ def main() -> None:
                 flush=True,
             )
     if given.save:
-        given.save.write_text(json.dumps({"machine": machine()} | results, indent=2) + "\n")
+        given.save.write_text(json.dumps(results | {"machine": machine()}, indent=2) + "\n")
 
 
 if __name__ == "__main__":

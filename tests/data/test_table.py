@@ -166,3 +166,7 @@ def test_limits_are_stated(monkeypatch, limit, message):
     monkeypatch.setattr(f"fedtail.data.limits.{limit}", 2)
     with pytest.raises(FedtailError, match=f"{message}, and fedtail takes at most 2"):
         load(f"x,{limit},y\n1,1,a\n2,2,b\n3,3,c\n")
+
+
+def test_a_last_row_that_starts_with_total_is_data_if_it_is_complete():
+    assert len(load("surgery,x,y\npartial,1,a\ntotal,2,b\n").labels) == 2

@@ -102,9 +102,7 @@ def test_two_nodes_give_the_local_scores_although_one_is_killed(two_hosts, repor
             programs.start(
                 f"node-{index}", *host, *ray, *(role if index == 1 else [f"--address={address}"])
             )
-            wait_for(
-                lambda i=index: "Ray runtime started" in programs.log(f"node-{i}").read_text()
-            )
+            wait_for(lambda i=index: "Ray runtime started" in programs.log(f"node-{i}").read_text())
         # Only the driver's working folder has the part's module.
         command = [*COMMAND, "compare", *options, "--ray", address, "--out", "../ray"]
         driver = programs.start("driver", *two_hosts[0], "env", "-C", "work", *command)

@@ -2,11 +2,17 @@
 
 import re
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
-from support import TESTS, assert_same_run, blocks, rows, run, start, weights
+from support import TESTS, assert_same_run, blocks, command, patients, rows, run, start, weights
+
+from fedtail.config.request import read_request
+from fedtail.config.schema import SECTIONS
+from fedtail.methods.names import RECIPES
 
 DOCS = TESTS.parent / "docs"
 
@@ -51,3 +57,41 @@ def test_the_how_to_part_changes_training_stacks_and_resumes(jitter):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_data_page_s_examples(capsys):
+    table = patients().rename(columns={"site": "hospital"})
+    table.to_excel("patients.xlsx", index=False)
+    table.drop(columns="diagnosis")[:5].to_csv("new_patients.csv", index=False)
+    for line in blocks(DOCS / "data.md", "sh")[0].splitlines():
+        code, _, errors = command(*shlex.split(line)[1:])
+        assert code == 0, errors
+    assert [row["patient_id"] for row in rows("predictions.csv")] == table["patient_id"][
+        :5
+    ].tolist()
+    exec(blocks(DOCS / "data.md", "python")[0], {})
+    assert float(capsys.readouterr().out.split()[-1]) > 0.9
+
+
+def test_the_experiments_page_s_examples():
+    code, out, _ = command(
+        *shlex.split(blocks(DOCS / "experiments.md", "sh")[0])[1:], "--workers", "1"
+    )
+    assert (code, out.count("chosen")) == (0, 2)
+    Path("c.toml").write_text(blocks(DOCS / "experiments.md", "toml")[0])
+    assert [entry.label for entry in read_request("c.toml", {}).methods] == ["fedavg", "slow drops"]
+
+
+def test_the_reference_has_every_option_and_the_methods_page_the_recipe():
+    text = (DOCS / "reference.md").read_text(encoding="utf-8")
+    options = {
+        f"{section}.{name}" for section, own in SECTIONS.items() for name in own.model_fields
+    }
+    assert {option for option in options if f"`{option}`" not in text} == set()
+    assert RECIPES["fedtail"] in (DOCS / "methods.md").read_text(encoding="utf-8")
+
+
+def test_the_docs_tables_are_those_of_the_committed_results():
+    check = [sys.executable, TESTS.parent / "benchmarks/tables.py", "--check"]
+    done = subprocess.run(check, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

@@ -57,7 +57,8 @@ class Predictor:
     def predict_proba(self, inputs: Any, **options: Any) -> Array:
         """A row of class probabilities for each sample, in order. Unseen categories warn."""
         dataset = self._read(inputs, options, labelled=False)
-        for text in self._unseen(dataset):
+        skipped = [text for text in dataset.notices if "Skipped" in text]
+        for text in (*skipped, *self._unseen(dataset)):
             warnings.warn(text, stacklevel=2)
         return self._served.probabilities(dataset)
 

@@ -58,6 +58,8 @@ class Roster:
         self._claims: dict[int, str] = {}
         self._holders: dict[str, int] = {}
         self._failing: set[int] = set()
+        #: Nodes that gave no name. They are asked again at the next request.
+        self._silent: set[int] = set()
         #: Sites whose node cannot take part, and why.
         self.turned_away: dict[str, str] = {}
 
@@ -75,6 +77,9 @@ class Roster:
         found, deadline = Answers(), time.monotonic() + self._options.timeout
         waiting: dict[str, str] = {}
         unsent = set(requests)
+        for node in self._silent:
+            self._claims.pop(node, None)
+        self._silent.clear()
         while True:
             for ticket, reply in self._poll().items():
                 if (name := waiting.pop(ticket, None)) is not None:
@@ -173,6 +178,7 @@ class Roster:
         except (ValueError, TypeError, LookupError):
             why = reply if isinstance(reply, str) else "its reply is not fedtail's"
             self._notice(f"Node {node} did not say which site it is: {why}.")
+            self._silent.add(node)
             return
         if name not in self._options.sites:
             self._notice(f"Ignoring the site {name!r}, which is not in this run's list of sites.")

@@ -192,7 +192,7 @@ def _fitted(row: Row, width: int, where: str, ragged: bool) -> Row:
 def _may_be_footer(cells: list[str], width: int) -> bool:
     first = cells[0]
     if first[:1] in "TtGgSs" and width > 2 and key(first) in _TOTALS:
-        return True
+        return _filled(cells) < width
     alone = (width > 2 or len(cells) < width) and not any(cells[1:])
     return alone and " " in first.strip()
 
