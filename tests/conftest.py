@@ -21,6 +21,13 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    import torch
+
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _without_reports(request, monkeypatch):
     """Drawing takes longer than a small run, so only the tests that look at a report get one."""
     if "reports" not in request.fixturenames:

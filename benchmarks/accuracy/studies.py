@@ -24,19 +24,20 @@ def studies(cifar10: str, fashion: str, tables: Path, ptbxl: str) -> dict[str, S
     on_fashion = {"preset": "fashion", "data": fashion}
     on_cifar = {"preset": "cifar10-cpu", "data": cifar10}
     return {
-        "digits": study({}, ([*CONTEST, *ABLATION, NO_COUNTS], 5)),
+        "digits": study({}, ([*CONTEST, *ABLATION, NO_COUNTS], 3)),
         "fashion": study(
             on_fashion,
             (["fedavg", "uniform", "crepa", "fedtail"], 5),
-            ([*RIVALS, *BASELINES, *ABLATION, NO_COUNTS], 3),
+            ([*RIVALS, *BASELINES], 3),
+            ([*ABLATION, NO_COUNTS], 1),
         ),
         "fashion-type3": study(
-            on_fashion | {"local_imbalance": 100}, (["fedavg", "fedper", "fedtail"], 3)
+            on_fashion | {"local_imbalance": 100}, (["fedavg", "fedper", "fedtail"], 1)
         ),
-        "fashion-audit": study(on_fashion | {"audit_every": 5}, (["influence", "ci"], 2)),
+        "fashion-audit": study(on_fashion | {"audit_every": 5}, (["influence", "ci"], 1)),
         "cifar10": study(on_cifar, (["fedavg", "fedtail"], 2), (RIVALS, 1)),
         "cifar10-audit": study(on_cifar | {"audit_every": 10}, (["influence", "ci"], 1)),
         "covertype": study(table("covertype", "cover_type"), ([*CONTEST, *REFERENCES], 3)),
-        "heart-disease": study(table("heart-disease", "severity"), (CONTEST, 5)),
-        "ptb-xl": study({"data": ptbxl}, (CONTEST, 2)),
+        "heart-disease": study(table("heart-disease", "severity"), (CONTEST, 3)),
+        "ptb-xl": study({"data": ptbxl}, (CONTEST, 1), (CONTEST, 2)),
     }

@@ -12,6 +12,8 @@ from torch import nn
 
 import fedtail
 from fedtail import FedtailError
+from fedtail.config.schema import Model
+from fedtail.models.network import find_network
 from fedtail.models.own import own_backbone
 
 
@@ -77,15 +79,15 @@ def test_a_network_from_python_is_given_again_to_load():
 
 
 def test_an_edited_factory_does_not_reuse_results():
-    options = {"data": patients(), "model": "edited:make", "out": "r", **PATIENTS}
+    options = {"data": patients(), "model": "edited_net:make", "out": "r", **PATIENTS}
     source = (
         "from torch.nn import *\ndef make(shape, n): return Sequential({}(), Linear(*shape, n))"
     )
-    Path("edited.py").write_text(source.format("ReLU"))
+    Path("edited_net.py").write_text(source.format("ReLU"))
     run(**options)
-    Path("edited.py").write_text(source.format("Sigmoid"))
-    importlib.reload(sys.modules["edited"])
-    with pytest.raises(FedtailError, match="code of edited:make has changed"):
+    Path("edited_net.py").write_text(source.format("Sigmoid"))
+    importlib.reload(sys.modules["edited_net"])
+    with pytest.raises(FedtailError, match="code of edited_net:make has changed"):
         run(**options)
 
 
@@ -144,3 +146,16 @@ def test_a_fine_tuned_backbone_changes_and_ships_inside_the_model(tiny):
     assert 0 < (trained - tiny.embeddings.cls_token).abs().max() < 0.2
     Path("tiny").rename("gone")
     assert fedtail.load(result.path).evaluate(data)["per_class"]["b"]["support"] == 10
+
+
+def test_the_backbone_s_gradient_is_scaled_and_its_features_are_not(tiny):
+    images, found = torch.rand(2, 3, 16, 16), []
+    for share in (1.0, None):
+        network = find_network(Model(name="tiny", frozen=False, backbone_rate=share), {})
+        encoder = network.backbone((3, 16, 16), 2)[0].train()
+        features = encoder(images)
+        (gradient,) = torch.autograd.grad(
+            features[:, 0].sum(), encoder.network.embeddings.cls_token
+        )
+        found.append((features, gradient))
+    torch.testing.assert_close(found[1], (found[0][0], found[0][1] / 100))

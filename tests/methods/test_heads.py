@@ -71,12 +71,15 @@ def test_the_full_batch_head_is_the_one_that_sgd_reaches(scale):
     start = torch.randn(4, 13) / 10
     inputs, labels = with_ones(features.flatten(0, 1)), torch.arange(4).repeat_interleave(40)
     head = start.clone().requires_grad_()
+    path = []
     for _ in range(300):
         for batch in torch.randperm(160).split(32):
+            path.append(head.detach().clone())
             loss = F.cross_entropy(inputs[batch] @ head.T, labels[batch])
             head.data -= 0.01 * torch.autograd.grad(loss, head)[0]
     ours = fit_head(start, features, epochs=300, batch_size=32, lr=0.01)
-    assert (ours - head).norm() / head.norm() < 0.03
+    reached = torch.stack(path[-50:]).mean(dim=0)  # Averaging takes out the last batches' noise.
+    assert (ours - reached).norm() / reached.norm() < 0.03
 
 
 def test_ccvr_pools_to_numpys_mean_and_covariance():

@@ -125,6 +125,7 @@ class Model(Options):
     head: str | None = None
     frozen: bool | None = None
     resolution: Side | None = None
+    backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
 class Training(Options):

@@ -18,6 +18,9 @@ from fedtail.models.pretrained import Pretrained, build_encoder, find_pretrained
 from fedtail.models.small import Shape, mlp
 from fedtail.user_code import fingerprint, imported
 
+#: At the rate that a new head needs, a few steps would wipe out what a backbone has learned.
+_BACKBONE_RATE = 0.01
+
 
 @dataclass(frozen=True)
 class Network:
@@ -54,7 +57,9 @@ class Network:
         if self.frozen:
             return mlp(shape, self.options.widths)
         with torch.random.fork_rng(devices=[]):
-            return build_encoder(self.pretrained, weights=not trained)
+            encoder, features = build_encoder(self.pretrained, weights=not trained)
+        encoder.rate_share = self.options.backbone_rate or _BACKBONE_RATE
+        return encoder, features
 
 
 def is_reference(name: str) -> bool:
@@ -72,10 +77,10 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
                 raise FedtailError(f"model.{option} does not apply to the model {name}.")
 
     if name in BUILT_IN:
-        refuse("head", "frozen", "resolution")
+        refuse("head", "frozen", "resolution", "backbone_rate")
         return Network(with_widths(options))
     if is_placeholder(name) or is_reference(name):
-        refuse("widths", "frozen", "resolution")
+        refuse("widths", "frozen", "resolution", "backbone_rate")
         if is_placeholder(name) and name not in objects:
             raise FedtailError("This run's model came from Python. Pass it again as `model`.")
         factory = objects[name] if name in objects else imported(name)
@@ -87,7 +92,7 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
     if "/" not in name and not (folder / "config.json").is_file():
         raise unknown("model", name, [*BUILT_IN, "package.module:factory", "owner/pretrained-name"])
     frozen = options.frozen is not False
-    refuse("head", *["widths"] * (not frozen))
+    refuse("head", "backbone_rate" if frozen else "widths")
     name = str(folder.resolve()) if folder.is_dir() else name
     about = find_pretrained(name, options.resolution)
     settled = {"name": name, "frozen": frozen, "resolution": about.resolution}

@@ -37,6 +37,8 @@ class Encoder(nn.Module):
     """Maps images with values from 0 to 1, grey or colour and of any size, to features."""
 
     channels_last = False
+    #: Its learning rate as a share of the head's.
+    rate_share = 1.0
     mean: Tensor
     deviation: Tensor
 
@@ -61,6 +63,8 @@ class Encoder(nn.Module):
         if features is None:
             hidden = outputs.last_hidden_state
             features = hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
+        if self.training:  # The same values, with a gradient that is scaled on its way back.
+            features = features.detach() + self.rate_share * (features - features.detach())
         return features.flatten(1)
 
 
