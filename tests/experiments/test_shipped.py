@@ -6,7 +6,8 @@ from support import rows, write_idx
 
 import fedtail
 from fedtail.api.requests import many_recipes
-from fedtail.config.request import read_request, shipped_experiments
+from fedtail.config.presets import shipped_experiments
+from fedtail.config.request import read_request
 
 #: Methods × settings × three seeds.
 RUNS = {

@@ -18,7 +18,7 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "numpy", "pandas", "matplotlib"}
+    assert not imported & {"torch", "numpy", "pandas", "matplotlib", "pydantic"}
 
 
 def test_the_public_names():

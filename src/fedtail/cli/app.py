@@ -12,7 +12,7 @@ import typer
 
 from fedtail.cli import deploy, serving
 from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
-from fedtail.config.request import shipped_experiments
+from fedtail.config.presets import shipped_experiments
 from fedtail.errors import FedtailError, RunStoppedError
 
 app = typer.Typer(
@@ -60,7 +60,7 @@ def compare(
     options: dict[str, Any],
     config: ConfigFile = None,
     seeds: Annotated[
-        str | None, typer.Option(metavar="N", help="How many seeds; 5 by default.")
+        str | None, typer.Option(metavar="N", help="How many seeds; 4 by default.")
     ] = None,
     select: Annotated[
         bool, typer.Option("--select", help="Pick each method's best settings on validation data.")

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from fedtail.config.options import from_flags
 from fedtail.config.presets import PRESETS
 
 #: Each help panel's flags, as name: (placeholder, help). All values reach validation as text.
@@ -87,6 +86,8 @@ def with_shared_flags(command: Command) -> Command:
     ]
 
     def wrapper(**given: Any) -> None:
+        from fedtail.config.options import from_flags  # Help does not wait for pydantic.
+
         flags = {parameter.name: given.pop(parameter.name) for parameter in shared}
         settings = flags.pop("set") or []
         command(options=from_flags(flags, settings), **given)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedtail import files
-from fedtail.config.options import from_flags
 
 if TYPE_CHECKING:
     from fedtail.api.predictor import Predictor
@@ -52,6 +51,7 @@ def predict(
     """Predict a class and its probabilities for each new sample."""
     from fedtail.api import serving
     from fedtail.cli import output
+    from fedtail.config.options import from_flags
 
     loaded = _load(model, class_mix, client, trust_code)
     if out is not None:
@@ -81,6 +81,7 @@ def evaluate(
     """Score a saved model on new labelled data."""
     from fedtail.api import serving
     from fedtail.cli import output
+    from fedtail.config.options import from_flags
 
     options = from_flags({"label": label, "client_column": client_column}, settings or [])
     scores = _load(model, class_mix, client, trust_code).evaluate(data, **options)

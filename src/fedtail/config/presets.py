@@ -1,8 +1,9 @@
 """Named benchmark settings, and the defaults for data that comes without one."""
 
+from pathlib import Path
 from typing import Any
 
-from fedtail.config.schema import Kind
+EXPERIMENTS = Path(__file__).parent / "experiments"
 
 _LONG_TAIL = {"clients": 40, "imbalance": 100, "alpha": 0.5}
 
@@ -56,7 +57,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ptbxl-paper": {**_LONG_TAIL, **_PAPER, "data": "ptb-xl", "model": "resnet1d", "alpha": 0.1},
 }
 
-KIND_DEFAULTS: dict[Kind, dict[str, Any]] = {
+KIND_DEFAULTS: dict[str, dict[str, Any]] = {
     "table": {"model": "mlp", "rounds": 100, "lr": 0.1},
     "image": {"model": "cnn", "rounds": 60, "lr": 0.1, "momentum": 0.5},
     "signal": {"model": "resnet1d", "rounds": 60, "lr": 0.05, "momentum": 0.5},
@@ -72,4 +73,9 @@ SIMULATED_CLIENTS = {"clients": 10, "alpha": 0.5}
 DEFAULT_PRESET = "digits"
 DEFAULT_METHOD = "fedtail"
 DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail")
-DEFAULT_SEEDS = 5
+DEFAULT_SEEDS = 4
+
+
+def shipped_experiments() -> list[str]:
+    """Names of the comparison configs inside the package."""
+    return sorted(path.stem for path in EXPERIMENTS.glob("*.toml"))

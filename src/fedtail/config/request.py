@@ -8,11 +8,16 @@ from typing import Any
 
 from fedtail.config.objects import set_aside
 from fedtail.config.options import Grid, is_part_option, section_of, short_name, to_grid
-from fedtail.config.presets import DEFAULT_PRESET, PRESETS, SIMULATED_CLIENTS
+from fedtail.config.presets import (
+    DEFAULT_PRESET,
+    EXPERIMENTS,
+    PRESETS,
+    SIMULATED_CLIENTS,
+    shipped_experiments,
+)
 from fedtail.config.schema import FORMAT, SECTIONS, Cluster, Config, check_format, validated
 from fedtail.errors import FedtailError, listing, unknown
 
-_SHIPPED = Path(__file__).parent / "experiments"
 _PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
 
 _CLIENTS, _ALPHA = "partition.clients", "partition.alpha"
@@ -71,11 +76,6 @@ class Request:
             if not is_part_option(key) and section_of(key) != "model"
         }
         return replace(self, grid=grid, methods=(), overrides={})
-
-
-def shipped_experiments() -> list[str]:
-    """Names of the comparison configs inside the package."""
-    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
 
 
 def read_request(
@@ -177,7 +177,7 @@ def _read_file(file: str | Path) -> tuple[Grid, list[MethodRequest]]:
     path = Path(file).expanduser()
     if not path.is_file():
         if str(file) in shipped_experiments():
-            path = _SHIPPED / f"{file}.toml"
+            path = EXPERIMENTS / f"{file}.toml"
         elif path.suffix or len(path.parts) > 1 or path.exists():
             raise FedtailError(f"There is no config file {file}.")
         else:
