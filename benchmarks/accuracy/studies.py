@@ -39,5 +39,5 @@ def studies(cifar10: str, fashion: str, tables: Path, ptbxl: str) -> dict[str, S
         "cifar10-audit": study(on_cifar | {"audit_every": 10}, (["influence", "ci"], 1)),
         "covertype": study(table("covertype", "cover_type"), ([*CONTEST, *REFERENCES], 3)),
         "heart-disease": study(table("heart-disease", "severity"), (CONTEST, 3)),
-        "ptb-xl": study({"data": ptbxl}, (CONTEST, 1), (CONTEST, 2)),
+        "ptb-xl": study({"data": ptbxl}, (CONTEST, 1)),
     }
