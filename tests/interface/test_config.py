@@ -3,11 +3,12 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import blobs
+from support import blobs, run, write_idx
 
 from fedtail import FedtailError
 from fedtail.api.requests import one_recipe
 from fedtail.config.options import from_flags
+from fedtail.config.presets import KIND_DEFAULTS, PRESETS
 from fedtail.config.request import read_request
 from fedtail.spreadsheet import protect, restore
 
@@ -110,3 +111,13 @@ def test_formulas_are_protected_and_numbers_are_not():
         "-1.5",
         "a=b",
     ]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_no_default_of_the_data_s_kind_leaks_into_a_preset(preset):
+    assert {option for own in KIND_DEFAULTS.values() for option in own} <= set(PRESETS[preset])
+
+
+def test_the_fashion_preset_has_no_momentum():
+    result = run(preset="fashion", data=write_idx("images", 200, 5), rounds=1, clients=2)
+    assert result.summary["config"]["training.momentum"] == 0

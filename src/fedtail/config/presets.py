@@ -17,6 +17,7 @@ _PAPER = {
     "eval_every": 1,
 }
 
+#: Each states every option that the defaults below have, so that none of those leaks in.
 PRESETS: dict[str, dict[str, Any]] = {
     "digits": {
         "data": "digits",
@@ -27,8 +28,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rounds": 60,
         "epochs": 2,
         "lr": 0.3,
+        "momentum": 0.5,
     },
-    "fashion": {**_LONG_TAIL, "data": "fashion-mnist", "model": "mlp", "rounds": 60, "lr": 0.1},
+    "fashion": {
+        **_LONG_TAIL,
+        "data": "fashion-mnist",
+        "model": "mlp",
+        "rounds": 60,
+        "lr": 0.1,
+        "momentum": 0.0,
+    },
     "cifar10-cpu": {
         **_LONG_TAIL,
         "data": "cifar10",
