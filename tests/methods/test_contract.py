@@ -98,16 +98,19 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
     assert {row["invalid"] for row in rows(result.path / "clients.csv")} == {"0"}
 
 
-def test_the_batched_runtime_agrees_in_float64(method):
+@pytest.mark.parametrize("plain_sgd", [False, True])
+def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
+    """Plain SGD takes a shortcut through the first layer."""
     options = {
         **blobs(SITES),
         "method": method,
         "batch_size": 13,
         "epochs": 2,
-        "momentum": 0.5,
+        "momentum": 0 if plain_sgd else 0.5,
+        "weight_decay": 0 if plain_sgd else 0.01,
         "lr": 0.02,
     }
-    options |= {"weight_decay": 0.01, "set": {"training.precision": "float64", "scoring.window": 1}}
+    options |= {"set": {"training.precision": "float64", "scoring.window": 1}}
     general, auto = run(**options, runtime="general"), run(**options)
     assert auto.summary["runtime"] == "batched"
     torch.testing.assert_close(weights(auto.path), weights(general.path), rtol=0, atol=1e-9)

@@ -1,6 +1,6 @@
 """One training step: the method's loss, and SGD. Both runtimes use these definitions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -93,10 +93,15 @@ def _with_state(states: ByPart, part: str, state: Tensors) -> ByPart:
     return states | {part: {k: value.detach() for k, value in state.items()}} if state else states
 
 
-def descend(site: Site, loss: Tensor, parameters: list[Tensor], velocities: list[Tensor]) -> None:
+def gradients_of(loss: Tensor, parameters: list[Tensor]) -> Sequence[Tensor]:
+    return torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
+
+
+def descend(
+    site: Site, parameters: list[Tensor], gradients: Sequence[Tensor], velocities: list[Tensor]
+) -> None:
     """One fused SGD step, in place. Velocities start at zero, and are empty without momentum."""
     training = site.job.training
-    gradients = torch.autograd.grad(loss, parameters, allow_unused=True, materialize_grads=True)
     with torch.no_grad():
         sgd(
             parameters,

@@ -11,10 +11,10 @@ from fedtail.data.dataset import Array
 from fedtail.federation.messages import ByPart, Report
 from fedtail.federation.schedule import AUGMENT, Schedule, Scheduler
 from fedtail.federation.site import KEPT, Site, cast
-from fedtail.federation.step import Drawn, Objective, descend
+from fedtail.federation.step import Drawn, Objective, descend, gradients_of
 from fedtail.methods.views import Tensors
 from fedtail.runtimes.general import Trained, row
-from fedtail.runtimes.stacking import stacked_forward
+from fedtail.runtimes.stacking import StackedModel
 
 
 class BatchedTrainer:
@@ -30,7 +30,7 @@ class BatchedTrainer:
         self._trainable = [name for name, p in self._model.named_parameters() if p.requires_grad]
         layers = self._model.named_modules()
         self._linear = {f"{name}.weight" for name, m in layers if isinstance(m, nn.Linear)}
-        self._forward = stacked_forward(self._model)
+        self._forward = StackedModel(self._model, site.job.training)
 
     def train(self, names: Sequence[str], memory: ByPart) -> Trained:
         site = self._site
@@ -91,12 +91,25 @@ class BatchedTrainer:
                 losses, own = torch.vmap(objective.loss)(drawn, outputs, parameters, before, own)
             else:  # Plain cross-entropy takes a stack as it is, which saves vmap's overhead.
                 losses, own = objective.loss(drawn, outputs, {}, {}, own)
-            descend(site, losses.sum(), [*parameters.values()], [v[:active] for v in velocities])
+            self._descend(losses.sum(), parameters, [v[:active] for v in velocities])
             for part, state in own.items():
                 states[part] = {
                     k: torch.cat([v, states[part][k][active:]]) for k, v in state.items()
                 }
         return stacked, states
+
+    def _descend(self, loss: Tensor, parameters: Tensors, velocities: list[Tensor]) -> None:
+        site, tensors, layer = self._site, [*parameters.values()], self._forward.shortcut
+        if layer is None:
+            descend(site, tensors, gradients_of(loss, tensors), velocities)
+            return
+        inputs, outputs = self._forward.passed
+        # The layer's weights still get a gradient of their own from a penalty on them.
+        *found, errors = torch.autograd.grad(loss, [*tensors, outputs], allow_unused=True)
+        used = [index for index, gradient in enumerate(found) if gradient is not None]
+        descend(site, [tensors[i] for i in used], [found[i] for i in used], [])
+        weights = parameters[f"{layer}.weight"].detach().mT
+        weights.baddbmm_(inputs.mT, errors.to(weights), alpha=-site.job.rate(site.round))
 
     def _copy(self, name: str, stacked: Tensor) -> Tensor:
         """A linear layer's stack is stored transposed, which is how its gradient comes out."""

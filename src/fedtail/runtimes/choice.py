@@ -8,13 +8,15 @@ from fedtail.federation.messages import Broadcast, ByPart, size
 from fedtail.federation.site import initial_memory
 from fedtail.runtimes.hardware import free_memory
 from fedtail.runtimes.service import Simulator
-from fedtail.runtimes.stacking import obstacle
+from fedtail.runtimes.stacking import obstacle, shortcut_layer
 
 #: Stacking pays while a step's time goes to overhead and not to arithmetic.
 _MAX_STACKED_PARAMETERS = 50_000
 _MIN_STACKED_CLIENTS = 4
 #: Parameters in one stack. On a CPU, a stack and its gradient should stay in the cache.
 _STACK_PARAMETERS = {"cpu": 400_000, "cuda": 50_000_000, "mps": 10_000_000}
+#: Where most of the gradient is never stored, larger models pay too, in stacks of about this size.
+_MAX_SHORTCUT_PARAMETERS, _SHORTCUT_STACK = 250_000, 20
 #: The server's parts make a few double-precision copies of the reports.
 _REPORT_COPIES = 7
 
@@ -62,7 +64,11 @@ def choose(
         )
 
     parameters = sum(parameter.numel() for parameter in trial.site.model.parameters())
-    limit = _MAX_STACKED_PARAMETERS * (1 if simulator.device.type == "cpu" else 100)
+    on_cpu = simulator.device.type == "cpu"
+    limit = _MAX_STACKED_PARAMETERS * (1 if on_cpu else 100)
+    stack = max(2, _STACK_PARAMETERS[simulator.device.type] // parameters)
+    if parameters <= _MAX_SHORTCUT_PARAMETERS and shortcut_layer(trial.site.model, job.training):
+        limit, stack = max(limit, _MAX_SHORTCUT_PARAMETERS), max(stack, _SHORTCUT_STACK)
     pays = parameters <= limit and job.participants >= _MIN_STACKED_CLIENTS
     if asked == "general" or (asked == "auto" and not pays):
         return Choice(0)
@@ -75,7 +81,7 @@ def choose(
             if asked == "auto":
                 notice(f"Training clients one at a time, since {reason}.")
     if reason is None:
-        return Choice(max(2, _STACK_PARAMETERS[simulator.device.type] // parameters))
+        return Choice(stack)
     if asked == "batched":
         raise FedtailError(f"This job cannot be stacked: {reason}. Use --runtime auto.")
     return Choice(0)

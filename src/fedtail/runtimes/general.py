@@ -11,7 +11,7 @@ from fedtail.federation.job import seeded
 from fedtail.federation.messages import ByPart, Packed, Report
 from fedtail.federation.schedule import AUGMENT, Schedule, Scheduler
 from fedtail.federation.site import KEPT, Site, cast
-from fedtail.federation.step import Drawn, Objective, descend
+from fedtail.federation.step import Drawn, Objective, descend, gradients_of
 from fedtail.methods.views import Tensors
 
 #: Input values that are gathered and augmented in one go, ahead of the steps that use them.
@@ -67,7 +67,7 @@ class GeneralTrainer:
                 loss, states = objective.loss(
                     drawn, outputs, self._parameters, self._received, states
                 )
-                descend(site, loss, parameters, self._velocities)
+                descend(site, parameters, gradients_of(loss, parameters), self._velocities)
 
         report = site.report(client, len(schedule.rows), self._state, states)
         if kept:
