@@ -31,7 +31,7 @@ def _seeded():
 def _without_reports(request, monkeypatch):
     """Drawing takes longer than a small run, so only the tests that look at a report get one."""
     if "reports" not in request.fixturenames:
-        monkeypatch.setattr("fedtail.api.training.write_report", lambda folder: None)
+        monkeypatch.setattr("fedtail.api.training.write_report", lambda *_, **__: None)
 
 
 @pytest.fixture

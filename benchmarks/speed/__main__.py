@@ -6,7 +6,6 @@ python benchmarks/speed --cifar10 FOLDER --covertype FILE.csv
 import argparse
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
@@ -18,16 +17,14 @@ from export import export
 from measure import machine, matrix_rate, watch
 from platformdirs import user_cache_path
 
+from fedtail.deployment import processes
 from fedtail.runtimes.hardware import cores
 
 HERE = Path(__file__).resolve().parent
 PEERS = {"pfl": "pfl[pytorch]==0.6.0", "flower": "flwr[simulation]==1.42.0"}
 
 #: Flower and Ray report usage and probe cloud addresses unless they are told not to.
-QUIET = {
-    "FLWR_TELEMETRY_ENABLED": "0",
-    "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+QUIET = processes.QUIET | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -49,9 +46,7 @@ def peer_python(work: Path, peer: str) -> str:
 
 def contenders(work: Path, images: bool) -> dict[str, list[str]]:
     pfl, ours = peer_python(work, "pfl"), [sys.executable, str(HERE / "with_fedtail.py")]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
     torchrun = [pfl, "-m", "torch.distributed.run", f"--nproc-per-node={cores()}", *address]
     return {
         "fedtail": [*ours, "fedavg"],

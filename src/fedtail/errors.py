@@ -16,6 +16,15 @@ class DivergedError(RunStoppedError):
     """Training produced NaN or infinity and cannot recover."""
 
 
+def missing_extra(feature: str, extra: str, packages: str) -> FedtailError:
+    return FedtailError(f"{feature} needs fedtail's `{extra}` extra. Run: pip install {packages}")
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
 def listing(names: Iterable[object], limit: int = 12) -> str:
     """Join names for a message, shortening a long list."""
     texts = [str(name) for name in names]

@@ -14,9 +14,9 @@ from support import PATIENTS, command, compare, patients, rows, run, weights
 import fedtail
 from fedtail import FedtailError
 from fedtail.experiments.statistics import mean_share, wilson
-from fedtail.report.calibration import reliability
 from fedtail.report.confusion_tables import Confusions, class_table, site_table
-from fedtail.report.model_card import escaped
+from fedtail.report.figures.calibration import reliability
+from fedtail.report.formats import escaped
 
 TABLE = patients(300)
 

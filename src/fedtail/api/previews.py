@@ -56,4 +56,4 @@ def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
         f"{duration(total / width)} with {count(width, 'worker')}, judged from a short trial."
     )
     header = ["Method", "Settings", "Seeds", "To do", "One worker"]
-    return Table(f"Runs for {planned.folder}", header, rows, [note], names=3)
+    return Table("runs", f"Runs for {planned.folder}", header, rows, [note], names=3)

@@ -1,7 +1,7 @@
 """What `fedtail.run` and `fedtail.compare` return."""
 
 import io
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,17 +13,38 @@ from fedtail.experiments.results import Comparison
 from fedtail.experiments.standings import standings
 from fedtail.report import comparison_tables, run_tables, terminal
 from fedtail.report.confusion_tables import Confusions, class_table, site_table
-from fedtail.report.table import Table
+from fedtail.report.finding import comparison_finding, run_finding
+from fedtail.report.formats import template
+from fedtail.report.table import MANY_CLASSES, Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-#: With more classes, their table is left to the report.
-_MOST_CLASSES = 30
+
+class _Shown(ABC):
+    """Prints as tables, and shows as tables in a notebook."""
+
+    @abstractmethod
+    def _tables(self) -> list[Table]: ...
+
+    @abstractmethod
+    def _finding(self) -> str: ...
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        console = Console(file=text, width=100, color_system=None, force_jupyter=False)
+        for table in self._tables():
+            terminal.show(console, table)
+        console.print(terminal.plain(self._finding()))
+        return text.getvalue().rstrip()
+
+    def _repr_html_(self) -> str:
+        page = template("notebook.html.jinja")
+        return page.render(finding=self._finding(), tables=self._tables())
 
 
 @dataclass(frozen=True, repr=False)
-class RunResult:
+class RunResult(_Shown):
     """A run. Printing it shows its scores."""
 
     #: The run folder.
@@ -31,14 +52,29 @@ class RunResult:
     #: The contents of its `summary.json`, such as `summary["final"]["few"]`.
     summary: dict[str, Any]
 
-    def __repr__(self) -> str:
+    def to_frame(self, table: str = "scores") -> "pd.DataFrame":
+        """`scores` and `classes` from the summary, or the logs of its `rounds` or `clients`."""
+        from fedtail.report.frames import run_frame
+
+        return run_frame(self.path, self.summary, table)
+
+    def _tables(self) -> list[Table]:
         if self.summary["status"] != FINISHED:
-            return f"The run in {self.path} is {self.summary['status']}."
-        return _as_text(run_tables_of(self))
+            return []
+        found = Confusions.of_run(self.summary)
+        tables = [run_tables.score_table(self.summary)]
+        tables += [class_table(found)] * (len(found.classes) <= MANY_CLASSES)
+        tables += [site_table(found)] * bool(found.sites)
+        if _is_personal(self.summary):
+            tables.append(run_tables.personalised_table(self.summary))
+        return tables
+
+    def _finding(self) -> str:
+        return run_finding(self.summary)
 
 
 @dataclass(frozen=True, repr=False)
-class ComparisonResult:
+class ComparisonResult(_Shown):
     """A comparison. Printing it shows its tables."""
 
     _comparison: Comparison
@@ -53,40 +89,24 @@ class ComparisonResult:
         """Every run that has a folder."""
         return [RunResult(run.folder, run.summary) for run in self._comparison.runs if run.summary]
 
-    def to_frame(self) -> "pd.DataFrame":
-        """The rows of `results.csv`: one for each run."""
-        import pandas as pd
+    def to_frame(self, table: str = "runs") -> "pd.DataFrame":
+        """`runs` is `results.csv`, and `gains` the paired differences. A run's tables work too."""
+        from fedtail.report.frames import comparison_frame
 
-        header, *rows = comparison_tables.result_rows(self._comparison, standings(self._comparison))
-        return pd.DataFrame(rows, columns=header)
+        return comparison_frame(self._comparison, table)
 
-    def __repr__(self) -> str:
-        return _as_text(comparison_tables_of(self))
+    def _tables(self) -> list[Table]:
+        tables = []
+        for block in standings(self._comparison):
+            tables += comparison_tables.headline_tables(block)
+            if any(_is_personal(run.summary) for row in block.rows for run in row.finished):
+                tables.append(comparison_tables.personalised_table(block.rows))
+        return tables
 
-
-def run_tables_of(result: RunResult) -> list[Table]:
-    found = Confusions.of_run(result.summary)
-    tables = [run_tables.score_table(result.summary)]
-    tables += [class_table(found)] * (len(found.classes) <= _MOST_CLASSES)
-    tables += [site_table(found)] * bool(found.sites)
-    if result.summary["personal"] or result.summary["partition"]["type"] == 3:
-        tables.append(run_tables.personalised_table(result.summary))
-    return tables
+    def _finding(self) -> str:
+        return comparison_finding(standings(self._comparison))
 
 
-def comparison_tables_of(result: ComparisonResult) -> list[Table]:
-    tables = []
-    for block in standings(result._comparison):
-        tables += comparison_tables.headline_tables(block)
-        summaries = [run.summary for row in block.rows for run in row.finished]
-        if any(own["personal"] or own["partition"]["type"] == 3 for own in summaries):
-            tables.append(comparison_tables.personalised_table(block.rows))
-    return tables
-
-
-def _as_text(tables: Iterable[Table]) -> str:
-    text = io.StringIO()
-    console = Console(file=text, width=100, color_system=None, force_jupyter=False)
-    for table in tables:
-        terminal.show(console, table)
-    return text.getvalue().rstrip()
+def _is_personal(summary: dict[str, Any]) -> bool:
+    """Whether the personalised scores are among those that matter most."""
+    return bool(summary["personal"] or summary["partition"]["type"] == 3)

@@ -45,7 +45,7 @@ def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
     found = Confusions.of(list(scores["per_class"]), scores["groups"], scores["confusion"])
     row = [f"{found.overall.sum():,}", *(percent(scores[key]) for key in HEADLINE)]
     return [
-        Table("Scores (%)", ["Samples", *TITLES.values()], [row], names=0),
+        Table("scores", "Scores (%)", ["Samples", *TITLES.values()], [row], names=0),
         class_table(found, scores["auc"]["per_class"]),
         *[site_table(found)] * bool(found.sites),
     ]

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedtail.api import requests
 from fedtail.api.results import ComparisonResult, RunResult
+from fedtail.api.watching import Callback, watching
 from fedtail.config.request import read_request
 from fedtail.errors import DivergedError, FedtailError
 from fedtail.experiments import folder as layout
@@ -12,10 +13,15 @@ from fedtail.experiments.compare import carry_out
 from fedtail.experiments.monitor import Notice, Planned
 from fedtail.experiments.results import read_comparison
 from fedtail.experiments.run import execute
-from fedtail.report.terminal import ProgressBar
 
 
-def run(config: str | Path | None = None, **options: Any) -> RunResult:
+def run(
+    config: str | Path | None = None,
+    *,
+    callback: Callback | None = None,
+    tensorboard: str | Path | None = None,
+    **options: Any,
+) -> RunResult:
     """Train one method with one seed. The same call resumes an interrupted run.
 
     `config` is a TOML file. Keywords are the command's flags with underscores, such as
@@ -25,11 +31,14 @@ def run(config: str | Path | None = None, **options: Any) -> RunResult:
     `data` and `test_data` may also be a DataFrame, `(samples, labels)`, `(samples, labels,
     clients)`, a torch data set, or a dict with one of those for each client. `model` may be an
     `nn.Module`, or a function that makes one.
+
+    `callback` is called with a dict for each scored round and split: that row of `metrics.csv`,
+    with the run's `path`, `method`, `seed` and `rounds`. `tensorboard` is a folder to log them to.
     """
     request = read_request(config, options)
     if extra := request.explicit & {"seeds", "select", "ray"}:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
-    with ProgressBar() as monitor:
+    with watching(callback, tensorboard) as monitor:
         recipe = requests.one_recipe(request, "run", monitor)
         folder = requests.run_folder(request, recipe)
         before = (folder / layout.SUMMARY).is_file() and layout.read_summary(folder)
@@ -44,7 +53,13 @@ def run(config: str | Path | None = None, **options: Any) -> RunResult:
     return RunResult(folder, summary)
 
 
-def compare(config: str | Path | None = None, **options: Any) -> ComparisonResult:
+def compare(
+    config: str | Path | None = None,
+    *,
+    callback: Callback | None = None,
+    tensorboard: str | Path | None = None,
+    **options: Any,
+) -> ComparisonResult:
     """Run methods × settings × seeds on paired partitions. The first method is the baseline.
 
     It takes the keywords of `run`, plus `seeds`, `select`, `ray`, `ray_cpus` and `ray_gpus`.
@@ -53,7 +68,7 @@ def compare(config: str | Path | None = None, **options: Any) -> ComparisonResul
     run that fails or diverges is shown as such, and does not stop the others.
     """
     request = read_request(config, options)
-    with ProgressBar() as monitor:
+    with watching(callback, tensorboard) as monitor:
         recipes, select = requests.many_recipes(request, monitor)
         folder = requests.comparison_folder(request, recipes)
         return ComparisonResult(
@@ -61,19 +76,20 @@ def compare(config: str | Path | None = None, **options: Any) -> ComparisonResul
         )
 
 
-def rebuild(folder: Path) -> RunResult | ComparisonResult:
-    """Write a folder's report again, from what it holds now."""
+def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
+    """Write a folder's report again, with its figures and tables as files. Also gives notices."""
+    from fedtail.report import page
+
     result: RunResult | ComparisonResult
     if (folder / layout.MANIFEST).is_file():
         result = ComparisonResult(read_comparison(folder))
     else:
         result = RunResult(folder, layout.read_summary(folder))
-    write_report(folder)
-    return result
+    return result, page.write_report(folder, exports=True)
 
 
-def write_report(folder: Path) -> None:
+def write_report(folder: Path, figures: bool = True) -> None:
     # matplotlib is slow to import, and a mistake in the options should not have to wait for it.
     from fedtail.report import page
 
-    page.write_report(folder)
+    page.write_report(folder, figures)

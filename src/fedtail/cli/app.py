@@ -23,6 +23,7 @@ app = typer.Typer(
 )
 
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")]
+Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Log scores there for TensorBoard.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -45,13 +46,13 @@ def _fedtail(
 
 @app.command()
 @with_shared_flags
-def run(options: dict[str, Any], config: ConfigFile = None) -> None:
+def run(options: dict[str, Any], config: ConfigFile = None, tensorboard: Logs = None) -> None:
     """Train one method with one seed. The same command resumes it."""
     from fedtail.api import training
     from fedtail.cli import output
 
     with resumable():
-        output.result(training.run(config, **options))
+        output.result(training.run(config, tensorboard=tensorboard, **options))
 
 
 @app.command(epilog=f"In place of a file, name an experiment: {', '.join(shipped_experiments())}.")
@@ -78,6 +79,7 @@ def compare(
     ray_gpus: Annotated[
         str | None, typer.Option(metavar="SHARE", help="GPUs for each run on Ray, such as 0.25.")
     ] = None,
+    tensorboard: Logs = None,
 ) -> None:
     """Compare methods on paired partitions. A repeated option makes a grid."""
     from fedtail.api import previews, training
@@ -90,7 +92,7 @@ def compare(
         output.tables([previews.dry_run(config, options)])
         return
     with resumable():
-        result = training.compare(config, **options)
+        result = training.compare(config, tensorboard=tensorboard, **options)
     output.result(result)
     if failed := sum(run.status == "failed" for run in result._comparison.runs):
         raise RunStoppedError(f"{failed} of the runs failed. The same command tries them again.")
@@ -119,11 +121,17 @@ def partition(
 
 @app.command()
 def report(folder: Folder) -> None:
-    """Rebuild a folder's tables and report.html."""
+    """Rebuild report.html, and write its figures and tables as files for a paper."""
     from fedtail.api import training
     from fedtail.cli import output
+    from fedtail.experiments.folder import FIGURES, TABLES
 
-    output.result(training.rebuild(folder))
+    result, notices = training.rebuild(folder)
+    output.notices(notices)
+    output.result(result)
+    for name, formats in ((FIGURES, "PDF, PNG"), (TABLES, "Markdown, LaTeX, CSV")):
+        if (folder / name).is_dir():
+            output.say(f"{name.capitalize()} ({formats}): {folder / name}")
 
 
 @app.command()

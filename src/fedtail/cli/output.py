@@ -1,11 +1,10 @@
 """Printing results to standard output, and notices and errors to standard error."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
 from rich.console import Console
 
-from fedtail.api.results import ComparisonResult, RunResult, comparison_tables_of, run_tables_of
+from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.experiments.folder import FINISHED, REPORT
 from fedtail.report import terminal
 from fedtail.report.run_tables import cost_sentence, mix_sentence
@@ -35,12 +34,9 @@ def items(shown: Iterable[str | Table]) -> None:
 
 
 def result(found: RunResult | ComparisonResult) -> None:
-    if isinstance(found, ComparisonResult):
-        tables(comparison_tables_of(found))
-    elif found.summary["status"] == FINISHED:
-        tables(run_tables_of(found))
+    tables(found._tables())
+    items([found._finding()])
+    if isinstance(found, RunResult) and found.summary["status"] == FINISHED:
         say(mix_sentence(found.summary["class_mix"]))
         say(cost_sentence(found.summary))
-    else:
-        say(repr(found))
-    say(f"Report: {Path(found.path) / REPORT}")
+    say(f"Report: {found.path / REPORT}")

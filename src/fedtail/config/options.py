@@ -6,7 +6,7 @@ value for each.
 
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from fedtail.config.schema import SECTIONS
@@ -114,6 +114,11 @@ def from_flags(flags: Mapping[str, list[str] | None], settings: list[str]) -> di
         more = value if key in _GATHERED and isinstance(value, list) else [value]
         options.setdefault(key, []).extend(more)
     return options
+
+
+def separated(items: Iterable[str], known: Callable[[str], object]) -> list[str]:
+    """Names that may be joined by commas. A name may hold one, so a whole match comes first."""
+    return [name for item in items for name in ([item] if known(item) else item.split(","))]
 
 
 def literal(text: str) -> Any:

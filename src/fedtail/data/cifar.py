@@ -11,7 +11,7 @@ import numpy as np
 
 from fedtail.data.cache import cached
 from fedtail.data.dataset import TEST, TRAIN, Array, Dataset, image_set
-from fedtail.errors import FedtailError, listing
+from fedtail.errors import FedtailError, first_line, listing
 
 _PIXELS = 3 * 32 * 32
 _TEN = [f"data_batch_{number}" for number in range(1, 6)]
@@ -85,7 +85,7 @@ def _members(archive: Path) -> dict[str, bytes]:
                 if member.isfile() and name in _NAMES and (stream := members.extractfile(member)):
                     contents[name] = stream.read()
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
-        raise FedtailError(f"{archive} is damaged: {str(error).splitlines()[0]}") from None
+        raise FedtailError(f"{archive} is damaged: {first_line(error)}") from None
     return contents
 
 

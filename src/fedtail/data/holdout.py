@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from fedtail.config.options import separated
 from fedtail.data import names
 from fedtail.data.dataset import NOBODY, TEST, TRAIN, UNUSED, Array, Dataset
 from fedtail.errors import FedtailError, unknown
@@ -52,17 +53,12 @@ def by_client(dataset: Dataset, sides: Array, asked: Sequence[str]) -> None:
     known = {names.key(site): at for at, site in enumerate(dataset.sites)}
     known |= {site: at for at, site in enumerate(dataset.sites)}
     chosen = []
-    for name in listed(asked, dataset.sites):
+    for name in separated(asked, dataset.sites.__contains__):
         if (at := known.get(name, known.get(names.key(name)))) is None:
             raise unknown("client", name, dataset.sites)
         chosen.append(at)
     sides[sides == TEST] = UNUSED
     sides[np.isin(dataset.owners, chosen)] = TEST
-
-
-def listed(items: Sequence[str], known: Sequence[str]) -> list[str]:
-    """Names that may be joined by commas. A name may hold one, so a whole match comes first."""
-    return [name for item in items for name in ([item] if item in known else item.split(","))]
 
 
 def keep_groups_apart(dataset: Dataset, sides: Array) -> list[str]:

@@ -10,7 +10,7 @@ from fedtail import files
 from fedtail.data.cache import entry
 from fedtail.data.dataset import SIDE_NAMES
 from fedtail.data.stored import Stored
-from fedtail.errors import FedtailError, listing, unknown
+from fedtail.errors import FedtailError, first_line, listing, unknown
 
 #: Each name's repository, and the folder in it that holds the Parquet files.
 HUB_SETS = {
@@ -56,9 +56,8 @@ def download(name: str) -> list[Stored]:
     except FedtailError:
         raise
     except Exception as error:  # The client raises its HTTP library's own errors.
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
         raise FedtailError(
-            f"Could not download {name} from Hugging Face ({repository}): {reason}\n"
+            f"Could not download {name} from Hugging Face ({repository}): {first_line(error)}\n"
             "Pass a local copy instead, with --data FOLDER. It can hold Parquet files in "
             "the Hugging Face layout, image folders, IDX files, or an official CIFAR archive."
         ) from None

@@ -9,7 +9,7 @@ import numpy as np
 from fedtail.data.cache import cached
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset
 from fedtail.data.names import encode_all
-from fedtail.errors import FedtailError, unknown
+from fedtail.errors import FedtailError, missing_extra, unknown
 
 _DATABASE, _STATEMENTS = "ptbxl_database.csv", "scp_statements.csv"
 _CLASSES = ("NORM", "MI", "STTC", "CD", "HYP")
@@ -99,10 +99,7 @@ def _signal(folder: Path, record: dict[str, str]) -> Array:
     try:
         import wfdb
     except ImportError:
-        raise FedtailError(
-            "Reading PTB-XL needs the wfdb package, which fedtail's `ecg` extra installs. "
-            "Run: pip install wfdb"
-        ) from None
+        raise missing_extra("Reading PTB-XL", "ecg", "wfdb") from None
     path = folder / record["filename_lr"]
     try:
         signal = wfdb.rdrecord(str(path.absolute()), physical=False)

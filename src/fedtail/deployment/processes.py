@@ -15,7 +15,7 @@ import psutil
 import tomli_w
 
 from fedtail import files
-from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.errors import RunStoppedError, missing_extra
 
 HOST, CONNECTION = "127.0.0.1", "local"
 #: Flower reports usage, looks for updates and installs packages unless it is told not to.
@@ -46,10 +46,7 @@ class Programs:
         own |= {"OMP_NUM_THREADS": "1", "NO_PROXY": HOST, "no_proxy": HOST}
         self._environment = os.environ | QUIET | own
         if shutil.which("flower-superlink", path=path) is None:
-            raise FedtailError(
-                "A deployment needs Flower, which fedtail's `flower` extra installs. "
-                "Run: pip install flwr"
-            )
+            raise missing_extra("A deployment", "flower", "flwr")
 
     def __enter__(self) -> Self:
         return self

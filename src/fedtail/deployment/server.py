@@ -13,10 +13,11 @@ from pydantic import ValidationError
 
 from fedtail import files
 from fedtail.config.deployment import ServerOptions
+from fedtail.config.options import separated
 from fedtail.config.presets import KIND_DEFAULTS
 from fedtail.config.request import MethodRequest, Request, flag
 from fedtail.config.schema import FORMAT, Config, Kind, Model
-from fedtail.data import holdout, names
+from fedtail.data import names
 from fedtail.data.description import sentences
 from fedtail.data.split import class_notices
 from fedtail.deployment import setup
@@ -158,7 +159,7 @@ def _set_up(
         return {name: good[name] for name in bodies}
 
     config = wish.config("table")
-    for name in holdout.listed(config.data.test_clients, options.sites):
+    for name in separated(config.data.test_clients, options.sites.__contains__):
         if names.key(name) not in map(names.key, options.sites):
             raise unknown("site to hold out", name, options.sites)
     outlines = from_all("outline", config, {}, setup.checked_outline)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedtail.config.deployment import SiteOptions
+from fedtail.config.options import separated
 from fedtail.config.schema import Config
 from fedtail.data import holdout, names, paths, sources
 from fedtail.data.cache import remembered
@@ -86,7 +87,7 @@ def _sides(dataset: Dataset, site: SiteOptions, config: Config) -> Array:
     shares = {TEST: options.test_share, VALIDATION: options.validation}
     if options.test_clients:
         tested = names.key(site.name) in map(
-            names.key, holdout.listed(options.test_clients, [site.name])
+            names.key, separated(options.test_clients, site.name.__eq__)
         )
         sides[:], shares[TEST] = TEST if tested else np.where(sides == TEST, UNUSED, sides), 0
     for side, share in shares.items():

@@ -19,11 +19,11 @@ from fedtail import files
 from fedtail.config.schema import Cluster
 from fedtail.data.dataset import Dataset
 from fedtail.data.split_file import read_split
-from fedtail.errors import FedtailError
+from fedtail.errors import FedtailError, missing_extra
 from fedtail.experiments import folder as layout
 from fedtail.experiments import model_file, trust
 from fedtail.experiments.exclusion import with_exclusions
-from fedtail.experiments.monitor import Event, Monitor, Notice, Reached
+from fedtail.experiments.monitor import Event, Monitor, Notice, Reached, Scored
 from fedtail.experiments.prepare import split_for
 from fedtail.experiments.recipe import Recipe
 from fedtail.experiments.runner import Runner, failed
@@ -51,9 +51,7 @@ def connected(cluster: Cluster) -> Iterator[None]:
             try:
                 import ray
             except ImportError:
-                raise FedtailError(
-                    "--ray needs Ray, which fedtail's `ray` extra installs. Run: pip install ray"
-                ) from None
+                raise missing_extra("--ray", "ray", "ray") from None
             if not ray.is_initialized():
                 try:
                     ray.init(cluster.address, **options)
@@ -85,9 +83,9 @@ def on_cluster(runner: Runner, cluster: Cluster, monitor: Monitor) -> list[str |
             errors[index] = str(error)
             continue
         about = version("fedtail"), cluster.cpus, home
-        waiting[task.remote(light, stored[id(dataset)], _read(folder), runner.report, about)] = (
-            index
-        )
+        waiting[
+            task.remote(light, stored[id(dataset)], _read(folder), runner.reports[index], about)
+        ] = index
     while waiting:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if not any(
@@ -102,18 +100,18 @@ def on_cluster(runner: Runner, cluster: Cluster, monitor: Monitor) -> list[str |
             index = waiting.pop(done)
             recipe, folder = runner.recipes[index], runner.folders[index]
             try:
-                errors[index], contents, notices = ray.get(done)
+                errors[index], contents, events = ray.get(done)
             except ray.exceptions.RayError as error:
                 reason = str(error).strip().splitlines()[-1]
                 errors[index], contents = f"Ray could not finish it: {reason}", {}
-                notices = [failed(recipe, str(errors[index]))]
+                events = [failed(recipe, str(errors[index]))]
             if contents:
                 with layout.locked(folder):
                     _write(folder, contents)
             if layout.MODEL in contents:
                 trust.remember(model_file.load(folder)[0])
-            for event in (*notices, Reached(str(folder), recipe.config.training.rounds)):
-                monitor(event)
+            for event in (*events, Reached(str(folder), recipe.config.training.rounds)):
+                monitor(replace(event, run=str(folder)) if isinstance(event, Scored) else event)
     return errors
 
 
@@ -157,10 +155,14 @@ def _on_node(
     own = replace(dataset, inputs=dataset.inputs.copy(), labels=dataset.labels.copy())
     with tempfile.TemporaryDirectory() as scratch, _environment({"HOME": home} if home else {}):
         _write(folder := Path(scratch), earlier)
-        error = Runner([replace(recipe, dataset=own)], [folder], report)(
+        error = Runner([replace(recipe, dataset=own)], [folder], [report])(
             None, (0, workers), events.append
         )
-        return error, _read(folder), [event for event in events if isinstance(event, Notice)]
+        return (
+            error,
+            _read(folder),
+            [event for event in events if isinstance(event, Notice | Scored)],
+        )
 
 
 def _read(folder: Path) -> Files:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Protocol
 
 from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
@@ -26,6 +28,10 @@ _RUN_BYTES = 1 << 30
 Run = tuple[Entry, Recipe]
 
 
+class Report(Protocol):
+    def __call__(self, folder: Path, figures: bool = True) -> None: ...
+
+
 @dataclass(frozen=True)
 class Plan:
     """A comparison that has been checked against its folder, and not yet started."""
@@ -39,6 +45,10 @@ class Plan:
     def pending(self) -> list[Run]:
         done = (layout.FINISHED, layout.DIVERGED)
         return [run for run in self.runs if status_of(self.folder, run[0]) not in done]
+
+    def reporter(self, entry: Entry, report: Report) -> Callable[[Path], None]:
+        """Drawing can take as long as a small run, so only the first seed gets figures."""
+        return partial(report, figures=entry.seed == self.runs[0][0].seed)
 
 
 def plan(recipes: Sequence[Recipe], folder: Path, select: bool) -> Plan:
@@ -58,7 +68,7 @@ def carry_out(
     folder: Path,
     select: bool,
     monitor: Monitor,
-    report: Callable[[Path], None],
+    report: Report,
     cluster: Cluster | None = None,
 ) -> Comparison:
     """Do the runs that are not done. `report` is called on each run's folder, then on the whole."""
@@ -83,7 +93,7 @@ def carry_out(
         for entry, _ in final.runs:
             path = folder / entry.path
             if (path / layout.SUMMARY).exists() and not (path / layout.REPORT).exists():
-                report(path)
+                final.reporter(entry, report)(path)
         report(folder)
     return read_comparison(folder)
 
@@ -92,7 +102,7 @@ def _run_all(
     plan: Plan,
     scratch: Path,
     monitor: Monitor,
-    report: Callable[[Path], None],
+    report: Report,
     cluster: Cluster | None,
 ) -> dict[str, str | None]:
     pending = plan.pending()
@@ -109,7 +119,8 @@ def _run_all(
             if not stage:
                 continue
             recipes = [_source_of(recipe, plan) for _, recipe in stage]
-            runner = Runner(recipes, [plan.folder / entry.path for entry, _ in stage], report)
+            folders = [plan.folder / entry.path for entry, _ in stage]
+            runner = Runner(recipes, folders, [plan.reporter(entry, report) for entry, _ in stage])
             found = (
                 on_cluster(runner, cluster, monitor) if cluster else _here(runner, scratch, monitor)
             )

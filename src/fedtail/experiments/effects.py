@@ -51,9 +51,21 @@ class Effects:
     sole_sources: list[tuple[str, str, int, int]]
 
 
-def read_effects(folder: Path, summary: Mapping[str, Any]) -> Effects:
+def client_rows(folder: Path) -> list[dict[str, str]]:
+    """The rows of `clients.csv`, without one that a crash cut short."""
     rows = read_csv(folder / CLIENTS) if (folder / CLIENTS).is_file() else []
-    rows = [row for row in rows if len(row) == len(rows[0]) and row.get("dropped")]
+    return [row for row in rows if len(row) == len(rows[0]) and row.get("dropped")]
+
+
+def tail_shares(partition: Mapping[str, Any]) -> dict[str, float]:
+    """The share of each client's samples that belongs to the Few classes."""
+    few = [partition["classes"].index(name) for name in partition["groups"]["few"]]
+    counts = partition["counts"].items()
+    return {name: sum(own[label] for label in few) / max(1, sum(own)) for name, own in counts}
+
+
+def read_effects(folder: Path, summary: Mapping[str, Any]) -> Effects:
+    rows = client_rows(folder)
     counts, names = summary["partition"]["counts"], summary["classes"]
     wanted = ["effect", "exact_effect", "shapley", *(_BY_CLASS + name for name in names)]
     wanted = [column for column in wanted if rows and column in rows[0]]

@@ -29,12 +29,12 @@ def brightest(form: Form) -> float:
     return 255.0 if form.pixels else 1.0
 
 
-def encoded(encoder: Encoder, images: Array) -> Array:
+def encoded(encoder: Encoder, images: Array, form: Form) -> Array:
     device, found = encoder.mean.device, []
     for start in range(0, len(images), _PASS_IMAGES):
         batch = torch.tensor(np.asarray(images[start : start + _PASS_IMAGES]), device=device)
         with torch.no_grad():
-            scaled = batch.float() / (255 if batch.dtype == torch.uint8 else 1)
+            scaled = batch.float() / brightest(form)
             found.append(encoder(scaled.permute(0, 3, 1, 2)).cpu().numpy())
     return np.concatenate(found)
 
@@ -62,7 +62,7 @@ def with_features(
             continue
         monitor(Working("Computing features", start, total))
         encoder = encoder or build_encoder(about)[0].to(device)
-        found.append(encoded(encoder, images))
+        found.append(encoded(encoder, images, dataset.form))
         computed += len(images)
         with suppress(OSError), files.replacing(path) as stream:
             np.save(stream, found[-1])

@@ -19,6 +19,7 @@ CONFIG, SUMMARY, MODEL, REPORT = "config.toml", "summary.json", "model.safetenso
 METRICS, CLIENTS, SPLIT, PREDICTIONS = "metrics.csv", "clients.csv", "split.csv", "predictions.csv"
 CHECKPOINT = Path("checkpoint/state.safetensors")
 MANIFEST, RESULTS, CARD = "comparison.json", "results.csv", "model_card.md"
+FIGURES, TABLES = "figures", "tables"
 
 RUNNING, INTERRUPTED, FINISHED = "running", "interrupted", "finished"
 DIVERGED, FAILED, PENDING = "diverged", "failed", "pending"

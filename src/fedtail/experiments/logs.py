@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from fedtail.errors import FedtailError
 from fedtail.experiments.folder import CLIENTS, METRICS
@@ -21,11 +22,11 @@ class Logs:
         self._columns = list(dict.fromkeys(["effect", "exact_effect", "shapley", *own]))
         personal = [f"personalised_{name}" for name in PERSONALISED]
         recalls = [f"recall_{name}" for name in job.task.classes]
-        headers = {
+        self._headers = {
             METRICS: ["round", "split", *HEADLINE, *personal, "bytes_up", "bytes_down", *recalls],
             CLIENTS: ["round", "client", "weight", "dropped", "invalid", *self._columns],
         }
-        for name, header in headers.items():
+        for name, header in self._headers.items():
             path, length = folder / name, lengths.get(name, 0)
             if length and (not path.is_file() or path.stat().st_size < length):
                 raise FedtailError(
@@ -48,11 +49,14 @@ class Logs:
             ),
         )
 
-    def add_scores(self, state: ServerState, split: str, scores: Scores) -> None:
+    def add_scores(self, state: ServerState, split: str, scores: Scores) -> dict[str, Any]:
+        """Gives the row."""
         row = [state.round, split, *(scores[name] for name in HEADLINE)]
         row += [*(scores["personalised"][name] for name in PERSONALISED)]
         row += [state.bytes_up, state.bytes_down]
-        self._append(METRICS, [row + [own["recall"] for own in scores["per_class"].values()]])
+        row += [own["recall"] for own in scores["per_class"].values()]
+        self._append(METRICS, [row])
+        return dict(zip(self._headers[METRICS], row, strict=True))
 
     def sync(self) -> dict[str, int]:
         """Force the rows to disk, and give each file's length."""

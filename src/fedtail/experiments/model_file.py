@@ -13,7 +13,7 @@ from fedtail import files
 from fedtail.config.schema import FORMAT, Model, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
-from fedtail.errors import FedtailError
+from fedtail.errors import FedtailError, first_line
 from fedtail.experiments.folder import MODEL, SUMMARY, read_summary
 from fedtail.methods.views import Tensors
 from fedtail.models.pretrained import Pretrained
@@ -77,4 +77,4 @@ def load(given: str | Path) -> tuple[About, Tensors]:
     except KeyError:
         raise FedtailError(f"{path} was not written by fedtail.") from None
     except (SafetensorError, ValidationError, ValueError) as error:
-        raise FedtailError(f"{path} is damaged: {str(error).splitlines()[0]}") from None
+        raise FedtailError(f"{path} is damaged: {first_line(error)}") from None

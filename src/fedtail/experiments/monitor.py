@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,15 @@ class Reached:
     resumed: bool = False
 
 
-Event = Notice | Working | Planned | Reached
+@dataclass(frozen=True)
+class Scored:
+    """A run has scored a round on one split. `row` is that of `metrics.csv`."""
+
+    run: str
+    row: dict[str, Any]
+
+
+Event = Notice | Working | Planned | Reached | Scored
 Monitor = Callable[[Event], None]
 
 

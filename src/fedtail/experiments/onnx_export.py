@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.data.dataset import Array, Dataset
-from fedtail.errors import FedtailError
+from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.experiments.features import brightest
 from fedtail.experiments.serving import Served
 
@@ -80,10 +80,7 @@ def to_onnx(served: Served, mix: Mapping[str, float]) -> bytes:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError:
-        raise FedtailError(
-            "Exporting needs the packages that fedtail's `onnx` extra installs. "
-            "Run: pip install onnx onnxruntime onnxscript"
-        ) from None
+        raise missing_extra("Exporting", "onnx", "onnx onnxruntime onnxscript") from None
     graph = _Graph(served).eval()
     trial = _trial(served)
     feeds = _feeds(graph, trial)
@@ -112,7 +109,7 @@ def to_onnx(served: Served, mix: Mapping[str, float]) -> bytes:
         # Another number of samples than was traced shows that the batch size is free.
         (found,) = session.run([_PROBABILITIES], {name: own[1:] for name, own in feeds.items()})
     except Exception as error:  # The exporter traces the user's code.
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        reason = first_line(error.__cause__ or error)
         raise FedtailError(f"This model cannot be exported to ONNX: {reason}") from error
     if not (gap := np.abs(found - served.probabilities(trial)[1:]).max()) <= _TOLERANCE:
         raise FedtailError(

@@ -11,6 +11,7 @@ from fedtail.spreadsheet import read_csv
 
 #: For one score, its value in each evaluated round.
 Curve = dict[int, float]
+BYTES = "bytes"
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,15 @@ def status_of(folder: Path, entry: Entry) -> str:
     return Run(entry, folder / entry.path, _summary(folder, entry)).status
 
 
-def read_curves(folder: Path, split: str = "test") -> dict[str, Curve]:
-    """A run's headline scores over its evaluated rounds."""
+def read_curves(folder: Path) -> dict[str, Curve]:
+    """A run's headline test scores over its evaluated rounds, and the bytes sent until then."""
     path = folder / layout.METRICS
-    rows = [row for row in (read_csv(path) if path.is_file() else []) if row.get("split") == split]
-    return {
-        name: {int(row["round"]): float(row[name]) for row in rows if row.get(name)}
-        for name in HEADLINE
-    }
+    every = read_csv(path) if path.is_file() else []
+    # A crash may have cut the last row short.
+    rows = {int(r["round"]): r for r in every if r.get("split") == "test" and r.get("bytes_down")}
+    sent = {at: float(row["bytes_up"]) + float(row["bytes_down"]) for at, row in rows.items()}
+    scores = {n: {at: float(row[n]) for at, row in rows.items() if row[n]} for n in HEADLINE}
+    return scores | {BYTES: sent}
 
 
 def _summary(folder: Path, entry: Entry) -> dict[str, Any]:

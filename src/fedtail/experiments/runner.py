@@ -17,7 +17,7 @@ class Runner:
 
     recipes: list[Recipe]
     folders: list[Path]
-    report: Callable[[Path], None]
+    reports: list[Callable[[Path], None]]
 
     def __call__(self, _: None, task: tuple[int, int | None], monitor: Monitor) -> str | None:
         """Do one run, and give the reason if it failed. A full disk stops the comparison."""
@@ -33,7 +33,7 @@ class Runner:
         if error:
             monitor(failed(recipe, error))
         if (folder / layout.SUMMARY).exists():
-            self.report(folder)
+            self.reports[index](folder)
         return error or None
 
 

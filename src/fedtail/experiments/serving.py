@@ -42,7 +42,7 @@ class Served:
         preprocessing, dtype = self.about.preprocessing, self.shift.dtype
         logits = [torch.zeros(0, len(self.shift), dtype=dtype)]
         if self.encoder is not None and len(dataset.inputs):
-            dataset = as_features(dataset, encoded(self.encoder, dataset.inputs))
+            dataset = as_features(dataset, encoded(self.encoder, dataset.inputs, dataset.form))
         size = int(np.prod(preprocessing.shape))
         chunk, step = (max(1, values // size) for values in (_CHUNK_VALUES, _PASS_VALUES))
         for start in range(0, len(dataset.inputs), chunk):

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedtail.config.options import short_name
+from fedtail.config.options import section_of, short_name
 from fedtail.experiments.folder import FINISHED
 from fedtail.experiments.manifest import is_scenario, varying
+from fedtail.experiments.recipe import essential
 from fedtail.experiments.results import Comparison, Run
 from fedtail.experiments.statistics import Estimate, estimate, paired
 
@@ -16,7 +17,7 @@ PATHS = ("data.source", "data.test_source", "data.split_file")
 SELECTED_BY = ("validation", "settled", "balanced")
 
 
-@dataclass
+@dataclass(eq=False)
 class Row:
     """One method at one point of the grid."""
 
@@ -25,6 +26,8 @@ class Row:
     tuned: dict[str, Any]
     runs: list[Run]
     baseline: "Row | None" = None
+    #: The same method and settings without its intervention, if that was run too.
+    plain: "Row | None" = None
 
     @property
     def name(self) -> str:
@@ -48,9 +51,14 @@ class Row:
         return estimate(self.by_seed(*keys).values())
 
     def difference(self, *keys: str) -> Estimate | None:
-        if self.baseline is None:
-            return None
-        return paired(self.by_seed(*keys), self.baseline.by_seed(*keys))
+        return self.above(self.baseline, *keys) if self.baseline else None
+
+    def above(self, other: "Row", *keys: str) -> Estimate | None:
+        return paired(self.by_seed(*keys), other.by_seed(*keys))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].entry.settings
 
 
 @dataclass
@@ -61,6 +69,14 @@ class Block:
     rows: list[Row] = field(default_factory=list)
     #: With `--select`, the rows that lost on validation data. Their test scores are not shown.
     passed_over: list[Row] = field(default_factory=list)
+
+    @property
+    def against_baseline(self) -> list[tuple[Row, Row]]:
+        return [(row, row.baseline) for row in self.rows if row.baseline]
+
+    @property
+    def against_plain(self) -> list[tuple[Row, Row]]:
+        return [(row, row.plain) for row in self.rows if row.plain]
 
 
 def describe(settings: Mapping[str, Any]) -> str:
@@ -103,6 +119,8 @@ def standings(comparison: Comparison) -> list[Block]:
         if comparison.select:
             _select(block)
         _pair(block.rows, entries[0].label, comparison.select)
+        for row in block.rows:
+            row.plain = _without_intervention(row, block.rows)
     return list(blocks.values())
 
 
@@ -115,7 +133,7 @@ def _select(block: Block) -> None:
 
     labels = dict.fromkeys(row.label for row in block.rows)
     best = [max((row for row in block.rows if row.label == label), key=merit) for label in labels]
-    block.passed_over = [row for row in block.rows if not any(row is winner for winner in best)]
+    block.passed_over = [row for row in block.rows if row not in best]
     block.rows = best
 
 
@@ -123,7 +141,7 @@ def _pair(rows: list[Row], label: str, selected: bool) -> None:
     """Give each row the baseline method's row that was run at the same settings."""
     baselines = [row for row in rows if row.label == label]
     for row in rows:
-        own = row.runs[0].entry.settings
+        own = row.settings
         matching = [
             other
             for other in baselines
@@ -132,3 +150,17 @@ def _pair(rows: list[Row], label: str, selected: bool) -> None:
         # With one method only, its first settings are the baseline for the others.
         chosen = baselines if len(baselines) == len(rows) else matching or baselines
         row.baseline = chosen[0] if chosen and chosen[0] is not row else None
+
+
+def _without_intervention(row: Row, rows: list[Row]) -> Row | None:
+    """Interventions are the parts with a `drop` option. Only that part may differ."""
+
+    def identity(of: Row, leaving: str | None = None) -> tuple[object, ...]:
+        parts = {*of.finished[0].summary["parts"]} - {leaving}
+        own = essential(of.settings).items()
+        return parts, {k: v for k, v in own if k != "method" and section_of(k) != leaving}
+
+    parts = row.finished[0].summary["parts"] if row.finished else []
+    added = next((part for part in parts if f"{part}.drop" in row.settings), None)
+    others = (other for other in rows if added and other.finished)
+    return next((other for other in others if identity(other) == identity(row, added)), None)

@@ -11,7 +11,7 @@ from fedtail.errors import listing
 from fedtail.experiments import checkpoint
 from fedtail.experiments.folder import CHECKPOINT
 from fedtail.experiments.logs import Logs
-from fedtail.experiments.monitor import Monitor, Notice, Reached
+from fedtail.experiments.monitor import Monitor, Notice, Reached, Scored
 from fedtail.experiments.scores import Scores, score_outcomes
 from fedtail.experiments.setting import Setting
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
@@ -127,7 +127,9 @@ class Training:
         progress, setting = self.progress, self._setting
         for split, outcomes in self._federation.score(served).items():
             scores = score_outcomes(outcomes, setting.census, setting.job.order)
-            self._logs.add_scores(self.state, split, scores)
+            self._monitor(
+                Scored(str(self._folder), self._logs.add_scores(self.state, split, scores))
+            )
             if in_window:
                 progress.window.setdefault(split, []).append(scores)
             if split == "test" and scores["balanced"] > (progress.best or {}).get("balanced", -1):

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedtail.config.options import separated
 from fedtail.errors import FedtailError, unknown
 from fedtail.methods.method import Method
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
@@ -55,8 +56,7 @@ def choose_tail(
             )
         tail = Tail(len(few))
     else:
-        # A class's own name may hold a comma, so a whole match comes first.
-        names = [n for item in asked for n in ([item] if item in classes else item.split(","))]
+        names = separated(asked, classes.__contains__)
         members = set()
         for name in (name if name in classes else name.strip() for name in names):
             if name not in classes:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedtail.errors import FedtailError
+from fedtail.errors import FedtailError, first_line, missing_extra
 
 _FILES = ["config.json", "preprocessor_config.json", "model*.safetensors*"]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -105,7 +105,7 @@ def build_encoder(about: Pretrained, weights: bool = True) -> tuple[Encoder, int
     except Exception as error:  # transformers raises many kinds.
         raise FedtailError(
             f"Cannot use {about.name} as an image backbone at {about.resolution} pixels: "
-            f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            f"{type(error).__name__}: {first_line(error)}"
         ) from error
 
 
@@ -114,10 +114,7 @@ def _network(about: Pretrained, weights: bool) -> nn.Module:
     try:
         import transformers
     except ImportError:
-        raise FedtailError(
-            "A pretrained backbone needs the transformers package, which fedtail's `pretrained` "
-            "extra installs. Run: pip install transformers"
-        ) from None
+        raise missing_extra("A pretrained backbone", "pretrained", "transformers") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     # Whether this is cached must not change the random numbers that follow.
@@ -153,10 +150,9 @@ def _folder(name: str, revision: str | None) -> Path:
         try:
             folder = Path(snapshot_download(name, **place))
         except Exception as error:  # The client raises its HTTP library's own errors.
-            reason = (str(error).strip() or type(error).__name__).splitlines()[0]
             raise FedtailError(
-                f"Could not download {name} from Hugging Face: {reason}\nCheck the name, or pass "
-                "a folder that holds the model, with --model FOLDER."
+                f"Could not download {name} from Hugging Face: {first_line(error)}\n"
+                "Check the name, or pass a folder that holds the model, with --model FOLDER."
             ) from None
     if not complete(folder):
         raise FedtailError(f"{name} lacks config.json or model.safetensors.")

@@ -6,10 +6,19 @@ from fedtail.config.options import short_name
 from fedtail.experiments.manifest import varying
 from fedtail.experiments.results import Comparison, read_curves
 from fedtail.experiments.scores import HEADLINE, PERSONALISED
-from fedtail.experiments.standings import SELECTED_BY, Block, Row, describe
-from fedtail.experiments.statistics import estimate, mean_share
+from fedtail.experiments.standings import SELECTED_BY, Block, Row, describe, shown
+from fedtail.experiments.statistics import estimate, mean_share, paired
 from fedtail.report.run_tables import PERSONAL_HEADER, PERSONAL_METHOD, data_name
-from fedtail.report.table import NOTHING, TITLES, Table, count, difference, mean_percent, percent
+from fedtail.report.table import (
+    NOTHING,
+    TITLES,
+    Table,
+    count,
+    difference,
+    mean_percent,
+    percent,
+    ranked_classes,
+)
 
 #: Settings that `results.csv` always has, besides those that vary.
 _USUAL = (
@@ -22,19 +31,21 @@ _USUAL = (
     "training.rounds",
     "training.lr",
 )
+_PICKED = ("few", "balanced")
+WITHOUT = "the same method without its intervention"
 
 
 def heading(block: Block) -> str:
     """The data's name, and the settings that set this block apart."""
     others = {key: value for key, value in block.scenario.items() if key != "data.source"}
-    return f"{data_name(block.rows[0].runs[0].entry.settings)} {describe(others)}".strip()
+    return f"{data_name(block.rows[0].settings)} {describe(others)}".strip()
 
 
 def headline_tables(block: Block) -> list[Table]:
     """Settled scores, their paired differences, and what `--select` chose from."""
     tables = [_scores(block)]
-    if compared := [row for row in block.rows if row.baseline]:
-        tables.append(_differences(compared))
+    if pairs := block.against_baseline:
+        tables.append(_differences("gains", baseline_name(block), pairs))
     if block.passed_over:
         tables.append(_selection(block))
     return tables
@@ -45,11 +56,11 @@ def detail_tables(block: Block) -> list[Table]:
     rows = [row for row in block.rows if row.finished]
     if not rows:
         return []
-    groups = rows[0].finished[0].summary["partition"]["groups"]
-    last = [name for members in groups.values() for name in members][-10:]
+    last = ranked_classes(rows[0].finished[0].summary["partition"])[-10:]
     areas = ("many", "medium", "few", "balanced")
     return [
         _means(
+            "last-classes",
             "Settled recall of the last ten classes (%)"
             if len(last) == 10
             else "Settled recall by class (%)",
@@ -58,6 +69,7 @@ def detail_tables(block: Block) -> list[Table]:
             [*(("settled", "per_class", name, "recall") for name in last), ("settled", "last_ten")],
         ),
         _means(
+            "auc",
             "Area under the ROC curve, final model (%)",
             rows,
             ["Many", "Medium", "Few", "All classes"],
@@ -66,6 +78,7 @@ def detail_tables(block: Block) -> list[Table]:
         ),
         personalised_table(rows),
         *_by_site(rows),
+        _flattery(rows),
         _stability(rows),
     ]
 
@@ -75,7 +88,15 @@ def personalised_table(rows: Sequence[Row]) -> Table:
     keys += [("final", "own_mix", key) for key in ("mean", "worst")]
     header = [*PERSONAL_HEADER, "Own mix", "Its worst"]
     own = "Own mix: the final model, retargeted to each client's class mix."
-    return _means("Settled personalised accuracy (%)", rows, header, keys, PERSONAL_METHOD, own)
+    return _means(
+        "personalised",
+        "Settled personalised accuracy (%)",
+        rows,
+        header,
+        keys,
+        PERSONAL_METHOD,
+        own,
+    )
 
 
 def result_rows(comparison: Comparison, blocks: Sequence[Block]) -> list[list[object]]:
@@ -101,6 +122,7 @@ def result_rows(comparison: Comparison, blocks: Sequence[Block]) -> list[list[ob
 
 
 def _means(
+    name: str,
     title: str,
     rows: Sequence[Row],
     header: Sequence[str],
@@ -108,11 +130,11 @@ def _means(
     *notes: str,
 ) -> Table:
     cells = [[row.name, *(mean_percent(row.mean(*key)) for key in keys)] for row in rows]
-    return Table(title, ["Method", *header], cells, list(notes))
+    return Table(name, title, ["Method", *header], cells, list(notes))
 
 
 def _scores(block: Block) -> Table:
-    window = block.rows[0].runs[0].entry.settings["scoring.window"]
+    window = block.rows[0].settings["scoring.window"]
     rows = [
         [
             row.name,
@@ -128,23 +150,89 @@ def _scores(block: Block) -> Table:
         if any(run.summary["personal"] for run in row.finished)
     ]
     title = f"{heading(block)}: test scores (%), mean of the last {count(window, 'round')}"
-    return Table(title, ["Method", *TITLES.values(), "Seeds"], rows, notes)
+    return Table("scores", title, ["Method", *TITLES.values(), "Seeds"], rows, notes)
 
 
-def _differences(rows: Sequence[Row]) -> Table:
-    baselines = {row.baseline.name: row.baseline.label for row in rows if row.baseline}
-    name, label = next(iter(baselines.items()))
-    title = f"Points above {name if len(baselines) == 1 else f'{label} at the same settings'}"
-    cells, pairs = [], []
+def baseline_name(block: Block) -> str:
+    first, *others = {other: None for _, other in block.against_baseline}
+    return f"{first.label} at the same settings" if others else first.name
+
+
+def intervention_table(block: Block) -> Table:
+    return _differences("interventions", WITHOUT, block.against_plain)
+
+
+def _differences(name: str, against: str, pairs: Sequence[tuple[Row, Row]]) -> Table:
+    cells, counts = [], []
+    for row, other in pairs:
+        balanced = row.above(other, "settled", "balanced")
+        counts.append(balanced.seeds if balanced else 0)
+        cells.append([row.name, *(difference(row.above(other, "settled", k)) for k in HEADLINE)])
+    least, most = min(counts), max(counts)
+    seeds = count(most, "seed") if least == most else f"{least} to {most} seeds"
+    interval = "± gives the 95% interval." if most > 1 else "An interval needs two or more."
+    notes = [f"Paired over {seeds}. {interval}"]
+    return Table(name, f"Points above {against}", ["Method", *TITLES.values()], cells, notes)
+
+
+def overview_tables(blocks: Sequence[Block]) -> list[Table]:
+    """A row for each method and a column for each setting, as in the papers."""
+    by_name = [{row.name: row for row in block.rows} for block in blocks]
+    names = dict.fromkeys(name for rows in by_name for name in rows)
+    options = [short_name(key) for key in blocks[0].scenario]
+    header = [", ".join(shown(*item) for item in block.scenario.items()) for block in blocks]
+
+    def table(key: str) -> Table:
+        cells = [
+            [
+                n,
+                *(
+                    mean_percent(rows[n].mean("settled", key) if n in rows else None)
+                    for rows in by_name
+                ),
+            ]
+            for n in names
+        ]
+        title = f"{TITLES[key]} (%), by {', '.join(options)}"
+        note = "Settled test scores, as means over seeds. Each setting's own section has intervals."
+        return Table(f"overview-{key}", title, ["Method", *header], cells, [note])
+
+    return [table("few"), table("balanced")]
+
+
+def unfinished_table(blocks: Sequence[Block]) -> Table:
+    cells = [
+        [
+            f"{row.name} {describe(block.scenario)}".strip(),
+            str(run.entry.seed),
+            run.status,
+            run.summary.get("error") or run.entry.error or "",
+        ]
+        for block in blocks
+        for row in (*block.rows, *block.passed_over)
+        for run in row.runs
+        if run not in row.finished
+    ]
+    note = "No score counts them. The same command takes up all but the diverged ones."
+    header = ["Method", "Seed", "Status", "Reason"]
+    return Table("unfinished", "Runs that did not finish", header, cells, [note], names=4)
+
+
+def _flattery(rows: Sequence[Row]) -> Table:
+    cells = []
     for row in rows:
-        balanced = row.difference("settled", "balanced")
-        pairs.append(balanced.seeds if balanced else 0)
-        cells.append([row.name, *(difference(row.difference("settled", key)) for key in HEADLINE)])
-    seeds = (
-        f"{min(pairs)} to {max(pairs)} seeds" if len(set(pairs)) > 1 else count(pairs[0], "seed")
+        best = [row.by_seed("best", key) for key in _PICKED]
+        gains = [
+            paired(own, row.by_seed("settled", k)) for own, k in zip(best, _PICKED, strict=True)
+        ]
+        means = (mean_percent(estimate(own.values())) for own in best)
+        cells.append([row.name, *means, *map(difference, gains)])
+    header = ["Method", "Few", "Balanced", "Few above settled", "Balanced above settled"]
+    note = (
+        "The papers report the round with the best balanced accuracy on test data. That choice "
+        "flatters a method, and more so the more its scores swing and the more rounds are scored."
     )
-    interval = "± gives the 95% interval." if max(pairs) > 1 else "An interval needs two or more."
-    return Table(title, ["Method", *TITLES.values()], cells, [f"Paired over {seeds}. {interval}"])
+    return Table("best-round", "At the best test round (%)", header, cells, [note])
 
 
 def _selection(block: Block) -> Table:
@@ -158,7 +246,9 @@ def _selection(block: Block) -> Table:
         for row in (best, *block.passed_over)
         if row.label == best.label
     ]
-    return Table("Settings tried, on validation data (%)", ["Method", "Balanced", ""], rows)
+    return Table(
+        "selection", "Settings tried, on validation data (%)", ["Method", "Balanced", ""], rows
+    )
 
 
 def _by_site(rows: Sequence[Row]) -> list[Table]:
@@ -177,14 +267,13 @@ def _by_site(rows: Sequence[Row]) -> list[Table]:
     cells = [[site, *(balanced(row, site) for row in rows)] for site in sites]
     note = "Over the classes that the site has. A personal model is scored at its own site."
     header = ["Site", *(row.name for row in rows)]
-    return [Table("Balanced accuracy by site, final model (%)", header, cells, [note])] * bool(
-        sites
-    )
+    title = "Balanced accuracy by site, final model (%)"
+    return [Table("sites", title, header, cells, [note])] if sites else []
 
 
 def _stability(rows: Sequence[Row]) -> Table:
     """How many evaluated rounds reach a Few accuracy, by default the first method's settled one."""
-    settings, settled = rows[0].runs[0].entry.settings, rows[0].mean("settled", "few")
+    settings, settled = rows[0].settings, rows[0].mean("settled", "few")
     level = settings["scoring.tail_level"]
     source = "scoring.tail_level sets the level."
     if level is None and settled:
@@ -195,4 +284,6 @@ def _stability(rows: Sequence[Row]) -> Table:
         reached = estimate(sum(v >= level for v in curve.values()) for curve in curves if curve)
         cells.append([row.name, f"{reached.mean:.1f}" if reached else NOTHING, str(len(curves[0]))])
     header = ["Method", "Rounds at or above", "Rounds evaluated"]
-    return Table(f"Rounds with Few at or above {percent(level)}%", header, cells, [source])
+    return Table(
+        "stability", f"Rounds with Few at or above {percent(level)}%", header, cells, [source]
+    )

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtail.data.dataset import Array
 from fedtail.experiments.statistics import mean_share
-from fedtail.report.table import NOTHING, TITLES, Table, count, percent
+from fedtail.report.table import NOTHING, TITLES, Table, count, percent, with_interval
 
 _RATES = ["Recall", "Precision", "False alarms"]
 _INTERVALS = "Brackets give 95% intervals, which take the test samples to be independent."
@@ -49,7 +49,7 @@ def class_table(found: Confusions, areas: Mapping[str, float | None] | None = No
             row = [name, TITLES[group], f"{rates[0, at, 1]:,.0f}", *_cells(rates[:, [at]])]
             rows.append(row + ([percent(areas[name])] if areas else []))
     header = ["Class", "Group", "Samples", *_RATES, *["AUC"] * bool(areas)]
-    return Table("By class (%)", header, rows, [f"{_INTERVALS} {_FALSE_ALARMS}"], names=2)
+    return Table("classes", "By class (%)", header, rows, notes, names=2)
 
 
 def site_table(found: Confusions) -> Table:
@@ -73,7 +73,9 @@ def site_table(found: Confusions) -> Table:
     ]
     if len(found.sites) > _MOST_SITES:
         notes.append(f"The worst {_MOST_SITES} of {count(len(found.sites), 'site')}.")
-    return Table("By site (%)", ["Site", "Weakest class", "Samples", *_RATES], rows, notes, names=2)
+    return Table(
+        "sites", "By site (%)", ["Site", "Weakest class", "Samples", *_RATES], rows, notes, names=2
+    )
 
 
 def site_class_table(found: Confusions) -> Table:
@@ -84,7 +86,13 @@ def site_class_table(found: Confusions) -> Table:
         for at in found.ranked()
         if rates[0, at, 1] or rates[1, at, 1]
     ]
-    return Table("By site and class (%)", ["Site", "Class", "Samples", *_RATES], rows, names=2)
+    return Table(
+        "sites-by-class",
+        "By site and class (%)",
+        ["Site", "Class", "Samples", *_RATES],
+        rows,
+        names=2,
+    )
 
 
 def _worst_first(found: Confusions) -> list[tuple[str, Array]]:
@@ -101,9 +109,4 @@ def _rates(confusion: Array) -> Array:
 
 def _cells(rates: Array) -> list[str]:
     means = (mean_share(own.tolist()) for own in rates)
-    return [_with_interval(*own) if own else NOTHING for own in means]
-
-
-def _with_interval(value: float, low: float, high: float) -> str:
-    digits = int(high - low < 0.05)
-    return f"{percent(value)} [{100 * low:.{digits}f}–{100 * high:.{digits}f}]"
+    return [with_interval(*own) if own else NOTHING for own in means]

@@ -1,10 +1,9 @@
-"""`fedtail explain`: which clients help the tail, in words, tables and a figure."""
+"""`fedtail explain`: which clients help the tail, in words and tables."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedtail.experiments.effects import ClientEffects, Effects, Spread
-from fedtail.report.drawing import Picture, line_style, panels, shortened
 from fedtail.report.table import NOTHING, Table, count, percent
 
 #: With more clients than this, only the top and the bottom of the ranking are shown.
@@ -47,39 +46,18 @@ def explanation(effects: Effects, summary: Mapping[str, Any]) -> list[str | Tabl
         ]
         header = ["Score", "Spearman", "Middle 80%", "Audited rounds"]
         note = "The rank correlation over clients, averaged over rounds. 1 is a perfect match."
-        items.append(Table("Agreement with the exact effect", header, rows, [note]))
+        items.append(Table("agreement", "Agreement with the exact effect", header, rows, [note]))
     elif effects.ranked_by == "effect":
         items.append("No audit checked these estimates. --audit-every N adds exact effects.")
     return [*items, MEANING if effects.ranked_by else _NO_EFFECTS]
 
 
-def effects_picture(effects: Effects, summary: Mapping[str, Any]) -> Picture:
-    column = effects.ranked_by or ""
-    clients = [client for client in _shown(effects) if column in client.columns]
-    spreads = [client.columns[column] for client in clients]
-    figure, (axis, drops) = panels(2, 1.2 + 0.19 * len(clients), sharey=True, width_ratios=[3, 1])
-    scale, rows, colour = _scale(column, summary), range(len(clients)), line_style(3)["color"]
-    ends = [scale * own.low for own in spreads], [scale * own.high for own in spreads]
-    axis.hlines(rows, *ends, color=colour, alpha=0.35, linewidth=4)
-    axis.plot([scale * own.mean for own in spreads], rows, "o", color=colour, markersize=4)
-    axis.axvline(0, color="#888888", linewidth=1)
-    axis.set_yticks(rows, [shortened(client.name, 24) for client in clients], fontsize=9)
-    axis.set(title="Effect on the tail", ylim=(len(clients) - 0.4, -0.6))
-    axis.set_xlabel("Thousandths of a nat" if scale > 1 else "The method's own scale")
-    shares = [100 * client.dropped / client.rounds for client in clients]
-    drops.barh(rows, shares, color=line_style(2)["color"])
-    drops.set(title="Dropped", xlabel="% of its rounds", xlim=(0, max([*shares, 10]) * 1.05))
-    return Picture(
-        figure, "Dots are means over rounds. Bars on the left hold the middle 80% of rounds."
-    )
-
-
-def _scale(column: str, summary: Mapping[str, Any]) -> int:
+def effect_scale(column: str, summary: Mapping[str, Any]) -> int:
     """Log-likelihoods are shown in thousandths. Other parts' effects have units of their own."""
     return 1 if column == "effect" and "influence" not in summary["parts"] else 1000
 
 
-def _shown(effects: Effects) -> Sequence[ClientEffects]:
+def shown_clients(effects: Effects) -> Sequence[ClientEffects]:
     half, clients = _MOST_CLIENTS // 2, effects.clients
     return clients if len(clients) <= _MOST_CLIENTS else [*clients[:half], *clients[-half:]]
 
@@ -93,16 +71,18 @@ def _client_table(effects: Effects, summary: Mapping[str, Any]) -> Table:
     columns = [c for c in titles if any(c in client.columns for client in effects.clients)]
     header = ["Client", "Samples", "Weight %", "Dropped", *(titles[column] for column in columns)]
     rows = []
-    for client in _shown(effects):
+    for client in shown_clients(effects):
         row = [
             client.name,
             f"{client.samples:,}",
             percent(client.weight),
             f"{client.dropped}/{client.rounds}",
         ]
-        row += [_figure(client.columns.get(column), _scale(column, summary)) for column in columns]
+        row += [
+            _figure(client.columns.get(column), effect_scale(column, summary)) for column in columns
+        ]
         if columns:
-            own, scale = client.columns.get(columns[0]), _scale(columns[0], summary)
+            own, scale = client.columns.get(columns[0]), effect_scale(columns[0], summary)
             row.insert(
                 5, f"{scale * own.low:+z.2f} to {scale * own.high:+z.2f}" if own else NOTHING
             )
@@ -111,7 +91,7 @@ def _client_table(effects: Effects, summary: Mapping[str, Any]) -> Table:
     if columns:
         header.insert(5, "Middle 80%")
         units = "the change in the tail classes' mean log-likelihood, in thousandths of a nat"
-        if _scale(columns[0], summary) > 1:
+        if effect_scale(columns[0], summary) > 1:
             notes.append(f"Figures are means over rounds of {units}.")
         else:
             notes.append("Effect is a mean over rounds, on the method's own scale: use it to rank.")
@@ -123,6 +103,7 @@ def _client_table(effects: Effects, summary: Mapping[str, Any]) -> Table:
             f"The top and bottom of {count(len(effects.clients), 'client')}. See clients.csv."
         )
     return Table(
+        "clients",
         "Clients, from most to least helpful for the tail" if columns else "Clients",
         header,
         rows,
@@ -134,8 +115,14 @@ def _class_table(effects: Effects) -> Table:
     classes = dict(list(effects.classes.items())[-_MOST_CLASSES:])
     rows = [
         [client.name, *(_figure(client.columns.get(column), 1000) for column in classes.values())]
-        for client in _shown(effects)
+        for client in shown_clients(effects)
     ]
     notes = [f"{len(classes)} of {len(effects.classes)} classes. See clients.csv."]
     title = "Effect on each tail class (thousandths of a nat)"
-    return Table(title, ["Client", *classes], rows, notes * (len(classes) < len(effects.classes)))
+    return Table(
+        "clients-by-class",
+        title,
+        ["Client", *classes],
+        rows,
+        notes * (len(classes) < len(effects.classes)),
+    )

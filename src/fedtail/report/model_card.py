@@ -1,6 +1,5 @@
 """`model_card.md`: what someone who is handed the model should know."""
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,7 +7,7 @@ from fedtail.errors import listing
 from fedtail.experiments.standings import shown
 from fedtail.report import run_tables
 from fedtail.report.confusion_tables import Confusions, class_table, site_table
-from fedtail.report.table import Table
+from fedtail.report.formats import escaped, markdown
 
 _ALWAYS = (
     "Every client sent its model each round, its number of samples, and a summary for scaling."
@@ -18,18 +17,6 @@ _LIMITS = (
     "say nothing of other sites. fedtail adds no differential privacy or secure aggregation, so "
     "the weights may reveal something of the training data."
 )
-
-
-def escaped(text: str) -> str:
-    """Text that Markdown shows as it is, on one line."""
-    return re.sub(r"([\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
-
-
-def markdown(table: Table) -> str:
-    rule = ["---" if index < table.names else "--:" for index in range(len(table.header))]
-    rows = [list(map(escaped, row)) for row in (table.header, *table.rows)]
-    lines = "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))
-    return "\n\n".join([f"### {escaped(table.title)}", lines, *map(escaped, table.notes)])
 
 
 def model_card(summary: Mapping[str, Any]) -> str:

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedtail.config.options import short_name
 from fedtail.errors import listing
 from fedtail.experiments.scores import HEADLINE, PERSONALISED
+from fedtail.experiments.standings import shown
 from fedtail.report.table import NOTHING, TITLES, Table, byte_size, count, duration, percent
 
 _TYPES = {
@@ -72,7 +74,7 @@ def score_table(summary: Mapping[str, Any]) -> Table:
     notes = ["* Chosen on test data, so it flatters the method."]
     notes += [PERSONAL_NOTE] if summary["personal"] else []
     title = f"{summary['method']} on {data_name(summary['config'])}, seed {summary['seed']} (%)"
-    return Table(title, ["", *TITLES.values()], rows, notes)
+    return Table("scores", title, ["", *TITLES.values()], rows, notes)
 
 
 def personalised_table(summary: Mapping[str, Any]) -> Table:
@@ -84,7 +86,15 @@ def personalised_table(summary: Mapping[str, Any]) -> Table:
         rows.append(
             ["Final, retargeted to each client's mix", *(percent(own[key]) for key in PERSONALISED)]
         )
-    return Table("Personalised accuracy (%)", ["", *PERSONAL_HEADER], rows, [PERSONAL_METHOD])
+    return Table(
+        "personalised", "Personalised accuracy (%)", ["", *PERSONAL_HEADER], rows, [PERSONAL_METHOD]
+    )
+
+
+def settings_table(settings: Mapping[str, Any]) -> Table:
+    # A report gets passed around, so it names files and not their full paths.
+    rows = [[short_name(k), shown(k, v)] for k, v in settings.items() if v not in (None, [])]
+    return Table("settings", "Options in force", ["Option", "Value"], rows, names=2)
 
 
 def partition_tables(partition: Mapping[str, Any], most: int = 50) -> list[Table]:
@@ -110,7 +120,7 @@ def partition_tables(partition: Mapping[str, Any], most: int = 50) -> list[Table
 
     def table(title: str, header: list[str], rows: list[list[str]], names: int) -> Table:
         notes = [f"And {len(rows) - most:,} more; --json lists all."] if len(rows) > most else []
-        return Table(title, header, rows[:most], notes, names)
+        return Table(title.lower(), title, header, rows[:most], notes, names)
 
     return [
         table("Classes", ["Class", "Group", "Samples", "Clients"], by_class, 2),

@@ -1,6 +1,8 @@
-"""A table of text, which the terminal and the page both draw."""
+"""A table of text, which is drawn in many formats, and the wording of its figures."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from fedtail.experiments.statistics import Estimate
 
@@ -12,10 +14,14 @@ TITLES = {
     "accuracy": "Accuracy",
 }
 NOTHING = "–"
+#: With more classes than this, they no longer fit one view, and the rarest get the room.
+MANY_CLASSES = 30
 
 
 @dataclass(frozen=True)
 class Table:
+    #: The stem of its files.
+    key: str
     title: str
     header: list[str]
     rows: list[list[str]]
@@ -40,6 +46,11 @@ def difference(value: Estimate | None) -> str:
     return f"{100 * value.mean:+z.1f}{margin}"
 
 
+def with_interval(value: float, low: float, high: float) -> str:
+    digits = int(high - low < 0.05)
+    return f"{percent(value)} [{100 * low:.{digits}f}–{100 * high:.{digits}f}]"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
 
@@ -51,8 +62,16 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
 
 
+def byte_unit(size: float) -> tuple[str, float]:
+    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
+    return next(((unit, scale) for unit, scale in units if size >= scale), ("kB", 1e3))
+
+
 def byte_size(size: float) -> str:
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if size >= scale:
-            return f"{size / scale:.1f} {unit}"
-    return f"{size / 1e3:.1f} kB"
+    unit, scale = byte_unit(size)
+    return f"{size / scale:.1f} {unit}"
+
+
+def ranked_classes(partition: Mapping[str, Any]) -> list[str]:
+    """From the commonest to the rarest."""
+    return [name for members in partition["groups"].values() for name in members]

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fedtail.experiments.monitor import Event, Notice, Planned, Working
+from fedtail.experiments.monitor import Event, Notice, Planned, Reached, Working
 from fedtail.report.table import Table, count, duration
 
 #: Without a terminal to draw a bar on, progress is a line this often.
@@ -90,7 +90,7 @@ class ProgressBar:
             self._begin(
                 "Training" if event.runs == 1 else count(event.runs, "run"), event.rounds, "round"
             )
-        elif self._task is not None:
+        elif isinstance(event, Reached) and self._task is not None:
             gained = event.round - self._reached.get(event.run, 0)
             self._reached[event.run] = event.round
             if event.resumed:

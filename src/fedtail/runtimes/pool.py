@@ -169,6 +169,8 @@ class Pool:
                     work.waiting.appendleft((index, task))
                     self._changed.notify_all()
                 raise
+            except RunStoppedError as error:  # Whoever watches the events wants to stop.
+                reply = ("error", error)
             except Exception as error:
                 reply = (
                     "error",

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from fedtail.config.options import separated
 from fedtail.data.images.album import Album
 from fedtail.data.stored import IMAGE_SUFFIXES, Stored
 from fedtail.data.tables.cells import matching
@@ -31,7 +32,8 @@ def listed_album(table: Roles, file: Stored | None, wanted: Wanted) -> Album | N
         ignored = named_columns(wanted.options.ignore, table.others, "--ignore")
         paths = [name for name in paths if name not in ignored]
     elif len(paths) > 1:
-        paths = [name for name in paths if name not in ",".join(wanted.options.ignore).split(",")]
+        ignored = {*separated(wanted.options.ignore, paths.__contains__)}
+        paths = [name for name in paths if name not in ignored]
     if len(paths) > 1:
         raise FedtailError(
             f"{table.cells.where} has several columns of image paths: {listing(paths)}. Leave all "

@@ -8,6 +8,7 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
+from fedtail.config.options import separated
 from fedtail.config.schema import Data
 from fedtail.data import limits
 from fedtail.data.dataset import Array, Column
@@ -119,7 +120,7 @@ def named_columns(given: Sequence[str], names: Iterable[str], option: str) -> se
     """The columns that an option lists. Items may be joined by commas."""
     known = list(names)
     find, chosen = Finder(known), set()
-    for name in (n for item in given for n in ([item] if find(item) else item.split(","))):
+    for name in separated(given, find):
         if (found := find(name)) is None:
             raise FedtailError(f"For {option}: {unknown('input column', name, known)}")
         chosen.add(found)

@@ -10,7 +10,7 @@ from fedtail.data.dataset import Array
 from fedtail.experiments.class_mix import shares_of
 from fedtail.experiments.folder import PREDICTIONS
 from fedtail.experiments.predictions import read_predictions
-from fedtail.report.drawing import Picture, legend, line_style, panels
+from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, legend, panels
 
 _EDGES = np.array([0.02, 0.1, 0.25, 0.5, 0.75, 0.9])
 #: A bin with fewer predictions is too noisy to draw.
@@ -26,7 +26,9 @@ def reliability(stated: Array, happened: Array, weights: Array) -> tuple[Array, 
     return said[drawn] / total[drawn], seen[drawn] / total[drawn], gap
 
 
-def calibration(folder: Path, summary: Mapping[str, Any]) -> Picture:
+def calibration(folder: Path, summary: Mapping[str, Any]) -> Picture | None:
+    if not (summary["class_mix"] and (folder / PREDICTIONS).is_file()):
+        return None
     classes, partition = summary["classes"], summary["partition"]
     labels, served = read_predictions(folder / PREDICTIONS, classes)
     real = shares_of(np.sum(list(partition["counts"].values()), axis=0))
@@ -40,8 +42,9 @@ def calibration(folder: Path, summary: Mapping[str, Any]) -> Picture:
     few = np.array([classes.index(name) for name in partition["groups"]["few"]])
 
     figure, axes = panels(2, 3.6, sharex=True, sharey=True)
-    handles, gaps = [], []
-    for index, probabilities in enumerate(versions.values()):
+    handles, gaps = {}, []
+    looks = zip(versions.items(), (ACCENT, INK), "os", strict=True)
+    for (name, probabilities), colour, marker in looks:
         top = reliability(probabilities.max(1), probabilities.argmax(1) == labels, weights)
         rare = reliability(
             probabilities[:, few].ravel(),
@@ -49,15 +52,15 @@ def calibration(folder: Path, summary: Mapping[str, Any]) -> Picture:
             weights.repeat(len(few)),
         )
         for axis, (said, seen, _) in zip(axes, (top, rare), strict=True):
-            (line,) = axis.plot(100 * said, 100 * seen, marker="o", **line_style(2 + index))
-        handles.append(line)
+            (handles[name],) = axis.plot(100 * said, 100 * seen, marker=marker, color=colour)
         gaps.append(f"{100 * top[2]:.1f}")
     for axis, title in zip(axes, ("The predicted class", "Each of the Few classes"), strict=True):
-        axis.plot([0, 100], [0, 100], color="#cccccc", linewidth=1, zorder=0)
+        axis.plot([0, 100], [0, 100], color=GUIDE, linewidth=1, zorder=0)
         axis.set(title=title, xlabel="Stated probability (%)")
     axes[0].set_ylabel("How often it was true (%)")
-    legend(figure, handles, list(versions))
+    legend(figure, handles)
     return Picture(
+        "calibration",
         figure,
         "Calibration at the training data's prevalence. Points under the diagonal overstate the "
         f"chance. For the predicted class, the mean gap is {gaps[0]} points as saved and {gaps[1]} "

@@ -1,0 +1,180 @@
+"""What all figures share: their style, their colours, and their legends."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib import font_manager
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+from matplotlib.colors import Colormap, ListedColormap
+from matplotlib.figure import Figure
+
+#: Okabe and Ito's colours and three of Tol's, which are made for colour-blind readers.
+_COLOURS = (
+    *("#444444", "#D55E00", "#0072B2", "#56B4E9", "#E69F00", "#009E73", "#CC79A7"),
+    *("#332288", "#999933", "#882255"),
+)
+#: These take the first colours in every report, so that figures from several go together.
+_USUAL = ("fedavg", "fedtail", "crepa", "crepa+ci", "uniform", "creff", "fedgrab")
+_DASHES = ("solid", "dashed", "dotted", "dashdot")
+_MARKERS = "oDs^vPX"
+#: For marks that stand for no method, and for guide lines.
+INK, ACCENT, GUIDE = "#4A6785", "#B8860B", "#BBBBBB"
+
+#: Fonts for the scripts that matplotlib's own lacks. Those that are installed are used.
+_MORE_FONTS = (
+    *("Noto Sans", "Noto Sans CJK SC", "Noto Sans CJK JP", "Noto Sans Devanagari"),
+    *("Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic", "Nirmala UI"),
+)
+MISSING_GLYPH = r"Glyph \d+ .*missing"
+_WIDTH = 9
+_MOST_LABELS = 25
+#: Points that an axis spans at least, so that noise does not look like a trend.
+_LEAST_SPAN = 6
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # A class named $x$ stays text.
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "fedtail",
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
+    "axes.titley": 1.0,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "lines.linewidth": 1.6,
+    "lines.markersize": 5,
+}
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A figure, the stem of its files, and the words that go under it."""
+
+    key: str
+    figure: Figure
+    caption: str
+
+    def __post_init__(self) -> None:
+        # Solving the layout is half the work of saving, so it is done once for all formats.
+        if engine := self.figure.get_layout_engine():
+            engine.execute(self.figure)
+            self.figure.set_layout_engine(None)
+
+
+@dataclass(frozen=True)
+class Style:
+    """How one method looks. Where colours repeat, the dashes and the marker differ."""
+
+    colour: str
+    dashes: str = "solid"
+    marker: str = "o"
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"color": self.colour, "linestyle": self.dashes}
+
+    @property
+    def point(self) -> dict[str, Any]:
+        return {"color": self.colour, "marker": self.marker}
+
+
+@dataclass(frozen=True)
+class Series:
+    """One method at one setting, with the folder and the summary of each seed."""
+
+    name: str
+    style: Style
+    folders: Sequence[Path]
+    summaries: Sequence[dict[str, Any]]
+
+
+def styles(names: Iterable[str]) -> dict[str, Style]:
+    unique = list(dict.fromkeys(names))
+    slots = {name: _USUAL.index(name) for name in unique if name in _USUAL}
+    free = (slot for slot in range(len(unique) + len(_USUAL)) if slot not in {*slots.values()})
+    slots |= dict(zip([name for name in unique if name not in slots], free, strict=False))
+    return {
+        name: Style(
+            _COLOURS[slot % len(_COLOURS)],
+            _DASHES[slot // len(_COLOURS) % len(_DASHES)],
+            _MARKERS[slot % len(_MARKERS)],
+        )
+        for name, slot in slots.items()
+    }
+
+
+@contextmanager
+def styled() -> Iterator[None]:
+    """Draw and save figures inside this. It leaves the user's matplotlib settings alone."""
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    fonts = ["DejaVu Sans", *(name for name in _MORE_FONTS if name in installed), "sans-serif"]
+    with matplotlib.rc_context(_STYLE | {"font.family": fonts}), warnings.catch_warnings():
+        # In a page the browser draws the text, with fonts that matplotlib may lack.
+        warnings.filterwarnings("ignore", message=MISSING_GLYPH)
+        yield
+
+
+def panels(count: int, height: float, rows: int = 1, **options: Any) -> tuple[Figure, list[Axes]]:
+    """A figure with `rows` rows of `count` panels, which are listed row by row."""
+    figure = Figure(figsize=(_WIDTH, height * rows), layout="constrained")
+    return figure, list(figure.subplots(rows, count, squeeze=False, **options).flat)
+
+
+def legend(figure: Figure, handles: dict[str, Any]) -> None:
+    """A legend under the panels, unless there is only one thing. The figure grows to fit it."""
+    if len(handles) < 2:
+        return
+    labels, marks = [shortened(name, 60) for name in handles], list[Artist](handles.values())
+    columns = max(1, min(len(labels), 100 // (max(map(len, labels)) + 8)))
+    figure.set_figheight(figure.get_figheight() + 0.24 * -(-len(labels) // columns))
+    figure.legend(marks, labels, loc="outside lower center", ncols=columns)
+
+
+def shades() -> Colormap:
+    """Viridis from light to dark, without the yellow that is lost on white."""
+    return ListedColormap(matplotlib.colormaps["viridis"](range(215, -1, -1)))
+
+
+def percent_range(low: float, high: float) -> tuple[float, float]:
+    spare = max(0.0, _LEAST_SPAN - (high - low)) / 2
+    return max(low - spare, -1), min(high + spare, 101)
+
+
+def percent_axis(axis: Axes) -> None:
+    """Set the vertical range for scores in percent, once they are drawn."""
+    axis.grid(axis="y")
+    axis.set_ylim(percent_range(*axis.get_ylim()))
+
+
+def name_ticks(axis: Axes, side: str, names: Sequence[str], most: int = _MOST_LABELS) -> None:
+    """Label positions 0, 1, … on the x or y side. A long list is thinned out."""
+    step = -(-len(names) // most)
+    at, labels = range(0, len(names), step), [shortened(name, 22) for name in names[::step]]
+    if side == "y":
+        axis.set_yticks(at, labels, fontsize=9)
+    else:
+        upright = len(labels) * max(map(len, labels)) > 2 * most
+        axis.set_xticks(at, labels, rotation=90 * upright, fontsize=9)
+
+
+def shortened(name: str, most: int) -> str:
+    """A name that fits an axis, without the control characters that SVG forbids.
+
+    It loses its middle, since names that begin alike often differ only at the end.
+    """
+    text = "".join(letter if letter.isprintable() else " " for letter in name)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
