@@ -49,7 +49,10 @@ def class_table(found: Confusions, areas: Mapping[str, float | None] | None = No
             row = [name, TITLES[group], f"{rates[0, at, 1]:,.0f}", *_cells(rates[:, [at]])]
             rows.append(row + ([percent(areas[name])] if areas else []))
     header = ["Class", "Group", "Samples", *_RATES, *["AUC"] * bool(areas)]
-    return Table("classes", "By class (%)", header, rows, notes, names=2)
+    title = "By class (%)"
+    if len(rows) > MANY_CLASSES:
+        title, rows = "By class, rarest first (%)", rows[::-1]
+    return Table("classes", title, header, rows, [f"{_INTERVALS} {_FALSE_ALARMS}"], names=2)
 
 
 def site_table(found: Confusions) -> Table:
