@@ -67,7 +67,11 @@ def choose(
     on_cpu = simulator.device.type == "cpu"
     limit = _MAX_STACKED_PARAMETERS * (1 if on_cpu else 100)
     stack = max(2, _STACK_PARAMETERS[simulator.device.type] // parameters)
-    if parameters <= _MAX_SHORTCUT_PARAMETERS and shortcut_layer(trial.site.model, job.training):
+    # A penalty may need the whole gradient after all.
+    light = parameters <= _MAX_SHORTCUT_PARAMETERS and all(
+        part.slot != "penalty" for part in job.method.parts.values()
+    )
+    if light and shortcut_layer(trial.site.model, job.training):
         limit, stack = max(limit, _MAX_SHORTCUT_PARAMETERS), max(stack, _SHORTCUT_STACK)
     pays = parameters <= limit and job.participants >= _MIN_STACKED_CLIENTS
     if asked == "general" or (asked == "auto" and not pays):
