@@ -8,7 +8,7 @@ import numpy as np
 
 from fedtail.data.dataset import Array
 from fedtail.experiments.statistics import mean_share
-from fedtail.report.table import NOTHING, TITLES, Table, count, percent, with_interval
+from fedtail.report.table import MANY_CLASSES, NOTHING, TITLES, Table, count, percent, with_interval
 
 _RATES = ["Recall", "Precision", "False alarms"]
 _INTERVALS = "Brackets give 95% intervals, which take the test samples to be independent."
