@@ -10,7 +10,7 @@ import numpy as np
 
 from fedtail import files
 from fedtail.config.options import to_grid
-from fedtail.config.schema import Data, validated
+from fedtail.config.schema import NOTATION, Data, validated
 from fedtail.data import names, sources
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.wanted import Wanted
@@ -24,7 +24,7 @@ from fedtail.experiments.onnx_export import to_onnx
 from fedtail.experiments.serving import Served, rebuild
 
 #: The options that new data may be read with.
-_READING = {*model_file.READING, "decimal", "date_order", "encoding", "sheet"}
+_READING = {*model_file.READING, *NOTATION}
 
 
 class Predictor:

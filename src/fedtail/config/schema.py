@@ -77,6 +77,10 @@ class Data(Options):
     image_size: Side | None = None
 
 
+#: The options of `Data` that say how one file is written, so that the next may differ in them.
+NOTATION = ("decimal", "date_order", "encoding", "sheet")
+
+
 class Partition(Options):
     """How training samples are cut to a long tail and spread over clients."""
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedtail.data import names
+from fedtail.data import limits, names
 from fedtail.data.cache import room
-from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Column, Dataset, Form
+from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Column, Dataset, Form, unlabelled
 from fedtail.data.images.album import Album
 from fedtail.data.stored import open_zip
 from fedtail.data.wanted import Wanted
@@ -22,7 +22,6 @@ _LAYOUTS = (("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y"))
 _SIDES = {"train": TRAIN, "val": VALIDATION, "valid": VALIDATION, "test": TEST}
 _WHOLE_SETS = (("x", "y"), ("images", "labels"))
 _CHANNELS = (1, 3)
-_FEW_CLASSES = 20
 
 
 def read_npz(path: Path, wanted: Wanted) -> dict[int, Dataset]:
@@ -155,7 +154,7 @@ def label_fields(labels: Any, count: int, where: str, wanted: Wanted) -> dict[st
     if labels is None:
         if wanted.labelled:
             raise FedtailError(f"{where} has no labels. Give the pair (samples, labels).")
-        return {"labels": np.zeros(count, np.int64), "classes": [""]}
+        return unlabelled(count)
     values = as_array(labels, where)
     if values.ndim == 2 and values.shape[1] > 1:
         if not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
@@ -170,7 +169,7 @@ def label_fields(labels: Any, count: int, where: str, wanted: Wanted) -> dict[st
     ]:
         raise FedtailError(f"Sample {gaps[0]} of {where} has no label.")
     codes, classes = names.encode_all(map(str, texts), wanted.exact)
-    if values.dtype.kind == "f" and (values % 1).any() and len(classes) > _FEW_CLASSES:
+    if values.dtype.kind == "f" and (values % 1).any() and len(classes) > limits.GRADES:
         raise FedtailError(f"The labels of {where} are continuous, and fedtail needs classes.")
     return {"labels": codes, "classes": classes}
 

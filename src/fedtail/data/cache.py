@@ -1,6 +1,5 @@
 """Decoded data, kept on disk under a hash of the files that it came from."""
 
-import hashlib
 import json
 import math
 import os
@@ -60,11 +59,7 @@ def room(shape: tuple[int, ...], dtype: Any) -> Array:
 
 def cached(sources: Iterable[Path], options: object, read: Callable[[], Dataset]) -> Dataset:
     """The result of `read`, from the cache if these bytes were read with these options before."""
-    digests = []
-    for source in sources:
-        with source.open("rb") as stream:
-            digests.append(hashlib.file_digest(stream, "sha256").hexdigest())
-    return remembered([options, digests], read)
+    return remembered([options, [files.file_digest(source) for source in sources]], read)
 
 
 def recalled(identity: object) -> Dataset | None:

@@ -113,6 +113,11 @@ class Dataset:
         return hash_arrays(about, self.inputs, self.labels, self.sides, self.owners, *groups)
 
 
+def unlabelled(count: int) -> dict[str, Any]:
+    """The `labels` and `classes` of samples whose classes are not known."""
+    return {"labels": np.zeros(count, np.int64), "classes": [""]}
+
+
 def hash_arrays(about: object, *arrays: Array | None) -> str:
     """A hash of some plain values and arrays."""
     state = hashlib.sha256(json.dumps(about).encode())

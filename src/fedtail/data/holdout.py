@@ -50,13 +50,9 @@ def by_client(dataset: Dataset, sides: Array, asked: Sequence[str]) -> None:
         return
     if dataset.owners is None:
         raise FedtailError("--test-client needs data with clients of its own: see --client-column.")
-    known = {names.key(site): at for at, site in enumerate(dataset.sites)}
-    known |= {site: at for at, site in enumerate(dataset.sites)}
-    chosen = []
-    for name in separated(asked, dataset.sites.__contains__):
-        if (at := known.get(name, known.get(names.key(name)))) is None:
-            raise unknown("client", name, dataset.sites)
-        chosen.append(at)
+    wanted = separated(asked, dataset.sites.__contains__)
+    if -1 in (chosen := names.positions(wanted, dataset.sites)):
+        raise unknown("client", wanted[chosen.index(-1)], dataset.sites)
     sides[sides == TEST] = UNUSED
     sides[np.isin(dataset.owners, chosen)] = TEST
 

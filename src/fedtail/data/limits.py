@@ -6,6 +6,8 @@ CLASSES = 10_000
 COLUMNS = 100_000
 #: Categories in one column. A column with more is left out.
 CATEGORIES = 1_000
+#: More labels than this, if they have fractions, make a measurement and not a set of grades.
+GRADES = 20
 PIXELS = 150_000_000
 #: One table, image or array file, once it is unpacked.
 FILE_BYTES = 16 << 30

@@ -23,6 +23,13 @@ def key(name: str, exact: bool = False) -> str:
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
 
 
+def positions(wanted: Iterable[str], known: Sequence[str]) -> list[int]:
+    """Where each name is among the known ones, as written or else in another spelling; or -1."""
+    at = {key(name): index for index, name in enumerate(known)}
+    at |= {name: index for index, name in enumerate(known)}
+    return [at.get(name, at.get(key(name), -1)) for name in wanted]
+
+
 def ordered_names(names: Iterable[str]) -> list[str]:
     """Distinct names in label order: by value if all are numbers, otherwise by name."""
     distinct = sorted(set(names), key=lambda name: (key(name), name))
@@ -56,9 +63,9 @@ def encode(
     spelling = unify(+counts, exact)
     names = ordered_names(spelling.values())
     position = {name: index for index, name in enumerate(names)}
-    positions = np.array([position.get(spelling.get(text, ""), -1) for text in texts], np.int64)
+    found = np.array([position.get(spelling.get(text, ""), -1) for text in texts], np.int64)
     merged = [f"{a!r} as {b!r}" for a, b in spelling.items() if a != b and b in spelling]
-    return positions[codes], names, merged
+    return found[codes], names, merged
 
 
 def encode_all(values: Iterable[str], exact: bool = False) -> tuple[NDArray[np.int64], list[str]]:

@@ -72,8 +72,13 @@ def imbalance_factor(counts: Array) -> float | None:
     return float(present.max() / present.min()) if len(present) else None
 
 
+def group_sizes(classes: int) -> tuple[int, int]:
+    """How many classes are in Many, and in Few."""
+    return max(1, round(0.2 * classes)), max(1, round(0.4 * classes))
+
+
 def class_groups(counts: Array) -> dict[str, list[int]]:
     """Many (the commonest 20% of classes), Few (the rarest 40%) and Medium (the rest)."""
     order = by_falling_count(counts).tolist()
-    many, few = (max(1, round(share * len(order))) for share in (0.2, 0.4))
+    many, few = group_sizes(len(order))
     return {"many": order[:many], "medium": order[many:-few], "few": order[-few:]}

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from fedtail.config.schema import Kind
 from fedtail.data.dataset import Array, Column, Dataset, Form
-from fedtail.data.names import key
+from fedtail.data.names import positions
 
 _CHUNK_VALUES = 1 << 20
 
@@ -134,9 +134,7 @@ class Preprocessing(BaseModel, frozen=True):
                 at += 1
                 continue
             names = fitted.categories
-            slots = {key(name): slot for slot, name in enumerate(names)}
-            slots |= {name: slot for slot, name in enumerate(names)}
-            own = [slots.get(name, slots.get(key(name), -1)) for name in given.categories or ()]
+            own = positions(given.categories or (), names)
             chosen = np.array(own, np.int64)[cells.astype(np.int64)]
             encoded[:, at : at + len(names)] = chosen[:, None] == np.arange(len(names))
             at += len(names)

@@ -1,7 +1,6 @@
 """Users' files, whether they lie in a folder or in a zip."""
 
 import gzip
-import hashlib
 import io
 import os
 import zipfile
@@ -12,6 +11,7 @@ from pathlib import Path, PurePosixPath
 
 from fedtail.data import limits
 from fedtail.errors import FedtailError
+from fedtail.files import file_digest
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
 IMAGE_SUFFIXES = (
@@ -71,8 +71,7 @@ class Stored:
         if self.archive is not None:
             entry = self.archive.getinfo(self.member)
             return f"{self.name} {entry.CRC} {entry.file_size}"
-        with self.path.open("rb") as stream:
-            return f"{self.name} {hashlib.file_digest(stream, 'sha256').hexdigest()}"
+        return f"{self.name} {file_digest(self.path)}"
 
     def _raw(self) -> bytes:
         size = (

@@ -159,9 +159,9 @@ def _set_up(
         return {name: good[name] for name in bodies}
 
     config = wish.config("table")
-    for name in separated(config.data.test_clients, options.sites.__contains__):
-        if names.key(name) not in map(names.key, options.sites):
-            raise unknown("site to hold out", name, options.sites)
+    wanted = separated(config.data.test_clients, options.sites.__contains__)
+    if -1 in (chosen := names.positions(wanted, options.sites)):
+        raise unknown("site to hold out", wanted[chosen.index(-1)], options.sites)
     outlines = from_all("outline", config, {}, setup.checked_outline)
     try:
         form, notices = setup.agreed_form(outlines, config.data, wish.network)

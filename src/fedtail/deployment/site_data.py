@@ -9,7 +9,7 @@ import torch
 
 from fedtail.config.deployment import SiteOptions
 from fedtail.config.options import separated
-from fedtail.config.schema import Config
+from fedtail.config.schema import NOTATION, Config
 from fedtail.data import holdout, names, paths, sources
 from fedtail.data.cache import remembered
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
@@ -30,11 +30,9 @@ from fedtail.experiments.monitor import silent
 from fedtail.models.network import Network
 from fedtail.runtimes.hardware import choose_device
 
-_OWN_OPTIONS = ("decimal", "date_order", "encoding", "sheet")
-
 
 def _wanted(site: SiteOptions, config: Config, form: Form | None = None) -> Wanted:
-    own = {name: value for name in _OWN_OPTIONS if (value := getattr(site, name)) is not None}
+    own = {name: value for name in NOTATION if (value := getattr(site, name)) is not None}
     own |= {"source": site.data, "test_source": site.test_data}
     return Wanted(config.data.model_copy(update=own), form)
 

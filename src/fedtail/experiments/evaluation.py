@@ -17,11 +17,7 @@ from fedtail.federation.messages import confusion
 
 def scored_rows(dataset: Dataset, about: About) -> tuple[Array, Array, list[str]]:
     """The rows to score, their classes as the model numbers them, and notices."""
-    position = {names.key(name): at for at, name in enumerate(about.classes)}
-    position |= {name: at for at, name in enumerate(about.classes)}
-    own = np.array(
-        [position.get(name, position.get(names.key(name), -1)) for name in dataset.classes]
-    )
+    own = np.array(names.positions(dataset.classes, about.classes))
     labels, notices = own[dataset.labels], []
     used = np.ones(len(labels), bool)
     if dataset.sides is not None and 0 < (dataset.sides == TEST).sum() < len(labels):

@@ -1,6 +1,5 @@
 """`comparison.json`: which runs a comparison has, and how it may grow."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -157,7 +156,7 @@ def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _file_digest(path: Path) -> str:
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        return files.file_digest(path)[:16]
     except OSError as error:
         raise FedtailError(f"Cannot read the split file {path}: {error.strerror}.") from None
 

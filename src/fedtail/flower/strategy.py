@@ -9,6 +9,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedtail.data.partition import group_sizes
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.loop import call, weigh
 from fedtail.federation.messages import finite
@@ -141,7 +142,7 @@ class TailStrategy(Strategy):
         classes, features = self._received[HEAD_WEIGHT].shape
         if self._tail is not None and not (self._tail and set(self._tail) <= set(range(classes))):
             raise FedtailError(f"`tail` must list class indices from 0 to {classes - 1}.")
-        tail = Tail(max(1, round(0.4 * classes)), self._tail).mask(self._received, classes)
+        tail = Tail(group_sizes(classes)[1], self._tail).mask(self._received, classes)
         task = Task(tuple(map(str, range(classes))), dict(self._sizes), features)
         score = torch.tensor(
             [self._score or 0.0, float(self._score is not None)], dtype=torch.float64

@@ -6,10 +6,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedtail.methods.head_fit import fit_head
+from fedtail.methods.head_fit import as_matrix, as_tensors, fit_head
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, Server, Tensors
-from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 
 _BATCH = 32
 
@@ -65,10 +64,10 @@ class Ccvr(Part):
         # The symmetric root does not depend on the signs that eigh happens to give the axes.
         roots = axes * deviations[:, None] @ axes.mT
         noise = torch.randn(len(means), self.features, means.shape[1], dtype=means.dtype)
-        head = torch.cat([server.model[HEAD_WEIGHT], server.model[HEAD_BIAS][:, None]], dim=1)
+        head = as_matrix(server.model)
         drawn = (means[:, None] + noise @ roots).to(head.dtype)
         head[seen] = fit_head(head[seen], drawn, self.epochs, _BATCH, self.lr)
-        return {HEAD_WEIGHT: head[:, :-1], HEAD_BIAS: head[:, -1]}
+        return as_tensors(head)
 
 
 def class_gaussians(counts: Tensor, sums: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:

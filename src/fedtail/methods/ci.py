@@ -13,7 +13,12 @@ from fedtail.methods.causal_model import CausalModel, Rounds
 from fedtail.methods.gradients import remember_global_gradient, row_cosines, standardised
 from fedtail.methods.intervention import Intervention
 from fedtail.methods.part import Need
-from fedtail.methods.reference import BALANCED_GRADIENT, balanced_gradient, class_weights
+from fedtail.methods.reference import (
+    BALANCED_GRADIENT,
+    balanced_gradient,
+    class_weights,
+    comparison_needs,
+)
 from fedtail.methods.views import Client, Server, Task, Tensors
 
 TAIL_SCORE = "tail score"
@@ -48,8 +53,7 @@ class CausalIntervention(Intervention):
     reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
 
     def needs(self) -> set[Need]:
-        more: set[Need] = {"class counts", "shared head"} if self.reference == "tail" else set()
-        return more | {"tail", "head gradient"}
+        return comparison_needs(self.reference)
 
     def columns(self, task: Task) -> list[str]:
         return ["effect", "cosine"]

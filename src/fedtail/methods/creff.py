@@ -7,10 +7,9 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtail.methods.head_fit import fit_head, with_ones
+from fedtail.methods.head_fit import as_matrix, as_tensors, fit_head, with_ones
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, Server, Tensors
-from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 
 _DRAWS, _DRAW_SIZE = 10, 32
 _BATCH = 32
@@ -51,7 +50,7 @@ class Creff(Part):
 
     def announce(self, server: Server) -> Tensors:
         if "head" not in server.state:
-            head = torch.cat([server.model[HEAD_WEIGHT], server.model[HEAD_BIAS][:, None]], dim=1)
+            head = as_matrix(server.model)
             shape = len(head), self.features, server.task.features
             server.state.update(head=head, features=torch.randn(shape, dtype=head.dtype))
         return {"head": server.state["head"]}
@@ -86,8 +85,7 @@ class Creff(Part):
         return average
 
     def serve(self, server: Server) -> Tensors:
-        head = server.state["head"]
-        return {HEAD_WEIGHT: head[:, :-1], HEAD_BIAS: head[:, -1]}
+        return as_tensors(server.state["head"])
 
 
 def class_gradients(head: Tensor, features: Tensor, labels: Tensor) -> Tensor:

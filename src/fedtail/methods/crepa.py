@@ -10,7 +10,12 @@ from torch import Tensor
 
 from fedtail.methods.gradients import remember_global_gradient, row_cosines, standardised
 from fedtail.methods.part import Need, Part
-from fedtail.methods.reference import BALANCED_GRADIENT, balanced_gradient, class_weights
+from fedtail.methods.reference import (
+    BALANCED_GRADIENT,
+    balanced_gradient,
+    class_weights,
+    comparison_needs,
+)
 from fedtail.methods.views import Client, Server, Task, Tensors
 
 #: Under the printed objective, the least that a weight (which starts at 1) can fall to.
@@ -54,8 +59,7 @@ class Crepa(Part):
     reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
 
     def needs(self) -> set[Need]:
-        more: set[Need] = {"class counts", "shared head"} if self.reference == "tail" else set()
-        return more | {"tail", "head gradient"}
+        return comparison_needs(self.reference)
 
     def discloses(self) -> Mapping[str, str]:
         balanced = {BALANCED_GRADIENT: "the head gradient of its samples, weighted by class"}

@@ -1,13 +1,26 @@
 """Training a linear head on synthetic features, for CReFF and CCVR."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedtail.methods.views import Tensors
+from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+
 _MOMENTUM = 0.9
 _MIN_STEPS, _MAX_STEPS = 200, 5000
+
+
+def as_matrix(model: Mapping[str, Tensor]) -> Tensor:
+    """A model's linear head, with the bias as its last column."""
+    return torch.cat([model[HEAD_WEIGHT], model[HEAD_BIAS][:, None]], dim=1)
+
+
+def as_tensors(head: Tensor) -> Tensors:
+    return {HEAD_WEIGHT: head[:, :-1], HEAD_BIAS: head[:, -1]}
 
 
 def with_ones(features: Tensor) -> Tensor:

@@ -8,7 +8,12 @@ from pydantic import Field
 from fedtail.methods.gradients import head_gradients, remember_global_gradient, row_cosines
 from fedtail.methods.intervention import Intervention
 from fedtail.methods.part import Need
-from fedtail.methods.reference import BALANCED_GRADIENT, balanced_gradient, class_weights
+from fedtail.methods.reference import (
+    BALANCED_GRADIENT,
+    balanced_gradient,
+    class_weights,
+    comparison_needs,
+)
 from fedtail.methods.views import Client, Server, Task, Tensors
 
 #: Effects by class are on by default while a head for every class is at most this many values.
@@ -35,7 +40,7 @@ class Influence(Intervention):
     )
 
     def needs(self) -> set[Need]:
-        return {"tail", "class counts", "head gradient", "shared head"}
+        return comparison_needs("tail")
 
     def discloses(self) -> Mapping[str, str]:
         return {BALANCED_GRADIENT: "the head gradient of its tail samples, perhaps class by class"}

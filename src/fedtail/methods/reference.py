@@ -5,10 +5,17 @@ from torch import Tensor
 from torch.func import functional_call
 from torch.nn import functional as F
 
+from fedtail.methods.part import Need
 from fedtail.methods.views import Client, Server, Tensors
 
 #: The name under which clients send their share of R.
 BALANCED_GRADIENT = "balanced gradient"
+
+
+def comparison_needs(reference: str) -> set[Need]:
+    """What it takes to compare head gradients with the `global` one, or with R for `tail`."""
+    more: set[Need] = {"class counts", "shared head"} if reference == "tail" else set()
+    return more | {"tail", "head gradient"}
 
 
 def class_weights(server: Server, classes: Tensor | None) -> Tensors:

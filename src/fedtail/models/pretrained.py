@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedtail.errors import FedtailError, first_line, missing_extra
+from fedtail.files import file_digest
 
 _FILES = ["config.json", "preprocessor_config.json", "model*.safetensors*"]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -73,8 +74,7 @@ def find_pretrained(name: str, resolution: int | None, revision: str | None = No
     folder = _folder(name, revision)
     state = hashlib.sha256()
     for path in sorted(folder.glob("model*.safetensors")):
-        with path.open("rb") as stream:
-            state.update(hashlib.file_digest(stream, "sha256").digest())
+        state.update(bytes.fromhex(file_digest(path)))
     try:
         config = (folder / "config.json").read_text(encoding="utf-8")
         processor = folder / "preprocessor_config.json"

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedtail.data import names
-from fedtail.data.dataset import NOBODY, SIDE_NAMES, TRAIN
+from fedtail.data.dataset import NOBODY, SIDE_NAMES, TRAIN, unlabelled
 from fedtail.data.images.album import Album
 from fedtail.data.stored import Stored
 from fedtail.data.wanted import Wanted
@@ -21,7 +21,7 @@ def folder_album(images: Sequence[Stored], others: Sequence[Stored], wanted: Wan
     notices = [f"Skipped {len(others):,} files that are not images: {skipped}."] * bool(others)
     if not wanted.labelled:
         carried = {"file": [str(file.name) for file in images]}
-        fields = {"labels": np.zeros(len(images), np.int64), "classes": [""], "carried": carried}
+        fields = unlabelled(len(images)) | {"carried": carried}
         return Album.of_files(images, fields, notices)
     return Album.of_files(images, _labelled(images, wanted), notices)
 

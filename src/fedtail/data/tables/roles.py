@@ -4,19 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from fedtail.data import limits, names
-from fedtail.data.dataset import Array
+from fedtail.data.dataset import Array, unlabelled
 from fedtail.data.tables.cells import Cells, Field, matching
 from fedtail.data.tables.numbers import numbers_in
 from fedtail.data.tables.schema import MISSING, missing_in
 from fedtail.data.tables.values import merged_notice
 from fedtail.data.wanted import Wanted
 from fedtail.errors import FedtailError, listing
-
-#: More values than this, if they have fractions, make a measurement and not a set of grades.
-_MOST_GRADES = 20
 
 
 @dataclass(frozen=True)
@@ -57,7 +52,7 @@ def take_roles(cells: Cells, wanted: Wanted) -> Roles:
 
     notices = list(cells.notices)
     carried = {name: cells.fields[cells.require(name, "column")].cells() for name in wanted.carry}
-    fields = {"labels": np.zeros(len(cells.rows), np.int64), "classes": [""], "carried": carried}
+    fields = unlabelled(len(cells.rows)) | {"carried": carried}
     for role, keys in (("label", ("labels", "classes")), ("client", ("owners", "sites"))):
         if role in found:
             field = cells.fields[found[role]]
@@ -90,7 +85,7 @@ def _check_label(cells: Cells, name: str, wanted: Wanted) -> list[str]:
     fractions = found.either.all() and matching(found.bare, r".*[.,]\d*[1-9].*").any()
     if (
         wanted.like is None
-        and distinct > _MOST_GRADES
+        and distinct > limits.GRADES
         and (fractions or distinct > len(cells.rows) / 2)
     ):
         raise FedtailError(
