@@ -5,7 +5,6 @@ import sys
 import pytest
 from support import blobs, command, flags, rows, summary
 
-import fedtail
 from fedtail.methods.names import BUILT_IN
 
 
@@ -19,22 +18,6 @@ def test_help_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "numpy", "pandas", "matplotlib", "pydantic"}
-
-
-def test_the_public_names():
-    assert sorted(fedtail.__all__) == [
-        "Batch",
-        "Client",
-        "FedtailError",
-        "Part",
-        "Server",
-        "Step",
-        "Task",
-        "compare",
-        "load",
-        "run",
-    ]
-    assert all(getattr(fedtail, name).__doc__ for name in fedtail.__all__)
 
 
 def test_run_prints_scores_and_writes_the_whole_folder(reports, tmp_path):

@@ -62,6 +62,15 @@ _PANELS = {
     },
 }
 
+_SIMULATING = ("runtime", "workers", "audit_every")
+#: Flags that a command's help leaves out. It still takes them, so that the flags of a run can be
+#: pasted, and it says why if it has to refuse one.
+_UNLISTED = {
+    "partition": {*_PANELS["Training"], *_PANELS["Running"], "tail"} - {"seed", "out", "set"},
+    "local": {*_SIMULATING},
+    "init": {*_SIMULATING, *_PANELS["Partition"], "device", "split_file", "test_data"},
+}
+
 ConfigFile = Annotated[
     str | None,
     typer.Argument(metavar="[CONFIG.toml]", help="Options in a file. Flags override it."),
@@ -71,6 +80,7 @@ Command = Callable[..., None]
 
 def with_shared_flags(command: Command) -> Command:
     """Give a command the shared flags. It receives them as one `options` dict."""
+    unlisted = _UNLISTED.get(command.__name__, ())
     own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
     shared = [
         inspect.Parameter(
@@ -78,7 +88,10 @@ def with_shared_flags(command: Command) -> Command:
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
             annotation=Annotated[
-                list[str] | None, typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
+                list[str] | None,
+                typer.Option(
+                    metavar=metavar, help=text, rich_help_panel=panel, hidden=name in unlisted
+                ),
             ],
         )
         for panel, flags in _PANELS.items()
