@@ -6,11 +6,12 @@ import pytest
 from support import blobs, compare, run
 
 import fedtail
+from fedtail.experiments.effects import ClientEffects, Effects, Spread
 from fedtail.experiments.manifest import Entry
 from fedtail.experiments.results import Run
 from fedtail.experiments.standings import Block, Row, standings
 from fedtail.report import comparison_tables
-from fedtail.report.finding import comparison_finding
+from fedtail.report.finding import clients_finding, comparison_finding
 from fedtail.report.formats import spreadsheet
 from fedtail.report.table import Table
 
@@ -128,3 +129,18 @@ def test_a_comparison_s_frames_carry_its_settings_and_hide_what_was_passed_over(
     gain = result.to_frame("gains").set_index("score").gain["few"]
     assert gain == pytest.approx((few.uniform - few.fedavg).mean())
     assert f"<td>{100 * few.fedavg.mean():.1f}</td>" in result._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("swing", "sentence"),
+    [
+        (1, "By estimated effect, the tail gains most from a, and least from c."),
+        (3, "No client's effect on the tail stands out from the swings between rounds."),
+    ],
+)
+def test_clients_are_named_only_if_they_stand_out(swing, sentence):
+    clients = [
+        ClientEffects(name, 1, 9, 0, 0.3, {"effect": Spread(mean, mean - swing, mean + swing, 9)})
+        for name, mean in (("a", 1), ("b", 0), ("c", -1))
+    ]
+    assert clients_finding(Effects(clients, "effect", {}, {}, [])) == sentence

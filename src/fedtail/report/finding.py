@@ -41,9 +41,13 @@ def run_finding(summary: Mapping[str, Any]) -> str:
 
 def clients_finding(effects: Effects) -> str:
     """Empty if the run estimated no effects."""
-    ranked = [own.name for own in effects.clients if effects.ranked_by in own.columns]
-    if not (named := min(_NAMED_CLIENTS, len(ranked) // 2)):
+    column = effects.ranked_by or ""
+    spreads = {own.name: own.columns[column] for own in effects.clients if column in own.columns}
+    if not (named := min(_NAMED_CLIENTS, len(ranked := [*spreads]) // 2)):
         return ""
+    best, worst = spreads[ranked[0]], spreads[ranked[-1]]
+    if best.mean <= worst.high and worst.mean >= best.low:
+        return "No client's effect on the tail stands out from the swings between rounds."
     basis = "By exact effect" if effects.ranked_by == "exact_effect" else "By estimated effect"
     return (
         f"{basis}, the tail gains most from {listing(ranked[:named])}, and least from "

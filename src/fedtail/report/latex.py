@@ -15,12 +15,12 @@ _SPECIAL = {
     "`": r"\textasciigrave{}",
     '"': r"\textquotedbl{}",
     "–": r"\textendash{}",
-    "±": r"\textpm{}",
+    "±": r"$\pm$",
 }
 #: The letters beyond ASCII that pdfLaTeX can set without a package.
 _LATIN = {*map(chr, range(0xC0, 0x17F))} - {*"ĦħĸĿŀŉŦŧ"}
-#: pdfLaTeX needs the T1 encoding for all of ASCII and those letters.
-_ENCODING = r"\ifdefined\Umathchar\else\fontencoding{T1}\selectfont\fi"
+#: pdfLaTeX needs the T1 encoding for those letters, and for < > | and ".
+_ENCODING = r"\ifdefined\Umathchar\else\fontencoding{T1}\selectfont\fi{}"
 #: A Unicode engine sets any other character itself, and pdfLaTeX writes its code point.
 _OTHERS = r"\providecommand{\fedtailchar}[2]{\ifdefined\Umathchar#2\else[U+#1]\fi}"
 
@@ -37,19 +37,23 @@ def latex(table: Table, label: str) -> str:
         for row in table.rows
     ]
     words = _text(" ".join([f"{table.title}.", *table.notes]))
+    # Other tables keep the document's own fonts.
+    encoding = _ENCODING * bool(
+        re.search(r"[<>|]|textquotedbl|[^ -~]", "".join([words, header, *rows]))
+    )
     # Captions and floats reset the font. The list of tables gets the label, which is plain.
-    caption = rf"\caption[{_text(label)}]{{{_ENCODING}{{}}{words}}}\label{{tab:{label}}}"
+    caption = rf"\caption[{_text(label)}]{{{encoding}{words}}}\label{{tab:{label}}}"
     head, body = [r"\toprule", header, r"\midrule"], [*rows, r"\bottomrule"]
     if len(rows) > _PAGE_ROWS:
         packages = "booktabs,longtable"
-        start = [r"\begingroup" + _ENCODING, rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
+        start = [r"\begingroup" + encoding, rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
         lines = [*start, *head, r"\endfirsthead", *head, r"\endhead", *body]
         lines.append(r"\end{longtable}\endgroup")
     else:
         packages = "booktabs"
         start = [
-            r"\begin{table}\centering" + _ENCODING,
-            caption,
+            r"\begin{table}\centering" + encoding,
+            caption + r"\smallskip",
             rf"\begin{{tabular}}{{{columns}}}",
         ]
         lines = [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
