@@ -1,35 +1,61 @@
-"""The studies behind docs/results.md. Each one resumes, and skips the runs that are done.
+"""The studies behind docs/results.md. Runs that a results file already has are skipped.
 
-python benchmarks/accuracy --cifar10 DIR --fashion DIR --tables DIR --ptbxl DIR [STUDY ...]
+    python benchmarks/accuracy [STUDY ...]
+
+To repeat a study, give --results an empty folder.
 """
 
 import argparse
+from contextlib import suppress
 from pathlib import Path
 
-from records import RESULTS, record
-from studies import studies
+from records import record, recorded
+from studies import STUDIES, Run, options
 
 import fedtail
+from fedtail.errors import DivergedError
+from fedtail.experiments.folder import read_summary
+from fedtail.files import digest, slug
+
+_PLACES = {
+    "cifar10": ("cifar10", "a local copy, in place of a download"),
+    "cifar100": ("cifar100", "the same"),
+    "fashion": ("fashion-mnist", "the same"),
+    "tables": (".", "holds covertype.csv and heart-disease.csv"),
+    "ptbxl": ("ptb-xl", "the PTB-XL folder"),
+}
+
+
+def carry_out(run: Run, given: argparse.Namespace) -> Path:
+    """Start or resume a run, and give its folder."""
+    folder: Path = given.work / run.file / f"{slug(run.method)}-{digest(run.key)[:8]}"
+    keywords = options(run, vars(given))
+    if run.excluding:
+        keywords["set"] = {"exclude.dropped_in": str(carry_out(run.source, given))}
+    with suppress(DivergedError):
+        fedtail.run(**keywords, workers=given.workers, out=folder)
+    return folder
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="STUDY", help="all of them by default")
-    parser.add_argument("--cifar10", default="cifar10", help="a local copy, in place of a download")
-    parser.add_argument("--fashion", default="fashion-mnist", help="the same")
-    parser.add_argument("--tables", default=".", help="holds covertype.csv and heart-disease.csv")
-    parser.add_argument("--ptbxl", default="ptb-xl", help="the PTB-XL folder")
+    parser.add_argument("names", nargs="*", metavar="STUDY", help=f"of {', '.join(STUDIES)}")
+    for name, (default, about) in _PLACES.items():
+        parser.add_argument(f"--{name}", default=default, help=about)
+    parser.add_argument("--seed", type=int, action="append", help="only these; to share out work")
     parser.add_argument("--workers", type=int)
-    parser.add_argument("--work", type=Path, default=Path("runs/studies"))
+    parser.add_argument("--work", type=Path, default=Path("runs/studies"), help="for run folders")
+    parser.add_argument("--results", type=Path, default=Path(__file__).parent.parent / "results")
     given = parser.parse_args()
-    known = studies(given.cifar10, given.fashion, Path(given.tables), given.ptbxl)
-    if unknown := set(given.names) - set(known):
-        parser.error(f"no study {min(unknown)}; choose from {', '.join(known)}")
-    for name in given.names or known:
-        for options in known[name]:
-            result = fedtail.compare(**options, workers=given.workers, out=given.work / name)
-            record(result, RESULTS / f"{name}.csv")
-        print(result)
+    if unknown := set(given.names) - set(STUDIES):
+        parser.error(f"no study {min(unknown)}; choose from {', '.join(STUDIES)}")
+    given.results.mkdir(parents=True, exist_ok=True)
+    for run in (run for name in given.names or STUDIES for run in STUDIES[name]):
+        path = given.results / f"{run.file}.csv"
+        if run.seed in (given.seed or [run.seed]) and run.key not in recorded(path):
+            print(run.file, *run.key, flush=True)
+            folder = carry_out(run, given)
+            record(path, run.key, folder, read_summary(folder))
 
 
 if __name__ == "__main__":

@@ -1,43 +1,155 @@
-"""Each study is a list of `fedtail.compare` calls that grow one comparison."""
+"""Each study is a list of runs. Studies on the same data share a results file, and its runs."""
 
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import product
 from typing import Any
 
-RIVALS = ["crepa+ci", "fedgrab", "creff", "ccvr", "balanced-softmax"]
-CONTEST = ["fedavg", "fedtail", *RIVALS]
-BASELINES = ["fedprox", "gcl", "disa", "fedper", "focal", "ldam", "fedlc", "tau-norm"]
+import numpy as np
+
+from fedtail.config.schema import Data
+from fedtail.data import sources
+from fedtail.data.dataset import TEST
+from fedtail.data.partition import profile
+
+SEEDS = range(3)
+PAPER = ["fedavg", "fedprox", "creff", "gcl", "fedgrab", "crepa"]
+GRID = [*PAPER, *(f"{m}+ci" for m in PAPER), "uniform", "random-drop", "influence", "fedtail"]
+CONTEST = ["fedavg", "fedtail", "crepa+ci", "fedgrab", "creff", "ccvr", "balanced-softmax"]
+BASELINES = ["disa", "fedper", "focal", "ldam", "fedlc", "tau-norm"]
+TYPES = ["fedavg", "fedprox", "creff", "fedper", "fedtail"]
+EXCLUDING = ["fedavg", "fedprox", "fedgrab"]
 NO_COUNTS = "balanced-softmax+server-momentum(smoothing=0.8)"
 #: `fedtail`, built up a part at a time.
 ABLATION = ["logit-adjust(tau=1.15)", "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"]
 REFERENCES = ["local", "balanced-softmax+local", "pooled", "fedtail+pooled"]
+IMBALANCES, ALPHAS = (10, 50, 100), (1, 0.5, 0.1)
+#: These all divide the window of 12 rounds that their study is scored over.
+PERIODS = (1, 2, 3, 6, 12)
+DROPS = (2, 5, 10, 15, 20)
+USUAL = {"imbalance": 100, "alpha": 0.5}
+#: The point of the grid at which every round is scored, as the papers do.
+EVERY_ROUND = {"imbalance": 100, "alpha": 0.1}
 
-Study = list[dict[str, Any]]
+
+@dataclass(frozen=True)
+class Run:
+    #: The results file, which also decides the data and the training.
+    file: str
+    method: str
+    seed: int
+    #: Keywords of `fedtail.run` that set this run apart from others in its file.
+    setting: dict[str, Any] = field(default_factory=dict)
+    #: Whether it leaves out the clients that the same method with `ci` dropped most.
+    excluding: bool = False
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return described(self.setting), self.method + ", excluding" * self.excluding, self.seed
+
+    @property
+    def source(self) -> "Run":
+        return replace(self, method=f"{self.method}+ci", excluding=False)
 
 
-def studies(cifar10: str, fashion: str, tables: Path, ptbxl: str) -> dict[str, Study]:
-    def study(data: dict[str, Any], *calls: tuple[list[str], int]) -> Study:
-        return [data | {"method": methods, "seeds": seeds} for methods, seeds in calls]
+def described(setting: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in setting.items())
 
-    def table(name: str, label: str) -> dict[str, Any]:
-        return {"data": tables / f"{name}.csv", "label": label, "client_column": "site"}
 
-    on_fashion = {"preset": "fashion", "data": fashion}
-    on_cifar = {"preset": "cifar10-cpu", "data": cifar10}
-    return {
-        "digits": study({}, ([*CONTEST, *ABLATION, NO_COUNTS], 3)),
-        "fashion": study(
-            on_fashion,
-            (["fedavg", "uniform", "crepa", "fedtail"], 5),
-            ([*RIVALS, *BASELINES], 3),
-            ([*ABLATION, NO_COUNTS], 1),
-        ),
-        "fashion-type3": study(
-            on_fashion | {"local_imbalance": 100}, (["fedavg", "fedper", "fedtail"], 1)
-        ),
-        "fashion-audit": study(on_fashion | {"audit_every": 5}, (["influence", "ci"], 1)),
-        "cifar10": study(on_cifar, (["fedavg", "fedtail"], 2), (RIVALS, 1)),
-        "cifar10-audit": study(on_cifar | {"audit_every": 10}, (["influence", "ci"], 1)),
-        "covertype": study(table("covertype", "cover_type"), ([*CONTEST, *REFERENCES], 3)),
-        "heart-disease": study(table("heart-disease", "severity"), (CONTEST, 3)),
-        "ptb-xl": study({"data": ptbxl}, (CONTEST, 1)),
+def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
+    """The keywords of `fedtail.run`. `places` says where each data set is."""
+
+    def table(label: str) -> dict[str, Any]:
+        return {
+            "data": f"{places['tables']}/{run.file}.csv",
+            "label": label,
+            "client_column": "site",
+        }
+
+    fashion = {"preset": "fashion", "data": places["fashion"]}
+    cifar10 = {"preset": "cifar10-cpu", "data": places["cifar10"]}
+    by_file: dict[str, dict[str, Any]] = {
+        "digits": {},
+        "fashion": fashion | ({"eval_every": 1} if run.setting == EVERY_ROUND else {}),
+        "fashion-period": fashion | {"set": {"scoring.window": 12}},
+        "fashion-audit": fashion | {"audit_every": 5},
+        "cifar10": cifar10,
+        "cifar10-audit": cifar10 | {"audit_every": 10},
+        "cifar100": {"model": "facebook/dinov2-small", "set": {"model.resolution": 70}}
+        | {"clients": 20, "alpha": 0.5},
+        "covertype": table("cover_type"),
+        "heart-disease": table("severity"),
+        "ptb-xl": {"data": places["ptbxl"]},
     }
+    data = cifar100_lt(places["cifar100"]) if run.file == "cifar100" else {}
+    return by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
+
+
+@cache
+def cifar100_lt(place: str) -> dict[str, Any]:
+    """Each class's first images, at IF 100. All seeds share them, and so their features."""
+    whole = sources.load(Data(source=place))
+    sizes = profile(500, len(whole.classes), 100, "exponential")
+    test, names = whole.sides == TEST, np.array(whole.classes)[whole.labels]
+    kept = [np.flatnonzero(~test & (whole.labels == at))[:size] for at, size in enumerate(sizes)]
+    rows = {"data": np.concatenate(kept), "test_data": test}
+    return {name: (whole.inputs[own], names[own]) for name, own in rows.items()}
+
+
+def _runs(
+    file: str, methods: list[str], *settings: dict[str, Any], seeds: Iterable[int] = SEEDS
+) -> Iterator[Run]:
+    for seed, setting, method in product(seeds, settings or [{}], methods):
+        yield Run(file, method, seed, setting)
+
+
+def _points(*alphas: object) -> list[dict[str, Any]]:
+    return [{"imbalance": i, "alpha": a} for i, a in product(reversed(IMBALANCES), alphas)]
+
+
+def with_ci(option: str, value: int) -> str:
+    """The paper's own N = 10 is the default, which other studies have run already."""
+    return "fedavg+ci" if (option, value) == ("drop", 10) else f"fedavg+ci({option}={value})"
+
+
+STUDIES: dict[str, list[Run]] = {
+    "digits": [*_runs("digits", [*CONTEST, *ABLATION, NO_COUNTS])],
+    "fashion": [
+        *_runs("fashion", ["fedavg", "uniform", "crepa", "fedtail"], USUAL, seeds=range(5)),
+        *_runs("fashion", [*CONTEST, *GRID, *BASELINES, *ABLATION, NO_COUNTS], USUAL),
+    ],
+    "grid": [*_runs("fashion", GRID, *_points(*ALPHAS))],
+    "sweeps": [
+        *_runs("fashion", ["fedavg", *(with_ci("drop", n) for n in DROPS)], USUAL),
+        *_runs("fashion-period", ["fedavg", *(with_ci("period", n) for n in PERIODS)]),
+    ],
+    "exclusion": [
+        *_runs("fashion", [name + more for name in EXCLUDING for more in ("", "+ci")], USUAL),
+        *(replace(run, excluding=True) for run in _runs("fashion", EXCLUDING, USUAL)),
+    ],
+    "types": [
+        *_runs(
+            "fashion",
+            TYPES,
+            *_points("iid", 1, 0.5),
+            *({"local_imbalance": imbalance} for imbalance in IMBALANCES),
+        )
+    ],
+    "fashion-audit": [*_runs("fashion-audit", ["influence", "ci"])],
+    "cifar10": [
+        *_runs("cifar10", ["fedavg", "fedtail", "crepa", "crepa+ci", "fedgrab", "creff"]),
+        *_runs("cifar10", CONTEST, seeds=[0]),
+    ],
+    "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"], seeds=[0])],
+    # With 100 classes, a run of `creff` takes longer than all the others together.
+    "cifar100": [
+        *_runs(
+            "cifar100", ["fedavg", "fedtail", "crepa", "crepa+ci", "fedgrab", "balanced-softmax"]
+        ),
+        *_runs("cifar100", ["uniform", "ccvr"]),
+    ],
+    "covertype": [*_runs("covertype", [*CONTEST, *REFERENCES])],
+    "heart-disease": [*_runs("heart-disease", CONTEST)],
+    "ptb-xl": [*_runs("ptb-xl", [*CONTEST, "crepa"])],
+}

@@ -1,0 +1,1 @@
+"""What the docs show of the results files."""

@@ -1,0 +1,57 @@
+"""Figures from the results files, and Markdown tables of them."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from accuracy.studies import USUAL, described
+
+from fedtail.experiments.statistics import Estimate, estimate
+
+ROOT = Path(__file__).resolve().parent.parent.parent
+RESULTS = ROOT / "benchmarks/results"
+SETS = {
+    "cifar10": "CIFAR-10",
+    "cifar100": "CIFAR-100",
+    "fashion": "Fashion-MNIST",
+    "digits": "Digits",
+    "covertype": "Covertype",
+    "heart-disease": "Heart Disease",
+    "ptb-xl": "PTB-XL subset",
+}
+Setting = dict[str, Any]
+
+
+@cache
+def runs(file: str) -> pd.DataFrame:
+    return pd.read_csv(RESULTS / f"{file}.csv").fillna({"setting": ""})
+
+
+def values(file: str, method: str, column: str, *settings: Setting) -> pd.Series:
+    """A figure for each finished run, by the setting's position and the seed."""
+    found = runs(file)
+    wanted = [*map(described, settings or [USUAL if file == "fashion" else {}])]
+    found = found[(found.method == method) & found.setting.isin(wanted)]
+    return found.set_index([found.setting.map(wanted.index), "seed"])[column].dropna()
+
+
+def change(file: str, method: str, baseline: str, column: str, *settings: Setting) -> pd.Series:
+    """The same for a method's difference from a baseline, where both were run."""
+    return (
+        values(file, method, column, *settings) - values(file, baseline, column, *settings)
+    ).dropna()
+
+
+def mean(found: pd.Series) -> float | None:
+    return float(found.mean()) if len(found) else None
+
+
+def interval(found: pd.Series) -> Estimate | None:
+    return estimate(found.tolist())
+
+
+def markdown(header: Sequence[object], rows: Iterable[Sequence[object]], names: int = 1) -> str:
+    rule = ["---" if index < names else "--:" for index in range(len(header))]
+    return "".join(f"| {' | '.join(map(str, row))} |\n" for row in (header, rule, *rows))
