@@ -15,6 +15,8 @@ from fedtail import FedtailError
 from fedtail.config.schema import Model
 from fedtail.models.network import find_network
 from fedtail.models.own import own_backbone
+from fedtail.models.pretrained import Encoder
+from fedtail.runtimes.hardware import threads
 
 
 @pytest.mark.parametrize(
@@ -137,6 +139,17 @@ def test_frozen_features_are_computed_once_and_match_the_backbone(
 
     Path("tiny").rename("moved")
     assert fedtail.load(result.path, network="moved").predict(["set/b/0.png"]).tolist() == ["b"]
+
+
+def test_features_take_no_more_threads_than_there_are_workers(tiny, monkeypatch, tmp_path):
+    monkeypatch.setenv("FEDTAIL_CACHE", str(tmp_path / "cache"))
+    seen, forward = set(), Encoder.forward
+    monkeypatch.setattr(
+        Encoder, "forward", lambda *a: seen.add(torch.get_num_threads()) or forward(*a)
+    )
+    with threads(3):
+        run(data=write_images("set", {"a": 10, "b": 10}), model="tiny", clients=2, workers=1)
+    assert seen == {1}
 
 
 def test_a_fine_tuned_backbone_changes_and_ships_inside_the_model(tiny):

@@ -13,7 +13,7 @@ from fedtail.errors import FedtailError
 from fedtail.experiments.features import check_encodable, with_features
 from fedtail.experiments.monitor import Monitor, Notice
 from fedtail.models.network import Network, find_network
-from fedtail.runtimes.hardware import choose_device
+from fedtail.runtimes.hardware import choose_device, threads
 
 #: The side to which larger images are scaled down for a user's own model.
 _OWN_SIDE = 224
@@ -61,5 +61,6 @@ class Library:
             )
         if (key := (id(source), about)) not in self._datasets:
             device = choose_device(config.running.device, "float32")
-            self._datasets[key] = with_features(source, about, device, self._monitor)
+            with threads(config.running.workers):
+                self._datasets[key] = with_features(source, about, device, self._monitor)
         return self._datasets[key]

@@ -53,14 +53,23 @@ def reuse_large_blocks() -> None:
 
 
 @contextmanager
+def threads(count: int | None) -> Iterator[None]:
+    """Limit torch's threads, if a count is given."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def repeatable() -> Iterator[None]:
     """One thread, since the order of a sum depends on how many share it. Restored afterwards."""
-    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
-    torch.set_num_threads(1)
+    deterministic = torch.backends.cudnn.deterministic
     torch.backends.cudnn.deterministic = True
     try:
-        with torch.enable_grad():
+        with threads(1), torch.enable_grad():
             yield
     finally:
-        torch.set_num_threads(threads)
         torch.backends.cudnn.deterministic = deterministic
