@@ -8,7 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import TESTS, assert_same_run, blocks, command, patients, rows, run, start, weights
+from support import (
+    TESTS,
+    assert_same_run,
+    blocks,
+    command,
+    patients,
+    rows,
+    run,
+    start,
+    summary,
+    weights,
+)
 
 from fedtail.config.request import read_request
 from fedtail.config.schema import SECTIONS
@@ -95,3 +106,57 @@ def test_the_docs_tables_are_those_of_the_committed_results():
     check = [sys.executable, TESTS.parent / "benchmarks/tables.py", "--check"]
     done = subprocess.run(check, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_tutorial():
+    page = DOCS / "tutorial.md"
+    exec(blocks(page, "python")[0], {})
+    Path("study.toml").write_text(blocks(page, "toml")[0])
+    printed = {}
+    for line in "".join(blocks(page, "sh")).splitlines():
+        code, printed[line.split()[1]], errors = command(*shlex.split(line)[1:])
+        assert code == 0, errors
+    assert "fedtail has the highest recall of the rare classes" in printed["compare"]
+    assert all(site in printed["explain"] for site in ("north", "south", "east"))
+    flagged, risks = (
+        [float(row["p_sarcoidosis"]) for row in rows(name)] for name in ("flagged.csv", "risks.csv")
+    )
+    assert len(risks) == 5
+    assert all(risk < flag for risk, flag in zip(risks, flagged, strict=True))
+    assert Path("final/tables/classes.tex").exists()
+
+
+def test_the_reports_page_s_example(capsys):
+    exec(blocks(DOCS / "reports.md", "python")[0], {})
+    assert "fedavg   few" in capsys.readouterr().out
+
+
+def test_the_choosing_page_s_example():
+    code, out, _ = command(
+        *shlex.split(blocks(DOCS / "choosing.md", "sh")[0])[1:], "--workers", "1"
+    )
+    assert (code, out.count("chosen")) == (0, 3)
+
+
+def test_the_readme_s_own_data_example():
+    table = patients().rename(columns={"site": "hospital"})
+    table.to_excel("patients.xlsx", index=False)
+    table[:3].to_csv("new_patients.csv", index=False)
+    for line in blocks(TESTS.parent / "README.md", "sh")[2].splitlines():
+        code, _, errors = command(*shlex.split(line)[1:])
+        assert code == 0, errors
+    assert len(rows("predictions.csv")) == 3
+
+
+def test_a_study_records_its_runs_and_then_skips_them():
+    study = [sys.executable, TESTS.parent / "benchmarks/accuracy", "digits", "--seed", "0"]
+    header, *lines = (TESTS.parent / "benchmarks/results/digits.csv").read_text().splitlines()
+    Path("digits.csv").write_text(
+        "\n".join([header, *(x for x in lines if x[:10] != ",fedavg,0,")])
+    )
+    out = subprocess.check_output([*study, "--results", ".", "--workers", "1"], text=True)
+    assert out.split() == ["digits", "fedavg", "0"]
+    (row,) = (own for own in rows("digits.csv") if (own["method"], own["seed"]) == ("fedavg", "0"))
+    (folder,) = Path("runs/studies/digits").iterdir()
+    assert float(row["few"]) == round(summary(folder)["settled"]["few"], 4)
+    assert len(rows("digits.csv")) == len(lines)
