@@ -24,7 +24,8 @@ NO_COUNTS = "balanced-softmax+server-momentum(smoothing=0.8)"
 #: `fedtail`, built up a part at a time.
 ABLATION = ["logit-adjust(tau=1.15)", "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"]
 REFERENCES = ["local", "balanced-softmax+local", "pooled", "fedtail+pooled"]
-IMBALANCES, ALPHAS = (10, 50, 100), (1, 0.5, 0.1)
+IMBALANCES, ALPHAS, TYPE_ALPHAS = (10, 50, 100), (1, 0.5, 0.1), ("iid", 1, 0.5)
+LOCAL = [{"local_imbalance": imbalance} for imbalance in IMBALANCES]
 #: These all divide the window of 12 rounds that their study is scored over.
 PERIODS = (1, 2, 3, 6, 12)
 DROPS = (2, 5, 10, 15, 20)
@@ -104,8 +105,8 @@ def _runs(
         yield Run(file, method, seed, setting)
 
 
-def _points(*alphas: object) -> list[dict[str, Any]]:
-    return [{"imbalance": i, "alpha": a} for i, a in product(reversed(IMBALANCES), alphas)]
+def points(imbalances: Iterable[int], alphas: Iterable[object]) -> list[dict[str, Any]]:
+    return [{"imbalance": i, "alpha": alpha} for i, alpha in product(imbalances, alphas)]
 
 
 def with_ci(option: str, value: int) -> str:
@@ -119,7 +120,7 @@ STUDIES: dict[str, list[Run]] = {
         *_runs("fashion", ["fedavg", "uniform", "crepa", "fedtail"], USUAL, seeds=range(5)),
         *_runs("fashion", [*CONTEST, *GRID, *BASELINES, *ABLATION, NO_COUNTS], USUAL),
     ],
-    "grid": [*_runs("fashion", GRID, *_points(*ALPHAS))],
+    "grid": [*_runs("fashion", GRID, *points(IMBALANCES, ALPHAS))],
     "sweeps": [
         *_runs("fashion", ["fedavg", *(with_ci("drop", n) for n in DROPS)], USUAL),
         *_runs("fashion-period", ["fedavg", *(with_ci("period", n) for n in PERIODS)]),
@@ -128,20 +129,10 @@ STUDIES: dict[str, list[Run]] = {
         *_runs("fashion", [name + more for name in EXCLUDING for more in ("", "+ci")], USUAL),
         *(replace(run, excluding=True) for run in _runs("fashion", EXCLUDING, USUAL)),
     ],
-    "types": [
-        *_runs(
-            "fashion",
-            TYPES,
-            *_points("iid", 1, 0.5),
-            *({"local_imbalance": imbalance} for imbalance in IMBALANCES),
-        )
-    ],
+    "types": [*_runs("fashion", TYPES, *points((1, *IMBALANCES), TYPE_ALPHAS), *LOCAL)],
     "fashion-audit": [*_runs("fashion-audit", ["influence", "ci"])],
-    "cifar10": [
-        *_runs("cifar10", ["fedavg", "fedtail", "crepa", "crepa+ci", "fedgrab", "creff"]),
-        *_runs("cifar10", CONTEST, seeds=[0]),
-    ],
-    "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"], seeds=[0])],
+    "cifar10": [*_runs("cifar10", [*CONTEST, "crepa"])],
+    "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
     # With 100 classes, a run of `creff` takes longer than all the others together.
     "cifar100": [
         *_runs(

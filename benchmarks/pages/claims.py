@@ -3,15 +3,25 @@
 from collections.abc import Iterable, Iterator
 
 import pandas as pd
-from accuracy.studies import DROPS, EXCLUDING, IMBALANCES, PAPER, PERIODS, with_ci
+from accuracy.studies import (
+    ALPHAS,
+    DROPS,
+    EXCLUDING,
+    IMBALANCES,
+    LOCAL,
+    PAPER,
+    PERIODS,
+    TYPE_ALPHAS,
+    points,
+    with_ci,
+)
 
 from fedtail.report.table import difference
-from pages.papers import LOCAL, POINTS
 from pages.reading import SETS, change, interval, markdown, mean, values
 
 #: A score counts as kept if its interval stays above this loss.
 KEPT = -0.02
-GRID = [*POINTS.values()]
+GRID = points(IMBALANCES, ALPHAS)
 ON_GRID = "Fashion grid"
 OTHERS = ("cifar10", "cifar100", "ptb-xl")
 
@@ -46,7 +56,8 @@ def crepa() -> Iterator[Claim]:
     for index, (where, file, at) in enumerate(places):
         found = change(file, "crepa", "fedavg", "few", *at)
         yield judged("" if index else "CRePA lifts the tail", where, "Few over `fedavg`", found)
-    for index, (where, file, at) in enumerate(places):
+    # CIFAR-100 has no runs of `creff`, which leads elsewhere.
+    for index, (where, file, at) in enumerate(own for own in places if own[1] != "cifar100"):
         found = {m: change(file, "crepa", m, "few", *at) for m in PAPER if m != "crepa"}
         best = min((m for m in found if len(found[m])), key=lambda m: found[m].mean())
         claim = "" if index else "Its tail is the best of the baselines'"
@@ -71,9 +82,7 @@ def intervention() -> Iterator[Claim]:
         yield judged(claim, ON_GRID, f"{key.capitalize()}, {six}", found, KEPT)
     found = change("fashion", "fedavg+ci", "random-drop", "few", *GRID)
     yield judged("It picks the right clients", ON_GRID, "Few over `random-drop`", found)
-    steep, mild = (
-        with_intervention("few", *(p for p in GRID if p["imbalance"] == i)) for i in (100, 10)
-    )
+    steep, mild = (with_intervention("few", *points([i], ALPHAS)) for i in (100, 10))
     yield judged(
         "It helps more on a steeper tail", ON_GRID, "IF 100 over 10", (steep - mild).dropna()
     )
@@ -101,26 +110,24 @@ def benchmark() -> Iterator[Claim]:
     def fedavg(*settings: dict[str, object]) -> pd.Series:
         return values("fashion", "fedavg", "balanced", *settings)
 
-    def at(imbalances: Iterable[int], *alphas: object) -> list[dict[str, object]]:
-        return [{"imbalance": i, "alpha": alpha} for i in imbalances for alpha in alphas]
-
-    alphas, local = ("iid", 1, 0.5), [*LOCAL.values()]
-    found = fedavg(*at([10], *alphas)) - fedavg(*at([100], *alphas))
+    found = fedavg(*points([10], TYPE_ALPHAS)) - fedavg(*points([100], TYPE_ALPHAS))
     yield judged("A steeper tail costs accuracy", "Types 1, 2", "IF 10 over 100", found.dropna())
-    yield judged("", "Type 3", "IF 10 over 100", (fedavg(local[0]) - fedavg(local[-1])).dropna())
-    found = fedavg(*at(IMBALANCES, "iid")) - fedavg(*at(IMBALANCES, 0.5))
+    yield judged("", "Type 3", "IF 10 over 100", (fedavg(LOCAL[0]) - fedavg(LOCAL[-1])).dropna())
+    found = fedavg(*points(IMBALANCES, ["iid"])) - fedavg(*points(IMBALANCES, [0.5]))
     yield judged("So do unlike clients", "Types 1, 2", "IID over α 0.5", found.dropna())
-    tailed = at(IMBALANCES, *alphas)
+    found = change("fashion", "fedprox", "fedavg", "balanced", *points([1], TYPE_ALPHAS))
+    yield judged("FedProx leads on balanced data", "IF 1", "`fedprox` over `fedavg`", found)
+    tailed = points(IMBALANCES, TYPE_ALPHAS)
     found = change("fashion", "fedavg", "fedprox", "balanced", *tailed)
     yield judged("FedProx trails on a long tail", "Types 1, 2", "`fedavg` over `fedprox`", found)
-    for claim, where, own in (("CReFF leads", "Types 1, 2", tailed), ("", "Type 3", local)):
+    for claim, where, own in (("CReFF leads", "Types 1, 2", tailed), ("", "Type 3", LOCAL)):
         found = change("fashion", "creff", "fedavg", "balanced", *own)
         yield judged(claim, where, "`creff` over `fedavg`", found)
     for claim, key, score in (
         ("Personalisation helps", "balanced", "on all classes"),
         ("", "personal_mean", "at each client's mix"),
     ):
-        found = change("fashion", "fedper", "fedavg", key, *local)
+        found = change("fashion", "fedper", "fedavg", key, *LOCAL)
         yield judged(claim, "Type 3", f"`fedper` over `fedavg`, {score}", found)
 
 

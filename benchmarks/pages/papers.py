@@ -11,33 +11,33 @@ from accuracy.studies import (
     EXCLUDING,
     GRID,
     IMBALANCES,
+    LOCAL,
     PAPER,
     PERIODS,
+    TYPE_ALPHAS,
     TYPES,
+    points,
     with_ci,
 )
 
 from fedtail.report.table import difference, percent
 from pages.reading import RESULTS, Setting, change, interval, markdown, mean, runs, values
 
-
-def points(*alphas: object) -> dict[str, Setting]:
-    return {f"{i}, {a}": {"imbalance": i, "alpha": a} for i in IMBALANCES for a in alphas}
-
-
-POINTS = points(*ALPHAS)
-LOCAL = {f"Local {imbalance}": {"local_imbalance": imbalance} for imbalance in IMBALANCES}
+POINTS = points(IMBALANCES, ALPHAS)
 SWEPT = ("few", "many", "balanced")
 
 
-def by_setting(methods: Sequence[str], column: str, settings: Mapping[str, Setting]) -> str:
+def by_setting(
+    methods: Sequence[str], column: str, settings: Sequence[Setting], title: str = "IF, α"
+) -> str:
     """Each column is over the seeds that all its methods have."""
     columns = [
         pd.concat({m: values("fashion", m, column, own) for m in methods}, axis=1).dropna()
-        for own in settings.values()
+        for own in settings
     ]
     rows = [[f"`{m}`", *(percent(mean(own[m])) for own in columns)] for m in methods]
-    return markdown(["IF, α", *settings], [*rows, ["Seeds", *map(len, columns)]])
+    names = (", ".join(map(str, own.values())) for own in settings)
+    return markdown([title, *names], [*rows, ["Seeds", *map(len, columns)]])
 
 
 def gains(title: str, found: Mapping[str, Sequence[pd.Series]], count: str = "Seeds") -> str:
@@ -52,7 +52,7 @@ def interventions() -> str:
     pairs = [(f"{method}+ci", method) for method in PAPER]
     pairs += [("random-drop", "fedavg"), ("influence", "fedavg")]
     found = {
-        f"`{new}` − `{old}`": [change("fashion", new, old, k, *POINTS.values()) for k in SWEPT]
+        f"`{new}` − `{old}`": [change("fashion", new, old, k, *POINTS) for k in SWEPT]
         for new, old in pairs
     }
     return gains("Points", found, "Pairs")
@@ -98,5 +98,6 @@ def published() -> str:
 TABLES = {
     **{own.__name__: own for own in (interventions, sweeps, exclusion, flattery, published)},
     **{f"grid-{key}": partial(by_setting, GRID, key, POINTS) for key in ("few", "balanced")},
-    "types": partial(by_setting, TYPES, "balanced", points("iid", 1, 0.5) | LOCAL),
+    "types-1-2": partial(by_setting, TYPES, "balanced", points((1, *IMBALANCES), TYPE_ALPHAS)),
+    "type-3": partial(by_setting, TYPES, "balanced", LOCAL, "Local IF"),
 }
