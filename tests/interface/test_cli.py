@@ -38,7 +38,8 @@ def test_a_repeated_flag_is_a_grid(reports):
     assert code == 0
     assert [row["model.widths"] for row in rows("c/results.csv")] == ["4", "8,8"] * 2
     assert "Points above fedavg at the same settings" in out
-    assert command("report", "c")[1] == out
+    exported = "Figures (PDF, PNG): c/figures\nTables (Markdown, LaTeX, CSV): c/tables\n"
+    assert command("report", "c")[1] == out + exported
 
 
 def test_partition_json():
