@@ -69,8 +69,10 @@ def _text(text: str) -> str:
 
     printable = "".join(letter if letter.isprintable() else " " for letter in text)
     escaped = "".join(map(sign, unicodedata.normalize("NFC", printable).strip()))
-    # Empty braces break ligatures, and stop a leading [ or * from being read as part of \\.
-    return re.sub(r"^(?=[\[*(])|(?<=([-,<>']))(?=\1)", "{}", escaped)
+    # A kern breaks ligatures. Under LuaLaTeX, empty braces do not.
+    apart = re.sub(r"(?<=([-,<>']))(?=\1)", r"\\kern0pt{}", escaped)
+    # A leading [ or * would be read as part of the \\ before it.
+    return re.sub(r"^(?=[\[*(])", "{}", apart)
 
 
 def _figure(cell: str) -> str:
