@@ -17,7 +17,7 @@ from accuracy.studies import (
 )
 
 from fedtail.report.table import difference
-from pages.reading import SETS, change, interval, markdown, mean, values
+from pages.reading import SETS, by_seed, change, interval, markdown, mean, values
 
 #: A score counts as kept if its interval stays above this loss.
 KEPT = -0.02
@@ -39,7 +39,7 @@ def judged(claim: str, where: str, measure: str, found: pd.Series, least: float 
         verdict = "Not reproduced: " + (
             "contradicted" if own.mean + own.margin < least else "unclear"
         )
-    return [claim, verdict, f"{where}: {measure}", difference(own), len(found)]
+    return [claim, verdict, f"{where}: {measure}", difference(own), len(by_seed(found))]
 
 
 def averaged(each: Iterable[pd.Series]) -> pd.Series:
@@ -68,7 +68,7 @@ def crepa() -> Iterator[Claim]:
     found = values("fashion", "crepa", "weight_tail_correlation", *GRID)
     yield judged("It favours tail-rich clients", ON_GRID, "correlation × 100", found)
     found = change("fashion", "crepa", "uniform", "few", *GRID)
-    yield judged("Its learned weights are what helps", ON_GRID, "Few over `uniform`", found)
+    yield judged("Its learned weights beat equal ones", ON_GRID, "Few over `uniform`", found)
 
 
 def intervention() -> Iterator[Claim]:
@@ -131,7 +131,7 @@ def benchmark() -> Iterator[Claim]:
         yield judged(claim, "Type 3", f"`fedper` over `fedavg`, {score}", found)
 
 
-HEADER = ["Claim", "Verdict", "Measure", "Points", "Pairs"]
+HEADER = ["Claim", "Verdict", "Measure", "Points", "Seeds"]
 TABLES = {
     f"claims-{own.__name__}": lambda own=own: markdown(HEADER, own(), names=3)
     for own in (crepa, intervention, benchmark)

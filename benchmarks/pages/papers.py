@@ -21,7 +21,7 @@ from accuracy.studies import (
 )
 
 from fedtail.report.table import difference, percent
-from pages.reading import RESULTS, Setting, change, interval, markdown, mean, runs, values
+from pages.reading import RESULTS, Setting, by_seed, change, interval, markdown, mean, runs, values
 
 POINTS = points(IMBALANCES, ALPHAS)
 SWEPT = ("few", "many", "balanced")
@@ -40,12 +40,12 @@ def by_setting(
     return markdown([title, *names], [*rows, ["Seeds", *map(len, columns)]])
 
 
-def gains(title: str, found: Mapping[str, Sequence[pd.Series]], count: str = "Seeds") -> str:
+def gains(title: str, found: Mapping[str, Sequence[pd.Series]]) -> str:
     rows = [
-        [name, *(difference(interval(own)) for own in each), len(each[0])]
+        [name, *(difference(interval(own)) for own in each), len(by_seed(each[0]))]
         for name, each in found.items()
     ]
-    return markdown([title, *(key.capitalize() for key in SWEPT), count], rows)
+    return markdown([title, *(key.capitalize() for key in SWEPT), "Seeds"], rows)
 
 
 def interventions() -> str:
@@ -55,7 +55,7 @@ def interventions() -> str:
         f"`{new}` − `{old}`": [change("fashion", new, old, k, *POINTS) for k in SWEPT]
         for new, old in pairs
     }
-    return gains("Points", found, "Pairs")
+    return gains("Points", found)
 
 
 def sweeps() -> str:

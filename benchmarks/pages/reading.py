@@ -48,8 +48,16 @@ def mean(found: pd.Series) -> float | None:
     return float(found.mean()) if len(found) else None
 
 
+def by_seed(found: pd.Series) -> pd.Series:
+    """The mean over settings, for each seed that has them all.
+
+    Settings share a seed's initial model and draws, so only the seeds are independent.
+    """
+    return found.unstack("seed").dropna(axis=1).mean()
+
+
 def interval(found: pd.Series) -> Estimate | None:
-    return estimate(found.tolist())
+    return estimate(by_seed(found).tolist())
 
 
 def markdown(header: Sequence[object], rows: Iterable[Sequence[object]], names: int = 1) -> str:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from support import (
@@ -106,6 +107,16 @@ def test_the_docs_tables_are_those_of_the_committed_results():
     check = [sys.executable, TESTS.parent / "benchmarks/tables.py", "--check"]
     done = subprocess.run(check, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_grid_s_interval_is_over_the_seeds_that_have_every_setting(monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
+    from pages.reading import interval
+
+    gains = {(0, 0): 0, (1, 0): 2, (0, 1): 1, (1, 1): 3, (0, 2): 2, (1, 2): 4, (0, 3): 90}
+    found = interval(pd.Series(gains).rename_axis(["setting", "seed"]))
+    # The seeds' means are 1, 2 and 3, and Student's t at two degrees of freedom is 4.303.
+    assert (found.mean, found.margin) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
 
 
 def test_the_tutorial():
