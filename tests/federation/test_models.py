@@ -1,5 +1,9 @@
+import copy
+
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 from fedtail import FedtailError
 from fedtail.config.schema import Model
@@ -31,6 +35,32 @@ def test_sizes_on_cifar(name, parameters):
 def test_other_shapes(name, shape):
     backbone, features = build_backbone(Model(name=name), shape)
     assert backbone(torch.zeros(2, *shape)).shape == (2, features)
+
+
+@pytest.mark.parametrize("width", [1, 2, 3, 7, 8])
+def test_a_narrow_resnet_has_the_gradients_of_double_precision(width):
+    torch.manual_seed(0)
+    single, _ = build_backbone(Model(name="resnet8", widths=[width] * 3), (3, 16, 16))
+    double = copy.deepcopy(single).double()
+    images = torch.randn(8, 16, 16, 3).permute(0, 3, 1, 2)
+    single(images).square().sum().backward()
+    double(images.double()).square().sum().backward()
+    for found, exact in zip(single.parameters(), double.parameters(), strict=True):
+        torch.testing.assert_close(found.grad.double(), exact.grad, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "convolve"),
+    [("resnet8", (3, 9, 14), F.conv2d), ("resnet1d", (3, 50), F.conv1d)],
+)
+def test_a_shortcut_is_a_pointwise_convolution_of_stride_two(name, shape, convolve):
+    backbone, _ = build_backbone(Model(name=name), shape)
+    block, seen = backbone[3], {}
+    layer = next(m for m in block.shortcut.modules() if isinstance(m, nn.Conv1d | nn.Conv2d))
+    block.register_forward_pre_hook(lambda _, inputs: seen.update(taken=inputs[0]))
+    layer.register_forward_hook(lambda _, __, output: seen.update(given=output))
+    backbone(torch.randn(2, *shape))
+    torch.testing.assert_close(seen["given"], convolve(seen["taken"], layer.weight, stride=2))
 
 
 def test_widths_are_options():

@@ -21,12 +21,15 @@ class _Block(nn.Module):
         self.first = _convolution(dimensions, before, after, kernel, stride)
         self.second = _convolution(dimensions, after, after, kernel, 1)
         same = stride == 1 and before == after
-        self.shortcut = (
-            nn.Identity() if same else _convolution(dimensions, before, after, 1, stride)
-        )
+        # The shortcut skips positions before it convolves. A strided 1×1 convolution is the same
+        # function, but oneDNN's gradient for it corrupts memory on AVX2 when the input is
+        # channels-last with under eight channels (oneDNN issue 6035).
+        pool = nn.AvgPool1d if dimensions == 1 else nn.AvgPool2d
+        self.skip = nn.Identity() if stride == 1 else pool(1, stride)
+        self.shortcut = nn.Identity() if same else _convolution(dimensions, before, after, 1, 1)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        total: Tensor = self.second(self.first(inputs).relu_()) + self.shortcut(inputs)
+        total: Tensor = self.second(self.first(inputs).relu_()) + self.shortcut(self.skip(inputs))
         return total.relu_()
 
 
