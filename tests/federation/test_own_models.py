@@ -53,6 +53,18 @@ def test_networks_that_cannot_work_are_refused(factory, head, message):
         own_backbone(factory, "net", head, (3, 8, 8), 3)
 
 
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_network_can_view_its_feature_maps_as_rows(channels):
+    class Viewing(nn.Conv2d):
+        def forward(self, images):
+            return super().forward(images).view(len(images), -1)
+
+    backbone, _ = own_backbone(Viewing(channels, 4, 3), "net", None, (channels, 8, 8), 3)
+    images = torch.randn(2, 8, 8, channels).permute(0, 3, 1, 2)
+    expected = nn.Conv2d.forward(backbone.network, images).flatten(1)
+    torch.testing.assert_close(backbone(images), expected)
+
+
 def test_a_factory_trains_in_workers_and_loads_only_where_it_is_trusted(monkeypatch, tmp_path):
     folder = write_images("set", {"a": 40, "b": 20})
     options = {

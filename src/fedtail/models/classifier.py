@@ -7,6 +7,14 @@ from torch.nn import functional as F
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 
 
+def channels_first(inputs: Tensor) -> Tensor:
+    """A copy in the usual layout, for networks that fedtail did not write.
+
+    `contiguous` would leave a grey image's strides, which convolutions read as channels-last.
+    """
+    return inputs.clone(memory_format=torch.contiguous_format)
+
+
 class Classifier(nn.Module):
     """Maps inputs to (features, logits). `extras` holds parameters that only training uses."""
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.errors import FedtailError, unknown
+from fedtail.models.classifier import channels_first
 from fedtail.models.small import Shape
 
 Factory = Callable[..., nn.Module] | nn.Module
@@ -26,7 +27,7 @@ class OwnBackbone(nn.Module):
         self.network = network
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.network(inputs.contiguous())
+        outputs = self.network(channels_first(inputs))
         features: Tensor = getattr(outputs, "logits", outputs)
         return features
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.files import file_digest
+from fedtail.models.classifier import channels_first
 
 _FILES = ["config.json", "preprocessor_config.json", "model*.safetensors*"]
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -56,7 +57,7 @@ class Encoder(nn.Module):
             network.pooler = None  # type: ignore[assignment]
 
     def forward(self, images: Tensor) -> Tensor:
-        images = images.contiguous()
+        images = channels_first(images)
         if images.shape[2:] != self._size:
             images = F.interpolate(images, self._size, mode="bicubic").clamp(0, 1)
         outputs = self.network(pixel_values=(images - self.mean) / self.deviation)
