@@ -173,6 +173,14 @@ def test_a_fine_tuned_backbone_changes_and_ships_inside_the_model(tiny):
     assert fedtail.load(result.path).evaluate(data)["per_class"]["b"]["support"] == 10
 
 
+def test_a_pretrained_backbone_sees_a_grey_image_as_three_equal_channels(tiny):
+    encoder = find_network(Model(name="tiny", frozen=False), {}).backbone((1, 16, 16), 2)[0].eval()
+    grey = torch.rand(2, 16, 16, 1)
+    scaled = (grey - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    expected = tiny(scaled.permute(0, 3, 1, 2)).last_hidden_state[:, 0]
+    torch.testing.assert_close(encoder(grey.permute(0, 3, 1, 2)), expected)
+
+
 def test_the_backbone_s_gradient_is_scaled_and_its_features_are_not(tiny):
     images, found = torch.rand(2, 3, 16, 16), []
     for share in (1.0, None):
