@@ -12,7 +12,7 @@ from support import command, rows, snapshot, summary, weights
 import fedtail
 from fedtail.report.page import write_report
 
-STORED = sorted(Path(__file__).parent.glob("format-*"))
+STORED = sorted(Path(__file__).parent.glob("format-?"))
 #: Between them, these parts keep state at the server and at the clients.
 OPTIONS = {
     "method": ["fedgrab+crepa+influence+server-momentum"],
