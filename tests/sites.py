@@ -7,9 +7,10 @@ import tomli_w
 from support import command, patients
 
 from fedtail.api.deploy import run_server
-from fedtail.config.deployment import ServerOptions, read_site
-from fedtail.deployment import agent, identity
-from fedtail.federation import codec
+from fedtail.config.deployment_options import ServerOptions, read_site
+from fedtail.deployment import identity
+from fedtail.deployment.site import handle
+from fedtail.store import codec
 
 TABLE = patients(240)
 NAMES = ("north", "south", "zürich")
@@ -37,7 +38,7 @@ class DirectLink:
         request = codec.loads(content, "")
         self.asked.append((request["round"], request["request"], site.name))
         fault = self.faults.get(site.name, lambda request, work: work())
-        reply = fault(request, lambda: codec.loads(agent.handle(site, content), ""))
+        reply = fault(request, lambda: codec.loads(handle(site, content), ""))
         if reply is not None:
             self.ready[self.ticket] = codec.dumps(reply) if isinstance(reply, dict) else reply
         return self.ticket

@@ -20,13 +20,13 @@ import torch
 from safetensors.torch import load_file
 
 import fedtail
-from fedtail.api.requests import one_recipe
+from fedtail.api.planning import one_recipe
 from fedtail.cli.app import main
-from fedtail.config.request import read_request
-from fedtail.experiments.prepare import prepare, split_for
+from fedtail.config.layers import read_request
 from fedtail.federation.loop import Federation
+from fedtail.hardware import repeatable
 from fedtail.methods.views import Client, Server, Step, Task
-from fedtail.runtimes.hardware import repeatable
+from fedtail.runs.prepare import prepare, split_for
 
 TESTS = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "fedtail"]

@@ -9,9 +9,9 @@ import numpy as np
 from filelock import FileLock
 
 from fedtail import files
-from fedtail.experiments.effects import read_effects, tail_shares
-from fedtail.experiments.results import read_curves
-from fedtail.experiments.scores import HEADLINE
+from fedtail.analysis.effects import read_effects, tail_shares
+from fedtail.analysis.stored_runs import read_curves
+from fedtail.scoring.scores import HEADLINE
 from fedtail.spreadsheet import read_csv
 
 Key = tuple[str, str, int]

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from fedtail.config.schema import Data
-from fedtail.data import sources
 from fedtail.data.dataset import TEST
-from fedtail.data.partition import profile
+from fedtail.data.read import sources
+from fedtail.data.split.partition import profile
 
 SEEDS = range(3)
 PAPER = ["fedavg", "fedprox", "creff", "gcl", "fedgrab", "crepa"]

@@ -16,7 +16,7 @@ from accuracy.studies import (
     with_ci,
 )
 
-from fedtail.report.table import difference
+from fedtail.report.tables.table import difference
 from pages.reading import SETS, by_seed, change, interval, markdown, mean, values
 
 #: A score counts as kept if its interval stays above this loss.

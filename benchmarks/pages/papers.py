@@ -20,7 +20,7 @@ from accuracy.studies import (
     with_ci,
 )
 
-from fedtail.report.table import difference, percent
+from fedtail.report.tables.table import difference, percent
 from pages.reading import RESULTS, Setting, by_seed, change, interval, markdown, mean, runs, values
 
 POINTS = points(IMBALANCES, ALPHAS)

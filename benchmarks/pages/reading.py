@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 from accuracy.studies import USUAL, described
 
-from fedtail.experiments.statistics import Estimate, estimate
+from fedtail.scoring.intervals import Estimate, estimate
 
 ROOT = Path(__file__).resolve().parent.parent.parent
 RESULTS = ROOT / "benchmarks/results"

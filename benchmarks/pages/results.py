@@ -5,8 +5,8 @@ from functools import partial
 
 from accuracy.studies import ABLATION, BASELINES, CONTEST, NO_COUNTS, REFERENCES, USUAL
 
-from fedtail.experiments.scores import HEADLINE
-from fedtail.report.table import TITLES, difference, percent
+from fedtail.report.tables.table import TITLES, difference, percent
+from fedtail.scoring.scores import HEADLINE
 from pages.reading import SETS, change, interval, markdown, mean, runs, values
 
 GAINS = ("few", "balanced")

@@ -5,7 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from fedtail.report.table import percent
+from fedtail.report.tables.table import percent
 from pages.reading import RESULTS, markdown
 
 

@@ -18,7 +18,7 @@ from measure import machine, matrix_rate, watch
 from platformdirs import user_cache_path
 
 from fedtail.deployment import processes
-from fedtail.runtimes.hardware import cores
+from fedtail.hardware import cores
 
 HERE = Path(__file__).resolve().parent
 PEERS = {"pfl": "pfl[pytorch]==0.6.0", "flower": "flwr[simulation]==1.42.0"}

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedtail.api.requests import one_recipe
-from fedtail.config.request import read_request
-from fedtail.experiments.prepare import prepare, split_for
+from fedtail.api.planning import one_recipe
+from fedtail.config.layers import read_request
+from fedtail.runs.prepare import prepare, split_for
 
 
 def export(options: dict[str, Any], folder: Path) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from fedtail.runtimes.hardware import cores
+from fedtail.hardware import cores
 
 
 def watch(command: list[str], environment: dict[str, str] | None, log: Path) -> dict[str, float]:

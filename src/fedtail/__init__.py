@@ -8,11 +8,11 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
-    from fedtail.api.predictor import load
     from fedtail.api.training import compare, run
     from fedtail.errors import FedtailError
     from fedtail.methods.part import Part
     from fedtail.methods.views import Batch, Client, Server, Step, Task
+    from fedtail.serving.predictor import load
 
 __all__ = [
     "Batch",
@@ -29,7 +29,7 @@ __all__ = [
 
 _HOMES = {
     "compare": "api.training",
-    "load": "api.predictor",
+    "load": "serving.predictor",
     "run": "api.training",
     "FedtailError": "errors",
     "Part": "methods.part",

@@ -8,8 +8,8 @@ from torch.utils.data import TensorDataset
 import fedtail
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data import sources
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION
+from fedtail.data.read import sources
 
 RNG = np.random.default_rng(0)
 IMAGES, LABELS = RNG.integers(0, 256, (30, 8, 8, 3), dtype=np.uint8), np.arange(30) % 3

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from support import PATIENTS, patients, prepared, run
 
 from fedtail import FedtailError
-from fedtail.data import holdout, names
+from fedtail.data import names
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, Dataset
+from fedtail.data.split import holdout
 
 TABLE = patients(300)
 

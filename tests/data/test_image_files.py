@@ -9,8 +9,8 @@ from support import assert_same_run, run, write_csv
 
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data import sources
 from fedtail.data.dataset import NOBODY, TEST, TRAIN
+from fedtail.data.read import sources
 
 RAMP = np.arange(96, dtype=np.uint8).reshape(8, 12) * 2
 

@@ -12,9 +12,10 @@ from support import write_idx
 
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data import idx, sources
 from fedtail.data.cache import cache_folder
 from fedtail.data.dataset import TEST, TRAIN
+from fedtail.data.read import sources
+from fedtail.data.read.benchmark_sets import idx
 
 
 def load(source, **options):

@@ -6,8 +6,8 @@ from support import blobs, prepared, write_idx
 
 from fedtail import FedtailError
 from fedtail.api.previews import partition as describe
-from fedtail.data import partition
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION
+from fedtail.data.split import partition
 
 counts_lists = st.lists(st.integers(0, 300), min_size=2, max_size=12).map(np.array)
 

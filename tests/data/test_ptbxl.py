@@ -7,8 +7,8 @@ from support import run
 
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data import sources
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION
+from fedtail.data.read import sources
 
 
 def test_single_label_records_with_the_official_folds():

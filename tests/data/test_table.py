@@ -5,7 +5,7 @@ import pytest
 
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data import sources
+from fedtail.data.read import sources
 
 
 def load(text, label="y", **options):

@@ -12,8 +12,8 @@ from support import PATIENTS, patients, run, weights
 
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data import sources
 from fedtail.data.dataset import TEST
+from fedtail.data.read import sources
 
 TABLE = patients()
 

@@ -13,7 +13,7 @@ from support import PATIENTS, command, rows, run, summary, weights
 import fedtail
 from fedtail import FedtailError
 from fedtail.api import deploy
-from fedtail.config.request import read_request
+from fedtail.config.layers import read_request
 from fedtail.deployment import roster
 from fedtail.errors import DivergedError, RunStoppedError
 

@@ -13,10 +13,10 @@ from torch import nn
 import fedtail
 from fedtail import FedtailError
 from fedtail.config.schema import Model
+from fedtail.hardware import threads
 from fedtail.models.network import find_network
 from fedtail.models.own import own_backbone
 from fedtail.models.pretrained import Encoder
-from fedtail.runtimes.hardware import threads
 
 
 @pytest.mark.parametrize(

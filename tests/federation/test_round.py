@@ -23,9 +23,10 @@ from torch.nn import functional as F
 
 from fedtail import FedtailError
 from fedtail.errors import DivergedError
-from fedtail.experiments import checkpoint, training
-from fedtail.federation.layout import Average, Layout
+from fedtail.federation.packing import Average, Layout
+from fedtail.runs import rounds
 from fedtail.seeds import generator
+from fedtail.store import checkpoint
 
 SITES = {"big": {"a": 70, "b": 25}, "small": {"a": 10, "b": 5}, "one": {"b": 1}}
 
@@ -160,7 +161,7 @@ def test_a_nan_update_is_left_out_and_named(others, runtime, capsys):
 
 
 def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch):
-    monkeypatch.setattr(training, "_CHECKPOINT_SHARE", 1.0)
+    monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
     with pytest.raises(DivergedError, match="lower --lr"):
         run(lr=1e3, weight_decay=1, rounds=30, out="wild")
     assert (summary("wild")["status"], summary("wild")["final"]) == ("diverged", None)

@@ -21,7 +21,7 @@ from support import (
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.runtimes import choice, parking
+from fedtail.simulation import choice, parking
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))

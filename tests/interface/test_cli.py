@@ -5,7 +5,7 @@ import sys
 import pytest
 from support import blobs, command, flags, rows, summary
 
-from fedtail.methods.names import BUILT_IN
+from fedtail.methods.registry import BUILT_IN
 
 
 def test_help_imports_nothing_heavy():

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from support import blobs, run, write_idx
 
 from fedtail import FedtailError
-from fedtail.api.requests import one_recipe
+from fedtail.api.planning import one_recipe
+from fedtail.config.layers import read_request
 from fedtail.config.options import from_flags
 from fedtail.config.presets import KIND_DEFAULTS, PRESETS
-from fedtail.config.request import read_request
 from fedtail.spreadsheet import protect, restore
 
 

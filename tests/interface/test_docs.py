@@ -22,9 +22,9 @@ from support import (
     weights,
 )
 
-from fedtail.config.request import read_request
+from fedtail.config.layers import read_request
 from fedtail.config.schema import SECTIONS
-from fedtail.methods.names import RECIPES
+from fedtail.methods.registry import RECIPES
 
 DOCS = TESTS.parent / "docs"
 

@@ -13,10 +13,10 @@ from support import PATIENTS, command, compare, patients, rows, run, weights
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.experiments.statistics import mean_share, wilson
-from fedtail.report.confusion_tables import Confusions, class_table, site_table
 from fedtail.report.figures.calibration import reliability
-from fedtail.report.formats import escaped
+from fedtail.report.formats.markup import escaped
+from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
+from fedtail.scoring.intervals import mean_share, wilson
 
 TABLE = patients(300)
 

@@ -10,13 +10,13 @@ from sklearn.metrics import log_loss
 from support import client, federation, server, step, tensor
 
 from fedtail import FedtailError
-from fedtail.methods.calibrate import BLENDS, SCALES, Calibrate
-from fedtail.methods.ci import CausalIntervention
-from fedtail.methods.crepa import Crepa
-from fedtail.methods.influence import Influence
-from fedtail.methods.logit_adjust import LogitAdjust
+from fedtail.methods.intervention.ci import CausalIntervention
+from fedtail.methods.intervention.influence import Influence
+from fedtail.methods.loss.logit_adjust import LogitAdjust
 from fedtail.methods.method import compose
-from fedtail.methods.server_momentum import ServerMomentum
+from fedtail.methods.served_head.calibrate import BLENDS, SCALES, Calibrate
+from fedtail.methods.server_step.server_momentum import ServerMomentum
+from fedtail.methods.weights.crepa import Crepa
 from fedtail.models.classifier import CosineHead
 
 

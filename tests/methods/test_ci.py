@@ -6,9 +6,9 @@ import torch
 from scipy.stats import norm, spearmanr
 from support import client, server, tensor
 
-from fedtail.methods.causal_model import CausalModel, Rounds
-from fedtail.methods.ci import CausalIntervention
-from fedtail.methods.random_drop import RandomDrop
+from fedtail.methods.intervention.causal_model import CausalModel, Rounds
+from fedtail.methods.intervention.ci import CausalIntervention
+from fedtail.methods.intervention.random_drop import RandomDrop
 
 TAIL = [False, True]
 

@@ -10,7 +10,7 @@ from support import blobs, federation, run
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.methods import names
+from fedtail.methods import registry
 from fedtail.methods.method import compose
 
 
@@ -56,7 +56,7 @@ def test_every_pair_works_or_is_refused():
     options = blobs({"n": {"a": 20, "b": 8, "c": 3}, "s": {"a": 9, "b": 9}})
     light = {"creff": "creff(match_steps=1, features=2)", "ci": "ci(steps=1, period=1)"}
     worked = 0
-    for pair in combinations(names.BUILT_IN, 2):
+    for pair in combinations(registry.BUILT_IN, 2):
         text = "+".join(light.get(name, name) for name in pair)
         try:
             compose(text)
@@ -72,14 +72,14 @@ def test_every_pair_works_or_is_refused():
 
 def test_the_round_loop_and_the_runtimes_name_no_method():
     package = Path(fedtail.__file__).parent
-    forms = "|".join(name.replace("-", "[-_]?") for name in names.BUILT_IN)
+    forms = "|".join(name.replace("-", "[-_]?") for name in registry.BUILT_IN)
     for path in [*package.glob("federation/*.py"), *package.glob("runtimes/*.py")]:
         assert not re.findall(rf"(?i)\b({forms})\b(?! draws)", path.read_text()), path
 
 
 def test_an_entry_point_adds_a_name(monkeypatch):
     points = EntryPoints([EntryPoint("backwards", "odd_parts:Backwards", "fedtail.parts")])
-    monkeypatch.setattr(names, "entry_points", points.select)
+    monkeypatch.setattr(registry, "entry_points", points.select)
     assert run(method="backwards").summary["parts"] == ["backwards"]
     with pytest.raises(FedtailError, match="Did you mean 'backwards'"):
         compose("backward")

@@ -4,10 +4,10 @@ import pytest
 import torch
 from support import assert_same_run, blobs, federation, rows, run, weights
 
-from fedtail.experiments import training
 from fedtail.federation.messages import size
-from fedtail.methods.names import BUILT_IN
-from fedtail.runtimes.local import LocalClients
+from fedtail.methods.registry import BUILT_IN
+from fedtail.runs import rounds
+from fedtail.simulation.simulated_clients import LocalClients
 
 #: Settings that only shorten the slow server sides.
 LIGHT = {"ci": "ci(steps=2)", "creff": "creff(features=10, match_steps=30, match_lr=1)"}
@@ -46,7 +46,7 @@ def test_it_learns(method):
 
 
 def test_it_resumes_exactly(method, monkeypatch):
-    monkeypatch.setattr(training, "_CHECKPOINT_SHARE", 1.0)
+    monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
     options = {
         **blobs(SITES),
         "method": method,

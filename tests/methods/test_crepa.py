@@ -7,7 +7,7 @@ from scipy.special import softmax
 from scipy.stats import zscore
 from support import server, tensor
 
-from fedtail.methods.crepa import Crepa
+from fedtail.methods.weights.crepa import Crepa
 
 TAIL = [False, True]
 SIZES = {"a": 10, "b": 10, "c": 40}

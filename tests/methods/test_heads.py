@@ -8,10 +8,10 @@ from support import client, federation, rows, run, server, tensor, weights
 from torch.nn import functional as F
 
 import fedtail
-from fedtail.methods.ccvr import Ccvr, class_gaussians
-from fedtail.methods.creff import Creff, class_gradients, mismatch
-from fedtail.methods.head_fit import fit_head, with_ones
-from fedtail.methods.tau_norm import TauNorm
+from fedtail.methods.served_head.ccvr import Ccvr, class_gaussians
+from fedtail.methods.served_head.creff import Creff, class_gradients, mismatch
+from fedtail.methods.served_head.head_fit import fit_head, with_ones
+from fedtail.methods.served_head.tau_norm import TauNorm
 
 
 @pytest.fixture(autouse=True)

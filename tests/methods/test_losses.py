@@ -10,16 +10,16 @@ from scipy.special import logsumexp
 from scipy.stats import halfnorm
 from support import server, step, tensor
 
-from fedtail.methods.balanced_softmax import BalancedSoftmax
-from fedtail.methods.disa import Disa, frame
-from fedtail.methods.fedavg import FedAvg
-from fedtail.methods.fedgrab import FedGrab
-from fedtail.methods.fedlc import FedLc
-from fedtail.methods.fedprox import FedProx
-from fedtail.methods.focal import Focal
-from fedtail.methods.gcl import Gcl
-from fedtail.methods.ldam import Ldam
-from fedtail.methods.uniform import Uniform
+from fedtail.methods.loss.balanced_softmax import BalancedSoftmax
+from fedtail.methods.loss.fedgrab import FedGrab
+from fedtail.methods.loss.fedlc import FedLc
+from fedtail.methods.loss.focal import Focal
+from fedtail.methods.loss.gcl import Gcl
+from fedtail.methods.loss.ldam import Ldam
+from fedtail.methods.penalty.disa import Disa, frame
+from fedtail.methods.penalty.fedprox import FedProx
+from fedtail.methods.weights.fedavg import FedAvg
+from fedtail.methods.weights.uniform import Uniform
 
 
 def loss(part, given):

@@ -10,7 +10,7 @@ import torch
 from support import command, rows, snapshot, summary, weights
 
 import fedtail
-from fedtail.report.page import write_report
+from fedtail.report.formats.page import write_report
 
 STORED = sorted(Path(__file__).parent.glob("format-?"))
 #: Between them, these parts keep state at the server and at the clients.

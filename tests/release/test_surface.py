@@ -13,7 +13,7 @@ from fedtail.cli.app import app
 from fedtail.config.options import SHORT
 from fedtail.config.presets import PRESETS, shipped_experiments
 from fedtail.config.schema import SECTIONS, Options
-from fedtail.methods.names import BUILT_IN, RECIPES
+from fedtail.methods.registry import BUILT_IN, RECIPES
 
 
 def members(name, thing):

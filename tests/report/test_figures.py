@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from sklearn import metrics
 from support import compare, rows, run
 
-from fedtail.experiments.standings import standings
-from fedtail.report.figures import classes, clients, curves, methods, roc, sweeps
+from fedtail.analysis.standings import standings
+from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, shortened, styles
 
 
@@ -40,9 +40,9 @@ def test_roc_recall_and_confusion_agree_with_scikit_learn():
     assert rarest.lines[0].get_ydata() / 100 == pytest.approx(expected)
 
     shares = 100 * metrics.confusion_matrix(truth, chosen, labels=names, normalize="true")
-    image = classes.confusion([series(result)]).figure.axes[0].images[0]
+    image = class_figures.confusion([series(result)]).figure.axes[0].images[0]
     assert image.get_array().filled(0) == pytest.approx(shares)
-    line = classes.recall_by_class([series(result)], "final").figure.axes[0].lines[0]
+    line = class_figures.recall_by_class([series(result)], "final").figure.axes[0].lines[0]
     assert line.get_ydata() == pytest.approx(np.diag(shares))
 
 
@@ -51,7 +51,7 @@ def test_crepa_s_figure_ends_at_each_client_s_last_mean():
     last = result.to_frame("clients").query("round == 4").set_index("client").crepa_mean
     counts = result.summary["partition"]["counts"]
     expected = sorted((100 * sum(own[6:]) / sum(own), last[name]) for name, own in counts.items())
-    points = clients.crepa_priors(result.path, result.summary).figure.axes[2].collections[0]
+    points = client_figures.crepa_priors(result.path, result.summary).figure.axes[2].collections[0]
     assert np.array(sorted(points.get_offsets().tolist())) == pytest.approx(np.array(expected))
 
 
@@ -70,10 +70,10 @@ def test_sweeps_gains_and_the_trade_off_of_a_comparison():
     assert [(a.name, b.name) for a, b in pairs] == [
         (f"random-drop random-drop.drop={drop}", "fedavg") for drop in (3, 1)
     ]
-    bar = methods.gains("g", pairs, looks, "").figure.axes[0].collections[0].get_segments()[0]
+    bar = gains.gains("g", pairs, looks, "").figure.axes[0].collections[0].get_segments()[0]
     change = few[3] - few[0]
     assert bar[:, 0] == pytest.approx(change.mean() + np.array([-1, 1]) * 12.7062047 * change.sem())
-    mean = methods.trade_off(blocks[0].rows, looks).figure.axes[0].lines[1]
+    mean = gains.trade_off(blocks[0].rows, looks).figure.axes[0].lines[1]
     assert mean.get_ydata() == pytest.approx([few[0].mean()])
 
 

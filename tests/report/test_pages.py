@@ -12,9 +12,9 @@ import pytest
 from PIL import Image
 from support import blobs, command, compare, rows, run
 
-from fedtail.report.latex import latex
-from fedtail.report.page import write_report
-from fedtail.report.table import Table
+from fedtail.report.formats.latex import latex
+from fedtail.report.formats.page import write_report
+from fedtail.report.tables.table import Table
 
 AWKWARD = ["<script>alert(1)</script>", r"$\frac{$", "=SUM(A1)", "_病\x0b院", "[a]&%#~^--é|*"]
 

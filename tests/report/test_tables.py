@@ -6,14 +6,14 @@ import pytest
 from support import blobs, compare, run
 
 import fedtail
-from fedtail.experiments.effects import ClientEffects, Effects, Spread
-from fedtail.experiments.manifest import Entry
-from fedtail.experiments.results import Run
-from fedtail.experiments.standings import Block, Row, standings
-from fedtail.report import comparison_tables
+from fedtail.analysis.effects import ClientEffects, Effects, Spread
+from fedtail.analysis.standings import Block, Row, standings
+from fedtail.analysis.stored_runs import Run
 from fedtail.report.finding import clients_finding, comparison_finding
-from fedtail.report.formats import spreadsheet
-from fedtail.report.table import Table
+from fedtail.report.formats.markup import spreadsheet
+from fedtail.report.tables import comparison_tables
+from fedtail.report.tables.table import Table
+from fedtail.store.manifest import Entry
 
 
 def block(**few):

@@ -9,26 +9,27 @@ from typing import Any
 import numpy as np
 import tomli_w
 
-from fedtail.api import requests, training
+from fedtail.api import planning, training
 from fedtail.api.results import RunResult
-from fedtail.config.deployment import ServerOptions
+from fedtail.config.deployment_options import ServerOptions
+from fedtail.config.layers import Request, read_request
 from fedtail.config.options import section_of
-from fedtail.config.request import Request, read_request
 from fedtail.config.schema import FORMAT, Data, Partition, validated
-from fedtail.data import names, sources
-from fedtail.deployment import dealing, scaffold
+from fedtail.data import names
+from fedtail.data.read import sources
+from fedtail.deployment import scaffold, site_files
 from fedtail.deployment.identity import LOG, log
-from fedtail.deployment.plan import CLASS_COUNTS, SITES, Terms, needed
 from fedtail.deployment.processes import CONNECTION, Programs
 from fedtail.deployment.roster import Link
 from fedtail.deployment.server import FINDINGS, Wish, serve
+from fedtail.deployment.terms import CLASS_COUNTS, SITES, Terms, needed
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError
-from fedtail.experiments import folder as layout
-from fedtail.experiments.exclusion import with_exclusions
-from fedtail.experiments.monitor import Monitor, Notice, Planned, Reached
-from fedtail.experiments.prepare import prepare, split_for
-from fedtail.report.terminal import ProgressBar
-from fedtail.runtimes.hardware import free_memory, repeatable
+from fedtail.events import Monitor, Notice, Planned, Reached
+from fedtail.hardware import free_memory, repeatable
+from fedtail.report.formats.terminal import ProgressBar
+from fedtail.runs.exclusion import with_exclusions
+from fedtail.runs.prepare import prepare, split_for
+from fedtail.store import run_folder
 
 _REHEARSAL = "rehearsal"
 #: A site's programs and the process that it starts for a request.
@@ -40,10 +41,10 @@ def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -
     try:
         request = read_request(config, {})
         summary = serve(
-            Wish(request, requests.one_method(request, "deploy")), options, link, folder
+            Wish(request, planning.one_method(request, "deploy")), options, link, folder
         )
         training.write_report(folder)
-        if summary["status"] == layout.DIVERGED:
+        if summary["status"] == run_folder.DIVERGED:
             raise DivergedError(summary["error"])
     except FedtailError as error:
         log(folder, f"Error: {error}")
@@ -54,7 +55,7 @@ def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -
 def init(config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]) -> list[Path]:
     """Write the app and the sites' files, and give their paths. Sites may come from the data."""
     request = read_request(config, options, usual_data=SITES)
-    entry = requests.one_method(request, "deploy init")
+    entry = planning.one_method(request, "deploy init")
     wish, sites = Wish(request, entry), server.get("sites")
     if not sites and request.grid["data.source"] != [SITES]:
         given = {
@@ -105,12 +106,12 @@ def rehearse(
     if error is not None:
         raise RunStoppedError(f"{error} The sites' logs are under {work / scaffold.SITE_FILES}.")
     if (
-        not (folder / layout.SUMMARY).exists()
-        or layout.read_summary(folder)["status"] != layout.FINISHED
+        not (folder / run_folder.SUMMARY).exists()
+        or run_folder.read_summary(folder)["status"] != run_folder.FINISHED
     ):
         raise RunStoppedError(f"Flower ended before the run did. Its logs are in {work}.")
     shutil.rmtree(work / "data")
-    return RunResult(folder, layout.read_summary(folder))
+    return RunResult(folder, run_folder.read_summary(folder))
 
 
 def _server_options(given: Mapping[str, Any]) -> ServerOptions:
@@ -128,7 +129,7 @@ def _stage(
     request: Request, server: Mapping[str, Any], monitor: Monitor
 ) -> tuple[Path, list[str], int]:
     """Check the run as a simulation would, and write the app and each site's files."""
-    recipe = requests.one_recipe(request, "deploy local", monitor)
+    recipe = planning.one_recipe(request, "deploy local", monitor)
     split = split_for(recipe)
     recipe = with_exclusions(recipe, split, monitor)
     config, dataset = recipe.config, recipe.source
@@ -136,7 +137,7 @@ def _stage(
         raise FedtailError("An audit and pooled training need all samples in one place. Use run.")
     with repeatable():
         prepare(recipe.changed("running", runtime="general"), split, monitor)
-    owners, alone = dealing.site_owners(split), dealing.sites_split_alone(split, config)
+    owners, alone = site_files.site_owners(split), site_files.sites_split_alone(split, config)
     held = {
         name: rows
         for at, name in enumerate(split.clients)
@@ -147,18 +148,18 @@ def _stage(
             f"{len(held):,} sites need more memory than is free. Rehearse with fewer --clients."
         )
     options = _server_options({**server, "sites": tuple(held)})
-    usual = requests.run_folder(request, recipe)
+    usual = planning.run_folder(request, recipe)
     folder = request.out or usual.with_name(f"{usual.name}-deployed")
     if not (folder / FINDINGS).is_file():
-        layout.check_unused(folder)
+        run_folder.check_unused(folder)
 
-    config = config.changed("data", source=SITES, **dealing.reading_options(dataset, config))
+    config = config.changed("data", source=SITES, **site_files.reading_options(dataset, config))
     config = config.model_copy(update={"partition": Partition()})
     terms, work, sites = Terms(run="", config=config), folder / _REHEARSAL, {}
     allowed = list(dict.fromkeys([CLASS_COUNTS, *needed(recipe.method, config)]))
     identity = f"{recipe.dataset.fingerprint} {split.fingerprint}"
-    with layout.locked(folder):
-        if (folder / layout.SUMMARY).exists() and (work / "identity").read_text() != identity:
+    with run_folder.locked(folder):
+        if (folder / run_folder.SUMMARY).exists() and (work / "identity").read_text() != identity:
             raise FedtailError(
                 f"{folder} holds a run on other data or another split. Choose another --out."
             )
@@ -166,7 +167,7 @@ def _stage(
         (work / "data").mkdir(mode=0o700, parents=True)
         slugs = scaffold.site_slugs(options.sites)
         for name, rows in held.items():
-            path = dealing.deal(
+            path = site_files.deal(
                 dataset,
                 rows,
                 None if alone else split.sides,

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
+from fedtail.analysis.effects import read_effects
+from fedtail.analysis.stored_runs import read_comparison
 from fedtail.errors import FedtailError
-from fedtail.experiments import folder as layout
-from fedtail.experiments.effects import read_effects
-from fedtail.experiments.results import read_comparison
-from fedtail.report.explanation import explanation
-from fedtail.report.table import Table
+from fedtail.report.tables.explanation import explanation
+from fedtail.report.tables.table import Table
+from fedtail.store import run_folder
 
 
 def explain(folder: Path) -> list[str | Table]:
     """A run's account of its clients. For a comparison, that of each method's first seed."""
-    if not (folder / layout.MANIFEST).is_file():
-        summary = layout.read_summary(folder)
+    if not (folder / run_folder.MANIFEST).is_file():
+        summary = run_folder.read_summary(folder)
         return explanation(read_effects(folder, summary), summary)
     # Each seed has other clients, so their effects cannot be pooled.
     first = {

@@ -5,17 +5,17 @@ from pathlib import Path
 from typing import Any
 
 from fedtail import files
-from fedtail.api import requests
-from fedtail.config.request import read_request
-from fedtail.data.split_file import split_text
+from fedtail.analysis.standings import describe
+from fedtail.api import planning
+from fedtail.config.layers import read_request
+from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
-from fedtail.experiments.compare import plan, side_by_side
-from fedtail.experiments.estimate import Estimator
-from fedtail.experiments.folder import SPLIT
-from fedtail.experiments.manifest import varying
-from fedtail.experiments.prepare import split_for
-from fedtail.experiments.standings import describe
-from fedtail.report.table import Table, count, duration
+from fedtail.report.tables.table import Table, count, duration
+from fedtail.runs.compare import plan, side_by_side
+from fedtail.runs.prepare import split_for
+from fedtail.runs.timing import Estimator
+from fedtail.store.manifest import varying
+from fedtail.store.run_folder import SPLIT
 
 
 def partition(
@@ -23,7 +23,7 @@ def partition(
 ) -> tuple[dict[str, Any], list[str]]:
     """The split's description and notices. `out` is a file or folder to write it to."""
     request = read_request(config, options)
-    split = split_for(requests.one_recipe(request.without_methods(), "partition"))
+    split = split_for(planning.one_recipe(request.without_methods(), "partition"))
     if "out" in request.explicit and (path := request.out):
         path, text = path if path.suffix.lower() == ".csv" else path / SPLIT, split_text(split)
         if path.exists() and path.read_bytes() != text.encode():
@@ -36,8 +36,8 @@ def partition(
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
     """The runs that `compare` would do, and their time as judged from a short trial."""
     request = read_request(config, options)
-    recipes, select = requests.many_recipes(request)
-    planned = plan(recipes, requests.comparison_folder(request, recipes), select)
+    recipes, select = planning.many_recipes(request)
+    planned = plan(recipes, planning.comparison_folder(request, recipes), select)
     pending = [entry.variant for entry, _ in planned.pending()]
     varied = varying([entry.settings for entry, _ in planned.runs])
     estimator, rows, total = Estimator(), [], 0.0

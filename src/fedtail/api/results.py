@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
-from fedtail.experiments.folder import FINISHED
-from fedtail.experiments.results import Comparison
-from fedtail.experiments.standings import standings
-from fedtail.report import comparison_tables, run_tables, terminal
-from fedtail.report.confusion_tables import Confusions, class_table, site_table
+from fedtail.analysis.standings import standings
+from fedtail.analysis.stored_runs import Comparison
 from fedtail.report.finding import comparison_finding, run_finding
-from fedtail.report.formats import template
-from fedtail.report.table import MANY_CLASSES, Table
+from fedtail.report.formats import terminal
+from fedtail.report.formats.markup import template
+from fedtail.report.tables import comparison_tables, run_tables
+from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
+from fedtail.report.tables.table import MANY_CLASSES, Table
+from fedtail.store.run_folder import FINISHED
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -54,7 +55,7 @@ class RunResult(_Shown):
 
     def to_frame(self, table: str = "scores") -> "pd.DataFrame":
         """`scores` and `classes` from the summary, or the logs of its `rounds` or `clients`."""
-        from fedtail.report.frames import run_frame
+        from fedtail.report.formats.data_frames import run_frame
 
         return run_frame(self.path, self.summary, table)
 
@@ -91,7 +92,7 @@ class ComparisonResult(_Shown):
 
     def to_frame(self, table: str = "runs") -> "pd.DataFrame":
         """`runs` is `results.csv`, and `gains` the paired differences. A run's tables work too."""
-        from fedtail.report.frames import comparison_frame
+        from fedtail.report.formats.data_frames import comparison_frame
 
         return comparison_frame(self._comparison, table)
 

@@ -3,16 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from fedtail.api import requests
+from fedtail.analysis.stored_runs import read_comparison
+from fedtail.api import planning
 from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.api.watching import Callback, watching
-from fedtail.config.request import read_request
+from fedtail.config.layers import read_request
 from fedtail.errors import DivergedError, FedtailError
-from fedtail.experiments import folder as layout
-from fedtail.experiments.compare import carry_out
-from fedtail.experiments.monitor import Notice, Planned
-from fedtail.experiments.results import read_comparison
-from fedtail.experiments.run import execute
+from fedtail.events import Notice, Planned
+from fedtail.runs.compare import carry_out
+from fedtail.runs.execute import execute
+from fedtail.store import run_folder
 
 
 def run(
@@ -39,16 +39,16 @@ def run(
     if extra := request.explicit & {"seeds", "select", "ray"}:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
     with watching(callback, tensorboard) as monitor:
-        recipe = requests.one_recipe(request, "run", monitor)
-        folder = requests.run_folder(request, recipe)
-        before = (folder / layout.SUMMARY).is_file() and layout.read_summary(folder)
+        recipe = planning.one_recipe(request, "run", monitor)
+        folder = planning.run_folder(request, recipe)
+        before = (folder / run_folder.SUMMARY).is_file() and run_folder.read_summary(folder)
         monitor(Planned(1, recipe.config.training.rounds))
         summary = execute(recipe, folder, monitor, recipe.config.running.workers)
-        if summary == before and summary["status"] == layout.FINISHED:
+        if summary == before and summary["status"] == run_folder.FINISHED:
             monitor(Notice(f"The run in {folder} had already finished."))
-    if summary != before or not (folder / layout.REPORT).exists():
+    if summary != before or not (folder / run_folder.REPORT).exists():
         write_report(folder)
-    if summary["status"] == layout.DIVERGED:
+    if summary["status"] == run_folder.DIVERGED:
         raise DivergedError(summary["error"])
     return RunResult(folder, summary)
 
@@ -69,8 +69,8 @@ def compare(
     """
     request = read_request(config, options)
     with watching(callback, tensorboard) as monitor:
-        recipes, select = requests.many_recipes(request, monitor)
-        folder = requests.comparison_folder(request, recipes)
+        recipes, select = planning.many_recipes(request, monitor)
+        folder = planning.comparison_folder(request, recipes)
         return ComparisonResult(
             carry_out(recipes, folder, select, monitor, write_report, request.cluster)
         )
@@ -78,18 +78,18 @@ def compare(
 
 def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
     """Write a folder's report again, with its figures and tables as files. Also gives notices."""
-    from fedtail.report import page
+    from fedtail.report.formats import page
 
     result: RunResult | ComparisonResult
-    if (folder / layout.MANIFEST).is_file():
+    if (folder / run_folder.MANIFEST).is_file():
         result = ComparisonResult(read_comparison(folder))
     else:
-        result = RunResult(folder, layout.read_summary(folder))
+        result = RunResult(folder, run_folder.read_summary(folder))
     return result, page.write_report(folder, exports=True)
 
 
 def write_report(folder: Path, figures: bool = True) -> None:
     # matplotlib is slow to import, and a mistake in the options should not have to wait for it.
-    from fedtail.report import page
+    from fedtail.report.formats import page
 
     page.write_report(folder, figures)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from fedtail.errors import FedtailError, RunStoppedError
-from fedtail.experiments.folder import read_summary
-from fedtail.experiments.monitor import Event, Monitor, Scored
-from fedtail.report.tensorboard import TensorBoard
-from fedtail.report.terminal import ProgressBar
+from fedtail.events import Event, Monitor, Scored
+from fedtail.report.formats.tensorboard import TensorBoard
+from fedtail.report.formats.terminal import ProgressBar
+from fedtail.store.run_folder import read_summary
 
 Callback = Callable[[dict[str, Any]], object]
 

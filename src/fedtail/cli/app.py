@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fedtail.cli import deploy, serving
+from fedtail.cli import deploy_commands, model_commands
 from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
 from fedtail.config.presets import shipped_experiments
 from fedtail.errors import FedtailError, RunStoppedError
@@ -108,7 +108,7 @@ def partition(
     """Look at the split without training. With --out, save it for --split-file."""
     from fedtail.api import previews
     from fedtail.cli import output
-    from fedtail.report.run_tables import partition_sentence, partition_tables
+    from fedtail.report.tables.run_tables import partition_sentence, partition_tables
 
     described, notices = previews.partition(config, options)
     output.notices(notices)
@@ -124,7 +124,7 @@ def report(folder: Folder) -> None:
     """Rebuild report.html, and write its figures and tables as files for a paper."""
     from fedtail.api import training
     from fedtail.cli import output
-    from fedtail.experiments.folder import FIGURES, TABLES
+    from fedtail.store.run_folder import FIGURES, TABLES
 
     result, notices = training.rebuild(folder)
     output.notices(notices)
@@ -143,9 +143,9 @@ def explain(folder: Folder) -> None:
     output.items(explain(folder))
 
 
-for _command in (serving.evaluate, serving.predict, serving.export):
+for _command in (model_commands.evaluate, model_commands.predict, model_commands.export):
     app.command()(_command)
-app.add_typer(deploy.app, name="deploy")
+app.add_typer(deploy_commands.app, name="deploy")
 
 
 @app.command()
@@ -154,7 +154,7 @@ def methods(
 ) -> None:
     """List the parts, their options, and what each discloses."""
     from fedtail.cli import output
-    from fedtail.report.parts import catalogue
+    from fedtail.report.part_list import catalogue
 
     for style, line in catalogue(names or [], shutil.get_terminal_size().columns):
         output.say(line, style)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from rich.console import Console
 
 from fedtail.api.results import ComparisonResult, RunResult
-from fedtail.experiments.folder import FINISHED, REPORT
-from fedtail.report import terminal
-from fedtail.report.run_tables import cost_sentence, mix_sentence
-from fedtail.report.table import Table
+from fedtail.report.formats import terminal
+from fedtail.report.tables.run_tables import cost_sentence, mix_sentence
+from fedtail.report.tables.table import Table
+from fedtail.store.run_folder import FINISHED, REPORT
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:

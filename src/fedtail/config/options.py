@@ -148,3 +148,19 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     return value.tolist() if type(value).__module__ == "numpy" else value
+
+
+#: Options that say where things are or run, and not what the result is.
+INCIDENTAL = (
+    "data.source",
+    "data.test_source",
+    "data.split_file",
+    "scoring.tail_level",
+    "running.workers",
+    "running.device",
+)
+
+
+def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that decide a run's result."""
+    return {key: value for key, value in settings.items() if key not in INCIDENTAL}

@@ -8,9 +8,9 @@ import torch
 
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.deployment.roster import RejectedError
+from fedtail.federation.client import Samples, Site, initial_memory
 from fedtail.federation.job import Job, float_type
 from fedtail.federation.messages import Broadcast, ByPart, Report, finite
-from fedtail.federation.site import Samples, Site, initial_memory
 from fedtail.methods.views import Tensors
 
 NOT_FINITE = "it sent NaN or infinity"

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
-from fedtail.config.deployment import SiteOptions
+from fedtail.config.deployment_options import SiteOptions
 from fedtail.spreadsheet import to_csv
 
 WHO, WORK = "who", "work"

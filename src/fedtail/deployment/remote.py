@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedtail.config.deployment import ServerOptions
+from fedtail.config.deployment_options import ServerOptions
 from fedtail.deployment.checks import NOT_FINITE, Templates, counted, like
 from fedtail.deployment.identity import append
-from fedtail.deployment.plan import Plan
 from fedtail.deployment.roster import RejectedError, Roster
+from fedtail.deployment.terms import Plan
 from fedtail.errors import DivergedError, RunStoppedError
+from fedtail.federation.client import KEPT
 from fedtail.federation.job import Job
 from fedtail.federation.messages import Broadcast, ByPart, Outcomes, Packed, Report, finite
-from fedtail.federation.site import KEPT
 from fedtail.methods.views import Tensors
 from fedtail.spreadsheet import to_csv
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Any, Protocol
 
-from fedtail.config.deployment import ServerOptions
+from fedtail.config.deployment_options import ServerOptions
 from fedtail.deployment.identity import WHO, WORK, question
 from fedtail.errors import FedtailError
-from fedtail.federation import codec
+from fedtail.store import codec
 
 _POLL_SECONDS = 0.25
 #: A node that has not answered after this many time-outs is asked again.

@@ -8,7 +8,7 @@ from typing import Any
 import tomli_w
 
 from fedtail import files
-from fedtail.config.deployment import ServerOptions
+from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import FORMAT
 from fedtail.errors import FedtailError
 

@@ -12,30 +12,30 @@ import numpy as np
 from pydantic import ValidationError
 
 from fedtail import files
-from fedtail.config.deployment import ServerOptions
+from fedtail.config.deployment_options import ServerOptions
+from fedtail.config.layers import MethodRequest, Request, flag
 from fedtail.config.options import separated
 from fedtail.config.presets import KIND_DEFAULTS
-from fedtail.config.request import MethodRequest, Request, flag
 from fedtail.config.schema import FORMAT, Config, Kind, Model
 from fedtail.data import names
 from fedtail.data.description import sentences
-from fedtail.data.split import class_notices
+from fedtail.data.split.assignment import class_notices
 from fedtail.deployment import setup
 from fedtail.deployment.identity import log
-from fedtail.deployment.plan import SITES, Plan, Terms
 from fedtail.deployment.remote import Check, Exchanges, RemoteClients
 from fedtail.deployment.roster import Link, Roster
 from fedtail.deployment.setup import Findings
+from fedtail.deployment.terms import SITES, Plan, Terms
 from fedtail.errors import FedtailError, listing, unknown
-from fedtail.experiments import folder as layout
-from fedtail.experiments.monitor import Event, Notice, Reached
-from fedtail.experiments.outputs import conclude
-from fedtail.experiments.recipe import checked_points, resolved, windowed
-from fedtail.experiments.setting import check_census, make_setting
-from fedtail.experiments.summary import done_before, header, recorded
-from fedtail.experiments.training import Training
+from fedtail.events import Event, Notice, Reached
+from fedtail.hardware import repeatable
 from fedtail.models.network import find_network
-from fedtail.runtimes.hardware import repeatable
+from fedtail.runs.conclusion import conclude
+from fedtail.runs.recording import done_before, header, recorded
+from fedtail.runs.rounds import Training
+from fedtail.runs.server_setup import check_census, make_setting
+from fedtail.runs.spec import checked_points, resolved, windowed
+from fedtail.store import run_folder
 
 FINDINGS = "deployment.json"
 #: Options that need all samples in one place.
@@ -86,8 +86,8 @@ def serve(wish: Wish, options: ServerOptions, link: Link, folder: Path) -> dict[
             notice(f"{'Resuming after' if event.resumed else 'Finished'} round {event.round}.")
 
     if not (folder / FINDINGS).is_file():
-        layout.check_unused(folder)
-    with layout.locked(folder), repeatable():
+        run_folder.check_unused(folder)
+    with run_folder.locked(folder), repeatable():
         roster, found = Roster(link, options, notice), _earlier_findings(folder, options)
         run = found.run if found else secrets.token_hex(8)
         exchanges = Exchanges(roster, options, run, folder, notice)
@@ -125,10 +125,10 @@ def serve(wish: Wish, options: ServerOptions, link: Link, folder: Path) -> dict[
 
 
 def _earlier_findings(folder: Path, options: ServerOptions) -> Findings | None:
-    if not (folder / layout.SUMMARY).is_file():
+    if not (folder / run_folder.SUMMARY).is_file():
         return None
     try:
-        found = Findings.model_validate(layout.read_record(folder / FINDINGS, ["run"]))
+        found = Findings.model_validate(run_folder.read_record(folder / FINDINGS, ["run"]))
     except ValidationError as error:
         raise FedtailError(f"{folder / FINDINGS} is damaged: {error.errors()[0]['msg']}.") from None
     if set(found.counts) != set(options.sites):

@@ -10,22 +10,22 @@ from pydantic import BaseModel
 
 from fedtail.config.schema import Config, Data
 from fedtail.data import limits
-from fedtail.data.census import Census
 from fedtail.data.dataset import Form
-from fedtail.data.images.decode import Survey, common_form
 from fedtail.data.join import united
 from fedtail.data.names import Finder, ordered_names
 from fedtail.data.preprocessing import Preprocessing, Summary
-from fedtail.data.tables.schema import Profile, decide
-from fedtail.data.wanted import Wanted
+from fedtail.data.read.images.decode import Survey, common_form
+from fedtail.data.read.reading import Wanted
+from fedtail.data.read.tables.columns import Profile, decide
+from fedtail.data.split.census import Census
 from fedtail.deployment.checks import counted, like
-from fedtail.deployment.plan import CLASS_COUNTS
 from fedtail.deployment.roster import RejectedError
+from fedtail.deployment.terms import CLASS_COUNTS
 from fedtail.errors import FedtailError, listing
-from fedtail.experiments.features import feature_columns
-from fedtail.experiments.library import largest_side
-from fedtail.experiments.setting import fit_preprocessing
+from fedtail.models.frozen import feature_columns
 from fedtail.models.network import Network
+from fedtail.runs.server_setup import fit_preprocessing
+from fedtail.runs.shared_inputs import largest_side
 
 _MOST_SAMPLES = 10**9
 

@@ -7,28 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedtail.config.deployment import SiteOptions
+from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
 from fedtail.config.schema import NOTATION, Config
-from fedtail.data import holdout, names, paths, sources
+from fedtail.data import names
 from fedtail.data.cache import remembered
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
 from fedtail.data.description import describe
-from fedtail.data.images.album import Album
-from fedtail.data.images.decode import survey
-from fedtail.data.images.listed import listed_album
 from fedtail.data.join import at_site
 from fedtail.data.preprocessing import summarise
-from fedtail.data.split import Split
-from fedtail.data.tables.reader import profiles
-from fedtail.data.tables.schema import summed
-from fedtail.data.wanted import Wanted
+from fedtail.data.read import paths, sources
+from fedtail.data.read.images.decode import survey
+from fedtail.data.read.images.labelled import Album
+from fedtail.data.read.images.listed import listed_album
+from fedtail.data.read.reading import Wanted
+from fedtail.data.read.tables.columns import summed
+from fedtail.data.read.tables.reader import profiles
+from fedtail.data.split import holdout
+from fedtail.data.split.assignment import Split
 from fedtail.deployment.identity import log
-from fedtail.deployment.plan import CLASS_COUNTS
-from fedtail.experiments.features import check_encodable, with_features
-from fedtail.experiments.monitor import silent
+from fedtail.deployment.terms import CLASS_COUNTS
+from fedtail.events import silent
+from fedtail.hardware import choose_device
+from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.network import Network
-from fedtail.runtimes.hardware import choose_device
 
 
 def _wanted(site: SiteOptions, config: Config, form: Form | None = None) -> Wanted:

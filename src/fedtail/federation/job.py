@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fedtail.config.schema import Training
-from fedtail.federation.layout import Layout
+from fedtail.federation.packing import Layout
 from fedtail.methods.method import Method
 from fedtail.methods.views import Task, Tensors
 from fedtail.models.classifier import Classifier

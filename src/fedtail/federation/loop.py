@@ -10,8 +10,8 @@ import torch
 
 from fedtail.errors import DivergedError, FedtailError, listing
 from fedtail.federation.job import Job, seeded
-from fedtail.federation.layout import Average
 from fedtail.federation.messages import Broadcast, Clients, Outcomes, Report, finite, size
+from fedtail.federation.packing import Average
 from fedtail.federation.tail import Tail
 from fedtail.methods.method import Method
 from fedtail.methods.views import Server, Tensors

@@ -7,8 +7,8 @@ import torch
 
 from fedtail.data.dataset import Array
 from fedtail.data.feed import AUGMENT_DRAWS
+from fedtail.federation.client import Site
 from fedtail.federation.messages import ByPart
-from fedtail.federation.site import Site
 from fedtail.seeds import generator
 
 #: The key of the augmentation's draws, among those of the parts.

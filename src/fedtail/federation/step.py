@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from fedtail.errors import FedtailError
+from fedtail.federation.client import Site
 from fedtail.federation.messages import ByPart
-from fedtail.federation.site import Site
 from fedtail.methods.losses import cross_entropy
 from fedtail.methods.views import Batch, Step, Tensors
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from flwr.app import Context, Message
 
-from fedtail.config.deployment import ServerOptions, SiteOptions, read_site
+from fedtail.config.deployment_options import ServerOptions, SiteOptions, read_site
 from fedtail.config.schema import validated
 from fedtail.deployment.identity import WHO, WORK, identify
 from fedtail.errors import FedtailError
@@ -58,7 +58,7 @@ def client_app() -> "ClientApp":
 
     @app.query(WORK)
     def _(message: Message, context: Context) -> Message:
-        from fedtail.deployment.agent import handle
+        from fedtail.deployment.site import handle
 
         return Message(wrapped(handle(_site(context), unwrapped(message))), reply_to=message)
 

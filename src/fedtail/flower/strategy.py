@@ -9,12 +9,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedtail.data.partition import group_sizes
+from fedtail.data.split.partition import group_sizes
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.loop import call, weigh
 from fedtail.federation.messages import finite
 from fedtail.federation.tail import Tail
-from fedtail.methods.ci import TAIL_SCORE
+from fedtail.methods.intervention.ci import TAIL_SCORE
 from fedtail.methods.method import compose
 from fedtail.methods.views import Server, Task, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT

@@ -1,1 +1,1 @@
-"""Methods, each a list of parts. One file holds one part; `names.py` is the table of them."""
+"""Methods, each a list of parts. One file holds one part; `registry.py` is the table of them."""

@@ -11,7 +11,7 @@ import torch
 from fedtail.config.options import is_part_option
 from fedtail.config.schema import validated
 from fedtail.errors import FedtailError
-from fedtail.methods import names
+from fedtail.methods import registry
 from fedtail.methods.part import Need, Part, Slot, overrides
 from fedtail.methods.syntax import parse
 from fedtail.models.classifier import HEAD_WEIGHT
@@ -35,7 +35,7 @@ class Method:
     @property
     def text(self) -> str:
         """The parts' names, leaving out the default weights where that is implied."""
-        named = [name for name in self.parts if name != names.DEFAULT_WEIGHTS]
+        named = [name for name in self.parts if name != registry.DEFAULT_WEIGHTS]
         return "+".join(named or self.parts)
 
     @property
@@ -45,7 +45,7 @@ class Method:
     @property
     def fingerprints(self) -> dict[str, str]:
         """A hash of the code of each part that is not fedtail's own."""
-        own = names.BUILT_IN
+        own = registry.BUILT_IN
         return {name: fingerprint(type(p)) for name, p in self.parts.items() if name not in own}
 
     @property
@@ -81,33 +81,33 @@ def disclosures(part: Part) -> list[str]:
 
 def part_names(text: str) -> list[str]:
     """The proper names of a method's parts."""
-    return [names.find(name)[0] for name, *_ in _expanded(text)]
+    return [registry.find(name)[0] for name, *_ in _expanded(text)]
 
 
 def _expanded(text: str) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
     """Each part's name, the options that a recipe gives it, and those set in place."""
     for name, inline in parse(text):
-        if name not in names.RECIPES:
+        if name not in registry.RECIPES:
             yield name, {}, inline
         elif inline:
             raise FedtailError(
-                f"{name} stands for {names.RECIPES[name]}, and has no options of its own. Set a "
+                f"{name} stands for {registry.RECIPES[name]}, and has no options of its own. Set a "
                 "part's with --set part.option=value."
             )
         else:
-            yield from ((part, options, {}) for part, options in parse(names.RECIPES[name]))
+            yield from ((part, options, {}) for part, options in parse(registry.RECIPES[name]))
 
 
 def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
     """Build a method. Options set in place win over `part.option` settings, then a recipe's."""
     parts: dict[str, Part] = {}
     for written, usual, inline in _expanded(text):
-        name, kind = names.find(written)
+        name, kind = registry.find(written)
         if name in parts:
             raise FedtailError(f"The method {text!r} has {name} twice.")
         parts[name] = validated(kind, usual | options_for(name, settings or {}) | inline, name)
     if not any(part.slot == "weights" for part in parts.values()):
-        parts[names.DEFAULT_WEIGHTS] = names.BUILT_IN[names.DEFAULT_WEIGHTS]()
+        parts[registry.DEFAULT_WEIGHTS] = registry.BUILT_IN[registry.DEFAULT_WEIGHTS]()
     order = sorted(parts, key=lambda name: (get_args(Slot).index(parts[name].slot), name))
     method = Method({name: parts[name] for name in order})
     if reason := _conflict(method):
@@ -120,7 +120,7 @@ def options_for(part: str, settings: Mapping[str, Any]) -> dict[str, Any]:
     named = (
         (*key.rpartition(".")[::2], value) for key, value in settings.items() if is_part_option(key)
     )
-    return {option: value for owner, option, value in named if names.find(owner)[0] == part}
+    return {option: value for owner, option, value in named if registry.find(owner)[0] == part}
 
 
 def _conflict(method: Method) -> str | None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedtail import files
-from fedtail.config.objects import is_placeholder
+from fedtail.config.placeholders import is_placeholder
 from fedtail.config.schema import Model
 from fedtail.errors import FedtailError, unknown
 from fedtail.models.catalogue import BUILT_IN, build_backbone, with_widths

@@ -5,17 +5,17 @@ from functools import partial
 from itertools import chain
 
 from fedtail import files
-from fedtail.experiments.effects import read_effects
-from fedtail.experiments.manifest import varying
-from fedtail.experiments.results import Comparison, Run
-from fedtail.experiments.standings import Block, Row, describe
-from fedtail.report import comparison_tables as tables
-from fedtail.report import run_tables
+from fedtail.analysis.effects import read_effects
+from fedtail.analysis.standings import Block, Row, describe
+from fedtail.analysis.stored_runs import Comparison, Run
 from fedtail.report.document import Document, Item, Section
-from fedtail.report.figures import classes, clients, curves, methods, roc, sweeps
+from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, styles
 from fedtail.report.finding import block_finding, clients_finding, comparison_finding, ranking
 from fedtail.report.run_report import client_items, data_items
+from fedtail.report.tables import comparison_tables as tables
+from fedtail.report.tables import run_tables
+from fedtail.store.manifest import varying
 
 #: Lines that one panel can hold. Other figures show every method.
 _MOST_LINES = 7
@@ -71,10 +71,10 @@ def _sections(block: Block, looks: Styles) -> list[Section]:
 
     scores: list[Item] = []
     rounds: list[Item] = [partial(curves.curves, lines)]
-    by_class: list[Item] = [partial(classes.recall_by_class, lines, "settled")]
+    by_class: list[Item] = [partial(class_figures.recall_by_class, lines, "settled")]
     if paired:
-        scores.append(partial(methods.gains, "gains", paired, looks, tables.baseline_name(block)))
-        by_class.append(partial(classes.gain_by_class, nearest))
+        scores.append(partial(gains.gains, "gains", paired, looks, tables.baseline_name(block)))
+        by_class.append(partial(class_figures.gain_by_class, nearest))
     if paired and (block.against_plain or len(lines) < len(rows)):
         panels = [(series(row), series(other)) for row, other in nearest]
         rounds.append(partial(curves.each_against, panels, key))
@@ -84,9 +84,12 @@ def _sections(block: Block, looks: Styles) -> list[Section]:
             f"Figures with a line for each method show {rows[0].name} and the best "
             f"{_MOST_LINES - 1} of the other {len(rows) - 1}. The rest show them all.",
         )
-    by_class += [partial(classes.confusion, [*map(series, leading[:2])]), partial(roc.roc, lines)]
+    by_class += [
+        partial(class_figures.confusion, [*map(series, leading[:2])]),
+        partial(roc.roc, lines),
+    ]
     return [
-        Section("Scores", [*scores, partial(methods.trade_off, rows, looks)]),
+        Section("Scores", [*scores, partial(gains.trade_off, rows, looks)]),
         Section("Data", data_items((ranked or rows)[0].finished[0].summary)),
         Section("Rounds and traffic", [*rounds, partial(curves.traffic, lines)]),
         Section("Classes", by_class),
@@ -101,12 +104,12 @@ def _clients(block: Block, looks: Styles) -> list[Item]:
     if pairs := block.against_plain:
         items.append(tables.intervention_table(block))
     if len(pairs) > 1:
-        items.append(partial(methods.gains, "interventions", pairs, looks, tables.WITHOUT))
+        items.append(partial(gains.gains, "interventions", pairs, looks, tables.WITHOUT))
     firsts = {row.name: row.finished[0] for row in block.rows if row.finished}
     if name := next((n for n, run in firsts.items() if "crepa" in run.summary["parts"]), None):
         run = firsts[name]
         items.append(f"The weights of {name}, seed {run.entry.seed}:")
-        items.append(partial(clients.crepa_priors, run.folder, run.summary))
+        items.append(partial(client_figures.crepa_priors, run.folder, run.summary))
     for name in sorted(firsts, key=lambda name: _doubt(firsts[name])):
         run = firsts[name]
         if (effects := read_effects(run.folder, run.summary)).ranked_by:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from fedtail.report.figures.drawing import Picture
-from fedtail.report.table import Table
+from fedtail.report.tables.table import Table
 
 #: A paragraph, a table, or a figure that is drawn only when it is wanted.
 Item = str | Table | Callable[[], Picture | None]

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedtail.analysis.effects import Effects
+from fedtail.analysis.standings import Block, Row
 from fedtail.errors import listing
-from fedtail.experiments.effects import Effects
-from fedtail.experiments.folder import FINISHED
-from fedtail.experiments.standings import Block, Row
-from fedtail.experiments.statistics import Estimate, mean_share
-from fedtail.report.table import count, difference, percent, ranked_classes
+from fedtail.report.tables.table import count, difference, percent, ranked_classes
+from fedtail.scoring.intervals import Estimate, mean_share
+from fedtail.store.run_folder import FINISHED
 
 _NAMED_CLIENTS = 3
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fedtail.analysis.standings import shown
 from fedtail.errors import listing
-from fedtail.experiments.standings import shown
-from fedtail.report import run_tables
-from fedtail.report.confusion_tables import Confusions, class_table, site_table
-from fedtail.report.formats import escaped, markdown
+from fedtail.report.formats.markup import escaped, markdown
+from fedtail.report.tables import run_tables
+from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
 
 _ALWAYS = (
     "Every client sent its model each round, its number of samples, and a summary for scaling."

@@ -4,15 +4,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedtail.experiments.effects import Effects, read_effects
-from fedtail.experiments.folder import FINISHED
-from fedtail.report import run_tables
-from fedtail.report.confusion_tables import Confusions, class_table, site_class_table, site_table
+from fedtail.analysis.effects import Effects, read_effects
 from fedtail.report.document import Document, Item, Section
-from fedtail.report.explanation import explanation
-from fedtail.report.figures import calibration, classes, clients, curves, partition, roc
+from fedtail.report.figures import (
+    calibration,
+    class_figures,
+    class_spread,
+    client_figures,
+    curves,
+    roc,
+)
 from fedtail.report.figures.drawing import Series, styles
 from fedtail.report.finding import clients_finding, run_finding
+from fedtail.report.tables import run_tables
+from fedtail.report.tables.confusion_tables import (
+    Confusions,
+    class_table,
+    site_class_table,
+    site_table,
+)
+from fedtail.report.tables.explanation import explanation
+from fedtail.store.run_folder import FINISHED
 
 
 def run_document(folder: Path, summary: dict[str, Any]) -> Document:
@@ -23,7 +35,7 @@ def run_document(folder: Path, summary: dict[str, Any]) -> Document:
     else:
         first, rest = Section("Scores so far", [partial(curves.curves, lines)]), []
     telling = effects.ranked_by or effects.sole_sources or "crepa" in summary["parts"]
-    items = [partial(clients.crepa_priors, folder, summary), *client_items(effects, summary)]
+    items = [partial(client_figures.crepa_priors, folder, summary), *client_items(effects, summary)]
     return Document(
         f"{name} on {run_tables.data_name(summary['config'])}",
         f"{run_finding(summary)} {clients_finding(effects)}".strip(),
@@ -40,7 +52,9 @@ def run_document(folder: Path, summary: dict[str, Any]) -> Document:
 
 def client_items(effects: Effects, summary: dict[str, Any]) -> list[Item]:
     items: list[Item] = [*explanation(effects, summary)]
-    items.insert(len(effects.sole_sources), partial(clients.client_effects, effects, summary))
+    items.insert(
+        len(effects.sole_sources), partial(client_figures.client_effects, effects, summary)
+    )
     return items
 
 
@@ -50,7 +64,7 @@ def data_items(summary: dict[str, Any]) -> list[Item]:
         " ".join(data["description"]),
         run_tables.partition_sentence(described),
         *data["notices"],
-        partial(partition.partition, described, summary["seed"]),
+        partial(class_spread.partition, described, summary["seed"]),
     ]
 
 
@@ -63,10 +77,10 @@ def _scores(folder: Path, summary: dict[str, Any], lines: list[Series]) -> list[
         partial(curves.curves, lines),
     ]
     by_class: list[Item] = [
-        partial(classes.recall_by_class, lines, "final"),
+        partial(class_figures.recall_by_class, lines, "final"),
         class_table(found, areas),
         *[site_table(found)] * sites,
-        partial(classes.confusion, lines),
+        partial(class_figures.confusion, lines),
         partial(roc.roc, lines),
     ]
     risks: list[Item] = [

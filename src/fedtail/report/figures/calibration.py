@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.experiments.class_mix import shares_of
-from fedtail.experiments.folder import PREDICTIONS
-from fedtail.experiments.predictions import read_predictions
 from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, legend, panels
+from fedtail.scoring.class_mix import shares_of
+from fedtail.store.predictions import read_predictions
+from fedtail.store.run_folder import PREDICTIONS
 
 _EDGES = np.array([0.02, 0.1, 0.25, 0.5, 0.75, 0.9])
 #: A bin with fewer predictions is too noisy to draw.

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fedtail.experiments.results import BYTES, Curve, read_curves
+from fedtail.analysis.stored_runs import BYTES, Curve, read_curves
 from fedtail.report.figures.drawing import (
     GUIDE,
     Picture,
@@ -18,7 +18,7 @@ from fedtail.report.figures.drawing import (
     percent_axis,
     shortened,
 )
-from fedtail.report.table import TITLES, byte_unit, count
+from fedtail.report.tables.table import TITLES, byte_unit, count
 
 _RECALL = "Mean recall on test data (%)"
 _BANDS = " Lines are means over seeds, and bands span the seeds."

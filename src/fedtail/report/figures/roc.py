@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.experiments.folder import PREDICTIONS
-from fedtail.experiments.predictions import read_predictions
 from fedtail.report.figures.drawing import GUIDE, Picture, Series, legend, panels
-from fedtail.report.table import TITLES
+from fedtail.report.tables.table import TITLES
+from fedtail.store.predictions import read_predictions
+from fedtail.store.run_folder import PREDICTIONS
 
 _FALSE_ALARMS = np.linspace(0, 1, 101) ** 2
 _RAREST = "rarest"

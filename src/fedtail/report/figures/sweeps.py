@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 
+from fedtail.analysis.standings import Block, Row, describe, shown
 from fedtail.config.options import short_name
-from fedtail.experiments.standings import Block, Row, describe, shown
 from fedtail.report.figures.drawing import (
     Picture,
     Style,
@@ -18,7 +18,7 @@ from fedtail.report.figures.drawing import (
     percent_axis,
     shortened,
 )
-from fedtail.report.table import TITLES
+from fedtail.report.tables.table import TITLES
 
 _SCORES = ("few", "balanced")
 _MOST_PANELS = 4

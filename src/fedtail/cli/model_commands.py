@@ -1,0 +1,122 @@
+"""The commands that use a saved model."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedtail import files
+
+if TYPE_CHECKING:
+    from fedtail.serving.predictor import Predictor
+
+Model = Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")]
+Mix = Annotated[
+    str | None,
+    typer.Option(
+        "--class-mix",
+        metavar="MIX",
+        help="Retarget to balanced, training, client:NAME, or shares such as a=0.98,b=0.02.",
+    ),
+]
+Client = Annotated[str | None, typer.Option(metavar="NAME", help="Whose personal model to use.")]
+Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the model names.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="How to read, such as --set data.decimal=,"),
+]
+Column = Annotated[
+    list[str] | None, typer.Option(metavar="COLUMN", help="By default, as in training.")
+]
+
+
+def predict(
+    model: Model,
+    source: Annotated[
+        str, typer.Argument(metavar="INPUT", help="A table, an image, a folder or an .npz file.")
+    ],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="By default, standard output.")
+    ] = None,
+    id_column: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="A column to copy to the output.")
+    ] = None,
+    class_mix: Mix = None,
+    client: Client = None,
+    trust_code: Trust = False,
+    settings: Settings = None,
+) -> None:
+    """Predict a class and its probabilities for each new sample."""
+    from fedtail.api import predicting
+    from fedtail.cli import output
+    from fedtail.config.options import from_flags
+
+    loaded = _load(model, class_mix, client, trust_code)
+    if out is not None:
+        predicting.check_output(out, source)
+    text, notices = predicting.predictions(
+        loaded, source, id_column or [], from_flags({}, settings or [])
+    )
+    output.notices(notices)
+    if out is None:
+        sys.stdout.buffer.write(text.encode())
+    else:
+        files.write(out, text)
+        output.say(f"Wrote {out}", stderr=True)
+
+
+def evaluate(
+    model: Model,
+    data: Annotated[str, typer.Argument(help="Labelled data, in any form that run takes.")],
+    label: Column = None,
+    client_column: Column = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
+    class_mix: Mix = None,
+    client: Client = None,
+    trust_code: Trust = False,
+    settings: Settings = None,
+) -> None:
+    """Score a saved model on new labelled data."""
+    from fedtail.api import predicting
+    from fedtail.cli import output
+    from fedtail.config.options import from_flags
+
+    options = from_flags({"label": label, "client_column": client_column}, settings or [])
+    scores = _load(model, class_mix, client, trust_code).evaluate(data, **options)
+    output.notices(scores["notices"])
+    if as_json:
+        print(json.dumps(scores))
+    else:
+        output.tables(predicting.evaluation_tables(scores))
+
+
+def export(
+    model: Model,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE.onnx", help="By default, beside the model.")
+    ] = None,
+    class_mix: Mix = None,
+    client: Client = None,
+    trust_code: Trust = False,
+) -> None:
+    """Write a model as ONNX, with its preprocessing and class names."""
+    from fedtail.api import predicting
+    from fedtail.cli import output
+
+    loaded = _load(model, class_mix, client, trust_code)
+    out = out or (model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx"))
+    predicting.check_output(out)
+    loaded.export(out)
+    output.say(f"Wrote {out}")
+
+
+def _load(model: Path, mix: str | None, client: str | None, trust_code: bool) -> "Predictor":
+    from fedtail.cli import output
+    from fedtail.report.tables.run_tables import mix_sentence
+    from fedtail.serving.predictor import load
+
+    loaded = load(model, client=client, class_mix=mix, trust_code=trust_code)
+    output.say(mix_sentence(loaded.class_mix), stderr=True)
+    return loaded

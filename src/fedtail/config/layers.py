@@ -1,0 +1,227 @@
+"""What a command asks for: a preset, under a config file, under flags."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedtail.config.options import Grid, is_part_option, section_of, short_name, to_grid
+from fedtail.config.placeholders import set_aside
+from fedtail.config.presets import (
+    DEFAULT_PRESET,
+    EXPERIMENTS,
+    PRESETS,
+    SIMULATED_CLIENTS,
+    shipped_experiments,
+)
+from fedtail.config.schema import FORMAT, SECTIONS, Cluster, Config, check_format, validated
+from fedtail.errors import FedtailError, listing, unknown
+
+_PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
+
+_CLIENTS, _ALPHA = "partition.clients", "partition.alpha"
+_GLOBAL, _LOCAL = "partition.imbalance", "partition.local_imbalance"
+
+#: Giving the first option sets aside what lower layers said about the others.
+_REPLACES = {
+    _LOCAL: (_GLOBAL, _ALPHA),
+    _GLOBAL: (_LOCAL,),
+    _ALPHA: (_LOCAL,),
+    "data.client_column": (_CLIENTS, _ALPHA, _LOCAL),
+    "data.split_file": (
+        _CLIENTS,
+        _ALPHA,
+        _GLOBAL,
+        _LOCAL,
+        "data.validation",
+        "data.validation_per_class",
+        "data.test_clients",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class MethodRequest:
+    """One method of a comparison, with the label and settings that are its own."""
+
+    method: str
+    label: str
+    options: Grid = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The merged layers. `grid` holds what all methods share."""
+
+    grid: Grid
+    methods: tuple[MethodRequest, ...]
+    #: Options from flags or keywords. They also win over a method's own settings.
+    overrides: Grid
+    #: The names of all the flags or keywords that were given.
+    explicit: frozenset[str]
+    seeds: tuple[Any, ...]
+    seed_count: Any
+    select: Any
+    out: Path | None
+    cluster: Cluster | None = None
+    #: Data and models that came from Python, by the text that stands for each in `grid`.
+    objects: Mapping[str, Any] = field(default_factory=dict)
+
+    def without_methods(self) -> "Request":
+        """The same request with one of each option that has no bearing on the split."""
+        grid = {
+            key: values if section_of(key) in ("data", "partition") else values[:1]
+            for key, values in self.grid.items()
+            if not is_part_option(key) and section_of(key) != "model"
+        }
+        return replace(self, grid=grid, methods=(), overrides={})
+
+
+def read_request(
+    file: str | Path | None, options: Mapping[str, Any], usual_data: str | None = None
+) -> Request:
+    """Merge the preset, the config file and the keywords, in rising order of precedence."""
+    from_file, methods = _read_file(file) if file is not None else ({}, [])
+    options, objects = set_aside(options)
+    overrides = to_grid(options)
+    given = overlay(from_file, overrides)
+    if usual_data is not None and "preset" not in given:
+        given.setdefault("data.source", [usual_data])
+    preset = _single(given, "preset") or (None if "data.source" in given else DEFAULT_PRESET)
+    if preset is not None and preset not in PRESETS:
+        raise unknown("preset", str(preset), PRESETS)
+    grid = overlay(to_grid(PRESETS[preset]) if preset else {}, given)
+    if "method" in overrides or not methods:
+        # Naming one of the file's labels picks that entry, with its own settings.
+        labelled = {entry.label: entry for entry in methods}
+        texts = dict.fromkeys(_method_text(method) for method in grid.get("method", ()))
+        methods = [labelled.get(text, MethodRequest(text, text)) for text in texts]
+    grid.pop("method", None)
+    out = _single(grid, "out")
+    ray = {"address": _single(grid, "ray")} | {
+        n: _single(grid, f"ray_{n}") for n in ("cpus", "gpus")
+    }
+    ray = {name: value for name, value in ray.items() if value is not None}
+    if ray and "address" not in ray:
+        raise FedtailError("--ray-cpus and --ray-gpus need --ray ADDRESS, or --ray local.")
+    return Request(
+        cluster=validated(Cluster, ray, "ray") if ray else None,
+        seeds=tuple(grid.pop("seed", ())),
+        seed_count=_single(grid, "seeds"),
+        select=_single(grid, "select") or False,
+        out=None if out is None else Path(str(out)).expanduser(),
+        methods=tuple(methods),
+        explicit=frozenset(overrides),
+        overrides={key: values for key, values in overrides.items() if section_of(key)},
+        grid=grid,
+        objects=objects,
+    )
+
+
+def overlay(lower: Grid, upper: Grid) -> Grid:
+    """Lay one layer of options over another."""
+    replaced = {key for given in upper for key in _REPLACES.get(given, ())}
+    if "model.name" in lower and upper.get("model.name") not in (None, lower["model.name"]):
+        replaced |= {key for key in lower if section_of(key) == "model"}
+    return {**{key: values for key, values in lower.items() if key not in replaced}, **upper}
+
+
+def resolve(values: Mapping[str, Any], defaults: Mapping[str, Any], natural: bool) -> Config:
+    """One run's configuration: one value for each option, over the defaults for its data.
+
+    `natural` data has clients of its own, which it keeps unless a partition is asked for.
+    """
+    defaults = dict(defaults)
+    natural = natural and not any(key in values for key in (_CLIENTS, _ALPHA, _LOCAL))
+    if not (natural or values.get("data.client_column") or values.get("data.split_file")):
+        defaults.update(SIMULATED_CLIENTS)
+        if str(values.get(_LOCAL)).lower() != "none":
+            del defaults["alpha"]
+    tree: dict[str, Any] = {section: {} for section in SECTIONS}
+    for key, value in ({k: v[0] for k, v in to_grid(defaults).items()} | dict(values)).items():
+        section, _, name = key.rpartition(".")
+        if not is_part_option(key):
+            (tree[section] if section else tree)[name] = value
+    config = validated(Config, tree)
+    given = config.flat()
+    for key in ("data.split_file", "data.client_column", _LOCAL):
+        clashes = [flag(other) for other in _REPLACES[key] if given[key] and given[other]]
+        if clashes:
+            raise FedtailError(
+                f"{flag(key)} decides the partition, so it cannot go with {listing(clashes)}. "
+                "Leave one of them out."
+            )
+    return config
+
+
+def flag(key: str) -> str:
+    """How an option is written on the command line."""
+    name = short_name(key)
+    return f"--set {name}" if "." in name else "--" + name.replace("_", "-")
+
+
+def _single(grid: Grid, key: str) -> Any:
+    values = grid.pop(key, [None])
+    if len(values) > 1:
+        raise FedtailError(f"{flag(key)} takes one value, and got {listing(values)}.")
+    return values[0]
+
+
+def _method_text(method: object) -> str:
+    """A part given from Python prints as its own name; a part's class stands for its defaults."""
+    return f"{method.__module__}:{method.__name__}" if isinstance(method, type) else str(method)
+
+
+def _read_file(file: str | Path) -> tuple[Grid, list[MethodRequest]]:
+    path = Path(file).expanduser()
+    if not path.is_file():
+        if str(file) in shipped_experiments():
+            path = EXPERIMENTS / f"{file}.toml"
+        elif path.suffix or len(path.parts) > 1 or path.exists():
+            raise FedtailError(f"There is no config file {file}.")
+        else:
+            raise unknown("config file or experiment", str(file), shipped_experiments())
+    try:
+        tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise FedtailError(f"{path} is not a TOML file in UTF-8: {error}.") from None
+    check_format(tree.pop("format", FORMAT), path)
+    entries = tree.pop("methods", [])
+    try:
+        if not isinstance(entries, list) or (entries and "method" in tree):
+            raise FedtailError("Give either `method = [...]` or [[methods]] tables.")
+        methods = [_method_entry(entry, path.parent) for entry in entries]
+        if len({entry.label for entry in methods}) < len(methods):
+            raise FedtailError("Two [[methods]] tables have the same label. Give each its own.")
+        return _anchored(to_grid(tree), path.parent), methods
+    except FedtailError as error:
+        raise FedtailError(f"In {path}: {error}") from None
+
+
+def _method_entry(entry: object, folder: Path) -> MethodRequest:
+    table = dict(entry) if isinstance(entry, dict) else {"method": entry}
+    method = table.pop("method", None)
+    if not isinstance(method, str):
+        raise FedtailError('Each [[methods]] table needs a line such as method = "fedavg".')
+    label = str(table.pop("label", method))
+    options = _anchored(to_grid(table), folder)
+    for key in options:
+        if section_of(key) in ("", "data", "partition", "scoring") and key != "data.tail":
+            raise FedtailError(
+                f"{label} sets {short_name(key)} for itself. Methods are compared in pairs, so "
+                "they must share that option: move it out of the [[methods]] table."
+            )
+    return MethodRequest(method, label, options)
+
+
+def _anchored(grid: Grid, folder: Path) -> Grid:
+    """Read a file's relative paths from the file's own folder, where they exist there."""
+    for key in set(_PATHS) & set(grid):
+        grid[key] = [
+            str((folder / value).resolve())
+            if isinstance(value, str) and (folder / value).exists()
+            else value
+            for value in grid[key]
+        ]
+    return grid

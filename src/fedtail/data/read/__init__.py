@@ -1,0 +1,1 @@
+"""Readers, which turn files and Python objects into a data set."""

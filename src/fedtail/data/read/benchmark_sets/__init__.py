@@ -1,0 +1,1 @@
+"""Public benchmark sets, in the formats that they are published in."""

@@ -1,0 +1,1 @@
+"""Images in folders, in Parquet files, or listed in a table."""

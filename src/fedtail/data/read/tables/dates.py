@@ -1,0 +1,81 @@
+"""Dates and times, as days since 1970 in UTC."""
+
+import warnings
+
+import numpy as np
+import pyarrow.compute as pc
+
+from fedtail.data.dataset import Array
+from fedtail.data.read.tables.cells import Cells, Field, matching
+from fedtail.errors import FedtailError
+
+_TIME = r"(?:[T ,]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)? ?(?i:[ap]m)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
+_YEAR_FIRST = rf"(\d{{4}})[-/.](0?[1-9]|1[0-2])[-/.](\d\d?)({_TIME})"
+_DOTTED = rf"(?:\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d){_TIME}"
+_SLASHED = rf"\d\d?[-/]\d\d?[-/](?:\d\d){{1,2}}{_TIME}"
+_NAMED = rf"(?:\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](?:\d\d){{1,2}}{_TIME}"
+_OVER_TWELVE = r"(?:1[3-9]|[23]\d)"
+_SHORT_YEAR = r"^(\d\d?[-/. ]\w+\.?[-/. ]|[a-zA-Z.]+ \d\d?,? )({})($|[T ,].*)"
+
+
+def dates_in(field: Field) -> Array:
+    """Which texts have the shape of a date."""
+    return matching(field.texts, "|".join((_YEAR_FIRST, _DOTTED, _SLASHED, _NAMED)))
+
+
+def has_short_years(field: Field) -> bool:
+    return bool((matching(field.texts, _SHORT_YEAR.format(r"\d\d")) & dates_in(field)).any())
+
+
+def date_order(cells: Cells, name: str, fallback: str | None) -> str | None:
+    """`day-first` or `month-first` for a column such as 01/02/2024; None if it needs no order."""
+    texts = cells.fields[name].texts
+    slashed = matching(texts, _SLASHED)
+    if not slashed.any():
+        return None
+    orders = _orders(cells.fields[name]) or {
+        order for other in cells.fields.values() for order in _orders(other)
+    }
+    if len(orders) == 1:
+        return orders.pop()
+    if fallback is not None and not orders:
+        return fallback
+    raise FedtailError(
+        f"{cells.example(name, slashed)} in {name!r} could have the day or the month first. Say "
+        "which: --set data.date_order=day-first or =month-first"
+    )
+
+
+def to_days(field: Field, order: str | None) -> Array:
+    """The value of each of a column's texts, or NaN where it is no date."""
+    import pandas as pd
+
+    texts = field.texts
+    for pattern, replacement in (
+        # Two-digit years follow Excel: up to 29 is this century.
+        (_SHORT_YEAR.format(r"[0-2]\d"), r"\120\2\3"),
+        (_SHORT_YEAR.format(r"[3-9]\d"), r"\119\2\3"),
+        (r"^(\d\d?)\.(\d\d?)\.(\d{4})", r"\3-\2-\1"),
+        (r"^(\d\d?)[-/](\d\d?)[-/](\d{4})", r"\3-\2-\1" if order == "day-first" else r"\3-\1-\2"),
+        (rf"^{_YEAR_FIRST}$", r"\1-\2-\3\4"),
+    ):
+        texts = pc.replace_substring_regex(texts, pattern, replacement)
+    days, left = np.full(len(texts), np.nan), matching(texts, f"{_YEAR_FIRST}|{_NAMED}")
+    left &= dates_in(field)
+    for form in ("ISO8601", "mixed"):  # The second is slow, so it gets only what is left.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            read = pd.to_datetime(
+                texts.filter(left).to_pylist(), format=form, utc=True, errors="coerce"
+            )
+        micro = read.as_unit("us").tz_localize(None).to_numpy()
+        days[left] = (micro - np.datetime64(0, "us")) / np.timedelta64(1, "D")
+        left &= np.isnan(days)
+    return days
+
+
+def _orders(field: Field) -> set[str]:
+    slashed = matching(field.texts, _SLASHED)
+    shapes = {"day-first": f"{_OVER_TWELVE}[-/].*", "month-first": rf"\d+[-/]{_OVER_TWELVE}[-/].*"}
+    return {order for order, s in shapes.items() if (slashed & matching(field.texts, s)).any()}

@@ -1,1 +1,0 @@
-"""Tables: from files or DataFrames to cells of text, and from those to typed columns."""

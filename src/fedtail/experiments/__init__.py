@@ -1,1 +1,0 @@
-"""Runs and comparisons: planning, executing, resuming, storing and scoring them."""

@@ -1,0 +1,1 @@
+"""Parts that drop clients from a round."""

@@ -1,0 +1,174 @@
+"""FedLT-CI, the causal intervention (section 4 and Algorithm 2 of its paper)."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+from torch.optim.adam import adam
+
+from fedtail.methods.balanced_gradient import (
+    BALANCED_GRADIENT,
+    balanced_gradient,
+    class_weights,
+    comparison_needs,
+)
+from fedtail.methods.gradients import remember_global_gradient, row_cosines, standardised
+from fedtail.methods.intervention.causal_model import CausalModel, Rounds
+from fedtail.methods.intervention.dropping import Intervention
+from fedtail.methods.part import Need
+from fedtail.methods.views import Client, Server, Task, Tensors
+
+TAIL_SCORE = "tail score"
+#: Draws from q when estimating τ. Training needs far fewer.
+_EFFECT_DRAWS = 64
+
+
+class CausalIntervention(Intervention):
+    """Learn each client's effect on the tail with a variational model, and drop the lowest.
+
+    Y′_k is the mean over tail classes of the row cosine of G_k and G_g (Equation 7). The model in
+    `causal_model.py` trains on recent rounds, by Equation 11 plus penalty·mean_k (τ_k − Y′_k)², and
+    gives τ_k = E[Y | do(k in)] − E[Y | do(k out)] by sampling q(c_k | Y′).
+
+    Departures. The paper does not say how the server observes the tail performance Y. Here each
+    client scores the received model on its own tail samples, and a round's Y is the change in the
+    mean log-likelihood, over the clients present both then and in the next round. The networks are
+    shared by all clients, the outcome is a sum over them, and no gradient flows through the
+    importance weights q(Y | c)/q(Y). The paper gives no sizes, rates or penalty weight.
+    `reference=tail` goes past the paper: it replaces G_g with R, the gradient of the class-balanced
+    tail loss.
+    """
+
+    penalty: float = Field(10.0, ge=0, description="weight of the pull of τ toward Y′")
+    steps: int = Field(10, ge=1, description="Adam steps a round")
+    lr: float = Field(3e-3, gt=0, le=0.1, description="Adam's rate")
+    history: int = Field(32, ge=1, description="rounds that the model trains on")
+    samples: int = Field(2, ge=1, description="draws from q in each training step")
+    latent: int = Field(4, ge=2, description="size of each c_k")
+    components: int = Field(3, ge=1, description="Gaussians in the prior's mixture")
+    couplings: int = Field(2, ge=1, description="coupling layers over the mixture")
+    reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
+
+    def needs(self) -> set[Need]:
+        return comparison_needs(self.reference)
+
+    def columns(self, task: Task) -> list[str]:
+        return ["effect", "cosine"]
+
+    def announce(self, server: Server) -> Tensors:
+        return class_weights(server, server.tail) if self.reference == "tail" else {}
+
+    def tally(self, client: Client) -> Tensors:
+        return balanced_gradient(client) if self.reference == "tail" else {}
+
+    def discloses(self) -> Mapping[str, str]:
+        sent = {TAIL_SCORE: "how many tail samples it has, and their summed log-likelihood"}
+        if self.reference == "tail":
+            sent[BALANCED_GRADIENT] = "the head gradient of its tail samples"
+        return sent
+
+    def report(self, client: Client) -> Tensors:
+        assert client.tail is not None
+        which = client.tail[client.labels]
+        logits = client.head(client.features(which))
+        likelihood = -F.cross_entropy(logits, client.labels[which], reduction="sum")
+        return {TAIL_SCORE: torch.stack([likelihood, which.sum().to(likelihood)])}
+
+    def weigh(self, server: Server) -> Mapping[str, float]:
+        assert server.tail is not None
+        names, history = list(server.weights), server.state.setdefault("history", [])
+        change = _tail_score_change(server)
+        if history:
+            history[-1]["outcome"] = change
+        cosines = (
+            row_cosines(server, server.totals.get(BALANCED_GRADIENT))[:, server.tail]
+            .mean(dim=1)
+            .float()
+        )
+        history.append({"cosine": cosines, "took_part": torch.ones(len(names)), "outcome": None})
+        del history[: -self.history]
+
+        effects = dict(zip(names, self._effects(server, _rounds(history)).tolist(), strict=True))
+        server.columns["effect"] = effects
+        server.columns["cosine"] = dict(zip(names, cosines.tolist(), strict=True))
+        return self.without_lowest(server, effects)
+
+    def update(self, server: Server, average: Tensors) -> Tensors:
+        took_part = [float(weight > 0) for weight in server.weights.values()]
+        server.state["history"][-1]["took_part"] = torch.tensor(took_part)
+        remember_global_gradient(server)
+        return average
+
+    def _effects(self, server: Server, rounds: Rounds) -> Tensor:
+        """Train the model a little more, and return τ for the latest round's participants."""
+        state = server.state
+        # The round loop has seeded torch's generator for this part and round.
+        model = CausalModel(self.latent, self.components, self.couplings)
+        parameters = list(model.parameters())
+        if "parameters" not in state:
+            flat = torch.nn.utils.parameters_to_vector(parameters).detach()
+            state.update(parameters=flat, adam=torch.zeros(2, len(flat)), steps=torch.zeros(()))
+        # The networks become views of the saved vector, so Adam updates them all in one go.
+        torch.nn.utils.vector_to_parameters(state["parameters"], parameters)
+        for _ in range(self.steps):
+            noise = torch.randn(self.samples, len(rounds.cosine), self.latent)
+            gradients = torch.autograd.grad(model.loss(rounds, noise, self.penalty), parameters)
+            adam(
+                [state["parameters"]],
+                [torch.cat([gradient.flatten() for gradient in gradients]).nan_to_num(0, 0, 0)],
+                [state["adam"][0]],
+                [state["adam"][1]],
+                [],
+                [state["steps"]],
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.999,
+                lr=self.lr,
+                weight_decay=0.0,
+                eps=1e-8,
+                maximize=False,
+            )
+        latest = rounds.context[-len(server.weights) :]
+        with torch.no_grad():
+            # All clients share the draws, so that sampling noise does not reorder them.
+            return model.effects(latest, torch.randn(_EFFECT_DRAWS, 1, self.latent))
+
+
+def _tail_score_change(server: Server) -> float | None:
+    """Last round's Y, or None if no tail sample was scored in both rounds under the same tail."""
+    assert server.tail is not None
+    now = {name: report[TAIL_SCORE].tolist() for name, report in server.reports.items()}
+    before = server.state.get("scores", {})
+    same_tail = server.state.get("tail") == server.tail.tolist()
+    server.state.update(scores=now, tail=server.tail.tolist())
+    both = [name for name in now if name in before and now[name][1] == before[name][1]]
+    samples = sum(now[name][1] for name in both)
+    if not (same_tail and samples):
+        return None
+    return float(sum(now[name][0] - before[name][0] for name in both) / samples)
+
+
+def _rounds(history: list[dict[str, Any]]) -> Rounds:
+    cosines = [entry["cosine"] for entry in history]
+    sizes = torch.tensor([len(values) for values in cosines])
+    position = torch.repeat_interleave(sizes)
+    scaled = standardised(torch.cat(cosines))
+    pooled = torch.tensor(
+        [(part.mean(), part.std(correction=0)) for part in scaled.split(sizes.tolist())]
+    )
+    observed = torch.tensor([entry["outcome"] is not None for entry in history])
+    outcome = torch.tensor([entry["outcome"] or 0.0 for entry in history], dtype=torch.float64)
+    if observed.any():
+        outcome[observed] = standardised(outcome[observed])
+    return Rounds(
+        cosine=torch.cat(cosines),
+        context=torch.cat([scaled[:, None], pooled[position]], dim=1),
+        took_part=torch.cat([entry["took_part"] for entry in history]),
+        share=1 / sizes[position],
+        round=position,
+        outcome=outcome.float(),
+        observed=observed.float(),
+    )

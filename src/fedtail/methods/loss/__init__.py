@@ -1,0 +1,1 @@
+"""Parts that replace cross-entropy."""

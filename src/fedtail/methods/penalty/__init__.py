@@ -1,0 +1,1 @@
+"""Parts that add a term to the loss."""

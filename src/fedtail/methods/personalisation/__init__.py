@@ -1,0 +1,1 @@
+"""Parts that change who shares a model."""

@@ -1,0 +1,90 @@
+"""The table of parts, and how a name finds a user's own."""
+
+from importlib.metadata import entry_points
+from typing import get_args
+
+from fedtail.errors import FedtailError, listing, unknown
+from fedtail.methods.intervention.ci import CausalIntervention
+from fedtail.methods.intervention.influence import Influence
+from fedtail.methods.intervention.random_drop import RandomDrop
+from fedtail.methods.loss.balanced_softmax import BalancedSoftmax
+from fedtail.methods.loss.fedgrab import FedGrab
+from fedtail.methods.loss.fedlc import FedLc
+from fedtail.methods.loss.focal import Focal
+from fedtail.methods.loss.gcl import Gcl
+from fedtail.methods.loss.ldam import Ldam
+from fedtail.methods.loss.logit_adjust import LogitAdjust
+from fedtail.methods.part import DEFINED, Part, Slot, reference
+from fedtail.methods.penalty.disa import Disa
+from fedtail.methods.penalty.fedprox import FedProx
+from fedtail.methods.personalisation.fedper import FedPer
+from fedtail.methods.personalisation.yardsticks import Local, Pooled
+from fedtail.methods.served_head.calibrate import Calibrate
+from fedtail.methods.served_head.ccvr import Ccvr
+from fedtail.methods.served_head.creff import Creff
+from fedtail.methods.served_head.tau_norm import TauNorm
+from fedtail.methods.server_step.server_momentum import ServerMomentum
+from fedtail.methods.weights.crepa import Crepa
+from fedtail.methods.weights.fedavg import FedAvg
+from fedtail.methods.weights.uniform import Uniform
+from fedtail.user_code import imported
+
+BUILT_IN: dict[str, type[Part]] = {
+    "fedgrab": FedGrab,
+    "gcl": Gcl,
+    "focal": Focal,
+    "ldam": Ldam,
+    "fedlc": FedLc,
+    "balanced-softmax": BalancedSoftmax,
+    "logit-adjust": LogitAdjust,
+    "fedprox": FedProx,
+    "disa": Disa,
+    "fedavg": FedAvg,
+    "uniform": Uniform,
+    "crepa": Crepa,
+    "ci": CausalIntervention,
+    "influence": Influence,
+    "random-drop": RandomDrop,
+    "server-momentum": ServerMomentum,
+    "creff": Creff,
+    "ccvr": Ccvr,
+    "tau-norm": TauNorm,
+    "calibrate": Calibrate,
+    "fedper": FedPer,
+    "local": Local,
+    "pooled": Pooled,
+}
+
+#: Names that stand for a list of parts. A run stores the list, so these may improve.
+RECIPES = {
+    "fedtail": "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"
+    "+calibrate(blend=fit, shrinkage=0.2)"
+}
+DEFAULT_WEIGHTS = "fedavg"
+_GROUP = "fedtail.parts"
+
+
+def available() -> list[str]:
+    """The built-in names, then those that installed packages add."""
+    return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=_GROUP).names)]))
+
+
+def find(name: str) -> tuple[str, type[Part]]:
+    """A part's proper name and class, from a table name, an entry point or `module:Class`."""
+    if name in BUILT_IN:
+        return name, BUILT_IN[name]
+    if ":" in name:
+        found: object = DEFINED.get(name) or imported(name)
+    elif points := entry_points(group=_GROUP, name=name):
+        found = imported(points[name].value)
+    elif name.lower() in BUILT_IN:
+        return find(name.lower())
+    else:
+        raise unknown("part", name, [*RECIPES, *available()])
+    if not (isinstance(found, type) and issubclass(found, Part)):
+        raise FedtailError(f"{name} is not a subclass of fedtail.Part.")
+    if getattr(found, "slot", None) not in get_args(Slot):
+        raise FedtailError(
+            f"{reference(found)} must set `slot` to one of: {listing(get_args(Slot))}."
+        )
+    return next((known for known, part in BUILT_IN.items() if part is found), name), found

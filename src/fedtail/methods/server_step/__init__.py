@@ -1,0 +1,1 @@
+"""Parts that make the next global model from the clients' average."""

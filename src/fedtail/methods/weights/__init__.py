@@ -1,0 +1,1 @@
+"""Parts that weigh the clients' models."""

@@ -1,0 +1,1 @@
+"""One run or a comparison, from its spec to a finished folder."""

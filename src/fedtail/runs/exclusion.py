@@ -1,0 +1,48 @@
+"""Permanent exclusion: leaving out the clients that an earlier run dropped most."""
+
+from collections import Counter
+from pathlib import Path
+
+from fedtail.data.split.assignment import Split
+from fedtail.errors import FedtailError
+from fedtail.events import Monitor, Notice
+from fedtail.runs.spec import Recipe
+from fedtail.spreadsheet import read_csv
+from fedtail.store.run_folder import CLIENTS, FINISHED, read_summary
+
+
+def with_exclusions(recipe: Recipe, split: Split, monitor: Monitor) -> Recipe:
+    """Replace `exclude.dropped_in` with the names that it stands for.
+
+    By default these are the most dropped over the last two thirds of that run (the paper's rounds
+    100 to 300), and as many as it dropped at a time. Ties go by name.
+    """
+    options = recipe.config.exclude
+    if options.dropped_in is None:
+        return recipe
+    folder = Path(options.dropped_in)
+    earlier = read_summary(folder)
+    if earlier["status"] != FINISHED:
+        raise FedtailError(
+            f"The run in {folder} is {earlier['status']}, so its drops are not known."
+        )
+    if (earlier["seed"], earlier["data"]["split"]) != (recipe.config.seed, split.fingerprint):
+        raise FedtailError(
+            f"The run in {folder} (seed {earlier['seed']}) has other clients than this one (seed "
+            f"{recipe.config.seed}). Exclusion needs the same data, partition and seed."
+        )
+    rounds = earlier["config"]["training.rounds"]
+    first, last = options.first_round or max(1, rounds // 3), options.last_round or rounds
+    drops = [
+        row
+        for row in read_csv(folder / CLIENTS)
+        if row["dropped"] == "1" and first <= int(row["round"]) <= last
+    ]
+    if not drops:
+        text = f"{folder} dropped no client in rounds {first} to {last}, so none is excluded."
+        monitor(Notice(text))
+    times = Counter(row["client"] for row in drops)
+    count = options.count or max(Counter(row["round"] for row in drops).values(), default=0)
+    chosen = sorted(times, key=lambda name: (-times[name], name))[:count]
+    cleared = dict.fromkeys(("dropped_in", "count", "first_round", "last_round"))
+    return recipe.changed("exclude", clients=tuple(sorted({*options.clients, *chosen})), **cleared)

@@ -1,0 +1,103 @@
+"""One simulated run, from its recipe to a finished folder."""
+
+import time
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtail import files
+from fedtail.data.description import describe
+from fedtail.data.split.split_file import split_text
+from fedtail.events import Monitor, Notice
+from fedtail.federation.loop import RoundRecord
+from fedtail.federation.messages import Broadcast
+from fedtail.hardware import repeatable
+from fedtail.runs.conclusion import conclude
+from fedtail.runs.exclusion import with_exclusions
+from fedtail.runs.prepare import Prepared, prepare, split_for
+from fedtail.runs.recording import done_before, header, recorded
+from fedtail.runs.rounds import Training
+from fedtail.runs.spec import Recipe
+from fedtail.scoring.scores import areas_under_roc, at_own_mix
+from fedtail.simulation.audit import audit
+from fedtail.simulation.simulated_clients import LocalClients
+from fedtail.store import run_folder
+from fedtail.store.predictions import held_out_text
+
+
+def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None) -> dict[str, Any]:
+    """Start, resume or skip a run, and give its summary. A run that diverges also has one."""
+    began = time.perf_counter()
+    split = split_for(recipe)
+    recipe = with_exclusions(recipe, split, monitor)
+    config = recipe.config
+    data = {
+        "fingerprint": recipe.dataset.fingerprint,
+        "split": split.fingerprint,
+        "description": describe(recipe.source),
+        "notices": (notices := split.notices()),
+    }
+    summary = header(recipe.typed, config, recipe.method, recipe.fingerprints, split.census, data)
+    if earlier := done_before(folder, summary):
+        return earlier
+    with repeatable():
+        prepared = prepare(recipe, split, monitor)
+        for text in notices:
+            monitor(Notice(text))
+        with run_folder.locked(folder) as scratch:
+            # Another process may have used the folder between the first look and the lock.
+            if earlier := done_before(folder, summary):
+                return earlier
+            summary |= {
+                "runtime": prepared.choice.runtime,
+                "device": str(prepared.simulator.device),
+            }
+            with recorded(folder, summary, config):
+                files.write(folder / run_folder.SPLIT, split_text(split))
+                scratch.mkdir(exist_ok=True)
+                with closing(prepared.clients(workers, scratch, monitor)) as clients:
+                    clients.start()
+                    exact = (
+                        partial(_audit, prepared, clients) if config.scoring.audit_every else None
+                    )
+                    training = Training(prepared.setting, clients, folder, monitor, began, exact)
+                    summary["resumed_from"] = training.resumed_from
+                    summary |= _finish(prepared, clients, training, folder)
+    return summary
+
+
+def _audit(
+    prepared: Prepared, clients: LocalClients, record: RoundRecord
+) -> dict[str, dict[str, float]]:
+    job, labels = prepared.job, prepared.split.dataset.labels
+    tail = prepared.setting.tail.mask(
+        job.layout.unpack(record.broadcast.model), len(job.task.classes)
+    )
+    return audit(
+        clients, record.broadcast, record.proposed, prepared.held_out["test"], labels, tail
+    )
+
+
+def _finish(
+    prepared: Prepared, clients: LocalClients, training: Training, folder: Path
+) -> dict[str, Any]:
+    """Train to the end. A simulation sees each test sample, which adds to the usual scores."""
+    served, job, census = training.finish(), prepared.job, prepared.setting.census
+    ended = conclude(prepared.setting, training, served, clients.personal(), folder)
+    last, test = Broadcast(training.state.round, job.layout.pack(served)), prepared.held_out["test"]
+    probabilities, labels = (
+        clients.predict(last, "test")[0],
+        prepared.split.dataset.labels[test.rows],
+    )
+    text = held_out_text(test.rows, test.owners.tolist(), labels, census.classes, probabilities)
+    files.write(folder / run_folder.PREDICTIONS, text)
+    ended["final"]["auc"] = areas_under_roc(labels, probabilities, census.classes, census.groups)
+    if mix := ended["class_mix"]:
+        counts = census.counts_of(job.order)
+        ended["final"]["own_mix"] = at_own_mix(
+            labels, probabilities, np.array([*mix.values()]), counts
+        )
+    return ended

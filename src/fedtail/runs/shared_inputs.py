@@ -1,0 +1,66 @@
+"""What the runs of one command share: each data source, model and set of features, made once."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedtail import files
+from fedtail.config.schema import Config, Data, Model
+from fedtail.data.dataset import Dataset
+from fedtail.data.description import describe
+from fedtail.data.read import sources
+from fedtail.data.read.reading import USUAL_SIDE, Wanted
+from fedtail.errors import FedtailError
+from fedtail.events import Monitor, Notice
+from fedtail.hardware import choose_device, threads
+from fedtail.models.frozen import check_encodable, with_features
+from fedtail.models.network import Network, find_network
+
+#: The side to which larger images are scaled down for a user's own model.
+_OWN_SIDE = 224
+
+
+def largest_side(network: Network) -> int:
+    if network.pretrained is not None:
+        return network.pretrained.resolution
+    return USUAL_SIDE if network.factory is None else _OWN_SIDE
+
+
+class Library:
+    def __init__(self, objects: Mapping[str, Any], monitor: Monitor) -> None:
+        self._objects, self._monitor = objects, monitor
+        self._networks: dict[Model, Network] = {}
+        self._datasets: dict[object, Dataset] = {}
+
+    def network(self, options: Model) -> Network:
+        if options not in self._networks:
+            self._networks[options] = find_network(options, self._objects)
+        return self._networks[options]
+
+    def read(self, options: Data, network: Network) -> Dataset:
+        side = largest_side(network)
+        key = files.digest([options.source, options.test_source, Wanted(options).identity(), side])
+        if key not in self._datasets:
+            dataset = self._datasets[key] = sources.load(options, self._objects, side)
+            for line in describe(dataset):
+                self._monitor(Notice(line, routine=True))
+            for line in dataset.notices:
+                self._monitor(Notice(line))
+        return self._datasets[key]
+
+    def trainable(self, source: Dataset, network: Network, config: Config) -> Dataset:
+        """The data as the trained part of the network sees it."""
+        if (about := network.pretrained) is None:
+            return source
+        check_encodable(source, about.name)
+        if not network.frozen:
+            return source
+        if config.training.augment != "none":
+            raise FedtailError(
+                "A frozen backbone's features are computed once, so they cannot be augmented. Add "
+                "--set training.augment=none, or fine-tune with --set model.frozen=false."
+            )
+        if (key := (id(source), about)) not in self._datasets:
+            device = choose_device(config.running.device, "float32")
+            with threads(config.running.workers):
+                self._datasets[key] = with_features(source, about, device, self._monitor)
+        return self._datasets[key]

@@ -1,0 +1,1 @@
+"""From probabilities to decisions, counts, scores and their intervals."""

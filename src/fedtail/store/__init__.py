@@ -1,0 +1,1 @@
+"""Every stored format: run folders, checkpoints, models and comparisons."""

@@ -1,0 +1,72 @@
+"""`metrics.csv` and `clients.csv`, which grow as a run goes."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedtail.errors import FedtailError
+from fedtail.federation.job import Job
+from fedtail.federation.loop import RoundRecord, ServerState
+from fedtail.scoring.scores import HEADLINE, PERSONALISED, Scores
+from fedtail.spreadsheet import to_csv
+from fedtail.store.run_folder import CLIENTS, METRICS
+
+
+class Logs:
+    """A checkpoint records each file's length, and a resumed run cuts it back to that."""
+
+    def __init__(self, folder: Path, job: Job, lengths: Mapping[str, int]) -> None:
+        self._folder = folder
+        own = [column for part in job.method.parts.values() for column in part.columns(job.task)]
+        self._columns = list(dict.fromkeys(["effect", "exact_effect", "shapley", *own]))
+        personal = [f"personalised_{name}" for name in PERSONALISED]
+        recalls = [f"recall_{name}" for name in job.task.classes]
+        self._headers = {
+            METRICS: ["round", "split", *HEADLINE, *personal, "bytes_up", "bytes_down", *recalls],
+            CLIENTS: ["round", "client", "weight", "dropped", "invalid", *self._columns],
+        }
+        for name, header in self._headers.items():
+            path, length = folder / name, lengths.get(name, 0)
+            if length and (not path.is_file() or path.stat().st_size < length):
+                raise FedtailError(
+                    f"{path} is missing rows that the checkpoint counts on. Restore it, or delete "
+                    "the checkpoint folder to start the run again."
+                )
+            with path.open("ab") as stream:
+                stream.truncate(length)
+            if not length:
+                self._append(name, [header])
+
+    def add_round(self, number: int, record: RoundRecord) -> None:
+        columns = [record.columns.get(column, {}) for column in self._columns]
+        self._append(
+            CLIENTS,
+            (
+                [number, name, weight, int(name in record.dropped), int(name in record.invalid)]
+                + [column.get(name) for column in columns]
+                for name, weight in sorted(record.weights.items())
+            ),
+        )
+
+    def add_scores(self, state: ServerState, split: str, scores: Scores) -> dict[str, Any]:
+        """Gives the row."""
+        row = [state.round, split, *(scores[name] for name in HEADLINE)]
+        row += [*(scores["personalised"][name] for name in PERSONALISED)]
+        row += [state.bytes_up, state.bytes_down]
+        row += [own["recall"] for own in scores["per_class"].values()]
+        self._append(METRICS, [row])
+        return dict(zip(self._headers[METRICS], row, strict=True))
+
+    def sync(self) -> dict[str, int]:
+        """Force the rows to disk, and give each file's length."""
+        lengths = {}
+        for name in (METRICS, CLIENTS):
+            with (self._folder / name).open("ab") as stream:
+                os.fsync(stream.fileno())
+                lengths[name] = stream.tell()
+        return lengths
+
+    def _append(self, name: str, rows: Iterable[Sequence[object]]) -> None:
+        with (self._folder / name).open("ab") as stream:
+            stream.write(to_csv(rows).encode())

@@ -1,0 +1,130 @@
+"""`comparison.json`: which runs a comparison has, and how it may grow."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from fedtail import files
+from fedtail.config.options import essential, is_part_option, section_of, short_name
+from fedtail.config.schema import FORMAT
+from fedtail.errors import FedtailError, listing
+from fedtail.store import run_folder
+
+_WINDOW = "scoring.window"
+
+
+class Entry(BaseModel, frozen=True):
+    """One run of a comparison."""
+
+    label: str
+    method: str
+    seed: int
+    #: Its options, apart from the seed.
+    settings: dict[str, Any]
+    data: str
+    code: dict[str, str]
+    #: Its folder, relative to the comparison's.
+    path: str
+    #: Why it could not start, if it never got a folder.
+    error: str | None = None
+
+    @property
+    def variant(self) -> str:
+        """What the runs of one table row share: all but the seed."""
+        return self.path.rpartition("/")[0]
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    select: bool = False
+    #: The least common multiple of the methods' periods.
+    cycle: int = 1
+    #: The first entry's method is the baseline.
+    runs: tuple[Entry, ...] = ()
+
+    def save(self, folder: Path) -> None:
+        files.write_json(folder / run_folder.MANIFEST, self.model_dump(mode="json"))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / run_folder.MANIFEST
+    try:
+        return Manifest.model_validate(run_folder.read_record(path, ["runs"]))
+    except ValidationError as error:
+        raise FedtailError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
+
+
+def earlier_comparison(folder: Path) -> Manifest:
+    """The comparison in a folder, or an empty one if the folder is free. Writes nothing."""
+    if (folder / run_folder.MANIFEST).is_file():
+        return read_manifest(folder)
+    run_folder.check_unused(folder)
+    return Manifest()
+
+
+def grown(
+    earlier: Manifest, entries: Sequence[Entry], folder: Path
+) -> tuple[list[Entry], list[str]]:
+    """The entries asked for, then the earlier ones that still compare with them, and notices.
+
+    A comparison grows by seeds, methods and grid values. It is refused if some option shares no
+    value with the earlier runs, since that is another experiment.
+    """
+    if not earlier.runs:
+        return list(entries), []
+    if not {entry.data for entry in entries} & {entry.data for entry in earlier.runs}:
+        raise FedtailError(f"{folder} holds a comparison on other data. Choose another --out.")
+    labels = {entry.label for entry in entries} & {entry.label for entry in earlier.runs}
+    for key in essential(entries[0].settings):
+        # Methods may have training settings of their own, so those compare label by label.
+        shared = is_scenario(key) or key == "scoring.eval_every"
+        if key in ("method", _WINDOW) or is_part_option(key) or not (shared or labels):
+            continue
+        there, here = (
+            _values((e for e in side if shared or e.label in labels), key)
+            for side in (earlier.runs, entries)
+        )
+        if not any(value in there for value in here):
+            raise FedtailError(
+                f"{folder} holds a comparison with another configuration: {short_name(key)} is "
+                f"{listing(there)} there and {listing(here)} here. Choose another --out, or give "
+                "both values to compare them."
+            )
+    paths, windows = {entry.path for entry in entries}, _values(entries, _WINDOW)
+    current = {name: code for entry in entries for name, code in entry.code.items()}
+    rest = [entry for entry in earlier.runs if entry.path not in paths]
+    kept = [
+        entry
+        for entry in rest
+        if entry.settings[_WINDOW] in windows
+        and all(current.get(name, code) == code for name, code in entry.code.items())
+    ]
+    notices = [f"The table also has {len(kept)} earlier runs from {folder}."] if kept else []
+    if len(kept) < len(rest):
+        notices.append(
+            f"{len(rest) - len(kept)} earlier runs stay on disk but leave the table, because their "
+            "code or the settled window has changed."
+        )
+    return [*entries, *kept], notices
+
+
+def is_scenario(key: str) -> bool:
+    """Whether an option describes the problem, and not a way to solve it."""
+    return section_of(key) in ("data", "partition") and key != "data.tail"
+
+
+def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The options that take several values among the runs that have them."""
+    keys = dict.fromkeys(key for own in settings for key in own)
+    ignored = ("method", "running.workers", "running.device", "scoring.tail_level", _WINDOW)
+    return [
+        key
+        for key in keys
+        if key not in ignored and len({repr(own[key]) for own in settings if key in own}) > 1
+    ]
+
+
+def _values(entries: Iterable[Entry], key: str) -> list[Any]:
+    return list({repr(e.settings.get(key)): e.settings.get(key) for e in entries}.values())

@@ -1,0 +1,80 @@
+"""`model.safetensors`: the served model, with all that is needed to use it."""
+
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from pydantic import BaseModel, Field, ValidationError
+from pydantic_core import from_json
+from safetensors import SafetensorError, safe_open
+
+from fedtail import files
+from fedtail.config.schema import FORMAT, Model, check_format
+from fedtail.data.dataset import Form
+from fedtail.data.preprocessing import Preprocessing
+from fedtail.errors import FedtailError, first_line
+from fedtail.methods.views import Tensors
+from fedtail.models.pretrained import Pretrained
+from fedtail.store.run_folder import MODEL, SUMMARY, read_summary
+
+#: Tensors that each client keeps are stacked under this prefix, in the order of `clients`.
+PERSONAL = "personal."
+_KEY = "fedtail"
+READING = {"label", "client_column", "ignore", "missing", "exact_names", "layout"}
+
+
+class About(BaseModel, frozen=True):
+    """The file's metadata."""
+
+    format: int = FORMAT
+    classes: tuple[str, ...]
+    clients: tuple[str, ...]
+    preprocessing: Preprocessing
+    model: Model
+    #: Each part's options, in the method's order.
+    parts: dict[str, dict[str, object]]
+    #: The class shares that its probabilities assume. A personal model has a row of its own.
+    class_mix: tuple[tuple[float, ...], ...]
+    training_mix: tuple[float, ...]
+    #: The part that chose the head, if it is not the linear one.
+    head_from: str | None = None
+    pretrained: Pretrained | None = None
+    #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
+    images: Form | None = None
+    #: The options under which the training data was read, as far as new data needs them.
+    reading: dict[str, Any] = Field(default_factory=dict)
+
+
+def save(path: Path, about: About, shared: Tensors, personal: Tensors) -> None:
+    tensors = shared | {PERSONAL + name: stack for name, stack in personal.items()}
+    dense = {
+        name: tensor.detach().clone(memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+        if not name.removeprefix(PERSONAL).startswith("extras.")
+    }
+    files.write(path, safetensors.torch.save(dense, {_KEY: about.model_dump_json()}))
+
+
+def load(given: str | Path) -> tuple[About, Tensors]:
+    """Read a model file, or the one in a run folder."""
+    path = Path(given).expanduser()
+    if path.is_dir():
+        if (path / SUMMARY).exists() and not (path / MODEL).exists():
+            raise FedtailError(
+                f"The run in {path} is {read_summary(path)['status']} and has no model."
+            )
+        path = path / MODEL
+    if not path.is_file():
+        raise FedtailError(f"There is no model at {path}. Give a run's folder or its {MODEL}.")
+    try:
+        with safe_open(path, "pt") as stored:
+            text = (stored.metadata() or {})[_KEY]
+            check_format(from_json(text).get("format"), path)
+            names = stored.keys()
+            tensors = {name: stored.get_tensor(name).clone() for name in names}
+        return About.model_validate_json(text), tensors
+    except KeyError:
+        raise FedtailError(f"{path} was not written by fedtail.") from None
+    except (SafetensorError, ValidationError, ValueError) as error:
+        raise FedtailError(f"{path} is damaged: {first_line(error)}") from None

@@ -1,0 +1,37 @@
+"""Whether to import the code that a model file names. A file alone must not be able to run any."""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from fedtail.data.cache import entry
+from fedtail.errors import FedtailError
+from fedtail.models.network import is_reference
+from fedtail.store.model_file import About
+
+
+def remember(about: About) -> None:
+    """Note that this user has trained with the model's code."""
+    for reference in _references(about):
+        with suppress(OSError):
+            _mark(reference).touch()
+
+
+def check(about: About, own_network: bool) -> None:
+    """Refuse code that this user has not trained with. A part that is already imported is fine."""
+    for reference in _references(about):
+        is_model = reference == about.model.name
+        known = own_network if is_model else reference.partition(":")[0] in sys.modules
+        if not (known or _mark(reference).exists()):
+            raise FedtailError(
+                f"This model is defined by {reference}, and loading it runs that code. If you "
+                "trust it, add --trust-code, or trust_code=True in Python."
+            )
+
+
+def _references(about: About) -> list[str]:
+    return [name for name in (about.model.name, about.head_from) if name and is_reference(name)]
+
+
+def _mark(reference: str) -> Path:
+    return entry(["trusted", reference], ".trusted")

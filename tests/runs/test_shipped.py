@@ -1,0 +1,67 @@
+"""The papers' experiments, as shipped."""
+
+import pytest
+from formats import write_ptbxl
+from support import rows, write_idx
+
+import fedtail
+from fedtail.api.planning import many_recipes
+from fedtail.config.layers import read_request
+from fedtail.config.presets import shipped_experiments
+
+#: Methods × settings × three seeds.
+RUNS = {
+    "cifar10-grid": 12 * 9 * 3,
+    "cifar100-40-clients": 12 * 3,
+    "cifar100-grid": 12 * 3 * 3,
+    "permanent-exclusion": 9 * 3,
+    "ptbxl-grid": 12 * 2 * 3,
+    "sweep-drop": (2 + 2 * 5) * 3,
+    "sweep-period": (2 + 2 * 6) * 3,
+    "type1": 4 * 4 * 3,
+    "type2": 4 * 8 * 3,
+    "type3": 4 * 4 * 3,
+}
+
+
+def test_the_grids_have_the_papers_sizes():
+    planned = {
+        n: many_recipes(read_request(n, {"data": "digits"}))[0] for n in shipped_experiments()
+    }
+    assert {name: len(recipes) for name, recipes in planned.items()} == RUNS
+    config = planned["cifar100-grid"][0].config
+    assert (config.model.name, config.partition.clients, config.training.rounds) == (
+        "resnet34",
+        20,
+        300,
+    )
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_each_runs_for_a_round_at_reduced_size(name):
+    signals = name.startswith("ptbxl")
+    result = fedtail.compare(
+        name,
+        data=write_ptbxl("ptb-xl")[0] if signals else write_idx("idx", train=8, test=2),
+        rounds=1,
+        seeds=1,
+        clients=2,
+        epochs=1,
+        workers=1,
+        set={"model.widths": [2] * (3 if signals else 4)},
+        # One α is enough where twelve methods would repeat for each.
+        alpha=0.5 if name == "cifar10-grid" else None,
+    )
+    assert set(result.to_frame()["status"]) == {"finished"}
+
+
+def test_permanent_exclusion_leaves_out_what_the_paired_run_dropped():
+    options = {"data": "digits", "model": "mlp", "clients": 4, "rounds": 3, "epochs": 1, "seeds": 2}
+    runs = fedtail.compare(
+        "permanent-exclusion", method=["fedavg+ci", "fedavg, excluding"], **options
+    ).runs
+    for dropping, excluding in zip(runs[:2], runs[2:], strict=True):
+        dropped = [
+            row["client"] for row in rows(dropping.path / "clients.csv") if row["dropped"] == "1"
+        ]
+        assert excluding.summary["config"]["exclude.clients"] == dropped != []
