@@ -20,9 +20,9 @@ import torch
 from safetensors.torch import load_file
 
 import fedtail
-from fedtail.api.planning import one_recipe
+from fedtail.api.planning import one_spec
 from fedtail.cli.app import main
-from fedtail.config.layers import read_request
+from fedtail.config.layers import read_options
 from fedtail.federation.loop import Federation
 from fedtail.hardware import repeatable
 from fedtail.methods.views import Client, Server, Step, Task
@@ -49,8 +49,8 @@ def compare(**options):
 
 
 def prepared(**options):
-    recipe = one_recipe(read_request(None, {"method": "fedavg", "device": "cpu", **options}), "run")
-    return prepare(recipe, split_for(recipe), lambda event: None)
+    spec = one_spec(read_options(None, {"method": "fedavg", "device": "cpu", **options}), "run")
+    return prepare(spec, split_for(spec), lambda event: None)
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def federation(**options):
     with repeatable():
         ready = prepared(**options)
         with closing(ready.clients(1, Path.cwd(), lambda event: None)) as clients:
-            yield Federation(ready.job, ready.setting.tail, ready.setting.initial_state(), clients)
+            yield Federation(ready.job, ready.setup.tail, ready.setup.initial_state(), clients)
 
 
 def environment():

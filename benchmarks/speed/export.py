@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedtail.api.planning import one_recipe
-from fedtail.config.layers import read_request
+from fedtail.api.planning import one_spec
+from fedtail.config.layers import read_options
 from fedtail.runs.prepare import prepare, split_for
 
 
 def export(options: dict[str, Any], folder: Path) -> float:
     """Gives the multiply and add operations that training spends on one sample."""
-    recipe = one_recipe(read_request(None, options | {"method": "fedavg"}), "run")
-    prepared = prepare(recipe, split_for(recipe), lambda _: None)
+    spec = one_spec(read_options(None, options | {"method": "fedavg"}), "run")
+    prepared = prepare(spec, split_for(spec), lambda _: None)
     job, samples = prepared.job, prepared.simulator.samples
     model, shards = job.new_model(), [samples.shards[name] for name in sorted(samples.shards)]
     weights = {f"weight_{i}": w.numpy() for i, w in enumerate(model.state_dict().values())}
@@ -31,7 +31,7 @@ def export(options: dict[str, Any], folder: Path) -> float:
         scale=np.float32(samples.preprocessing.scale),
         **weights,
     )
-    about = {"images": recipe.dataset.kind == "image", "classes": len(job.task.classes)}
+    about = {"images": spec.dataset.kind == "image", "classes": len(job.task.classes)}
     about |= {"weights": len(weights), "options": options}
     (folder / "job.json").write_text(json.dumps(job.training.model_dump() | about))
     with FlopCounterMode(display=False) as counter:

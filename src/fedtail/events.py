@@ -1,8 +1,20 @@
 """How a run tells whoever is watching what it is doing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import Any
+
+
+class NoticeKind(StrEnum):
+    """What sort of thing a notice says. Code picks notices by this, and never by their words."""
+
+    #: What is going on. It calls for no second look.
+    ROUTINE = "routine"
+    #: Something that was left out, changed or assumed, or that makes a result doubtful.
+    CAUTION = "caution"
+    #: Files were passed over, so there are fewer samples than the user may expect.
+    SKIPPED_FILES = "skipped files"
 
 
 @dataclass(frozen=True)
@@ -10,8 +22,7 @@ class Notice:
     """Something the user should know."""
 
     text: str
-    #: Whether it only says what is going on, and calls for no second look.
-    routine: bool = False
+    kind: NoticeKind = NoticeKind.CAUTION
 
 
 @dataclass(frozen=True)
@@ -48,9 +59,21 @@ class Scored:
     row: dict[str, Any]
 
 
-Event = Notice | Working | Planned | Reached | Scored
+@dataclass(frozen=True)
+class Failed:
+    """A run in another process has stopped for this reason."""
+
+    reason: str
+
+
+Event = Notice | Working | Planned | Reached | Scored | Failed
 Monitor = Callable[[Event], None]
 
 
 def silent(_: Event) -> None:
-    """The monitor that shows nothing."""
+    """Show nothing: the monitor of work that nobody watches."""
+
+
+def texts(notices: Iterable[Notice]) -> list[str]:
+    """Return the notices' words, as a summary stores them."""
+    return [notice.text for notice in notices]

@@ -13,7 +13,7 @@ from support import PATIENTS, command, rows, run, summary, weights
 import fedtail
 from fedtail import FedtailError
 from fedtail.api import deploy
-from fedtail.config.layers import read_request
+from fedtail.config.layers import read_options
 from fedtail.deployment import roster
 from fedtail.errors import DivergedError, RunStoppedError
 
@@ -302,7 +302,7 @@ def test_sites_with_image_folders_of_other_sizes_and_classes():
 )
 def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
     options = options | {"method": "fedtail", "rounds": 2, "device": "cpu"}
-    folder, _, _ = deploy._stage(read_request(None, options | {"out": "out"}), {}, lambda _: None)
+    folder, _, _ = deploy._stage(read_options(None, options | {"out": "out"}), {}, lambda _: None)
     files = sorted(folder.glob("rehearsal/sites/*.toml"))
     names = fedtail.run(**options, runtime="general", out="simulated").summary["partition"][
         "counts"

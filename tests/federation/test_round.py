@@ -23,7 +23,7 @@ from torch.nn import functional as F
 
 from fedtail import FedtailError
 from fedtail.errors import DivergedError
-from fedtail.federation.packing import Average, Layout
+from fedtail.federation.packing import Average, Packing
 from fedtail.runs import rounds
 from fedtail.seeds import generator
 from fedtail.store import checkpoint
@@ -92,12 +92,12 @@ def test_buffers_keep_their_dtype_and_shape():
             "s": torch.tensor(0.5 * scale),
         }
 
-    layout = Layout(state(1))
-    average = Average(layout.pack(state(1)))
-    average.add(layout.pack(state(1)), 2)
-    average.add(layout.pack(state(2)), 4)
+    packing = Packing(state(1))
+    average = Average(packing.pack(state(1)))
+    average.add(packing.pack(state(1)), 2)
+    average.add(packing.pack(state(2)), 4)
     expected = state(5 / 3) | {"n": torch.tensor(17)}
-    torch.testing.assert_close(layout.unpack(average.mean()), expected)
+    torch.testing.assert_close(packing.unpack(average.mean()), expected)
 
 
 @pytest.mark.parametrize("method", ["fedavg", "gcl", "ldam", "fedgrab", "disa"])

@@ -6,15 +6,15 @@ from hypothesis import strategies as st
 from support import blobs, run, write_idx
 
 from fedtail import FedtailError
-from fedtail.api.planning import one_recipe
-from fedtail.config.layers import read_request
+from fedtail.api.planning import one_spec
+from fedtail.config.layers import read_options
 from fedtail.config.options import from_flags
 from fedtail.config.presets import KIND_DEFAULTS, PRESETS
 from fedtail.spreadsheet import protect, restore
 
 
 def config(file=None, **options):
-    return one_recipe(read_request(file, options), "run").config
+    return one_spec(read_options(file, options), "run").config
 
 
 def test_flags_override_the_file_which_overrides_the_preset():

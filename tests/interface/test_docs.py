@@ -22,7 +22,7 @@ from support import (
     weights,
 )
 
-from fedtail.config.layers import read_request
+from fedtail.config.layers import read_options
 from fedtail.config.schema import SECTIONS
 from fedtail.methods.registry import RECIPES
 
@@ -91,7 +91,7 @@ def test_the_experiments_page_s_examples():
     )
     assert (code, out.count("chosen")) == (0, 2)
     Path("c.toml").write_text(blocks(DOCS / "experiments.md", "toml")[0])
-    assert [entry.label for entry in read_request("c.toml", {}).methods] == ["fedavg", "slow drops"]
+    assert [entry.label for entry in read_options("c.toml", {}).methods] == ["fedavg", "slow drops"]
 
 
 def test_the_reference_has_every_option_and_the_methods_page_the_recipe():

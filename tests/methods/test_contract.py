@@ -7,7 +7,7 @@ from support import assert_same_run, blobs, federation, rows, run, weights
 from fedtail.federation.messages import size
 from fedtail.methods.registry import BUILT_IN
 from fedtail.runs import rounds
-from fedtail.simulation.simulated_clients import LocalClients
+from fedtail.simulation.simulated_clients import SimulatedClients
 
 #: Settings that only shorten the slow server sides.
 LIGHT = {"ci": "ci(steps=2)", "creff": "creff(features=10, match_steps=30, match_lr=1)"}
@@ -54,7 +54,7 @@ def test_it_resumes_exactly(method, monkeypatch):
         "participation": 0.75,
         "momentum": 0.5,
     }
-    whole, train = run(**options), LocalClients.train
+    whole, train = run(**options), SimulatedClients.train
 
     def interrupted(self, broadcast, names):
         yield from train(self, broadcast, names)
@@ -62,7 +62,7 @@ def test_it_resumes_exactly(method, monkeypatch):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(LocalClients, "train", interrupted)
+        patch.setattr(SimulatedClients, "train", interrupted)
         with pytest.raises(KeyboardInterrupt):
             run(**options, out="broken")
     assert run(**options, out="broken").summary["resumed_from"] == 3
@@ -120,14 +120,14 @@ def test_it_sends_only_what_it_discloses(method, monkeypatch):
     sent, payloads = {}, []
 
     def watch(name, look):
-        original = getattr(LocalClients, name)
+        original = getattr(SimulatedClients, name)
 
         def watched(self, *arguments):
             for item in original(self, *arguments):
                 look(arguments[0], item)
                 yield item
 
-        monkeypatch.setattr(LocalClients, name, watched)
+        monkeypatch.setattr(SimulatedClients, name, watched)
 
     def note(part, tensors):
         sent.setdefault(part, set()).update(tensors)

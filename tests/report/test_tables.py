@@ -8,7 +8,7 @@ from support import blobs, compare, run
 import fedtail
 from fedtail.analysis.effects import ClientEffects, Effects, Spread
 from fedtail.analysis.standings import Block, Row, standings
-from fedtail.analysis.stored_runs import Run
+from fedtail.analysis.stored_runs import StoredRun
 from fedtail.report.finding import clients_finding, comparison_finding
 from fedtail.report.formats.markup import spreadsheet
 from fedtail.report.tables import comparison_tables
@@ -22,7 +22,7 @@ def block(**few):
     def one(label, seed, score):
         entry = Entry(label=label, method=label, seed=seed, settings={}, data="", code={}, path="")
         summary = {"status": "diverged" if score is None else "finished", "settled": {"few": score}}
-        return Run(entry, Path(), summary | {"partition": {"type": label}})
+        return StoredRun(entry, Path(), summary | {"partition": {"type": label}})
 
     first, *others = (
         Row(label, {}, [one(label, *seed) for seed in enumerate(own)]) for label, own in few.items()

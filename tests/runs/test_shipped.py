@@ -5,8 +5,8 @@ from formats import write_ptbxl
 from support import rows, write_idx
 
 import fedtail
-from fedtail.api.planning import many_recipes
-from fedtail.config.layers import read_request
+from fedtail.api.planning import many_specs
+from fedtail.config.layers import read_options
 from fedtail.config.presets import shipped_experiments
 
 #: Methods × settings × three seeds.
@@ -25,10 +25,8 @@ RUNS = {
 
 
 def test_the_grids_have_the_papers_sizes():
-    planned = {
-        n: many_recipes(read_request(n, {"data": "digits"}))[0] for n in shipped_experiments()
-    }
-    assert {name: len(recipes) for name, recipes in planned.items()} == RUNS
+    planned = {n: many_specs(read_options(n, {"data": "digits"}))[0] for n in shipped_experiments()}
+    assert {name: len(specs) for name, specs in planned.items()} == RUNS
     config = planned["cifar100-grid"][0].config
     assert (config.model.name, config.partition.clients, config.training.rounds) == (
         "resnet34",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedtail.analysis.stored_runs import Comparison, Run
+from fedtail.analysis.stored_runs import Comparison, StoredRun
 from fedtail.config.options import essential, section_of, short_name
 from fedtail.scoring.intervals import Estimate, estimate, paired
 from fedtail.store.manifest import is_scenario, varying
@@ -23,7 +23,7 @@ class Row:
     label: str
     #: The options that this method was tried at several values of, and their values here.
     tuned: dict[str, Any]
-    runs: list[Run]
+    runs: list[StoredRun]
     baseline: "Row | None" = None
     #: The same method and settings without its intervention, if that was run too.
     plain: "Row | None" = None
@@ -33,7 +33,7 @@ class Row:
         return f"{self.label} {describe(self.tuned)}".strip()
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[StoredRun]:
         return [run for run in self.runs if run.status == FINISHED]
 
     @property
@@ -92,7 +92,7 @@ def shown(key: str, value: Any) -> str:
 
 
 def standings(comparison: Comparison) -> list[Block]:
-    variants: dict[str, list[Run]] = {}
+    variants: dict[str, list[StoredRun]] = {}
     for run in comparison.runs:
         variants.setdefault(run.entry.variant, []).append(run)
     entries = [runs[0].entry for runs in variants.values()]

@@ -15,7 +15,7 @@ BYTES = "bytes"
 
 
 @dataclass(frozen=True)
-class Run:
+class StoredRun:
     """One run of a comparison. It has no summary if it never started."""
 
     entry: Entry
@@ -39,17 +39,19 @@ class Run:
 class Comparison:
     folder: Path
     select: bool
-    runs: list[Run]
+    runs: list[StoredRun]
 
 
 def read_comparison(folder: Path) -> Comparison:
     manifest = read_manifest(folder)
-    runs = [Run(entry, folder / entry.path, _summary(folder, entry)) for entry in manifest.runs]
+    runs = [
+        StoredRun(entry, folder / entry.path, _summary(folder, entry)) for entry in manifest.runs
+    ]
     return Comparison(folder, manifest.select, runs)
 
 
 def status_of(folder: Path, entry: Entry) -> str:
-    return Run(entry, folder / entry.path, _summary(folder, entry)).status
+    return StoredRun(entry, folder / entry.path, _summary(folder, entry)).status
 
 
 def read_curves(folder: Path) -> dict[str, Curve]:

@@ -12,7 +12,7 @@ import tomli_w
 from fedtail.api import planning, training
 from fedtail.api.results import RunResult
 from fedtail.config.deployment_options import ServerOptions
-from fedtail.config.layers import Request, read_request
+from fedtail.config.layers import GivenOptions, read_options
 from fedtail.config.options import section_of
 from fedtail.config.schema import FORMAT, Data, Partition, validated
 from fedtail.data import names
@@ -24,7 +24,7 @@ from fedtail.deployment.roster import Link
 from fedtail.deployment.server import FINDINGS, Wish, serve
 from fedtail.deployment.terms import CLASS_COUNTS, SITES, Terms, needed
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError
-from fedtail.events import Monitor, Notice, Planned, Reached
+from fedtail.events import Monitor, Notice, NoticeKind, Planned, Reached
 from fedtail.hardware import free_memory, repeatable
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.exclusion import with_exclusions
@@ -39,7 +39,7 @@ _SITE_BYTES = 600 << 20
 def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -> dict[str, Any]:
     """Whatever stops the run is also in the folder's log, since Flower may not show it."""
     try:
-        request = read_request(config, {})
+        request = read_options(config, {})
         summary = serve(
             Wish(request, planning.one_method(request, "deploy")), options, link, folder
         )
@@ -54,7 +54,7 @@ def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -
 
 def init(config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]) -> list[Path]:
     """Write the app and the sites' files, and give their paths. Sites may come from the data."""
-    request = read_request(config, options, usual_data=SITES)
+    request = read_options(config, options, usual_data=SITES)
     entry = planning.one_method(request, "deploy init")
     wish, sites = Wish(request, entry), server.get("sites")
     if not sites and request.grid["data.source"] != [SITES]:
@@ -88,13 +88,15 @@ def init(config: str | None, options: Mapping[str, Any], server: Mapping[str, An
 def rehearse(
     config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]
 ) -> RunResult:
-    request = read_request(config, options)
+    request = read_options(config, options)
     with ProgressBar() as monitor:
         folder, sites, rounds = _stage(request, server, monitor)
         work, log_file = folder / _REHEARSAL, folder / LOG
         seen = log_file.stat().st_size if log_file.exists() else 0
         monitor(
-            Notice(f"Starting a SuperLink and {len(sites)} SuperNodes on loopback.", routine=True)
+            Notice(
+                f"Starting a SuperLink and {len(sites)} SuperNodes on loopback.", NoticeKind.ROUTINE
+            )
         )
         monitor(Planned(1, rounds))
         with Programs(work) as programs:
@@ -126,17 +128,17 @@ def _server_options(given: Mapping[str, Any]) -> ServerOptions:
 
 
 def _stage(
-    request: Request, server: Mapping[str, Any], monitor: Monitor
+    request: GivenOptions, server: Mapping[str, Any], monitor: Monitor
 ) -> tuple[Path, list[str], int]:
     """Check the run as a simulation would, and write the app and each site's files."""
-    recipe = planning.one_recipe(request, "deploy local", monitor)
-    split = split_for(recipe)
-    recipe = with_exclusions(recipe, split, monitor)
-    config, dataset = recipe.config, recipe.source
-    if config.scoring.audit_every or recipe.method.needing("pooled data"):
+    spec = planning.one_spec(request, "deploy local", monitor)
+    split = split_for(spec)
+    spec = with_exclusions(spec, split, monitor)
+    config, dataset = spec.config, spec.source
+    if config.scoring.audit_every or spec.method.needing("pooled data"):
         raise FedtailError("An audit and pooled training need all samples in one place. Use run.")
     with repeatable():
-        prepare(recipe.changed("running", runtime="general"), split, monitor)
+        prepare(spec.changed("running", runtime="general"), split, monitor)
     owners, alone = site_files.site_owners(split), site_files.sites_split_alone(split, config)
     held = {
         name: rows
@@ -148,7 +150,7 @@ def _stage(
             f"{len(held):,} sites need more memory than is free. Rehearse with fewer --clients."
         )
     options = _server_options({**server, "sites": tuple(held)})
-    usual = planning.run_folder(request, recipe)
+    usual = planning.run_folder(request, spec)
     folder = request.out or usual.with_name(f"{usual.name}-deployed")
     if not (folder / FINDINGS).is_file():
         run_folder.check_unused(folder)
@@ -156,8 +158,8 @@ def _stage(
     config = config.changed("data", source=SITES, **site_files.reading_options(dataset, config))
     config = config.model_copy(update={"partition": Partition()})
     terms, work, sites = Terms(run="", config=config), folder / _REHEARSAL, {}
-    allowed = list(dict.fromkeys([CLASS_COUNTS, *needed(recipe.method, config)]))
-    identity = f"{recipe.dataset.fingerprint} {split.fingerprint}"
+    allowed = list(dict.fromkeys([CLASS_COUNTS, *needed(spec.method, config)]))
+    identity = f"{spec.dataset.fingerprint} {split.fingerprint}"
     with run_folder.locked(folder):
         if (folder / run_folder.SUMMARY).exists() and (work / "identity").read_text() != identity:
             raise FedtailError(
@@ -199,5 +201,5 @@ def _follow(programs: Programs, log_file: Path, seen: int, monitor: Monitor) -> 
             elif text.startswith(("Finished round", "Resuming after round")):
                 monitor(Reached(str(log_file.parent), int(text.split()[-1][:-1]), text[0] == "R"))
             else:
-                monitor(Notice(text, routine=not text.startswith(("Round", "Warning"))))
+                monitor(Notice(text))
     return error

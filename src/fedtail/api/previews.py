@@ -7,13 +7,13 @@ from typing import Any
 from fedtail import files
 from fedtail.analysis.standings import describe
 from fedtail.api import planning
-from fedtail.config.layers import read_request
+from fedtail.config.layers import read_options
 from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
 from fedtail.report.tables.table import Table, count, duration
 from fedtail.runs.compare import plan, side_by_side
 from fedtail.runs.prepare import split_for
-from fedtail.runs.timing import Estimator
+from fedtail.runs.timing import TimeEstimator
 from fedtail.store.manifest import varying
 from fedtail.store.run_folder import SPLIT
 
@@ -22,9 +22,9 @@ def partition(
     config: str | Path | None, options: Mapping[str, Any]
 ) -> tuple[dict[str, Any], list[str]]:
     """The split's description and notices. `out` is a file or folder to write it to."""
-    request = read_request(config, options)
-    split = split_for(planning.one_recipe(request.without_methods(), "partition"))
-    if "out" in request.explicit and (path := request.out):
+    given = read_options(config, options)
+    split = split_for(planning.one_spec(given.without_methods(), "partition"))
+    if "out" in given.explicit and (path := given.out):
         path, text = path if path.suffix.lower() == ".csv" else path / SPLIT, split_text(split)
         if path.exists() and path.read_bytes() != text.encode():
             raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
@@ -35,22 +35,22 @@ def partition(
 
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
     """The runs that `compare` would do, and their time as judged from a short trial."""
-    request = read_request(config, options)
-    recipes, select = planning.many_recipes(request)
-    planned = plan(recipes, planning.comparison_folder(request, recipes), select)
+    given = read_options(config, options)
+    specs, select = planning.many_specs(given)
+    planned = plan(specs, planning.comparison_folder(given, specs), select)
     pending = [entry.variant for entry, _ in planned.pending()]
     varied = varying([entry.settings for entry, _ in planned.runs])
-    estimator, rows, total = Estimator(), [], 0.0
-    for variant, (entry, recipe) in {run[0].variant: run for run in planned.runs}.items():
+    estimator, rows, total = TimeEstimator(), [], 0.0
+    for variant, (entry, spec) in {run[0].variant: run for run in planned.runs}.items():
         seeds = [str(other.seed) for other, _ in planned.runs if other.variant == variant]
         left = pending.count(variant)
-        seconds = left and left * estimator.seconds(recipe)
+        seconds = left and left * estimator.seconds(spec)
         total += seconds
         settings = describe(
             {key: entry.settings[key] for key in varied if entry.settings.get(key) is not None}
         )
         rows.append([entry.label, settings, ",".join(seeds), str(left), duration(seconds)])
-    width = side_by_side(recipes)
+    width = side_by_side(specs)
     note = (
         f"{count(len(planned.runs), 'run')}, {len(pending):,} to do: about "
         f"{duration(total / width)} with {count(width, 'worker')}, judged from a short trial."

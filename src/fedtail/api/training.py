@@ -7,7 +7,7 @@ from fedtail.analysis.stored_runs import read_comparison
 from fedtail.api import planning
 from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.api.watching import Callback, watching
-from fedtail.config.layers import read_request
+from fedtail.config.layers import read_options
 from fedtail.errors import DivergedError, FedtailError
 from fedtail.events import Notice, Planned
 from fedtail.runs.compare import carry_out
@@ -35,15 +35,15 @@ def run(
     `callback` is called with a dict for each scored round and split: that row of `metrics.csv`,
     with the run's `path`, `method`, `seed` and `rounds`. `tensorboard` is a folder to log them to.
     """
-    request = read_request(config, options)
-    if extra := request.explicit & {"seeds", "select", "ray"}:
+    given = read_options(config, options)
+    if extra := given.explicit & {"seeds", "select", "ray"}:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
     with watching(callback, tensorboard) as monitor:
-        recipe = planning.one_recipe(request, "run", monitor)
-        folder = planning.run_folder(request, recipe)
+        spec = planning.one_spec(given, "run", monitor)
+        folder = planning.run_folder(given, spec)
         before = (folder / run_folder.SUMMARY).is_file() and run_folder.read_summary(folder)
-        monitor(Planned(1, recipe.config.training.rounds))
-        summary = execute(recipe, folder, monitor, recipe.config.running.workers)
+        monitor(Planned(1, spec.config.training.rounds))
+        summary = execute(spec, folder, monitor, spec.config.running.workers)
         if summary == before and summary["status"] == run_folder.FINISHED:
             monitor(Notice(f"The run in {folder} had already finished."))
     if summary != before or not (folder / run_folder.REPORT).exists():
@@ -67,12 +67,12 @@ def compare(
     `config` may also name a shipped experiment. The same call resumes, and skips finished runs. A
     run that fails or diverges is shown as such, and does not stop the others.
     """
-    request = read_request(config, options)
+    given = read_options(config, options)
     with watching(callback, tensorboard) as monitor:
-        recipes, select = planning.many_recipes(request, monitor)
-        folder = planning.comparison_folder(request, recipes)
+        specs, select = planning.many_specs(given, monitor)
+        folder = planning.comparison_folder(given, specs)
         return ComparisonResult(
-            carry_out(recipes, folder, select, monitor, write_report, request.cluster)
+            carry_out(specs, folder, select, monitor, write_report, given.cluster)
         )
 
 

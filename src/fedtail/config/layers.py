@@ -42,7 +42,7 @@ _REPLACES = {
 
 
 @dataclass(frozen=True)
-class MethodRequest:
+class GivenMethod:
     """One method of a comparison, with the label and settings that are its own."""
 
     method: str
@@ -51,11 +51,11 @@ class MethodRequest:
 
 
 @dataclass(frozen=True)
-class Request:
+class GivenOptions:
     """The merged layers. `grid` holds what all methods share."""
 
     grid: Grid
-    methods: tuple[MethodRequest, ...]
+    methods: tuple[GivenMethod, ...]
     #: Options from flags or keywords. They also win over a method's own settings.
     overrides: Grid
     #: The names of all the flags or keywords that were given.
@@ -68,7 +68,7 @@ class Request:
     #: Data and models that came from Python, by the text that stands for each in `grid`.
     objects: Mapping[str, Any] = field(default_factory=dict)
 
-    def without_methods(self) -> "Request":
+    def without_methods(self) -> "GivenOptions":
         """The same request with one of each option that has no bearing on the split."""
         grid = {
             key: values if section_of(key) in ("data", "partition") else values[:1]
@@ -78,9 +78,9 @@ class Request:
         return replace(self, grid=grid, methods=(), overrides={})
 
 
-def read_request(
+def read_options(
     file: str | Path | None, options: Mapping[str, Any], usual_data: str | None = None
-) -> Request:
+) -> GivenOptions:
     """Merge the preset, the config file and the keywords, in rising order of precedence."""
     from_file, methods = _read_file(file) if file is not None else ({}, [])
     options, objects = set_aside(options)
@@ -96,7 +96,7 @@ def read_request(
         # Naming one of the file's labels picks that entry, with its own settings.
         labelled = {entry.label: entry for entry in methods}
         texts = dict.fromkeys(_method_text(method) for method in grid.get("method", ()))
-        methods = [labelled.get(text, MethodRequest(text, text)) for text in texts]
+        methods = [labelled.get(text, GivenMethod(text, text)) for text in texts]
     grid.pop("method", None)
     out = _single(grid, "out")
     ray = {"address": _single(grid, "ray")} | {
@@ -105,7 +105,7 @@ def read_request(
     ray = {name: value for name, value in ray.items() if value is not None}
     if ray and "address" not in ray:
         raise FedtailError("--ray-cpus and --ray-gpus need --ray ADDRESS, or --ray local.")
-    return Request(
+    return GivenOptions(
         cluster=validated(Cluster, ray, "ray") if ray else None,
         seeds=tuple(grid.pop("seed", ())),
         seed_count=_single(grid, "seeds"),
@@ -173,7 +173,7 @@ def _method_text(method: object) -> str:
     return f"{method.__module__}:{method.__name__}" if isinstance(method, type) else str(method)
 
 
-def _read_file(file: str | Path) -> tuple[Grid, list[MethodRequest]]:
+def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod]]:
     path = Path(file).expanduser()
     if not path.is_file():
         if str(file) in shipped_experiments():
@@ -199,7 +199,7 @@ def _read_file(file: str | Path) -> tuple[Grid, list[MethodRequest]]:
         raise FedtailError(f"In {path}: {error}") from None
 
 
-def _method_entry(entry: object, folder: Path) -> MethodRequest:
+def _method_entry(entry: object, folder: Path) -> GivenMethod:
     table = dict(entry) if isinstance(entry, dict) else {"method": entry}
     method = table.pop("method", None)
     if not isinstance(method, str):
@@ -212,7 +212,7 @@ def _method_entry(entry: object, folder: Path) -> MethodRequest:
                 f"{label} sets {short_name(key)} for itself. Methods are compared in pairs, so "
                 "they must share that option: move it out of the [[methods]] table."
             )
-    return MethodRequest(method, label, options)
+    return GivenMethod(method, label, options)
 
 
 def _anchored(grid: Grid, folder: Path) -> Grid:

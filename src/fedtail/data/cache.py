@@ -41,7 +41,7 @@ def entry(identity: object, suffix: str) -> Path:
     return cache_folder() / (files.digest([_READERS_VERSION, identity])[:40] + suffix)
 
 
-def room(shape: tuple[int, ...], dtype: Any) -> Array:
+def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
     """An empty array: in memory, or if it is large in a file that goes when the array does."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= IN_MEMORY_BYTES:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedtail.data import names
-from fedtail.data.cache import room
+from fedtail.data.cache import allocate
 from fedtail.data.dataset import NOBODY, TRAIN, Array, Dataset
 from fedtail.errors import FedtailError
 
@@ -45,7 +45,7 @@ def join(parts: Sequence[Dataset], exact: bool) -> Dataset:
         raise FedtailError(f"The parts of the data do not go together: they hold {found}.")
     ends = np.cumsum([len(own.labels) for own in parts]).tolist()
     spans = [slice(end - len(own.labels), end) for own, end in zip(parts, ends, strict=True)]
-    inputs = room((ends[-1], *first.inputs.shape[1:]), first.inputs.dtype)
+    inputs = allocate((ends[-1], *first.inputs.shape[1:]), first.inputs.dtype)
     for own, span in zip(parts, spans, strict=True):
         inputs[span] = own.inputs
 

@@ -16,7 +16,7 @@ _CHUNK_VALUES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Summary:
+class Moments:
     """What one client tells about each channel or column. Summaries add up."""
 
     rows: int
@@ -29,10 +29,10 @@ class Summary:
     #: The (column, category) pairs that occur.
     categories: frozenset[tuple[int, int]]
 
-    def __add__(self, other: Self) -> "Summary":
+    def __add__(self, other: Self) -> "Moments":
         count = self.count + other.count
         shift, share = other.mean - self.mean, other.count / np.maximum(count, 1)
-        return Summary(
+        return Moments(
             self.rows + other.rows,
             count,
             self.mean + shift * share,
@@ -42,14 +42,14 @@ class Summary:
         )
 
 
-def summarise(dataset: Dataset, rows: Array) -> Summary:
+def summarise(dataset: Dataset, rows: Array) -> Moments:
     """One client's summary of its training rows."""
     step = max(1, _CHUNK_VALUES // dataset.inputs[0].size)
     chunks = (rows[start : start + step] for start in range(0, len(rows), step))
-    return reduce(Summary.__add__, (_summary(dataset, dataset.inputs[chunk]) for chunk in chunks))
+    return reduce(Moments.__add__, (_summary(dataset, dataset.inputs[chunk]) for chunk in chunks))
 
 
-def _summary(dataset: Dataset, inputs: Array) -> Summary:
+def _summary(dataset: Dataset, inputs: Array) -> Moments:
     channels = np.moveaxis(inputs, 1 if dataset.kind == "signal" else -1, 0)
     values = channels.astype(np.float64, order="C").reshape(len(channels), -1)
     known = ~np.isnan(values)
@@ -63,7 +63,7 @@ def _summary(dataset: Dataset, inputs: Array) -> Summary:
         if column.categories is not None
         for code in np.unique(values[index])
     )
-    return Summary(values.shape[1], count, mean, scatter, graded, categories)
+    return Moments(values.shape[1], count, mean, scatter, graded, categories)
 
 
 class Preprocessing(BaseModel, frozen=True):
@@ -85,8 +85,8 @@ class Preprocessing(BaseModel, frozen=True):
     pixels: bool = True
 
     @classmethod
-    def fit(cls, form: Form, summaries: Iterable[Summary]) -> Self:
-        total = reduce(Summary.__add__, summaries)
+    def fit(cls, form: Form, summaries: Iterable[Moments]) -> Self:
+        total = reduce(Moments.__add__, summaries)
         deviation = np.sqrt(total.scatter / np.maximum(total.count, 1))
         varies = deviation > 1e-12 * np.abs(total.mean)
         binary = (total.graded == 0) & (form.kind == "table")

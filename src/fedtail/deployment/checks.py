@@ -8,7 +8,7 @@ import torch
 
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.deployment.roster import RejectedError
-from fedtail.federation.client import Samples, Site, initial_memory
+from fedtail.federation.client import ClientHost, Samples, initial_memory
 from fedtail.federation.job import Job, float_type
 from fedtail.federation.messages import Broadcast, ByPart, Report, finite
 from fedtail.methods.views import Tensors
@@ -27,7 +27,7 @@ class Templates:
             dtype=float_type(job.training),
         )
         samples = Samples(preprocessing, inputs.numpy(), np.arange(2), {self._name: np.arange(2)})
-        self._site = Site(job, samples, torch.device("cpu"))
+        self._site = ClientHost(job, samples, torch.device("cpu"))
         self.memory: ByPart = initial_memory(job)
 
     def report(self, broadcast: Broadcast) -> Report:

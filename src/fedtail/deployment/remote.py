@@ -12,7 +12,7 @@ from fedtail.config.deployment_options import ServerOptions
 from fedtail.deployment.checks import NOT_FINITE, Templates, counted, like
 from fedtail.deployment.identity import append
 from fedtail.deployment.roster import RejectedError, Roster
-from fedtail.deployment.terms import Plan
+from fedtail.deployment.terms import JobTerms
 from fedtail.errors import DivergedError, RunStoppedError
 from fedtail.federation.client import KEPT
 from fedtail.federation.job import Job
@@ -106,7 +106,7 @@ class RemoteClients:
     in_step = True
 
     def __init__(
-        self, job: Job, plan: Plan, held: Mapping[str, Mapping[str, int]], exchanges: Exchanges
+        self, job: Job, plan: JobTerms, held: Mapping[str, Mapping[str, int]], exchanges: Exchanges
     ) -> None:
         self.memory: ByPart = {}
         self._job, self._plan, self._held, self._exchanges = (

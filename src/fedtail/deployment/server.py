@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from fedtail import files
 from fedtail.config.deployment_options import ServerOptions
-from fedtail.config.layers import MethodRequest, Request, flag
+from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.options import separated
 from fedtail.config.presets import KIND_DEFAULTS
 from fedtail.config.schema import FORMAT, Config, Kind, Model
@@ -24,16 +24,16 @@ from fedtail.deployment import setup
 from fedtail.deployment.identity import log
 from fedtail.deployment.remote import Check, Exchanges, RemoteClients
 from fedtail.deployment.roster import Link, Roster
-from fedtail.deployment.setup import Findings
-from fedtail.deployment.terms import SITES, Plan, Terms
+from fedtail.deployment.setup import SetupRecord
+from fedtail.deployment.terms import SITES, JobTerms, Terms
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.events import Event, Notice, Reached
 from fedtail.hardware import repeatable
 from fedtail.models.network import find_network
 from fedtail.runs.conclusion import conclude
 from fedtail.runs.recording import done_before, header, recorded
-from fedtail.runs.rounds import Training
-from fedtail.runs.server_setup import check_census, make_setting
+from fedtail.runs.rounds import RoundRunner
+from fedtail.runs.server_setup import check_census, set_up_server
 from fedtail.runs.spec import checked_points, resolved, windowed
 from fedtail.store import run_folder
 
@@ -49,7 +49,7 @@ SIMULATION_ONLY = (
 class Wish:
     """A request for a deployment. Its defaults depend on the kind of data that the sites have."""
 
-    def __init__(self, request: Request, entry: MethodRequest) -> None:
+    def __init__(self, request: GivenOptions, entry: GivenMethod) -> None:
         seed = (request.seeds or [0])[0]
         _, self.method, values, first = checked_points(request, [entry], seed)[0]
         if refused := [
@@ -94,7 +94,7 @@ def serve(wish: Wish, options: ServerOptions, link: Link, folder: Path) -> dict[
         found = found or _set_up(wish, options, run, roster, exchanges)
         config, census, method = wish.config(found.form.kind), found.census(), wish.method
         check_census(config, census)
-        setting = make_setting(
+        setting = set_up_server(
             config, method, wish.network, census, found.form, found.preprocessing
         )
         code = method.fingerprints | wish.network.fingerprints
@@ -106,7 +106,7 @@ def serve(wish: Wish, options: ServerOptions, link: Link, folder: Path) -> dict[
         for line in (*summary["data"]["description"], *summary["data"]["notices"]):
             notice(line)
         task = setting.job.task
-        plan = Plan(
+        plan = JobTerms(
             run=run,
             config=config,
             form=found.form,
@@ -118,17 +118,17 @@ def serve(wish: Wish, options: ServerOptions, link: Link, folder: Path) -> dict[
         summary |= {"runtime": "flower", "device": None}
         with recorded(folder, summary, config):
             clients = RemoteClients(setting.job, plan, found.held, exchanges)
-            training = Training(setting, clients, folder, monitor, began)
+            training = RoundRunner(setting, clients, folder, monitor, began)
             served = training.finish()
             summary |= conclude(setting, training, served, clients.personal(), folder)
     return summary
 
 
-def _earlier_findings(folder: Path, options: ServerOptions) -> Findings | None:
+def _earlier_findings(folder: Path, options: ServerOptions) -> SetupRecord | None:
     if not (folder / run_folder.SUMMARY).is_file():
         return None
     try:
-        found = Findings.model_validate(run_folder.read_record(folder / FINDINGS, ["run"]))
+        found = SetupRecord.model_validate(run_folder.read_record(folder / FINDINGS, ["run"]))
     except ValidationError as error:
         raise FedtailError(f"{folder / FINDINGS} is damaged: {error.errors()[0]['msg']}.") from None
     if set(found.counts) != set(options.sites):
@@ -140,7 +140,7 @@ def _earlier_findings(folder: Path, options: ServerOptions) -> Findings | None:
 
 def _set_up(
     wish: Wish, options: ServerOptions, run: str, roster: Roster, exchanges: Exchanges
-) -> Findings:
+) -> SetupRecord:
     """Every site must answer. If the run cannot start, the sites are told why."""
 
     def from_all(
@@ -175,7 +175,7 @@ def _set_up(
     return setup.findings(run, form, digests, config, wish.network, notices)
 
 
-def _about_data(found: Findings) -> dict[str, Any]:
+def _about_data(found: SetupRecord) -> dict[str, Any]:
     census = found.census()
     sizes = census.counts.sum(axis=1) + [sum(own.values()) for own in found.held.values()]
     form = found.form if found.form.kind != "table" else found.preprocessing.form

@@ -13,9 +13,9 @@ from fedtail.data import limits
 from fedtail.data.dataset import Form
 from fedtail.data.join import united
 from fedtail.data.names import Finder, ordered_names
-from fedtail.data.preprocessing import Preprocessing, Summary
+from fedtail.data.preprocessing import Moments, Preprocessing
 from fedtail.data.read.images.decode import Survey, common_form
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import Profile, decide
 from fedtail.data.split.census import Census
 from fedtail.deployment.checks import counted, like
@@ -30,7 +30,7 @@ from fedtail.runs.shared_inputs import largest_side
 _MOST_SAMPLES = 10**9
 
 
-class Findings(BaseModel, frozen=True):
+class SetupRecord(BaseModel, frozen=True):
     """What the sites told. The server keeps it, so that it can resume without asking again."""
 
     run: str
@@ -84,7 +84,7 @@ def agreed_form(
         return first, []
     if isinstance(first, Survey):
         return common_form(
-            outlines.values(), Wanted(options, largest_side=largest_side(network))
+            outlines.values(), Reading(options, largest_side=largest_side(network))
         ), []
     columns, notices = decide(outlines, options)
     for column in columns:
@@ -121,7 +121,7 @@ def findings(
     config: Config,
     network: Network,
     notices: list[str],
-) -> Findings:
+) -> SetupRecord:
     exact, sites = bool(config.data.exact_names), ordered_names(digests)
     classes, positions = united([digests[name]["classes"] for name in sites], exact)
     if len(classes) < 2:
@@ -166,7 +166,7 @@ def findings(
             f"The summary from {listing(odd)} does not have {channels} channels or columns."
         )
     seen, summaries = _summaries(seen, training, exact)
-    return Findings(
+    return SetupRecord(
         run=run,
         form=form,
         preprocessing=fit_preprocessing(seen, summaries, network),
@@ -184,7 +184,7 @@ def findings(
 
 def _summaries(
     form: Form, digests: Sequence[dict[str, Any]], exact: bool
-) -> tuple[Form, list[Summary]]:
+) -> tuple[Form, list[Moments]]:
     """The form with all sites' categories, and each site's summary."""
     columns, pairs = list(form.columns), set[tuple[int, int]]()
     for index, column in enumerate(columns):
@@ -195,5 +195,5 @@ def _summaries(
     summaries = []
     for own in digests:
         count, mean, scatter, graded = own["moments"].numpy()
-        summaries.append(Summary(own["values"], count, mean, scatter, graded, frozenset(pairs)))
+        summaries.append(Moments(own["values"], count, mean, scatter, graded, frozenset(pairs)))
     return replace(form, columns=columns), summaries

@@ -19,7 +19,7 @@ from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
 from fedtail.deployment import site_data
 from fedtail.deployment.identity import log, log_sent
-from fedtail.deployment.terms import Plan, Terms, needed
+from fedtail.deployment.terms import JobTerms, Terms, needed
 from fedtail.errors import FedtailError, listing
 from fedtail.federation.client import KEPT, Samples, initial_memory
 from fedtail.federation.job import float_type
@@ -140,13 +140,13 @@ class _Agent:
         return {"personal": row(self._saved()["after"], 0).get(KEPT, {})}
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> JobTerms:
         path = self._folder / _PLAN
         if not (self._folder / _DATA).exists():
             raise RefusalError("it has no saved state for this run")
         if "plan" in self._request and not path.exists():
             files.write(path, self._request["plan"])
-        return Plan.model_validate_json(path.read_bytes())
+        return JobTerms.model_validate_json(path.read_bytes())
 
     def _accepted(self) -> Terms:
         """Checked at every request, so that a site can withdraw its consent during a run."""

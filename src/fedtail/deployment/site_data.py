@@ -18,9 +18,9 @@ from fedtail.data.join import at_site
 from fedtail.data.preprocessing import summarise
 from fedtail.data.read import paths, sources
 from fedtail.data.read.images.decode import survey
-from fedtail.data.read.images.labelled import Album
+from fedtail.data.read.images.labelled import LabelledImages
 from fedtail.data.read.images.listed import listed_album
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import summed
 from fedtail.data.read.tables.reader import profiles
 from fedtail.data.split import holdout
@@ -33,10 +33,10 @@ from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.network import Network
 
 
-def _wanted(site: SiteOptions, config: Config, form: Form | None = None) -> Wanted:
+def _wanted(site: SiteOptions, config: Config, form: Form | None = None) -> Reading:
     own = {name: value for name in NOTATION if (value := getattr(site, name)) is not None}
     own |= {"source": site.data, "test_source": site.test_data}
-    return Wanted(config.data.model_copy(update=own), form)
+    return Reading(config.data.model_copy(update=own), form)
 
 
 def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
@@ -45,7 +45,7 @@ def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
     found = paths.find(sources.locate(site.data), wanted)
     if isinstance(found, Dataset):
         return {"form": asdict(found.form)}
-    if not isinstance(found, Album):
+    if not isinstance(found, LabelledImages):
         tables = paths.table_roles(found, wanted)
         if len(found) > 1 or not (album := listed_album(tables[min(tables)], found[0], wanted)):
             own = summed({name: profiles(table, wanted) for name, table in tables.items()})[0]

@@ -36,7 +36,7 @@ class Terms(BaseModel, frozen=True):
         return sorted(parts - {*registry.BUILT_IN, *registry.RECIPES} | model)
 
 
-class Plan(Terms, frozen=True):
+class JobTerms(Terms, frozen=True):
     form: Form
     preprocessing: Preprocessing
     classes: tuple[str, ...]

@@ -58,7 +58,7 @@ def cast(tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype
     }
 
 
-class Site:
+class ClientHost:
     """Acts for the clients whose samples it holds. One model is reused for them all."""
 
     def __init__(self, job: Job, samples: Samples, device: torch.device) -> None:
@@ -85,7 +85,7 @@ class Site:
     def receive(self, broadcast: Broadcast) -> None:
         if broadcast is self._broadcast:
             return
-        self.load(self.job.layout.unpack(broadcast.model))
+        self.load(self.job.packing.unpack(broadcast.model))
         self.announced = {
             n: cast(t, self.device, self.dtype) for n, t in broadcast.announced.items()
         }

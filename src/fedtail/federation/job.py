@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from fedtail.config.schema import Training
-from fedtail.federation.packing import Layout
+from fedtail.federation.packing import Packing
 from fedtail.methods.method import Method
 from fedtail.methods.views import Task, Tensors
 from fedtail.models.classifier import Classifier
@@ -65,8 +65,8 @@ class Job:
         return {name: tensor for name, tensor in state.items() if name not in kept}, kept
 
     @cached_property
-    def layout(self) -> Layout:
-        return Layout(self.initial_state()[0])
+    def packing(self) -> Packing:
+        return Packing(self.initial_state()[0])
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:

@@ -61,7 +61,7 @@ class Coordinator:
             name: self._call("announce", name, views) for name in job.method.using("announce")
         }
         tail = next(iter(views.values())).tail
-        return Broadcast(number, job.layout.pack(self.state.model), tail, _dense(announced)), views
+        return Broadcast(number, job.packing.pack(self.state.model), tail, _dense(announced)), views
 
     def _views(self, number: int, purpose: str) -> dict[str, Server]:
         job, state = self.job, self.state
@@ -113,7 +113,7 @@ class Federation(Coordinator):
             raise _diverged(number, names)
         shares = {name: weight / average.weight for name, weight in shares.items()}
 
-        updated = job.layout.unpack(average.mean())
+        updated = job.packing.unpack(average.mean())
         for name in job.method.using("update"):
             views[name].weights = shares
             updated = self._call("update", name, views, updated)
@@ -141,7 +141,7 @@ class Federation(Coordinator):
 
     def score(self, model: Tensors) -> dict[str, Outcomes]:
         """Confusion counts on the held-out splits. Only clients' own samples cost traffic."""
-        broadcast = Broadcast(self.state.round, self.job.layout.pack(model))
+        broadcast = Broadcast(self.state.round, self.job.packing.pack(model))
         outcomes = self.clients.score(broadcast)
         sites = {site for split in outcomes.values() for site in split.by_site}
         self.state.bytes_down += len(sites) * size(broadcast.tensors())
@@ -181,7 +181,7 @@ class Federation(Coordinator):
 
     def _ask(self, name: str, view: Server, announced: Tensors) -> Tensors:
         broadcast = Broadcast(
-            view.round, self.job.layout.pack(view.model), view.tail, {name: _dense(announced)}
+            view.round, self.job.packing.pack(view.model), view.tail, {name: _dense(announced)}
         )
         self.state.bytes_down += len(self.job.order) * size(broadcast.tensors())
         totals: Tensors = {}

@@ -16,7 +16,7 @@ ByPart = dict[str, Tensors]
 
 
 class Packed(NamedTuple):
-    """A model's shared tensors as two vectors. `Layout` converts to and from this form."""
+    """A model's shared tensors as two vectors. `Packing` converts to and from this form."""
 
     floats: Tensor
     integers: Tensor

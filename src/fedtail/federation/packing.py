@@ -10,7 +10,7 @@ from fedtail.federation.messages import Packed
 from fedtail.methods.views import Tensors
 
 
-class Layout:
+class Packing:
     """Where each shared tensor lies in a `Packed` model."""
 
     def __init__(self, shared: Mapping[str, Tensor]) -> None:

@@ -7,7 +7,7 @@ import torch
 
 from fedtail.data.dataset import Array
 from fedtail.data.feed import AUGMENT_DRAWS
-from fedtail.federation.client import Site
+from fedtail.federation.client import ClientHost
 from fedtail.federation.messages import ByPart
 from fedtail.seeds import generator
 
@@ -29,7 +29,7 @@ class Schedule:
 class Scheduler:
     """Makes schedules. They depend on the seed, round and client, not on the runtime."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ClientHost) -> None:
         job = site.job
         draws = {name: part.draws(job.task) for name, part in job.method.parts.items()}
         draws[AUGMENT] = 0 if job.training.augment == "none" else AUGMENT_DRAWS

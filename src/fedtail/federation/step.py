@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from fedtail.errors import FedtailError
-from fedtail.federation.client import Site
+from fedtail.federation.client import ClientHost
 from fedtail.federation.messages import ByPart
 from fedtail.methods.losses import cross_entropy
 from fedtail.methods.views import Batch, Step, Tensors
@@ -16,7 +16,7 @@ from fedtail.methods.views import Batch, Step, Tensors
 Outputs = tuple[Tensor, Tensor]
 
 
-class Drawn(NamedTuple):
+class StepInputs(NamedTuple):
     """All that differs between clients in a step, apart from parameters and state."""
 
     inputs: Tensor
@@ -32,7 +32,7 @@ class Objective:
     `torch.vmap` turns each into the same work for a stack of clients.
     """
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ClientHost) -> None:
         method = site.job.method
         self._site, self._no_draws = site, torch.empty(0, device=site.device)
         self.transforms, self.losses = method.using("transform"), method.using("loss")
@@ -42,7 +42,7 @@ class Objective:
             index, _, name = key.partition("_")
             self._extras[list(method.parts)[int(index)]][name] = f"extras.{key}"
 
-    def transform(self, drawn: Drawn, states: ByPart) -> tuple[Drawn, ByPart]:
+    def transform(self, drawn: StepInputs, states: ByPart) -> tuple[StepInputs, ByPart]:
         for name, part in self.transforms.items():
             batch, state = part.transform(
                 Batch(*self._fields(name, drawn)), {**states.get(name, {})}
@@ -61,7 +61,12 @@ class Objective:
         return features.to(site.dtype), logits.to(site.dtype)
 
     def loss(
-        self, drawn: Drawn, outputs: Outputs, parameters: Tensors, received: Tensors, states: ByPart
+        self,
+        drawn: StepInputs,
+        outputs: Outputs,
+        parameters: Tensors,
+        received: Tensors,
+        states: ByPart,
     ) -> tuple[Tensor, ByPart]:
         terms = (
             [] if self._replaced else [cross_entropy(Batch(*self._fields("", drawn)), outputs[1])]
@@ -75,7 +80,7 @@ class Objective:
         return sum(terms[1:], terms[0]), states
 
     def _fields(
-        self, part: str, drawn: Drawn
+        self, part: str, drawn: StepInputs
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensors]:
         draws, announced = (
             drawn.random.get(part, self._no_draws),
@@ -98,7 +103,10 @@ def gradients_of(loss: Tensor, parameters: list[Tensor]) -> Sequence[Tensor]:
 
 
 def descend(
-    site: Site, parameters: list[Tensor], gradients: Sequence[Tensor], velocities: list[Tensor]
+    site: ClientHost,
+    parameters: list[Tensor],
+    gradients: Sequence[Tensor],
+    velocities: list[Tensor],
 ) -> None:
     """One fused SGD step, in place. Velocities start at zero, and are empty without momentum."""
     training = site.job.training

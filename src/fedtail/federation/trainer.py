@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from fedtail.federation.client import KEPT, Site, cast
+from fedtail.federation.client import KEPT, ClientHost, cast
 from fedtail.federation.job import seeded
 from fedtail.federation.messages import ByPart, Packed, Report
 from fedtail.federation.schedule import AUGMENT, Schedule, Scheduler
-from fedtail.federation.step import Drawn, Objective, descend, gradients_of
+from fedtail.federation.step import Objective, StepInputs, descend, gradients_of
 from fedtail.methods.views import Tensors
 
 #: Input values that are gathered and augmented in one go, ahead of the steps that use them.
@@ -35,7 +35,7 @@ def row(memory: ByPart, index: int) -> ByPart:
 class GeneralTrainer:
     """Reuses one model and one set of velocities for every client."""
 
-    def __init__(self, site: Site, sample_values: int) -> None:
+    def __init__(self, site: ClientHost, sample_values: int) -> None:
         self._site, self._scheduler, self._objective = site, Scheduler(site), Objective(site)
         self._model = site.working_model()
         self._state = dict(self._model.state_dict())
@@ -73,9 +73,9 @@ class GeneralTrainer:
         if kept:
             states[KEPT] = {name: self._state[name].clone() for name in kept}
         memory = {part: {k: v[None].cpu() for k, v in s.items()} for part, s in states.items()}
-        return Trained([report], site.job.layout.pack(self._state, 1), memory)
+        return Trained([report], site.job.packing.pack(self._state, 1), memory)
 
-    def _batches(self, client: str, schedule: Schedule) -> Iterator[Drawn]:
+    def _batches(self, client: str, schedule: Schedule) -> Iterator[StepInputs]:
         site = self._site
         rows = torch.from_numpy(schedule.rows).to(site.device)
         random = {
@@ -91,7 +91,7 @@ class GeneralTrainer:
             for size, inputs in zip(sizes, gathered.split(sizes), strict=True):
                 own, start = slice(start, start + size), start + size
                 draws = {part: values[own] for part, values in random.items()}
-                yield Drawn(inputs, labels[own], ones[:size], counts, draws)
+                yield StepInputs(inputs, labels[own], ones[:size], counts, draws)
 
 
 @contextmanager

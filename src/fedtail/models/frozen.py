@@ -10,7 +10,7 @@ from fedtail import files
 from fedtail.data import cache
 from fedtail.data.dataset import Array, Column, Dataset, Form, hash_arrays
 from fedtail.errors import FedtailError
-from fedtail.events import Monitor, Notice, Working
+from fedtail.events import Monitor, Notice, NoticeKind, Working
 from fedtail.models.pretrained import Encoder, Pretrained, build_encoder
 
 #: Images in one cache entry, so that an interrupted pass loses little.
@@ -69,6 +69,6 @@ def with_features(
     if computed:
         monitor(Working("Computing features", total, total))
     text = f"Features of {about.name}: computed {computed:,}, reused {total - computed:,}."
-    monitor(Notice(text, routine=True))
+    monitor(Notice(text, NoticeKind.ROUTINE))
     # Rounding differs between machines, so the features are identified by what they come from.
     return as_features(dataset, np.concatenate(found), hash_arrays([dataset.fingerprint, backbone]))

@@ -7,7 +7,7 @@ from itertools import chain
 from fedtail import files
 from fedtail.analysis.effects import read_effects
 from fedtail.analysis.standings import Block, Row, describe
-from fedtail.analysis.stored_runs import Comparison, Run
+from fedtail.analysis.stored_runs import Comparison, StoredRun
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, styles
@@ -118,7 +118,7 @@ def _clients(block: Block, looks: Styles) -> list[Item]:
     return items
 
 
-def _doubt(run: Run) -> bool:
+def _doubt(run: StoredRun) -> bool:
     """`influence` computes effects that `ci` only learns, so its runs go first."""
     return "influence" not in run.summary["parts"]
 

@@ -24,7 +24,7 @@ from fedtail.events import Event, Monitor, Notice, Reached, Scored
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import split_for
 from fedtail.runs.runner import Runner, failed
-from fedtail.runs.spec import Recipe
+from fedtail.runs.spec import RunSpec
 from fedtail.store import model_file, run_folder, trust
 
 #: How often Ray starts a run again after its worker or node is lost.
@@ -68,17 +68,17 @@ def on_cluster(runner: Runner, cluster: Cluster, monitor: Monitor) -> list[str |
     task = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus, max_retries=_RETRIES)(_on_node)
     home = os.environ.get("HOME") if cluster.address == "local" else None
     stored: dict[int, Any] = {}
-    errors: list[str | None] = [None] * len(runner.recipes)
+    errors: list[str | None] = [None] * len(runner.specs)
     waiting = {}
-    for index, (recipe, folder) in enumerate(zip(runner.recipes, runner.folders, strict=True)):
-        if id(dataset := recipe.dataset) not in stored:
+    for index, (spec, folder) in enumerate(zip(runner.specs, runner.folders, strict=True)):
+        if id(dataset := spec.dataset) not in stored:
             stored[id(dataset)] = ray.put(
                 replace(dataset, inputs=np.asarray(dataset.inputs), identity=dataset.fingerprint)
             )
         try:
-            light = _portable(recipe, monitor)
+            light = _portable(spec, monitor)
         except FedtailError as error:
-            monitor(failed(recipe, str(error)))
+            monitor(failed(spec, str(error)))
             errors[index] = str(error)
             continue
         about = version("fedtail"), cluster.cpus, home
@@ -97,34 +97,34 @@ def on_cluster(runner: Runner, cluster: Cluster, monitor: Monitor) -> list[str |
             )
         for done in ray.wait(list(waiting), timeout=_LOOK_SECONDS)[0]:
             index = waiting.pop(done)
-            recipe, folder = runner.recipes[index], runner.folders[index]
+            spec, folder = runner.specs[index], runner.folders[index]
             try:
                 errors[index], contents, events = ray.get(done)
             except ray.exceptions.RayError as error:
                 reason = str(error).strip().splitlines()[-1]
                 errors[index], contents = f"Ray could not finish it: {reason}", {}
-                events = [failed(recipe, str(errors[index]))]
+                events = [failed(spec, str(errors[index]))]
             if contents:
                 with run_folder.locked(folder):
                     _write(folder, contents)
             if run_folder.MODEL in contents:
                 trust.remember(model_file.load(folder)[0])
-            for event in (*events, Reached(str(folder), recipe.config.training.rounds)):
+            for event in (*events, Reached(str(folder), spec.config.training.rounds)):
                 monitor(replace(event, run=str(folder)) if isinstance(event, Scored) else event)
     return errors
 
 
-def _portable(recipe: Recipe, monitor: Monitor) -> Recipe:
-    """The recipe without its samples, and needing none of this machine's files."""
+def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
+    """The spec without its samples, and needing none of this machine's files."""
     from ray import cloudpickle
 
-    if recipe.config.exclude.dropped_in:
-        recipe = with_exclusions(recipe, split_for(recipe), monitor)
-    if file := recipe.config.data.split_file:
-        split = read_split(Path(file), recipe.dataset)
-        recipe = replace(recipe, listed_split=(split.clients, split.owners, split.sides))
+    if spec.config.exclude.dropped_in:
+        spec = with_exclusions(spec, split_for(spec), monitor)
+    if file := spec.config.data.split_file:
+        split = read_split(Path(file), spec.dataset)
+        spec = replace(spec, listed_split=(split.clients, split.owners, split.sides))
     installed = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-    for own in (*recipe.method.parts.values(), recipe.network.factory):
+    for own in (*spec.method.parts.values(), spec.network.factory):
         module = inspect.getmodule(
             own if inspect.isroutine(own) or isinstance(own, type) else type(own)
         )
@@ -135,12 +135,12 @@ def _portable(recipe: Recipe, monitor: Monitor) -> Recipe:
             and not (module.__name__.startswith("fedtail.") or file.startswith(installed))
         ):
             cloudpickle.register_pickle_by_value(module)
-    source = replace(recipe.source, inputs=np.array(recipe.source.inputs[:0]))
-    return replace(recipe, source=source, dataset=source)
+    source = replace(spec.source, inputs=np.array(spec.source.inputs[:0]))
+    return replace(spec, source=source, dataset=source)
 
 
 def _on_node(
-    recipe: Recipe,
+    spec: RunSpec,
     dataset: Dataset,
     earlier: Files,
     report: Callable[[Path], None],
@@ -154,7 +154,7 @@ def _on_node(
     own = replace(dataset, inputs=dataset.inputs.copy(), labels=dataset.labels.copy())
     with tempfile.TemporaryDirectory() as scratch, _environment({"HOME": home} if home else {}):
         _write(folder := Path(scratch), earlier)
-        error = Runner([replace(recipe, dataset=own)], [folder], [report])(
+        error = Runner([replace(spec, dataset=own)], [folder], [report])(
             None, (0, workers), events.append
         )
         return (

@@ -17,7 +17,7 @@ from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
 from fedtail.runs.prepare import prepare, split_for
 from fedtail.runs.runner import Runner
-from fedtail.runs.spec import Recipe, with_window
+from fedtail.runs.spec import RunSpec, with_window
 from fedtail.simulation.pool.workers import Pool
 from fedtail.store import manifest, run_folder
 from fedtail.store.manifest import Entry, Manifest
@@ -25,62 +25,64 @@ from fedtail.store.manifest import Entry, Manifest
 #: A generous guess at one run's memory, for deciding how many fit side by side.
 _RUN_BYTES = 1 << 30
 
-Run = tuple[Entry, Recipe]
+PlannedRun = tuple[Entry, RunSpec]
 
 
-class Report(Protocol):
+class ReportWriter(Protocol):
     def __call__(self, folder: Path, figures: bool = True) -> None: ...
 
 
 @dataclass(frozen=True)
-class Plan:
+class ComparisonPlan:
     """A comparison that has been checked against its folder, and not yet started."""
 
     folder: Path
     manifest: Manifest
     #: The runs that were asked for. The manifest may also have earlier ones.
-    runs: list[Run]
+    runs: list[PlannedRun]
     notices: list[str]
 
-    def pending(self) -> list[Run]:
+    def pending(self) -> list[PlannedRun]:
         done = (run_folder.FINISHED, run_folder.DIVERGED)
         return [run for run in self.runs if status_of(self.folder, run[0]) not in done]
 
-    def reporter(self, entry: Entry, report: Report) -> Callable[[Path], None]:
+    def reporter(self, entry: Entry, report: ReportWriter) -> Callable[[Path], None]:
         """Drawing can take as long as a small run, so only the first seed gets figures."""
         return partial(report, figures=entry.seed == self.runs[0][0].seed)
 
 
-def plan(recipes: Sequence[Recipe], folder: Path, select: bool) -> Plan:
+def plan(specs: Sequence[RunSpec], folder: Path, select: bool) -> ComparisonPlan:
     earlier = manifest.earlier_comparison(folder)
-    cycle = common_cycle(earlier, recipes)
-    windowed = [with_window(recipe, cycle) for recipe in recipes]
+    cycle = common_cycle(earlier, specs)
+    windowed = [with_window(spec, cycle) for spec in specs]
     runs = list({(e := entry_for(r)).path: (e, r) for r in windowed}.values())
     entries, notices = manifest.grown(earlier, [entry for entry, _ in runs], folder)
-    for _, recipe in {entry.variant: (entry, recipe) for entry, recipe in runs}.values():
-        if select and not (split_for(recipe).sides == VALIDATION).any():
+    for _, spec in {entry.variant: (entry, spec) for entry, spec in runs}.values():
+        if select and not (split_for(spec).sides == VALIDATION).any():
             raise FedtailError("--select chooses on validation data. Add --validation 0.2.")
-    return Plan(folder, Manifest(select=select, cycle=cycle, runs=tuple(entries)), runs, notices)
+    return ComparisonPlan(
+        folder, Manifest(select=select, cycle=cycle, runs=tuple(entries)), runs, notices
+    )
 
 
 def carry_out(
-    recipes: Sequence[Recipe],
+    specs: Sequence[RunSpec],
     folder: Path,
     select: bool,
     monitor: Monitor,
-    report: Report,
+    report: ReportWriter,
     cluster: Cluster | None = None,
 ) -> Comparison:
     """Do the runs that are not done. `report` is called on each run's folder, then on the whole."""
-    checked = plan(recipes, folder, select)
+    checked = plan(specs, folder, select)
     with repeatable():
         # One seed of everything is tried first, so that a mistake does not surface hours in.
-        for recipe in {entry.variant: recipe for entry, recipe in checked.pending()}.values():
-            here = recipe.changed("running", device="cpu") if cluster else recipe
-            prepare(here, split_for(recipe), monitor)
-            _source_of(recipe, checked)
+        for spec in {entry.variant: spec for entry, spec in checked.pending()}.values():
+            here = spec.changed("running", device="cpu") if cluster else spec
+            prepare(here, split_for(spec), monitor)
+            _source_of(spec, checked)
     with run_folder.locked(folder) as scratch:
-        final = plan(recipes, folder, select)
+        final = plan(specs, folder, select)
         final.manifest.save(folder)
         for text in final.notices:
             monitor(Notice(text))
@@ -99,10 +101,10 @@ def carry_out(
 
 
 def _run_all(
-    plan: Plan,
+    plan: ComparisonPlan,
     scratch: Path,
     monitor: Monitor,
-    report: Report,
+    report: ReportWriter,
     cluster: Cluster | None,
 ) -> dict[str, str | None]:
     pending = plan.pending()
@@ -110,7 +112,7 @@ def _run_all(
         return {}
     if len(pending) < len(plan.runs):
         monitor(Notice(f"Skipping {len(plan.runs) - len(pending)} runs that are already done."))
-    monitor(Planned(len(pending), sum(recipe.config.training.rounds for _, recipe in pending)))
+    monitor(Planned(len(pending), sum(spec.config.training.rounds for _, spec in pending)))
     errors: dict[str, str | None] = {}
     with connected(cluster) if cluster else nullcontext():
         # Runs that exclude another run's most dropped clients have to wait for it.
@@ -118,9 +120,9 @@ def _run_all(
             stage = [run for run in pending if bool(run[1].config.exclude.dropped_in) == waits]
             if not stage:
                 continue
-            recipes = [_source_of(recipe, plan) for _, recipe in stage]
+            specs = [_source_of(spec, plan) for _, spec in stage]
             folders = [plan.folder / entry.path for entry, _ in stage]
-            runner = Runner(recipes, folders, [plan.reporter(entry, report) for entry, _ in stage])
+            runner = Runner(specs, folders, [plan.reporter(entry, report) for entry, _ in stage])
             found = (
                 on_cluster(runner, cluster, monitor) if cluster else _here(runner, scratch, monitor)
             )
@@ -129,32 +131,32 @@ def _run_all(
 
 
 def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
-    runs, width = len(runner.recipes), side_by_side(runner.recipes)
+    runs, width = len(runner.specs), side_by_side(runner.specs)
     # Whole runs side by side waste nothing on coordination, but only while they fill the cores.
     # A few that are left over take turns, and each spreads its clients instead.
     together = runs - (runs % width if runs % width <= width // 2 else 0)
     with closing(Pool(runner, scratch, lambda text: monitor(Notice(text)))) as pool:
         pool.start(min(width, together) - 1)
         results = list(pool.map(None, [(index, 1) for index in range(together)], monitor))
-    asked = runner.recipes[0].config.running.workers
+    asked = runner.specs[0].config.running.workers
     return results + [runner(None, (index, asked), monitor) for index in range(together, runs)]
 
 
-def side_by_side(recipes: Sequence[Recipe]) -> int:
+def side_by_side(specs: Sequence[RunSpec]) -> int:
     """How many runs to do at once."""
-    config = recipes[0].config
+    config = specs[0].config
     if choose_device(config.running.device, config.training.precision).type != "cpu":
         return 1
     return config.running.workers or max(1, min(cores(), free_memory() // _RUN_BYTES))
 
 
-def _source_of(recipe: Recipe, plan: Plan) -> Recipe:
+def _source_of(spec: RunSpec, plan: ComparisonPlan) -> RunSpec:
     """Where `exclude.dropped_in` names a label of this comparison, point it at the paired run."""
-    label = recipe.config.exclude.dropped_in
+    label = spec.config.exclude.dropped_in
     named = [entry for entry in plan.manifest.runs if entry.label == label]
     if not named:
-        return recipe
-    own = recipe.config.flat()
+        return spec
+    own = spec.config.flat()
     paired = [e for e in named if e.seed == own["seed"] and not e.settings["exclude.dropped_in"]]
     for key in manifest.varying([entry.settings for entry in paired]):
         paired = [
@@ -162,7 +164,7 @@ def _source_of(recipe: Recipe, plan: Plan) -> Recipe:
         ]
     if len(paired) != 1:
         raise FedtailError(
-            f"{recipe.label} excludes the clients dropped in {label}, which matches {len(paired)} "
+            f"{spec.label} excludes the clients dropped in {label}, which matches {len(paired)} "
             "runs of the same seed and settings. It must match exactly one."
         )
-    return recipe.changed("exclude", dropped_in=str(plan.folder / paired[0].path))
+    return spec.changed("exclude", dropped_in=str(plan.folder / paired[0].path))

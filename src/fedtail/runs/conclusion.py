@@ -10,31 +10,31 @@ from fedtail.data.dataset import Array
 from fedtail.data.split.census import Census
 from fedtail.methods.method import Method
 from fedtail.methods.views import Tensors
-from fedtail.runs.rounds import Training
-from fedtail.runs.server_setup import Setting
+from fedtail.runs.rounds import RoundRunner
+from fedtail.runs.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.scores import settled
 from fedtail.store import model_file, run_folder, trust
 
 
 def conclude(
-    setting: Setting, training: Training, served: Tensors, personal: Tensors, folder: Path
+    setup: ServerSetup, training: RoundRunner, served: Tensors, personal: Tensors, folder: Path
 ) -> dict[str, Any]:
     """Write the model. Gives what a finished run adds to its summary."""
-    job, census, progress, state = setting.job, setting.census, training.progress, training.state
+    job, census, progress, state = setup.job, setup.census, training.progress, training.state
     weighings = [{name: 1.0} for name in job.order] if personal else [progress.weights]
-    about = model_file.About(
+    about = model_file.ModelMetadata(
         classes=job.task.classes,
         clients=tuple(job.order),
-        preprocessing=setting.preprocessing,
-        model=setting.config.model,
+        preprocessing=setup.preprocessing,
+        model=setup.config.model,
         parts=job.method.options,
         class_mix=np.stack([assumed_mix(job.method, census, own) for own in weighings]).tolist(),
         training_mix=shares_of(census.counts_of(job.order).sum(axis=0)).tolist(),
         head_from=next(iter(job.method.choosing_head()), None),
-        pretrained=setting.network.pretrained,
-        images=setting.form if setting.network.frozen else None,
-        reading=setting.config.data.model_dump(include=model_file.READING, exclude_defaults=True),
+        pretrained=setup.network.pretrained,
+        images=setup.form if setup.network.frozen else None,
+        reading=setup.config.data.model_dump(include=model_file.READING, exclude_defaults=True),
     )
     model_file.save(folder / run_folder.MODEL, about, served, personal)
     trust.remember(about)

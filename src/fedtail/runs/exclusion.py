@@ -6,30 +6,30 @@ from pathlib import Path
 from fedtail.data.split.assignment import Split
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
-from fedtail.runs.spec import Recipe
+from fedtail.runs.spec import RunSpec
 from fedtail.spreadsheet import read_csv
 from fedtail.store.run_folder import CLIENTS, FINISHED, read_summary
 
 
-def with_exclusions(recipe: Recipe, split: Split, monitor: Monitor) -> Recipe:
+def with_exclusions(spec: RunSpec, split: Split, monitor: Monitor) -> RunSpec:
     """Replace `exclude.dropped_in` with the names that it stands for.
 
     By default these are the most dropped over the last two thirds of that run (the paper's rounds
     100 to 300), and as many as it dropped at a time. Ties go by name.
     """
-    options = recipe.config.exclude
+    options = spec.config.exclude
     if options.dropped_in is None:
-        return recipe
+        return spec
     folder = Path(options.dropped_in)
     earlier = read_summary(folder)
     if earlier["status"] != FINISHED:
         raise FedtailError(
             f"The run in {folder} is {earlier['status']}, so its drops are not known."
         )
-    if (earlier["seed"], earlier["data"]["split"]) != (recipe.config.seed, split.fingerprint):
+    if (earlier["seed"], earlier["data"]["split"]) != (spec.config.seed, split.fingerprint):
         raise FedtailError(
             f"The run in {folder} (seed {earlier['seed']}) has other clients than this one (seed "
-            f"{recipe.config.seed}). Exclusion needs the same data, partition and seed."
+            f"{spec.config.seed}). Exclusion needs the same data, partition and seed."
         )
     rounds = earlier["config"]["training.rounds"]
     first, last = options.first_round or max(1, rounds // 3), options.last_round or rounds
@@ -45,4 +45,4 @@ def with_exclusions(recipe: Recipe, split: Split, monitor: Monitor) -> Recipe:
     count = options.count or max(Counter(row["round"] for row in drops).values(), default=0)
     chosen = sorted(times, key=lambda name: (-times[name], name))[:count]
     cleared = dict.fromkeys(("dropped_in", "count", "first_round", "last_round"))
-    return recipe.changed("exclude", clients=tuple(sorted({*options.clients, *chosen})), **cleared)
+    return spec.changed("exclude", clients=tuple(sorted({*options.clients, *chosen})), **cleared)

@@ -1,4 +1,4 @@
-"""One simulated run, from its recipe to a finished folder."""
+"""One simulated run, from its spec to a finished folder."""
 
 import time
 from contextlib import closing
@@ -19,32 +19,32 @@ from fedtail.runs.conclusion import conclude
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, split_for
 from fedtail.runs.recording import done_before, header, recorded
-from fedtail.runs.rounds import Training
-from fedtail.runs.spec import Recipe
+from fedtail.runs.rounds import RoundRunner
+from fedtail.runs.spec import RunSpec
 from fedtail.scoring.scores import areas_under_roc, at_own_mix
 from fedtail.simulation.audit import audit
-from fedtail.simulation.simulated_clients import LocalClients
+from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import run_folder
 from fedtail.store.predictions import held_out_text
 
 
-def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None) -> dict[str, Any]:
+def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> dict[str, Any]:
     """Start, resume or skip a run, and give its summary. A run that diverges also has one."""
     began = time.perf_counter()
-    split = split_for(recipe)
-    recipe = with_exclusions(recipe, split, monitor)
-    config = recipe.config
+    split = split_for(spec)
+    spec = with_exclusions(spec, split, monitor)
+    config = spec.config
     data = {
-        "fingerprint": recipe.dataset.fingerprint,
+        "fingerprint": spec.dataset.fingerprint,
         "split": split.fingerprint,
-        "description": describe(recipe.source),
+        "description": describe(spec.source),
         "notices": (notices := split.notices()),
     }
-    summary = header(recipe.typed, config, recipe.method, recipe.fingerprints, split.census, data)
+    summary = header(spec.typed, config, spec.method, spec.fingerprints, split.census, data)
     if earlier := done_before(folder, summary):
         return earlier
     with repeatable():
-        prepared = prepare(recipe, split, monitor)
+        prepared = prepare(spec, split, monitor)
         for text in notices:
             monitor(Notice(text))
         with run_folder.locked(folder) as scratch:
@@ -63,18 +63,18 @@ def execute(recipe: Recipe, folder: Path, monitor: Monitor, workers: int | None)
                     exact = (
                         partial(_audit, prepared, clients) if config.scoring.audit_every else None
                     )
-                    training = Training(prepared.setting, clients, folder, monitor, began, exact)
+                    training = RoundRunner(prepared.setup, clients, folder, monitor, began, exact)
                     summary["resumed_from"] = training.resumed_from
                     summary |= _finish(prepared, clients, training, folder)
     return summary
 
 
 def _audit(
-    prepared: Prepared, clients: LocalClients, record: RoundRecord
+    prepared: Prepared, clients: SimulatedClients, record: RoundRecord
 ) -> dict[str, dict[str, float]]:
     job, labels = prepared.job, prepared.split.dataset.labels
-    tail = prepared.setting.tail.mask(
-        job.layout.unpack(record.broadcast.model), len(job.task.classes)
+    tail = prepared.setup.tail.mask(
+        job.packing.unpack(record.broadcast.model), len(job.task.classes)
     )
     return audit(
         clients, record.broadcast, record.proposed, prepared.held_out["test"], labels, tail
@@ -82,12 +82,15 @@ def _audit(
 
 
 def _finish(
-    prepared: Prepared, clients: LocalClients, training: Training, folder: Path
+    prepared: Prepared, clients: SimulatedClients, training: RoundRunner, folder: Path
 ) -> dict[str, Any]:
     """Train to the end. A simulation sees each test sample, which adds to the usual scores."""
-    served, job, census = training.finish(), prepared.job, prepared.setting.census
-    ended = conclude(prepared.setting, training, served, clients.personal(), folder)
-    last, test = Broadcast(training.state.round, job.layout.pack(served)), prepared.held_out["test"]
+    served, job, census = training.finish(), prepared.job, prepared.setup.census
+    ended = conclude(prepared.setup, training, served, clients.personal(), folder)
+    last, test = (
+        Broadcast(training.state.round, job.packing.pack(served)),
+        prepared.held_out["test"],
+    )
     probabilities, labels = (
         clients.predict(last, "test")[0],
         prepared.split.dataset.labels[test.rows],

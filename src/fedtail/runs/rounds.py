@@ -12,7 +12,7 @@ from fedtail.events import Monitor, Notice, Reached, Scored
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
 from fedtail.federation.messages import ByPart, Clients
 from fedtail.methods.views import Tensors
-from fedtail.runs.server_setup import Setting
+from fedtail.runs.server_setup import ServerSetup
 from fedtail.scoring.scores import Scores, score_outcomes
 from fedtail.store import checkpoint
 from fedtail.store.logs import Logs
@@ -52,21 +52,21 @@ class Progress:
     logs: dict[str, int] = field(default_factory=dict)
 
 
-class Training:
+class RoundRunner:
     """Takes a run from its last checkpoint, or from the start, to its last round."""
 
     def __init__(
         self,
-        setting: Setting,
+        setup: ServerSetup,
         clients: RunClients,
         folder: Path,
         monitor: Monitor,
         began: float,
         audit: Audit | None = None,
     ) -> None:
-        self._setting, self._clients, self._folder = setting, clients, folder
+        self._setting, self._clients, self._folder = setup, clients, folder
         self._monitor, self._mark, self._audit = monitor, began, audit
-        self.state, self.progress, self.resumed_from = setting.initial_state(), Progress(), None
+        self.state, self.progress, self.resumed_from = setup.initial_state(), Progress(), None
         if (folder / CHECKPOINT).exists():
             saved = checkpoint.load(folder / CHECKPOINT)
             self.state, self.progress = (
@@ -75,8 +75,8 @@ class Training:
             )
             clients.memory, self.resumed_from = saved["clients"], self.state.round
             monitor(Reached(str(folder), self.state.round, resumed=True))
-        self._federation = Federation(setting.job, setting.tail, self.state, clients)
-        self._logs = Logs(folder, setting.job, self.progress.logs)
+        self._federation = Federation(setup.job, setup.tail, self.state, clients)
+        self._logs = Logs(folder, setup.job, self.progress.logs)
         self._next_checkpoint = 0.0
 
     def finish(self) -> Tensors:
@@ -124,9 +124,9 @@ class Training:
         return self.progress.seconds
 
     def _score(self, served: Tensors, in_window: bool) -> None:
-        progress, setting = self.progress, self._setting
+        progress, setup = self.progress, self._setting
         for split, outcomes in self._federation.score(served).items():
-            scores = score_outcomes(outcomes, setting.census, setting.job.order)
+            scores = score_outcomes(outcomes, setup.census, setup.job.order)
             self._monitor(
                 Scored(str(self._folder), self._logs.add_scores(self.state, split, scores))
             )

@@ -8,7 +8,7 @@ import torch
 
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Form
-from fedtail.data.preprocessing import Preprocessing, Summary
+from fedtail.data.preprocessing import Moments, Preprocessing
 from fedtail.data.split.census import Census
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.job import Job, seeded
@@ -21,7 +21,7 @@ from fedtail.models.network import Network
 
 
 @dataclass(frozen=True)
-class Setting:
+class ServerSetup:
     config: Config
     network: Network
     census: Census
@@ -35,7 +35,7 @@ class Setting:
         return ServerState(self.job.initial_state()[0])
 
 
-def fit_preprocessing(form: Form, summaries: Iterable[Summary], network: Network) -> Preprocessing:
+def fit_preprocessing(form: Form, summaries: Iterable[Moments], network: Network) -> Preprocessing:
     if network.pretrained is None or network.frozen:
         return Preprocessing.fit(form, summaries)
     # A backbone that is fine-tuned standardises its images itself.
@@ -59,14 +59,14 @@ def check_census(config: Config, census: Census) -> None:
         raise FedtailError("No sample fell into the validation split. Raise --validation.")
 
 
-def make_setting(
+def set_up_server(
     config: Config,
     method: Method,
     network: Network,
     census: Census,
     form: Form,
     preprocessing: Preprocessing,
-) -> Setting:
+) -> ServerSetup:
     if config.training.augment != "none" and form.kind != "image":
         raise FedtailError(
             f"training.augment works on images, and this data holds {form.kind}s. "
@@ -96,7 +96,7 @@ def make_setting(
         sizes,
         counts if method.needing("class counts") else None,
     )
-    return Setting(config, network, census, form, preprocessing, job, tail)
+    return ServerSetup(config, network, census, form, preprocessing, job, tail)
 
 
 def make_job(

@@ -8,9 +8,9 @@ from fedtail.config.schema import Config, Data, Model
 from fedtail.data.dataset import Dataset
 from fedtail.data.description import describe
 from fedtail.data.read import sources
-from fedtail.data.read.reading import USUAL_SIDE, Wanted
+from fedtail.data.read.reading import USUAL_SIDE, Reading
 from fedtail.errors import FedtailError
-from fedtail.events import Monitor, Notice
+from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.hardware import choose_device, threads
 from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.network import Network, find_network
@@ -25,7 +25,7 @@ def largest_side(network: Network) -> int:
     return USUAL_SIDE if network.factory is None else _OWN_SIDE
 
 
-class Library:
+class SharedInputs:
     def __init__(self, objects: Mapping[str, Any], monitor: Monitor) -> None:
         self._objects, self._monitor = objects, monitor
         self._networks: dict[Model, Network] = {}
@@ -38,11 +38,11 @@ class Library:
 
     def read(self, options: Data, network: Network) -> Dataset:
         side = largest_side(network)
-        key = files.digest([options.source, options.test_source, Wanted(options).identity(), side])
+        key = files.digest([options.source, options.test_source, Reading(options).identity(), side])
         if key not in self._datasets:
             dataset = self._datasets[key] = sources.load(options, self._objects, side)
             for line in describe(dataset):
-                self._monitor(Notice(line, routine=True))
+                self._monitor(Notice(line, NoticeKind.ROUTINE))
             for line in dataset.notices:
                 self._monitor(Notice(line))
         return self._datasets[key]

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fedtail.config.layers import MethodRequest, Request, overlay, resolve
+from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
 from fedtail.config.options import Grid, is_part_option, section_of
 from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
 from fedtail.config.schema import SECTIONS, Config, Kind, validated
@@ -18,11 +18,11 @@ from fedtail.events import Monitor
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
-from fedtail.runs.shared_inputs import Library
+from fedtail.runs.shared_inputs import SharedInputs
 
 
 @dataclass(frozen=True)
-class Recipe:
+class RunSpec:
     """All that one run needs."""
 
     #: The method as the user typed it, and its name in tables.
@@ -39,16 +39,16 @@ class Recipe:
     #: The clients, owners and sides of `--split-file`, for a machine that lacks the file.
     listed_split: tuple[Sequence[str], Array, Array] | None = None
 
-    def changed(self, section: str, **options: Any) -> "Recipe":
+    def changed(self, section: str, **options: Any) -> "RunSpec":
         return replace(self, config=self.config.changed(section, **options))
 
 
-def recipes(
-    request: Request, methods: Sequence[MethodRequest], seeds: Sequence[Any], monitor: Monitor
-) -> list[Recipe]:
-    """One recipe for each method, point of the grid and seed."""
-    library, made = Library(request.objects, monitor), {}
-    for entry, method, values, first in checked_points(request, methods, seeds[0]):
+def specs(
+    given: GivenOptions, methods: Sequence[GivenMethod], seeds: Sequence[Any], monitor: Monitor
+) -> list[RunSpec]:
+    """One spec for each method, point of the grid and seed."""
+    library, made = SharedInputs(given.objects, monitor), {}
+    for entry, method, values, first in checked_points(given, methods, seeds[0]):
         network = library.network(first.model)
         source = library.read(first.data, network)
         if "model.name" not in values:
@@ -65,21 +65,21 @@ def recipes(
                 "exclude": _located_exclusion(config, methods),
             }
             config = config.model_copy(update=update)
-            recipe = Recipe(
+            spec = RunSpec(
                 entry.method, entry.label, config, method, network, source, dataset, code
             )
-            made[entry.label, config.model_dump_json()] = recipe
+            made[entry.label, config.model_dump_json()] = spec
     return list(made.values())
 
 
 def checked_points(
-    request: Request, methods: Sequence[MethodRequest], seed: Any
-) -> list[tuple[MethodRequest, Method, dict[str, Any], Config]]:
+    given: GivenOptions, methods: Sequence[GivenMethod], seed: Any
+) -> list[tuple[GivenMethod, Method, dict[str, Any], Config]]:
     """Every point of the grid, checked before any data is read, since reading can take a while.
 
     Its configuration is provisional: the defaults are those of a table.
     """
-    _check_part_options(request, methods)
+    _check_part_options(given, methods)
     usual = KIND_DEFAULTS["table"]
     return [
         (
@@ -89,7 +89,7 @@ def checked_points(
             resolve(values | {"method": "", "seed": seed}, usual, False),
         )
         for entry in methods
-        for values in _points(request, entry)
+        for values in _points(given, entry)
     ]
 
 
@@ -104,8 +104,8 @@ def resolved(
     return config.model_copy(update={"parts": method.options, "model": network.options})
 
 
-def with_window(recipe: Recipe, cycle: int) -> Recipe:
-    return replace(recipe, config=windowed(recipe.config, cycle))
+def with_window(spec: RunSpec, cycle: int) -> RunSpec:
+    return replace(spec, config=windowed(spec.config, cycle))
 
 
 def windowed(config: Config, cycle: int) -> Config:
@@ -115,10 +115,10 @@ def windowed(config: Config, cycle: int) -> Config:
     return config.changed("scoring", window=window)
 
 
-def _points(request: Request, entry: MethodRequest) -> Iterator[dict[str, Any]]:
+def _points(given: GivenOptions, entry: GivenMethod) -> Iterator[dict[str, Any]]:
     """The grid for one method. A part's options multiply only the methods that have the part."""
     own = part_names(entry.method)
-    merged: Grid = overlay(overlay(request.grid, entry.options), request.overrides)
+    merged: Grid = overlay(overlay(given.grid, entry.options), given.overrides)
     grid = {k: v for k, v in merged.items() if not is_part_option(k) or _part_of(k) in own}
     return (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
 
@@ -130,20 +130,20 @@ def _part_of(key: str) -> str:
     return registry.find(section)[0]
 
 
-def _check_part_options(request: Request, methods: Sequence[MethodRequest]) -> None:
+def _check_part_options(given: GivenOptions, methods: Sequence[GivenMethod]) -> None:
     """A file may hold options for parts that are not in use. A flag that does is a mistake."""
     used = {name for entry in methods for name in part_names(entry.method)}
-    for key in filter(is_part_option, request.grid):
+    for key in filter(is_part_option, given.grid):
         part = _part_of(key)
         if part not in used:
-            validated(registry.find(part)[1], options_for(part, {key: request.grid[key][0]}), part)
-        if key in request.overrides and part not in used:
+            validated(registry.find(part)[1], options_for(part, {key: given.grid[key][0]}), part)
+        if key in given.overrides and part not in used:
             raise FedtailError(
                 f"{key} is set, but no method has the part {part}. Add it with --method."
             )
 
 
-def _located_exclusion(config: Config, methods: Sequence[MethodRequest]) -> Any:
+def _located_exclusion(config: Config, methods: Sequence[GivenMethod]) -> Any:
     source = config.exclude.dropped_in
     if source is None or source in [entry.label for entry in methods]:
         return config.exclude

@@ -12,7 +12,7 @@ from fedtail.federation.client import initial_memory
 from fedtail.federation.loop import Federation, first_broadcast
 from fedtail.hardware import repeatable
 from fedtail.runs.prepare import Prepared, prepare, split_for
-from fedtail.runs.spec import Recipe
+from fedtail.runs.spec import RunSpec
 from fedtail.simulation.choice import stacked_memory
 from fedtail.simulation.service import Simulator
 
@@ -33,18 +33,18 @@ class _Pace:
     scoring: float
 
 
-class Estimator:
+class TimeEstimator:
     """Times each method and model once, and scales that to the other runs' amounts of data."""
 
     def __init__(self) -> None:
         self._paces: dict[str, _Pace] = {}
 
-    def seconds(self, recipe: Recipe) -> float:
-        config, split = recipe.config, split_for(recipe)
+    def seconds(self, spec: RunSpec) -> float:
+        config, split = spec.config, split_for(spec)
         key = repr((config.method, config.model, config.training.batch_size, config.data.source))
         if key not in self._paces:
             with repeatable():
-                self._paces[key] = _measure(prepare(recipe, split, silent))
+                self._paces[key] = _measure(prepare(spec, split, silent))
         pace, training, scoring = self._paces[key], config.training, config.scoring
         samples = int(split.counts.sum()) * training.epochs * training.participation
         scored = scoring.window + (training.rounds - scoring.window) // scoring.eval_every
@@ -57,7 +57,7 @@ def _measure(prepared: Prepared) -> _Pace:
     rows = samples.shards[largest][: _TRIAL_STEPS * job.training.batch_size]
     short = replace(job, training=job.training.model_copy(update={"epochs": 1}))
     trial = Simulator(short, replace(samples, shards={largest: rows}), prepared.simulator.device)
-    trial.site.receive(first_broadcast(job, prepared.setting.tail))
+    trial.site.receive(first_broadcast(job, prepared.setup.tail))
     for _ in range(2):  # The first pass pays for one-off set-up.
         began = time.perf_counter()
         trial.train([largest], stacked_memory(initial_memory(job), 1), False, None)
@@ -72,9 +72,7 @@ def _measure(prepared: Prepared) -> _Pace:
         tempfile.TemporaryDirectory() as scratch,
         closing(prepared.clients(1, Path(scratch), silent)) as clients,
     ):
-        federation = Federation(
-            job, prepared.setting.tail, prepared.setting.initial_state(), clients
-        )
+        federation = Federation(job, prepared.setup.tail, prepared.setup.initial_state(), clients)
         try:
             for _ in range(2):
                 began = time.perf_counter()

@@ -12,10 +12,10 @@ from fedtail.data.split.partition import class_groups
 from fedtail.errors import FedtailError, listing
 from fedtail.federation.messages import confusion
 from fedtail.scoring.scores import areas_under_roc, score
-from fedtail.store.model_file import About
+from fedtail.store.model_file import ModelMetadata
 
 
-def scored_rows(dataset: Dataset, about: About) -> tuple[Array, Array, list[str]]:
+def scored_rows(dataset: Dataset, about: ModelMetadata) -> tuple[Array, Array, list[str]]:
     """The rows to score, their classes as the model numbers them, and notices."""
     own = np.array(names.positions(dataset.classes, about.classes))
     labels, notices = own[dataset.labels], []
@@ -36,7 +36,11 @@ def scored_rows(dataset: Dataset, about: About) -> tuple[Array, Array, list[str]
 
 
 def evaluation(
-    dataset: Dataset, labels: Array, probabilities: Array, about: About, mix: Mapping[str, float]
+    dataset: Dataset,
+    labels: Array,
+    probabilities: Array,
+    about: ModelMetadata,
+    mix: Mapping[str, float],
 ) -> dict[str, Any]:
     """The fields of a run's `final`, with the confusion counts, groups, class mix and notices."""
     classes, chosen = about.classes, probabilities.argmax(axis=1)

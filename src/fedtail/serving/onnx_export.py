@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from fedtail.data.dataset import Array, Dataset
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.frozen import brightest
-from fedtail.serving.served_model import Served
+from fedtail.serving.served_model import ServedModel
 
 _TOLERANCE = 1e-4
 _CODES, _PROBABILITIES = "codes", "probabilities"
 
 
 class _Graph(nn.Module):
-    """`Served.probabilities` in torch operations. Categories arrive as places in `vocabulary`."""
+    """A served model in torch operations. Categories arrive as places in `vocabulary`."""
 
-    def __init__(self, served: Served) -> None:
+    def __init__(self, served: ServedModel) -> None:
         super().__init__()
         self.encoder, self.model = served.encoder, copy.deepcopy(served.model).float()
         self.model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
@@ -73,7 +73,7 @@ class _Graph(nn.Module):
         return torch.cat(pieces, dim=1).index_select(1, order)
 
 
-def to_onnx(served: Served, mix: Mapping[str, float]) -> bytes:
+def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
     """The graph is run on made-up samples, and refused unless it agrees with the model."""
     try:
         import onnx
@@ -161,7 +161,7 @@ def _name_things(onnx: Any, model: Any, graph: _Graph, classes: list[str]) -> No
     model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
 
 
-def _trial(served: Served) -> Dataset:
+def _trial(served: ServedModel) -> Dataset:
     form, own, rng = served.form, served.about.preprocessing, np.random.default_rng(0)
     values: Array = rng.random((5, *form.shape))
     if form.kind == "table":

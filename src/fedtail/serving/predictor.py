@@ -14,14 +14,14 @@ from fedtail.config.schema import NOTATION, Data, validated
 from fedtail.data import names
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift, shares_of
 from fedtail.serving.evaluation import evaluation, scored_rows
 from fedtail.serving.onnx_export import to_onnx
-from fedtail.serving.served_model import Served, rebuild
+from fedtail.serving.served_model import ServedModel, rebuild
 from fedtail.store import model_file, trust
-from fedtail.store.model_file import PERSONAL, About
+from fedtail.store.model_file import PERSONAL, ModelMetadata
 from fedtail.store.run_folder import read_summary
 
 #: The options that new data may be read with.
@@ -36,7 +36,7 @@ class Predictor:
     `set={"data.decimal": ","}`.
     """
 
-    def __init__(self, served: Served, mix: Array) -> None:
+    def __init__(self, served: ServedModel, mix: Array) -> None:
         self._served, self._about, self._mix = served, served.about, mix
 
     @property
@@ -93,7 +93,7 @@ class Predictor:
         for name in given.keys() - _READING:
             raise unknown("option for reading data", name, sorted(_READING))
         reading = validated(Data, {"source": "", **self._about.reading, **given}, "data")
-        wanted = Wanted(reading, self._served.form, labelled, carry, cached=False)
+        wanted = Reading(reading, self._served.form, labelled, carry, cached=False)
         dataset = sources.read(data, wanted)
         if given.get("client_column") and dataset.owners is None:
             raise FedtailError(f"The data has no client column {given['client_column']!r}.")
@@ -157,7 +157,7 @@ def load(
     return Predictor(rebuild(about, state, log_shift(assumed, wanted), network), wanted)
 
 
-def _wanted_mix(mix: str | Mapping[str, float], about: About, model: Path) -> Array:
+def _wanted_mix(mix: str | Mapping[str, float], about: ModelMetadata, model: Path) -> Array:
     if not isinstance(mix, str):
         return given_mix(mix, about.classes)
     if mix in ("balanced", "training"):

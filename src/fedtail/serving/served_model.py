@@ -18,7 +18,7 @@ from fedtail.models.classifier import HEAD_WEIGHT, Classifier
 from fedtail.models.frozen import as_features, encoded
 from fedtail.models.network import Network, find_network
 from fedtail.models.pretrained import Encoder, build_encoder
-from fedtail.store.model_file import About
+from fedtail.store.model_file import ModelMetadata
 
 _PASS_VALUES = 1 << 20
 _CHUNK_VALUES = 1 << 24
@@ -26,8 +26,8 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Served:
-    about: About
+class ServedModel:
+    about: ModelMetadata
     #: A frozen backbone, which comes before the preprocessing.
     encoder: Encoder | None
     model: Classifier
@@ -63,7 +63,7 @@ class Served:
         return (found + self.shift).softmax(dim=1).numpy()
 
 
-def rebuild(about: About, state: Tensors, shift: Array, given: Any) -> Served:
+def rebuild(about: ModelMetadata, state: Tensors, shift: Array, given: Any) -> ServedModel:
     """`given` is the network of a model that came from Python, or a moved backbone's folder."""
     options, pretrained = about.model, about.pretrained
     if pretrained is not None:
@@ -94,4 +94,4 @@ def rebuild(about: About, state: Tensors, shift: Array, given: Any) -> Served:
     encoder = (
         build_encoder(network.pretrained)[0] if network.pretrained and network.frozen else None
     )
-    return Served(about, encoder, model, torch.from_numpy(shift).to(dtype))
+    return ServedModel(about, encoder, model, torch.from_numpy(shift).to(dtype))

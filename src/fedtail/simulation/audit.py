@@ -10,14 +10,14 @@ import torch
 from fedtail.data.dataset import Array
 from fedtail.federation.messages import Broadcast, Packed, finite
 from fedtail.federation.packing import Average
-from fedtail.simulation.simulated_clients import HeldOut, LocalClients
+from fedtail.simulation.simulated_clients import HeldOut, SimulatedClients
 
 #: Shapley values take 2^K evaluations, so they stop at this many participants.
 SHAPLEY_CLIENTS = 10
 
 
 def audit(
-    clients: LocalClients,
+    clients: SimulatedClients,
     broadcast: Broadcast,
     weights: Mapping[str, float],
     test: HeldOut,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.data.dataset import Array
-from fedtail.federation.client import KEPT, Site, cast
+from fedtail.federation.client import KEPT, ClientHost, cast
 from fedtail.federation.messages import ByPart, Report
 from fedtail.federation.schedule import AUGMENT, Schedule, Scheduler
-from fedtail.federation.step import Drawn, Objective, descend, gradients_of
+from fedtail.federation.step import Objective, StepInputs, descend, gradients_of
 from fedtail.federation.trainer import Trained, row
 from fedtail.methods.views import Tensors
 from fedtail.simulation.stacking import StackedModel
@@ -24,7 +24,7 @@ class BatchedTrainer:
     and a finished client costs nothing. A short batch is padded and masked.
     """
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: ClientHost) -> None:
         self._site, self._scheduler, self._objective = site, Scheduler(site), Objective(site)
         self._model = site.working_model()
         self._trainable = [name for name, p in self._model.named_parameters() if p.requires_grad]
@@ -63,7 +63,7 @@ class BatchedTrainer:
         if KEPT in memory:
             after[KEPT] = {name: trained[name] for name in memory[KEPT]}
         after = {part: {k: v.cpu() for k, v in state.items()} for part, state in after.items()}
-        return Trained(reports, site.job.layout.pack(trained, len(names)), after)
+        return Trained(reports, site.job.packing.pack(trained, len(names)), after)
 
     def _run(
         self, names: list[str], schedules: list[Schedule], states: ByPart
@@ -118,7 +118,7 @@ class BatchedTrainer:
             return stacked.mT.clone(memory_format=dense).mT
         return stacked.clone(memory_format=dense)
 
-    def _batches(self, names: list[str], schedules: list[Schedule]) -> Iterator[Drawn]:
+    def _batches(self, names: list[str], schedules: list[Schedule]) -> Iterator[StepInputs]:
         site = self._site
         sizes = np.array([size for schedule in schedules for size in schedule.sizes], np.int64)
         if not len(sizes):
@@ -150,4 +150,4 @@ class BatchedTrainer:
             draws = None if augment is None else augment[own].flatten(0, 1)
             inputs = site.feed.batch(rows[own].flatten(), draws).unflatten(0, (active, -1))
             parts = {part: values[own] for part, values in random.items()}
-            yield Drawn(inputs, labels[own], mask[own], counts[:active], parts)
+            yield StepInputs(inputs, labels[own], mask[own], counts[:active], parts)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fedtail.data.dataset import Array
-from fedtail.federation.client import Samples, Site, cast
+from fedtail.federation.client import ClientHost, Samples, cast
 from fedtail.federation.job import Job
 from fedtail.federation.messages import Broadcast, ByPart, Report
 from fedtail.federation.trainer import GeneralTrainer, row
@@ -39,9 +39,9 @@ class Simulator:
         return getattr(self, task[0])(*task[1:])
 
     @cached_property
-    def site(self) -> Site:
+    def site(self) -> ClientHost:
         reuse_large_blocks()
-        return Site(self.job, self.samples, self.device)
+        return ClientHost(self.job, self.samples, self.device)
 
     @cached_property
     def _general(self) -> GeneralTrainer:

@@ -45,7 +45,7 @@ class HeldOut:
     owners: Array
 
 
-class LocalClients:
+class SimulatedClients:
     """Implements `Clients` with the general or the batched trainer, over a pool of workers.
 
     How the work is cut into tasks never depends on the number of workers, so neither do results.

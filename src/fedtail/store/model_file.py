@@ -24,7 +24,7 @@ _KEY = "fedtail"
 READING = {"label", "client_column", "ignore", "missing", "exact_names", "layout"}
 
 
-class About(BaseModel, frozen=True):
+class ModelMetadata(BaseModel, frozen=True):
     """The file's metadata."""
 
     format: int = FORMAT
@@ -46,7 +46,7 @@ class About(BaseModel, frozen=True):
     reading: dict[str, Any] = Field(default_factory=dict)
 
 
-def save(path: Path, about: About, shared: Tensors, personal: Tensors) -> None:
+def save(path: Path, about: ModelMetadata, shared: Tensors, personal: Tensors) -> None:
     tensors = shared | {PERSONAL + name: stack for name, stack in personal.items()}
     dense = {
         name: tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -56,7 +56,7 @@ def save(path: Path, about: About, shared: Tensors, personal: Tensors) -> None:
     files.write(path, safetensors.torch.save(dense, {_KEY: about.model_dump_json()}))
 
 
-def load(given: str | Path) -> tuple[About, Tensors]:
+def load(given: str | Path) -> tuple[ModelMetadata, Tensors]:
     """Read a model file, or the one in a run folder."""
     path = Path(given).expanduser()
     if path.is_dir():
@@ -73,7 +73,7 @@ def load(given: str | Path) -> tuple[About, Tensors]:
             check_format(from_json(text).get("format"), path)
             names = stored.keys()
             tensors = {name: stored.get_tensor(name).clone() for name in names}
-        return About.model_validate_json(text), tensors
+        return ModelMetadata.model_validate_json(text), tensors
     except KeyError:
         raise FedtailError(f"{path} was not written by fedtail.") from None
     except (SafetensorError, ValidationError, ValueError) as error:

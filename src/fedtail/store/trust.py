@@ -7,17 +7,17 @@ from pathlib import Path
 from fedtail.data.cache import entry
 from fedtail.errors import FedtailError
 from fedtail.models.network import is_reference
-from fedtail.store.model_file import About
+from fedtail.store.model_file import ModelMetadata
 
 
-def remember(about: About) -> None:
+def remember(about: ModelMetadata) -> None:
     """Note that this user has trained with the model's code."""
     for reference in _references(about):
         with suppress(OSError):
             _mark(reference).touch()
 
 
-def check(about: About, own_network: bool) -> None:
+def check(about: ModelMetadata, own_network: bool) -> None:
     """Refuse code that this user has not trained with. A part that is already imported is fine."""
     for reference in _references(about):
         is_model = reference == about.model.name
@@ -29,7 +29,7 @@ def check(about: About, own_network: bool) -> None:
             )
 
 
-def _references(about: About) -> list[str]:
+def _references(about: ModelMetadata) -> list[str]:
     return [name for name in (about.model.name, about.head_from) if name and is_reference(name)]
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from PIL import Image
 
 from fedtail.data import limits, names
-from fedtail.data.cache import room
+from fedtail.data.cache import allocate
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Column, Dataset, Form, unlabelled
-from fedtail.data.read.images.labelled import Album
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.user_files import open_zip
 from fedtail.errors import FedtailError, listing
 
@@ -24,7 +24,7 @@ _WHOLE_SETS = (("x", "y"), ("images", "labels"))
 _CHANNELS = (1, 3)
 
 
-def read_npz(path: Path, wanted: Wanted) -> dict[int, Dataset]:
+def read_npz(path: Path, wanted: Reading) -> dict[int, Dataset]:
     """A data set for each side. Arrays of Python objects are refused, since they are pickles."""
     open_zip(path, path, whole=True).close()
     pairs = [(side, x.format(n), y.format(n)) for n, side in _SIDES.items() for x, y in _LAYOUTS]
@@ -49,7 +49,7 @@ def read_npz(path: Path, wanted: Wanted) -> dict[int, Dataset]:
     return dict(sorted(found.items()))
 
 
-def from_arrays(samples: Any, labels: Any, where: str, wanted: Wanted) -> Dataset:
+def from_arrays(samples: Any, labels: Any, where: str, wanted: Reading) -> Dataset:
     """Rows make a table. Bytes or squares are images, and other matrices are signals."""
     values, like = as_array(samples, where), wanted.like
     if values.dtype.kind not in "buif" or not 2 <= values.ndim <= 4:
@@ -97,7 +97,7 @@ def from_arrays(samples: Any, labels: Any, where: str, wanted: Wanted) -> Datase
     return _checked(Dataset("image", values.astype(dtype, order="C"), **fields), like, where)
 
 
-def from_items(items: Any, where: str, wanted: Wanted) -> Dataset | Album:
+def from_items(items: Any, where: str, wanted: Reading) -> Dataset | LabelledImages:
     """A torch data set or a list: (sample, label) pairs, or bare samples. Each is read once."""
 
     def each() -> Iterator[tuple[Any, Any]]:
@@ -128,9 +128,11 @@ def from_items(items: Any, where: str, wanted: Wanted) -> Dataset | Album:
         targets = np.array([str(name) for name in known])[targets]
     if all(isinstance(sample, Image.Image) for sample in samples):
         fields = label_fields(targets, len(samples), where, wanted)
-        return Album(lambda: ((f"{i} of {where}", s) for i, s in enumerate(samples)), fields, [])
+        return LabelledImages(
+            lambda: ((f"{i} of {where}", s) for i, s in enumerate(samples)), fields, []
+        )
     first = as_array(samples[0], where)
-    values = room(
+    values = allocate(
         (len(samples), *first.shape), np.result_type(*{as_array(s, where).dtype for s in samples})
     )
     for index, sample in enumerate(samples):
@@ -149,7 +151,7 @@ def as_array(value: Any, where: str) -> Array:
         raise FedtailError(f"The samples of {where} do not all have one shape.") from None
 
 
-def label_fields(labels: Any, count: int, where: str, wanted: Wanted) -> dict[str, Any]:
+def label_fields(labels: Any, count: int, where: str, wanted: Reading) -> dict[str, Any]:
     """`labels` and `classes`, from names, numbers or one-hot rows."""
     if labels is None:
         if wanted.labelled:

@@ -9,7 +9,7 @@ from typing import Any
 from fedtail import files
 from fedtail.data.cache import entry
 from fedtail.data.dataset import SIDE_NAMES
-from fedtail.data.read.user_files import Stored
+from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, first_line, listing, unknown
 
 #: Each name's repository, and the folder in it that holds the Parquet files.
@@ -33,7 +33,7 @@ def is_hub_name(source: str) -> bool:
     return source in HUB_SETS or source.startswith(_PREFIX) or bool(bare)
 
 
-def download(name: str) -> list[Stored]:
+def download(name: str) -> list[UserFile]:
     """A data set's Parquet files. The hub's client draws the progress bar and caches them.
 
     A complete earlier download is used without asking the network.
@@ -52,7 +52,7 @@ def download(name: str) -> list[Stored]:
         for file in names:
             path = try_to_load_from_cache(repository, file, **place)
             path = path if isinstance(path, str) else hf_hub_download(repository, file, **place)
-            found.append(Stored(PurePosixPath(file), Path(path)))
+            found.append(UserFile(PurePosixPath(file), Path(path)))
     except FedtailError:
         raise
     except Exception as error:  # The client raises its HTTP library's own errors.

@@ -13,26 +13,26 @@ from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.join import at_site, join
 from fedtail.data.read.arrays import as_array, from_arrays, from_items, label_fields
-from fedtail.data.read.images.labelled import Album
+from fedtail.data.read.images.labelled import LabelledImages
 from fedtail.data.read.images.listed import listed_album
 from fedtail.data.read.paths import joined_tables
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.frames import from_frame
 from fedtail.data.read.tables.roles import Roles, take_roles
-from fedtail.data.read.user_files import Stored
+from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError
 
 _LABEL, _CLIENT = "(label)", "(client)"
 
 
-def read_object(data: Any, wanted: Wanted) -> Dataset:
+def read_object(data: Any, wanted: Reading) -> Dataset:
     """Samples with labels, `(samples, labels[, clients])`, or a dict of those by client."""
     if not isinstance(data, Mapping):
         found = _found(data, "the data", wanted)
         if isinstance(found, Roles):
             album = listed_album(found, None, wanted)
             return album.read(wanted) if album else joined_tables({"": found}, wanted)
-        return found.read(wanted) if isinstance(found, Album) else found
+        return found.read(wanted) if isinstance(found, LabelledImages) else found
     if not data:
         raise FedtailError("The data has no clients.")
     each = {str(name): _found(own, f"the data of {name}", wanted) for name, own in data.items()}
@@ -43,13 +43,13 @@ def read_object(data: Any, wanted: Wanted) -> Dataset:
     for name, own in each.items():
         if isinstance(own, Roles):
             own = joined_tables({name: own}, wanted)
-        elif isinstance(own, Album):
+        elif isinstance(own, LabelledImages):
             own = own.read(replace(wanted, like=parts[0].form) if parts else wanted)
         parts.append(at_site(own, name))
     return join(parts, wanted.exact)
 
 
-def _found(data: Any, where: str, wanted: Wanted) -> Dataset | Album | Roles:
+def _found(data: Any, where: str, wanted: Reading) -> Dataset | LabelledImages | Roles:
     labels, clients = None, None
     if (
         wanted.labelled
@@ -65,9 +65,10 @@ def _found(data: Any, where: str, wanted: Wanted) -> Dataset | Album | Roles:
     if isinstance(data, Image.Image):
         data = [data]
     if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-        files = [Stored.at(Path(path).expanduser()) for path in data]
-        found: Dataset | Album = replace(
-            Album.of_files(files, label_fields(labels, len(files), where, wanted), []), files=()
+        files = [UserFile.at(Path(path).expanduser()) for path in data]
+        found: Dataset | LabelledImages = replace(
+            LabelledImages.of_files(files, label_fields(labels, len(files), where, wanted), []),
+            files=(),
         )
     elif hasattr(data, "shape") and hasattr(data, "dtype"):
         found = from_arrays(data, labels, where, wanted)
@@ -89,12 +90,12 @@ def _found(data: Any, where: str, wanted: Wanted) -> Dataset | Album | Roles:
     )
     if len(owners) != len(labels):  # type: ignore[arg-type]
         raise FedtailError(f"{where} has {len(owners):,} clients' names, and needs one a sample.")
-    if isinstance(found, Album):
+    if isinstance(found, LabelledImages):
         return replace(found, fields={**found.fields, "owners": owners, "sites": sites})
     return replace(found, owners=owners, sites=sites)
 
 
-def _frame(frame: Any, labels: Any, clients: Any, where: str, wanted: Wanted) -> Roles:
+def _frame(frame: Any, labels: Any, clients: Any, where: str, wanted: Reading) -> Roles:
     for option, name, values in (("label", _LABEL, labels), ("client_column", _CLIENT, clients)):
         if values is None:
             continue

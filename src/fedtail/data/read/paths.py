@@ -16,21 +16,21 @@ from fedtail.data.read.benchmark_sets.idx import find_idx, read_idx
 from fedtail.data.read.benchmark_sets.ptbxl import find_ptbxl, read_ptbxl
 from fedtail.data.read.hub import download, is_hub_name
 from fedtail.data.read.images.folders import folder_album
-from fedtail.data.read.images.labelled import Album
+from fedtail.data.read.images.labelled import LabelledImages
 from fedtail.data.read.images.listed import listed_album
 from fedtail.data.read.images.parquet import image_column, parquet_album
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.reader import read_cells, read_tables
 from fedtail.data.read.tables.roles import Roles, take_roles
-from fedtail.data.read.user_files import IMAGE_SUFFIXES, TABLE_SUFFIXES, Stored, files_in
+from fedtail.data.read.user_files import IMAGE_SUFFIXES, TABLE_SUFFIXES, UserFile, files_in
 from fedtail.errors import FedtailError, listing
 
 _DOCUMENTS = ("readme", "license", "licence")
 
 
-def read_named(source: str, wanted: Wanted) -> Dataset:
+def read_named(source: str, wanted: Reading) -> Dataset:
     found = find(source, wanted)
-    if isinstance(found, Album):
+    if isinstance(found, LabelledImages):
         found = found.read(wanted)
     elif not isinstance(found, Dataset):
         found = _tables(found, wanted, Path(source).is_dir())
@@ -43,7 +43,7 @@ def read_named(source: str, wanted: Wanted) -> Dataset:
     return found
 
 
-def find(source: str, wanted: Wanted) -> Dataset | Album | list[Stored]:
+def find(source: str, wanted: Reading) -> Dataset | LabelledImages | list[UserFile]:
     """A data set with a fixed form, images that are yet to be decoded, or table files."""
     options, path = wanted.options, Path(source)
 
@@ -97,7 +97,7 @@ def find(source: str, wanted: Wanted) -> Dataset | Album | list[Stored]:
     return tables
 
 
-def table_roles(files: Sequence[Stored], wanted: Wanted) -> dict[str, Roles]:
+def table_roles(files: Sequence[UserFile], wanted: Reading) -> dict[str, Roles]:
     """Each file's rows, by the name that it has as a client or a side."""
     stems = [str(file.name.parent / file.stem) for file in files]
     if len({file.name.parent for file in files}) == 1:
@@ -110,7 +110,7 @@ def table_roles(files: Sequence[Stored], wanted: Wanted) -> dict[str, Roles]:
     return {stem: take_roles(read_cells(file, wanted), wanted) for stem, file in pairs}
 
 
-def _tables(files: Sequence[Stored], wanted: Wanted, in_folder: bool) -> Dataset:
+def _tables(files: Sequence[UserFile], wanted: Reading, in_folder: bool) -> Dataset:
     identity = ["tables", [file.digest() for file in files], wanted.identity(), in_folder]
     if wanted.cached and (known := recalled(identity)):
         return known
@@ -121,7 +121,7 @@ def _tables(files: Sequence[Stored], wanted: Wanted, in_folder: bool) -> Dataset
     return remembered(identity, read) if wanted.cached else read()
 
 
-def joined_tables(tables: dict[str, Roles], wanted: Wanted, in_folder: bool = False) -> Dataset:
+def joined_tables(tables: dict[str, Roles], wanted: Reading, in_folder: bool = False) -> Dataset:
     """Tables that are named for sides are those sides. Otherwise each is a client."""
     sides = {name: SIDE_NAMES.get(names.key(Path(name).name).partition("-")[0]) for name in tables}
     if len(tables) > 1 and None in sides.values() and any(sides.values()):

@@ -11,7 +11,7 @@ USUAL_SIDE = 64
 
 
 @dataclass(frozen=True)
-class Wanted:
+class Reading:
     options: Data
     #: The form that the samples must take, when they are for a model or a run that has one.
     like: Form | None = None

@@ -16,7 +16,7 @@ from fedtail.data.join import join, on_side
 from fedtail.data.read.hub import HUB_SETS, is_hub_name
 from fedtail.data.read.in_memory import read_object
 from fedtail.data.read.paths import read_named
-from fedtail.data.read.reading import USUAL_SIDE, Wanted
+from fedtail.data.read.reading import USUAL_SIDE, Reading
 from fedtail.errors import FedtailError, listing, nearest
 
 NAMED = ("digits", *HUB_SETS)
@@ -51,7 +51,7 @@ def located(options: Data) -> Data:
     return options.model_copy(update=paths)
 
 
-def read(source: Any, wanted: Wanted) -> Dataset:
+def read(source: Any, wanted: Reading) -> Dataset:
     """A path, a data set's name, or data in memory."""
     if not isinstance(source, str | Path):
         return read_object(source, wanted)
@@ -64,7 +64,7 @@ def load(
     options: Data, objects: Mapping[str, Any] | None = None, largest_side: int = USUAL_SIDE
 ) -> Dataset:
     """The data to train and test on. `objects` stand behind any placeholders in the options."""
-    wanted, given = Wanted(options, largest_side=largest_side), objects or {}
+    wanted, given = Reading(options, largest_side=largest_side), objects or {}
     dataset = read(given.get(options.source, options.source), wanted)
     present = np.unique(dataset.labels)
     if len(present) < 2:
@@ -76,7 +76,7 @@ def load(
     return with_test_data(dataset, wanted, given)
 
 
-def with_test_data(dataset: Dataset, wanted: Wanted, given: Mapping[str, Any]) -> Dataset:
+def with_test_data(dataset: Dataset, wanted: Reading, given: Mapping[str, Any]) -> Dataset:
     options = wanted.options
     if (source := options.test_source) is None:
         return dataset

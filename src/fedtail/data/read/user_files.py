@@ -24,7 +24,7 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, gzip.BadGzipFile, Runti
 
 
 @dataclass(frozen=True)
-class Stored:
+class UserFile:
     """One file. `name` is relative to the folder or zip that it was found in."""
 
     name: PurePosixPath
@@ -33,7 +33,7 @@ class Stored:
     member: str = ""
 
     @classmethod
-    def at(cls, path: Path) -> "Stored":
+    def at(cls, path: Path) -> "UserFile":
         return cls(PurePosixPath(path.name), path)
 
     def __str__(self) -> str:
@@ -95,7 +95,7 @@ def open_zip(source: Path | bytes, where: object, whole: bool = False) -> zipfil
     return archive
 
 
-def files_in(path: Path) -> list[Stored]:
+def files_in(path: Path) -> list[UserFile]:
     """Every file under a folder or in a zip, in order of name and without system litter."""
     if path.is_dir():
         found = list(_walk(path, PurePosixPath(), {path.resolve()}))
@@ -104,22 +104,22 @@ def files_in(path: Path) -> list[Stored]:
         members = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
         names = [PurePosixPath(member.replace("\\", "/").lstrip("/")) for member in members]
         found = [
-            Stored(name, path, archive, member)
+            UserFile(name, path, archive, member)
             for name, member in zip(names, members, strict=True)
             if not any(map(_is_litter, name.parts))
         ]
     else:
-        return [Stored.at(path)]
+        return [UserFile.at(path)]
     return sorted(found, key=lambda file: file.name.parts)
 
 
-def _walk(folder: Path, name: PurePosixPath, above: set[Path]) -> Iterator[Stored]:
+def _walk(folder: Path, name: PurePosixPath, above: set[Path]) -> Iterator[UserFile]:
     for entry in os.scandir(folder):
         if _is_litter(entry.name):
             continue
         path = Path(entry.path)
         if not entry.is_dir():
-            yield Stored(name / entry.name, path)
+            yield UserFile(name / entry.name, path)
         elif (real := path.resolve()) not in above:  # A link may lead back up.
             yield from _walk(path, name / entry.name, above | {real})
 

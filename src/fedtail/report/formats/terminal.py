@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fedtail.events import Event, Notice, Planned, Reached, Working
+from fedtail.events import Event, Notice, NoticeKind, Planned, Reached, Working
 from fedtail.report.tables.table import Table, count, duration
 
 #: Without a terminal to draw a bar on, progress is a line this often.
@@ -79,7 +79,7 @@ class ProgressBar:
         if isinstance(event, Notice):
             if event.text not in self._seen:
                 self._seen.add(event.text)
-                style = "" if event.routine else "yellow"
+                style = "" if event.kind is NoticeKind.ROUTINE else "yellow"
                 self._console.print(plain(event.text, style), soft_wrap=True)
         elif isinstance(event, Working):
             if self._task is None or self._bar.tasks[0].description != event.title:

@@ -11,9 +11,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedtail.data import limits
-from fedtail.data.cache import room
+from fedtail.data.cache import allocate
 from fedtail.data.dataset import Array, Form
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.errors import FedtailError, listing
 
 #: Gives each image's place, for messages, and its file's bytes or the image. It is called twice.
@@ -52,7 +52,7 @@ def survey(pictures: Pictures) -> Survey:
     return Survey([[*size, count] for size, count in sizes.items()], coloured, brightest)
 
 
-def common_form(surveys: Iterable[Survey], wanted: Wanted) -> Form:
+def common_form(surveys: Iterable[Survey], wanted: Reading) -> Form:
     """Small images of one size stay as they are. Others become squares of their median side."""
     found = list(surveys)
     sizes = np.array([size for own in found for size in own.sizes])
@@ -75,7 +75,7 @@ def decode(pictures: Pictures, count: int, form: Form) -> tuple[Array, list[str]
     if not form.pixels:
         raise FedtailError("The model was trained on arrays of floats, so it cannot take files.")
     height, width, channels = form.shape
-    images, scaled, layered = room((count, *form.shape), np.uint8), 0, []
+    images, scaled, layered = allocate((count, *form.shape), np.uint8), 0, []
     for index, (where, source) in enumerate(pictures()):
         with _opened(where, source) as image:
             if image.format != "MPO" and getattr(image, "is_animated", False):

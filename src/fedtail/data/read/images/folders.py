@@ -8,25 +8,27 @@ import numpy as np
 
 from fedtail.data import names
 from fedtail.data.dataset import NOBODY, SIDE_NAMES, TRAIN, unlabelled
-from fedtail.data.read.images.labelled import Album
-from fedtail.data.read.reading import Wanted
-from fedtail.data.read.user_files import Stored
+from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.reading import Reading
+from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing
 
 _LAYOUTS = "Use class/, client/class/, or either of them under train/ and test/"
 
 
-def folder_album(images: Sequence[Stored], others: Sequence[Stored], wanted: Wanted) -> Album:
+def folder_album(
+    images: Sequence[UserFile], others: Sequence[UserFile], wanted: Reading
+) -> LabelledImages:
     skipped = listing((file.name for file in others), 3)
     notices = [f"Skipped {len(others):,} files that are not images: {skipped}."] * bool(others)
     if not wanted.labelled:
         carried = {"file": [str(file.name) for file in images]}
         fields = unlabelled(len(images)) | {"carried": carried}
-        return Album.of_files(images, fields, notices)
-    return Album.of_files(images, _labelled(images, wanted), notices)
+        return LabelledImages.of_files(images, fields, notices)
+    return LabelledImages.of_files(images, _labelled(images, wanted), notices)
 
 
-def _labelled(images: Sequence[Stored], wanted: Wanted) -> dict[str, Any]:
+def _labelled(images: Sequence[UserFile], wanted: Reading) -> dict[str, Any]:
     folders = [list(file.name.parts[:-1]) for file in images]
     layout = wanted.options.layout
     while min(map(len, folders)) > 1 and len({own[0] for own in folders}) == 1:
@@ -62,7 +64,7 @@ def _labelled(images: Sequence[Stored], wanted: Wanted) -> dict[str, Any]:
     return fields
 
 
-def _check_depths(images: Sequence[Stored], folders: list[list[str]], sides: list[int]) -> None:
+def _check_depths(images: Sequence[UserFile], folders: list[list[str]], sides: list[int]) -> None:
     """Test images may have no client, but within a side all lie equally deep."""
     depths = Counter(zip(sides, map(len, folders), strict=True))
     usual = {side: depth for (side, depth), _ in reversed(depths.most_common())}

@@ -7,26 +7,26 @@ from typing import Any
 from fedtail.data.cache import remembered
 from fedtail.data.dataset import Dataset
 from fedtail.data.read.images.decode import Pictures, common_form, decode, survey
-from fedtail.data.read.reading import Wanted
-from fedtail.data.read.user_files import Stored
+from fedtail.data.read.reading import Reading
+from fedtail.data.read.user_files import UserFile
 
 
 @dataclass(frozen=True)
-class Album:
+class LabelledImages:
     pictures: Pictures
     #: Keywords for the `Dataset`, with the labels among them.
     fields: Mapping[str, Any]
     notices: Sequence[str]
     #: The files that it is made from. Without any, it is not cached.
-    files: Sequence[Stored] = ()
+    files: Sequence[UserFile] = ()
 
     @classmethod
     def of_files(
-        cls, files: Sequence[Stored], fields: Mapping[str, Any], notices: Sequence[str]
-    ) -> "Album":
+        cls, files: Sequence[UserFile], fields: Mapping[str, Any], notices: Sequence[str]
+    ) -> "LabelledImages":
         return cls(lambda: ((f, f.read()) for f in files), fields, notices, files)
 
-    def read(self, wanted: Wanted) -> Dataset:
+    def read(self, wanted: Reading) -> Dataset:
         def read() -> Dataset:
             form = wanted.like or common_form([survey(self.pictures)], wanted)
             images, notices = decode(self.pictures, len(self.fields["labels"]), form)

@@ -4,18 +4,18 @@ import re
 from pathlib import Path
 
 from fedtail.config.options import separated
-from fedtail.data.read.images.labelled import Album
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import matching
 from fedtail.data.read.tables.columns import named_columns
 from fedtail.data.read.tables.roles import Roles
-from fedtail.data.read.user_files import IMAGE_SUFFIXES, Stored
+from fedtail.data.read.user_files import IMAGE_SUFFIXES, UserFile
 from fedtail.errors import FedtailError, listing
 
 _PATH = f"(?i).+({'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 
 
-def listed_album(table: Roles, file: Stored | None, wanted: Wanted) -> Album | None:
+def listed_album(table: Roles, file: UserFile | None, wanted: Reading) -> LabelledImages | None:
     """The table's images, or None if it has no column of paths.
 
     Paths are read from the table's own folder, then from the working folder.
@@ -50,10 +50,12 @@ def listed_album(table: Roles, file: Stored | None, wanted: Wanted) -> Album | N
                 f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}. To "
                 f"learn from the other columns instead, add --ignore {name}"
             )
-        images.append(Stored.at(path))
+        images.append(UserFile.at(path))
     unused = [repr(other) for other in table.others if other != name]
     notices = [f"Learning from the images in {name!r}, and not from {listing(unused)}."]
     own = dict(table.fields)
     own["carried"] = own["carried"] or ({} if wanted.labelled else {name: texts})
-    album = Album.of_files(images, own, table.notices + notices * bool(unused and not wanted.like))
-    return Album(album.pictures, own, album.notices, [*images, file] if file else [])
+    album = LabelledImages.of_files(
+        images, own, table.notices + notices * bool(unused and not wanted.like)
+    )
+    return LabelledImages(album.pictures, own, album.notices, [*images, file] if file else [])

@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedtail.data.dataset import SIDE_NAMES, TEST, TRAIN
-from fedtail.data.read.images.labelled import Album
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells
 from fedtail.data.read.tables.frames import from_arrow
 from fedtail.data.read.tables.roles import take_roles
-from fedtail.data.read.user_files import Stored
+from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing
 
 _LABELS = ("label", "fine_label", "labels")
@@ -30,7 +30,7 @@ def image_column(path: Path) -> str | None:
         return next((f.name for f in file.schema_arrow if "bytes: " in str(f.type)), None)
 
 
-def parquet_album(files: Sequence[Stored], wanted: Wanted) -> Album:
+def parquet_album(files: Sequence[UserFile], wanted: Reading) -> LabelledImages:
     """A file's name or folder gives its side. A side with no labels is left out."""
     _check_complete(files)
     files = sorted(files, key=_side)
@@ -77,7 +77,7 @@ def parquet_album(files: Sequence[Stored], wanted: Wanted) -> Album:
         every = (picture for file in tables for picture in _pictures(file.path))
         return (picture for picture, used in zip(every, kept, strict=True) if used)
 
-    return Album(pictures, fields, notices + roles.notices, files)
+    return LabelledImages(pictures, fields, notices + roles.notices, files)
 
 
 @contextmanager
@@ -99,12 +99,12 @@ def _pictures(path: Path) -> Iterator[tuple[str, bytes]]:
             yield f"at {path}, row {row}", (cell or {}).get("bytes") or b""
 
 
-def _side(file: Stored) -> int:
+def _side(file: UserFile) -> int:
     words = re.findall("[a-z]+", str(file.name).lower())
     return next((SIDE_NAMES[word] for word in reversed(words) if word in SIDE_NAMES), TRAIN)
 
 
-def _check_complete(files: Sequence[Stored]) -> None:
+def _check_complete(files: Sequence[UserFile]) -> None:
     homes = sorted({f.path.parent for f in files if _side(f) == TRAIN})
     if len(homes) > 1:
         raise FedtailError(f"Several folders hold Parquet files: {listing(homes)}. Pass one.")

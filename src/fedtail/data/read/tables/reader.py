@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedtail.data.dataset import Column, Dataset
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells
 from fedtail.data.read.tables.columns import Profile, decide, profile
 from fedtail.data.read.tables.frames import read_parquet_table
@@ -14,11 +14,11 @@ from fedtail.data.read.tables.roles import Roles, role_names
 from fedtail.data.read.tables.text import read_text
 from fedtail.data.read.tables.values import read_column
 from fedtail.data.read.tables.workbook import read_workbook
-from fedtail.data.read.user_files import Stored
+from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing, nearest
 
 
-def read_cells(file: Stored, wanted: Wanted) -> Cells:
+def read_cells(file: UserFile, wanted: Reading) -> Cells:
     raw, where, options = file.read(), str(file), wanted.options
     names = [*role_names(wanted), *(c.name for c in (wanted.like.columns if wanted.like else ()))]
     if raw.startswith(b"\xd0\xcf\x11\xe0"):
@@ -30,12 +30,12 @@ def read_cells(file: Stored, wanted: Wanted) -> Cells:
     return read_text(raw, where, names, options.encoding)
 
 
-def profiles(table: Roles, wanted: Wanted) -> dict[str, Profile]:
+def profiles(table: Roles, wanted: Reading) -> dict[str, Profile]:
     return {name: profile(table.cells.fields[name], wanted.options) for name in table.others}
 
 
 def read_tables(
-    tables: Mapping[str, Roles], wanted: Wanted, training: Sequence[str]
+    tables: Mapping[str, Roles], wanted: Reading, training: Sequence[str]
 ) -> tuple[dict[str, Dataset], list[str]]:
     """Each table under the same columns, which those in `training` decide. Also gives notices."""
     if wanted.like is None:
@@ -48,7 +48,7 @@ def read_tables(
     return {name: read_table(table, columns, wanted) for name, table in tables.items()}, notices
 
 
-def read_table(table: Roles, columns: Sequence[Column], wanted: Wanted) -> Dataset:
+def read_table(table: Roles, columns: Sequence[Column], wanted: Reading) -> Dataset:
     inputs = np.empty((len(table.cells.rows), len(columns)))
     own, notices = [], list(table.notices)
     for index, column in enumerate(columns):

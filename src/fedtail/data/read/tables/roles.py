@@ -6,7 +6,7 @@ from typing import Any
 
 from fedtail.data import limits, names
 from fedtail.data.dataset import Array, unlabelled
-from fedtail.data.read.reading import Wanted
+from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.columns import MISSING, missing_in
 from fedtail.data.read.tables.numbers import numbers_in
@@ -25,13 +25,13 @@ class Roles:
     notices: list[str]
 
 
-def role_names(wanted: Wanted) -> list[str]:
+def role_names(wanted: Reading) -> list[str]:
     options = wanted.options
     given = [options.label, options.client_column, options.group_column] * wanted.labelled
     return [name for name in (*given, *wanted.carry) if name]
 
 
-def take_roles(cells: Cells, wanted: Wanted) -> Roles:
+def take_roles(cells: Cells, wanted: Reading) -> Roles:
     """Where the data is for an existing run or model, only the label has to be there."""
     options, found = wanted.options, {}
     if wanted.labelled and options.label is None:
@@ -68,7 +68,7 @@ def take_roles(cells: Cells, wanted: Wanted) -> Roles:
     return Roles(cells, fields, others, notices)
 
 
-def _absent(field: Field, wanted: Wanted, role: str) -> Array:
+def _absent(field: Field, wanted: Reading, role: str) -> Array:
     """`NA` is a name among names, unless `data.missing` lists it. Among numbers it is a gap."""
     missing = missing_in(field, wanted.options)
     if wanted.options.missing is not None or role == "group":
@@ -79,7 +79,7 @@ def _absent(field: Field, wanted: Wanted, role: str) -> Array:
     )
 
 
-def _check_label(cells: Cells, name: str, wanted: Wanted) -> list[str]:
+def _check_label(cells: Cells, name: str, wanted: Reading) -> list[str]:
     field = cells.fields[name]
     distinct, found = len(field.texts), numbers_in(field)
     fractions = found.either.all() and matching(found.bare, r".*[.,]\d*[1-9].*").any()
