@@ -15,7 +15,7 @@ from studies import STUDIES, Run, options
 import fedtail
 from fedtail.errors import DivergedError
 from fedtail.files import digest, slug
-from fedtail.store.run_folder import read_summary
+from fedtail.store.summary import read_summary
 
 _PLACES = {
     "cifar10": ("cifar10", "a local copy, in place of a download"),

@@ -8,8 +8,9 @@ from sklearn.datasets import load_digits
 from support import blobs, rows, run
 
 import fedtail
+from fedtail.data.targets import Target
 from fedtail.scoring.intervals import paired
-from fedtail.scoring.scores import personalised, score
+from fedtail.scoring.scores import OutcomeCounts, personalised, score
 
 
 @given(st.integers(0, 999))
@@ -18,7 +19,9 @@ def test_scores_agree_with_scikit_learn(seed):
     truth, chosen = np.arange(40) % 4, rng.permutation(np.r_[0:4, rng.integers(0, 4, 36)])
     truth[:12] = 0
     ours = score(
-        metrics.confusion_matrix(truth, chosen), "abcd", {"many": [0], "medium": [2], "few": [1, 3]}
+        OutcomeCounts.of(Target("abcd"), truth, chosen),
+        "abcd",
+        {"many": [0], "medium": [2], "few": [1, 3]},
     )
     precision, recall, _, support = metrics.precision_recall_fscore_support(truth, chosen)
     assert ours["balanced"] == pytest.approx(metrics.balanced_accuracy_score(truth, chosen))
@@ -36,7 +39,7 @@ def test_scores_agree_with_scikit_learn(seed):
 
 def test_what_cannot_be_measured_is_null():
     ours = score(
-        np.array([[3, 1, 0], [0, 0, 0], [2, 0, 0]]),
+        OutcomeCounts(np.array([4, 0, 2]), np.array([5, 1, 0]), np.array([3, 0, 0])),
         "abc",
         {"many": [0], "medium": [], "few": [1, 2]},
     )
@@ -46,7 +49,7 @@ def test_what_cannot_be_measured_is_null():
 
 
 def test_personalised_scores_by_hand():
-    scores = personalised(np.array([[1.0, 0.5]]), np.array([[3, 1], [0, 4]]))
+    scores = personalised(np.array([[2, 1]]), np.array([2, 2]), np.array([[3, 1], [0, 4]]))
     assert scores == {"mean": (0.875 + 0.5) / 2, "worst": 0.5, "balanced": 0.75}
 
 

@@ -8,6 +8,7 @@ from fedtail.scoring.scores import HEADLINE
 from fedtail.spreadsheet import read_csv
 from fedtail.store import run_folder
 from fedtail.store.manifest import Entry, read_manifest
+from fedtail.store.summary import read_summary
 
 #: For one score, its value in each evaluated round.
 Curve = dict[int, float]
@@ -67,4 +68,4 @@ def read_curves(folder: Path) -> dict[str, Curve]:
 
 def _summary(folder: Path, entry: Entry) -> dict[str, Any]:
     started = (folder / entry.path / run_folder.SUMMARY).is_file()
-    return run_folder.read_summary(folder / entry.path) if started else {}
+    return read_summary(folder / entry.path) if started else {}

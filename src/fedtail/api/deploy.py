@@ -30,6 +30,7 @@ from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import prepare, split_for
 from fedtail.store import run_folder
+from fedtail.store.summary import read_summary
 
 _REHEARSAL = "rehearsal"
 #: A site's programs and the process that it starts for a request.
@@ -109,11 +110,11 @@ def rehearse(
         raise RunStoppedError(f"{error} The sites' logs are under {work / scaffold.SITE_FILES}.")
     if (
         not (folder / run_folder.SUMMARY).exists()
-        or run_folder.read_summary(folder)["status"] != run_folder.FINISHED
+        or read_summary(folder)["status"] != run_folder.FINISHED
     ):
         raise RunStoppedError(f"Flower ended before the run did. Its logs are in {work}.")
     shutil.rmtree(work / "data")
-    return RunResult(folder, run_folder.read_summary(folder))
+    return RunResult(folder, read_summary(folder))
 
 
 def _server_options(given: Mapping[str, Any]) -> ServerOptions:

@@ -8,12 +8,13 @@ from fedtail.errors import FedtailError
 from fedtail.report.tables.explanation import explanation
 from fedtail.report.tables.table import Table
 from fedtail.store import run_folder
+from fedtail.store.summary import read_summary
 
 
 def explain(folder: Path) -> list[str | Table]:
     """A run's account of its clients. For a comparison, that of each method's first seed."""
     if not (folder / run_folder.MANIFEST).is_file():
-        summary = run_folder.read_summary(folder)
+        summary = read_summary(folder)
         return explanation(read_effects(folder, summary), summary)
     # Each seed has other clients, so their effects cannot be pooled.
     first = {

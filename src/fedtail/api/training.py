@@ -13,6 +13,7 @@ from fedtail.events import Notice, Planned
 from fedtail.runs.compare import carry_out
 from fedtail.runs.execute import execute
 from fedtail.store import run_folder
+from fedtail.store.summary import read_summary
 
 
 def run(
@@ -41,7 +42,7 @@ def run(
     with watching(callback, tensorboard) as monitor:
         spec = planning.one_spec(given, "run", monitor)
         folder = planning.run_folder(given, spec)
-        before = (folder / run_folder.SUMMARY).is_file() and run_folder.read_summary(folder)
+        before = (folder / run_folder.SUMMARY).is_file() and read_summary(folder)
         monitor(Planned(1, spec.config.training.rounds))
         summary = execute(spec, folder, monitor, spec.config.running.workers)
         if summary == before and summary["status"] == run_folder.FINISHED:
@@ -84,7 +85,7 @@ def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
     if (folder / run_folder.MANIFEST).is_file():
         result = ComparisonResult(read_comparison(folder))
     else:
-        result = RunResult(folder, run_folder.read_summary(folder))
+        result = RunResult(folder, read_summary(folder))
     return result, page.write_report(folder, exports=True)
 
 

@@ -10,7 +10,7 @@ from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Event, Monitor, Scored
 from fedtail.report.formats.tensorboard import TensorBoard
 from fedtail.report.formats.terminal import ProgressBar
-from fedtail.store.run_folder import read_summary
+from fedtail.store.summary import read_summary
 
 Callback = Callable[[dict[str, Any]], object]
 

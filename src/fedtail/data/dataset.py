@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from fedtail.config.schema import Kind
+from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
 
 Array = NDArray[Any]
@@ -90,6 +91,10 @@ class Dataset:
     identity: str | None = None
     #: Text that goes from the input to the predictions unchanged.
     carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def target(self) -> Target:
+        return Target(self.classes)
 
     @property
     def form(self) -> Form:

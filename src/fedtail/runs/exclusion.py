@@ -8,7 +8,8 @@ from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
 from fedtail.runs.spec import RunSpec
 from fedtail.spreadsheet import read_csv
-from fedtail.store.run_folder import CLIENTS, FINISHED, read_summary
+from fedtail.store.run_folder import CLIENTS, FINISHED
+from fedtail.store.summary import read_summary
 
 
 def with_exclusions(spec: RunSpec, split: Split, monitor: Monitor) -> RunSpec:

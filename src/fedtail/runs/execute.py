@@ -21,6 +21,7 @@ from fedtail.runs.prepare import Prepared, prepare, split_for
 from fedtail.runs.recording import done_before, header, recorded
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
+from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import areas_under_roc, at_own_mix
 from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
@@ -97,10 +98,14 @@ def _finish(
     )
     text = held_out_text(test.rows, test.owners.tolist(), labels, census.classes, probabilities)
     files.write(folder / run_folder.PREDICTIONS, text)
-    ended["final"]["auc"] = areas_under_roc(labels, probabilities, census.classes, census.groups)
+    ended["final"]["auc"] = areas_under_roc(
+        ScoreHistograms.of(prepared.split.dataset.target, labels, probabilities),
+        census.classes,
+        census.groups,
+    )
     if mix := ended["class_mix"]:
         counts = census.counts_of(job.order)
         ended["final"]["own_mix"] = at_own_mix(
-            labels, probabilities, np.array([*mix.values()]), counts
+            prepared.split.dataset.target, labels, probabilities, np.array([*mix.values()]), counts
         )
     return ended

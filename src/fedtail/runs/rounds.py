@@ -7,13 +7,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from fedtail.errors import listing
 from fedtail.events import Monitor, Notice, Reached, Scored
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
 from fedtail.federation.messages import ByPart, Clients
 from fedtail.methods.views import Tensors
 from fedtail.runs.server_setup import ServerSetup
-from fedtail.scoring.scores import Scores, score_outcomes
+from fedtail.scoring.scores import OutcomeCounts, RunScores, personalised, score
 from fedtail.store import checkpoint
 from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
@@ -40,8 +42,8 @@ class Progress:
     """What a run has measured so far. It is part of the checkpoint."""
 
     #: For each split, the scores of the settled window's rounds.
-    window: dict[str, list[Scores]] = field(default_factory=dict)
-    best: Scores | None = None
+    window: dict[str, list[RunScores]] = field(default_factory=dict)
+    best: Any = None
     #: For each split, the latest confusion counts: overall, and at each natural client.
     confusion: dict[str, dict[str, Any]] = field(default_factory=dict)
     seconds: dict[str, float] = field(
@@ -126,7 +128,19 @@ class RoundRunner:
     def _score(self, served: Tensors, in_window: bool) -> None:
         progress, setup = self.progress, self._setting
         for split, outcomes in self._federation.score(served).items():
-            scores = score_outcomes(outcomes, setup.census, setup.job.order)
+            matrix, census = outcomes.confusion, setup.census
+            counts = OutcomeCounts(matrix.sum(axis=1), matrix.sum(axis=0), np.diag(matrix))
+            hits = (
+                counts.hits[None]
+                if outcomes.correct is None
+                else np.stack([*outcomes.correct.values()])
+            )
+            scores: RunScores = {
+                **score(counts, census.classes, census.groups),
+                "personalised": personalised(
+                    hits, counts.support, census.counts_of(setup.job.order)
+                ),
+            }
             self._monitor(
                 Scored(str(self._folder), self._logs.add_scores(self.state, split, scores))
             )

@@ -1,39 +1,100 @@
-"""Scores from confusion counts. Whatever cannot be measured is None, never 0."""
+"""Scores from per-class counts and histograms. Whatever cannot be measured is None, never 0."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, Self, TypeVar, cast
 
 import numpy as np
+from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
-from fedtail.data.split.census import Census
-from fedtail.federation.messages import Outcomes
+from fedtail.data.targets import Target
 from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.histograms import ScoreHistograms
 
-Scores = dict[str, Any]
+Headline = Literal["many", "medium", "few", "balanced", "accuracy"]
+HEADLINE: tuple[Headline, ...] = ("many", "medium", "few", "balanced", "accuracy")
+PERSONALISED: tuple[Literal["mean", "worst", "balanced"], ...] = ("mean", "worst", "balanced")
 
-HEADLINE = ("many", "medium", "few", "balanced", "accuracy")
-PERSONALISED = ("mean", "worst", "balanced")
+#: The labels of Many, Medium and Few, each from the commonest on.
+Groups = Mapping[str, Sequence[int]]
+
 _LAST_CLASSES = 10
 #: Clients × test samples × classes, past which `at_own_mix` would take longer than it is worth.
 _MOST_RETARGETED = 1e9
 
 
-def score(confusion: Array, classes: Sequence[str], groups: Mapping[str, Sequence[int]]) -> Scores:
-    """Mean recall by group and overall, plain accuracy, and each class's own figures."""
-    right, support, chosen = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
-    others = support.sum() - support
-    recall, precision = _ratio(right, support), _ratio(right, chosen)
-    specificity = _ratio(others - (chosen - right), others)
-    by_count = [label for members in groups.values() for label in members]
+class ClassScores(TypedDict):
+    support: int
+    recall: float | None
+    precision: float | None
+    specificity: float | None
+
+
+class GroupMeans(TypedDict):
+    """A per-class figure's mean in each group of classes, and over all classes."""
+
+    many: float | None
+    medium: float | None
+    few: float | None
+    balanced: float | None
+
+
+class Scores(GroupMeans):
+    """Mean recalls, plain accuracy, and each class's own figures."""
+
+    accuracy: float | None
+    last_ten: float | None
+    per_class: dict[str, ClassScores]
+
+
+class PersonalisedScores(TypedDict):
+    """Over the clients: each one's model on test data that has its class mix."""
+
+    mean: float | None
+    worst: float | None
+    balanced: float | None
+
+
+class RunScores(Scores):
+    personalised: PersonalisedScores
+
+
+class AreasUnderRoc(GroupMeans):
+    per_class: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class OutcomeCounts:
+    """For each class: its samples, the samples that were given it, and those that are both."""
+
+    support: Array
+    answered: Array
+    hits: Array
+
+    @classmethod
+    def of(cls, target: Target, labels: Array, answers: Array) -> Self:
+        """Count one model's answers."""
+        return cls(target.counts(labels), target.counts(answers), target.hits(labels, answers))
+
+
+def score(counts: OutcomeCounts, classes: Sequence[str], groups: Groups) -> Scores:
+    """Return the scores that these counts give."""
+    samples = counts.support.sum()
+    others = samples - counts.support
+    false_alarms = counts.answered - counts.hits
+    recall = _ratios(counts.hits, counts.support)
+    precision = _ratios(counts.hits, counts.answered)
+    specificity = _ratios(others - false_alarms, others)
+    by_falling_count = [label for members in groups.values() for label in members]
     return {
-        **{name: _mean(recall[label] for label in members) for name, members in groups.items()},
-        "balanced": _mean(recall),
-        "accuracy": float(right.sum() / support.sum()) if support.sum() else None,
-        "last_ten": _mean(recall[label] for label in by_count[-_LAST_CLASSES:]),
+        **_group_means(recall, groups),
+        "accuracy": float(counts.hits.sum() / samples) if samples else None,
+        "last_ten": _mean(recall[label] for label in by_falling_count[-_LAST_CLASSES:]),
         "per_class": {
             name: {
-                "support": round(float(support[label])),
+                "support": round(float(counts.support[label])),
                 "recall": recall[label],
                 "precision": precision[label],
                 "specificity": specificity[label],
@@ -43,73 +104,69 @@ def score(confusion: Array, classes: Sequence[str], groups: Mapping[str, Sequenc
     }
 
 
-def score_outcomes(outcomes: Outcomes, census: Census, clients: Sequence[str]) -> Scores:
-    """`score`, plus personalised scores for these clients."""
-    scores = score(outcomes.confusion, census.classes, census.groups)
-    support = outcomes.confusion.sum(axis=1)
-    tested = support > 0
-    if outcomes.correct is None:
-        right = np.diag(outcomes.confusion)[None]
-    else:
-        right = np.stack([outcomes.correct[name] for name in clients])
-    counts = census.counts_of(clients)
-    scores["personalised"] = personalised(right[:, tested] / support[tested], counts[:, tested])
-    return scores
+def personalised(hits: Array, support: Array, training_counts: Array) -> PersonalisedScores:
+    """Return the accuracy of each client's model, with classes weighted by its training counts.
 
-
-def personalised(recalls: Array, counts: Array) -> Scores:
-    """Each client's model on test data that has that client's class mix.
-
-    `recalls` has a row for each client, or one row if they share a model.
+    `hits` has a row for each client, or one row if they share a model.
     """
-    own = [s for s in _ratio((recalls * counts).sum(axis=1), counts.sum(axis=1)) if s is not None]
-    return {"mean": _mean(own), "worst": min(own, default=None), "balanced": float(recalls.mean())}
-
-
-def at_own_mix(labels: Array, probabilities: Array, assumed: Array, counts: Array) -> Scores | None:
-    """Personalised scores when each client retargets the shared model to its own class mix."""
-    if len(counts) * probabilities.size > _MOST_RETARGETED:
-        return None
-    support = np.bincount(labels, minlength=len(assumed))
-    tested, recalls = support > 0, []
-    for ratio in (shares_of(counts) / assumed).astype(probabilities.dtype):
-        right = labels[(probabilities * ratio).argmax(axis=1) == labels]
-        recalls.append(np.bincount(right, minlength=len(assumed))[tested] / support[tested])
-    return personalised(np.array(recalls), counts[:, tested])
-
-
-def settled(window: Sequence[Any]) -> Any:
-    """The mean of every figure over some rounds' scores."""
-    first = window[0]
-    if isinstance(first, dict):
-        return {key: settled([scores[key] for scores in window]) for key in first}
-    return first if isinstance(first, int) else _mean(window)
-
-
-def areas_under_roc(
-    labels: Array, probabilities: Array, classes: Sequence[str], groups: Mapping[str, Sequence[int]]
-) -> Scores:
-    """One-against-rest AUC for each class, and its mean in each group."""
-    areas = [_area(labels == label, column) for label, column in enumerate(probabilities.T)]
+    tested = support > 0
+    recalls = hits[:, tested] / support[tested]
+    weights = training_counts[:, tested]
+    accuracies = _ratios((recalls * weights).sum(axis=1), weights.sum(axis=1))
+    known = [accuracy for accuracy in accuracies if accuracy is not None]
     return {
-        **{name: _mean(areas[label] for label in members) for name, members in groups.items()},
-        "balanced": _mean(areas),
-        "per_class": dict(zip(classes, areas, strict=True)),
+        "mean": _mean(known),
+        "worst": min(known, default=None),
+        "balanced": float(recalls.mean()),
     }
 
 
-def _area(positive: Array, values: Array) -> float | None:
-    """The chance that a positive outranks a negative, with ties counting half."""
-    negatives = np.sort(values[~positive])
-    if not (len(negatives) and positive.any()):
+def at_own_mix(
+    target: Target, labels: Array, probabilities: Array, assumed: Array, training_counts: Array
+) -> PersonalisedScores | None:
+    """Return personalised scores when each client retargets the shared model to its class mix."""
+    if len(training_counts) * probabilities.size > _MOST_RETARGETED:
         return None
-    below = np.searchsorted(negatives, values[positive], side="left")
-    not_above = np.searchsorted(negatives, values[positive], side="right")
-    return float((below + not_above).mean() / 2 / len(negatives))
+    ratios = (shares_of(training_counts) / assumed).astype(probabilities.dtype)
+    hits = [target.hits(labels, MOST_PROBABLE(probabilities * ratio)) for ratio in ratios]
+    return personalised(np.array(hits), target.counts(labels), training_counts)
 
 
-def _ratio(top: Array, bottom: Array) -> list[float | None]:
-    return [a / b if b else None for a, b in zip(top.tolist(), bottom.tolist(), strict=True)]
+def areas_under_roc(
+    histograms: ScoreHistograms, classes: Sequence[str], groups: Groups
+) -> AreasUnderRoc:
+    """Return each class's one-against-rest AUC, and its mean in each group."""
+    areas = [histograms.area_under_roc(label) for label in range(len(classes))]
+    return {**_group_means(areas, groups), "per_class": dict(zip(classes, areas, strict=True))}
+
+
+_Figures = TypeVar("_Figures")
+
+
+def settled(window: Sequence[_Figures]) -> _Figures:
+    """Return the mean of every figure over some rounds' scores. Sample counts stay as they are."""
+    first: Any = window[0]
+    rounds = cast(Sequence[Any], window)
+    if isinstance(first, dict):
+        return cast(_Figures, {key: settled([scores[key] for scores in rounds]) for key in first})
+    return cast(_Figures, first if isinstance(first, int) else _mean(rounds))
+
+
+def _group_means(values: Sequence[float | None], groups: Groups) -> GroupMeans:
+    def mean_in(group: str) -> float | None:
+        return _mean(values[label] for label in groups[group])
+
+    return {
+        "many": mean_in("many"),
+        "medium": mean_in("medium"),
+        "few": mean_in("few"),
+        "balanced": _mean(values),
+    }
+
+
+def _ratios(tops: Array, bottoms: Array) -> list[float | None]:
+    pairs = zip(tops.tolist(), bottoms.tolist(), strict=True)
+    return [top / bottom if bottom else None for top, bottom in pairs]
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

@@ -9,9 +9,11 @@ from fedtail.data import names
 from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.split.assignment import class_notices
 from fedtail.data.split.partition import class_groups
+from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
 from fedtail.federation.messages import confusion
-from fedtail.scoring.scores import areas_under_roc, score
+from fedtail.scoring.histograms import ScoreHistograms
+from fedtail.scoring.scores import OutcomeCounts, areas_under_roc, score
 from fedtail.store.model_file import ModelMetadata
 
 
@@ -53,8 +55,10 @@ def evaluation(
         for at, site in enumerate(dataset.sites)
         if (own := np.asarray(dataset.owners) == at).any()
     }
-    return score(overall, classes, groups) | {
-        "auc": areas_under_roc(labels, probabilities, classes, groups),
+    target = Target(classes)
+    return {
+        **score(OutcomeCounts.of(target, labels, chosen), classes, groups),
+        "auc": areas_under_roc(ScoreHistograms.of(target, labels, probabilities), classes, groups),
         "groups": {name: [classes[at] for at in own] for name, own in groups.items()},
         "confusion": {"all": overall.tolist(), "clients": sites},
         "class_mix": dict(mix),

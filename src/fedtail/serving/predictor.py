@@ -22,7 +22,7 @@ from fedtail.serving.onnx_export import to_onnx
 from fedtail.serving.served_model import ServedModel, rebuild
 from fedtail.store import model_file, trust
 from fedtail.store.model_file import PERSONAL, ModelMetadata
-from fedtail.store.run_folder import read_summary
+from fedtail.store.summary import read_summary
 
 #: The options that new data may be read with.
 _READING = {*model_file.READING, *NOTATION}

@@ -8,7 +8,7 @@ from typing import Any
 from fedtail.errors import FedtailError
 from fedtail.federation.job import Job
 from fedtail.federation.loop import RoundRecord, ServerState
-from fedtail.scoring.scores import HEADLINE, PERSONALISED, Scores
+from fedtail.scoring.scores import HEADLINE, PERSONALISED, RunScores
 from fedtail.spreadsheet import to_csv
 from fedtail.store.run_folder import CLIENTS, METRICS
 
@@ -49,7 +49,7 @@ class Logs:
             ),
         )
 
-    def add_scores(self, state: ServerState, split: str, scores: Scores) -> dict[str, Any]:
+    def add_scores(self, state: ServerState, split: str, scores: RunScores) -> dict[str, Any]:
         """Gives the row."""
         row = [state.round, split, *(scores[name] for name in HEADLINE)]
         row += [*(scores["personalised"][name] for name in PERSONALISED)]

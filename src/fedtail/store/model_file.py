@@ -16,7 +16,8 @@ from fedtail.data.preprocessing import Preprocessing
 from fedtail.errors import FedtailError, first_line
 from fedtail.methods.views import Tensors
 from fedtail.models.pretrained import Pretrained
-from fedtail.store.run_folder import MODEL, SUMMARY, read_summary
+from fedtail.store.run_folder import MODEL, SUMMARY
+from fedtail.store.summary import read_summary
 
 #: Tensors that each client keeps are stacked under this prefix, in the order of `clients`.
 PERSONAL = "personal."

@@ -2,15 +2,14 @@
 
 import json
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 from filelock import FileLock, Timeout
 
 from fedtail import files
-from fedtail.config.options import essential, is_part_option, short_name
 from fedtail.config.schema import check_format
 from fedtail.errors import FedtailError, RunStoppedError, listing
 
@@ -18,10 +17,16 @@ CONFIG, SUMMARY, MODEL, REPORT = "config.toml", "summary.json", "model.safetenso
 METRICS, CLIENTS, SPLIT, PREDICTIONS = "metrics.csv", "clients.csv", "split.csv", "predictions.csv"
 CHECKPOINT = Path("checkpoint/state.safetensors")
 MANIFEST, RESULTS, CARD = "comparison.json", "results.csv", "model_card.md"
+HISTOGRAMS = "score_histograms.npz"
 FIGURES, TABLES = "figures", "tables"
 
-RUNNING, INTERRUPTED, FINISHED = "running", "interrupted", "finished"
-DIVERGED, FAILED, PENDING = "diverged", "failed", "pending"
+RUNNING: Final = "running"
+INTERRUPTED: Final = "interrupted"
+FINISHED: Final = "finished"
+DIVERGED: Final = "diverged"
+FAILED: Final = "failed"
+#: A run of a comparison that has no folder yet.
+PENDING: Final = "pending"
 
 _SCRATCH = ".scratch"
 _OURS = (
@@ -33,6 +38,7 @@ _OURS = (
     CLIENTS,
     SPLIT,
     PREDICTIONS,
+    HISTOGRAMS,
     RESULTS,
     CARD,
     _SCRATCH,
@@ -53,13 +59,6 @@ def read_record(path: Path, needed: Iterable[str]) -> dict[str, Any]:
     return record
 
 
-def read_summary(folder: Path) -> dict[str, Any]:
-    if not (folder / SUMMARY).is_file():
-        raise FedtailError(f"{folder} is not a run folder: it has no {SUMMARY}.")
-    needed = ("status", "method", "seed", "classes", "config", "data", "code", "partition")
-    return read_record(folder / SUMMARY, needed)
-
-
 def check_unused(folder: Path) -> None:
     """Refuse a folder in which a new run or comparison would overwrite something."""
     if folder.exists() and not folder.is_dir():
@@ -72,32 +71,6 @@ def check_unused(folder: Path) -> None:
             f"{folder} is not a fedtail folder, and its {listing(taken)} would be overwritten. "
             "Choose another --out."
         )
-
-
-def earlier_run(folder: Path, header: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The summary of this same run in the folder, or None if it is free. Writes nothing."""
-    if not (folder / SUMMARY).is_file():
-        check_unused(folder)
-        return None
-    stored = read_summary(folder)
-    there, here = essential(stored["config"]), essential(header["config"])
-    changes = [
-        f"{short_name(key)} is {there.get(key)!r} there and {value!r} here"
-        for key, value in here.items()
-        if (there[key] != value if key in there else value and not is_part_option(key))
-    ]
-    if stored["data"]["fingerprint"] != header["data"]["fingerprint"]:
-        changes.insert(0, "the data is not the same")
-    elif not changes and stored["data"]["split"] != header["data"]["split"]:
-        changes.append("the split is not the same")
-    if not changes and stored["code"] != header["code"]:
-        changes.append(f"the code of {listing(header['code'])} has changed")
-    if changes:
-        raise FedtailError(
-            f"{folder} holds a run with another configuration: {'; '.join(changes[:4])}. "
-            "Choose another --out, or delete that folder."
-        )
-    return stored
 
 
 @contextmanager

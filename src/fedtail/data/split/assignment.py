@@ -18,13 +18,12 @@ from fedtail.data.dataset import (
     hash_arrays,
 )
 from fedtail.data.split import holdout, partition
-from fedtail.data.split.census import Census
+from fedtail.data.split.census import POOLED, Census
 from fedtail.errors import FedtailError, listing
 from fedtail.seeds import generator
 
 #: With fewer test samples, the 95% interval of a recall can be over 40 points wide.
 _ENOUGH_TO_JUDGE = 20
-POOLED = "pooled"
 
 
 @dataclass(frozen=True)

@@ -2,40 +2,66 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+
+from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
 from fedtail.data.split import partition
+
+#: The type of a split whose training samples were all moved to one client, and that client's name.
+POOLED = "pooled"
+
+
+class PartitionDescription(TypedDict):
+    """A census as plain values: what `fedtail partition --json` prints, and a summary holds."""
+
+    type: int | str
+    classes: list[str]
+    counts: dict[str, list[int]]
+    global_imbalance: float | None
+    local_imbalance: dict[str, float | None]
+    groups: dict[str, list[str]]
+    validation: int
+    test: int
 
 
 @dataclass(frozen=True)
 class Census:
     classes: Sequence[str]
     clients: Sequence[str]
+    #: Training samples by client and class.
     counts: Array
     #: The benchmark's type (1, 2 or 3), or `natural`, `file` or `pooled`.
     type: int | str
     validation: int
     test: int
 
-    @property
+    @cached_property
     def groups(self) -> dict[str, list[int]]:
+        """The labels of Many, Medium and Few."""
         return partition.class_groups(self.counts.sum(axis=0))
 
     def counts_of(self, clients: Sequence[str]) -> Array:
+        """Return these clients' rows of `counts`."""
         position = {name: index for index, name in enumerate(self.clients)}
         return self.counts[[position[name] for name in clients]]
 
-    def describe(self) -> dict[str, Any]:
-        """What `fedtail partition --json` prints."""
+    def describe(self) -> PartitionDescription:
+        """Return the census as plain values."""
         by_client = dict(zip(self.clients, self.counts, strict=True))
         return {
             "type": self.type,
             "classes": list(self.classes),
             "counts": {name: row.tolist() for name, row in by_client.items()},
             "global_imbalance": partition.imbalance_factor(self.counts.sum(axis=0)),
-            "local_imbalance": {n: partition.imbalance_factor(row) for n, row in by_client.items()},
-            "groups": {name: [self.classes[c] for c in own] for name, own in self.groups.items()},
+            "local_imbalance": {
+                name: partition.imbalance_factor(row) for name, row in by_client.items()
+            },
+            "groups": {
+                group: [self.classes[label] for label in members]
+                for group, members in self.groups.items()
+            },
             "validation": self.validation,
             "test": self.test,
         }

@@ -17,6 +17,7 @@ from fedtail.report.run_report import run_document
 from fedtail.report.tables.comparison_tables import result_rows
 from fedtail.spreadsheet import to_csv
 from fedtail.store import run_folder
+from fedtail.store.summary import read_summary
 
 _NO_FIGURES = "To save time, this copy has no figures. Run `fedtail report` on its folder for them."
 
@@ -48,7 +49,7 @@ def _document(folder: Path) -> Document:
         blocks = standings(comparison := read_comparison(folder))
         files.write(folder / run_folder.RESULTS, to_csv(result_rows(comparison, blocks)))
         return comparison_document(comparison, blocks)
-    summary = run_folder.read_summary(folder)
+    summary = read_summary(folder)
     if summary["status"] == run_folder.FINISHED:
         files.write(folder / run_folder.CARD, model_card(summary))
     return run_document(folder, summary)

@@ -1,0 +1,128 @@
+"""The schema of `summary.json`. Fields that release 1 did not write are `NotRequired`."""
+
+from pathlib import Path
+from typing import Any, Literal, NotRequired
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
+from typing_extensions import TypedDict
+
+from fedtail import files
+from fedtail.data.split.census import PartitionDescription
+from fedtail.errors import FedtailError
+from fedtail.scoring.scores import AreasUnderRoc, PersonalisedScores, RunScores
+from fedtail.store.run_folder import SUMMARY, read_record
+
+Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
+
+
+class FinalScores(RunScores):
+    """The saved model's scores on test data."""
+
+    #: None where the sites did not allow score histograms.
+    auc: AreasUnderRoc | None
+    #: When each client retargets the model to its own class mix. Only a simulation has them.
+    own_mix: PersonalisedScores | None
+
+
+class BestScores(RunScores):
+    """The scores of the round with the highest balanced accuracy."""
+
+    round: int
+    chosen_on: str
+
+
+class ValidationScores(TypedDict):
+    final: RunScores
+    settled: RunScores
+
+
+class ConfusionCounts(TypedDict):
+    """True classes are rows. With personal models, `all` is the mean over those models."""
+
+    all: list[list[int | float]]
+    clients: dict[str, list[list[int | float]]]
+
+
+class Traffic(TypedDict):
+    up: int
+    down: int
+
+
+class DataDescription(TypedDict):
+    fingerprint: str
+    split: str
+    description: list[str]
+    notices: list[str]
+
+
+class PartialTotal(TypedDict):
+    """A query or a scoring that went ahead without some of the clients."""
+
+    round: int
+    request: str
+    contributors: list[str]
+    missing: list[str]
+
+
+@with_config(ConfigDict(extra="allow"))
+class Summary(TypedDict):
+    """A run's record. The fields that may be None are filled when it finishes."""
+
+    format: int
+    status: Status
+    error: str | None
+    #: The method as the user typed it.
+    method: str
+    parts: list[str]
+    slots: NotRequired[dict[str, str]]
+    #: Whether there is no global model, so that scores are means over the clients' own.
+    personal: bool
+    seed: int
+    classes: list[str]
+    resumed_from: int | None
+    bytes: Traffic | None
+    samples_trained: int | None
+    seconds: dict[str, float] | None
+    class_mix: dict[str, float] | None
+    final: FinalScores | None
+    settled: RunScores | None
+    best: BestScores | None
+    validation: ValidationScores | None
+    #: By split.
+    confusion: dict[str, ConfusionCounts] | None
+    #: What the method's parts warned of.
+    warnings: NotRequired[list[str]]
+    #: Scores that rest on these are in `metrics.csv`, but not in `settled` or `best`.
+    partial_totals: NotRequired[list[PartialTotal]]
+    versions: dict[str, str]
+    data: DataDescription
+    #: A hash of each part and model that is not fedtail's own.
+    code: dict[str, str]
+    disclosures: dict[str, list[str]]
+    #: Every option by its dotted name.
+    config: dict[str, Any]
+    partition: PartitionDescription
+    runtime: str
+    device: str | None
+
+
+_SCHEMA = TypeAdapter(Summary)
+
+
+def read_summary(folder: Path) -> Summary:
+    """Return a run folder's summary, checked against the schema."""
+    path = folder / SUMMARY
+    if not path.is_file():
+        raise FedtailError(f"{folder} is not a run folder: it has no {SUMMARY}.")
+    try:
+        return _SCHEMA.validate_python(read_record(path, []))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        reason = f"it lacks {field}" if problem["type"] == "missing" else f"{field} is not valid"
+        raise FedtailError(f"{path} is damaged: {reason}.") from None
+
+
+def write_summary(folder: Path, summary: Summary) -> None:
+    """Replace a run folder's summary."""
+    files.write_json(folder / SUMMARY, summary)
