@@ -110,3 +110,27 @@ class Trace(fedtail.Part):
             order_file.unlink()
             os.kill(os.getpid(), signal.SIGKILL)
         return order
+
+
+class Counts(fedtail.Part):
+    """Its `counts` count nothing, and its `losses` have a row for each sample."""
+
+    slot = "weights"
+
+    def discloses(self):
+        return {"counts": "any numbers", "losses": "each sample's loss"}
+
+    def report(self, client):
+        logits = client.head(client.features())
+        losses = nn.functional.cross_entropy(logits, client.labels, reduction="none")
+        return {"counts": torch.tensor([-1e3, 1e6]), "losses": losses}
+
+    def weigh(self, server):
+        return {name: float(sent["losses"].sum()) for name, sent in server.reports.items()}
+
+
+class Misspelt(fedtail.Part):
+    slot = "served head"
+
+    def serve(self, server):
+        return {"head.weights": server.model["head.weight"]}

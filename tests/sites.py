@@ -17,7 +17,7 @@ NAMES = ("north", "south", "zürich")
 
 
 class DirectLink:
-    """`faults[site](request, work)` gives that site's reply; `work()` gives the honest one.
+    """`faults[site](subject, work)` gives that site's response; `work()` gives the honest one.
 
     A reply of None never comes, until the test puts it into `ready`.
     """
@@ -35,7 +35,7 @@ class DirectLink:
         if kind == identity.WHO:
             self.ready[self.ticket] = identity.identify(site, content)
             return self.ticket
-        request = codec.loads(content, "")
+        request = codec.loads(content, "")["subject"]
         self.asked.append((request["round"], request["request"], site.name))
         fault = self.faults.get(site.name, lambda request, work: work())
         reply = fault(request, lambda: codec.loads(handle(site, content), ""))

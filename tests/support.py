@@ -25,7 +25,7 @@ from fedtail.cli.app import main
 from fedtail.config.layers import read_options
 from fedtail.federation.loop import Federation
 from fedtail.hardware import repeatable
-from fedtail.methods.views import Client, Server, Step, Task
+from fedtail.methods.views import Answers, Client, Server, Step, Task
 from fedtail.runs.prepare import prepare, split_for
 
 TESTS = Path(__file__).parent
@@ -59,7 +59,8 @@ def federation(**options):
     with repeatable():
         ready = prepared(**options)
         with closing(ready.clients(1, Path.cwd(), lambda event: None)) as clients:
-            yield Federation(ready.job, ready.setup.tail, ready.setup.initial_state(), clients)
+            setup = ready.setup
+            yield Federation(ready.job, setup.tail, setup.initial_state(), clients, warn=print)
 
 
 def environment():
@@ -191,6 +192,17 @@ def server(sizes, classes=2, features=2, counts=None, round=1, state=None, tail=
     tail = tail and torch.tensor(tail)
     state = {} if state is None else state
     return Server(task, round, state, tail=tail, rng=np.random.default_rng(round), **fields)
+
+
+def asking(ask, samples, classes, **given):
+    """A hand-made server whose one client has so many samples, and answers `ask(announced)`."""
+
+    def query(announced, rows, clients):
+        answers = Answers(ask(announced))
+        answers.contributors = ("a",)
+        return answers
+
+    return server({"a": samples}, classes, _query=query, **given)
 
 
 def client(features, labels, classes, head=None, tail=None, announced=None):

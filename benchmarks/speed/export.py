@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedtail.api.planning import one_spec
 from fedtail.config.layers import read_options
+from fedtail.data.dataset import TEST
 from fedtail.runs.prepare import prepare, split_for
 
 
@@ -26,7 +27,7 @@ def export(options: dict[str, Any], folder: Path) -> float:
         labels=samples.labels,
         train=np.concatenate(shards),
         sizes=[len(shard) for shard in shards],
-        test=prepared.held_out["test"].rows,
+        test=np.flatnonzero(prepared.split.sides == TEST),
         mean=np.float32(samples.preprocessing.mean),
         scale=np.float32(samples.preprocessing.scale),
         **weights,

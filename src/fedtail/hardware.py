@@ -1,6 +1,7 @@
-"""Choosing the device and the number of workers."""
+"""What a process shares: its device, cores and memory, and torch's threads and generator."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,27 +10,14 @@ import psutil
 import torch
 
 from fedtail.errors import FedtailError
+from fedtail.seeds import derive
 
-
-def choose_device(asked: str, precision: str) -> torch.device:
-    """`auto` is CUDA if there is one, then Apple's GPU, then the CPU."""
-    mps = torch.backends.mps.is_available()
-    if asked == "auto":
-        use_mps = mps and precision == "float32"
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if use_mps else "cpu")
-    device = torch.device(asked)
-    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(mps)}[device.type]
-    if (device.index or 0) >= found:
-        raise FedtailError(
-            f"PyTorch {torch.__version__} finds no device {asked} here. Use --device cpu or auto."
-        )
-    if device.type == "mps" and precision == "float64":
-        raise FedtailError("Apple's GPU has no float64. Use --device cpu.")
-    return device
+_GENERATOR_TURN = threading.RLock()
+_RUN_TURN = threading.RLock()
 
 
 def cores() -> int:
-    """The physical cores that this process may use, within any container's quota."""
+    """Return the physical cores that this process may use, within any container's quota."""
     count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         count = min(count, len(os.sched_getaffinity(0)))
@@ -40,6 +28,7 @@ def cores() -> int:
 
 
 def free_memory() -> int:
+    """Return the bytes of memory that are available now."""
     return int(psutil.virtual_memory().available)
 
 
@@ -63,13 +52,58 @@ def threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+def choose_device(asked: str, precision: str) -> torch.device:
+    """Return the device to use. `auto` is CUDA if there is one, then Apple's GPU, then the CPU."""
+    has_mps = torch.backends.mps.is_available()
+    if asked == "auto":
+        if torch.cuda.is_available():
+            return torch.device("cuda")
+        return torch.device("mps" if has_mps and precision == "float32" else "cpu")
+    device = torch.device(asked)
+    found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(has_mps)}[device.type]
+    if (device.index or 0) >= found:
+        raise FedtailError(
+            f"PyTorch {torch.__version__} finds no device {asked} here. Use --device cpu or auto."
+        )
+    if device.type == "mps" and precision == "float64":
+        raise FedtailError("Apple's GPU has no float64. Use --device cpu.")
+    return device
+
+
+@contextmanager
+def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed torch's global generator for one purpose, and put the CPU's back afterwards."""
+    derived = derive(seed, *purpose)
+    with _GENERATOR_TURN:
+        before = torch.get_rng_state()
+        torch.default_generator.manual_seed(derived)
+        if device is not None and device.type != "cpu":
+            torch.manual_seed(derived)
+        try:
+            yield
+        finally:
+            torch.set_rng_state(before)
+
+
+@contextmanager
+def one_run_at_a_time() -> Iterator[None]:
+    """Make threads take turns to run, since torch's generator and settings are the process's."""
+    with _RUN_TURN:
+        yield
+
+
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """One thread, since the order of a sum depends on how many share it. Restored afterwards."""
+    """Use one thread, since the order of a sum depends on how many share it.
+
+    The caller's settings, and the generators of any GPU that it uses, are restored afterwards.
+    """
     deterministic = torch.backends.cudnn.deterministic
+    gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     torch.backends.cudnn.deterministic = True
     try:
         with threads(1), torch.enable_grad():
             yield
     finally:
         torch.backends.cudnn.deterministic = deterministic
+        torch.cuda.set_rng_state_all(gpu_states)

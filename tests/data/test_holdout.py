@@ -9,6 +9,7 @@ from fedtail import FedtailError
 from fedtail.data import names
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, Dataset
 from fedtail.data.split import holdout
+from fedtail.events import texts
 
 TABLE = patients(300)
 
@@ -44,7 +45,9 @@ def test_a_whole_site_is_held_out_with_its_patients():
     grouped = split(test_client="south", group_column="patient_id")
     shared = TABLE["patient_id"].isin(TABLE["patient_id"][south]).to_numpy() & ~south
     assert ((grouped.sides == UNUSED) == shared).all()
-    assert f"Left out {shared.sum()} training samples whose group" in " ".join(grouped.notices())
+    assert f"Left out {shared.sum()} training samples whose group" in " ".join(
+        texts(grouped.notices())
+    )
     with pytest.raises(FedtailError, match="Did you mean 'south'"):
         split(test_client="sout")
 
@@ -59,7 +62,7 @@ def test_test_data_is_read_under_the_training_columns():
 
 
 def test_duplicates_and_thin_classes_are_warned_of():
-    notices = " ".join(split(TABLE[10:], test_data=TABLE[:17]).notices())
+    notices = " ".join(texts(split(TABLE[10:], test_data=TABLE[:17]).notices()))
     assert "7 of the 17 test samples are exact duplicates" in notices
     thin = sum(TABLE["diagnosis"][:17] == "asthma")
     assert f"too few test samples to judge these classes: asthma ({thin})" in notices

@@ -79,11 +79,11 @@ def test_group_sizes(classes, sizes):
 
 def test_a_thousand_clients_at_low_alpha():
     ready = prepared(clients=1000, alpha=0.1, imbalance=1)
-    rows = np.concatenate(list(ready.split.shards().values()))
+    rows = np.concatenate(list(ready.split.shards.values()))
     assert len(rows) == len(set(rows)) == 1200
     empty = 1000 - len(ready.job.order)
     assert empty > 0
-    assert f"Skipping {empty} clients with no samples" in ready.split.notices()[0]
+    assert f"Skipping {empty} clients with no samples" in ready.split.notices()[0].text
 
 
 def test_descriptions_give_the_type_and_the_real_imbalance():

@@ -6,13 +6,23 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 from support import blobs, prepared
 
-from fedtail.data.dataset import TRAIN, Column, Dataset
+from fedtail.data.dataset import TEST, TRAIN, Column, Dataset
 from fedtail.data.feed import Feed, augmented
-from fedtail.data.preprocessing import Preprocessing, summarise
+from fedtail.data.split.assignment import Split
+from fedtail.federation.disclosure import Exit
+from fedtail.federation.messages import Describe
+from fedtail.federation.set_up import SetUpHost, fit_scaling
+from fedtail.methods.method import compose
 
 
 def fitted(dataset, *shards):
-    return Preprocessing.fit(dataset.form, [summarise(dataset, np.array(rows)) for rows in shards])
+    """The scaling for clients that train on these rows."""
+    owners, sides = np.zeros(len(dataset.labels), int), np.full(len(dataset.labels), TEST)
+    for owner, rows in enumerate(shards):
+        owners[list(rows)], sides[list(rows)] = owner, TRAIN
+    names = [f"c{owner}" for owner in range(len(shards))]
+    host = SetUpHost(Split(dataset, names, owners, sides, "file"), Exit(compose("fedavg")))
+    return fit_scaling(host, host.total(Describe(), names), dataset.form, exact=False)
 
 
 @given(st.integers(0, 99), st.integers(1, 19), st.sampled_from([0, 1e9]))

@@ -1,5 +1,7 @@
 """The server and the sites together, without a network."""
 
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -17,21 +19,7 @@ from fedtail.config.layers import read_options
 from fedtail.deployment import roster
 from fedtail.errors import DivergedError, RunStoppedError
 
-
-@pytest.fixture(autouse=True)
-def _own_clock(monkeypatch):
-    """Time passes only while the server waits, so a slow machine causes no time-out."""
-
-    class Clock:
-        now = 0.0
-
-        def monotonic(self):
-            return self.now
-
-        def sleep(self, seconds):
-            self.now += 0.001
-
-    monkeypatch.setattr(roster, "time", Clock())
+pytestmark = pytest.mark.usefixtures("patient_clock")
 
 
 def same_weights(one, other):
@@ -71,7 +59,11 @@ def test_the_run_folder_works_and_samples_stay_at_the_sites(reports):
     assert fedtail.load("out").predict(north).tolist() == pd.read_csv(own)["prediction"].tolist()
     assert [command(use, "out")[0] for use in ("report", "explain")] == [0, 0]
     sent = {(row["request"], row["item"]) for row in rows("d/sites/north/sent.csv")}
-    assert {("summarise", "class counts"), ("train", "model"), ("query", "answer/sums")} <= sent
+    assert {
+        ("summarise", "class counts"),
+        ("train", "trained model"),
+        ("query", "calibrate: sums"),
+    } <= sent
 
 
 def test_only_a_round_that_drops_takes_two_exchanges_and_queries_wait_for_scoring():
@@ -79,7 +71,7 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_queries_wait_for_scorin
     serve(link)
     scored = ["query", "query", "score"]
     assert [(int(row["round"]), row["request"]) for row in rows("out/exchanges.csv")] == [
-        *((0, name) for name in ("outline", "summarise")),
+        *((0, name) for name in ("outline", "summarise", "scatter")),
         (1, "train"),
         *((2, name) for name in ("train", *scored)),
         *((3, name) for name in ("train", "upload", *scored)),
@@ -89,42 +81,68 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_queries_wait_for_scorin
     assert {site for _, request, site in link.asked if request == "upload"} == {*NAMES} - {dropped}
 
 
-def changed(request_name, change):
+def changed(request_name, change, number=2):
     def fault(request, work):
-        reply = work()
-        return (
-            change(reply) if (request["round"], request["request"]) == (2, request_name) else reply
-        )
+        response = work()
+        if (request["round"], request["request"]) != (number, request_name):
+            return response
+        return change(response)
 
     return fault
+
+
+def replaced(*path, by):
+    """A change to the value at this path in a response, given as a function of the honest one."""
+
+    def change(response):
+        *outer, last = path
+        holder = reduce(getitem, outer, response)
+        holder[last] = by(holder.get(last))
+        return response
+
+    return change
+
+
+MODEL = ("replies", 1, "summed", "trained model", "floats")
+REPLY = ("replies", 0)
 
 
 @pytest.mark.parametrize(
     ("request_name", "change", "reason"),
     [
+        ("train", replaced(*MODEL, by=lambda m: m[1:]), "its trained model (floats) has shape"),
+        ("train", replaced(*MODEL, by=lambda m: m / 0), "it sent NaN"),
         (
             "train",
-            lambda r: r | {"model": [r["model"][0][1:], r["model"][1]]},
-            "its model has shape",
+            replaced(*REPLY, "shown", "head gradient", "head.weight", by=torch.t),
+            "its head gradient (head.weight) has shape",
         ),
-        ("train", lambda r: r | {"model": [r["model"][0] / 0, r["model"][1]]}, "it sent NaN"),
         (
             "train",
-            lambda r: r | {"head_gradient": r["head_gradient"].T},
-            "its head gradient has shape",
+            replaced(*REPLY, "samples", by=lambda _: 10**12),
+            "it counts 1000000000000 samples trained",
         ),
-        ("train", lambda r: r | {"samples": 10**12}, "it counts 1000000000000 samples trained"),
-        ("train", lambda r: r | {"round": 1}, "its reply is for another round"),
-        ("train", lambda r: r | {"site": "north"}, "it answered as 'north'"),
-        ("train", lambda r: r | {"tallies": {"x": {}}}, "its tallies does not have the entries"),
+        ("train", replaced("subject", "round", by=lambda _: 1), "its reply is for another round"),
+        ("train", replaced("site", by=lambda _: "north"), "it answered as 'north'"),
+        ("train", replaced(*REPLY, "client", by=lambda _: "north"), "it answered as 'north'"),
+        (
+            "train",
+            replaced(*REPLY, "summed", "x", by=lambda _: {}),
+            "its reply does not have the entries",
+        ),
+        ("train", replaced("replies", by=lambda both: both[:1]), "it did not reply to each"),
         ("train", lambda r: b"junk", "its reply is not of the form"),
         ("train", lambda r: "Flower reports: it died", "Flower reports: it died"),
         (
             "query",
-            lambda r: r | {"answer": r["answer"] | {"counts": torch.full((3,), 1e6)}},
+            replaced(*REPLY, "summed", "calibrate", "counts", by=lambda counts: counts + 1e6),
             "its counts cannot be",
         ),
-        ("score", lambda r: r | {"confusion": {"test": 2 * r["confusion"]["test"]}}, "it counts"),
+        (
+            "score",
+            replaced(*REPLY, "summed", "outcome counts", "test", by=lambda counts: 2 * counts),
+            "it counts",
+        ),
     ],
 )
 def test_a_bad_reply_is_rejected_and_its_site_named(request_name, change, reason):
@@ -302,7 +320,7 @@ def test_sites_with_image_folders_of_other_sizes_and_classes():
 )
 def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
     options = options | {"method": "fedtail", "rounds": 2, "device": "cpu"}
-    folder, _, _ = deploy._stage(read_options(None, options | {"out": "out"}), {}, lambda _: None)
+    folder = deploy._stage(read_options(None, options | {"out": "out"}), {}, lambda _: None).folder
     files = sorted(folder.glob("rehearsal/sites/*.toml"))
     names = fedtail.run(**options, runtime="general", out="simulated").summary["partition"][
         "counts"

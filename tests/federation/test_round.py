@@ -22,8 +22,12 @@ from support import (
 from torch.nn import functional as F
 
 from fedtail import FedtailError
+from fedtail.data.dataset import TEST
 from fedtail.errors import DivergedError
-from fedtail.federation.packing import Average, Packing
+from fedtail.federation.messages import Broadcast, Score
+from fedtail.federation.outcomes import score_model
+from fedtail.federation.packing import Packing
+from fedtail.federation.totals import Total
 from fedtail.runs import rounds
 from fedtail.seeds import generator
 from fedtail.store import checkpoint
@@ -34,7 +38,7 @@ SITES = {"big": {"a": 70, "b": 25}, "small": {"a": 10, "b": 5}, "one": {"b": 1}}
 def by_hand(ready, rounds):
     """FedAvg written the obvious way, with torch's own optimiser."""
     job, samples, training = ready.job, ready.simulator.samples, ready.job.training
-    model, feed = job.new_model(), ready.simulator.site.feed
+    model, feed = job.new_model(), ready.simulator.host.workspace.feed
     for number in range(1, rounds + 1):
         states = {}
         for name, shard in samples.shards.items():
@@ -93,11 +97,11 @@ def test_buffers_keep_their_dtype_and_shape():
         }
 
     packing = Packing(state(1))
-    average = Average(packing.pack(state(1)))
-    average.add(packing.pack(state(1)), 2)
-    average.add(packing.pack(state(2)), 4)
+    total = Total(weight=6)
+    total.add("model", packing.pack(state(1)), 2)
+    total.add("model", packing.pack(state(2)), 4)
     expected = state(5 / 3) | {"n": torch.tensor(17)}
-    torch.testing.assert_close(packing.unpack(average.mean()), expected)
+    torch.testing.assert_close(packing.unpack(total.mean("model")), expected)
 
 
 @pytest.mark.parametrize("method", ["fedavg", "gcl", "ldam", "fedgrab", "disa"])
@@ -186,16 +190,16 @@ def test_the_seed_alone_decides_and_the_callers_generators_are_left_alone():
 
 def test_no_method_sees_the_test_set():
     ready = prepared(method="crepa+ci+ccvr")
-    test, samples = ready.held_out["test"].rows, ready.simulator.samples
+    test, samples = ready.split.sides == TEST, ready.simulator.samples
     inputs = samples.inputs.copy()
     inputs[test] = 0
     served = []
     for data in (samples, replace(samples, inputs=inputs)):
         with federation(method="crepa+ci+ccvr") as running:
-            running.clients._simulator.samples = data
+            running.clients._pool._service.samples = data
             for _ in range(3):
                 running.run_round()
-                running.score(running.served())
+                score_model(running, Score(Broadcast(running.state.round, running.served())))
             served.append(running.served())
     torch.testing.assert_close(*served, rtol=0, atol=0)
 

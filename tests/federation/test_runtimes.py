@@ -21,7 +21,7 @@ from support import (
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.simulation import choice, parking
+from fedtail.simulation import parking, trial
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -115,9 +115,7 @@ def test_parked_models_spill_to_disk_with_the_same_result(runtime, monkeypatch):
     assert not (spilled.path / ".scratch").exists()
     with federation(**options) as running:
         running.run_round()
-        assert all(
-            isinstance(parked.floats, Path) for parked, _ in running.clients._parked.values()
-        )
+        assert all(parked.file.exists() for parked, _ in running.clients._parked.values())
 
 
 @pytest.mark.parametrize(
@@ -146,7 +144,7 @@ def test_what_cannot_be_stacked_falls_back_or_is_refused(options, reason):
 
 
 def test_reports_that_would_not_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(choice, "free_memory", lambda: 50_000)
+    monkeypatch.setattr(trial, "free_memory", lambda: 50_000)
     assert run(rounds=1).summary["status"] == "finished"
     with pytest.raises(FedtailError, match="reports and state under crepa need about"):
         run(method="crepa", out="large")

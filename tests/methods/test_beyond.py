@@ -7,9 +7,10 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
-from support import client, federation, server, step, tensor
+from support import asking, client, federation, server, step, tensor
 
 from fedtail import FedtailError
+from fedtail.federation.messages import Upload
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.loss.logit_adjust import LogitAdjust
@@ -47,8 +48,9 @@ def test_server_momentum_never_touches_batch_norm_statistics():
     with federation(model="cnn", lr=0.02, method="server-momentum") as running:
         for _ in range(3):
             record = running.run_round()
-        uploads = dict(running.clients.collect(list(record.weights)))
-    unpack = running.job.layout.unpack
+        replies = running.clients.replies(Upload(3), list(record.weights), everyone=True)
+        uploads = {reply.client: reply.summed["trained model"] for reply in replies}
+    unpack = running.job.packing.unpack
     for name, follows in (("backbone.1.running_var", True), ("backbone.1.weight", False)):
         average = sum(share * unpack(uploads[own])[name] for own, share in record.weights.items())
         assert torch.allclose(running.state.model[name], average) == follows
@@ -65,7 +67,7 @@ def served(part, clients, head):
         return {key: sum(answer[key] for answer in answers) for key in answers[0]}
 
     model = {f"head.{name}": value for name, value in head.state_dict().items()}
-    return part.serve(server({"a": 1}, classes, model=model, _ask=ask))
+    return part.serve(asking(ask, sum(len(labels) for _, labels in shards), classes, model=model))
 
 
 def gaussians():

@@ -1,10 +1,15 @@
 """What every part must do, alone and with `ci`."""
 
+import numpy as np
+import pandas as pd
+import published_parts
 import pytest
 import torch
 from support import assert_same_run, blobs, federation, rows, run, weights
 
-from fedtail.federation.messages import size
+import fedtail
+from fedtail.federation.disclosure import Exit
+from fedtail.federation.messages import HEAD_GRADIENT, TRAINED_MODEL, Train, size
 from fedtail.methods.registry import BUILT_IN
 from fedtail.runs import rounds
 from fedtail.simulation.simulated_clients import SimulatedClients
@@ -35,9 +40,32 @@ SITES = {
     "west": {"a": 20, "b": 20, "c": 9},
 }
 
-pytestmark = pytest.mark.parametrize("method", [*ALONE, *WITH_CI, *OTHER_OPTIONS])
+every_method = pytest.mark.parametrize("method", [*ALONE, *WITH_CI, *OTHER_OPTIONS])
 
 
+def assert_it_changes_the_model(part):
+    """The saved model must differ from that of the same run without the part."""
+    options = {**blobs(SITES), "set": {"training.precision": "float64", "scoring.window": 1}}
+    control = "uniform" if part == "fedavg" else "fedavg"
+    with_it, without = (
+        fedtail.load(run(**options, method=method).path, client="west")
+        for method in (part, control)
+    )
+    table = pd.read_csv(options["data"])
+    assert np.abs(with_it.predict_proba(table) - without.predict_proba(table)).max() > 1e-6
+
+
+@pytest.mark.parametrize("part", ALONE)
+def test_it_changes_the_model(part):
+    assert_it_changes_the_model(part)
+
+
+def test_a_part_that_changes_nothing_fails_the_contract():
+    with pytest.raises(AssertionError):
+        assert_it_changes_the_model(published_parts.Inert)
+
+
+@every_method
 def test_it_learns(method):
     final = run(
         **blobs(SITES, spread=4), method=method, rounds=10, epochs=2, set={"scoring.window": 1}
@@ -45,6 +73,7 @@ def test_it_learns(method):
     assert final["balanced"] > 0.85
 
 
+@every_method
 def test_it_resumes_exactly(method, monkeypatch):
     monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
     options = {
@@ -54,15 +83,15 @@ def test_it_resumes_exactly(method, monkeypatch):
         "participation": 0.75,
         "momentum": 0.5,
     }
-    whole, train = run(**options), SimulatedClients.train
+    whole, replies = run(**options), SimulatedClients.replies
 
-    def interrupted(self, broadcast, names):
-        yield from train(self, broadcast, names)
-        if broadcast.round == 4:
+    def interrupted(self, request, names, everyone):
+        yield from replies(self, request, names, everyone)
+        if isinstance(request, Train) and request.broadcast.round == 4:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(SimulatedClients, "train", interrupted)
+        patch.setattr(SimulatedClients, "replies", interrupted)
         with pytest.raises(KeyboardInterrupt):
             run(**options, out="broken")
     assert run(**options, out="broken").summary["resumed_from"] == 3
@@ -70,6 +99,7 @@ def test_it_resumes_exactly(method, monkeypatch):
 
 
 @pytest.mark.parametrize("runtime", ["general", "batched"])
+@every_method
 def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participation(
     method, runtime
 ):
@@ -89,6 +119,7 @@ def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participa
     assert result.summary["final"]["few"] == result.summary["final"]["per_class"]["b"]["recall"]
 
 
+@every_method
 def test_it_survives_a_class_that_nobody_trains_on(method):
     options = blobs({**SITES, "gone": {"d": 5}})
     result = run(
@@ -99,6 +130,7 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
 
 
 @pytest.mark.parametrize("plain_sgd", [False, True])
+@every_method
 def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
     """Plain SGD takes a shortcut through the first layer."""
     options = {
@@ -116,40 +148,27 @@ def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
     torch.testing.assert_close(weights(auto.path), weights(general.path), rtol=0, atol=1e-9)
 
 
+@every_method
 def test_it_sends_only_what_it_discloses(method, monkeypatch):
     sent, payloads = {}, []
 
-    def watch(name, look):
-        original = getattr(SimulatedClients, name)
+    def watched(self, request, reply):
+        for group, tensors in (*reply.summed.items(), *reply.shown.items()):
+            sent.setdefault(group, set()).update(tensors)
+            payloads.extend(tensors.values())
+        return release(self, request, reply)
 
-        def watched(self, *arguments):
-            for item in original(self, *arguments):
-                look(arguments[0], item)
-                yield item
-
-        monkeypatch.setattr(SimulatedClients, name, watched)
-
-    def note(part, tensors):
-        sent.setdefault(part, set()).update(tensors)
-        payloads.extend(tensors.values())
-
-    def report(_, item):
-        for part, tensors in (*item.reports.items(), *item.tallies.items()):
-            note(part, tensors)
-        if item.head_gradient is not None:
-            note("", {"head gradient": item.head_gradient})
-
-    watch("train", report)
-    watch("query", lambda broadcast, item: note(next(iter(broadcast.announced)), item[1]))
-    watch("collect", lambda _, item: payloads.extend(item[1]))
+    release = Exit.release
     with federation(**blobs(SITES), method=method) as running:
+        monkeypatch.setattr(Exit, "release", watched)
         for _ in range(3):
             running.run_round()
         running.served()
+    assert sent.pop(TRAINED_MODEL)
     parts = running.job.method.parts
     needs = set().union(*(part.needs() for part in parts.values()))
     declared = {name: set(part.discloses()) for name, part in parts.items()}
-    declared[""] = needs & {"head gradient"}
+    declared[HEAD_GRADIENT] = {"head.weight"} if "head gradient" in needs else set()
     assert {k: v for k, v in sent.items() if v} == {k: v for k, v in declared.items() if v}
     assert running.state.bytes_up == size(payloads)
     assert (running.job.task.counts is not None) == ("class counts" in needs)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
-from support import client, federation, rows, run, server, tensor, weights
+from support import asking, client, federation, rows, run, server, tensor, weights
 from torch.nn import functional as F
 
 import fedtail
@@ -100,7 +100,7 @@ def test_ccvr_moves_the_boundary_to_the_midpoint_and_spares_an_empty_class():
     part = Ccvr(features=3000, epochs=30)
     totals = part.answer(client(features, [0] * 3000 + [1] * 300, 3))
     model = linear([[-1, 0], [1, 0], [7, 7]], [4, -4, -9])
-    served = part.serve(server({"a": 1}, 3, model=model, _ask=lambda _: totals))
+    served = part.serve(asking(lambda _: totals, 3300, 3, model=model))
     weight, bias = served["head.weight"], served["head.bias"]
     assert ((bias[0] - bias[1]) / (weight[1, 0] - weight[0, 0])).item() == pytest.approx(1, abs=0.2)
     assert (weight[2].tolist(), bias[2].item()) == ([7, 7], -9)

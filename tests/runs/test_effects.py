@@ -13,6 +13,7 @@ from support import blobs, compare, federation, rows, run, weights, write_csv
 from fedtail import FedtailError
 from fedtail.analysis.effects import read_effects
 from fedtail.api.explain import explain
+from fedtail.federation.messages import Upload
 from fedtail.simulation.audit import shapley
 
 FLOAT64 = {"training.precision": "float64"}
@@ -45,12 +46,19 @@ def test_exact_effects_use_the_weights_before_the_drop(clients):
     }
     with federation(**options) as running:
         running.run_round()
-        before, job, site = running.state.model, running.job, running.clients._simulator.site
+        before, job, site = (
+            running.state.model,
+            running.job,
+            running.clients._pool._service.host.workspace,
+        )
         running.run_round()
         models = {
-            name: job.layout.unpack(model) for name, model in running.clients.collect(job.order)
+            reply.client: job.packing.unpack(reply.summed["trained model"])
+            for reply in running.clients.replies(Upload(2), job.order, everyone=True)
         }
-        test = torch.tensor(running.clients._held_out["test"].rows)
+        test = torch.tensor(
+            np.concatenate([rows["test"] for rows in site.samples.held_out.values()])
+        )
 
     def worth(names):
         sizes, network = job.task.sizes, job.new_model()

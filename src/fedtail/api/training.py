@@ -10,6 +10,7 @@ from fedtail.api.watching import Callback, watching
 from fedtail.config.layers import read_options
 from fedtail.errors import DivergedError, FedtailError
 from fedtail.events import Notice, Planned
+from fedtail.hardware import one_run_at_a_time
 from fedtail.runs.compare import carry_out
 from fedtail.runs.execute import execute
 from fedtail.store import run_folder
@@ -35,20 +36,24 @@ def run(
 
     `callback` is called with a dict for each scored round and split: that row of `metrics.csv`,
     with the run's `path`, `method`, `seed` and `rounds`. `tensorboard` is a folder to log them to.
+
+    Calls from several threads take turns, since they share torch's generator.
     """
     given = read_options(config, options)
-    if extra := given.explicit & {"seeds", "select", "ray"}:
+    extra = given.explicit & {"seeds", "select", "ray"}
+    if extra:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
-    with watching(callback, tensorboard) as monitor:
-        spec = planning.one_spec(given, "run", monitor)
-        folder = planning.run_folder(given, spec)
-        before = (folder / run_folder.SUMMARY).is_file() and read_summary(folder)
-        monitor(Planned(1, spec.config.training.rounds))
-        summary = execute(spec, folder, monitor, spec.config.running.workers)
-        if summary == before and summary["status"] == run_folder.FINISHED:
-            monitor(Notice(f"The run in {folder} had already finished."))
-    if summary != before or not (folder / run_folder.REPORT).exists():
-        write_report(folder)
+    with one_run_at_a_time():
+        with watching(callback, tensorboard) as monitor:
+            spec = planning.one_spec(given, "run", monitor)
+            folder = planning.run_folder(given, spec)
+            before = read_summary(folder) if (folder / run_folder.SUMMARY).is_file() else None
+            monitor(Planned(1, spec.config.training.rounds))
+            summary = execute(spec, folder, monitor, spec.config.running.workers)
+            if summary == before and summary["status"] == run_folder.FINISHED:
+                monitor(Notice(f"The run in {folder} had already finished."))
+        if summary != before or not (folder / run_folder.REPORT).exists():
+            write_report(folder)
     if summary["status"] == run_folder.DIVERGED:
         raise DivergedError(summary["error"])
     return RunResult(folder, summary)
@@ -69,7 +74,7 @@ def compare(
     run that fails or diverges is shown as such, and does not stop the others.
     """
     given = read_options(config, options)
-    with watching(callback, tensorboard) as monitor:
+    with one_run_at_a_time(), watching(callback, tensorboard) as monitor:
         specs, select = planning.many_specs(given, monitor)
         folder = planning.comparison_folder(given, specs)
         return ComparisonResult(

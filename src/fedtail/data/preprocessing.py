@@ -1,8 +1,7 @@
-"""Scaling and encoding, fitted from the sum of clients' summaries of their training data."""
+"""Scaling and encoding, fitted from sums over the clients' training samples."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -17,53 +16,64 @@ _CHUNK_VALUES = 1 << 20
 
 @dataclass(frozen=True)
 class Moments:
-    """What one client tells about each channel or column. Summaries add up."""
+    """Some samples' statistics, for each channel or column."""
 
-    rows: int
+    #: The values in one channel, and those that are not empty.
+    values: int
     count: Array
     mean: Array
     #: Squared distances from the mean. Raw squares would lose a column such as a timestamp.
     scatter: Array
     #: Values other than 0 and 1.
     graded: Array
-    #: The (column, category) pairs that occur.
-    categories: frozenset[tuple[int, int]]
 
-    def __add__(self, other: Self) -> "Moments":
-        count = self.count + other.count
-        shift, share = other.mean - self.mean, other.count / np.maximum(count, 1)
-        return Moments(
-            self.rows + other.rows,
-            count,
-            self.mean + shift * share,
-            self.scatter + other.scatter + shift**2 * self.count * share,
-            self.graded + other.graded,
-            self.categories | other.categories,
-        )
+    def scatter_about(self, centre: Array) -> Array:
+        """Return the summed squared distances from another centre."""
+        scatter: Array = self.scatter + self.count * np.square(self.mean - centre)
+        return scatter
 
 
-def summarise(dataset: Dataset, rows: Array) -> Moments:
-    """One client's summary of its training rows."""
+def moments_of(dataset: Dataset, rows: Array) -> Moments:
+    """Return the statistics of these rows, which are read a chunk at a time."""
     step = max(1, _CHUNK_VALUES // dataset.inputs[0].size)
-    chunks = (rows[start : start + step] for start in range(0, len(rows), step))
-    return reduce(Moments.__add__, (_summary(dataset, dataset.inputs[chunk]) for chunk in chunks))
+    chunks = [
+        _moments(dataset.kind, dataset.inputs[rows[start : start + step]])
+        for start in range(0, len(rows), step)
+    ]
+    if len(chunks) == 1:
+        return chunks[0]
+    count = np.sum([chunk.count for chunk in chunks], axis=0)
+    mean = np.sum([chunk.count * chunk.mean for chunk in chunks], axis=0) / np.maximum(count, 1)
+    return Moments(
+        values=sum(chunk.values for chunk in chunks),
+        count=count,
+        mean=mean,
+        scatter=np.sum([chunk.scatter_about(mean) for chunk in chunks], axis=0),
+        graded=np.sum([chunk.graded for chunk in chunks], axis=0),
+    )
 
 
-def _summary(dataset: Dataset, inputs: Array) -> Moments:
-    channels = np.moveaxis(inputs, 1 if dataset.kind == "signal" else -1, 0)
+def seen_categories(dataset: Dataset, rows: Array) -> list[list[str]]:
+    """Return the categories of each column that occur in these rows. A number column has none."""
+    seen: list[list[str]] = []
+    for index, column in enumerate(dataset.columns):
+        if column.categories is None:
+            seen.append([])
+        else:
+            codes = np.unique(dataset.inputs[rows, index]).astype(np.int64)
+            seen.append([column.categories[code] for code in codes])
+    return seen
+
+
+def _moments(kind: Kind, inputs: Array) -> Moments:
+    channels = np.moveaxis(inputs, 1 if kind == "signal" else -1, 0)
     values = channels.astype(np.float64, order="C").reshape(len(channels), -1)
     known = ~np.isnan(values)
     count = known.sum(axis=1)
     mean = values.sum(axis=1, where=known) / np.maximum(count, 1)
     scatter = np.square(values - mean[:, None]).sum(axis=1, where=known)
     graded = (known & (values != 0) & (values != 1)).sum(axis=1)
-    categories = frozenset(
-        (index, int(code))
-        for index, column in enumerate(dataset.columns)
-        if column.categories is not None
-        for code in np.unique(values[index])
-    )
-    return Moments(values.shape[1], count, mean, scatter, graded, categories)
+    return Moments(values.shape[1], count, mean, scatter, graded)
 
 
 class Preprocessing(BaseModel, frozen=True):
@@ -85,26 +95,18 @@ class Preprocessing(BaseModel, frozen=True):
     pixels: bool = True
 
     @classmethod
-    def fit(cls, form: Form, summaries: Iterable[Moments]) -> Self:
-        total = reduce(Moments.__add__, summaries)
+    def fit(cls, form: Form, total: Moments) -> Self:
+        """Return the preprocessing for training samples of this form with these statistics."""
         deviation = np.sqrt(total.scatter / np.maximum(total.count, 1))
         varies = deviation > 1e-12 * np.abs(total.mean)
         binary = (total.graded == 0) & (form.kind == "table")
-        columns = tuple(
-            replace(
-                column,
-                categories=column.categories
-                and [n for c, n in enumerate(column.categories) if (i, c) in total.categories],
-            )
-            for i, column in enumerate(form.columns)
-        )
         return cls(
             kind=form.kind,
             raw_shape=form.shape,
             mean=tuple(np.where(binary, 0, total.mean).tolist()),
             scale=tuple(np.where(varies & ~binary, deviation, 1).tolist()),
-            columns=columns,
-            flagged=tuple(np.flatnonzero(total.count < total.rows).tolist()),
+            columns=tuple(form.columns),
+            flagged=tuple(np.flatnonzero(total.count < total.values).tolist()),
             white=form.white,
             pixels=form.pixels,
         )
@@ -117,14 +119,22 @@ class Preprocessing(BaseModel, frozen=True):
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample as the model sees it, channels first."""
         if self.kind == "table":
-            widths = (len(column.categories or "x") for column in self.columns)
-            return (sum(widths) + len(self.flagged),)
+            return (sum(map(_width, self.columns)) + len(self.flagged),)
         if self.kind == "image":
             return (self.raw_shape[-1], *self.raw_shape[:-1])
         return self.raw_shape
 
+    @property
+    def standardised(self) -> tuple[bool, ...]:
+        """For a table: whether each of the model's inputs is a scaled number, and not a 0 or 1."""
+        flags = []
+        for index, column in enumerate(self.columns):
+            left_as_it_is = (self.mean[index], self.scale[index]) == (0, 1)
+            flags += [column.categories is None and not left_as_it_is] * _width(column)
+        return (*flags, *[False] * len(self.flagged))
+
     def encode_table(self, values: Array, columns: Iterable[Column], dtype: type) -> Array:
-        """Model inputs for a table whose categorical cells are positions in `columns`' lists."""
+        """Return model inputs for a table whose categories are positions in `columns`' lists."""
         encoded: Array = np.empty((len(values), self.shape[0]), dtype)
         at = 0
         for index, (fitted, given) in enumerate(zip(self.columns, columns, strict=True)):
@@ -134,9 +144,14 @@ class Preprocessing(BaseModel, frozen=True):
                 at += 1
                 continue
             names = fitted.categories
-            own = positions(given.categories or (), names)
-            chosen = np.array(own, np.int64)[cells.astype(np.int64)]
+            places = np.array(positions(given.categories or (), names), np.int64)
+            chosen = places[cells.astype(np.int64)]
             encoded[:, at : at + len(names)] = chosen[:, None] == np.arange(len(names))
             at += len(names)
         encoded[:, at:] = np.isnan(values[:, list(self.flagged)])
         return encoded
+
+
+def _width(column: Column) -> int:
+    """Return how many of the model's inputs a column takes up."""
+    return len(column.categories) if column.categories else 1

@@ -1,73 +1,201 @@
 """Whether a site's reply has the shapes, the counts and the finite values that it must have."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedtail.data.preprocessing import Preprocessing
-from fedtail.deployment.roster import RejectedError
-from fedtail.federation.client import ClientHost, Samples, initial_memory
+from fedtail.deployment.roster import NotFiniteError, RejectedError
+from fedtail.federation.client import ClientHost
+from fedtail.federation.disclosure import Exit, miscounted
+from fedtail.federation.held_out import HISTOGRAM_BINS
 from fedtail.federation.job import Job, float_type
-from fedtail.federation.messages import Broadcast, ByPart, Report, finite
-from fedtail.methods.views import Tensors
+from fedtail.federation.memory import Memory
+from fedtail.federation.messages import (
+    CONFUSION_COUNTS,
+    OUTCOME_COUNTS,
+    SCORE_HISTOGRAMS,
+    Grouped,
+    ModelRequest,
+    Query,
+    Reply,
+    Request,
+    Score,
+    Train,
+    Upload,
+    finite,
+    upload_reply,
+)
+from fedtail.federation.workspace import Samples, Workspace
 
-NOT_FINITE = "it sent NaN or infinity"
+#: A part that resamples may train on up to this many times a site's samples.
+_MOST_RESAMPLED = 1000
+_SPLITS = ("validation", "test")
 
 
-class Templates:
-    """Replies of the right shape, from two blank samples. Only their shapes are ever used."""
+def blank_samples(job: Job, preprocessing: Preprocessing, labels: list[int]) -> Samples:
+    """Return all-zero samples with these labels, which a job's first clients hold on every side."""
+    shape = preprocessing.shape if preprocessing.kind == "table" else preprocessing.raw_shape
+    inputs = torch.zeros(len(labels), *shape, dtype=float_type(job.training)).numpy()
+    rows = np.arange(len(labels))
+    names = job.order[:2]
+    return Samples(
+        preprocessing,
+        inputs,
+        np.array(labels),
+        shards=dict.fromkeys(names, rows),
+        held_out={name: dict.fromkeys(_SPLITS, rows) for name in names},
+        groups=rows.astype(np.uint64) if job.task.form.grouped else None,
+    )
 
-    def __init__(self, job: Job, preprocessing: Preprocessing) -> None:
-        table, self._name = preprocessing.kind == "table", job.order[0]
-        inputs = torch.zeros(
-            2,
-            *(preprocessing.shape if table else preprocessing.raw_shape),
-            dtype=float_type(job.training),
+
+class BlankClient:
+    """The one client on blank samples. Only the shapes of its replies are ever used."""
+
+    def __init__(self, job: Job, preprocessing: Preprocessing, labels: list[int]) -> None:
+        samples = blank_samples(job, preprocessing, labels)
+        self._job = job
+        self._host = ClientHost(Workspace(job, samples, torch.device("cpu")), Exit(job.method))
+
+    def reply(self, request: Request) -> Reply:
+        """Return a reply of the right form, without training."""
+        name, workspace = self._job.order[0], self._host.workspace
+        if isinstance(request, Upload):
+            return upload_reply(name, request, self._job.packing.pack(workspace.received))
+        assert isinstance(request, ModelRequest)
+        memory = Memory.initial(self._job)
+        if isinstance(request, Train):
+            workspace.receive(request.broadcast)
+            return self._host.report(name, workspace.received, memory, steps_taken=1)
+        return self._host.reply(request, [name], {name: memory})[0]
+
+
+class Expectation:
+    """What the replies to one request must be like."""
+
+    def __init__(
+        self,
+        request: Request,
+        job: Job,
+        held_out: Mapping[str, Mapping[str, int]],
+        blanks: tuple[BlankClient, BlankClient],
+    ) -> None:
+        """The two `blanks` hold different samples, which shows the shapes that depend on those."""
+        self._request = request
+        self._job = job
+        self._held_out = held_out
+        self._template = blanks[0].reply(request)
+        self._other_blank = blanks[1]
+
+    @cached_property
+    def _other_template(self) -> Reply:
+        return self._other_blank.reply(self._request)
+
+    def check(self, reply: Reply) -> None:
+        """Raise `RejectedError` unless the reply can be an honest client's."""
+        if not finite(reply.tensors()):
+            raise NotFiniteError
+        if reply.described:
+            raise RejectedError("it sent values that were not asked for")
+        request = self._request
+        if isinstance(request, Score):
+            self._check_scores(reply)
+        else:
+            self._check_forms(reply.summed, self._template.summed, may_vary=False)
+            self._check_forms(reply.shown, self._template.shown, isinstance(request, Train))
+        least, most = self._samples_trained(reply.client)
+        counted(reply.samples, least, most, "samples trained")
+        if isinstance(request, Train | Query):
+            samples = self._job.task.sizes[reply.client]
+            if isinstance(request, Query) and request.rows != "training":
+                samples = self._held_out[reply.client][request.rows]
+            item = miscounted(self._job.method, reply, samples)
+            if item is not None:
+                raise RejectedError(
+                    f"its counts cannot be those of its {samples:,} samples ({item})"
+                )
+
+    def _samples_trained(self, name: str) -> tuple[int, int]:
+        if not isinstance(self._request, Train):
+            return 0, 0
+        usual = self._job.task.sizes[name] * self._job.training.epochs
+        return (
+            (0, _MOST_RESAMPLED * usual) if self._job.method.using("resample") else (usual, usual)
         )
-        samples = Samples(preprocessing, inputs.numpy(), np.arange(2), {self._name: np.arange(2)})
-        self._site = ClientHost(job, samples, torch.device("cpu"))
-        self.memory: ByPart = initial_memory(job)
 
-    def report(self, broadcast: Broadcast) -> Report:
-        self._site.receive(broadcast)
-        return self._site.report(self._name, 0, self._site.received, self.memory)
+    def _check_forms(self, found: Grouped, template: Grouped, may_vary: bool) -> None:
+        check_keys(found, template, "reply")
+        for group, tensors in found.items():
+            check_keys(tensors, template[group], group)
+            for key, tensor in tensors.items():
+                expected = template[group][key]
+                if may_vary and tensor.shape != expected.shape and self._varies(group, key):
+                    continue
+                check_form(tensor, expected, f"{group} ({key})")
 
-    def answer(self, broadcast: Broadcast) -> Tensors:
-        self._site.receive(broadcast)
-        return self._site.answer(self._name, self.memory)
+    def _varies(self, group: str, key: str) -> bool:
+        """Return whether a report's shape depends on the client's samples."""
+        return (
+            self._template.shown[group][key].shape != self._other_template.shown[group][key].shape
+        )
+
+    def _check_scores(self, reply: Reply) -> None:
+        sizes = self._held_out[reply.client]
+        self._check_forms(reply.summed, _for_splits(self._template.summed, sizes), may_vary=False)
+        self._check_forms(reply.shown, _for_splits(self._template.shown, sizes), may_vary=False)
+        for tensor in reply.tensors():
+            values = tensor._values() if tensor.is_sparse else tensor
+            if values.numel() and values.min() < 0:
+                raise RejectedError("it sent a count below zero")
+        for split, samples in sizes.items():
+            support, answered, hits = reply.summed[OUTCOME_COUNTS][split]
+            if (hits > torch.minimum(support, answered)).any():
+                raise RejectedError("it counts more hits than samples")
+            tallies = [support, answered]
+            for grouped in (reply.summed, reply.shown):
+                if CONFUSION_COUNTS in grouped:
+                    tallies.append(grouped[CONFUSION_COUNTS][split])
+            for tally in tallies:
+                counted(round(float(tally.sum())), samples, samples, f"{split} samples")
+        if SCORE_HISTOGRAMS in reply.summed:
+            scores = sizes["test"] * len(self._job.task.classes)
+            found = int(reply.summed[SCORE_HISTOGRAMS][HISTOGRAM_BINS].sum())
+            counted(found, scores, scores, "scores in its histograms")
 
 
-def like(found: Any, template: Any, what: str, samples: int) -> Any:
-    """`found`, if it has the template's keys, shapes and types and is finite.
+def _for_splits(template: Grouped, splits: Mapping[str, int]) -> Grouped:
+    """Return a blank client's scores as those of a holder that has only these splits."""
+    kept = {}
+    for group, tensors in template.items():
+        if group != SCORE_HISTOGRAMS:
+            kept[group] = {split: tensors[split] for split in splits}
+        elif "test" in splits:
+            kept[group] = tensors
+    return kept
 
-    A tensor named `counts` must also be a count of at most the site's samples.
-    """
-    if isinstance(template, Mapping | list):
-        keys = list(template) if isinstance(template, Mapping) else list(range(len(template)))
-        same = type(found) is type(template) and len(found) == len(keys)
-        if not same or (isinstance(template, Mapping) and found.keys() != template.keys()):
-            raise RejectedError(f"its {what} does not have the entries that were asked for")
-        for key in keys:
-            like(found[key], template[key], key if isinstance(key, str) else what, samples)
-    elif template is None:
-        if found is not None:
-            raise RejectedError(f"it sent a {what} that was not asked for")
-    elif (found.shape, found.dtype) != (template.shape, template.dtype):
+
+def check_keys(found: Mapping[str, Any], template: Mapping[str, Any], what: str) -> None:
+    """Reject entries other than the template's."""
+    if found.keys() != template.keys():
+        raise RejectedError(f"its {what} does not have the entries that were asked for")
+
+
+def check_form(found: Tensor, template: Tensor, what: str) -> None:
+    """Reject a tensor whose shape or type is not the template's."""
+    if (found.shape, found.dtype) != (template.shape, template.dtype):
         raise RejectedError(
             f"its {what} has shape {tuple(found.shape)} of {found.dtype}, where "
             f"{tuple(template.shape)} of {template.dtype} is needed"
         )
-    elif not finite([found]):
-        raise RejectedError(NOT_FINITE)
-    elif what == "counts" and (found.min() < 0 or found.sum() > samples):
-        raise RejectedError(f"its counts cannot be those of its {samples:,} samples")
-    return found
 
 
-def counted(found: Any, low: int, high: int, what: str) -> int:
-    if type(found) is not int or not low <= found <= high:
-        expected = f"{low:,}" if low == high else f"from {low:,} to {high:,}"
+def counted(found: Any, least: int, most: int, what: str) -> int:
+    """Return a count, if it is a whole number in its range."""
+    if type(found) is not int or not least <= found <= most:
+        expected = f"{least:,}" if least == most else f"from {least:,} to {most:,}"
         raise RejectedError(f"it counts {str(found)[:30]} {what}, where {expected} is possible")
     return found

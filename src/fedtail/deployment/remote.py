@@ -1,220 +1,145 @@
-"""`Clients` for real sites."""
+"""`Clients` for real sites, and the retries behind it."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
 
 from fedtail.config.deployment_options import ServerOptions
-from fedtail.deployment.checks import NOT_FINITE, Templates, counted, like
-from fedtail.deployment.identity import append
-from fedtail.deployment.roster import RejectedError, Roster
+from fedtail.deployment.checks import BlankClient, Expectation
+from fedtail.deployment.records import EXCHANGES, append_rows
+from fedtail.deployment.roster import Check, Collected, RejectedError, Roster
 from fedtail.deployment.terms import JobTerms
-from fedtail.errors import DivergedError, RunStoppedError
-from fedtail.federation.client import KEPT
+from fedtail.deployment.wire import Letter, Subject, enclosed
+from fedtail.errors import DivergedError, RunStoppedError, listing
 from fedtail.federation.job import Job
-from fedtail.federation.messages import Broadcast, ByPart, Outcomes, Packed, Report, finite
-from fedtail.methods.views import Tensors
-from fedtail.spreadsheet import to_csv
+from fedtail.federation.messages import ModelRequest, Reply, Request, Train, Upload
+from fedtail.federation.totals import Clients
 
-EXCHANGES = "exchanges.csv"
 _HEADER = ("round", "request", "asked", "answered", "seconds", "bytes_down", "bytes_up")
-#: How often a request goes out before too few answers stop the run.
+#: How often a letter goes out before too few answers stop the run.
 _TRIES = 3
-#: A part that resamples may train on up to this many times a site's samples.
-_MOST_RESAMPLED = 1000
-
-Check = Callable[[str, dict[str, Any]], Any]
 
 
 class Exchanges:
-    """Requests with retries and a minimum of answers. Each is a row of `exchanges.csv`."""
+    """Letters with retries and a minimum of answers. Each try is a row of `exchanges.csv`."""
 
     def __init__(
-        self,
-        roster: Roster,
-        options: ServerOptions,
-        run: str,
-        folder: Path,
-        notice: Callable[[str], None],
+        self, roster: Roster, options: ServerOptions, folder: Path, notice: Callable[[str], None]
     ) -> None:
-        self._roster, self._options, self._run = roster, options, run
-        self._path, self._notice = folder / EXCHANGES, notice
-        self._met = False
+        self.roster = roster
+        self._options = options
+        self._path = folder / EXCHANGES
+        self._notice = notice
+        self._has_met_sites = False
 
-    def once(
-        self,
-        request: str,
-        number: int,
-        bodies: Mapping[str, dict[str, Any]],
-        check: Check,
-        needed: int,
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        began, common = time.perf_counter(), {"run": self._run, "round": number, "request": request}
-        found = self._roster.ask(
-            {name: common | own for name, own in bodies.items()}, check, needed
-        )
+    def once(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
+        """Send each site its letter, and wait for absent ones until `needed` have answered."""
+        subject = next(iter(letters.values())).subject
+        began = time.perf_counter()
+        found = self.roster.ask(letters, check, needed)
         seconds = round(time.perf_counter() - began, 2)
-        row = [
-            number,
-            request,
-            len(bodies),
-            len(found.good),
-            seconds,
-            found.bytes_down,
-            found.bytes_up,
-        ]
-        append(self._path, to_csv([row]), to_csv([_HEADER]))
-        return found.good, found.failed
-
-    def enough(
-        self,
-        request: str,
-        number: int,
-        bodies: Mapping[str, dict[str, Any]],
-        check: Check,
-        everyone: bool,
-    ) -> dict[str, Any]:
-        """The good answers, in the order of `bodies`. Each site without one is named."""
-        least = len(bodies) if everyone else self._options.min_sites or len(bodies) // 2 + 1
-        least, good = min(least, len(bodies)), dict[str, Any]()
-        for _ in range(_TRIES):
-            missing = {name: own for name, own in bodies.items() if name not in good}
-            # After a restart no site is known yet, and all deserve the wait.
-            wanted = least - len(good) if self._met else len(missing)
-            more, failed = self.once(request, number, missing, check, wanted)
-            good, self._met = good | more, True
-            for name, reason in sorted(failed.items()):
-                self._notice(f"Round {number}, {request}: left out {name}, because {reason}.")
-            if len(good) >= least:
-                return {name: good[name] for name in bodies if name in good}
-            if set(failed.values()) == {NOT_FINITE} and not good:
-                raise DivergedError(
-                    f"In round {number}, every site sent NaN or infinity. Try a lower --lr."
-                )
-        raise RunStoppedError(
-            f"In round {number}, {len(good)} of {len(bodies)} sites answered, and {least} must. "
-            "Start the run again when they are back: it resumes from the last round."
-        )
-
-
-class RemoteClients:
-    #: Each site saves what it remembers, so the server's checkpoint holds none of it.
-    in_step = True
-
-    def __init__(
-        self, job: Job, plan: JobTerms, held: Mapping[str, Mapping[str, int]], exchanges: Exchanges
-    ) -> None:
-        self.memory: ByPart = {}
-        self._job, self._plan, self._held, self._exchanges = (
-            job,
-            plan.model_dump_json(),
-            held,
-            exchanges,
-        )
-        self._templates = Templates(job, plan.preprocessing)
-        self._informed: set[str] = set()
-        self._uploaded: dict[str, Packed] = {}
-        self._last = Broadcast(0, Packed(torch.empty(0), torch.empty(0)))
-
-    def train(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[Report]:
-        job, self._last = self._job, broadcast
-        at_once = not any(part.drops(broadcast.round) for part in job.method.parts.values())
-        template = self._templates.report(broadcast)
-
-        def check(name: str, reply: dict[str, Any]) -> tuple[Report, Packed | None]:
-            size = job.task.sizes[name]
-            usual = size * job.training.epochs
-            bounds = (
-                (0, _MOST_RESAMPLED * usual) if job.method.using("resample") else (usual, usual)
-            )
-            keys = ("head_gradient", "reports", "tallies")
-            sent = [
-                like(reply[key], getattr(template, key), key.replace("_", " "), size)
-                for key in keys
-            ]
-            report = Report(name, counted(reply["samples"], *bounds, "samples trained"), *sent)
-            return report, self._model(name, reply) if at_once else None
-
-        found = self._ask("train", names, _body(broadcast) | {"upload": at_once}, check)
-        self._uploaded = {name: model for name, (_, model) in found.items() if model is not None}
-        return iter([report for report, _ in found.values()])
-
-    def collect(self, names: Sequence[str]) -> Iterator[tuple[str, Packed]]:
-        if self._uploaded:
-            return ((name, self._uploaded.pop(name)) for name in names)
-        return iter(self._ask("upload", names, {}, self._model).items())
-
-    def query(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
-        template, self._last = self._templates.answer(broadcast), broadcast
-
-        def check(name: str, reply: dict[str, Any]) -> Any:
-            return like(reply["answer"], template, "answer", self._job.task.sizes[name])
-
-        return iter(self._ask("query", names, _body(broadcast), check).items())
-
-    def score(self, broadcast: Broadcast) -> dict[str, Outcomes]:
-        classes, self._last = len(self._job.task.classes), broadcast
-        square = torch.zeros(classes, classes, dtype=torch.int64)
-
-        def check(name: str, reply: dict[str, Any]) -> Any:
-            if not finite(reply["confusion"].values()):
-                raise RejectedError(NOT_FINITE)
-            like(reply["confusion"], dict.fromkeys(self._held[name], square), "confusion", 0)
-            for split, size in self._held[name].items():
-                counted(int(reply["confusion"][split].min()), 0, size, "samples in one cell")
-                counted(int(reply["confusion"][split].sum()), size, size, f"{split} samples")
-            return reply["confusion"]
-
-        found = self._ask(
-            "score", [name for name, own in self._held.items() if own], _body(broadcast), check
-        )
-        outcomes = {}
-        for split in ("validation", "test"):
-            if sites := {
-                name: found[name][split].numpy() for name in sorted(found) if split in found[name]
-            }:
-                outcomes[split] = Outcomes(np.sum(list(sites.values()), axis=0), sites)
-        if "test" not in outcomes:
-            raise RunStoppedError("No site that holds test samples answered. Start the run again.")
-        return outcomes
-
-    def personal(self) -> Tensors:
-        """The model tensors that sites keep, stacked in the job's order of clients."""
-        if not (template := self._templates.memory.get(KEPT)):
-            return {}
-
-        def check(_: str, reply: dict[str, Any]) -> Any:
-            return like(reply["personal"], template, "personal tensor", 0)
-
-        found = self._ask("personal", self._job.order, {}, check, everyone=True)
-        return {key: torch.stack([own[key] for own in found.values()]) for key in template}
-
-    def _model(self, _: str, reply: dict[str, Any]) -> Packed:
-        return Packed(*like(reply["model"], list(self._last.model), "model", 0))
-
-    def _ask(
-        self,
-        request: str,
-        names: Sequence[str],
-        body: dict[str, Any],
-        check: Check,
-        everyone: bool = False,
-    ) -> dict[str, Any]:
-        bodies = {
-            name: body if name in self._informed else body | {"plan": self._plan} for name in names
-        }
-        found = self._exchanges.enough(request, self._last.round, bodies, check, everyone)
-        self._informed |= found.keys()
+        row = [subject.round, subject.request, len(letters), len(found.good), seconds]
+        append_rows(self._path, _HEADER, [[*row, found.bytes_down, found.bytes_up]])
         return found
 
+    def enough(
+        self, letters: Mapping[str, Letter], check: Check, everyone: bool
+    ) -> dict[str, list[Reply]]:
+        """Return the good replies, in the order of `letters`. Each site without any is named."""
+        subject = next(iter(letters.values())).subject
+        least = len(letters)
+        if not everyone:
+            least = min(least, self._options.min_sites or len(letters) // 2 + 1)
+        good: dict[str, list[Reply]] = {}
+        for _ in range(_TRIES):
+            missing = {name: letter for name, letter in letters.items() if name not in good}
+            # After a restart no site is known yet, and all deserve the wait.
+            needed = least - len(good) if self._has_met_sites else len(missing)
+            found = self.once(missing, check, needed)
+            self._has_met_sites = True
+            good |= found.good
+            for name, reason in sorted(found.failed.items()):
+                where = f"Round {subject.round}, {subject.request}"
+                outcome = "no answer from" if everyone else "left out"
+                self._notice(f"{where}: {outcome} {name}, because {reason}.")
+            if len(good) >= least:
+                return {name: good[name] for name in letters if name in good}
+            if not good and found.not_finite == found.failed.keys():
+                raise DivergedError(
+                    f"In round {subject.round}, every site sent NaN or infinity. Try a lower --lr."
+                )
+        absent = listing(name for name in letters if name not in good)
+        why = " The saved model and its scores need every site." if everyone else ""
+        raise RunStoppedError(
+            f"In round {subject.round}, {len(good)} of {len(letters)} sites answered, and {least} "
+            f"must.{why} Missing: {absent}. Start the run again when they are back: it resumes "
+            "from the last round."
+        )
 
-def _body(broadcast: Broadcast) -> dict[str, Any]:
-    return {
-        "model": list(broadcast.model),
-        "tail": broadcast.tail,
-        "announced": broadcast.announced,
-    }
+
+class RemoteClients(Clients):
+    """A job's clients at real sites. Nothing that they send is used before it is checked."""
+
+    def __init__(
+        self,
+        job: Job,
+        terms: JobTerms,
+        held_out: Mapping[str, Mapping[str, int]],
+        exchanges: Exchanges,
+    ) -> None:
+        self.held_out = {name: sizes for name, sizes in held_out.items() if sizes}
+        self._job = job
+        self._run = terms.run
+        self._terms = terms.model_dump_json()
+        self._exchanges = exchanges
+        self._blanks = (
+            BlankClient(job, terms.preprocessing, [0, 1]),
+            BlankClient(job, terms.preprocessing, [0, 0, 0]),
+        )
+        #: The sites that have stored the terms.
+        self._informed: set[str] = set()
+        #: The models that came with this round's reports.
+        self._uploads: dict[str, Reply] = {}
+
+    def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
+        if isinstance(request, Upload):
+            if self._uploads:
+                return (self._uploads.pop(name) for name in names)
+            found = self._exchange(request.round, [request], names, everyone)
+            return (reply for (reply,) in found.values())
+        assert isinstance(request, ModelRequest)
+        number = request.broadcast.round
+        requests: list[Request] = [request]
+        method = self._job.method
+        may_drop = any(part.drops(number) for part in method.parts.values())
+        if isinstance(request, Train) and not may_drop:
+            requests.append(Upload(number, shown=bool(method.needing("uploads"))))
+        found = self._exchange(number, requests, names, everyone)
+        if isinstance(request, Train):
+            self._uploads = {} if may_drop else {name: both[1] for name, both in found.items()}
+        return (replies[0] for replies in found.values())
+
+    def _exchange(
+        self, number: int, requests: Sequence[Request], names: Sequence[str], everyone: bool
+    ) -> dict[str, list[Reply]]:
+        if not names:
+            return {}
+        expectations = [
+            Expectation(request, self._job, self.held_out, self._blanks) for request in requests
+        ]
+
+        def check(replies: list[Reply]) -> None:
+            if len(replies) != len(expectations):
+                raise RejectedError("it did not reply to each request")
+            for expectation, reply in zip(expectations, replies, strict=True):
+                expectation.check(reply)
+
+        subject = Subject(self._run, number, requests[0].name)
+        contents = enclosed(*requests)
+        letters = {
+            name: Letter(subject, contents, None if name in self._informed else self._terms)
+            for name in names
+        }
+        found = self._exchanges.enough(letters, check, everyone)
+        self._informed |= found.keys()
+        return found

@@ -2,42 +2,46 @@
 
 import secrets
 import time
-from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
 from pydantic import ValidationError
 
 from fedtail import files
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
-from fedtail.config.options import separated
-from fedtail.config.presets import KIND_DEFAULTS
-from fedtail.config.schema import FORMAT, Config, Kind, Model
-from fedtail.data import names
+from fedtail.config.schema import FORMAT, Config, Kind
 from fedtail.data.description import sentences
-from fedtail.data.split.assignment import class_notices
-from fedtail.deployment import setup
-from fedtail.deployment.identity import log
-from fedtail.deployment.remote import Check, Exchanges, RemoteClients
+from fedtail.data.names import ordered_names
+from fedtail.data.split.assignment import class_warnings
+from fedtail.data.split.holdout import named_sites
+from fedtail.deployment import agreement
+from fedtail.deployment.agreement import SetupRecord, SitesBeforeTraining
+from fedtail.deployment.checks import blank_samples
+from fedtail.deployment.records import log_event
+from fedtail.deployment.remote import Exchanges, RemoteClients
 from fedtail.deployment.roster import Link, Roster
-from fedtail.deployment.setup import SetupRecord
 from fedtail.deployment.terms import SITES, JobTerms, Terms
-from fedtail.errors import FedtailError, listing, unknown
-from fedtail.events import Event, Notice, Reached
+from fedtail.errors import FedtailError, listing
+from fedtail.events import Event, Notice, NoticeKind, Reached, silent
+from fedtail.federation.disclosure import optional_items
+from fedtail.federation.messages import CROSS_SCORING
 from fedtail.hardware import repeatable
-from fedtail.models.network import find_network
-from fedtail.runs.conclusion import conclude
-from fedtail.runs.recording import done_before, header, recorded
+from fedtail.models.network import Network
+from fedtail.runs.recording import RunIdentity, conclude, ended_before, new_summary, recorded
 from fedtail.runs.rounds import RoundRunner
-from fedtail.runs.server_setup import check_census, set_up_server
-from fedtail.runs.spec import checked_points, resolved, windowed
+from fedtail.runs.server_setup import ServerSetup, check_census, set_up_server
+from fedtail.runs.shared_inputs import SharedInputs
+from fedtail.runs.spec import GridPoint, grid_points, windowed
+from fedtail.simulation.trial import Trial
 from fedtail.store import run_folder
+from fedtail.store.summary import DataDescription, Summary
 
-FINDINGS = "deployment.json"
+SETUP_RECORD = "deployment.json"
 #: Options that need all samples in one place.
 SIMULATION_ONLY = (
     *("partition.clients", "partition.imbalance", "partition.local_imbalance", "partition.alpha"),
@@ -46,145 +50,150 @@ SIMULATION_ONLY = (
 )
 
 
-class Wish:
-    """A request for a deployment. Its defaults depend on the kind of data that the sites have."""
+@dataclass(frozen=True)
+class DeploymentSpec:
+    """A run for real sites. Its defaults wait for the kind of data that they turn out to have."""
 
-    def __init__(self, request: GivenOptions, entry: GivenMethod) -> None:
-        seed = (request.seeds or [0])[0]
-        _, self.method, values, first = checked_points(request, [entry], seed)[0]
-        if refused := [
-            flag(key) for key in SIMULATION_ONLY if values.get(key) not in (None, "none")
-        ]:
+    point: GridPoint
+    seed: Any
+    inputs: SharedInputs
+
+    @classmethod
+    def of(cls, given: GivenOptions, entry: GivenMethod) -> Self:
+        """Return the run that the options describe, or refuse what real sites cannot do."""
+        seed = given.seeds[0] if given.seeds else 0
+        point = grid_points(given, [entry], seed)[0]
+        refused = [
+            flag(key) for key in SIMULATION_ONLY if point.values.get(key) not in (None, "none")
+        ]
+        if refused:
             raise FedtailError(
                 f"Real sites keep their own samples, so leave out {listing(refused)}."
             )
-        if self.method.needing("pooled data"):
+        if point.method.needing("pooled data"):
             raise FedtailError("Real sites keep their own samples, so they cannot be pooled.")
-        self.typed = entry.method
-        self._values = values | {"seed": seed, "data.source": SITES, "data.client_column": None}
-        self.network = find_network(first.model, {})
+        values = {**point.values, "data.source": SITES, "data.client_column": None}
+        return cls(replace(point, values=values), seed, SharedInputs({}, silent))
 
-    def config(self, kind: Kind) -> Config:
-        if "model.name" not in self._values:
-            usual = Model(
-                name=KIND_DEFAULTS[kind]["model"], widths=self._values.get("model.widths", ())
-            )
-            self.network = find_network(usual, {})
-        return windowed(
-            resolved(self._values, self.method, self.network, kind, True), self.method.cycle
-        )
+    def configured(self, kind: Kind = "table") -> tuple[Config, Network]:
+        """Return the configuration and the network for a kind of data."""
+        config, network = self.point.configured(kind, True, self.seed, self.inputs)
+        return windowed(config, self.point.method.cycle), network
 
 
-def serve(wish: Wish, options: ServerOptions, link: Link, folder: Path) -> dict[str, Any]:
-    """Start, resume or skip a deployed run, and give its summary."""
-    began, notice = time.perf_counter(), partial(log, folder)
+def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path) -> Summary:
+    """Start, resume or skip a deployed run, and return its summary."""
+    began = time.perf_counter()
+    monitor = partial(_log, folder)
 
-    def monitor(event: Event) -> None:
-        if isinstance(event, Notice):
-            notice(event.text)
-        elif isinstance(event, Reached):
-            notice(f"{'Resuming after' if event.resumed else 'Finished'} round {event.round}.")
+    def notice(text: str) -> None:
+        monitor(Notice(text))
 
-    if not (folder / FINDINGS).is_file():
+    if not (folder / SETUP_RECORD).is_file():
         run_folder.check_unused(folder)
     with run_folder.locked(folder), repeatable():
-        roster, found = Roster(link, options, notice), _earlier_findings(folder, options)
-        run = found.run if found else secrets.token_hex(8)
-        exchanges = Exchanges(roster, options, run, folder, notice)
-        found = found or _set_up(wish, options, run, roster, exchanges)
-        config, census, method = wish.config(found.form.kind), found.census(), wish.method
-        check_census(config, census)
-        setting = set_up_server(
-            config, method, wish.network, census, found.form, found.preprocessing
-        )
-        code = method.fingerprints | wish.network.fingerprints
-        summary = header(wish.typed, config, method, code, census, _about_data(found))
-        if earlier := done_before(folder, summary):
+        exchanges = Exchanges(Roster(link, options, notice), options, folder, notice)
+        record = _earlier_record(folder, options) or _set_up(spec, options, exchanges)
+        setup = _server_setup(spec, record)
+        code = setup.job.method.fingerprints | setup.network.fingerprints
+        identity = RunIdentity(setup.config, _described(record), code)
+        earlier = ended_before(folder, identity)
+        if earlier is not None:
             notice(f"The run in {folder} had already ended.")
             return earlier
-        files.write_json(folder / FINDINGS, {"format": FORMAT, **found.model_dump(mode="json")})
-        for line in (*summary["data"]["description"], *summary["data"]["notices"]):
-            notice(line)
-        task = setting.job.task
-        plan = JobTerms(
-            run=run,
-            config=config,
-            form=found.form,
-            preprocessing=found.preprocessing,
-            classes=task.classes,
-            sizes=dict(task.sizes),
-            counts=None if task.counts is None else tuple(task.counts.tolist()),
+        blanks = blank_samples(setup.job, record.preprocessing, [0, 1])
+        Trial(setup.job, setup.tail, blanks, torch.device("cpu")).check_serving()
+
+        files.write_json(
+            folder / SETUP_RECORD, {"format": FORMAT, **record.model_dump(mode="json")}
         )
-        summary |= {"runtime": "flower", "device": None}
-        with recorded(folder, summary, config):
-            clients = RemoteClients(setting.job, plan, found.held, exchanges)
-            training = RoundRunner(setting, clients, folder, monitor, began)
-            served = training.finish()
-            summary |= conclude(setting, training, served, clients.personal(), folder)
+        for line in identity.data["description"]:
+            monitor(Notice(line, NoticeKind.ROUTINE))
+        for line in identity.data["notices"]:
+            notice(line)
+        summary = new_summary(spec.point.entry.method, identity, setup, "flower", None)
+        with recorded(folder, summary, setup.config):
+            clients = RemoteClients(setup.job, _job_terms(setup, record), record.held, exchanges)
+            runner = RoundRunner(setup, clients, folder, monitor, began)
+            summary["resumed_from"] = runner.resumed_from
+            conclude(folder, summary, setup, runner, runner.finish())
     return summary
 
 
-def _earlier_findings(folder: Path, options: ServerOptions) -> SetupRecord | None:
+def _log(folder: Path, event: Event) -> None:
+    if isinstance(event, Notice | Reached):
+        log_event(folder, event)
+
+
+def _earlier_record(folder: Path, options: ServerOptions) -> SetupRecord | None:
     if not (folder / run_folder.SUMMARY).is_file():
         return None
+    path = folder / SETUP_RECORD
     try:
-        found = SetupRecord.model_validate(run_folder.read_record(folder / FINDINGS, ["run"]))
+        record = SetupRecord.model_validate(run_folder.read_record(path, ["run"]))
     except ValidationError as error:
-        raise FedtailError(f"{folder / FINDINGS} is damaged: {error.errors()[0]['msg']}.") from None
-    if set(found.counts) != set(options.sites):
+        raise FedtailError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
+    if set(record.counts) != set(options.sites):
         raise FedtailError(
-            f"{folder} holds a run with the sites {listing(found.counts)}. Choose another folder."
+            f"{folder} holds a run with the sites {listing(record.counts)}. Choose another folder."
         )
-    return found
+    return record
 
 
-def _set_up(
-    wish: Wish, options: ServerOptions, run: str, roster: Roster, exchanges: Exchanges
-) -> SetupRecord:
-    """Every site must answer. If the run cannot start, the sites are told why."""
-
-    def from_all(
-        request: str, config: Config, body: Mapping[str, Any], check: Check
-    ) -> dict[str, Any]:
-        whole = {"terms": Terms(run=run, config=config).model_dump_json(), **body}
-        bodies = dict.fromkeys(names.ordered_names(options.sites), whole)
-        good, failed = exchanges.once(request, 0, bodies, check, len(bodies))
-        failed |= dict.fromkeys(roster.duplicates(), "more than one node gives that name")
-        if failed:
-            raise FedtailError(
-                " ".join(
-                    f"The site {n} cannot take part: {why}." for n, why in sorted(failed.items())
-                )
-            )
-        return {name: good[name] for name in bodies}
-
-    config = wish.config("table")
-    wanted = separated(config.data.test_clients, options.sites.__contains__)
-    if -1 in (chosen := names.positions(wanted, options.sites)):
-        raise unknown("site to hold out", wanted[chosen.index(-1)], options.sites)
-    outlines = from_all("outline", config, {}, setup.checked_outline)
-    try:
-        form, notices = setup.agreed_form(outlines, config.data, wish.network)
-    except FedtailError as error:
-        exchanges.once(
-            "stop", 0, {n: {"reason": str(error)} for n in options.sites}, lambda *_: None, 0
-        )
-        raise
-    config = wish.config(form.kind)
-    digests = from_all("summarise", config, {"form": asdict(form)}, setup.checked_digest)
-    return setup.findings(run, form, digests, config, wish.network, notices)
+def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) -> SetupRecord:
+    """Ask the sites about their data. Every one must answer."""
+    run = secrets.token_hex(8)
+    names = ordered_names(options.sites)
+    config, network = spec.configured()
+    named_sites(config.data.test_clients, options.sites)
+    sites = SitesBeforeTraining(exchanges, Terms(run=run, config=config))
+    form, notices = agreement.agree_on_form(sites, names, network)
+    config, network = spec.configured(form.kind)
+    terms = Terms(run=run, config=config)
+    record = agreement.agree_on_samples(exchanges, terms, names, form, network, notices)
+    withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
+    if not withheld:
+        return record
+    text = f"The run does without what some site's `allow` list lacks: {listing(withheld)}."
+    if CROSS_SCORING in withheld:
+        text += " Each personal model is scored on its own site's samples only."
+    return record.model_copy(update={"notices": [*record.notices, text]})
 
 
-def _about_data(found: SetupRecord) -> dict[str, Any]:
-    census = found.census()
-    sizes = census.counts.sum(axis=1) + [sum(own.values()) for own in found.held.values()]
-    form = found.form if found.form.kind != "table" else found.preprocessing.form
-    thin = class_notices(found.classes, census.counts.sum(axis=0), np.array(found.tested))
+def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> ServerSetup:
+    config, network = spec.configured(record.form.kind)
+    census = record.census()
+    check_census(config, census)
+    method = spec.point.method
+    return set_up_server(
+        config, method, network, census, record.form, record.preprocessing, record.allowed
+    )
+
+
+def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
+    task = setup.job.task
+    return JobTerms(
+        run=record.run,
+        config=setup.config,
+        form=record.form,
+        preprocessing=record.preprocessing,
+        classes=task.classes,
+        sizes=dict(task.sizes),
+        counts=None if task.counts is None else tuple(task.counts.tolist()),
+        allowed=record.allowed,
+    )
+
+
+def _described(record: SetupRecord) -> DataDescription:
+    census = record.census()
+    held = [sum(sizes.values()) for sizes in record.held.values()]
+    sizes = census.counts.sum(axis=1) + held
+    form = record.preprocessing.form if record.form.kind == "table" else record.form
+    totals = np.array(record.totals)
+    warnings = class_warnings(record.classes, census.counts.sum(axis=0), np.array(record.tested))
     return {
-        "fingerprint": files.digest(found.preprocessing.model_dump(mode="json"))[:32],
-        "split": files.digest([found.counts, found.held])[:32],
-        "description": sentences(
-            form, found.classes, np.array(found.totals), census.clients, sizes
-        ),
-        "notices": [*found.notices, *thin],
+        "fingerprint": files.digest(record.preprocessing.model_dump(mode="json"))[:32],
+        "split": files.digest([record.counts, record.held])[:32],
+        "description": sentences(form, record.classes, totals, census.clients, sizes),
+        "notices": [*record.notices, *warnings],
     }

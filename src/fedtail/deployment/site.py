@@ -1,4 +1,4 @@
-"""A site's side of a deployment. Each request may come to a new process, so state is on disk."""
+"""A real site. Each letter may come to a new process, so what it remembers is on disk."""
 
 import re
 import traceback
@@ -7,222 +7,250 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Form
 from fedtail.data.feed import storable
 from fedtail.data.join import united
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
-from fedtail.deployment import site_data
-from fedtail.deployment.identity import log, log_sent
-from fedtail.deployment.terms import JobTerms, Terms, needed
+from fedtail.deployment import site_data, wire
+from fedtail.deployment.records import log, log_sent
+from fedtail.deployment.terms import JobTerms, Terms, outside_code
+from fedtail.deployment.wire import Letter, Outline, Response, Stop
 from fedtail.errors import FedtailError, listing
-from fedtail.federation.client import KEPT, Samples, initial_memory
+from fedtail.federation.client import ClientHost
+from fedtail.federation.disclosure import Exit, RefusalError, part_item, required_items
 from fedtail.federation.job import float_type
-from fedtail.federation.messages import Broadcast, ByPart, Packed, confusion, finite, flattened
-from fedtail.federation.trainer import row
+from fedtail.federation.memory import Memory
+from fedtail.federation.messages import (
+    Describe,
+    ModelRequest,
+    Reply,
+    Request,
+    Scatter,
+    Score,
+    Train,
+    Upload,
+    size,
+    upload_reply,
+)
+from fedtail.federation.set_up import SetUpHost
+from fedtail.federation.workspace import Samples, Workspace
 from fedtail.hardware import choose_device, repeatable
-from fedtail.models.network import Network, find_network
+from fedtail.methods.method import Method
+from fedtail.models.network import find_network
 from fedtail.runs.server_setup import make_job
-from fedtail.simulation.choice import stacked_memory
-from fedtail.simulation.service import Simulator
-from fedtail.store import checkpoint, codec, run_folder
+from fedtail.store import checkpoint, run_folder
 from fedtail.store.predictions import held_out_text
 
-_PLAN, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
-_REQUESTS = ("outline", "summarise", "stop", "train", "upload", "query", "score", "personal")
+_JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
+_SETTING_UP = (Outline.name, Describe.name, Scatter.name)
 
 
-class RefusalError(FedtailError):
-    """A reason that the server may be told. Other errors can quote data, and stay at the site."""
-
-
-def handle(site: SiteOptions, content: bytes) -> bytes:
-    """The reply to one request. What it holds is logged before it leaves."""
-    request: dict[str, Any] = {}
+def handle(options: SiteOptions, content: bytes) -> bytes:
+    """Return the response to one letter. What it holds is logged before it leaves."""
+    subject = None
     try:
-        request = codec.loads(content, "The server's request")
-        if request["request"] not in _REQUESTS or not re.fullmatch(
-            "[0-9a-f]{8,64}", request["run"]
-        ):
-            raise RefusalError("it does not know this request")
+        letter = wire.decode(Letter, content)
+        subject = letter.subject
         with repeatable():
-            reply = getattr(_Agent(site, request), request["request"])()
+            site = _Site(options, letter)
+            response = Response(options.name, subject, [*map(site.reply, _opened(letter))])
+            sent = [item for reply in response.replies for item in site.items_in(reply)]
     except Exception as error:
-        known = isinstance(error, FedtailError)
-        log(Path(site.out), f"Error: {error if known else traceback.format_exc()}")
-        reply = {
-            "error": str(error)
-            if isinstance(error, RefusalError)
-            else "it failed, and its own log says why"
-        }
-    about = [request.get(key) for key in ("run", "round", "request")]
-    log_sent(site, [[*about, item, text] for item, text in _items(reply, "")])
-    return codec.dumps(
-        reply | {"site": site.name, "run": about[0], "round": about[1], "request": about[2]}
-    )
-
-
-class _Agent:
-    def __init__(self, site: SiteOptions, request: dict[str, Any]) -> None:
-        self._site, self._request, self._folder = site, request, Path(site.out, request["run"])
-        if request["request"] != "stop":
-            self._terms = self._accepted()
-
-    def outline(self) -> dict[str, Any]:
-        return site_data.outline(self._site, self._terms.config)
-
-    def summarise(self) -> dict[str, Any]:
-        form = Form.of(self._request["form"])
-        split = site_data.own_split(
-            self._site, self._terms.config, self._network, form, self._request["run"]
+        reason = error if isinstance(error, FedtailError) else traceback.format_exc()
+        log(Path(options.out), f"Error: {reason}")
+        told = (
+            str(error) if isinstance(error, RefusalError) else "it failed, and its own log says why"
         )
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        files.write(self._folder / _DATA, split.dataset.fingerprint)
-        files.write(self._folder / run_folder.SPLIT, split_text(split))
-        return site_data.digest_of(split, self._site)
+        response = Response(options.name, subject, error=told)
+        sent = [("error", told)]
+    about = [subject.run, subject.round, subject.request] if subject else [None] * 3
+    log_sent(Path(options.out), [[*about, item, text] for item, text in sent])
+    return wire.encode(response)
 
-    def stop(self) -> dict[str, Any]:
-        log(Path(self._site.out), f"Error: the server will not start. {self._request['reason']}")
-        return {}
 
-    def train(self) -> dict[str, Any]:
-        number, saved = self._request["round"], self._saved()
-        if number < saved["round"] and number > 1:
-            raise RefusalError(f"it has already trained round {saved['round']}")
-        # A restarted server asks for its last round again.
-        before = (
-            self._fresh()
-            if number == 1
-            else saved["before" if number == saved["round"] else "after"]
-        )
-        (report,), parked, after = self._at_model().train([self._site.name], before, False, None)
-        model = [vector[0] for vector in parked.fetch()]
+def _opened(letter: Letter) -> list[Request]:
+    try:
+        return letter.opened()
+    except (KeyError, ValueError):
+        raise RefusalError("it does not know this request") from None
+
+
+class _Site:
+    """Hosts the one client for the length of a letter."""
+
+    def __init__(self, options: SiteOptions, letter: Letter) -> None:
+        if not re.fullmatch("[0-9a-f]{8,64}", letter.subject.run):
+            raise RefusalError("it does not know this request")
+        self._options = options
+        self._name = options.name
+        self._letter = letter
+        self._folder = Path(options.out, letter.subject.run)
+
+    def reply(self, request: Request) -> Reply:
+        """Carry out one request."""
+        if isinstance(request, Stop):
+            log(Path(self._options.out), f"Error: the server will not start. {request.reason}")
+            return Reply(self._name)
+        way_out = self._exit
+        if isinstance(request, Outline):
+            outline = site_data.outline(self._options, self._terms.config)
+            return way_out.release(request, Reply(self._name, described=outline))
+        if isinstance(request, Describe | Scatter):
+            return self._set_up(request)
+        if isinstance(request, Train):
+            return self._train(request)
+        if isinstance(request, Upload):
+            return way_out.release(request, self._upload(request))
+        assert isinstance(request, ModelRequest)
+        memories = {self._name: self._memory_after(request.rounds_trained())[0]}
+        (reply,) = self._host.reply(request, [self._name], memories)
+        if isinstance(request, Score) and request.final:
+            self._write_predictions(request, memories)
+        return reply
+
+    def items_in(self, reply: Reply) -> Iterator[tuple[str, str]]:
+        """Yield each item of a reply with its content, or for tensors their size."""
+        if reply.samples:
+            yield "samples", str(reply.samples)
+        for item, value in reply.described.items():
+            yield item, str(value)
+        for group, tensors in (*reply.summed.items(), *reply.shown.items()):
+            for key, tensor in tensors.items():
+                amount = f"shape {tuple(tensor.shape)}, {size([tensor]):,} bytes"
+                if group in self._method.parts:
+                    yield part_item(group, key), amount
+                else:
+                    yield group, f"{key}: {amount}"
+
+    def _set_up(self, request: Describe | Scatter) -> Reply:
+        form = self._letter.form
+        if form is None:
+            raise RefusalError("it was not told the form of the data")
+        split = site_data.site_split(self._options, self._terms.config, form, self._terms.run)
+        if isinstance(request, Describe):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.write(self._folder / _DATA, split.dataset.fingerprint)
+            files.write(self._folder / run_folder.SPLIT, split_text(split))
+        return next(SetUpHost(split, self._exit).replies(request, [self._name], everyone=True))
+
+    def _train(self, request: Train) -> Reply:
+        before = self._memory_after(request.rounds_trained())
+        trained = self._host.train(request, [self._name], before)
         state = {
-            "round": number,
-            "before": before,
-            "after": after if finite(flattened(after)) else before,
+            "round": request.broadcast.round,
+            "before": before.stored(),
+            "after": trained.memory.stored(),
+            "model": {vector: stack[0] for vector, stack in trained.models.items()},
         }
-        checkpoint.save(self._folder / _STATE, state | {"model": model})
-        reply = {k: value for k, value in vars(report).items() if k != "client"}
-        return reply | ({"model": model} if self._request["upload"] else {})
+        checkpoint.save(self._folder / _STATE, state)
+        return trained.replies[0]
 
-    def upload(self) -> dict[str, Any]:
-        if (saved := self._saved())["round"] != self._request["round"]:
+    def _upload(self, request: Upload) -> Reply:
+        saved = self._saved()
+        if saved is None or saved["round"] != request.round:
             raise RefusalError("it has no model from this round")
-        return {"model": saved["model"]}
+        return upload_reply(self._name, request, saved["model"])
 
-    def query(self) -> dict[str, Any]:
-        return {"answer": self._at_model().answer([self._site.name], self._saved()["after"])[0]}
+    def _write_predictions(self, request: Score, memories: dict[str, Memory]) -> None:
+        tested = self._host.predict(request, [self._name], memories)[self._name].get("test")
+        if tested is None:
+            return
+        labels = self._host.workspace.samples.labels[tested.rows]
+        owners = [self._name] * len(tested.rows)
+        classes = self._job_terms.classes
+        text = held_out_text(tested.rows, owners, labels, classes, tested.probabilities)
+        files.write(self._folder / run_folder.PREDICTIONS, text)
 
-    def score(self) -> dict[str, Any]:
-        simulator, plan, counts = self._at_model(), self._plan, {}
-        simulator.site.load(row(self._saved()["after"], 0).get(KEPT, {}))
-        for name, side in (("validation", VALIDATION), ("test", TEST)):
-            if not len(rows := np.flatnonzero(self._split.sides == side)):
-                continue
-            probabilities, (chosen,) = simulator.predict(rows, {}, rows)
-            if not finite([probabilities]):
-                return {"confusion": {name: torch.tensor(torch.nan)}}
-            labels = simulator.samples.labels[rows]
-            counts[name] = torch.from_numpy(confusion(labels, chosen.numpy(), len(plan.classes)))
-            if side == TEST and self._request["round"] == plan.config.training.rounds:
-                owners = [self._site.name] * len(rows)
-                text = held_out_text(rows, owners, labels, plan.classes, probabilities.numpy())
-                files.write(self._folder / run_folder.PREDICTIONS, text)
-        return {"confusion": counts}
+    def _memory_after(self, rounds: int) -> Memory:
+        """Return the client's memory after a round, as a stack of one.
 
-    def personal(self) -> dict[str, Any]:
-        return {"personal": row(self._saved()["after"], 0).get(KEPT, {})}
+        A restarted server goes back to its last whole round, which may be one behind this site's.
+        """
+        saved = self._saved()
+        if saved is None or rounds == 0:
+            return Memory.initial(self._host.workspace.job).repeated(1)
+        if saved["round"] > rounds + 1:
+            raise RefusalError(f"it has already trained round {saved['round']}")
+        return Memory.from_stored(saved["before" if saved["round"] > rounds else "after"])
+
+    def _saved(self) -> dict[str, Any] | None:
+        path = self._folder / _STATE
+        return checkpoint.load(path) if path.exists() else None
 
     @cached_property
-    def _plan(self) -> JobTerms:
-        path = self._folder / _PLAN
+    def _terms(self) -> Terms:
+        if self._letter.subject.request in _SETTING_UP:
+            return Terms.model_validate_json(self._letter.terms or "")
+        return self._job_terms
+
+    @cached_property
+    def _job_terms(self) -> JobTerms:
+        path = self._folder / _JOB_TERMS
         if not (self._folder / _DATA).exists():
             raise RefusalError("it has no saved state for this run")
-        if "plan" in self._request and not path.exists():
-            files.write(path, self._request["plan"])
+        if self._letter.terms is not None and not path.exists():
+            files.write(path, self._letter.terms)
         return JobTerms.model_validate_json(path.read_bytes())
 
-    def _accepted(self) -> Terms:
-        """Checked at every request, so that a site can withdraw its consent during a run."""
-        setting_up = self._request["request"] in ("outline", "summarise")
-        terms = Terms.model_validate_json(self._request["terms"]) if setting_up else self._plan
-        if strange := [name for name in terms.outside_code() if name not in self._site.code]:
-            raise RefusalError(f"its `code` list does not have {listing(strange)}")
-        if more := [
-            own for own in needed(terms.method(), terms.config) if own not in self._site.allow
-        ]:
-            raise RefusalError(
-                f"{terms.config.method} discloses more than its `allow` list has: {listing(more)}"
-            )
-        return terms
+    @cached_property
+    def _method(self) -> Method:
+        """The method, if this site may import its code."""
+        needed = outside_code(self._terms.config)
+        unlisted = [name for name in needed if name not in self._options.code]
+        if unlisted:
+            raise RefusalError(f"its `code` list does not have {listing(unlisted)}")
+        return self._terms.method()
 
     @cached_property
-    def _network(self) -> Network:
-        return find_network(self._terms.config.model, {})
+    def _exit(self) -> Exit:
+        """The way out. It is checked for every letter, so a site can withdraw during a run."""
+        config, allow = self._terms.config, self._options.allow
+        lacking = [
+            item for item in required_items(self._method, config.data.tail) if item not in allow
+        ]
+        if lacking:
+            raise RefusalError(
+                f"{config.method} discloses more than its `allow` list has: {listing(lacking)}"
+            )
+        return Exit(self._method, allow)
 
     @cached_property
     def _split(self) -> Split:
-        plan = self._plan
-        split = site_data.own_split(self._site, plan.config, self._network, plan.form, plan.run)
+        terms = self._job_terms
+        split = site_data.site_split(self._options, terms.config, terms.form, terms.run)
         if split.dataset.fingerprint != (self._folder / _DATA).read_text():
             raise RefusalError("its data has changed since the run began")
         return split
 
     @cached_property
-    def _simulator(self) -> Simulator:
-        plan, dataset, name = self._plan, self._split.dataset, self._site.name
-        config, scaling = plan.config, plan.preprocessing
+    def _host(self) -> ClientHost:
+        if self._letter.subject.request in _SETTING_UP:
+            raise RefusalError("it does not know this request")
+        terms, split = self._job_terms, self._split
+        config, dataset, preprocessing = terms.config, split.dataset, terms.preprocessing
+        network = find_network(config.model, {})
         job = make_job(
             config,
-            self._terms.method(),
-            self._network,
-            scaling,
-            plan.classes,
-            plan.sizes,
-            plan.counts,
+            self._method,
+            network,
+            preprocessing,
+            terms.classes,
+            terms.sizes,
+            terms.counts,
+            terms.allowed,
         )
-        labels = united([plan.classes, dataset.classes], bool(config.data.exact_names))[1][1][
-            dataset.labels
-        ]
-        inputs = storable(scaling, dataset.inputs, dataset.columns, float_type(config.training))
-        shards = {name: np.flatnonzero(self._split.sides == TRAIN)}
-        device = choose_device(self._site.device, config.training.precision)
-        return Simulator(job, Samples(scaling, inputs, labels, shards), device)
-
-    def _at_model(self) -> Simulator:
-        own = self._request
-        broadcast = Broadcast(own["round"], Packed(*own["model"]), own["tail"], own["announced"])
-        self._simulator.site.receive(broadcast)
-        return self._simulator
-
-    def _fresh(self) -> ByPart:
-        return stacked_memory(initial_memory(self._simulator.job), 1)
-
-    def _saved(self) -> dict[str, Any]:
-        if (self._folder / _STATE).exists():
-            return checkpoint.load(self._folder / _STATE)
-        return {"round": 0, "after": self._fresh()}
-
-
-def _items(value: Any, name: str) -> Iterator[tuple[str, str]]:
-    """Each tensor's shape and each plain value in a reply."""
-    if isinstance(value, torch.Tensor):
-        yield (
-            name,
-            f"{value.numel():,} numbers of shape {tuple(value.shape)}, {value.nbytes:,} bytes",
+        _, (_, agreed_labels) = united(
+            [terms.classes, dataset.classes], bool(config.data.exact_names)
         )
-    elif isinstance(value, dict) and name.count("/") < 2 and not name.startswith("columns/"):
-        for key, item in value.items():
-            yield from _items(item, f"{name}/{key}".lstrip("/"))
-    elif isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
-        yield from _items(
-            torch.empty(sum(map(len, value)), dtype=value[0].dtype, device="meta"), name
+        samples = Samples(
+            preprocessing,
+            storable(preprocessing, dataset.inputs, dataset.columns, float_type(config.training)),
+            agreed_labels[dataset.labels],
+            split.shards,
+            split.held_out,
+            groups=dataset.groups,
         )
-    elif value is not None:
-        yield name, str(value)
+        device = choose_device(self._options.device, config.training.precision)
+        return ClientHost(Workspace(job, samples, device), self._exit)

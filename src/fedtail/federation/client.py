@@ -1,167 +1,233 @@
-"""The clients' side of the protocol, around their training: samples, reports and answers."""
+"""The one client. A simulation hosts it many times over, and a real site once."""
 
-import copy
-from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
+from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
+from fedtail.federation import held_out
+from fedtail.federation.disclosure import Exit, miscounted
+from fedtail.federation.held_out import Predictions
+from fedtail.federation.memory import Memory
+from fedtail.federation.messages import (
+    HEAD_GRADIENT,
+    PERSONAL_TENSORS,
+    Grouped,
+    ModelRequest,
+    Personal,
+    Query,
+    Reply,
+    Score,
+    Train,
+)
+from fedtail.federation.schedule import Schedule, Scheduler
+from fedtail.federation.trainer import GeneralTrainer, Trainer
+from fedtail.federation.workspace import Workspace
+from fedtail.hardware import seeded
+from fedtail.methods.hook_checks import (
+    HookError,
+    checked_model_tensors,
+    checked_state,
+    checked_tensors,
+)
+from fedtail.methods.views import Client, Rows, Tensors
+from fedtail.models.classifier import EXTRAS, HEAD_WEIGHT
 
-from fedtail.data.dataset import Array
-from fedtail.data.feed import Feed
-from fedtail.data.preprocessing import Preprocessing
-from fedtail.errors import FedtailError
-from fedtail.federation.job import Job, float_type, seeded
-from fedtail.federation.messages import Broadcast, ByPart, Report
-from fedtail.methods.views import Client, Tensors
-from fedtail.models.classifier import HEAD_WEIGHT, Classifier
-from fedtail.seeds import generator
-
-#: A client's memory holds each part's state under the part's name, and under this name the
-#: model tensors that it keeps to itself.
-KEPT = ""
-
-#: Input values in one forward pass outside training. Larger passes fall out of the CPU's cache.
-_PASS_VALUES = 1 << 19
+_SPLITS = ("validation", "test")
 
 
 @dataclass(frozen=True)
-class Samples:
-    """The data at one place: a real site's own, or in a simulation every client's."""
+class Trained:
+    """A group of clients after a round. Tensors have a leading dimension for the client."""
 
-    preprocessing: Preprocessing
-    inputs: Array
-    labels: Array
-    #: Each client's training rows.
-    shards: Mapping[str, Array]
-
-
-def initial_memory(job: Job) -> ByPart:
-    """What every client remembers before its first round."""
-    dtype = float_type(job.training)
-    with seeded(job.seed, "client state"):
-        memory = {name: part.client_state(job.task) for name, part in job.method.parts.items()}
-    memory[KEPT] = job.initial_state()[1]
-    return {
-        name: cast(state, torch.device("cpu"), dtype) for name, state in memory.items() if state
-    }
-
-
-def cast(tensors: Mapping[str, Tensor], device: torch.device, dtype: torch.dtype) -> Tensors:
-    """Move tensors to a device, with the floating-point ones in `dtype`."""
-    return {
-        name: tensor.to(device, dtype if tensor.is_floating_point() else None)
-        for name, tensor in tensors.items()
-    }
+    replies: list[Reply]
+    #: Their packed models, which wait for an `Upload`.
+    models: Tensors
+    memory: Memory
 
 
 class ClientHost:
-    """Acts for the clients whose samples it holds. One model is reused for them all."""
+    """Replies for the clients whose samples a workspace holds. It remembers nothing for them."""
 
-    def __init__(self, job: Job, samples: Samples, device: torch.device) -> None:
-        self.job, self.shards, self.device = job, samples.shards, device
-        self.dtype = float_type(job.training)
-        self.feed = Feed(
-            samples.preprocessing, samples.inputs, device, self.dtype, job.training.augment
-        )
-        self.labels = torch.from_numpy(samples.labels).to(device)
-        #: The model as the server sent it, in evaluation mode.
-        self.model = job.new_model().placed(device, self.dtype).eval()
-        self.received: Tensors = dict(self.model.state_dict())
-        self.announced: ByPart = {}
-        self.round = 0
-        self._broadcast: Broadcast | None = None
-        self._tail: Tensor | None = None
-        self._labels = samples.labels
-        self._pass_size = max(8, _PASS_VALUES // samples.inputs[0].size)
-        self._sends_gradient = bool(job.method.needing("head gradient"))
-        self._senders = {hook: job.method.using(hook) for hook in ("report", "tally")}
-        #: Whether a report holds anything besides the number of samples trained.
-        self.reports_anything = self._sends_gradient or any(self._senders.values())
+    def __init__(self, workspace: Workspace, way_out: Exit) -> None:
+        method = workspace.job.method
+        self.workspace = workspace
+        self._job = workspace.job
+        self._exit = way_out
+        self._sends_gradient = bool(method.needing("head gradient"))
+        hooks = ("after_training", "report", "tally")
+        self._looks_back = self._sends_gradient or any(map(method.using, hooks))
 
-    def receive(self, broadcast: Broadcast) -> None:
-        if broadcast is self._broadcast:
-            return
-        self.load(self.job.packing.unpack(broadcast.model))
-        self.announced = {
-            n: cast(t, self.device, self.dtype) for n, t in broadcast.announced.items()
-        }
-        self._tail = None if broadcast.tail is None else broadcast.tail.to(self.device)
-        self._broadcast, self.round = broadcast, broadcast.round
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self.workspace)
 
-    def load(self, tensors: Mapping[str, Tensor]) -> None:
-        """Put tensors into the received model, such as those that one client keeps."""
-        for name, tensor in tensors.items():
-            self.received[name].copy_(tensor)
+    @cached_property
+    def _general_trainer(self) -> GeneralTrainer:
+        return GeneralTrainer(self.workspace)
 
-    def working_model(self) -> Classifier:
-        """A second model, for training."""
-        return copy.deepcopy(self.model).train()
+    @cached_property
+    def _initial_memory(self) -> Memory:
+        return Memory.initial(self._job)
 
-    def autocast(self) -> AbstractContextManager[object]:
-        mixed = self.job.training.precision == "mixed"
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=mixed)
+    def train(
+        self, request: Train, names: Sequence[str], memory: Memory, trainer: Trainer | None = None
+    ) -> Trained:
+        """Train one client, or a group with a `trainer` that stacks. `memory` is their stack."""
+        workspace = self.workspace
+        workspace.receive(request.broadcast)
+        before = memory.placed(workspace.device, workspace.dtype).combined(lambda t: t.clone())
+        schedules, before = self._schedules(names, before)
+        models, states = (trainer or self._general_trainer).train(names, schedules, before)
 
-    def counts(self, client: str) -> Array:
-        labels = self._labels[self.shards[client]]
-        return np.bincount(labels, minlength=len(self.job.task.classes))
-
-    def passes(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The received model's features and logits for these rows, a few at a time."""
-        for chunk in rows.split(self._pass_size):
-            with torch.no_grad(), self.autocast():
-                features, logits = self.model(self.feed.batch(chunk))
-            yield features.to(self.dtype), logits.to(self.dtype)
-
-    def view(self, client: str, part: str, memory: ByPart, *purpose: str | int) -> Client:
-        """What one part's client-side hooks are shown."""
-        rows = torch.from_numpy(self.shards[client]).to(self.device)
-
-        def features(which: Tensor | slice = slice(None)) -> Tensor:
-            chosen = rows[which]
-            if not len(chosen):
-                return torch.zeros(0, self.model.features, dtype=self.dtype, device=self.device)
-            return torch.cat([features for features, _ in self.passes(chosen)])
-
-        return Client(
-            labels=self.labels[rows],
-            counts=torch.from_numpy(self.counts(client)).to(self.device, self.dtype),
-            tail=self._tail,
-            announced=self.announced.get(part, {}),
-            head=self.model.head,
-            features=features,
-            state=memory.get(part, {}),
-            trained={},
-            _rng=partial(generator, self.job.seed, part, *purpose, self.round, client),
+        if self._looks_back:
+            replies, states = self._look_back(names, schedules, models, Memory(states, before.kept))
+        else:
+            sizes = (len(schedule.rows) for schedule in schedules)
+            replies = [Reply(name, samples=size) for name, size in zip(names, sizes, strict=True)]
+        after = Memory(states, {name: models[name].clone() for name in before.kept})
+        return Trained(
+            [self._exit.release(request, reply) for reply in replies],
+            self._job.packing.pack(models, len(names)),
+            after.unless_diverged(memory),
         )
 
-    def report(self, client: str, samples: int, trained: Tensors, memory: ByPart) -> Report:
-        """A client's report. The received model must hold the tensors that it kept before."""
-        sent = {
-            hook: {part: self._send(hook, client, part, memory, trained) for part in parts}
-            for hook, parts in self._senders.items()
-        }
-        gradient = None
+    def reply(
+        self, request: ModelRequest, names: Sequence[str], memories: Mapping[str, Memory]
+    ) -> list[Reply]:
+        """Return these clients' replies to anything but training. Some may have no memory."""
+        self.workspace.receive(request.broadcast)
+        if isinstance(request, Score):
+            labels = self.workspace.samples.labels
+            replies = [
+                held_out.score_reply(self._job, request, name, labels, by_split)
+                for name, by_split in self.predict(request, names, memories).items()
+            ]
+        elif isinstance(request, Query):
+            replies = [self._answer(request, name, self._recall(name, memories)) for name in names]
+        elif isinstance(request, Personal):
+            replies = [self._personal(name, self._recall(name, memories)) for name in names]
+        else:
+            raise TypeError(f"A client has no reply to {request.name}.")
+        return [self._exit.release(request, reply) for reply in replies]
+
+    def predict(
+        self, request: Score, names: Sequence[str], memories: Mapping[str, Memory]
+    ) -> dict[str, dict[str, Predictions]]:
+        """Return each holder's predictions by split. They stay where the samples are."""
+        workspace = self.workspace
+        workspace.receive(request.broadcast)
+        each_has_own_model = not (self._job.has_global_model or request.personal)
+        groups = [[name] for name in names] if each_has_own_model else [names]
+        found: dict[str, dict[str, Predictions]] = {name: {} for name in names}
+        for group in groups:
+            if each_has_own_model:
+                workspace.load(memories[group[0]].kept)
+            for split in _SPLITS:
+                for name, predictions in held_out.predict(workspace, request, group, split):
+                    found[name][split] = predictions
+        return found
+
+    def report(self, name: str, trained: Tensors, memory: Memory, steps_taken: int) -> Reply:
+        """Return what a client sends after training, and bring `memory.states` up to date."""
+        method = self._job.method
+        self.workspace.load(memory.kept)
+        shown = {"trained": trained, "steps_taken": steps_taken}
+        for part in method.using("after_training"):
+            returned = self._call("after_training", part, name, memory, shown)
+            state = checked_state(part, "after_training", returned, memory.states.get(part, {}))
+            if state:
+                memory.states[part] = state
+        reply = Reply(name)
+        for part in method.using("report"):
+            reply.shown[part] = self._sent("report", part, name, memory, shown)
+        for part in method.using("tally"):
+            reply.summed[part] = self._sent("tally", part, name, memory, shown)
         if self._sends_gradient:
-            gradient = (self.received[HEAD_WEIGHT] - trained[HEAD_WEIGHT]).cpu()
-        return Report(client, samples, gradient, sent["report"], sent["tally"])
+            gradient = self.workspace.received[HEAD_WEIGHT] - trained[HEAD_WEIGHT]
+            reply.shown[HEAD_GRADIENT] = {HEAD_WEIGHT: gradient.cpu()}
+        return self._believable(reply, "training")
 
-    def answer(self, client: str, memory: ByPart) -> Tensors:
-        """A client's answer to the query that was last received."""
-        self.load(memory.get(KEPT, {}))
-        (part,) = self.announced
-        return self._send("answer", client, part, memory, {})
+    def _schedules(self, names: Sequence[str], memory: Memory) -> tuple[list[Schedule], Memory]:
+        scheduler = self._scheduler
+        if not scheduler.resamplers:
+            return [scheduler.schedule(name, memory) for name in names], memory
+        # A hook may assign to its client's state, so the stack is made again afterwards.
+        memories = [memory[index] for index in range(len(names))]
+        return list(map(scheduler.schedule, names, memories)), Memory.stacked(memories)
 
-    def _send(self, hook: str, client: str, name: str, memory: ByPart, trained: Tensors) -> Tensors:
-        part = self.job.method.parts[name]
-        view = replace(self.view(client, name, memory, hook), trained=trained)
-        with seeded(self.job.seed, hook, name, self.round, client):
-            tensors: Tensors = getattr(part, hook)(view)
-        for key in tensors.keys() - part.discloses().keys():
-            raise FedtailError(
-                f"{name} sends {key!r} in its {hook}, but does not list it in discloses()."
-            )
-        return {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+    def _look_back(
+        self, names: Sequence[str], schedules: Sequence[Schedule], models: Tensors, memory: Memory
+    ) -> tuple[list[Reply], Grouped]:
+        """Return the clients' replies, and their states after the hooks that follow training."""
+        replies, states = [], []
+        for index, (name, schedule) in enumerate(zip(names, schedules, strict=True)):
+            remembered = memory[index]
+            trained = {key: stack[index] for key, stack in models.items()}
+            reply = self.report(name, trained, remembered, len(schedule.sizes))
+            reply.samples = len(schedule.rows)
+            replies.append(reply)
+            states.append(Memory(remembered.states, {}))
+        return replies, Memory.stacked(states).states
+
+    def _answer(self, request: Query, name: str, memory: Memory) -> Reply:
+        answer = self._sent("answer", request.part, name, memory, {}, request.rows)
+        return self._believable(Reply(name, summed={request.part: answer}), request.rows)
+
+    def _personal(self, name: str, memory: Memory) -> Reply:
+        tensors = dict(memory.kept)
+        for part in self._job.method.using("personalise"):
+            returned = self._call("personalise", part, name, memory, {})
+            model = self.workspace.received
+            tensors |= checked_model_tensors(part, "personalise", returned, model, ())
+        served = {key: tensor for key, tensor in tensors.items() if not key.startswith(EXTRAS)}
+        return Reply(name, shown={PERSONAL_TENSORS: _detached(served)})
+
+    def _recall(self, name: str, memories: Mapping[str, Memory]) -> Memory:
+        """Return a copy of a client's memory, and put the tensors that it keeps into the model."""
+        workspace = self.workspace
+        memory = memories.get(name, self._initial_memory).combined(lambda tensor: tensor.clone())
+        workspace.load(memory.kept)
+        return memory.placed(workspace.device, workspace.dtype)
+
+    def _sent(
+        self,
+        hook: str,
+        part: str,
+        name: str,
+        memory: Memory,
+        shown: Mapping[str, Any],
+        rows: Rows = "training",
+    ) -> Tensors:
+        returned = self._call(hook, part, name, memory, shown, rows)
+        return _detached(checked_tensors(part, hook, returned))
+
+    def _call(
+        self,
+        hook: str,
+        part: str,
+        name: str,
+        memory: Memory,
+        shown: Mapping[str, Any],
+        rows: Rows = "training",
+    ) -> object:
+        """Call a client-side hook. `shown` are further fields of its view."""
+        workspace = self.workspace
+        view: Client = replace(workspace.view(name, part, memory, (hook,), rows), **shown)
+        before = dict(view.state)
+        with seeded(self._job.seed, hook, part, workspace.round, name):
+            returned = getattr(self._job.method.parts[part], hook)(view)
+        checked_state(part, hook, view.state, before)
+        return returned
+
+    def _believable(self, reply: Reply, rows: Rows) -> Reply:
+        """Return the reply, unless a real server would reject its counts."""
+        samples = len(self.workspace.samples.rows_of(reply.client, rows))
+        item = miscounted(self._job.method, reply, samples)
+        if item is not None:
+            raise HookError(f"{item} is among sample_counts(), but does not count the samples.")
+        return reply
+
+
+def _detached(tensors: Tensors) -> Tensors:
+    return {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}

@@ -1,38 +1,32 @@
 """What the server and every client agree on before round one."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import nn
 
 from fedtail.config.schema import Training
+from fedtail.data.targets import Target
 from fedtail.federation.packing import Packing
+from fedtail.hardware import seeded
+from fedtail.methods.hook_checks import checked_tensors
 from fedtail.methods.method import Method
 from fedtail.methods.views import Task, Tensors
-from fedtail.models.classifier import Classifier
-from fedtail.seeds import derive
-
-
-@contextmanager
-def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed torch's global generator for one purpose, and put the CPU's back afterwards."""
-    before, derived = torch.get_rng_state(), derive(seed, *purpose)
-    torch.default_generator.manual_seed(derived)
-    if device is not None and device.type != "cpu":
-        torch.manual_seed(derived)
-    try:
-        yield
-    finally:
-        torch.set_rng_state(before)
+from fedtail.models.classifier import EXTRAS, Classifier
 
 
 def float_type(training: Training) -> torch.dtype:
-    """The type of the parameters. Mixed precision keeps them in float32."""
+    """Return the type of the parameters. Mixed precision keeps them in float32."""
     return torch.float64 if training.precision == "float64" else torch.float32
+
+
+def parameter_shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each trainable parameter."""
+    named = model.named_parameters()
+    return {name: tuple(parameter.shape) for name, parameter in named if parameter.requires_grad}
 
 
 @dataclass(frozen=True)
@@ -43,43 +37,86 @@ class Job:
     method: Method
     training: Training
     seed: int
+    #: Makes a backbone, and gives the size of its features.
     backbone: Callable[[], tuple[nn.Module, int]]
+    #: The optional disclosures that every client allows.
+    allowed: frozenset[str]
+
+    @cached_property
+    def target(self) -> Target:
+        return Target(self.task.classes)
 
     def new_model(self) -> Classifier:
-        """The initial model. Its backbone depends on the seed and never on the method."""
+        """Return the initial model. Its backbone depends on the seed and never on the method."""
         classes = len(self.task.classes)
         with seeded(self.seed, "model"):
-            backbone, features = self.backbone()
-            model = Classifier(backbone, nn.Linear(features, classes), features)
-            for index, part in enumerate(self.method.parts.values()):
-                if (head := part.head(features, classes)) is not None:
+            model = self._plain_model()
+            for index, (name, part) in enumerate(self.method.parts.items()):
+                head = part.head(model.features, classes)
+                if head is not None:
                     model.head = head
-                for name, value in part.extras(self.task).items():
-                    model.extras[f"{index}_{name}"] = nn.Parameter(value.clone())
+                if name in self.method.using("extras"):
+                    so_far = replace(
+                        self.task, features=model.features, shapes=parameter_shapes(model)
+                    )
+                    for key, value in checked_tensors(name, "extras", part.extras(so_far)).items():
+                        model.extras[f"{index}_{key}"] = nn.Parameter(value.clone())
         return model.to(float_type(self.training))
 
-    def initial_state(self) -> tuple[Tensors, Tensors]:
-        """The initial model's shared tensors, and those that stay with each client."""
+    def _plain_model(self) -> Classifier:
+        classes = len(self.task.classes)
+        for part in self.method.using("whole_model").values():
+            modules = part.whole_model(self.task.form, classes)
+            if modules is not None:
+                return Classifier(*modules, features=0)
+        backbone, features = self.backbone()
+        return Classifier(backbone, nn.Linear(features, classes), features)
+
+    def extras_of(self, part: str) -> dict[str, str]:
+        """Return the model's name for each of a part's extras, by the part's name for it."""
+        prefix = f"{EXTRAS}{list(self.method.parts).index(part)}_"
+        names = [name for name in self.task.shapes if name.startswith(prefix)]
+        return {name.removeprefix(prefix): name for name in names}
+
+    def initial_tensors(self) -> tuple[Tensors, Tensors]:
+        """Return the initial model's shared tensors, and those that stay with each client."""
         state = self.new_model().state_dict()
         kept = {name: tensor for name, tensor in state.items() if self.method.keeping(name)}
-        return {name: tensor for name, tensor in state.items() if name not in kept}, kept
+        shared = {name: tensor for name, tensor in state.items() if name not in kept}
+        return shared, kept
 
     @cached_property
     def packing(self) -> Packing:
-        return Packing(self.initial_state()[0])
+        return Packing(self.initial_tensors()[0])
 
     @cached_property
     def parameters(self) -> tuple[str, ...]:
         """The names of the shared tensors that are trained."""
         named = self.new_model().named_parameters(remove_duplicate=False)
-        return tuple(name for name, p in named if p.requires_grad and not self.method.keeping(name))
+        trained = [name for name, parameter in named if parameter.requires_grad]
+        return tuple(name for name in trained if not self.method.keeping(name))
+
+    @cached_property
+    def has_global_model(self) -> bool:
+        """Whether the shared tensors alone can predict."""
+        if not self.method.using("keeps"):
+            return True
+        return all(name.startswith(EXTRAS) for name in self.initial_tensors()[1])
+
+    @property
+    def has_personal_models(self) -> bool:
+        return not self.has_global_model or bool(self.method.using("personalise"))
 
     @cached_property
     def order(self) -> list[str]:
         """The one order in which clients are started and summed: largest first, then by name."""
-        return sorted(
-            self.task.sizes, key=lambda name: (-self.task.sizes[name], name.casefold(), name)
-        )
+        sizes = self.task.sizes
+        return sorted(sizes, key=lambda name: (-sizes[name], name.casefold(), name))
+
+    @cached_property
+    def position(self) -> dict[str, int]:
+        """Each client's place in `order`."""
+        return {name: index for index, name in enumerate(self.order)}
 
     @property
     def participants(self) -> int:
@@ -87,8 +124,8 @@ class Job:
         return max(1, math.floor(self.training.participation * len(self.task.sizes) + 0.5))
 
     def rate(self, round_number: int) -> float:
-        """The learning rate in a round. `step` divides it by ten at half and at three quarters."""
-        done = (round_number - 1) / self.training.rounds
+        """Return a round's learning rate. `step` divides it by ten at half and three quarters."""
+        done = max(round_number - 1, 0) / self.training.rounds
         factor = {
             "constant": 1.0,
             "cosine": (1 + math.cos(math.pi * done)) / 2,

@@ -1,21 +1,42 @@
 """The server's side of a round. It names no method and sees no sample."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
-from fedtail.errors import DivergedError, FedtailError, listing
-from fedtail.federation.job import Job, seeded
-from fedtail.federation.messages import Broadcast, Clients, Outcomes, Report, finite, size
-from fedtail.federation.packing import Average
-from fedtail.federation.tail import Tail
+from fedtail.errors import DivergedError, FedtailError, listing, unknown
+from fedtail.federation.disclosure import part_item
+from fedtail.federation.job import Job
+from fedtail.federation.messages import (
+    HEAD_GRADIENT,
+    TRAINED_MODEL,
+    Broadcast,
+    Query,
+    Request,
+    Train,
+    Upload,
+    finite,
+)
+from fedtail.federation.totals import Clients, Total
+from fedtail.hardware import seeded
+from fedtail.methods.hook_checks import (
+    HookError,
+    checked_model,
+    checked_model_tensors,
+    checked_tensors,
+)
 from fedtail.methods.method import Method
-from fedtail.methods.views import Server, Tensors
+from fedtail.methods.tail import Tail
+from fedtail.methods.views import Answers, Rows, Server, Tensors
+from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.seeds import generator
+
+#: Each part's view of the server, by the part's name.
+Views = Mapping[str, Server]
 
 
 @dataclass
@@ -39,115 +60,120 @@ class RoundRecord:
     proposed: Mapping[str, float]
     #: Its share of the average. Zero if it was dropped or left out.
     weights: Mapping[str, float]
-    dropped: frozenset[str]
+    dropped: frozenset[str] = frozenset()
     #: Clients that were left out: for NaN or infinity, or because they are `absent`.
-    invalid: frozenset[str]
-    #: Clients whose report or model the runtime did not deliver.
-    absent: frozenset[str]
-    columns: Mapping[str, Mapping[str, float]]
+    invalid: frozenset[str] = frozenset()
+    #: Clients whose report or model did not arrive.
+    absent: frozenset[str] = frozenset()
+    columns: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
 
-class Coordinator:
-    """Holds the server's state, and calls the parts' server sides."""
+@dataclass(frozen=True)
+class _Stage:
+    """The point of a round at which parts ask their questions."""
 
-    def __init__(self, job: Job, tail: Tail, state: ServerState) -> None:
-        self.job, self.tail, self.state = job, tail, state
-
-    def open_round(self) -> tuple[Broadcast, dict[str, Server]]:
-        """What clients receive in the next round, and each part's view of that round."""
-        job, number = self.job, self.state.round + 1
-        views = self._views(number, "round")
-        announced = {
-            name: self._call("announce", name, views) for name in job.method.using("announce")
-        }
-        tail = next(iter(views.values())).tail
-        return Broadcast(number, job.packing.pack(self.state.model), tail, _dense(announced)), views
-
-    def _views(self, number: int, purpose: str) -> dict[str, Server]:
-        job, state = self.job, self.state
-        needed = job.method.needing("tail")
-        tail = self.tail.mask(state.model, len(job.task.classes)) if needed else None
-        return {
-            name: Server(
-                job.task,
-                number,
-                state.parts.setdefault(name, {}),
-                state.model,
-                job.parameters,
-                tail,
-                generator(job.seed, purpose, name, number),
-            )
-            for name in job.method.parts
-        }
-
-    def _call(self, hook: str, name: str, views: Mapping[str, Server], *arguments: object) -> Any:
-        return call(self.job.method, self.job.seed, hook, name, views[name], *arguments)
+    before_training: bool = False
+    #: Whether the answers shape the saved model for good, so that no client may be missing.
+    everyone: bool = False
 
 
-class Federation(Coordinator):
-    """Runs rounds of a job on any `Clients`."""
+class Federation:
+    """Runs rounds of a job on any `Clients`, and calls the parts' server sides."""
 
-    def __init__(self, job: Job, tail: Tail, state: ServerState, clients: Clients) -> None:
-        super().__init__(job, tail, state)
+    def __init__(
+        self,
+        job: Job,
+        tail: Tail,
+        state: ServerState,
+        clients: Clients,
+        warn: Callable[[str], None],
+    ) -> None:
+        self.job = job
+        self.state = state
         self.clients = clients
+        #: The queries and scorings that lacked some client, until whoever records them takes them.
+        self.partial_totals: list[tuple[Request, Total]] = []
+        self._tail = tail
+        self._warn = warn
+        self._stage = _Stage()
 
     def run_round(self) -> RoundRecord:
         """Broadcast, train, weigh, collect and update."""
         job, state = self.job, self.state
         broadcast, views = self.open_round()
-        number, names = broadcast.round, self._sample(broadcast.round)
-        state.bytes_down += len(names) * size(broadcast.tensors())
+        if not job.method.trains_in_rounds:
+            return self._close_without_training(broadcast)
+        names = next(iter(views.values())).participants
 
-        reports, absent = self._gather(broadcast, names, views)
-        proposed, weights = weigh(job.method, job.seed, [own.client for own in reports], views)
-        absent.update(wanted := [name for name in weights if weights[name] > 0])
+        reports = self._train(broadcast, names, views)
+        proposed, weights = weigh(job.method, job.seed, list(reports.contributors), views)
+        uploads = self._collect(broadcast.round, weights, views)
+        if not uploads.contributors:
+            raise _diverged(broadcast.round, names)
+        shares = dict.fromkeys(weights, 0.0)
+        for name in uploads.contributors:
+            shares[name] = weights[name] / uploads.weight
 
-        average, shares = Average(broadcast.model), dict.fromkeys(weights, 0.0)
-        for name, model in self.clients.collect(wanted):
-            absent.remove(name)
-            state.bytes_up += size(model)
-            if finite(model):
-                average.add(model, weights[name])
-                shares[name] = weights[name]
-        if not average.weight:
-            raise _diverged(number, names)
-        shares = {name: weight / average.weight for name, weight in shares.items()}
-
-        updated = job.packing.unpack(average.mean())
-        for name in job.method.using("update"):
-            views[name].weights = shares
-            updated = self._call("update", name, views, updated)
-        state.model, state.parts, state.round = updated, _dense(state.parts), number
-        dropped = frozenset(name for name, weight in weights.items() if weight == 0)
+        updated = job.packing.unpack(uploads.mean(TRAINED_MODEL))
+        for part in job.method.using("update"):
+            views[part].weights = shares
+            updated = checked_model(part, self._call("update", part, views, updated), state.model)
+        state.model = _dense(updated)
+        state.parts = _dense(state.parts)
+        state.round = broadcast.round
+        absent = frozenset(reports.absent + uploads.absent)
         return RoundRecord(
             broadcast=broadcast,
             proposed=proposed,
             weights={name: shares.get(name, 0.0) for name in names},
-            dropped=dropped,
-            invalid=frozenset(name for name in names if not shares.get(name)) - dropped,
-            absent=frozenset(absent),
+            dropped=frozenset(name for name, weight in weights.items() if weight == 0),
+            invalid=absent.union(reports.invalid, uploads.invalid),
+            absent=absent,
             columns={key: cells for view in views.values() for key, cells in view.columns.items()},
         )
 
-    def served(self) -> Tensors:
-        """The model to score or save: the global one, with whatever parts replace in it."""
-        views, model = self._views(self.state.round, "serve"), dict(self.state.model)
-        for name in self.job.method.using("serve"):
-            views[name].model, views[name]._ask = model, partial(self._ask, name, views[name])
-            model = model | self._call("serve", name, views)
+    def open_round(self) -> tuple[Broadcast, Views]:
+        """Return what clients receive in the next round, and each part's view of that round."""
+        job, number = self.job, self.state.round + 1
+        if number == 1 and job.method.using("before_rounds"):
+            self._stage = _Stage(everyone=True)
+            views = self._views(0, "before rounds")
+            for part in job.method.using("before_rounds"):
+                self._call("before_rounds", part, views)
+        self._stage = _Stage(before_training=True)
+        views = self._views(number, "round", self._sample(number))
+        announced = {
+            part: checked_tensors(part, "announce", self._call("announce", part, views))
+            for part in job.method.using("announce")
+        }
+        self._stage = _Stage()
+        model = {name: tensor.clone() for name, tensor in self.state.model.items()}
+        return Broadcast(number, model, next(iter(views.values())).tail, _dense(announced)), views
+
+    def served(self, final: bool = False) -> Tensors:
+        """Return the model to score or save: the global one, with whatever parts replace in it."""
+        job, state = self.job, self.state
+        self._stage = _Stage(everyone=final)
+        views = self._views(state.round, "serve")
+        model = dict(state.model)
+        resizable = model.keys() - job.parameters if job.method.using("whole_model") else set()
+        for part in job.method.using("serve"):
+            views[part].model = model
+            returned = self._call("serve", part, views)
+            model = model | checked_model_tensors(part, "serve", returned, model, resizable)
         if not finite(model.values()):
-            raise DivergedError(f"The model after round {self.state.round} holds NaN or infinity.")
+            raise DivergedError(f"The model after round {state.round} holds NaN or infinity.")
         return model
 
-    def score(self, model: Tensors) -> dict[str, Outcomes]:
-        """Confusion counts on the held-out splits. Only clients' own samples cost traffic."""
-        broadcast = Broadcast(self.state.round, self.job.packing.pack(model))
-        outcomes = self.clients.score(broadcast)
-        sites = {site for split in outcomes.values() for site in split.by_site}
-        self.state.bytes_down += len(sites) * size(broadcast.tensors())
-        for split in outcomes.values():
-            self.state.bytes_up += sum(counts.nbytes for counts in split.by_site.values())
-        return outcomes
+    def account(self, request: Request, total: Total) -> None:
+        """Count a query's or a scoring's traffic, and note whether some client is missing."""
+        self._count_traffic(total)
+        if total.absent:
+            self.partial_totals.append((request, total))
+
+    def _count_traffic(self, total: Total) -> None:
+        self.state.bytes_down += total.bytes_down
+        self.state.bytes_up += total.bytes_up
 
     def _sample(self, number: int) -> list[str]:
         order = self.job.order
@@ -155,73 +181,142 @@ class Federation(Coordinator):
         chosen = rng.choice(len(order), self.job.participants, replace=False)
         return [order[index] for index in sorted(chosen.tolist())]
 
-    def _gather(
-        self, broadcast: Broadcast, names: list[str], views: Mapping[str, Server]
-    ) -> tuple[list[Report], set[str]]:
-        """Train, show parts the valid reports, and sum tallies. Also gives who sent none."""
-        silent = set(names)
-        reports: list[Report] = []
-        totals: dict[str, Tensors] = {name: {} for name in views}
-        for report in self.clients.train(broadcast, names):
-            silent.remove(report.client)
-            payload = report.tensors()
-            self.state.bytes_up += size(payload)
-            self.state.samples += report.samples
-            if finite(payload):
-                for name in list(report.tallies):
-                    _accumulate(totals[name], report.tallies.pop(name))
-                reports.append(report)
-        if not reports:
+    def _train(self, broadcast: Broadcast, names: Sequence[str], views: Views) -> Total:
+        """Have the participants train, and show each part its valid reports and summed tallies."""
+        total = self.clients.total(Train(broadcast), names)
+        self._count_traffic(total)
+        self.state.samples += total.samples
+        if not total.contributors:
             raise _diverged(broadcast.round, names)
-        gradients = {r.client: r.head_gradient for r in reports if r.head_gradient is not None}
-        for name, view in views.items():
-            view.head_gradients, view.totals = gradients, totals[name]
-            view.reports = {r.client: r.reports[name] for r in reports if name in r.reports}
-        return reports, silent
+        gradients = {name: sent[HEAD_WEIGHT] for name, sent in total.shown(HEAD_GRADIENT).items()}
+        for part, view in views.items():
+            view.head_gradients = gradients
+            view.totals = total.sums.get(part, {})
+            view.reports = total.shown(part)
+        return total
 
-    def _ask(self, name: str, view: Server, announced: Tensors) -> Tensors:
-        broadcast = Broadcast(
-            view.round, self.job.packing.pack(view.model), view.tail, {name: _dense(announced)}
-        )
-        self.state.bytes_down += len(self.job.order) * size(broadcast.tensors())
-        totals: Tensors = {}
-        for _, answer in self.clients.query(broadcast, self.job.order):
-            self.state.bytes_up += size(answer.values())
-            if not finite(answer.values()):
-                raise DivergedError(f"The model after round {view.round} gives NaN or infinity.")
-            _accumulate(totals, answer)
-        return totals
+    def _collect(self, number: int, weights: Mapping[str, float], views: Views) -> Total:
+        """Sum the models of the clients that have a weight, and show them to parts that ask."""
+        watchers = self.job.method.needing("uploads")
+        names = [name for name, weight in weights.items() if weight > 0]
+        total = self.clients.total(Upload(number, shown=bool(watchers)), names, weights=weights)
+        self._count_traffic(total)
+        if watchers:
+            uploads = {}
+            for name, packed in total.shown(TRAINED_MODEL).items():
+                total.add(TRAINED_MODEL, packed, weights[name])
+                uploads[name] = self.job.packing.unpack(packed)
+            for part in watchers:
+                views[part].uploads = uploads
+        return total
+
+    def _close_without_training(self, broadcast: Broadcast) -> RoundRecord:
+        """End the one round of a method that does not train. Every sample counts alike."""
+        sizes = self.job.task.sizes
+        samples = sum(sizes.values())
+        shares = {name: size / samples for name, size in sizes.items()}
+        self.state.parts = _dense(self.state.parts)
+        self.state.round = broadcast.round
+        return RoundRecord(broadcast, proposed=shares, weights=shares)
+
+    def _views(self, number: int, purpose: str, participants: Sequence[str] = ()) -> Views:
+        job, state = self.job, self.state
+        tail = None
+        if job.method.needing("tail"):
+            tail = self._tail.mask(state.model, len(job.task.classes))
+        views = {}
+        for name, part in job.method.parts.items():
+            optional = part.optional_disclosures()
+            view = Server(
+                job.task,
+                number,
+                state.parts.setdefault(name, {}),
+                state.model,
+                job.parameters,
+                tail,
+                generator(job.seed, purpose, name, number),
+                participants=tuple(participants),
+                rate=job.rate(number),
+                withheld=frozenset(k for k in optional if part_item(name, k) not in job.allowed),
+                _warn=self._warn,
+            )
+            view._query = partial(self._query, name, view)
+            views[name] = view
+        return views
+
+    def _call(self, hook: str, part: str, views: Views, *arguments: object) -> object:
+        return call(self.job.method, self.job.seed, hook, part, views[part], *arguments)
+
+    def _query(
+        self, part: str, view: Server, announced: Tensors, rows: Rows, asked: Sequence[str] | None
+    ) -> Answers:
+        announced = _dense(checked_tensors(part, "query", announced))
+        broadcast = Broadcast(view.round, dict(view.model), view.tail, {part: announced})
+        request = Query(broadcast, part, rows, self._stage.before_training)
+        names = self._respondents(part, rows, asked)
+        total = self.clients.total(request, names, everyone=self._stage.everyone)
+        self.account(request, total)
+        if total.invalid:
+            raise DivergedError(
+                f"In round {view.round}, {listing(total.invalid, 5)} answered {part} with NaN or "
+                "infinity."
+            )
+        answers = Answers(total.sums.get(part, {}))
+        stand_ins = self.clients.stand_ins
+        answers.contributors = tuple(name for name in total.contributors if name not in stand_ins)
+        return answers
+
+    def _respondents(self, part: str, rows: Rows, asked: Sequence[str] | None) -> list[str]:
+        """Return who has the rows that a part asks about, in the order of summing."""
+        job = self.job
+        names = job.order
+        if rows == "validation" and part in job.method.needing("validation rows"):
+            holders = [name for name, sizes in self.clients.held_out.items() if rows in sizes]
+            names = [name for name in job.order if name in holders]
+            if job.has_global_model:
+                names += [name for name in holders if name in self.clients.stand_ins]
+        elif rows != "training":
+            raise HookError(
+                f"{part} asks about {rows!r} rows. A part may ask about training rows, and about "
+                'validation rows if its needs() has "validation rows".'
+            )
+        if asked is None:
+            return names
+        for name in asked:
+            if name not in job.position:
+                raise unknown(f"client in a query of {part}", name, job.order)
+        wanted = set(asked)
+        return [name for name in names if name in wanted]
 
 
 def call(method: Method, seed: int, hook: str, part: str, view: Server, *arguments: object) -> Any:
-    """One of a part's server hooks, with torch's generator seeded for it."""
+    """Call one of a part's server hooks, with torch's generator seeded for it."""
     with seeded(seed, hook, part, view.round):
         return getattr(method.parts[part], hook)(view, *arguments)
 
 
 def weigh(
-    method: Method, seed: int, names: list[str], views: Mapping[str, Server]
+    method: Method, seed: int, names: list[str], views: Views
 ) -> tuple[dict[str, float], dict[str, float]]:
-    """Normalised weights, before and after the intervention."""
+    """Return the normalised weights, before and after the intervention."""
     proposed = weights = dict.fromkeys(names, 1 / len(names))
-    for name in method.using("weigh"):
-        views[name].weights = weights
-        given = call(method, seed, "weigh", name, views[name])
-        weights = {client: float(given.get(client, math.nan)) for client in weights}
-        where = f"In round {views[name].round}, {name} gave"
-        if bad := [client for client, weight in weights.items() if not 0 <= weight < math.inf]:
-            raise FedtailError(f"{where} {listing(bad, 5)} no finite, non-negative weight.")
-        if not (total := math.fsum(weights.values())):
+    for part in method.using("weigh"):
+        views[part].weights = weights
+        given = call(method, seed, "weigh", part, views[part])
+        if not hasattr(given, "get"):
+            raise HookError(f"{part}'s weigh must return a weight for each client's name.")
+        weights = {name: float(given.get(name, math.nan)) for name in weights}
+        where = f"In round {views[part].round}, {part} gave"
+        unweighed = [name for name, weight in weights.items() if not 0 <= weight < math.inf]
+        if unweighed:
+            raise FedtailError(f"{where} {listing(unweighed, 5)} no finite, non-negative weight.")
+        total = math.fsum(weights.values())
+        if not total:
             raise FedtailError(f"{where} every client weight zero, so nothing can be averaged.")
-        weights = {client: weight / total for client, weight in weights.items()}
-        if method.parts[name].slot != "intervention":
+        weights = {name: weight / total for name, weight in weights.items()}
+        if method.parts[part].slot != "intervention":
             proposed = weights
     return proposed, weights
-
-
-def first_broadcast(job: Job, tail: Tail) -> Broadcast:
-    """What clients would receive in round one, for trying a job out."""
-    return Coordinator(job, tail, ServerState(job.initial_state()[0])).open_round()[0]
 
 
 def _dense(value: Any) -> Any:
@@ -229,19 +324,14 @@ def _dense(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         plain = value.is_contiguous() and not value.storage_offset()
         return value if plain else value.clone(memory_format=torch.contiguous_format)
-    if type(value) is dict:
+    if type(value) is dict or isinstance(value, Answers):
         return {key: _dense(item) for key, item in value.items()}
-    return [_dense(item) for item in value] if type(value) is list else value
+    if type(value) is list:
+        return [_dense(item) for item in value]
+    return value
 
 
-def _accumulate(totals: Tensors, tensors: Tensors) -> None:
-    for key, tensor in tensors.items():
-        if key not in totals:
-            totals[key] = torch.zeros(tensor.shape, dtype=torch.float64)
-        totals[key].add_(tensor)
-
-
-def _diverged(number: int, names: list[str]) -> DivergedError:
+def _diverged(number: int, names: Sequence[str]) -> DivergedError:
     return DivergedError(
         f"Training diverged in round {number}: no client sent an update free of NaN and infinity "
         f"({listing(names, 5)}). Try a lower --lr."

@@ -1,101 +1,194 @@
-"""What the server and the clients send each other, and the protocol that runtimes implement."""
+"""What the server asks of clients, and what they reply."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
+from pydantic import ConfigDict
 from torch import Tensor
 
-from fedtail.methods.views import Tensors
+from fedtail.methods.views import Rows, Tensors
 
-#: Tensors for each part, by the part's name.
-ByPart = dict[str, Tensors]
+#: Tensors under the name of the part that they belong to, or of one of the items below.
+Grouped = dict[str, Tensors]
+
+# The items that fedtail itself sends. Each has a space in it, which no part's name can have.
+COLUMN_SUMS = "column sums"
+HELD_OUT_COUNTS = "held-out counts"
+CLASS_COUNTS = "class counts"
+HEAD_GRADIENT = "head gradient"
+TRAINED_MODEL = "trained model"
+OUTCOME_COUNTS = "outcome counts"
+CONFUSION_COUNTS = "confusion counts"
+SCORE_HISTOGRAMS = "score histograms"
+PERSONAL_TENSORS = "personal tensors"
+CROSS_SCORING = "personal models scored at other sites"
+VALIDATION_ANSWERS = "validation rows"
 
 
-class Packed(NamedTuple):
-    """A model's shared tensors as two vectors. `Packing` converts to and from this form."""
+class Message:
+    """A dataclass that can cross a network, and be checked against its types on arrival."""
 
-    floats: Tensor
-    integers: Tensor
+    __pydantic_config__ = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
 
 
 @dataclass(frozen=True)
-class Broadcast:
-    """From the server: a model to train, to answer a query at, or to score."""
+class Request(Message):
+    """Something that the server asks of clients."""
+
+    #: Its name in logs and on the wire.
+    name: ClassVar[str]
+
+    def size(self) -> int:
+        """Return the bytes that it costs to send to one client, without framing."""
+        return 0
+
+
+@dataclass(frozen=True)
+class Describe(Request):
+    """Before training: name your classes and categories, and count and sum your samples."""
+
+    name = "summarise"
+
+
+@dataclass(frozen=True)
+class Scatter(Request):
+    """Before training: sum the squared distances from these means of all clients' samples."""
+
+    name = "scatter"
+    mean: Tensor
+
+
+@dataclass(frozen=True)
+class Broadcast(Message):
+    """The model that a request is about, with whatever goes with it."""
 
     round: int
-    model: Packed
+    model: Tensors
     tail: Tensor | None = None
-    announced: ByPart = field(default_factory=dict)
-
-    def tensors(self) -> list[Tensor]:
-        return [*self.model, *_present(self.tail), *flattened(self.announced)]
+    announced: Grouped = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Report:
-    """From a client that has trained. Its model waits until the server asks for it."""
+class ModelRequest(Request):
+    """A request that comes with a model."""
+
+    broadcast: Broadcast
+
+    def size(self) -> int:
+        broadcast = self.broadcast
+        tail = 0 if broadcast.tail is None else broadcast.tail.nbytes
+        return size(broadcast.model.values()) + tail + size(flattened(broadcast.announced))
+
+    def rounds_trained(self) -> int:
+        """Return the round after which the client's state is wanted."""
+        return self.broadcast.round
+
+
+@dataclass(frozen=True)
+class Train(ModelRequest):
+    """Train this model, report, and keep the result until it is asked for."""
+
+    name = "train"
+
+    def rounds_trained(self) -> int:
+        return self.broadcast.round - 1
+
+
+@dataclass(frozen=True)
+class Upload(Request):
+    """Send the model that you trained in this round."""
+
+    name = "upload"
+    round: int
+    #: Whether some part sees each model, and not only their average.
+    shown: bool = False
+
+
+@dataclass(frozen=True)
+class Query(ModelRequest):
+    """Give this part's `answer`."""
+
+    name = "query"
+    part: str
+    rows: Rows = "training"
+    #: Whether the round's training is still to come.
+    before_training: bool = False
+
+    def rounds_trained(self) -> int:
+        return self.broadcast.round - 1 if self.before_training else self.broadcast.round
+
+
+@dataclass(frozen=True)
+class Personal(ModelRequest):
+    """Send the tensors in which your own model differs from this one."""
+
+    name = "personal"
+
+
+@dataclass(frozen=True)
+class Score(ModelRequest):
+    """Count this model's outcomes on your held-out samples."""
+
+    name = "score"
+    #: Every client's personal tensors, stacked in the job's order. Without them, a client that
+    #: keeps tensors scores its own model alone.
+    personal: Tensors = field(default_factory=dict)
+    #: Whether this is the saved model, for which confusion counts and histograms are wanted too.
+    final: bool = False
+    #: For calibration: the training mix over the model's own, and True for the Few classes.
+    mix_ratio: Tensor | None = None
+    few: Tensor | None = None
+
+
+REQUESTS: dict[str, type[Request]] = {
+    kind.name: kind for kind in (Describe, Scatter, Train, Upload, Query, Personal, Score)
+}
+
+
+@dataclass
+class Reply(Message):
+    """All that one client sends for one request."""
 
     client: str
-    samples: int
-    head_gradient: Tensor | None = None
-    reports: ByPart = field(default_factory=dict)
-    tallies: ByPart = field(default_factory=dict)
+    #: What the server needs only as a sum over clients.
+    summed: Grouped = field(default_factory=dict)
+    #: What the server needs from each client separately.
+    shown: Grouped = field(default_factory=dict)
+    #: How many samples it has to train on, or has just trained on.
+    samples: int = 0
+    #: Before training: plain values that describe its data, such as its classes' names.
+    described: dict[str, Any] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
-        return [*_present(self.head_gradient), *flattened(self.reports), *flattened(self.tallies)]
+        """Return every tensor that it holds."""
+        return [*flattened(self.summed), *flattened(self.shown)]
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """How a model did on one held-out split. Confusion rows are true classes."""
-
-    #: Over all samples. With personal models, the mean of the clients' matrices.
-    confusion: NDArray[Any]
-    #: For each client that has held-out samples of its own.
-    by_site: Mapping[str, NDArray[np.int64]]
-    #: With personal models, each client's correct predictions by class over all samples.
-    correct: Mapping[str, NDArray[np.int64]] | None = None
+def upload_reply(client: str, request: Upload, packed: Tensors) -> Reply:
+    """Return the reply that carries a client's trained model."""
+    if request.shown:
+        return Reply(client, shown={TRAINED_MODEL: packed})
+    return Reply(client, summed={TRAINED_MODEL: packed})
 
 
-class Clients(Protocol):
-    """Where the clients run. Results come in the order of `names`, less any that have failed."""
-
-    def train(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[Report]:
-        """Train these clients, and keep their models until the next round."""
-
-    def collect(self, names: Sequence[str]) -> Iterator[tuple[str, Packed]]:
-        """Upload these clients' trained models."""
-
-    def query(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
-        """Each client's answer to the one part that the broadcast announces for."""
-
-    def score(self, broadcast: Broadcast) -> dict[str, Outcomes]:
-        """Confusion counts on each held-out split."""
-
-
-def confusion(truth: NDArray[Any], chosen: NDArray[Any], classes: int) -> NDArray[np.int64]:
-    """Counts by true and chosen class. `chosen` may have a row for each of several models."""
-    cells = (truth * classes + chosen).ravel()
-    return np.bincount(cells, minlength=classes**2).reshape(classes, classes)
-
-
-def flattened(by_part: ByPart) -> list[Tensor]:
-    return [tensor for tensors in by_part.values() for tensor in tensors.values()]
+def flattened(grouped: Grouped) -> list[Tensor]:
+    """Return the tensors of all groups."""
+    return [tensor for tensors in grouped.values() for tensor in tensors.values()]
 
 
 def size(tensors: Iterable[Tensor]) -> int:
-    """A payload's bytes, without any transport's framing."""
-    return sum(tensor.nbytes for tensor in tensors)
+    """Return a payload's bytes, without any transport's framing."""
+    total = 0
+    for tensor in tensors:
+        if tensor.is_sparse:
+            total += tensor._indices().nbytes + tensor._values().nbytes
+        else:
+            total += tensor.nbytes
+    return total
 
 
 def finite(tensors: Iterable[Tensor]) -> bool:
-    """Whether there is no NaN or infinity. Values whose sum overflows count as infinite."""
+    """Return whether there is no NaN or infinity. Values whose sum overflows count as infinite."""
     return all(math.isfinite(tensor.sum()) for tensor in tensors if tensor.is_floating_point())
-
-
-def _present(tensor: Tensor | None) -> list[Tensor]:
-    return [] if tensor is None else [tensor]

@@ -13,9 +13,9 @@ from fedtail.data.split.partition import group_sizes
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.loop import call, weigh
 from fedtail.federation.messages import finite
-from fedtail.federation.tail import Tail
 from fedtail.methods.intervention.ci import TAIL_SCORE
 from fedtail.methods.method import compose
+from fedtail.methods.tail import Tail
 from fedtail.methods.views import Server, Task, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 from fedtail.seeds import generator

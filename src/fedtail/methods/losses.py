@@ -2,19 +2,20 @@
 
 from torch import Tensor
 
+from fedtail.data.targets import Target
 from fedtail.methods.views import Batch
 
 
-def log_likelihoods(batch: Batch, logits: Tensor) -> Tensor:
-    """ln softmax(z)_y for each sample."""
-    return logits.log_softmax(dim=-1).gather(-1, batch.labels[..., None])[..., 0]
-
-
 def cross_entropy(batch: Batch, logits: Tensor) -> Tensor:
-    """The batch's mean cross-entropy on these logits. It also takes a stack of batches."""
-    return -batch.mean(log_likelihoods(batch, logits))
+    """Return the batch's mean cross-entropy on these logits. It also takes a stack of batches."""
+    return -batch.mean(Target.log_likelihoods(logits, batch.labels, batch.soft_labels))
 
 
-def one_hot(labels: Tensor, like: Tensor) -> Tensor:
-    """One-hot labels with the shape and type of `like`. Unlike torch's own, it can be stacked."""
-    return like.new_zeros(like.shape).scatter(-1, labels[:, None], 1.0)
+def class_shares(batch: Batch, logits: Tensor) -> Tensor:
+    """Return each sample's share of each class: its soft labels, or else its label as one-hot."""
+    return one_hot(batch.labels, logits) if batch.soft_labels is None else batch.soft_labels
+
+
+def one_hot(labels: Tensor, template: Tensor) -> Tensor:
+    """Return one-hot labels of the template's shape and type. Unlike torch's own, it stacks."""
+    return template.new_zeros(template.shape).scatter(-1, labels[:, None], 1.0)

@@ -1,12 +1,13 @@
 """A method: parts that have been checked to work together."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import combinations
 from typing import Any, get_args
 
 import torch
+from torch import Tensor
 
 from fedtail.config.options import is_part_option
 from fedtail.config.schema import validated
@@ -23,7 +24,13 @@ DISCLOSED_BY_NEED: dict[Need, str] = {
     "tail": "its class counts, once, unless the tail is named or estimated",
     "pooled data": "all its training samples",
     "head gradient": "its received head minus its trained head",
+    "validation rows": "its answers about its validation samples",
 }
+#: Hooks that do nothing in a run whose clients never train.
+_TRAINING_HOOKS = (
+    *("head", "extras", "resample", "transform", "loss", "after_training"),
+    *("report", "tally", "announce", "weigh", "update"),
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Method:
     """Parts by name, in the order of their slots. There is always a weights part."""
 
     parts: Mapping[str, Part]
+    _users: dict[str, dict[str, Part]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def text(self) -> str:
@@ -43,98 +51,170 @@ class Method:
         return {name: part.model_dump(mode="json") for name, part in self.parts.items()}
 
     @property
+    def outside_parts(self) -> list[str]:
+        """The parts that are not fedtail's own."""
+        return [name for name in self.parts if name not in registry.BUILT_IN]
+
+    @property
     def fingerprints(self) -> dict[str, str]:
-        """A hash of the code of each part that is not fedtail's own."""
-        own = registry.BUILT_IN
-        return {name: fingerprint(type(p)) for name, p in self.parts.items() if name not in own}
+        """A hash of the code of each outside part."""
+        return {name: fingerprint(type(self.parts[name])) for name in self.outside_parts}
 
     @property
     def disclosures(self) -> dict[str, list[str]]:
-        return {name: sent for name, part in self.parts.items() if (sent := disclosures(part))}
+        """What each part makes clients send, for those that add anything."""
+        by_part = {name: disclosures(part) for name, part in self.parts.items()}
+        return {name: sent for name, sent in by_part.items() if sent}
 
     @property
     def cycle(self) -> int:
         return math.lcm(*(part.cycle() for part in self.parts.values()))
 
+    @property
+    def trains_in_rounds(self) -> bool:
+        return all(part.trains_in_rounds() for part in self.parts.values())
+
+    @property
+    def has_balanced_loss(self) -> bool:
+        return any(part.slot == "loss" and part.balances() for part in self.parts.values())
+
     def needing(self, need: Need) -> list[str]:
+        """Return the parts that have this need."""
         return [name for name, part in self.parts.items() if need in part.needs()]
 
     def using(self, hook: str) -> dict[str, Part]:
-        """The parts that do something in a hook."""
-        return {name: part for name, part in self.parts.items() if overrides(part, hook)}
+        """Return the parts that do something in a hook."""
+        if hook not in self._users:
+            self._users[hook] = {
+                name: part for name, part in self.parts.items() if overrides(type(part), hook)
+            }
+        return self._users[hook]
 
     def choosing_head(self) -> list[str]:
+        """Return the parts that replace the linear head."""
         with torch.random.fork_rng(devices=[]):
             return [name for name, part in self.parts.items() if part.head(2, 2) is not None]
 
     def keeping(self, tensor: str) -> list[str]:
-        """The parts that keep this model tensor at the clients."""
+        """Return the parts that keep this model tensor at the clients."""
         return [name for name, part in self.parts.items() if part.keeps(tensor)]
+
+    def served_mix(self, trained_mix: Tensor, training_mix: Tensor) -> Tensor:
+        """Return the class shares that the served model assumes, if plain training gave these."""
+        mix = trained_mix
+        for part in self.parts.values():
+            mix = part.served_mix(mix, training_mix)
+        if torch.allclose(mix, mix.mean(), rtol=1e-9, atol=0):
+            mix = torch.ones_like(mix)
+        return mix / mix.sum()
 
 
 def disclosures(part: Part) -> list[str]:
-    """What a part makes each client send, beyond its model and its number of samples."""
-    needs = part.needs() - ({"tail"} if "class counts" in part.needs() else set())
+    """Return what a part makes each client send, beyond its model and its number of samples."""
+    needs = set(part.needs())
+    if "class counts" in needs:
+        needs.discard("tail")
     by_need = [text for need, text in DISCLOSED_BY_NEED.items() if need in needs]
     return [*by_need, *part.discloses().values()]
 
 
 def part_names(text: str) -> list[str]:
-    """The proper names of a method's parts."""
-    return [registry.find(name)[0] for name, *_ in _expanded(text)]
-
-
-def _expanded(text: str) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """Each part's name, the options that a recipe gives it, and those set in place."""
-    for name, inline in parse(text):
-        if name not in registry.RECIPES:
-            yield name, {}, inline
-        elif inline:
-            raise FedtailError(
-                f"{name} stands for {registry.RECIPES[name]}, and has no options of its own. Set a "
-                "part's with --set part.option=value."
-            )
-        else:
-            yield from ((part, options, {}) for part, options in parse(registry.RECIPES[name]))
+    """Return the proper names of a method's parts."""
+    return list(_written_parts(text))
 
 
 def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
     """Build a method. Options set in place win over `part.option` settings, then a recipe's."""
     parts: dict[str, Part] = {}
-    for written, usual, inline in _expanded(text):
-        name, kind = registry.find(written)
-        if name in parts:
-            raise FedtailError(f"The method {text!r} has {name} twice.")
-        parts[name] = validated(kind, usual | options_for(name, settings or {}) | inline, name)
+    for name, written in _written_parts(text).items():
+        options = (written.from_recipe or {}) | options_for(name, settings or {})
+        parts[name] = validated(written.kind, options | (written.in_place or {}), name)
     if not any(part.slot == "weights" for part in parts.values()):
         parts[registry.DEFAULT_WEIGHTS] = registry.BUILT_IN[registry.DEFAULT_WEIGHTS]()
     order = sorted(parts, key=lambda name: (get_args(Slot).index(parts[name].slot), name))
     method = Method({name: parts[name] for name in order})
-    if reason := _conflict(method):
+    reason = _conflict(method)
+    if reason is not None:
         raise FedtailError(f"The method {text!r} cannot run: {reason}.")
     return method
 
 
 def options_for(part: str, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """One part's options, from settings with dotted names."""
-    named = (
-        (*key.rpartition(".")[::2], value) for key, value in settings.items() if is_part_option(key)
-    )
-    return {option: value for owner, option, value in named if registry.find(owner)[0] == part}
+    """Return one part's options, from settings with dotted names."""
+    options = {}
+    for key, value in settings.items():
+        owner, _, option = key.rpartition(".")
+        if is_part_option(key) and registry.find(owner)[0] == part:
+            options[option] = value
+    return options
+
+
+@dataclass
+class _WrittenPart:
+    """A part in a method's text, which may come from a recipe, by its own name, or both."""
+
+    kind: type[Part]
+    from_recipe: dict[str, Any] | None = None
+    in_place: dict[str, Any] | None = None
+
+
+def _written_parts(text: str) -> dict[str, _WrittenPart]:
+    parts: dict[str, _WrittenPart] = {}
+
+    def note(written_name: str, source: str, options: dict[str, Any]) -> None:
+        name, kind = registry.find(written_name)
+        part = parts.setdefault(name, _WrittenPart(kind))
+        if getattr(part, source) is not None:
+            raise FedtailError(f"The method {text!r} has {name} twice.")
+        setattr(part, source, options)
+
+    for name, options in parse(text):
+        if name not in registry.RECIPES:
+            note(name, "in_place", options)
+            continue
+        if options:
+            raise FedtailError(
+                f"{name} stands for {registry.RECIPES[name]}, and has no options of its own. Set "
+                f"a part's with --set part.option=value, or as {name}+part(option=value)."
+            )
+        for member, usual in parse(registry.RECIPES[name]):
+            note(member, "from_recipe", usual)
+    return parts
 
 
 def _conflict(method: Method) -> str | None:
+    """Return why these parts cannot go together, if they cannot."""
     for (first, one), (second, other) in combinations(method.parts.items(), 2):
         if one.slot == other.slot != "penalty":
             return f"{first} and {second} both fill the {one.slot} slot, which takes one part"
-    heads = method.choosing_head()
-    if len(heads) > 1:
-        return f"{heads[0]} and {heads[1]} both choose the head"
-    if heads and (needy := method.needing("linear head")):
-        return f"{needy[0]} needs a linear head, and {heads[0]} uses another kind"
-    if (keepers := method.keeping(HEAD_WEIGHT)) and (needy := method.needing("shared head")):
-        return f"{needy[0]} needs a shared head, and {keepers[0]} leaves each client its own"
-    balanced = any(part.slot == "loss" and part.balances() for part in method.parts.values())
-    if not balanced and (needy := method.needing("balanced loss")):
+    return _conflict_over_training(method) or _conflict_over_head(method)
+
+
+def _conflict_over_training(method: Method) -> str | None:
+    builders = list(method.using("whole_model"))
+    if len(builders) > 1:
+        return f"{builders[0]} and {builders[1]} both make the whole model"
+    untrained = [name for name, part in method.parts.items() if not part.trains_in_rounds()]
+    if untrained:
+        for hook in _TRAINING_HOOKS:
+            for name in method.using(hook):
+                if name not in (*untrained, registry.DEFAULT_WEIGHTS):
+                    return f"{name} changes training, and {untrained[0]} has no training rounds"
+    needy = method.needing("balanced loss")
+    if needy and not method.has_balanced_loss:
         return f"{needy[0]} needs a loss that corrects the class prior, such as logit-adjust"
+    return None
+
+
+def _conflict_over_head(method: Method) -> str | None:
+    choosers = [*method.choosing_head(), *method.using("whole_model")]
+    if len(choosers) > 1:
+        return f"{choosers[0]} and {choosers[1]} both choose the head"
+    needy = method.needing("linear head")
+    if choosers and needy:
+        return f"{needy[0]} needs a linear head, and {choosers[0]} uses another kind"
+    keepers = method.keeping(HEAD_WEIGHT)
+    needy = method.needing("shared head")
+    if keepers and needy:
+        return f"{needy[0]} needs a shared head, and {keepers[0]} leaves each client its own"
     return None

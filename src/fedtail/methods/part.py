@@ -4,13 +4,21 @@ import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from fedtail.config.schema import Options
-from fedtail.methods.views import Batch, Client, Server, Step, Task, Tensors
+from fedtail.methods.views import Batch, Client, InputForm, Server, Step, Task, Tensors
 
 Slot = Literal[
-    "loss", "penalty", "weights", "intervention", "server step", "served head", "personalisation"
+    "loss",
+    "penalty",
+    "weights",
+    "intervention",
+    "server step",
+    "served head",
+    "personalisation",
+    "whole model",
 ]
 Need = Literal[
     "tail",
@@ -20,6 +28,9 @@ Need = Literal[
     "shared head",
     "balanced loss",
     "pooled data",
+    "pixels",
+    "uploads",
+    "validation rows",
 ]
 
 #: Every part class by `module:Name`, so that one defined in a notebook can be found again.
@@ -36,106 +47,152 @@ class Part(Options):
     #: A method has any number of penalties, and at most one part in each other slot.
     slot: ClassVar[Slot]
 
+    # What it declares
+
     def needs(self) -> set[Need]:
-        """What the rest of the method must provide. An unmet need is refused before training."""
+        """Return what the rest of the run must provide. An unmet need is refused at the start."""
         return set()
 
     def discloses(self) -> Mapping[str, str]:
-        """Each tensor that its client side sends, with what it is. Sending another is an error."""
+        """Return each tensor that its client side sends, with what it is. Others are an error."""
         return {}
 
+    def optional_disclosures(self) -> set[str]:
+        """Return those of `discloses` that it can do without. See `Server.withheld`."""
+        return set()
+
+    def sample_counts(self) -> set[str]:
+        """Return those of `discloses` that count a client's samples, each at most once.
+
+        A client whose counts are negative, or add up to more than its samples, is not believed.
+        """
+        return set()
+
+    def trains_in_rounds(self) -> bool:
+        """Return False if clients never train, so that `before_rounds` and `serve` do it all."""
+        return True
+
     def cycle(self) -> int:
-        """The period, in rounds, with which it makes scores rise and fall."""
+        """Return the period, in rounds, with which it makes scores rise and fall."""
         return 1
 
     def drops(self, round: int) -> bool:
-        """Whether `weigh` may give a zero in this round. If none may, models come with reports."""
+        """Return whether `weigh` may give a zero now. If none may, models come with reports."""
         return self.slot == "intervention"
 
     def columns(self, task: Task) -> list[str]:
-        """The columns of `clients.csv` that it fills through `Server.columns`."""
+        """Return the columns of `clients.csv` that it fills through `Server.columns`."""
         return []
 
     def balances(self) -> bool:
-        """Whether it makes the served model's probabilities assume equally common classes."""
+        """Return whether it makes the served probabilities assume equally common classes."""
         return False
+
+    def served_mix(self, mix: Tensor, training_mix: Tensor) -> Tensor:
+        """Return the class mix that probabilities assume with this part, given `mix` without it.
+
+        It need not add up to 1. Override it where `balances` is too coarse.
+        """
+        return torch.ones_like(mix) if self.balances() else mix
 
     # The model
 
     def head(self, features: int, classes: int) -> nn.Module | None:
-        """A head to use in place of the linear one. Its `weight` has a row for each class."""
+        """Return a head to use in place of the linear one. Its `weight` has a row a class."""
+        return None
+
+    def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module] | None:
+        """Return a backbone and a head to use in place of `--model`.
+
+        Their buffers take the shapes of whatever `serve` gives for them.
+        """
         return None
 
     def extras(self, task: Task) -> Tensors:
-        """Initial values of parameters of its own. They are trained and averaged, not served."""
+        """Return the first values of parameters of its own, which train and are never served."""
         return {}
 
     def keeps(self, name: str) -> bool:
-        """Whether the model tensor with this name stays with each client and is never averaged."""
+        """Return whether the model tensor with this name stays with each client, unaveraged."""
         return False
 
-    # A client's training steps. `transform` and `loss` are pure functions of tensors.
+    def personalise(self, client: Client) -> Tensors:
+        """Return the tensors in which this client's own model differs from the served one."""
+        return {}
+
+    # A client's training. `transform` and `loss` are pure functions of tensors.
 
     def client_state(self, task: Task) -> Tensors:
-        """Every client's initial state. It lasts across rounds and keeps its shapes."""
+        """Return every client's first state. It lasts across rounds and keeps its shapes."""
         return {}
 
     def draws(self, task: Task) -> int:
-        """How many random numbers `Batch.random` holds for each sample."""
+        """Return how many random numbers `Batch.random` holds for each sample."""
         return 0
 
     def resample(self, client: Client, order: Tensor) -> Tensor:
-        """The positions to train on in one epoch, given a shuffle of them all."""
+        """Return the positions to train on in one epoch, given a shuffle of them all."""
         return order
 
     def transform(self, batch: Batch, state: Tensors) -> tuple[Batch, Tensors]:
-        """Change a batch's inputs, labels or mask, with `dataclasses.replace`."""
+        """Return a batch with other inputs, labels, soft labels or mask, and the new state."""
         return batch, state
 
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
-        """A scalar and the new state. In the loss slot it replaces cross-entropy; else it adds."""
+        """Return a scalar and the new state. In the loss slot it replaces cross-entropy."""
         return step.logits.new_zeros(()), state
+
+    def after_training(self, client: Client) -> Tensors:
+        """Return the client's new state, which `report` and `tally` then see."""
+        return dict(client.state)
 
     # What a client sends besides its model
 
     def report(self, client: Client) -> Tensors:
-        """After training: tensors that the server sees for each client."""
+        """Return tensors that the server sees for each client, after training."""
         return {}
 
     def tally(self, client: Client) -> Tensors:
-        """After training: tensors of which the server keeps only the sum."""
+        """Return tensors of which the server keeps only the sum, after training."""
         return {}
 
     def answer(self, client: Client) -> Tensors:
-        """The reply to `Server.ask`. The server keeps only the sum."""
+        """Return the reply to `Server.ask` or `Server.query`. The server keeps only the sum."""
         return {}
 
-    # The server, in the order of a round
+    # The server, in the order of a run
+
+    def before_rounds(self, server: Server) -> None:
+        """Prepare `server.state` once, before round one."""
 
     def announce(self, server: Server) -> Tensors:
-        """Tensors to send with the model."""
+        """Return tensors to send with the model."""
         return {}
 
     def weigh(self, server: Server) -> Mapping[str, float]:
-        """A non-negative weight for every participant. Zero means that it does not upload."""
+        """Return a non-negative weight for every participant. Zero means no upload."""
         return server.weights
 
     def update(self, server: Server, average: Tensors) -> Tensors:
-        """The next global model, given the weighted average of the uploads."""
+        """Return the next global model, given the weighted average of the uploads."""
         return average
 
     def serve(self, server: Server) -> Tensors:
-        """Model tensors to replace when scoring or saving. Training goes on without them."""
+        """Return model tensors to replace when scoring or saving. Training goes on without them."""
         return {}
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        DEFINED[reference(cls)] = cls
+        DEFINED[import_name(cls)] = cls
 
     def __str__(self) -> str:
         given = self.model_dump(mode="json", exclude_unset=True)
-        options = ", ".join(f"{k}={json.dumps(v)}" for k, v in given.items() if v is not None)
-        return reference(type(self)) + (f"({options})" if options else "")
+        options = [
+            f"{name}={json.dumps(value)}" for name, value in given.items() if value is not None
+        ]
+        if not options:
+            return import_name(type(self))
+        return f"{import_name(type(self))}({', '.join(options)})"
 
     def __add__(self, other: "Part | str") -> str:
         return f"{self}+{other}"
@@ -144,10 +201,14 @@ class Part(Options):
         return f"{other}+{self}"
 
 
-def reference(part: type[Part]) -> str:
+HOOKS = tuple(name for name, member in vars(Part).items() if callable(member) and name[0] != "_")
+
+
+def import_name(part: type[Part]) -> str:
+    """Return the `module:Name` by which a part's class is found."""
     return f"{part.__module__}:{part.__name__}"
 
 
-def overrides(part: Part, hook: str) -> bool:
-    """Whether a part does anything in a hook."""
-    return getattr(type(part), hook) is not getattr(Part, hook)
+def overrides(part: type[Part], hook: str) -> bool:
+    """Return whether a part does anything in a hook."""
+    return getattr(part, hook) is not getattr(Part, hook)

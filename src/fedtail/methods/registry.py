@@ -4,6 +4,7 @@ from importlib.metadata import entry_points
 from typing import get_args
 
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.intervention.random_drop import RandomDrop
@@ -14,11 +15,12 @@ from fedtail.methods.loss.focal import Focal
 from fedtail.methods.loss.gcl import Gcl
 from fedtail.methods.loss.ldam import Ldam
 from fedtail.methods.loss.logit_adjust import LogitAdjust
-from fedtail.methods.part import DEFINED, Part, Slot, reference
+from fedtail.methods.part import DEFINED, Part, Slot, import_name
 from fedtail.methods.penalty.disa import Disa
 from fedtail.methods.penalty.fedprox import FedProx
 from fedtail.methods.personalisation.fedper import FedPer
-from fedtail.methods.personalisation.yardsticks import Local, Pooled
+from fedtail.methods.personalisation.local import Local
+from fedtail.methods.personalisation.pooled import Pooled
 from fedtail.methods.served_head.calibrate import Calibrate
 from fedtail.methods.served_head.ccvr import Ccvr
 from fedtail.methods.served_head.creff import Creff
@@ -65,12 +67,12 @@ _GROUP = "fedtail.parts"
 
 
 def available() -> list[str]:
-    """The built-in names, then those that installed packages add."""
+    """Return the built-in names, then those that installed packages add."""
     return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=_GROUP).names)]))
 
 
 def find(name: str) -> tuple[str, type[Part]]:
-    """A part's proper name and class, from a table name, an entry point or `module:Class`."""
+    """Return a part's proper name and class, from its name, an entry point or `module:Class`."""
     if name in BUILT_IN:
         return name, BUILT_IN[name]
     if ":" in name:
@@ -83,8 +85,12 @@ def find(name: str) -> tuple[str, type[Part]]:
         raise unknown("part", name, [*RECIPES, *available()])
     if not (isinstance(found, type) and issubclass(found, Part)):
         raise FedtailError(f"{name} is not a subclass of fedtail.Part.")
+    for known, part in BUILT_IN.items():
+        if part is found:
+            return known, part
     if getattr(found, "slot", None) not in get_args(Slot):
         raise FedtailError(
-            f"{reference(found)} must set `slot` to one of: {listing(get_args(Slot))}."
+            f"{import_name(found)} must set `slot` to one of: {listing(get_args(Slot))}."
         )
-    return next((known for known, part in BUILT_IN.items() if part is found), name), found
+    check_hook_names(found)
+    return name, found

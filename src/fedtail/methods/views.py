@@ -1,13 +1,32 @@
 """What a part's hooks are shown: the task, a batch, a client or the server."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
+#: The rows that a part may ask about. The test rows are never among them.
+Rows = Literal["training", "validation"]
+
+
+@dataclass(frozen=True)
+class InputForm:
+    """What the model's inputs are like."""
+
+    #: `features` are the outputs of a frozen backbone.
+    kind: Literal["table", "image", "signal", "features"]
+    #: One sample's shape, channels first.
+    shape: tuple[int, ...]
+    #: For a table: whether each input is a standardised number, and not a 0 or 1.
+    numeric: tuple[bool, ...] = ()
+    #: Whether a mirrored image keeps its class.
+    mirrors: bool = False
+    #: Whether samples come in groups, such as a patient's.
+    grouped: bool = False
 
 
 @dataclass(frozen=True)
@@ -22,6 +41,15 @@ class Task:
     features: int
     #: Class counts summed over clients. None unless some part needs "class counts".
     counts: Tensor | None = None
+    _: KW_ONLY
+    #: The shape of each of `Step.parameters`. In `Part.extras`, the backbone's and the head's.
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    #: The number of rounds in the run.
+    rounds: int = 1
+    #: What the model's inputs are like.
+    form: InputForm = InputForm("table", ())
+    #: Whether the method's loss corrects the class prior.
+    balanced_loss: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,10 +70,31 @@ class Batch:
     counts: Tensor
     #: What this part's server side announced for the round.
     announced: Mapping[str, Tensor]
+    _: KW_ONLY
+    #: Each sample's position among the client's own, as in `Client.labels`.
+    indices: Tensor | None = None
+    #: A share of every class for each sample, once a transform has set them. Losses then use them.
+    soft_labels: Tensor | None = None
+    #: The images before augmentation and scaling, as (sample, channel, height, width). Bytes run
+    #: from 0 to 1. None unless some part needs "pixels".
+    pixels: Tensor | None = None
+    #: Counts from 1.
+    round: int = 1
+    #: How many steps the client has already taken in this round.
+    steps_taken: int = 0
+    #: The round's learning rate.
+    rate: float = 0.0
+    _scale: Callable[[Tensor], Tensor] | None = None
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of one value for each sample, leaving out padding."""
+        """Return the mean of one value for each sample, leaving out padding."""
         return (values * self.mask).sum(dim=-1) / self.mask.sum(dim=-1)
+
+    def scaled(self, pixels: Tensor) -> Tensor:
+        """Return the model's inputs for images in the form of `pixels`, such as another view."""
+        if self._scale is None:
+            raise RuntimeError('Batch.scaled works only if a part needs "pixels".')
+        return self._scale(pixels)
 
 
 @dataclass(frozen=True)
@@ -60,11 +109,28 @@ class Step(Batch):
     received: Mapping[str, Tensor]
     #: This part's own trainable parameters, from `Part.extras`.
     extras: Mapping[str, Tensor]
+    _: KW_ONLY
+    _forward: Callable[[Tensor, Mapping[str, Tensor]], tuple[Tensor, Tensor]] | None = None
+
+    def forward(
+        self, inputs: Tensor | None = None, parameters: Mapping[str, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the features and logits of another pass, on other inputs or other parameters.
+
+        Whatever is not given is this step's own. BatchNorm's running statistics do not move.
+        """
+        if self._forward is None:
+            raise RuntimeError("Step.forward works only during training.")
+        chosen = {**self.parameters, **(parameters or {})}
+        return self._forward(self.inputs if inputs is None else inputs, chosen)
 
 
 @dataclass(frozen=True)
 class Client:
-    """One client, outside its training steps. Its tensors are on the training device."""
+    """One client, outside its training steps. Its tensors are on the training device.
+
+    Its samples are those that it trains on, or its validation samples if the server asked for them.
+    """
 
     labels: Tensor
     #: Its class counts, as floats.
@@ -80,13 +146,40 @@ class Client:
     features: Callable[..., Tensor]
     #: This part's state at this client, from `Part.client_state`.
     state: Mapping[str, Tensor]
-    #: In `report` and `tally`, the model's tensors after local training. Otherwise empty.
+    #: In `after_training`, `report` and `tally`: the model's tensors after local training.
     trained: Mapping[str, Tensor]
     _rng: Callable[[], np.random.Generator]
+    _: KW_ONLY
+    #: The model's tensors as received, with those that the client keeps. Leave them unchanged.
+    received: Mapping[str, Tensor] = field(default_factory=dict)
+    #: This part's own parameters among `received`, from `Part.extras`.
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    #: A number for each sample's group, which is the same at every site. None without groups.
+    groups: Tensor | None = None
+    #: Counts from 1, and is 0 before the first round.
+    round: int = 1
+    #: The round's learning rate.
+    rate: float = 0.0
+    #: With `trained`: how many steps its training took.
+    steps_taken: int = 0
+    _inputs: Callable[[Tensor | slice], Tensor] | None = None
 
     def rng(self) -> np.random.Generator:
-        """A generator seeded by the run's seed, this part and hook, the round and the client."""
+        """Return a generator seeded by the run's seed, this part and hook, round and client."""
         return self._rng()
+
+    def inputs(self, which: Tensor | slice = slice(None)) -> Tensor:
+        """Return the model's inputs, unaugmented, for the samples that `which` selects."""
+        if self._inputs is None:
+            raise RuntimeError("Client.inputs works only during a run.")
+        return self._inputs(which)
+
+
+class Answers(dict[str, Tensor]):
+    """The sums of clients' answers, in double precision."""
+
+    #: The clients whose answers are in the sums.
+    contributors: tuple[str, ...] = ()
 
 
 @dataclass
@@ -97,10 +190,10 @@ class Server:
     """
 
     task: Task
-    #: Counts from 1.
+    #: Counts from 1, and is 0 in `before_rounds`.
     round: int
     #: This part's state: tensors and plain values in dicts and lists. Change it in place. It is
-    #: empty in the first round and saved in every checkpoint.
+    #: empty at first and saved in every checkpoint.
     state: dict[str, Any]
     #: The global model's tensors: as broadcast, or in `serve` as the round left them.
     model: Mapping[str, Tensor]
@@ -120,10 +213,38 @@ class Server:
     totals: Mapping[str, Tensor] = field(default_factory=dict)
     #: Values for `clients.csv`: `columns[column][client] = value`, for the part's `columns`.
     columns: dict[str, Mapping[str, float]] = field(default_factory=dict)
-    _ask: Callable[[Tensors], Tensors] | None = None
+    _: KW_ONLY
+    #: The clients that are asked to train in this round.
+    participants: tuple[str, ...] = ()
+    #: The round's learning rate.
+    rate: float = 0.0
+    #: In `update`: each uploaded model, if this part needs "uploads".
+    uploads: Mapping[str, Tensors] = field(default_factory=dict)
+    #: Those of this part's `optional_disclosures` that some site does not allow.
+    withheld: frozenset[str] = frozenset()
+    _query: Callable[[Tensors, Rows, Sequence[str] | None], Answers] | None = None
+    _warn: Callable[[str], None] = warnings.warn
 
     def ask(self, **announced: Tensor) -> Tensors:
-        """In `serve`: the sum over all clients of this part's `answer` at the new model."""
-        if self._ask is None:
-            raise RuntimeError("Server.ask works only inside Part.serve.")
-        return self._ask(announced)
+        """Return the sum over all clients of this part's `answer` at `model`."""
+        return dict(self.query(announced))
+
+    def query(
+        self,
+        announced: Mapping[str, Tensor] | None = None,
+        *,
+        rows: Rows = "training",
+        clients: Sequence[str] | None = None,
+    ) -> Answers:
+        """Return the sum of this part's `answer` at `model`, and who contributed to it.
+
+        `clients` limits who is asked. `rows="validation"` needs "validation rows". Real sites must
+        all answer before the first round and for the saved model, and may be missing otherwise.
+        """
+        if self._query is None:
+            raise RuntimeError("Clients can be asked only during a run.")
+        return self._query(dict(announced or {}), rows, clients)
+
+    def warn(self, text: str) -> None:
+        """Tell the user something, now and in the run's report. A repeated text shows once."""
+        self._warn(text)

@@ -1,14 +1,18 @@
 """The backbone-and-head form that every method works with."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
+#: What the names of parameters start with if only training uses them.
+EXTRAS = "extras."
 
 
 def channels_first(inputs: Tensor) -> Tensor:
-    """A copy in the usual layout, for networks that fedtail did not write.
+    """Return a copy in the usual layout, for networks that fedtail did not write.
 
     `contiguous` would leave a grey image's strides, which convolutions read as channels-last.
     """
@@ -20,7 +24,9 @@ class Classifier(nn.Module):
 
     def __init__(self, backbone: nn.Module, head: nn.Module, features: int) -> None:
         super().__init__()
-        self.backbone, self.head, self.features = backbone, head, features
+        self.backbone = backbone
+        self.head = head
+        self.features = features
         self.extras = nn.ParameterDict()
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,10 +36,18 @@ class Classifier(nn.Module):
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Classifier":
         """Move to a device, with image convolutions in the faster channels-last layout."""
         self.to(device=device, dtype=dtype)
-        for layer in self.modules() if getattr(self.backbone, "channels_last", True) else ():
-            if isinstance(layer, nn.Conv2d):
-                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if getattr(self.backbone, "channels_last", True):
+            for layer in self.modules():
+                if isinstance(layer, nn.Conv2d):
+                    layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         return self
+
+    def resize_buffers(self, tensors: Mapping[str, Tensor]) -> None:
+        """Give each buffer the shape of the tensor with its name, so that those can be loaded."""
+        for name, buffer in list(self.named_buffers()):
+            if name in tensors and tensors[name].shape != buffer.shape:
+                owner, _, attribute = name.rpartition(".")
+                setattr(self.get_submodule(owner), attribute, buffer.new_empty(tensors[name].shape))
 
 
 class CosineHead(nn.Module):

@@ -4,108 +4,102 @@ import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedtail import files
+from fedtail.data.dataset import TEST
 from fedtail.data.description import describe
 from fedtail.data.split.split_file import split_text
-from fedtail.events import Monitor, Notice
+from fedtail.events import Monitor, texts
 from fedtail.federation.loop import RoundRecord
-from fedtail.federation.messages import Broadcast
+from fedtail.federation.messages import Broadcast, Score
 from fedtail.hardware import repeatable
-from fedtail.runs.conclusion import conclude
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, split_for
-from fedtail.runs.recording import done_before, header, recorded
+from fedtail.runs.recording import RunIdentity, conclude, ended_before, new_summary, recorded
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
-from fedtail.scoring.histograms import ScoreHistograms
-from fedtail.scoring.scores import areas_under_roc, at_own_mix
+from fedtail.scoring.scores import at_own_mix
 from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import run_folder
 from fedtail.store.predictions import held_out_text
+from fedtail.store.summary import DataDescription, Summary
 
 
-def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> dict[str, Any]:
-    """Start, resume or skip a run, and give its summary. A run that diverges also has one."""
+def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> Summary:
+    """Start, resume or skip a run, and return its summary. A run that diverges also has one."""
     began = time.perf_counter()
     split = split_for(spec)
     spec = with_exclusions(spec, split, monitor)
-    config = spec.config
-    data = {
+    notices = split.notices()
+    data: DataDescription = {
         "fingerprint": spec.dataset.fingerprint,
         "split": split.fingerprint,
         "description": describe(spec.source),
-        "notices": (notices := split.notices()),
+        "notices": texts(notices),
     }
-    summary = header(spec.typed, config, spec.method, spec.fingerprints, split.census, data)
-    if earlier := done_before(folder, summary):
+    identity = RunIdentity(spec.config, data, spec.fingerprints)
+    earlier = ended_before(folder, identity)
+    if earlier is not None:
         return earlier
+
     with repeatable():
         prepared = prepare(spec, split, monitor)
-        for text in notices:
-            monitor(Notice(text))
+        for notice in notices:
+            monitor(notice)
         with run_folder.locked(folder) as scratch:
             # Another process may have used the folder between the first look and the lock.
-            if earlier := done_before(folder, summary):
+            earlier = ended_before(folder, identity)
+            if earlier is not None:
                 return earlier
-            summary |= {
-                "runtime": prepared.choice.runtime,
-                "device": str(prepared.simulator.device),
-            }
-            with recorded(folder, summary, config):
+            device = str(prepared.simulator.device)
+            summary = new_summary(spec.typed, identity, prepared.setup, prepared.runtime, device)
+            with recorded(folder, summary, spec.config):
                 files.write(folder / run_folder.SPLIT, split_text(split))
                 scratch.mkdir(exist_ok=True)
                 with closing(prepared.clients(workers, scratch, monitor)) as clients:
                     clients.start()
-                    exact = (
-                        partial(_audit, prepared, clients) if config.scoring.audit_every else None
-                    )
-                    training = RoundRunner(prepared.setup, clients, folder, monitor, began, exact)
-                    summary["resumed_from"] = training.resumed_from
-                    summary |= _finish(prepared, clients, training, folder)
+                    exact = None
+                    if spec.config.scoring.audit_every:
+                        exact = partial(_audit, prepared, clients)
+                    runner = RoundRunner(prepared.setup, clients, folder, monitor, began, exact)
+                    summary["resumed_from"] = runner.resumed_from
+                    _finish(prepared, clients, runner, folder, summary)
     return summary
 
 
 def _audit(
     prepared: Prepared, clients: SimulatedClients, record: RoundRecord
 ) -> dict[str, dict[str, float]]:
-    job, labels = prepared.job, prepared.split.dataset.labels
-    tail = prepared.setup.tail.mask(
-        job.packing.unpack(record.broadcast.model), len(job.task.classes)
-    )
-    return audit(
-        clients, record.broadcast, record.proposed, prepared.held_out["test"], labels, tail
-    )
+    job, split = prepared.job, prepared.split
+    tail = prepared.setup.tail.mask(record.broadcast.model, len(job.task.classes))
+    test_rows = np.flatnonzero(split.sides == TEST)
+    return audit(job, clients, record, test_rows, split.dataset.labels, tail)
 
 
 def _finish(
-    prepared: Prepared, clients: SimulatedClients, training: RoundRunner, folder: Path
-) -> dict[str, Any]:
-    """Train to the end. A simulation sees each test sample, which adds to the usual scores."""
-    served, job, census = training.finish(), prepared.job, prepared.setup.census
-    ended = conclude(prepared.setup, training, served, clients.personal(), folder)
-    last, test = (
-        Broadcast(training.state.round, job.packing.pack(served)),
-        prepared.held_out["test"],
-    )
-    probabilities, labels = (
-        clients.predict(last, "test")[0],
-        prepared.split.dataset.labels[test.rows],
-    )
-    text = held_out_text(test.rows, test.owners.tolist(), labels, census.classes, probabilities)
+    prepared: Prepared,
+    clients: SimulatedClients,
+    runner: RoundRunner,
+    folder: Path,
+    summary: Summary,
+) -> None:
+    """Train to the end. A simulation sees each test sample, which adds to the usual record."""
+    job, split = prepared.job, prepared.split
+    model = runner.finish()
+    personal = {} if job.has_global_model else model.personal
+    request = Score(Broadcast(runner.state.round, model.shared), personal)
+    probabilities = clients.test_probabilities(request)
+    rows = np.flatnonzero(split.sides == TEST)
+    labels = split.dataset.labels[rows]
+    owners = np.array([*split.clients, ""], object)[split.owners[rows]].tolist()
+    text = held_out_text(rows, owners, labels, job.task.classes, probabilities)
     files.write(folder / run_folder.PREDICTIONS, text)
-    ended["final"]["auc"] = areas_under_roc(
-        ScoreHistograms.of(prepared.split.dataset.target, labels, probabilities),
-        census.classes,
-        census.groups,
-    )
-    if mix := ended["class_mix"]:
-        counts = census.counts_of(job.order)
-        ended["final"]["own_mix"] = at_own_mix(
-            prepared.split.dataset.target, labels, probabilities, np.array([*mix.values()]), counts
-        )
-    return ended
+
+    conclude(folder, summary, prepared.setup, runner, model)
+    if job.has_global_model and summary["final"] is not None:
+        counts = split.census.counts_of(job.order)
+        assumed = runner.assumed_mix()
+        summary["final"]["own_mix"] = at_own_mix(job.target, labels, probabilities, assumed, counts)

@@ -1,103 +1,184 @@
-"""`summary.json`: written when a run starts, and again however it ends."""
+"""What a run's folder records: its summary from start to end, and the model that it leaves."""
 
 import platform
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from fedtail import files
 from fedtail.config.options import essential, is_part_option, short_name
 from fedtail.config.schema import FORMAT, Config
-from fedtail.data.split.census import Census
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
-from fedtail.methods.method import Method
-from fedtail.models.classifier import HEAD_WEIGHT
-from fedtail.store import run_folder
-from fedtail.store.summary import read_summary
+from fedtail.runs.rounds import FinalModel, RoundRunner
+from fedtail.runs.server_setup import ServerSetup
+from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.scores import areas_under_roc, settled
+from fedtail.store import model_file, run_folder, trust
+from fedtail.store.evidence_file import read_evidence
+from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
 
 
-def header(
-    typed: str,
-    config: Config,
-    method: Method,
-    code: Mapping[str, str],
-    census: Census,
-    data: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The summary of a run that has not finished."""
-    packages = ("fedtail", "torch", "numpy")
+@dataclass(frozen=True)
+class RunIdentity:
+    """What decides whether a folder holds this run."""
+
+    config: Config
+    data: DataDescription
+    #: A hash of each part and model that is not fedtail's own.
+    code: Mapping[str, str]
+
+
+def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
+    """Return this run's summary, if it has ended in that folder. Another run there is refused."""
+    if not (folder / run_folder.SUMMARY).is_file():
+        run_folder.check_unused(folder)
+        return None
+    stored = read_summary(folder)
+    differences = _differences(stored, identity)
+    if differences:
+        raise FedtailError(
+            f"{folder} holds a run with another configuration: {'; '.join(differences[:4])}. "
+            "Choose another --out, or delete that folder."
+        )
+    return stored if stored["status"] in (run_folder.FINISHED, run_folder.DIVERGED) else None
+
+
+def _differences(stored: Summary, identity: RunIdentity) -> list[str]:
+    there = essential(stored["config"])
+    differences = []
+    if stored["data"]["fingerprint"] != identity.data["fingerprint"]:
+        differences.append("the data is not the same")
+    for key, value in essential(identity.config.flat()).items():
+        # An option that an earlier release lacked was unset there.
+        differs = there[key] != value if key in there else value and not is_part_option(key)
+        if differs:
+            differences.append(f"{short_name(key)} is {there.get(key)!r} there and {value!r} here")
+    if differences:
+        return differences
+    if stored["data"]["split"] != identity.data["split"]:
+        return ["the split is not the same"]
+    if stored["code"] != identity.code:
+        return [f"the code of {listing(identity.code)} has changed"]
+    return []
+
+
+def new_summary(
+    typed: str, identity: RunIdentity, setup: ServerSetup, runtime: str, device: str | None
+) -> Summary:
+    """Return the summary of a run that is about to start."""
+    job = setup.job
+    versions = {package: version(package) for package in ("fedtail", "torch", "numpy")}
     return {
         "format": FORMAT,
         "status": run_folder.RUNNING,
         "error": None,
         "method": typed,
-        "parts": list(method.parts),
-        "personal": bool(method.keeping(HEAD_WEIGHT)),
-        "seed": config.seed,
-        "classes": list(census.classes),
-        **dict.fromkeys(("resumed_from", "bytes", "samples_trained", "seconds", "class_mix")),
-        **dict.fromkeys(("final", "settled", "best", "validation", "confusion")),
-        "versions": {"python": platform.python_version()} | {p: version(p) for p in packages},
-        "data": dict(data),
-        "code": dict(code),
-        "disclosures": method.disclosures,
-        "config": config.flat(),
-        "partition": census.describe(),
+        "parts": list(job.method.parts),
+        "slots": {name: part.slot for name, part in job.method.parts.items()},
+        "personal": not job.has_global_model,
+        "personal_models": job.has_personal_models,
+        "seed": job.seed,
+        "classes": list(job.task.classes),
+        "resumed_from": None,
+        "bytes": None,
+        "samples_trained": None,
+        "seconds": None,
+        "class_mix": None,
+        "final": None,
+        "settled": None,
+        "best": None,
+        "validation": None,
+        "confusion": None,
+        "warnings": [],
+        "partial_totals": [],
+        "versions": {"python": platform.python_version(), **versions},
+        "data": identity.data,
+        "code": dict(identity.code),
+        "disclosures": job.method.disclosures,
+        "config": identity.config.flat(),
+        "partition": setup.census.describe(),
+        "runtime": runtime,
+        "device": device,
     }
 
 
-def done_before(folder: Path, summary: Mapping[str, Any]) -> dict[str, Any] | None:
-    """This run's summary, if it has ended in that folder. Another run there is refused."""
-    earlier = earlier_run(folder, summary)
-    return (
-        earlier
-        if earlier and earlier["status"] in (run_folder.FINISHED, run_folder.DIVERGED)
-        else None
-    )
-
-
 @contextmanager
-def recorded(folder: Path, summary: dict[str, Any], config: Config) -> Iterator[None]:
+def recorded(folder: Path, summary: Summary, config: Config) -> Iterator[None]:
     """Save `summary` before the block and after it. Divergence is recorded and not raised."""
-    files.write_json(folder / run_folder.SUMMARY, summary)
+    write_summary(folder, summary)
     try:
         files.write(folder / run_folder.CONFIG, config.to_toml())
         yield
     except DivergedError as error:
-        summary |= {"status": run_folder.DIVERGED, "error": str(error)}
+        summary["status"] = run_folder.DIVERGED
+        summary["error"] = str(error)
     except BaseException as error:
-        stopped = isinstance(error, KeyboardInterrupt | OSError | RunStoppedError)
-        status = run_folder.INTERRUPTED if stopped else run_folder.FAILED
-        summary |= {"status": status, "error": str(error) or None}
+        can_resume = isinstance(error, KeyboardInterrupt | OSError | RunStoppedError)
+        summary["status"] = run_folder.INTERRUPTED if can_resume else run_folder.FAILED
+        summary["error"] = str(error) or None
         with suppress(OSError):
-            files.write_json(folder / run_folder.SUMMARY, summary)
+            write_summary(folder, summary)
         raise
-    files.write_json(folder / run_folder.SUMMARY, summary)
+    write_summary(folder, summary)
 
 
-def earlier_run(folder: Path, header: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The summary of this same run in the folder, or None if it is free. Writes nothing."""
-    if not (folder / run_folder.SUMMARY).is_file():
-        run_folder.check_unused(folder)
-        return None
-    stored = read_summary(folder)
-    there, here = essential(stored["config"]), essential(header["config"])
-    changes = [
-        f"{short_name(key)} is {there.get(key)!r} there and {value!r} here"
-        for key, value in here.items()
-        if (there[key] != value if key in there else value and not is_part_option(key))
-    ]
-    if stored["data"]["fingerprint"] != header["data"]["fingerprint"]:
-        changes.insert(0, "the data is not the same")
-    elif not changes and stored["data"]["split"] != header["data"]["split"]:
-        changes.append("the split is not the same")
-    if not changes and stored["code"] != header["code"]:
-        changes.append(f"the code of {listing(header['code'])} has changed")
-    if changes:
-        raise FedtailError(
-            f"{folder} holds a run with another configuration: {'; '.join(changes[:4])}. "
-            "Choose another --out, or delete that folder."
-        )
-    return stored
+def conclude(
+    folder: Path, summary: Summary, setup: ServerSetup, runner: RoundRunner, model: FinalModel
+) -> None:
+    """Write the model, and fill in the summary of the finished run."""
+    census, progress, state = setup.census, runner.progress, runner.state
+    metadata = _metadata(setup, runner)
+    model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
+    trust.remember(metadata)
+
+    if setup.job.has_global_model:
+        summary["class_mix"] = dict(zip(census.classes, runner.assumed_mix().tolist(), strict=True))
+    evidence = read_evidence(folder, summary)
+    areas = None
+    if evidence is not None:
+        areas = areas_under_roc(evidence.histograms, census.classes, census.groups)
+    tested = progress.window["test"]
+    summary["final"] = {**tested[-1], "auc": areas, "own_mix": None}
+    summary["settled"] = settled(tested)
+    summary["best"] = progress.best
+    if "validation" in progress.window:
+        validated = progress.window["validation"]
+        summary["validation"] = {"final": validated[-1], "settled": settled(validated)}
+    summary["confusion"] = progress.confusion
+    summary["warnings"] = progress.warnings
+    summary["partial_totals"] = progress.partial_totals
+    summary["bytes"] = {"up": state.bytes_up, "down": state.bytes_down}
+    summary["samples_trained"] = state.samples
+    summary["seconds"] = runner.seconds()
+    summary["status"] = run_folder.FINISHED
+
+
+def _metadata(setup: ServerSetup, runner: RoundRunner) -> model_file.ModelMetadata:
+    job, config = setup.job, setup.config
+    global_mix = None
+    if not job.has_personal_models:
+        mixes = [runner.assumed_mix()]
+    elif job.has_global_model:
+        global_mix = runner.assumed_mix().tolist()
+        mixes = list(shares_of(setup.census.counts_of(job.order)))
+    else:
+        mixes = [runner.assumed_mix({name: 1.0}) for name in job.order]
+    model_from = next(iter(job.method.using("whole_model")), None)
+    return model_file.ModelMetadata(
+        classes=job.task.classes,
+        clients=tuple(job.order),
+        preprocessing=setup.preprocessing,
+        model=config.model,
+        parts=job.method.options,
+        class_mix=[mix.tolist() for mix in mixes],
+        global_mix=global_mix,
+        training_mix=runner.training_mix().tolist(),
+        head_from=next(iter(job.method.choosing_head()), None),
+        model_from=model_from,
+        input_form=None if model_from is None else job.task.form,
+        pretrained=setup.network.pretrained,
+        images=setup.form if setup.network.frozen else None,
+        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
+    )

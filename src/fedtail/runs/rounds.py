@@ -5,36 +5,35 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
 
 import numpy as np
+import torch
 
+from fedtail.data.dataset import Array
 from fedtail.errors import listing
 from fedtail.events import Monitor, Notice, Reached, Scored
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
-from fedtail.federation.messages import ByPart, Clients
+from fedtail.federation.memory import Memory
+from fedtail.federation.messages import SCORE_HISTOGRAMS, Broadcast, Score
+from fedtail.federation.outcomes import Outcomes, personal_models, score_model
+from fedtail.federation.totals import Clients
 from fedtail.methods.views import Tensors
 from fedtail.runs.server_setup import ServerSetup
-from fedtail.scoring.scores import OutcomeCounts, RunScores, personalised, score
+from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.scores import RunScores, personalised, score
+from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import checkpoint
+from fedtail.store.evidence_file import write_evidence
 from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
+from fedtail.store.summary import BestScores, ConfusionCounts, PartialTotal
 
 #: A round is followed by a checkpoint unless that would take more than this share of the time.
 _CHECKPOINT_SHARE = 0.03
-
+_TIMED_WORK = ("train", "scoring", "checkpoints", "total")
 
 #: Gives a round's exact effects, as columns of `clients.csv`.
 Audit = Callable[[RoundRecord], Mapping[str, Mapping[str, float]]]
-
-
-class RunClients(Clients, Protocol):
-    """Clients, with what a checkpoint needs to know of them."""
-
-    #: What they remember, if the server's checkpoint is to hold it.
-    memory: ByPart
-    #: Whether they save their own state, so that the server must save after every round too.
-    in_step: bool
 
 
 @dataclass
@@ -43,15 +42,26 @@ class Progress:
 
     #: For each split, the scores of the settled window's rounds.
     window: dict[str, list[RunScores]] = field(default_factory=dict)
-    best: Any = None
-    #: For each split, the latest confusion counts: overall, and at each natural client.
-    confusion: dict[str, dict[str, Any]] = field(default_factory=dict)
-    seconds: dict[str, float] = field(
-        default_factory=lambda: dict.fromkeys(("train", "scoring", "checkpoints", "total"), 0.0)
-    )
+    best: BestScores | None = None
+    #: For each split, the final confusion counts.
+    confusion: dict[str, ConfusionCounts] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(_TIMED_WORK, 0.0))
     #: Each client's summed share of the average over the settled window.
     weights: dict[str, float] = field(default_factory=dict)
+    #: The length of each log file.
     logs: dict[str, int] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    partial_totals: list[PartialTotal] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FinalModel:
+    """What a run ends with."""
+
+    #: The served model's shared tensors.
+    shared: Tensors
+    #: The tensors of the clients' own models, stacked in the job's order. Often there are none.
+    personal: Tensors
 
 
 class RoundRunner:
@@ -60,105 +70,182 @@ class RoundRunner:
     def __init__(
         self,
         setup: ServerSetup,
-        clients: RunClients,
+        clients: Clients,
         folder: Path,
         monitor: Monitor,
         began: float,
         audit: Audit | None = None,
     ) -> None:
-        self._setting, self._clients, self._folder = setup, clients, folder
-        self._monitor, self._mark, self._audit = monitor, began, audit
-        self.state, self.progress, self.resumed_from = setup.initial_state(), Progress(), None
-        if (folder / CHECKPOINT).exists():
-            saved = checkpoint.load(folder / CHECKPOINT)
-            self.state, self.progress = (
-                ServerState(**saved["server"]),
-                Progress(**saved["progress"]),
-            )
-            clients.memory, self.resumed_from = saved["clients"], self.state.round
-            monitor(Reached(str(folder), self.state.round, resumed=True))
-        self._federation = Federation(setup.job, setup.tail, self.state, clients)
-        self._logs = Logs(folder, setup.job, self.progress.logs)
+        self._setup = setup
+        self._folder = folder
+        self._monitor = monitor
+        self._audit = audit
+        self._last_tick = began
         self._next_checkpoint = 0.0
+        # Real sites save their own memory after every round, so the server must keep in step.
+        self._simulated = clients if isinstance(clients, SimulatedClients) else None
+        self.state = setup.initial_state()
+        self.progress = Progress()
+        self.resumed_from: int | None = None
+        if (folder / CHECKPOINT).exists():
+            self._resume()
+        self._federation = Federation(setup.job, setup.tail, self.state, clients, self._warn)
+        self._logs = Logs(folder, setup.job, self.progress.logs)
 
-    def finish(self) -> Tensors:
-        """Run the remaining rounds, and give the served model."""
-        config, state, served = self._setting.config, self.state, None
-        rounds = config.training.rounds
-        while state.round < rounds:
-            with self._timed("train"):
-                record = self._federation.run_round()
-            if self._audit and state.round % (config.scoring.audit_every or 1) == 0:
-                with self._timed("scoring"):
-                    record = replace(record, columns={**record.columns, **self._audit(record)})
-            with self._timed("train"):
-                self._logs.add_round(state.round, record)
-            if record.invalid - record.absent:
-                names = listing(sorted(record.invalid - record.absent), 5)
-                self._monitor(
-                    Notice(f"Round {state.round}: left out {names}, for NaN or infinity.")
-                )
-            in_window = state.round > rounds - config.scoring.window
-            for name, weight in record.weights.items() if in_window else ():
-                self.progress.weights[name] = self.progress.weights.get(name, 0.0) + weight
-            if in_window or state.round % config.scoring.eval_every == 0:
-                with self._timed("train"):
-                    served = self._federation.served()
-                with self._timed("scoring"):
-                    self._score(served, in_window)
-            due = self._clients.in_step or time.perf_counter() >= self._next_checkpoint
-            if due or state.round == rounds:
-                with self._timed("train"), self._timed("checkpoints"):
-                    self._checkpoint()
-            self._monitor(Reached(str(self._folder), state.round))
+    def finish(self) -> FinalModel:
+        """Run the remaining rounds, and return the model to save."""
+        state, federation = self.state, self._federation
+        served = None
+        while state.round < self._setup.config.training.rounds:
+            served = self._next_round()
         if served is None:
             # The run was stopped after its last checkpoint, which already counts these queries.
             counted = state.bytes_up, state.bytes_down
-            served = self._federation.served()
+            served = federation.served(final=True)
             state.bytes_up, state.bytes_down = counted
-        return served
+        if not self._setup.job.has_personal_models:
+            return FinalModel(served, {})
+        personal = personal_models(federation, Broadcast(state.round, served), everyone=True)
+        return FinalModel(served, personal or {})
 
     def seconds(self) -> dict[str, float]:
-        """Time spent so far, over all the attempts whose work was kept."""
+        """Return the time spent so far, over all the attempts whose work was kept."""
         now = time.perf_counter()
-        self.progress.seconds["total"] += now - self._mark
-        self._mark = now
+        self.progress.seconds["total"] += now - self._last_tick
+        self._last_tick = now
         return self.progress.seconds
 
-    def _score(self, served: Tensors, in_window: bool) -> None:
-        progress, setup = self.progress, self._setting
-        for split, outcomes in self._federation.score(served).items():
-            matrix, census = outcomes.confusion, setup.census
-            counts = OutcomeCounts(matrix.sum(axis=1), matrix.sum(axis=0), np.diag(matrix))
-            hits = (
-                counts.hits[None]
-                if outcomes.correct is None
-                else np.stack([*outcomes.correct.values()])
-            )
-            scores: RunScores = {
-                **score(counts, census.classes, census.groups),
-                "personalised": personalised(
-                    hits, counts.support, census.counts_of(setup.job.order)
-                ),
-            }
-            self._monitor(
-                Scored(str(self._folder), self._logs.add_scores(self.state, split, scores))
-            )
-            if in_window:
+    def training_mix(self) -> Array:
+        """Return each class's share of the participants' samples."""
+        return shares_of(self._setup.census.counts_of(self._setup.job.order).sum(axis=0))
+
+    def assumed_mix(self, weights: Mapping[str, float] | None = None) -> Array:
+        """Return the class mix that a model's probabilities assume.
+
+        That is the clients' mixes as they were weighed, by default over the settled window, and
+        then whatever the method's parts make of it.
+        """
+        weights = self.progress.weights if weights is None else weights
+        names = sorted(name for name, weight in weights.items() if weight > 0)
+        shares = np.array([weights[name] for name in names])
+        counts = self._setup.census.counts_of(names)
+        sizes = counts.sum(axis=1)
+        trained_mix = shares_of(shares / shares.sum() / sizes @ counts * sizes.sum())
+        mixes = torch.from_numpy(trained_mix), torch.from_numpy(self.training_mix())
+        return self._setup.job.method.served_mix(*mixes).numpy()
+
+    def _next_round(self) -> Tensors | None:
+        """Run one round, and return its served model if it was scored."""
+        config, state, progress = self._setup.config, self.state, self.progress
+        with self._timed("train"):
+            record = self._federation.run_round()
+        if self._audit and state.round % (config.scoring.audit_every or 1) == 0:
+            with self._timed("scoring"):
+                record = replace(record, columns={**record.columns, **self._audit(record)})
+        with self._timed("train"):
+            self._logs.add_round(state.round, record)
+        diverged = sorted(record.invalid - record.absent)
+        if diverged:
+            text = f"Round {state.round}: left out {listing(diverged, 5)}, for NaN or infinity."
+            self._monitor(Notice(text))
+        self._record_partial_totals()
+
+        is_last = state.round == config.training.rounds
+        in_window = state.round > config.training.rounds - config.scoring.window
+        if in_window:
+            for name, weight in record.weights.items():
+                progress.weights[name] = progress.weights.get(name, 0.0) + weight
+        served = None
+        if in_window or state.round % config.scoring.eval_every == 0:
+            with self._timed("train"):
+                served = self._federation.served(final=is_last)
+            with self._timed("scoring"):
+                self._score(served, in_window, is_last)
+        if is_last or self._simulated is None or time.perf_counter() >= self._next_checkpoint:
+            with self._timed("train"), self._timed("checkpoints"):
+                self._checkpoint()
+        self._monitor(Reached(str(self._folder), state.round))
+        return served
+
+    def _score(self, served: Tensors, in_window: bool, is_last: bool) -> None:
+        progress = self.progress
+        by_split = score_model(self._federation, self._score_request(served, is_last))
+        is_whole = not self._record_partial_totals()
+        for split, outcomes in by_split.items():
+            scores = self._scores_of(outcomes)
+            row = self._logs.add_scores(self.state, split, scores)
+            self._monitor(Scored(str(self._folder), row))
+            if is_whole and in_window:
                 progress.window.setdefault(split, []).append(scores)
-            if split == "test" and scores["balanced"] > (progress.best or {}).get("balanced", -1):
+            if is_whole and split == "test" and _beats(scores, progress.best):
                 progress.best = {"round": self.state.round, "chosen_on": "test data", **scores}
-            progress.confusion[split] = {
-                "all": outcomes.confusion.tolist(),
-                "clients": {site: counts.tolist() for site, counts in outcomes.by_site.items()},
-            }
+            if outcomes.confusion is not None:
+                by_client = outcomes.confusion_by_client
+                progress.confusion[split] = {
+                    "all": outcomes.confusion.tolist(),
+                    "clients": {name: counts.tolist() for name, counts in by_client.items()},
+                }
+            if outcomes.evidence is not None:
+                write_evidence(self._folder, outcomes.evidence)
+
+    def _score_request(self, served: Tensors, is_last: bool) -> Score:
+        job, census = self._setup.job, self._setup.census
+        request = Score(Broadcast(self.state.round, served), final=is_last)
+        if not (is_last and job.has_global_model and SCORE_HISTOGRAMS in job.allowed):
+            return request
+        few = np.isin(np.arange(len(census.classes)), census.groups["few"])
+        mix_ratio = self.training_mix() / self.assumed_mix()
+        return replace(request, mix_ratio=torch.from_numpy(mix_ratio), few=torch.from_numpy(few))
+
+    def _scores_of(self, outcomes: Outcomes) -> RunScores:
+        census = self._setup.census
+        training_counts = census.counts_of(self._setup.job.order)
+        support = outcomes.counts.support
+        return {
+            **score(outcomes.counts, census.classes, census.groups),
+            "personalised": personalised(outcomes.hits_by_model, support, training_counts),
+        }
+
+    def _record_partial_totals(self) -> bool:
+        """Record the totals that lacked a client since the last call. Return whether any did."""
+        partial = self._federation.partial_totals
+        found = bool(partial)
+        while partial:
+            request, total = partial.pop(0)
+            self.progress.partial_totals.append(
+                {
+                    "round": self.state.round,
+                    "request": request.name,
+                    "contributors": sorted(total.contributors),
+                    "missing": sorted(total.absent),
+                }
+            )
+        return found
+
+    def _warn(self, text: str) -> None:
+        if text not in self.progress.warnings:
+            self.progress.warnings.append(text)
+            self._monitor(Notice(f"Warning: {text}"))
+
+    def _resume(self) -> None:
+        saved = checkpoint.load(self._folder / CHECKPOINT)
+        self.state = ServerState(**saved["server"])
+        self.progress = Progress(**saved["progress"])
+        self.resumed_from = self.state.round
+        if self._simulated is not None:
+            self._simulated.memory = Memory.from_stored(saved["clients"])
+        self._monitor(Reached(str(self._folder), self.state.round, resumed=True))
 
     def _checkpoint(self) -> None:
         began = time.perf_counter()
         self.progress.logs = self._logs.sync()
         self.seconds()
-        state = {"server": vars(self.state), "progress": vars(self.progress)}
-        checkpoint.save(self._folder / CHECKPOINT, state | {"clients": self._clients.memory})
+        state = {
+            "server": vars(self.state),
+            "progress": vars(self.progress),
+            "clients": {} if self._simulated is None else self._simulated.memory.stored(),
+        }
+        checkpoint.save(self._folder / CHECKPOINT, state)
         self._next_checkpoint = began + (time.perf_counter() - began) / _CHECKPOINT_SHARE
 
     @contextmanager
@@ -166,3 +253,7 @@ class RoundRunner:
         began = time.perf_counter()
         yield
         self.progress.seconds[work] += time.perf_counter() - began
+
+
+def _beats(scores: RunScores, best: RunScores | None) -> bool:
+    return best is None or (scores["balanced"] or 0) > (best["balanced"] or 0)

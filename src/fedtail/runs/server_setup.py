@@ -1,21 +1,24 @@
 """What a run's server knows before round one, in a simulation or in a deployment."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Form
-from fedtail.data.preprocessing import Moments, Preprocessing
+from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.census import Census
 from fedtail.errors import FedtailError, unknown
-from fedtail.federation.job import Job, seeded
+from fedtail.federation.job import Job, parameter_shapes
 from fedtail.federation.loop import ServerState
-from fedtail.federation.tail import Tail, choose_tail
+from fedtail.federation.set_up import fit_scaling
+from fedtail.federation.totals import Clients, Total
 from fedtail.methods.method import Method
-from fedtail.methods.views import Task
+from fedtail.methods.tail import Tail, choose_tail
+from fedtail.methods.views import InputForm, Task
+from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.models.frozen import brightest
 from fedtail.models.network import Network
 
@@ -32,25 +35,30 @@ class ServerSetup:
     tail: Tail
 
     def initial_state(self) -> ServerState:
-        return ServerState(self.job.initial_state()[0])
+        """Return the server's state before round one."""
+        return ServerState(self.job.initial_tensors()[0])
 
 
-def fit_preprocessing(form: Form, summaries: Iterable[Moments], network: Network) -> Preprocessing:
+def fit_preprocessing(
+    clients: Clients, described: Total, form: Form, config: Config, network: Network
+) -> Preprocessing:
+    """Return the preprocessing for samples of this form, as training sees them."""
     if network.pretrained is None or network.frozen:
-        return Preprocessing.fit(form, summaries)
+        return fit_scaling(clients, described, form, bool(config.data.exact_names))
     # A backbone that is fine-tuned standardises its images itself.
-    mean, scale = (0.0,) * form.shape[-1], (brightest(form),) * form.shape[-1]
+    channels = form.shape[-1]
     return Preprocessing(
         kind="image",
         raw_shape=form.shape,
-        mean=mean,
-        scale=scale,
+        mean=(0.0,) * channels,
+        scale=(brightest(form),) * channels,
         white=form.white,
         pixels=form.pixels,
     )
 
 
 def check_census(config: Config, census: Census) -> None:
+    """Refuse a split that lacks a side which the run needs."""
     if not census.counts.any():
         raise FedtailError("No client has any training samples.")
     if not census.test:
@@ -66,36 +74,29 @@ def set_up_server(
     census: Census,
     form: Form,
     preprocessing: Preprocessing,
+    allowed: Collection[str],
 ) -> ServerSetup:
-    if config.training.augment != "none" and form.kind != "image":
-        raise FedtailError(
-            f"training.augment works on images, and this data holds {form.kind}s. "
-            "Add --set training.augment=none."
-        )
-    sizes = {name: int(own.sum()) for name, own in zip(census.clients, census.counts, strict=True)}
-    for name in config.exclude.clients:
-        if name not in sizes:
-            raise unknown("client to exclude", name, sizes)
-    sizes = {
-        name: size for name, size in sizes.items() if size and name not in config.exclude.clients
-    }
-    if not sizes:
-        raise FedtailError("Every client that has training samples is excluded.")
+    """Return the job and the tail. `allowed` are the optional items that every client allows."""
+    _check_needs(config, method, census, form, preprocessing)
+    sizes = _sizes_of_participants(census, config.exclude.clients)
+    counts = None
+    if method.needing("class counts"):
+        counts = census.counts_of(list(sizes)).sum(axis=0).tolist()
+    job = make_job(config, method, network, preprocessing, census.classes, sizes, counts, allowed)
+
     audited = config.scoring.audit_every is not None
-    if audited and (keepers := method.using("keeps")):
-        raise FedtailError(f"The audit scores a global model, and {min(keepers)} has none.")
-    totals, few = census.counts.sum(axis=0).tolist(), census.groups["few"]
+    if audited and not job.has_global_model:
+        keeper = min(method.using("keeps"))
+        raise FedtailError(f"The audit scores a global model, and {keeper} has none.")
+    readers = method.needing("head gradient")
+    if readers and HEAD_WEIGHT not in job.task.shapes:
+        raise FedtailError(
+            f"{readers[0]} compares how clients move the head's weight, and this head has no "
+            "`weight` that trains, so every client would score 0."
+        )
+    totals = census.counts.sum(axis=0).tolist()
+    few = census.groups["few"]
     tail = choose_tail(config.data.tail, census.classes, totals, few, method, audited)
-    counts = census.counts_of(list(sizes)).sum(axis=0).tolist()
-    job = make_job(
-        config,
-        method,
-        network,
-        preprocessing,
-        census.classes,
-        sizes,
-        counts if method.needing("class counts") else None,
-    )
     return ServerSetup(config, network, census, form, preprocessing, job, tail)
 
 
@@ -105,11 +106,60 @@ def make_job(
     network: Network,
     preprocessing: Preprocessing,
     classes: Sequence[str],
-    sizes: dict[str, int],
+    sizes: Mapping[str, int],
     counts: Sequence[int] | None,
+    allowed: Collection[str],
 ) -> Job:
+    """Return the job that the server and every site arrive at from the same facts."""
+    form = InputForm(
+        kind="features" if network.frozen else preprocessing.kind,
+        shape=preprocessing.shape,
+        numeric=preprocessing.standardised,
+        mirrors="flip" in config.training.augment,
+        grouped=config.data.group_column is not None,
+    )
+    task = Task(
+        tuple(classes),
+        sizes,
+        features=0,
+        counts=None if counts is None else torch.tensor(counts),
+        rounds=config.training.rounds,
+        form=form,
+        balanced_loss=method.has_balanced_loss,
+    )
     backbone = partial(network.backbone, preprocessing.shape, len(classes))
-    with seeded(config.seed):
-        features = backbone()[1]
-    task = Task(tuple(classes), sizes, features, None if counts is None else torch.tensor(counts))
-    return Job(task, method, config.training, config.seed, backbone)
+    draft = Job(task, method, config.training, config.seed, backbone, frozenset(allowed))
+    model = draft.new_model()
+    return replace(
+        draft, task=replace(task, features=model.features, shapes=parameter_shapes(model))
+    )
+
+
+def _check_needs(
+    config: Config, method: Method, census: Census, form: Form, preprocessing: Preprocessing
+) -> None:
+    if config.training.augment != "none" and form.kind != "image":
+        raise FedtailError(
+            f"training.augment works on images, and this data holds {form.kind}s. "
+            "Add --set training.augment=none."
+        )
+    needy = method.needing("pixels")
+    if needy and preprocessing.kind != "image":
+        seen = "a frozen backbone's features" if form.kind == "image" else f"{form.kind}s"
+        raise FedtailError(f"{needy[0]} needs the pixels of images, and training sees {seen}.")
+    needy = method.needing("validation rows")
+    if needy and not census.validation:
+        raise FedtailError(f"{needy[0]} asks about validation samples. Add --validation 0.2.")
+    if config.scoring.audit_every is not None and not method.trains_in_rounds:
+        raise FedtailError(f"The audit judges rounds of training, and {method.text} has none.")
+
+
+def _sizes_of_participants(census: Census, excluded: Sequence[str]) -> dict[str, int]:
+    sizes = dict(zip(census.clients, census.counts.sum(axis=1).tolist(), strict=True))
+    for name in excluded:
+        if name not in sizes:
+            raise unknown("client to exclude", name, sizes)
+    taking_part = {name: size for name, size in sizes.items() if size and name not in excluded}
+    if not taking_part:
+        raise FedtailError("Every client that has training samples is excluded.")
+    return taking_part

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtail import files
-from fedtail.config.schema import Config, Data, Model
+from fedtail.config.schema import Config, Model
 from fedtail.data.dataset import Dataset
 from fedtail.data.description import describe
 from fedtail.data.read import sources
@@ -16,13 +16,14 @@ from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.network import Network, find_network
 
 #: The side to which larger images are scaled down for a user's own model.
-_OWN_SIDE = 224
+_USERS_MODEL_SIDE = 224
 
 
 def largest_side(network: Network) -> int:
+    """Return the side to which larger images are scaled down for this network."""
     if network.pretrained is not None:
         return network.pretrained.resolution
-    return USUAL_SIDE if network.factory is None else _OWN_SIDE
+    return USUAL_SIDE if network.factory is None else _USERS_MODEL_SIDE
 
 
 class SharedInputs:
@@ -32,12 +33,15 @@ class SharedInputs:
         self._datasets: dict[object, Dataset] = {}
 
     def network(self, options: Model) -> Network:
+        """Return the network that these options name."""
         if options not in self._networks:
             self._networks[options] = find_network(options, self._objects)
         return self._networks[options]
 
-    def read(self, options: Data, network: Network) -> Dataset:
-        side = largest_side(network)
+    def read(self, config: Config) -> Dataset:
+        """Return a run's data, with images at the size that its model asks for."""
+        options = config.data
+        side = largest_side(self.network(config.model))
         key = files.digest([options.source, options.test_source, Reading(options).identity(), side])
         if key not in self._datasets:
             dataset = self._datasets[key] = sources.load(options, self._objects, side)
@@ -48,10 +52,11 @@ class SharedInputs:
         return self._datasets[key]
 
     def trainable(self, source: Dataset, network: Network, config: Config) -> Dataset:
-        """The data as the trained part of the network sees it."""
-        if (about := network.pretrained) is None:
+        """Return the data as the trained part of the network sees it."""
+        backbone = network.pretrained
+        if backbone is None:
             return source
-        check_encodable(source, about.name)
+        check_encodable(source, backbone.name)
         if not network.frozen:
             return source
         if config.training.augment != "none":
@@ -59,8 +64,9 @@ class SharedInputs:
                 "A frozen backbone's features are computed once, so they cannot be augmented. Add "
                 "--set training.augment=none, or fine-tune with --set model.frozen=false."
             )
-        if (key := (id(source), about)) not in self._datasets:
+        key = id(source), backbone
+        if key not in self._datasets:
             device = choose_device(config.running.device, "float32")
             with threads(config.running.workers):
-                self._datasets[key] = with_features(source, about, device, self._monitor)
+                self._datasets[key] = with_features(source, backbone, device, self._monitor)
         return self._datasets[key]

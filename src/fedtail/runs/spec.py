@@ -1,4 +1,4 @@
-"""From a request to the recipes of its runs: the grid, the seeds and the scoring window."""
+"""From the given options to the spec of each run: the grid, the data's defaults and the seeds."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +22,34 @@ from fedtail.runs.shared_inputs import SharedInputs
 
 
 @dataclass(frozen=True)
+class GridPoint:
+    """One method at one value of every option, checked before any data is read."""
+
+    entry: GivenMethod
+    method: Method
+    values: Mapping[str, Any]
+    #: The configuration if the data is a table. It says what to read, and how.
+    provisional: Config
+
+    def configured(
+        self, kind: Kind, has_own_clients: bool, seed: Any, inputs: SharedInputs
+    ) -> tuple[Config, Network]:
+        """Return a run's configuration and network, now that its data's kind is known."""
+        defaults = KIND_DEFAULTS[kind]
+        if "model.name" in self.values:
+            named = inputs.network(self.provisional.model)
+            if named.pretrained is not None:
+                defaults = defaults | (FROZEN_DEFAULTS if named.frozen else FINE_TUNING_DEFAULTS)
+        values = {**self.values, "method": self.method.text, "seed": seed}
+        if not self.method.trains_in_rounds:
+            values["training.rounds"] = 1
+        config = resolve(values, defaults, has_own_clients)
+        network = inputs.network(config.model)
+        filled_in = {"parts": self.method.options, "model": network.options}
+        return Config.model_validate(dict(config) | filled_in), network
+
+
+@dataclass(frozen=True)
 class RunSpec:
     """All that one run needs."""
 
@@ -40,87 +68,72 @@ class RunSpec:
     listed_split: tuple[Sequence[str], Array, Array] | None = None
 
     def changed(self, section: str, **options: Any) -> "RunSpec":
+        """Return the same run with other options in one section."""
         return replace(self, config=self.config.changed(section, **options))
+
+
+def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) -> list[GridPoint]:
+    """Return every point of the grid, so that a mistake shows before the data is read."""
+    _check_part_options(given, methods)
+    points = []
+    for entry in methods:
+        for values in _values(given, entry):
+            method = compose(entry.method, values)
+            named = values | {"method": method.text, "seed": seed}
+            provisional = resolve(named, KIND_DEFAULTS["table"], False)
+            points.append(GridPoint(entry, method, values, provisional))
+    return points
 
 
 def specs(
     given: GivenOptions, methods: Sequence[GivenMethod], seeds: Sequence[Any], monitor: Monitor
 ) -> list[RunSpec]:
-    """One spec for each method, point of the grid and seed."""
-    library, made = SharedInputs(given.objects, monitor), {}
-    for entry, method, values, first in checked_points(given, methods, seeds[0]):
-        network = library.network(first.model)
-        source = library.read(first.data, network)
-        if "model.name" not in values:
-            first = resolve(values | {"method": ""}, KIND_DEFAULTS[source.kind], False)
-            network = library.network(first.model)
-        dataset = library.trainable(source, network, first)
-        code = method.fingerprints | network.fingerprints
+    """Return one spec for each method, point of the grid and seed."""
+    inputs = SharedInputs(given.objects, monitor)
+    labels = [entry.label for entry in methods]
+    distinct = {}
+    for point in grid_points(given, methods, seeds[0]):
+        source = inputs.read(point.provisional)
         for seed in seeds:
-            config = resolved(
-                values | {"seed": seed}, method, network, source.kind, bool(source.sites)
+            config, network = point.configured(source.kind, bool(source.sites), seed, inputs)
+            config = _with_absolute_paths(config, labels)
+            distinct[point.entry.label, config.model_dump_json()] = RunSpec(
+                typed=point.entry.method,
+                label=point.entry.label,
+                config=config,
+                method=point.method,
+                network=network,
+                source=source,
+                dataset=inputs.trainable(source, network, config),
+                fingerprints=point.method.fingerprints | network.fingerprints,
             )
-            update = {
-                "data": sources.located(config.data),
-                "exclude": _located_exclusion(config, methods),
-            }
-            config = config.model_copy(update=update)
-            spec = RunSpec(
-                entry.method, entry.label, config, method, network, source, dataset, code
-            )
-            made[entry.label, config.model_dump_json()] = spec
-    return list(made.values())
-
-
-def checked_points(
-    given: GivenOptions, methods: Sequence[GivenMethod], seed: Any
-) -> list[tuple[GivenMethod, Method, dict[str, Any], Config]]:
-    """Every point of the grid, checked before any data is read, since reading can take a while.
-
-    Its configuration is provisional: the defaults are those of a table.
-    """
-    _check_part_options(given, methods)
-    usual = KIND_DEFAULTS["table"]
-    return [
-        (
-            entry,
-            compose(entry.method, values),
-            values,
-            resolve(values | {"method": "", "seed": seed}, usual, False),
-        )
-        for entry in methods
-        for values in _points(given, entry)
-    ]
-
-
-def resolved(
-    values: Mapping[str, Any], method: Method, network: Network, kind: Kind, natural: bool
-) -> Config:
-    """One run's configuration, now that its data's kind is known."""
-    defaults = KIND_DEFAULTS[kind]
-    if network.pretrained is not None:
-        defaults = defaults | (FROZEN_DEFAULTS if network.frozen else FINE_TUNING_DEFAULTS)
-    config = resolve({**values, "method": method.text}, defaults, natural)
-    return config.model_copy(update={"parts": method.options, "model": network.options})
+    return list(distinct.values())
 
 
 def with_window(spec: RunSpec, cycle: int) -> RunSpec:
+    """Return the spec with its settled window raised to cover whole cycles."""
     return replace(spec, config=windowed(spec.config, cycle))
 
 
 def windowed(config: Config, cycle: int) -> Config:
     """Raise the settled window to cover whole cycles, as far as the rounds allow."""
-    wanted, rounds = config.scoring.window, config.training.rounds
-    window = min(math.ceil(wanted / cycle) * cycle, rounds // cycle * cycle or rounds)
-    return config.changed("scoring", window=window)
+    rounds = config.training.rounds
+    whole_cycles = math.ceil(config.scoring.window / cycle) * cycle
+    longest = rounds // cycle * cycle or rounds
+    return config.changed("scoring", window=min(whole_cycles, longest))
 
 
-def _points(given: GivenOptions, entry: GivenMethod) -> Iterator[dict[str, Any]]:
-    """The grid for one method. A part's options multiply only the methods that have the part."""
-    own = part_names(entry.method)
+def _values(given: GivenOptions, entry: GivenMethod) -> Iterator[dict[str, Any]]:
+    """Yield the grid for one method. A part's options multiply only the methods that have it."""
+    parts = part_names(entry.method)
     merged: Grid = overlay(overlay(given.grid, entry.options), given.overrides)
-    grid = {k: v for k, v in merged.items() if not is_part_option(k) or _part_of(k) in own}
-    return (dict(zip(grid, values, strict=True)) for values in product(*grid.values()))
+    grid = {
+        key: values
+        for key, values in merged.items()
+        if not is_part_option(key) or _part_of(key) in parts
+    }
+    for values in product(*grid.values()):
+        yield dict(zip(grid, values, strict=True))
 
 
 def _part_of(key: str) -> str:
@@ -131,22 +144,23 @@ def _part_of(key: str) -> str:
 
 
 def _check_part_options(given: GivenOptions, methods: Sequence[GivenMethod]) -> None:
-    """A file may hold options for parts that are not in use. A flag that does is a mistake."""
+    """Refuse a flag for a part that is not in use. A file may hold such options, if valid."""
     used = {name for entry in methods for name in part_names(entry.method)}
     for key in filter(is_part_option, given.grid):
         part = _part_of(key)
-        if part not in used:
-            validated(registry.find(part)[1], options_for(part, {key: given.grid[key][0]}), part)
-        if key in given.overrides and part not in used:
+        if part in used:
+            continue
+        validated(registry.find(part)[1], options_for(part, {key: given.grid[key][0]}), part)
+        if key in given.overrides:
             raise FedtailError(
                 f"{key} is set, but no method has the part {part}. Add it with --method."
             )
 
 
-def _located_exclusion(config: Config, methods: Sequence[GivenMethod]) -> Any:
-    source = config.exclude.dropped_in
-    if source is None or source in [entry.label for entry in methods]:
-        return config.exclude
-    return config.exclude.model_copy(
-        update={"dropped_in": str(Path(source).expanduser().resolve())}
-    )
+def _with_absolute_paths(config: Config, labels: Sequence[str]) -> Config:
+    """Return a configuration that works from any folder. `exclude.dropped_in` may be a label."""
+    config = config.changed("data", **dict(sources.located(config.data)))
+    earlier_run = config.exclude.dropped_in
+    if earlier_run is None or earlier_run in labels:
+        return config
+    return config.changed("exclude", dropped_in=str(Path(earlier_run).expanduser().resolve()))

@@ -7,11 +7,10 @@ import numpy as np
 
 from fedtail.data import names
 from fedtail.data.dataset import TEST, Array, Dataset
-from fedtail.data.split.assignment import class_notices
+from fedtail.data.split.assignment import class_warnings
 from fedtail.data.split.partition import class_groups
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
-from fedtail.federation.messages import confusion
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts, areas_under_roc, score
 from fedtail.store.model_file import ModelMetadata
@@ -48,10 +47,10 @@ def evaluation(
     classes, chosen = about.classes, probabilities.argmax(axis=1)
     groups, overall = (
         class_groups(np.array(about.training_mix)),
-        confusion(labels, chosen, len(classes)),
+        Target(classes).confusion(labels, chosen),
     )
     sites = {
-        site: confusion(labels[own], chosen[own], len(classes)).tolist()
+        site: Target(classes).confusion(labels[own], chosen[own]).tolist()
         for at, site in enumerate(dataset.sites)
         if (own := np.asarray(dataset.owners) == at).any()
     }
@@ -62,5 +61,5 @@ def evaluation(
         "groups": {name: [classes[at] for at in own] for name, own in groups.items()},
         "confusion": {"all": overall.tolist(), "clients": sites},
         "class_mix": dict(mix),
-        "notices": [*dataset.notices, *class_notices(classes, None, overall.sum(axis=1))],
+        "notices": [*dataset.notices, *class_warnings(classes, None, overall.sum(axis=1))],
     }

@@ -1,56 +1,63 @@
 """Exact client effects, as a check on the estimates. They never feed training."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import combinations
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from fedtail.data.dataset import Array
-from fedtail.federation.messages import Broadcast, Packed, finite
-from fedtail.federation.packing import Average
-from fedtail.simulation.simulated_clients import HeldOut, SimulatedClients
+from fedtail.federation.job import Job
+from fedtail.federation.loop import RoundRecord
+from fedtail.federation.messages import TRAINED_MODEL, Broadcast, Score, Upload
+from fedtail.federation.totals import Total
+from fedtail.methods.views import Tensors
+from fedtail.simulation.simulated_clients import SimulatedClients
 
 #: Shapley values take 2^K evaluations, so they stop at this many participants.
 SHAPLEY_CLIENTS = 10
+#: Taking one model back out of a sum is exact enough, unless it has over this share of the weight.
+_DOMINANT_SHARE = 0.999
 
 
 def audit(
+    job: Job,
     clients: SimulatedClients,
-    broadcast: Broadcast,
-    weights: Mapping[str, float],
-    test: HeldOut,
+    record: RoundRecord,
+    test_rows: Array,
     labels: Array,
-    tail: torch.Tensor,
+    tail: Tensor,
 ) -> dict[str, dict[str, float]]:
-    """Columns for `clients.csv`, from the models that this round left parked.
+    """Return columns for `clients.csv`, from the models that this round left parked.
 
-    A set of clients is worth Y of its weighted average, where Y is the mean over tail classes of
-    the mean log-likelihood of their test samples. The empty set is worth Y of the broadcast model.
-    `weights` are those from before any drop.
+    A set of clients is worth Y of its average under the weights from before any drop, where Y is
+    the mean over tail classes of the mean log-likelihood of their test samples. The empty set is
+    worth Y of the broadcast model.
     """
-    rows = test.rows[tail.numpy()[labels[test.rows]]]
-    names = [
-        name for name, model in clients.collect(list(weights)) if weights[name] and finite(model)
-    ]
+    rows = test_rows[tail.numpy()[labels[test_rows]]]
     if not len(rows):
         return {}
-    counts = np.bincount(labels[rows])
+    counts = job.target.counts(labels[rows])
     shares = 1 / (counts[labels[rows]] * np.count_nonzero(counts))
+    number, weights = record.broadcast.round, record.proposed
 
-    def worth(model: Packed) -> float:
-        return float(clients.log_likelihoods(Broadcast(broadcast.round, model), rows) @ shares)
+    def worth(model: Tensors) -> float:
+        return float(clients.log_likelihoods(Score(Broadcast(number, model)), rows) @ shares)
 
-    def averaged(members: Sequence[str]) -> Average:
-        average = Average(broadcast.model)
-        for name, model in clients.collect(members):
-            average.add(model, weights[name])
-        return average
+    def summed(members: Sequence[str]) -> Total:
+        return clients.total(Upload(number), members, weights=weights)
 
+    def worth_of(members: Sequence[str]) -> float:
+        if not members:
+            return worth(record.broadcast.model)
+        return worth(job.packing.unpack(summed(members).mean(TRAINED_MODEL)))
+
+    total = summed([name for name, weight in weights.items() if weight])
+    names = list(total.contributors)
     if len(names) <= SHAPLEY_CLIENTS:
         values = {
-            members: worth(averaged(members).mean() if members else broadcast.model)
+            members: worth_of(members)
             for size in range(len(names) + 1)
             for members in combinations(names, size)
         }
@@ -59,18 +66,24 @@ def audit(
             "exact_effect": {name: everyone - values[_without(names, name)] for name in names},
             "shapley": shapley(names, values.__getitem__),
         }
-    total = averaged(names)
-    everyone, effects = worth(total.mean()), {}
-    for name, model in clients.collect(names):
-        # Taking one model back out of the sum is exact enough, unless it is nearly all of it.
-        dominant = weights[name] > 0.999 * total.weight
-        rest = averaged(_without(names, name)) if dominant else total.without(model, weights[name])
-        effects[name] = everyone - worth(rest.mean())
+
+    everyone = worth(job.packing.unpack(total.mean(TRAINED_MODEL)))
+    effects = {}
+    for name in names:
+        if weights[name] > _DOMINANT_SHARE * total.weight:
+            effects[name] = everyone - worth_of(_without(names, name))
+            continue
+        alone = summed([name])
+        rest = {
+            vector: (sums - alone.sums[TRAINED_MODEL][vector]) / (total.weight - alone.weight)
+            for vector, sums in total.sums[TRAINED_MODEL].items()
+        }
+        effects[name] = everyone - worth(job.packing.unpack(rest))
     return {"exact_effect": effects}
 
 
 def shapley(names: Sequence[str], value: Callable[[tuple[str, ...]], float]) -> dict[str, float]:
-    """Each client's gain to those before it, averaged over every order of joining."""
+    """Return each client's gain to those before it, averaged over every order of joining."""
     found = dict.fromkeys(names, 0.0)
     for size in range(1, len(names) + 1):
         chance = 1 / (size * math.comb(len(names), size))

@@ -1,153 +1,136 @@
 """Training many clients of a small model in one stacked step."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedtail.data.dataset import Array
-from fedtail.federation.client import KEPT, ClientHost, cast
-from fedtail.federation.messages import ByPart, Report
-from fedtail.federation.schedule import AUGMENT, Schedule, Scheduler
-from fedtail.federation.step import Objective, StepInputs, descend, gradients_of
-from fedtail.federation.trainer import Trained, row
+from fedtail.federation.memory import Memory
+from fedtail.federation.messages import Grouped
+from fedtail.federation.schedule import Schedule
+from fedtail.federation.step import GradientStep, StepInputs
+from fedtail.federation.workspace import Workspace
 from fedtail.methods.views import Tensors
 from fedtail.simulation.stacking import StackedModel
 
 
 class BatchedTrainer:
-    """Gives every tensor a leading client dimension, and maps the one-client loss over it.
+    """Gives every tensor a leading client dimension, and maps the one-client step over it.
 
     Clients are sorted by their number of steps, so those still training are always the first few,
     and a finished client costs nothing. A short batch is padded and masked.
     """
 
-    def __init__(self, site: ClientHost) -> None:
-        self._site, self._scheduler, self._objective = site, Scheduler(site), Objective(site)
-        self._model = site.working_model()
-        self._trainable = [name for name, p in self._model.named_parameters() if p.requires_grad]
-        layers = self._model.named_modules()
-        self._linear = {f"{name}.weight" for name, m in layers if isinstance(m, nn.Linear)}
-        self._forward = StackedModel(self._model, site.job.training)
-
-    def train(self, names: Sequence[str], memory: ByPart) -> Trained:
-        site = self._site
-        memory = {part: cast(state, site.device, site.dtype) for part, state in memory.items()}
-        schedules = []
-        for index, name in enumerate(names):
-            own = row(memory, index) if self._scheduler.resamplers else {}
-            site.load(own.get(KEPT, {}))
-            schedules.append(self._scheduler.schedule(name, own))
-
-        order = sorted(range(len(names)), key=lambda index: -len(schedules[index].sizes))
-        trained, after = self._run(
-            [names[index] for index in order],
-            [schedules[index] for index in order],
-            {part: {k: v[order] for k, v in state.items()} for part, state in memory.items()},
-        )
-        if order != sorted(order):
-            back = np.argsort(order).tolist()
-            trained = {name: tensor[back] for name, tensor in trained.items()}
-            after = {part: {k: v[back] for k, v in state.items()} for part, state in after.items()}
-
-        reports = []
-        for index, (name, schedule) in enumerate(zip(names, schedules, strict=True)):
-            if site.reports_anything:
-                site.load(row(memory, index).get(KEPT, {}))
-                model = {key: tensor[index] for key, tensor in trained.items()}
-                reports.append(site.report(name, len(schedule.rows), model, row(after, index)))
-            else:
-                reports.append(Report(name, len(schedule.rows)))
-        if KEPT in memory:
-            after[KEPT] = {name: trained[name] for name in memory[KEPT]}
-        after = {part: {k: v.cpu() for k, v in state.items()} for part, state in after.items()}
-        return Trained(reports, site.job.packing.pack(trained, len(names)), after)
-
-    def _run(
-        self, names: list[str], schedules: list[Schedule], states: ByPart
-    ) -> tuple[Tensors, ByPart]:
-        site, kept = self._site, states.pop(KEPT, {})
-        received = {
-            name: kept[name] if name in kept else tensor.expand(len(names), *tensor.shape)
-            for name, tensor in site.received.items()
+    def __init__(self, workspace: Workspace) -> None:
+        model = StackedModel(workspace)
+        self._workspace = workspace
+        self._step = GradientStep(workspace, model)
+        self._trainable = list(workspace.job.task.shapes)
+        self._linear_weights = {
+            f"{name}.weight"
+            for name, layer in model.module.named_modules()
+            if isinstance(layer, nn.Linear)
         }
-        stacked = received | {name: self._copy(name, received[name]) for name in self._trainable}
-        moving = self._trainable if site.job.training.momentum else ()
-        velocities = [torch.zeros_like(stacked[name]) for name in moving]
-        objective = self._objective
-        for drawn in self._batches(names, schedules):
-            active = len(drawn.labels)
-            parameters = {name: stacked[name][:active].requires_grad_() for name in self._trainable}
-            own = {
-                part: {k: v[:active] for k, v in state.items()} for part, state in states.items()
-            }
-            if objective.transforms:
-                drawn, own = torch.vmap(objective.transform)(drawn, own)
-            outputs = objective.forward(partial(self._forward, parameters), drawn.inputs)
-            if objective.losses:
-                before = {name: received[name][:active] for name in self._trainable}
-                losses, own = torch.vmap(objective.loss)(drawn, outputs, parameters, before, own)
-            else:  # Plain cross-entropy takes a stack as it is, which saves vmap's overhead.
-                losses, own = objective.loss(drawn, outputs, {}, {}, own)
-            self._descend(losses.sum(), parameters, [v[:active] for v in velocities])
-            for part, state in own.items():
-                states[part] = {
-                    k: torch.cat([v, states[part][k][active:]]) for k, v in state.items()
-                }
-        return stacked, states
 
-    def _descend(self, loss: Tensor, parameters: Tensors, velocities: list[Tensor]) -> None:
-        site, tensors, layer = self._site, [*parameters.values()], self._forward.shortcut
-        if layer is None:
-            descend(site, tensors, gradients_of(loss, tensors), velocities)
-            return
-        inputs, outputs = self._forward.passed
-        # The layer's weights still get a gradient of their own from a penalty on them.
-        *found, errors = torch.autograd.grad(loss, [*tensors, outputs], allow_unused=True)
-        used = [index for index, gradient in enumerate(found) if gradient is not None]
-        descend(site, [tensors[i] for i in used], [found[i] for i in used], [])
-        weights = parameters[f"{layer}.weight"].detach().mT
-        weights.baddbmm_(inputs.mT, errors.to(weights), alpha=-site.job.rate(site.round))
+    def train(
+        self, names: Sequence[str], schedules: Sequence[Schedule], memory: Memory
+    ) -> tuple[Tensors, Grouped]:
+        """Train these clients together."""
+        order = sorted(range(len(names)), key=lambda index: -len(schedules[index].sizes))
+        models, states = self._train_sorted([schedules[index] for index in order], memory[order])
+        if order == sorted(order):
+            return models, states
+        back = np.argsort(order).tolist()
+        return {name: stack[back] for name, stack in models.items()}, Memory(states, {})[
+            back
+        ].states
+
+    def _train_sorted(self, schedules: list[Schedule], memory: Memory) -> tuple[Tensors, Grouped]:
+        workspace = self._workspace
+        received = {
+            name: tensor.expand(len(schedules), *tensor.shape)
+            for name, tensor in workspace.received.items()
+        }
+        received |= memory.kept
+        models = received | {name: self._copy(name, received[name]) for name in self._trainable}
+        velocities = []
+        if workspace.job.training.momentum:
+            velocities = [torch.zeros_like(models[name]) for name in self._trainable]
+
+        states = dict(memory.states)
+        has_loss_parts = bool(workspace.job.method.using("loss"))
+        for steps_taken, inputs in enumerate(self._batches(schedules)):
+            active = len(inputs.fields["labels"])
+            parameters = {name: models[name][:active].requires_grad_() for name in self._trainable}
+            as_received = {}
+            if has_loss_parts:
+                as_received = {name: received[name][:active] for name in self._trainable}
+            new_states = self._step.take(
+                steps_taken,
+                inputs,
+                parameters,
+                as_received,
+                [velocity[:active] for velocity in velocities],
+                {part: _first(state, active) for part, state in states.items()},
+            )
+            for part, state in new_states.items():
+                finished = {key: stack[active:] for key, stack in states[part].items()}
+                states[part] = {key: torch.cat([state[key], finished[key]]) for key in finished}
+        return models, states
 
     def _copy(self, name: str, stacked: Tensor) -> Tensor:
-        """A linear layer's stack is stored transposed, which is how its gradient comes out."""
-        dense = torch.contiguous_format
-        if name in self._linear:
-            return stacked.mT.clone(memory_format=dense).mT
-        return stacked.clone(memory_format=dense)
+        """Copy a stack. A linear layer's is stored transposed, as its gradient comes out."""
+        if name in self._linear_weights:
+            return stacked.mT.clone(memory_format=torch.contiguous_format).mT
+        return stacked.clone(memory_format=torch.contiguous_format)
 
-    def _batches(self, names: list[str], schedules: list[Schedule]) -> Iterator[StepInputs]:
-        site = self._site
+    def _batches(self, schedules: list[Schedule]) -> Iterator[StepInputs]:
+        workspace = self._workspace
         sizes = np.array([size for schedule in schedules for size in schedule.sizes], np.int64)
         if not len(sizes):
             return
-        step = np.concatenate([np.arange(len(schedule.sizes)) for schedule in schedules])
+        steps = np.concatenate([np.arange(len(schedule.sizes)) for schedule in schedules])
         # Put the batches in order of step. Padding repeats a batch's last sample.
-        by_step = np.argsort(step, kind="stable")
-        starts, sizes = (np.cumsum(sizes) - sizes)[by_step, None], sizes[by_step, None]
+        by_step = np.argsort(steps, kind="stable")
+        starts = (np.cumsum(sizes) - sizes)[by_step, None]
+        sizes = sizes[by_step, None]
         slots = np.arange(sizes.max())
         positions = starts + np.minimum(slots, sizes - 1)
 
         def laid_out(arrays: list[Array], dtype: torch.dtype | None = None) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays)[positions]).to(site.device, dtype)
+            return torch.from_numpy(np.concatenate(arrays)[positions]).to(workspace.device, dtype)
 
         rows = laid_out([schedule.rows for schedule in schedules])
+        indices = laid_out([schedule.indices for schedule in schedules])
+        labels = workspace.labels[rows]
+        mask = torch.from_numpy(slots < sizes).to(workspace.device, workspace.dtype)
+        counts = torch.from_numpy(np.stack([schedule.counts for schedule in schedules])).to(mask)
         random = {
-            part: laid_out([schedule.random[part] for schedule in schedules], site.dtype)
+            part: laid_out([schedule.random[part] for schedule in schedules], workspace.dtype)
             for part in schedules[0].random
         }
-        augment = random.pop(AUGMENT, None)
-        labels, mask = (
-            site.labels[rows],
-            torch.from_numpy(slots < sizes).to(site.device, site.dtype),
-        )
-        counts = torch.from_numpy(np.stack([site.counts(name) for name in names])).to(mask)
+        drawn = [each.augmentation for each in schedules if each.augmentation is not None]
+        augmentation = laid_out(drawn, workspace.dtype) if drawn else None
+
         start = 0
-        for active in np.bincount(step).tolist():
-            own, start = slice(start, start + active), start + active
-            draws = None if augment is None else augment[own].flatten(0, 1)
-            inputs = site.feed.batch(rows[own].flatten(), draws).unflatten(0, (active, -1))
-            parts = {part: values[own] for part, values in random.items()}
-            yield StepInputs(inputs, labels[own], mask[own], counts[:active], parts)
+        for active in np.bincount(steps).tolist():
+            batches = slice(start, start + active)
+            start += active
+            draws = None if augmentation is None else augmentation[batches].flatten(0, 1)
+            inputs = workspace.feed.batch(rows[batches].flatten(), draws)
+            fields = {
+                "inputs": inputs.unflatten(0, (active, -1)),
+                "labels": labels[batches],
+                "mask": mask[batches],
+                "counts": counts[:active],
+                "indices": indices[batches],
+            }
+            if self._step.needs_pixels:
+                fields["pixels"] = workspace.pixels(rows[batches].cpu().numpy())
+            yield StepInputs(fields, {part: values[batches] for part, values in random.items()})
+
+
+def _first(stacks: Tensors, clients: int) -> Tensors:
+    return {key: stack[:clients] for key, stack in stacks.items()}

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from fedtail.federation.messages import Packed
+from fedtail.federation.packing import FLOATS
+from fedtail.methods.views import Tensors
 
 #: A round's models stay in memory up to this many bytes in all. Past it, they all go to disk.
 MEMORY_BUDGET = 256 << 20
@@ -13,25 +14,30 @@ MEMORY_BUDGET = 256 << 20
 
 @dataclass(frozen=True)
 class Parked:
-    """A group's models, with a row for each client. The floats may be in a file."""
+    """A group's packed models, with a row for each client."""
 
-    floats: torch.Tensor | Path
-    integers: torch.Tensor
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+    in_memory: Tensors
+    #: The file that holds the floats, if they are not in memory.
+    file: Path | None = None
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.float32
 
-    def fetch(self) -> Packed:
-        if not isinstance(self.floats, Path):
-            return Packed(self.floats, self.integers)
+    def fetch(self) -> Tensors:
+        """Return the models."""
+        if self.file is None:
+            return self.in_memory
         floats = torch.empty(self.shape, dtype=self.dtype)
-        with self.floats.open("rb") as stream:
+        with self.file.open("rb") as stream:
             if stream.readinto(floats.numpy().data.cast("B")) != floats.nbytes:
-                raise OSError(f"{self.floats} was cut short while the run was using it")
-        return Packed(floats, self.integers)
+                raise OSError(f"{self.file} was cut short while the run was using it")
+        return {FLOATS: floats, **self.in_memory}
 
 
-def park(models: Packed, file: Path | None) -> Parked:
+def park(models: Tensors, file: Path | None) -> Parked:
     """Keep models in memory, or in `file` if one is given."""
-    if file is not None:
-        file.write_bytes(models.floats.numpy().data)
-    return Parked(file or models.floats, models.integers, models.floats.shape, models.floats.dtype)
+    if file is None or FLOATS not in models:
+        return Parked(models)
+    floats = models[FLOATS]
+    file.write_bytes(floats.numpy().data)
+    rest = {name: vector for name, vector in models.items() if name != FLOATS}
+    return Parked(rest, file, floats.shape, floats.dtype)

@@ -2,192 +2,212 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedtail.data.dataset import Array
-from fedtail.errors import DivergedError
-from fedtail.federation.client import KEPT, initial_memory
+from fedtail.data.dataset import SIDES, TEST, VALIDATION, Array
+from fedtail.data.split.assignment import Split
+from fedtail.federation.disclosure import Exit
+from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
-    Broadcast,
-    ByPart,
-    Outcomes,
-    Packed,
-    Report,
-    confusion,
-    finite,
+    ModelRequest,
+    Query,
+    Reply,
+    Request,
+    Score,
+    Train,
+    Upload,
     size,
+    upload_reply,
 )
+from fedtail.federation.totals import Clients
 from fedtail.hardware import cores, free_memory
 from fedtail.methods.views import Tensors
 from fedtail.simulation import parking
-from fedtail.simulation.choice import Choice, stacked_memory
 from fedtail.simulation.pool.workers import Pool
-from fedtail.simulation.service import Simulator
+from fedtail.simulation.simulator import (
+    LikelihoodTask,
+    PredictTask,
+    ReplyTask,
+    Simulator,
+    SimulatorTask,
+    TrainTask,
+)
 
 #: A worker takes a second or two to start, so by default only a longer run gets any.
 _WORTH_WORKERS_SECONDS = 3.0
 _WORKER_BYTES = 400 << 20
 _SCORE_VALUES = 1 << 21
-_QUERY_CLIENTS = 4
+#: Clients in one task of a query, where there are enough of them to keep any workers busy.
+_QUERY_CLIENTS, _QUERY_TASKS = 4, 64
+#: A method without rounds asks about this many times as much as it has when that is judged.
+_QUERIES_AHEAD = 4
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """The rows of a validation or test split, and the client that holds each (or "")."""
-
-    rows: Array
-    owners: Array
+def rows_to_score_at_once(inputs: Array) -> int:
+    """Return how many held-out samples make one task."""
+    return min(max(_SCORE_VALUES // int(inputs[0].size), 64), 8192)
 
 
-class SimulatedClients:
-    """Implements `Clients` with the general or the batched trainer, over a pool of workers.
+def with_stand_ins(split: Split, inputs: Array) -> dict[str, dict[str, Array]]:
+    """Return every holder's held-out rows. Those that belong to nobody are dealt to stand-ins."""
+    held_out = dict(split.held_out)
+    step = rows_to_score_at_once(inputs)
+    for side in (VALIDATION, TEST):
+        rows = split.unowned(side)
+        for start in range(0, len(rows), step):
+            # No client's name holds this control character.
+            held_out[f"\x1f{SIDES[side]} {start}"] = {SIDES[side]: rows[start : start + step]}
+    return held_out
+
+
+class SimulatedClients(Clients):
+    """Hosts a job's clients in this process and a pool of workers.
 
     How the work is cut into tasks never depends on the number of workers, so neither do results.
     """
 
-    in_step = False
-
     def __init__(
         self,
         simulator: Simulator,
-        choice: Choice,
-        held_out: Mapping[str, HeldOut],
+        stack: int,
         workers: int | None,
         scratch: Path,
         notice: Callable[[str], None],
     ) -> None:
-        self._simulator, self._job, self._stack = simulator, simulator.job, choice.stack
-        self._held_out, self._scratch = held_out, scratch
+        """`stack` is the number of clients in one stacked step, or 0 for the general trainer."""
+        job, samples = simulator.job, simulator.samples
+        self._job = job
+        self._stack = stack
+        self._scratch = scratch
         self._workers = workers if simulator.device.type == "cpu" else 1
-        self._score_rows = min(max(_SCORE_VALUES // simulator.samples.inputs[0].size, 64), 8192)
+        self._score_rows = rows_to_score_at_once(samples.inputs)
         self._pool = Pool(simulator, scratch, notice)
-        self._position = {name: index for index, name in enumerate(self._job.order)}
+        self._exit = Exit(job.method)
         self._parked: dict[str, tuple[parking.Parked, int]] = {}
-        #: What all clients remember, stacked in the job's order of clients.
-        self.memory: ByPart = stacked_memory(initial_memory(self._job), len(self._position))
+        self.held_out = {
+            name: {split: len(rows) for split, rows in by_split.items()}
+            for name, by_split in samples.held_out.items()
+        }
+        self.stand_ins = samples.stand_ins
+        #: What all clients remember, stacked in the job's order.
+        self.memory = Memory.initial(job).repeated(len(job.order))
 
     def start(self) -> None:
-        """Start the workers now if their number was given. Otherwise `train` decides."""
+        """Start the workers now if their number was given. Otherwise the first requests decide."""
         if self._workers is not None:
             self._pool.start(min(self._workers, self._job.participants) - 1, wait=True)
 
     def close(self) -> None:
         self._pool.close()
 
-    def train(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[Report]:
-        self._parked.clear()
-        spills = size(broadcast.model) * len(names) > parking.MEMORY_BUDGET
-        groups = _cut(names, self._stack or 1)
-        tasks = [
-            ("train", group, self._recall(group), bool(self._stack), spill)
-            for index, group in enumerate(groups)
-            for spill in [self._scratch / f"parked-{index}" if spills else None]
+    def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
+        if isinstance(request, Train):
+            return self._train(request, names)
+        if isinstance(request, Upload):
+            return self._upload(request, names)
+        assert isinstance(request, ModelRequest)
+        return self._reply(request, names)
+
+    def test_probabilities(self, request: Score) -> Array:
+        """Return each test sample's probabilities, in the order of their rows."""
+        holders = [name for name, sizes in self.held_out.items() if "test" in sizes]
+        tasks = [PredictTask(group, self._recall(group)) for group in self._by_rows(holders)]
+        found = [
+            by_split["test"]
+            for by_holder in self._pool.map(request, tasks)
+            for by_split in by_holder.values()
         ]
-        began, done = time.perf_counter(), 0
-        for group, result in zip(groups, self._pool.map(broadcast, tasks), strict=True):
-            reports, parked, memory = result
-            self._parked.update({name: (parked, index) for index, name in enumerate(group)})
-            self._remember(group, memory)
-            done += len(group)
-            spent = time.perf_counter() - began
-            if self._workers is None and (done == len(names) or spent > 1):
-                self._consider_workers(broadcast, spent * len(names) / done, len(groups))
-            yield from reports
+        rows = np.concatenate([predictions.rows for predictions in found])
+        probabilities = np.concatenate([predictions.probabilities for predictions in found])
+        return probabilities[np.argsort(rows)]
 
-    def collect(self, names: Sequence[str]) -> Iterator[tuple[str, Packed]]:
-        current, models = None, Packed(torch.empty(0), torch.empty(0))
-        for name in names:
-            parked, index = self._parked[name]
-            if parked is not current:
-                current, models = parked, parked.fetch()
-            yield name, Packed(models.floats[index], models.integers[index])
-
-    def query(self, broadcast: Broadcast, names: Sequence[str]) -> Iterator[tuple[str, Tensors]]:
-        groups = _cut(names, _QUERY_CLIENTS)
-        tasks = [("answer", group, self._recall(group)) for group in groups]
-        for group, answers in zip(groups, self._pool.map(broadcast, tasks), strict=True):
-            yield from zip(group, answers, strict=True)
-
-    def score(self, broadcast: Broadcast) -> dict[str, Outcomes]:
-        return {split: self._outcomes(broadcast, split) for split in self._held_out}
-
-    def predict(self, broadcast: Broadcast, split: str) -> tuple[Array, Array]:
-        """Each held-out sample's probabilities, and the class that each model chooses for it."""
-        held, step = self._held_out[split], self._score_rows
-        owners = self._owner_positions(held)
-        tasks = [
-            ("predict", held.rows[at : at + step], self.personal(), owners[at : at + step])
-            for at in range(0, len(held.rows), step)
-        ]
-        probabilities, choices = zip(*self._pool.map(broadcast, tasks), strict=True)
-        if not finite(probabilities):
-            raise DivergedError(
-                f"The model after round {broadcast.round} predicts NaN. Try a lower --lr."
-            )
-        return torch.cat(probabilities).numpy(), torch.cat(choices, dim=1).numpy()
-
-    def log_likelihoods(self, broadcast: Broadcast, rows: Array) -> Array:
-        """ln p(label) for these samples. Only a simulation can ask this."""
+    def log_likelihoods(self, request: ModelRequest, rows: Array) -> Array:
+        """Return ln p(label) for these samples."""
         step = self._score_rows
-        tasks = [("log_likelihoods", rows[at : at + step]) for at in range(0, len(rows), step)]
-        return torch.cat(list(self._pool.map(broadcast, tasks))).numpy()
+        tasks = [LikelihoodTask(rows[start : start + step]) for start in range(0, len(rows), step)]
+        return torch.cat(list(self._pool.map(request, tasks))).numpy()
 
-    def personal(self) -> Tensors:
-        """The model tensors that clients keep, stacked in the job's order of clients."""
-        return self.memory.get(KEPT, {})
+    def _train(self, request: Train, names: Sequence[str]) -> Iterator[Reply]:
+        self._parked.clear()
+        spills = self._spills(request, names)
+        tasks = []
+        for index, group in enumerate(_cut(names, self._stack or 1)):
+            spill = self._scratch / f"parked-{index}" if spills else None
+            memory = self.memory[self._positions(group)]
+            tasks.append(TrainTask(group, memory, bool(self._stack), spill))
+        rounds_left = self._job.training.rounds - request.broadcast.round + 1
+        for task, result in zip(tasks, self._work(request, tasks, rounds_left), strict=True):
+            replies, parked, memory = result
+            self._parked.update({name: (parked, row) for row, name in enumerate(task.names)})
+            self.memory.assign(self._positions(task.names), memory)
+            yield from replies
 
-    def _owner_positions(self, held: HeldOut) -> Array:
-        names, codes = np.unique(held.owners, return_inverse=True)
-        return np.array([self._position.get(name, -1) for name in names.tolist()])[codes]
+    def _spills(self, request: Train, names: Sequence[str]) -> bool:
+        """Return whether a round's models are too large to wait in memory."""
+        return size(request.broadcast.model.values()) * len(names) > parking.MEMORY_BUDGET
 
-    def _outcomes(self, broadcast: Broadcast, split: str) -> Outcomes:
-        held, classes = self._held_out[split], len(self._job.task.classes)
-        labels = self._simulator.samples.labels[held.rows]
-        probabilities, choices = self.predict(broadcast, split)
+    def _upload(self, request: Upload, names: Sequence[str]) -> Iterator[Reply]:
+        fetched = None
+        models: Tensors = {}
+        for name in names:
+            parked, row = self._parked[name]
+            if parked is not fetched:
+                fetched = parked
+                models = parked.fetch()
+            packed = {vector: stack[row] for vector, stack in models.items()}
+            yield self._exit.release(request, upload_reply(name, request, packed))
 
-        own = probabilities.argmax(axis=1) if self.personal() else choices[0]
-        by_site = {
-            site: confusion(labels[held.owners == site], own[held.owners == site], classes)
-            for site in np.unique(held.owners).tolist()
-            if site
-        }
-        if not self.personal():
-            return Outcomes(confusion(labels, own, classes), by_site)
-        correct = {
-            name: np.bincount(labels[chosen == labels], minlength=classes)
-            for name, chosen in zip(self._job.order, choices, strict=True)
-        }
-        return Outcomes(confusion(labels, choices, classes) / len(choices), by_site, correct)
+    def _reply(self, request: ModelRequest, names: Sequence[str]) -> Iterator[Reply]:
+        if isinstance(request, Score):
+            groups = self._by_rows(names)
+        else:
+            groups = _cut(names, _QUERY_CLIENTS if len(names) > _QUERY_TASKS else 1)
+        tasks = [ReplyTask(group, self._recall(group)) for group in groups]
+        is_the_work = isinstance(request, Query) and not self._job.method.trains_in_rounds
+        for replies in self._work(request, tasks, _QUERIES_AHEAD if is_the_work else 0):
+            yield from replies
 
-    def _recall(self, names: Sequence[str]) -> ByPart:
-        rows = [self._position[name] for name in names]
-        return {part: {k: v[rows] for k, v in state.items()} for part, state in self.memory.items()}
+    def _work(
+        self, request: ModelRequest, tasks: Sequence[SimulatorTask], repeats: int
+    ) -> Iterator[Any]:
+        """Yield the tasks' results, and start workers if `repeats` such requests would pay."""
+        began = time.perf_counter()
+        for done, result in enumerate(self._pool.map(request, tasks), start=1):
+            spent = time.perf_counter() - began
+            can_judge = done == len(tasks) or spent > 1
+            ahead = spent * len(tasks) / done * repeats
+            if self._workers is None and can_judge and ahead > _WORTH_WORKERS_SECONDS:
+                fitting = free_memory() // (_WORKER_BYTES + 20 * request.size())
+                self._pool.start(min(cores() - 1, len(tasks) - 1, fitting))
+            yield result
 
-    def _remember(self, names: Sequence[str], memory: ByPart) -> None:
-        """Store new memory. A client whose training diverged keeps what it had."""
-        if not memory:
-            return
-        stacks = [stack for state in memory.values() for stack in state.values()]
-        good = torch.stack([s.reshape(len(names), -1).isfinite().all(dim=1) for s in stacks]).all(0)
-        rows = torch.tensor([self._position[name] for name in names])[good]
-        for part, state in memory.items():
-            for key, stack in state.items():
-                self.memory[part][key][rows] = stack[good].to(self.memory[part][key].dtype)
+    def _by_rows(self, holders: Sequence[str]) -> list[Sequence[str]]:
+        """Return consecutive groups of holders, each with about one task's held-out samples."""
+        groups: list[list[str]] = []
+        rows = self._score_rows
+        for name in holders:
+            if rows >= self._score_rows:
+                groups.append([])
+                rows = 0
+            groups[-1].append(name)
+            rows += sum(self.held_out[name].values())
+        return list(groups)
 
-    def _consider_workers(self, broadcast: Broadcast, round_seconds: float, tasks: int) -> None:
-        left = round_seconds * (self._job.training.rounds - broadcast.round + 1)
-        if left > _WORTH_WORKERS_SECONDS:
-            room = free_memory() // (_WORKER_BYTES + 20 * size(broadcast.model))
-            self._pool.start(min(cores() - 1, tasks - 1, room))
+    def _positions(self, names: Sequence[str]) -> list[int]:
+        return [self._job.position[name] for name in names]
+
+    def _recall(self, names: Sequence[str]) -> dict[str, Memory]:
+        position = self._job.position
+        return {name: self.memory[position[name]] for name in names if name in position}
 
 
-def _cut(names: Sequence[str], most: int) -> list[Sequence[Any]]:
-    """Consecutive groups of nearly equal length."""
+def _cut(names: Sequence[str], most: int) -> list[Sequence[str]]:
+    """Return consecutive groups of nearly equal length."""
     groups = math.ceil(len(names) / most)
-    return [names[len(names) * i // groups : len(names) * (i + 1) // groups] for i in range(groups)]
+    ends = [len(names) * index // groups for index in range(1, groups + 1)]
+    return [names[start:end] for start, end in zip([0, *ends], ends, strict=False)]

@@ -16,6 +16,7 @@ def save(path: Path, state: dict[str, Any]) -> None:
 
 
 def load(path: Path) -> dict[str, Any]:
+    """Return what `save` was given."""
     try:
         return codec.loads(Path(path).read_bytes(), path)
     except ValueError as error:

@@ -13,20 +13,22 @@ from safetensors import SafetensorError
 from fedtail.config.schema import FORMAT, check_format
 from fedtail.errors import FedtailError
 
-_TENSOR, _PAIRS, _TUPLE = "$tensor", "$pairs", "$tuple"
+_TENSOR, _SPARSE, _PAIRS, _TUPLE = "$tensor", "$sparse", "$pairs", "$tuple"
 
 
 def dumps(state: dict[str, Any]) -> bytes:
+    """Return the bytes for tensors and plain values in dicts, lists and tuples."""
     tensors: dict[str, torch.Tensor] = {}
 
     def encode(value: Any) -> Any:
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, torch.Tensor) and value.is_sparse:
+            return {_SPARSE: encode([value._indices(), value._values(), list(value.shape)])}
         if isinstance(value, torch.Tensor):
             key = str(len(tensors))
-            tensors[key] = value.detach().to(
-                "cpu", memory_format=torch.contiguous_format, copy=True
-            )
+            layout = torch.contiguous_format
+            tensors[key] = value.detach().to("cpu", memory_format=layout, copy=True)
             return {_TENSOR: key}
         if isinstance(value, list):
             return [encode(item) for item in value]
@@ -48,11 +50,14 @@ def dumps(state: dict[str, Any]) -> bytes:
 
 
 def loads(content: bytes, what: object) -> dict[str, Any]:
-    """Raises ValueError if the content is damaged."""
+    """Return what `dumps` was given, or raise ValueError if the content is damaged."""
 
     def decode(node: dict[str, Any]) -> Any:
         if _TENSOR in node:
             return stored[node[_TENSOR]].clone()
+        if _SPARSE in node:
+            # Without the check, an index out of range would write outside a total.
+            return torch.sparse_coo_tensor(*node[_SPARSE], check_invariants=True)
         if _TUPLE in node:
             return tuple(node[_TUPLE])
         return dict(node[_PAIRS]) if _PAIRS in node else node

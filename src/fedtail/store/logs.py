@@ -18,8 +18,9 @@ class Logs:
 
     def __init__(self, folder: Path, job: Job, lengths: Mapping[str, int]) -> None:
         self._folder = folder
-        own = [column for part in job.method.parts.values() for column in part.columns(job.task)]
-        self._columns = list(dict.fromkeys(["effect", "exact_effect", "shapley", *own]))
+        parts = job.method.parts.values()
+        of_parts = [column for part in parts for column in part.columns(job.task)]
+        self._columns = list(dict.fromkeys(["effect", "exact_effect", "shapley", *of_parts]))
         personal = [f"personalised_{name}" for name in PERSONALISED]
         recalls = [f"recall_{name}" for name in job.task.classes]
         self._headers = {
@@ -27,7 +28,8 @@ class Logs:
             CLIENTS: ["round", "client", "weight", "dropped", "invalid", *self._columns],
         }
         for name, header in self._headers.items():
-            path, length = folder / name, lengths.get(name, 0)
+            path = folder / name
+            length = lengths.get(name, 0)
             if length and (not path.is_file() or path.stat().st_size < length):
                 raise FedtailError(
                     f"{path} is missing rows that the checkpoint counts on. Restore it, or delete "
@@ -39,27 +41,25 @@ class Logs:
                 self._append(name, [header])
 
     def add_round(self, number: int, record: RoundRecord) -> None:
+        """Log a row for each of a round's participants."""
         columns = [record.columns.get(column, {}) for column in self._columns]
-        self._append(
-            CLIENTS,
-            (
-                [number, name, weight, int(name in record.dropped), int(name in record.invalid)]
-                + [column.get(name) for column in columns]
-                for name, weight in sorted(record.weights.items())
-            ),
-        )
+        rows = []
+        for name, weight in sorted(record.weights.items()):
+            flags = [int(name in record.dropped), int(name in record.invalid)]
+            rows.append([number, name, weight, *flags, *(column.get(name) for column in columns)])
+        self._append(CLIENTS, rows)
 
     def add_scores(self, state: ServerState, split: str, scores: RunScores) -> dict[str, Any]:
-        """Gives the row."""
+        """Log a round's scores on one split, and return the row by column."""
         row = [state.round, split, *(scores[name] for name in HEADLINE)]
         row += [*(scores["personalised"][name] for name in PERSONALISED)]
         row += [state.bytes_up, state.bytes_down]
-        row += [own["recall"] for own in scores["per_class"].values()]
+        row += [figures["recall"] for figures in scores["per_class"].values()]
         self._append(METRICS, [row])
         return dict(zip(self._headers[METRICS], row, strict=True))
 
     def sync(self) -> dict[str, int]:
-        """Force the rows to disk, and give each file's length."""
+        """Force the rows to disk, and return each file's length."""
         lengths = {}
         for name in (METRICS, CLIENTS):
             with (self._folder / name).open("ab") as stream:

@@ -14,7 +14,8 @@ from fedtail.config.schema import FORMAT, Model, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.errors import FedtailError, first_line
-from fedtail.methods.views import Tensors
+from fedtail.methods.views import InputForm, Tensors
+from fedtail.models.classifier import EXTRAS
 from fedtail.models.pretrained import Pretrained
 from fedtail.store.run_folder import MODEL, SUMMARY
 from fedtail.store.summary import read_summary
@@ -37,9 +38,14 @@ class ModelMetadata(BaseModel, frozen=True):
     parts: dict[str, dict[str, object]]
     #: The class shares that its probabilities assume. A personal model has a row of its own.
     class_mix: tuple[tuple[float, ...], ...]
+    #: Where there are both a global and personal models, the global one's class shares.
+    global_mix: tuple[float, ...] | None = None
     training_mix: tuple[float, ...]
     #: The part that chose the head, if it is not the linear one.
     head_from: str | None = None
+    #: The part that made the whole model in place of `model`, and what it was told of the inputs.
+    model_from: str | None = None
+    input_form: InputForm | None = None
     pretrained: Pretrained | None = None
     #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
     images: Form | None = None
@@ -47,14 +53,15 @@ class ModelMetadata(BaseModel, frozen=True):
     reading: dict[str, Any] = Field(default_factory=dict)
 
 
-def save(path: Path, about: ModelMetadata, shared: Tensors, personal: Tensors) -> None:
+def save(path: Path, metadata: ModelMetadata, shared: Tensors, personal: Tensors) -> None:
+    """Write a model, without the parameters that only training uses."""
     tensors = shared | {PERSONAL + name: stack for name, stack in personal.items()}
     dense = {
         name: tensor.detach().clone(memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
-        if not name.removeprefix(PERSONAL).startswith("extras.")
+        if not name.removeprefix(PERSONAL).startswith(EXTRAS)
     }
-    files.write(path, safetensors.torch.save(dense, {_KEY: about.model_dump_json()}))
+    files.write(path, safetensors.torch.save(dense, {_KEY: metadata.model_dump_json()}))
 
 
 def load(given: str | Path) -> tuple[ModelMetadata, Tensors]:

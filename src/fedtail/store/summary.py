@@ -77,6 +77,8 @@ class Summary(TypedDict):
     slots: NotRequired[dict[str, str]]
     #: Whether there is no global model, so that scores are means over the clients' own.
     personal: bool
+    #: Whether personal models are saved, alone or beside a global one.
+    personal_models: NotRequired[bool]
     seed: int
     classes: list[str]
     resumed_from: int | None

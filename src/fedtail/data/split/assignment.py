@@ -6,9 +6,10 @@ from functools import cached_property
 
 import numpy as np
 
-from fedtail.config.schema import Config
+from fedtail.config.schema import Config, Partition
 from fedtail.data.dataset import (
     NOBODY,
+    SIDES,
     TEST,
     TRAIN,
     UNUSED,
@@ -20,6 +21,7 @@ from fedtail.data.dataset import (
 from fedtail.data.split import holdout, partition
 from fedtail.data.split.census import POOLED, Census
 from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice
 from fedtail.seeds import generator
 
 #: With fewer test samples, the 95% interval of a recall can be over 40 points wide.
@@ -35,15 +37,15 @@ class Split:
     owners: Array
     sides: Array
     type: int | str
-    remarks: Sequence[str] = ()
+    #: What making the split left out.
+    remarks: Sequence[Notice] = ()
 
     @cached_property
     def counts(self) -> Array:
         """Training samples by client and class."""
-        train = self.sides == TRAIN
-        shape = len(self.clients), len(self.dataset.classes)
-        cells = self.owners[train] * shape[1] + self.dataset.labels[train]
-        return np.bincount(cells, minlength=shape[0] * shape[1]).reshape(shape)
+        training = self.sides == TRAIN
+        labels, owners = self.dataset.labels[training], self.owners[training]
+        return self.dataset.target.counts_by_holder(labels, owners, len(self.clients))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -56,16 +58,34 @@ class Split:
 
     @cached_property
     def census(self) -> Census:
-        held = (int((self.sides == side).sum()) for side in (VALIDATION, TEST))
-        return Census(self.dataset.classes, self.clients, self.counts, self.type, *held)
+        validation = int((self.sides == VALIDATION).sum())
+        test = int((self.sides == TEST).sum())
+        return Census(self.dataset.classes, self.clients, self.counts, self.type, validation, test)
 
+    @cached_property
     def shards(self) -> dict[str, Array]:
         """The training rows of each client that has any."""
-        rows = np.flatnonzero(self.sides == TRAIN)
-        return {self.clients[owner]: own for owner, own in holdout.grouped(rows, self.owners)}
+        return self._rows_by_client(TRAIN)
+
+    @cached_property
+    def held_out(self) -> dict[str, dict[str, Array]]:
+        """The validation and test rows of each client that has any."""
+        found: dict[str, dict[str, Array]] = {}
+        for side in (VALIDATION, TEST):
+            for name, rows in self._rows_by_client(side).items():
+                found.setdefault(name, {})[SIDES[side]] = rows
+        return {name: found[name] for name in self.clients if name in found}
+
+    def unowned(self, side: int) -> Array:
+        """Return the rows on a side that belong to no client."""
+        return np.flatnonzero((self.sides == side) & (self.owners == NOBODY))
+
+    def _rows_by_client(self, side: int) -> dict[str, Array]:
+        rows = np.flatnonzero((self.sides == side) & (self.owners != NOBODY))
+        return {self.clients[owner]: owned for owner, owned in holdout.grouped(rows, self.owners)}
 
     def pooled(self) -> "Split":
-        """The same samples, with all training ones at one client. Test samples keep their sites."""
+        """Return the same split with all training samples at one client. Test ones stay put."""
         clients = [*(name for name in self.clients if name != POOLED), POOLED]
         moved = np.array([*map(clients.index, self.clients), NOBODY])[self.owners]
         owners = np.where(self.sides == TRAIN, len(clients) - 1, moved)
@@ -73,99 +93,119 @@ class Split:
         owners = np.where(np.isin(owners, used), np.searchsorted(used, owners), NOBODY)
         return replace(self, clients=[clients[at] for at in used], owners=owners, type=POOLED)
 
-    def notices(self) -> list[str]:
-        """What a user should know before trusting this split."""
-        notices = [*self.dataset.notices, *self.remarks]
-        held = np.bincount(
-            self.owners[(self.owners != NOBODY) & (self.sides != UNUSED)],
-            minlength=len(self.clients),
-        )
-        if len(empty := np.array(self.clients, object)[held == 0]):
-            notices.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
-        tested = np.bincount(
-            self.dataset.labels[self.sides == TEST], minlength=len(self.dataset.classes)
-        )
-        notices += class_notices(self.dataset.classes, self.counts.sum(axis=0), tested)
-        hashes = self.dataset.sample_hashes
-        if twins := int(np.isin(hashes[self.sides == TEST], hashes[self.sides == TRAIN]).sum()):
-            notices.append(
+    def notices(self) -> list[Notice]:
+        """Return what a user should know before trusting this split."""
+        dataset = self.dataset
+        texts = []
+        holders = self.shards.keys() | self.held_out.keys()
+        empty = [name for name in self.clients if name not in holders]
+        if empty:
+            texts.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
+        tested = dataset.target.counts(dataset.labels[self.sides == TEST])
+        texts += class_warnings(dataset.classes, self.counts.sum(axis=0), tested)
+        hashes = dataset.sample_hashes
+        twins = int(np.isin(hashes[self.sides == TEST], hashes[self.sides == TRAIN]).sum())
+        if twins:
+            texts.append(
                 f"Warning: {twins:,} of the {tested.sum():,} test samples are exact duplicates of "
                 "training samples, which flatters the scores if they are copies of one record."
             )
-        return notices
+        return [*dataset.notices, *self.remarks, *map(Notice, texts)]
 
 
-def class_notices(classes: Sequence[str], trained: Array | None, tested: Array) -> list[str]:
-    names, notices = np.array(classes, object), []
+def class_warnings(classes: Sequence[str], trained: Array | None, tested: Array) -> list[str]:
+    """Return sentences about the classes that have no samples on a side, or too few to judge."""
+    names = np.array(classes, object)
+    texts = []
     for side, counts in (("training", trained), ("test", tested)):
         if counts is not None and not counts.all():
-            notices.append(f"Classes with no {side} sample: {listing(names[counts == 0])}.")
-    if (few := (tested > 0) & (tested < _ENOUGH_TO_JUDGE)).any():
+            texts.append(f"Classes with no {side} sample: {listing(names[counts == 0])}.")
+    few = (tested > 0) & (tested < _ENOUGH_TO_JUDGE)
+    if few.any():
         counted = (f"{name} ({count})" for name, count in zip(names[few], tested[few], strict=True))
-        notices.append(f"Warning: too few test samples to judge these classes: {listing(counted)}.")
-    return notices
+        texts.append(f"Warning: too few test samples to judge these classes: {listing(counted)}.")
+    return texts
 
 
-def make_split(dataset: Dataset, config: Config) -> Split:
-    """Hold out the test set, cut the long tail, hold out validation, then deal out the rest."""
-    options, seed, labels = config.partition, config.seed, dataset.labels
-    classes = len(dataset.classes)
-    given = dataset.sides
-    sides = np.full(len(labels), TRAIN, np.int8) if given is None else given.copy()
-    owners = np.full(len(labels), NOBODY) if dataset.owners is None else dataset.owners.copy()
+def make_split(
+    dataset: Dataset, config: Config, *, sees_all: bool = True, holds_out: bool = True
+) -> Split:
+    """Hold out the test set, cut the long tail, hold out validation, then deal out the rest.
 
-    def shuffled(purpose: str) -> Iterator[tuple[int, Array]]:
-        for label, rows in holdout.grouped(np.flatnonzero(sides == TRAIN), labels):
-            yield label, generator(seed, purpose, label).permutation(rows)
-
-    def counts() -> Array:
-        return np.bincount(labels[sides == TRAIN], minlength=classes)
+    A real site makes its own split here too. Its data set does not `sees_all` sites, and its file
+    may say that it `holds_out` no share of its samples.
+    """
+    data, options, seed = config.data, config.partition, config.seed
+    size = len(dataset.labels)
+    sides = np.full(size, TRAIN, np.int8) if dataset.sides is None else dataset.sides.copy()
 
     def hold_out(side: int, share: float) -> None:
-        if dataset.groups is not None:
-            holdout.by_group(dataset, sides, side, share, seed)
-        else:
+        if not (holds_out and share) or (sides == side).any():
+            return
+        if dataset.groups is None:
             holdout.stratified(dataset, sides, side, share, seed)
+        else:
+            holdout.by_group(dataset, sides, side, share, seed, sees_all)
 
-    holdout.by_client(dataset, sides, config.data.test_clients)
-    if (
-        config.data.test_source is None
-        and not config.data.test_clients
-        and not (sides == TEST).any()
-    ):
-        hold_out(TEST, config.data.test_share)
+    if data.test_clients:
+        holdout.by_client(dataset, sides, data.test_clients, sees_all)
+    elif data.test_source is None:
+        hold_out(TEST, data.test_share)
     remarks = holdout.keep_groups_apart(dataset, sides)
-    if config.data.validation_per_class and dataset.groups is not None:
-        raise FedtailError("data.validation_per_class would split groups. Use --validation.")
-    if config.data.validation_per_class and not (sides == VALIDATION).any():
-        # Taken before the cut, this gives a balanced validation set that costs the tail nothing.
-        for _, rows in shuffled("balanced validation"):
-            sides[rows[: min(config.data.validation_per_class, len(rows) // 2)]] = VALIDATION
+    if data.validation_per_class:
+        _hold_out_balanced(dataset, sides, data.validation_per_class, seed)
     if options.imbalance is not None:
-        kept = partition.long_tail(counts(), options.imbalance, options.profile)
-        for label, rows in shuffled("long tail"):
+        counts = _training_counts(dataset, sides)
+        kept = partition.long_tail(counts, options.imbalance, options.profile)
+        for label, rows in _shuffled_classes(dataset, sides, seed, "long tail"):
             sides[rows[kept[label] :]] = UNUSED
-    if config.data.validation and not (sides == VALIDATION).any():
-        hold_out(VALIDATION, config.data.validation)
-    if options.clients is None:
-        return Split(dataset, dataset.sites, owners, sides, "natural", remarks)
+    hold_out(VALIDATION, data.validation)
 
-    clients = options.clients
-    if options.local_imbalance is not None:
-        kind = 3
-        table = partition.spread_rotated(
-            counts(), clients, options.local_imbalance, options.profile
-        )
-    elif isinstance(options.alpha, float):
-        kind = 2
-        rng = generator(seed, "dirichlet")
-        table = partition.spread_dirichlet(counts(), clients, options.alpha, rng)
-    else:
-        kind, table = 1, partition.spread_evenly(counts(), clients)
-    owners[:] = NOBODY  # Any clients of the data's own give way to the simulated ones.
-    for label, rows in shuffled("deal"):
-        holders = np.repeat(np.arange(clients), table[:, label])
+    # Any clients of the data's own give way to simulated ones.
+    owners = np.full(size, NOBODY)
+    if options.clients is None:
+        owners = owners if dataset.owners is None else dataset.owners.copy()
+        return Split(dataset, dataset.sites, owners, sides, "natural", remarks)
+    kind, table = _spread(_training_counts(dataset, sides), options.clients, options, seed)
+    for label, rows in _shuffled_classes(dataset, sides, seed, "deal"):
+        holders = np.repeat(np.arange(options.clients), table[:, label])
         owners[rows[: len(holders)]] = holders
         sides[rows[len(holders) :]] = UNUSED
-    names = [f"c{index:0{len(str(clients - 1))}}" for index in range(clients)]
+    digits = len(str(options.clients - 1))
+    names = [f"c{index:0{digits}}" for index in range(options.clients)]
     return Split(dataset, names, owners, sides, kind, remarks)
+
+
+def _hold_out_balanced(dataset: Dataset, sides: Array, per_class: int, seed: int) -> None:
+    """Take a balanced validation set before the long-tail cut, where it costs the tail nothing."""
+    if dataset.groups is not None:
+        raise FedtailError("data.validation_per_class would split groups. Use --validation.")
+    if (sides == VALIDATION).any():
+        return
+    for _, rows in _shuffled_classes(dataset, sides, seed, "balanced validation"):
+        sides[rows[: min(per_class, len(rows) // 2)]] = VALIDATION
+
+
+def _spread(counts: Array, clients: int, options: Partition, seed: int) -> tuple[int, Array]:
+    """Return the benchmark's type, and how many samples of each class each client gets."""
+    if options.local_imbalance is not None:
+        imbalance, profile = options.local_imbalance, options.profile
+        return 3, partition.spread_rotated(counts, clients, imbalance, profile)
+    if isinstance(options.alpha, float):
+        rng = generator(seed, "dirichlet")
+        return 2, partition.spread_dirichlet(counts, clients, options.alpha, rng)
+    return 1, partition.spread_evenly(counts, clients)
+
+
+def _training_counts(dataset: Dataset, sides: Array) -> Array:
+    target = dataset.target
+    return target.counts(target.strata(dataset.labels)[sides == TRAIN])
+
+
+def _shuffled_classes(
+    dataset: Dataset, sides: Array, seed: int, purpose: str
+) -> Iterator[tuple[int, Array]]:
+    """Yield each class's training rows in a random order."""
+    strata = dataset.target.strata(dataset.labels)
+    for label, rows in holdout.grouped(np.flatnonzero(sides == TRAIN), strata):
+        yield label, generator(seed, purpose, label).permutation(rows)

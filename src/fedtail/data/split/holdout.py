@@ -8,35 +8,47 @@ from fedtail.config.options import separated
 from fedtail.data import names
 from fedtail.data.dataset import NOBODY, TEST, TRAIN, UNUSED, Array, Dataset
 from fedtail.errors import FedtailError, unknown
+from fedtail.events import Notice
 from fedtail.seeds import derive, generator
+
+#: What stands in a client's place in the seed of samples that belong to nobody.
+_NOBODY_PURPOSE = ""
 
 
 def stratified(dataset: Dataset, sides: Array, side: int, share: float, seed: int) -> None:
-    """A natural client splits each of its classes, with no knowledge of the others' samples."""
+    """Hold out a share of each class. A natural client does so with no knowledge of the others."""
     owners = np.full(len(sides), NOBODY) if dataset.owners is None else dataset.owners
-    for owner, own in grouped(np.flatnonzero(sides == TRAIN), owners):
-        rng = generator(seed, "hold out", side, "" if owner == NOBODY else dataset.sites[owner])
-        for _, rows in grouped(own, dataset.labels):
+    strata = dataset.target.strata(dataset.labels)
+    for owner, owned in grouped(np.flatnonzero(sides == TRAIN), owners):
+        name = _NOBODY_PURPOSE if owner == NOBODY else dataset.sites[owner]
+        rng = generator(seed, "hold out", side, name)
+        for _, rows in grouped(owned, strata):
             taken = min(int(share * len(rows) + rng.random()), len(rows) - 1)
             sides[rng.permutation(rows)[:taken]] = side
 
 
-def by_group(dataset: Dataset, sides: Array, side: int, share: float, seed: int) -> None:
-    """A group's side follows from the seed and its id alone, so it is the same at every site.
+def by_group(
+    dataset: Dataset, sides: Array, side: int, share: float, seed: int, sees_all: bool = True
+) -> None:
+    """Hold out groups by the seed and their ids alone, so that every site picks the same ones.
 
-    Where that would leave a class with no training sample, one of its groups stays.
+    Where that would leave a class with no training sample, one of its groups stays. That takes a
+    data set that `sees_all` sites, since no other site could know of it.
     """
-    groups, labels, training = dataset.groups, dataset.labels, sides == TRAIN
+    groups = dataset.groups
     assert groups is not None
-    chosen = training & group_falls(groups, side, share, seed)
-    for label in np.setdiff1d(labels[chosen], labels[training & ~chosen]):
-        if not (labels[training & ~chosen] == label).any():
-            chosen &= groups != groups[chosen & (labels == label)].min()
+    strata = dataset.target.strata(dataset.labels)
+    training = sides == TRAIN
+    chosen = training & _group_falls(groups, side, share, seed)
+    if sees_all:
+        for label in np.setdiff1d(strata[chosen], strata[training & ~chosen]):
+            if not (strata[training & ~chosen] == label).any():
+                chosen &= groups != groups[chosen & (strata == label)].min()
     sides[chosen] = side
 
 
-def group_falls(groups: Array, side: int, share: float, seed: int) -> Array:
-    """Which samples' groups fall on this side. The steps are SplitMix64's mixing function."""
+def _group_falls(groups: Array, side: int, share: float, seed: int) -> Array:
+    """Return which samples' groups fall on this side, by SplitMix64's mixing function."""
     mixed = groups ^ np.uint64(derive(seed, "groups", side))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
@@ -44,32 +56,42 @@ def group_falls(groups: Array, side: int, share: float, seed: int) -> Array:
     return falls
 
 
-def by_client(dataset: Dataset, sides: Array, asked: Sequence[str]) -> None:
+def named_sites(asked: Sequence[str], sites: Sequence[str], sees_all: bool = True) -> list[int]:
+    """Return the positions of the sites that `--test-client` names.
+
+    Unless `sees_all` sites, a name that is not among these is another site's.
+    """
+    written = separated(asked, sites.__contains__)
+    positions = names.positions(written, sites)
+    if sees_all and -1 in positions:
+        raise unknown("client", written[positions.index(-1)], sites)
+    return [position for position in positions if position >= 0]
+
+
+def by_client(dataset: Dataset, sides: Array, asked: Sequence[str], sees_all: bool = True) -> None:
     """Hold out whole sites. Test samples that the source has at other sites are not used."""
-    if not asked:
-        return
     if dataset.owners is None:
         raise FedtailError("--test-client needs data with clients of its own: see --client-column.")
-    wanted = separated(asked, dataset.sites.__contains__)
-    if -1 in (chosen := names.positions(wanted, dataset.sites)):
-        raise unknown("client", wanted[chosen.index(-1)], dataset.sites)
+    chosen = named_sites(asked, dataset.sites, sees_all)
     sides[sides == TEST] = UNUSED
     sides[np.isin(dataset.owners, chosen)] = TEST
 
 
-def keep_groups_apart(dataset: Dataset, sides: Array) -> list[str]:
+def keep_groups_apart(dataset: Dataset, sides: Array) -> list[Notice]:
     """Leave out training samples whose group is held out as well, and say so."""
     if dataset.groups is None:
         return []
     held = dataset.groups[(sides != TRAIN) & (sides != UNUSED)]
     leaking = (sides == TRAIN) & np.isin(dataset.groups, held)
+    if not leaking.any():
+        return []
     sides[leaking] = UNUSED
-    notice = f"Left out {leaking.sum():,} training samples whose group is also among the held-out."
-    return [notice] * bool(leaking.any())
+    text = f"Left out {leaking.sum():,} training samples whose group is also among the held-out."
+    return [Notice(text)]
 
 
 def grouped(rows: Array, keys: Array) -> Iterator[tuple[int, Array]]:
-    """The rows that share each key, in rising order of key."""
+    """Return the rows that share each key, in rising order of key."""
     ordered = rows[np.argsort(keys[rows], kind="stable")]
     values, starts = np.unique(keys[ordered], return_index=True)
     return zip(values.tolist(), np.split(ordered, starts[1:]), strict=False)

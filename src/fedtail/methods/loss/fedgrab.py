@@ -7,7 +7,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedtail.methods.losses import one_hot
+from fedtail.methods.losses import class_shares
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Server, Step, Task, Tensors
 from fedtail.models.classifier import HEAD_WEIGHT
@@ -64,7 +64,7 @@ class FedGrab(Part):
         control = self.kp * error + self.ki * integral + self.kd * (error - state["previous"])
         bypassed = step.random[0] < step.announced["bypass"]
 
-        positive = one_hot(step.labels, step.logits)
+        positive = class_shares(step, step.logits)
         gain = 10 * torch.sigmoid((2 * positive - 1) * control / 2 - math.log(9))
         gradient = (
             (step.logits.detach().sigmoid() - positive) * step.mask[:, None] / step.mask.sum()

@@ -3,7 +3,7 @@
 from pydantic import Field
 from torch import Tensor
 
-from fedtail.methods.losses import log_likelihoods
+from fedtail.methods.losses import class_shares
 from fedtail.methods.part import Part
 from fedtail.methods.views import Step, Tensors
 
@@ -20,7 +20,8 @@ class Focal(Part):
     gamma: float = Field(2.0, ge=0, description="γ; 0 gives cross-entropy")
 
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
-        likelihood = log_likelihoods(step, step.logits)
+        likelihoods = step.logits.log_softmax(dim=-1)
         # The floor keeps the gradient finite at p_y = 1 when γ < 1.
-        miss = (-likelihood.expm1()).clamp_min(1e-12)
-        return -step.mean(miss**self.gamma * likelihood), state
+        miss = (-likelihoods.expm1()).clamp_min(1e-12)
+        terms = class_shares(step, step.logits) * miss**self.gamma * likelihoods
+        return -step.mean(terms.sum(dim=-1)), state

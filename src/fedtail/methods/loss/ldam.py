@@ -4,7 +4,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from fedtail.methods.losses import cross_entropy, one_hot
+from fedtail.methods.losses import class_shares, cross_entropy
 from fedtail.methods.part import Part
 from fedtail.methods.views import Step, Tensors
 from fedtail.models.classifier import CosineHead
@@ -29,4 +29,4 @@ class Ldam(Part):
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
         counts = step.counts.masked_fill(step.counts == 0, torch.inf)
         margins = self.scale * self.margin * (counts.min() / counts) ** 0.25
-        return cross_entropy(step, step.logits - margins * one_hot(step.labels, step.logits)), state
+        return cross_entropy(step, step.logits - margins * class_shares(step, step.logits)), state

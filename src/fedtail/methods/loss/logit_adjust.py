@@ -12,7 +12,9 @@ class LogitAdjust(Part):
     """Let the global class shares explain the imbalance, so that the model need not.
 
     Trains on z_j + τ·ln π_j and predicts with z, where π_j is class j's share of all clients'
-    samples. Departure: a class with no sample counts as half of one, which keeps it finite.
+    samples. Its probabilities then assume the class mix π^(1 − τ).
+
+    Departure: a class with no sample counts as half of one, which keeps it finite.
     """
 
     slot = "loss"
@@ -24,6 +26,9 @@ class LogitAdjust(Part):
 
     def balances(self) -> bool:
         return self.tau > 0
+
+    def served_mix(self, mix: Tensor, training_mix: Tensor) -> Tensor:
+        return mix / training_mix.pow(self.tau)
 
     def announce(self, server: Server) -> Tensors:
         assert server.task.counts is not None

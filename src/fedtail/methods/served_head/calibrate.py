@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedtail.errors import listing
 from fedtail.methods.losses import one_hot
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, Server, Tensors
@@ -34,8 +35,9 @@ class Calibrate(Part):
     sums each client's class-balanced loss for a grid of blends and scales, and the best is served.
     That loss is on training samples, so validation data stays free for `--select`.
 
-    A class that no client describes is never predicted; in a blend, the trained head is served
-    alone instead. The part is fedtail's own, so it departs from no source.
+    A class with no training sample is never predicted. The closed form has no row for a class that
+    `min_count` hides at every client, so the trained head is then served alone, with the class
+    prior taken out of its bias. The part is fedtail's own, so it departs from no source.
     """
 
     slot = "served head"
@@ -52,6 +54,14 @@ class Calibrate(Part):
 
     def balances(self) -> bool:
         return True
+
+    def served_mix(self, mix: Tensor, training_mix: Tensor) -> Tensor:
+        # A fitted blend is the one with the lowest loss on equally common classes.
+        trained_share = 0.0 if self.blend == "fit" else 1 - self.blend
+        return mix.pow(trained_share)
+
+    def sample_counts(self) -> set[str]:
+        return {"counts"}
 
     def discloses(self) -> Mapping[str, str]:
         fitting = {"losses": "its summed loss for each candidate head"}
@@ -74,11 +84,15 @@ class Calibrate(Part):
         }
 
     def serve(self, server: Server) -> Tensors:
-        totals = server.ask()
-        counts, trained = totals["counts"], (server.model[HEAD_WEIGHT], server.model[HEAD_BIAS])
+        totals = server.query()
+        counts = totals["counts"]
         seen = counts > 0
-        if not (seen.any() if self.blend == 1 else seen.all()):
+        hidden = sum(server.task.sizes[name] for name in totals.contributors) - int(counts.sum())
+        if hidden and not seen.all():
+            return self._trained_head_alone(server, counts, hidden)
+        if self.blend != 1 and not seen.all():
             return {}
+        trained = server.model[HEAD_WEIGHT], server.model[HEAD_BIAS]
         closed_form = discriminant(counts, totals["sums"], totals["moments"], self.shrinkage)
         weight, bias = (tensor.to(trained[0]) for tensor in closed_form)
         bias[~seen] = bias[seen].min() - _ABSENT_MARGIN
@@ -93,9 +107,24 @@ class Calibrate(Part):
             HEAD_BIAS: scale * trained[1].lerp(bias, blend),
         }
 
+    def _trained_head_alone(self, server: Server, counts: Tensor, hidden: int) -> Tensors:
+        """Serve the trained head, balanced by the counts that are known, and say so."""
+        unseen = counts == 0
+        names = [name for name, lost in zip(server.task.classes, unseen, strict=True) if lost]
+        server.warn(
+            f"No client has {self.min_count} samples of {listing(names)}, which is calibrate's "
+            "min_count, so the trained head is served in place of the calibrated one."
+        )
+        if server.task.balanced_loss:
+            return {}
+        # Which classes the hidden samples belong to is not known, so all get an equal share.
+        estimated = counts + hidden / len(counts)
+        bias = server.model[HEAD_BIAS]
+        return {HEAD_BIAS: bias - (estimated / estimated.sum()).log().to(bias)}
+
 
 def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tensor:
-    """Σ_i cross-entropy_i/n_y for each blend (rows) and scale (columns)."""
+    """Return Σ_i cross-entropy_i/n_y for each blend (rows) and scale (columns)."""
     asked = client.announced
     with torch.no_grad():
         trained = client.head(features).T
@@ -111,7 +140,7 @@ def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tenso
 def discriminant(
     counts: Tensor, sums: Tensor, moments: Tensor, shrinkage: float
 ) -> tuple[Tensor, Tensor]:
-    """The weights and biases of the closed-form head."""
+    """Return the weights and biases of the closed-form head."""
     means = sums / counts.clamp_min(1)[:, None]
     within = (moments - sums.T @ means) / counts.sum()
     # The floor covers features with no variance, where what is left of S is rounding error.

@@ -1,0 +1,287 @@
+"""Before round one: agreeing with the sites on the columns, the classes and the scaling."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel, TypeAdapter
+
+from fedtail.config.schema import Config, Data
+from fedtail.data import limits
+from fedtail.data.dataset import Array, Form
+from fedtail.data.join import united
+from fedtail.data.names import Finder
+from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.read.images.decode import Survey, common_form
+from fedtail.data.read.reading import Reading
+from fedtail.data.read.tables.columns import Profile, decide
+from fedtail.data.split.census import Census
+from fedtail.deployment.checks import check_form, check_keys, counted
+from fedtail.deployment.remote import Exchanges
+from fedtail.deployment.roster import NotFiniteError, RejectedError
+from fedtail.deployment.terms import Terms
+from fedtail.deployment.wire import Letter, Outline, Stop, Subject, enclosed
+from fedtail.errors import FedtailError, listing
+from fedtail.events import texts
+from fedtail.federation.messages import (
+    CLASS_COUNTS,
+    COLUMN_SUMS,
+    HELD_OUT_COUNTS,
+    Describe,
+    Reply,
+    Request,
+    Scatter,
+    finite,
+)
+from fedtail.federation.set_up import ALLOWED, CATEGORIES, CLASSES, allowed_by_all
+from fedtail.federation.totals import Clients, Total
+from fedtail.models.frozen import feature_columns
+from fedtail.models.network import Network
+from fedtail.runs.server_setup import fit_preprocessing
+from fedtail.runs.shared_inputs import largest_side
+
+_MOST_SAMPLES = 10**9
+_SPLITS = ("validation", "test")
+_NAMES, _NAME_LISTS = TypeAdapter(list[str]), TypeAdapter(list[list[str]])
+
+#: What a site tells of its data's shape: a fixed form, its images' sizes, or its columns.
+SiteOutline = Form | Survey | dict[str, Profile]
+
+
+class SetupRecord(BaseModel, frozen=True):
+    """What the sites told. The server keeps it, so that it can resume without asking again."""
+
+    run: str
+    form: Form
+    preprocessing: Preprocessing
+    classes: tuple[str, ...]
+    #: Training samples by site and class, and held-out samples by site and split.
+    counts: dict[str, list[int]]
+    held: dict[str, dict[str, int]]
+    #: All samples by class, and the test ones.
+    totals: list[int]
+    tested: list[int]
+    notices: list[str]
+    #: The optional items that every site allows.
+    allowed: tuple[str, ...] = ()
+
+    def census(self) -> Census:
+        """Return the sites' training counts."""
+        validation = sum(sizes.get("validation", 0) for sizes in self.held.values())
+        test = sum(sizes.get("test", 0) for sizes in self.held.values())
+        counts = np.array(list(self.counts.values()))
+        return Census(self.classes, list(self.counts), counts, "natural", validation, test)
+
+
+@dataclass
+class SitesBeforeTraining(Clients):
+    """The sites during set-up, when every one must answer at the first try."""
+
+    exchanges: Exchanges
+    terms: Terms
+    form: Form | None = None
+    #: The columns or channels in each site's sums. A frozen backbone's come from the first reply.
+    channels: int | None = None
+
+    def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
+        letters = dict.fromkeys(names, self._letter(request))
+        found = self.exchanges.once(letters, partial(self._check, request), len(letters))
+        twins = self.exchanges.roster.duplicates()
+        failed = found.failed | dict.fromkeys(twins, "more than one node gives that name")
+        if failed:
+            reasons = sorted(failed.items())
+            raise FedtailError(
+                " ".join(f"The site {name} cannot take part: {why}." for name, why in reasons)
+            )
+        return (found.good[name][0] for name in names)
+
+    def call_off(self, names: Sequence[str], reason: str) -> None:
+        """Tell the sites why the run will not start."""
+        self.exchanges.once(dict.fromkeys(names, self._letter(Stop(reason))), lambda _: None, 0)
+
+    def _letter(self, request: Request) -> Letter:
+        subject = Subject(self.terms.run, 0, request.name)
+        return Letter(subject, enclosed(request), self.terms.model_dump_json(), self.form)
+
+    def _check(self, request: Request, replies: list[Reply]) -> None:
+        (reply,) = replies
+        if not finite(reply.tensors()):
+            raise NotFiniteError
+        if isinstance(request, Outline):
+            check_keys(reply.summed, {}, "outline")
+            _outline_in(reply)
+        elif isinstance(request, Scatter):
+            check_keys(reply.summed, {COLUMN_SUMS: None}, "scatter")
+            check_keys(reply.summed[COLUMN_SUMS], {"scatter": None}, "scatter")
+            scatter = reply.summed[COLUMN_SUMS]["scatter"]
+            check_form(scatter, request.mean, "scatter")
+            if scatter.min() < 0:
+                raise RejectedError("its summary cannot be that of its samples")
+        else:
+            _check_counts(reply)
+            self._check_sums(reply)
+
+    def _check_sums(self, reply: Reply) -> None:
+        check_keys(reply.summed, {COLUMN_SUMS: None} if reply.samples else {}, "summary")
+        if not reply.samples:
+            return
+        sent = reply.summed[COLUMN_SUMS]
+        check_keys(sent, {"values": None, "sums": None}, "summary")
+        self.channels = self.channels or sent["sums"].shape[1]
+        check_form(sent["sums"], torch.zeros(3, self.channels, dtype=torch.float64), "summary")
+        check_form(sent["values"], torch.tensor(0), "summary")
+        values = counted(int(sent["values"]), reply.samples, 2**62, "values")
+        count, _, graded = sent["sums"]
+        if min(count.min(), graded.min()) < 0 or count.max() > values:
+            raise RejectedError("its summary cannot be that of its samples")
+        assert self.form is not None
+        if len(_NAME_LISTS.validate_python(reply.described[CATEGORIES])) < len(self.form.columns):
+            raise RejectedError("it does not list the categories of every column")
+
+
+def _check_counts(reply: Reply) -> None:
+    size = counted(reply.samples, 0, _MOST_SAMPLES, "samples")
+    classes = _NAMES.validate_python(reply.described[CLASSES])
+    _NAMES.validate_python(reply.described.get(ALLOWED, []))
+    counted(len(set(map(str.strip, classes))), len(classes), limits.CLASSES, "classes")
+    held_out = reply.shown[HELD_OUT_COUNTS]
+    if not held_out.keys() <= set(_SPLITS):
+        raise RejectedError("it names a split that there is not")
+    for counts in (*held_out.values(), *reply.shown.get(CLASS_COUNTS, {}).values()):
+        check_form(counts, torch.zeros(len(classes), dtype=torch.int64), "class counts")
+        counted(int(counts.min()), 0, _MOST_SAMPLES, "samples")
+        counted(int(counts.max()), 0, _MOST_SAMPLES, "samples")
+    if CLASS_COUNTS in reply.shown:
+        in_classes = int(reply.shown[CLASS_COUNTS]["training"].sum())
+        counted(in_classes, size, size, "samples in its classes")
+
+
+def _outline_in(reply: Reply) -> SiteOutline:
+    described = reply.described
+    if "form" in described:
+        return Form.of(described["form"])
+    if "images" in described:
+        return Survey(**described["images"])
+    return {str(name): _profile(cells) for name, cells in described["columns"].items()}
+
+
+def _profile(cells: Mapping[str, Any]) -> Profile:
+    return Profile(**{key: counted(n, 0, _MOST_SAMPLES, "cells") for key, n in cells.items()})
+
+
+def agree_on_form(
+    sites: SitesBeforeTraining, names: Sequence[str], network: Network
+) -> tuple[Form, list[str]]:
+    """Return the form that every site's samples will take, and notices."""
+    replies = sites.total(Outline(), names, everyone=True).contributors
+    outlines = {name: _outline_in(reply) for name, reply in replies.items()}
+    try:
+        return _common_form(outlines, sites.terms.config.data, network)
+    except FedtailError as error:
+        sites.call_off(names, str(error))
+        raise
+
+
+def _common_form(
+    outlines: Mapping[str, Any], options: Data, network: Network
+) -> tuple[Form, list[str]]:
+    kinds = {name: _kind_of(outline) for name, outline in outlines.items()}
+    if len(set(kinds.values())) > 1:
+        holdings = listing(f"{name} has {kind}" for name, kind in kinds.items())
+        raise FedtailError(f"The sites' data differs: {holdings}.")
+    first = next(iter(outlines.values()))
+    if isinstance(first, Form):
+        return first, []
+    if isinstance(first, Survey):
+        reading = Reading(options, largest_side=largest_side(network))
+        return common_form(outlines.values(), reading), []
+    columns, notices = decide(outlines, options)
+    finders = {name: Finder(profiles) for name, profiles in outlines.items()}
+    for column in columns:
+        lacking = [name for name, find in finders.items() if not find(column.name)]
+        if lacking:
+            raise FedtailError(
+                f"The column {column.name!r} is missing at {listing(lacking)}. Add it there, empty "
+                "if need be, or leave it out everywhere with data.ignore."
+            )
+    return Form("table", (len(columns),), columns, pixels=False), texts(notices)
+
+
+def _kind_of(outline: SiteOutline) -> str:
+    if isinstance(outline, Form):
+        return f"{outline.kind}s of shape {outline.shape}"
+    return "image files" if isinstance(outline, Survey) else "a table"
+
+
+def agree_on_samples(
+    exchanges: Exchanges,
+    terms: Terms,
+    names: Sequence[str],
+    form: Form,
+    network: Network,
+    notices: Sequence[str],
+) -> SetupRecord:
+    """Return the classes, the counts and the preprocessing of samples in the agreed form."""
+    channels = None if network.frozen else form.shape[-1 if form.kind == "image" else 0]
+    sites = SitesBeforeTraining(exchanges, terms, form, channels)
+    described = sites.total(Describe(), names, everyone=True)
+    classes, counts, guessed = _class_counts(described, terms.config)
+    if sites.channels is None or not described.samples:
+        raise FedtailError("No site has any training samples.")
+    if guessed:
+        estimate = f"Class counts are estimated from held-out samples for {listing(guessed)}."
+        notices = [*notices, estimate]
+
+    seen = form
+    if network.frozen:
+        columns = feature_columns(sites.channels)
+        seen = Form("table", (sites.channels,), columns, form.white, pixels=False)
+    held = {
+        name: {
+            split: int(counts[split][row].sum()) for split in _SPLITS if counts[split][row].any()
+        }
+        for row, name in enumerate(names)
+    }
+    return SetupRecord(
+        run=terms.run,
+        form=form,
+        preprocessing=fit_preprocessing(sites, described, seen, terms.config, network),
+        classes=tuple(classes),
+        counts=dict(zip(names, counts["training"].tolist(), strict=True)),
+        held=held,
+        totals=np.sum(list(counts.values()), axis=(0, 1)).tolist(),
+        tested=counts["test"].sum(axis=0).tolist(),
+        notices=list(notices),
+        allowed=tuple(allowed_by_all(described)),
+    )
+
+
+def _class_counts(
+    described: Total, config: Config
+) -> tuple[list[str], dict[str, Array], list[str]]:
+    """Return all classes, each side's counts by site and class, and the sites that are guessed."""
+    replies = list(described.contributors.values())
+    lists = [reply.described[CLASSES] for reply in replies]
+    classes, positions = united(lists, bool(config.data.exact_names))
+    if len(classes) < 2:
+        raise FedtailError(
+            f"The sites have only the class {classes[0]!r}. Training needs two or more."
+        )
+    shape = len(replies), len(classes)
+    counts = {side: np.zeros(shape, np.int64) for side in ("training", *_SPLITS)}
+    guessed = []
+    for row, (reply, labels) in enumerate(zip(replies, positions, strict=True)):
+        for side, told in (
+            reply.shown[HELD_OUT_COUNTS] | reply.shown.get(CLASS_COUNTS, {})
+        ).items():
+            counts[side][row, labels] = told.numpy()
+        if reply.samples and CLASS_COUNTS not in reply.shown:
+            guessed.append(reply.client)
+            evidence = (counts["validation"][row] + counts["test"][row]).astype(float)
+            evidence[labels] += 0.5
+            running = (evidence.cumsum() / evidence.sum() * reply.samples).round()
+            counts["training"][row] = np.diff(running, prepend=0)
+    return classes, counts, guessed

@@ -1,0 +1,87 @@
+"""Requests and replies as they cross the network. Each is checked against its type on arrival."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+from fedtail.data.dataset import Form
+from fedtail.federation.messages import REQUESTS, Message, Reply, Request
+from fedtail.store import codec
+
+
+@dataclass(frozen=True)
+class Outline(Request):
+    """First of all: what shape has your data? A simulation's reader sees that for itself."""
+
+    name = "outline"
+
+
+@dataclass(frozen=True)
+class Stop(Request):
+    """The run cannot start, for this reason."""
+
+    name = "stop"
+    reason: str
+
+
+_adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
+_KINDS: dict[str, type[Request]] = REQUESTS | {kind.name: kind for kind in (Outline, Stop)}
+
+
+@dataclass(frozen=True)
+class Subject(Message):
+    """What an exchange is about. A site's answer repeats it."""
+
+    run: str
+    round: int
+    #: The name of the first request.
+    request: str
+
+
+@dataclass(frozen=True)
+class Letter(Message):
+    """From the server: requests to carry out in order, and what a site needs for them."""
+
+    subject: Subject
+    #: Each request's name and fields.
+    requests: list[tuple[str, dict[str, Any]]]
+    #: During set-up, the `Terms` as JSON. Afterwards the `JobTerms`, until the site has them.
+    terms: str | None = None
+    #: During set-up, once it is agreed: the form that the samples must take.
+    form: Form | None = None
+
+    def opened(self) -> list[Request]:
+        """Return the requests. Raises ValueError or KeyError for one that is not known."""
+        return [_adapter(_KINDS[name]).validate_python(fields) for name, fields in self.requests]
+
+
+@dataclass(frozen=True)
+class Response(Message):
+    """From a site: a reply to each request, or why there is none."""
+
+    site: str
+    subject: Subject | None
+    replies: list[Reply] = field(default_factory=list)
+    error: str | None = None
+
+
+def enclosed(*requests: Request) -> list[tuple[str, dict[str, Any]]]:
+    """Return requests in the form that a `Letter` holds."""
+    return [(request.name, _adapter(type(request)).dump_python(request)) for request in requests]
+
+
+def encode(message: Letter | Response) -> bytes:
+    """Return a message's bytes."""
+    return codec.dumps(_adapter(type(message)).dump_python(message))
+
+
+_Message = TypeVar("_Message", Letter, Response)
+
+
+def decode(kind: type[_Message], content: bytes) -> _Message:
+    """Return the message that `encode` was given, or raise ValueError."""
+    message: _Message = _adapter(kind).validate_python(codec.loads(content, "A message"))
+    return message

@@ -1,0 +1,143 @@
+"""The client's half of scoring: predicting its held-out samples, and counting the outcomes."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtail.data.dataset import Array
+from fedtail.federation.job import Job
+from fedtail.federation.messages import (
+    CONFUSION_COUNTS,
+    CROSS_SCORING,
+    OUTCOME_COUNTS,
+    SCORE_HISTOGRAMS,
+    Reply,
+    Score,
+)
+from fedtail.federation.workspace import Workspace
+from fedtail.methods.views import Tensors
+from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.histograms import ScoreHistograms, calibration_sums, histogram_cells
+from fedtail.scoring.scores import OutcomeCounts
+
+HISTOGRAM_BINS, CALIBRATION = "bins", "calibration"
+_NO_OWN_MODEL = -1
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What the models say of one holder's samples in one split."""
+
+    rows: Array
+    #: The global model's. Without one, the holder's own model's, or else the mean over all.
+    probabilities: Array
+    #: The answers of each personal model that came with the request, as (model, sample).
+    personal_answers: Array | None
+
+
+def predict(
+    workspace: Workspace, request: Score, holders: Sequence[str], split: str
+) -> Iterator[tuple[str, Predictions]]:
+    """Yield the predictions for each of these holders that has samples in the split.
+
+    Their samples go through each model together, which is quicker when there are many.
+    """
+    job, held_out = workspace.job, workspace.samples.held_out
+    rows = {name: held_out[name][split] for name in holders if split in held_out[name]}
+    if not rows:
+        return
+    sizes = [len(held) for held in rows.values()]
+    on_device = torch.from_numpy(np.concatenate(list(rows.values()))).to(workspace.device)
+    answers = None
+    if request.personal:
+        owners = np.repeat([job.position.get(name, _NO_OWN_MODEL) for name in rows], sizes)
+        probabilities, answers = _under_personal_models(workspace, request, on_device, owners)
+    if job.has_global_model or not request.personal:
+        probabilities = job.target.probabilities(workspace.logits(on_device).cpu()).numpy()
+
+    start = 0
+    for name, held in rows.items():
+        span = slice(start, start + len(held))
+        start += len(held)
+        personal_answers = None if answers is None else answers[:, span]
+        yield name, Predictions(held, probabilities[span], personal_answers)
+
+
+def _under_personal_models(
+    workspace: Workspace, request: Score, rows: Tensor, owners: Array
+) -> tuple[Array, Array]:
+    """Return each row's probabilities from its owner's model, and every model's answers."""
+    job = workspace.job
+    models = len(job.order)
+    only_heads_differ = all(name.startswith("head.") for name in request.personal)
+    features = workspace.features(rows) if only_heads_differ else None
+    mixed, answers = torch.zeros(()), []
+    for index in range(models):
+        workspace.load({name: stack[index] for name, stack in request.personal.items()})
+        with torch.no_grad():
+            logits = workspace.logits(rows) if features is None else workspace.model.head(features)
+        probabilities = job.target.probabilities(logits.cpu())
+        shares = (owners == index) + (owners == _NO_OWN_MODEL) / models
+        mixed = mixed + torch.from_numpy(shares).to(probabilities)[:, None] * probabilities
+        answers.append(MOST_PROBABLE(probabilities))
+    shared = request.broadcast.model
+    workspace.load({name: shared[name] for name in request.personal if name in shared})
+    return mixed.numpy(), torch.stack(answers).numpy()
+
+
+def score_reply(
+    job: Job, request: Score, holder: str, labels: Array, by_split: Mapping[str, Predictions]
+) -> Reply:
+    """Return a holder's counts. `labels` are those of all the workspace's rows."""
+    reply = Reply(holder)
+    for split, predictions in by_split.items():
+        if not np.isfinite(predictions.probabilities).all():
+            return Reply(holder, summed={OUTCOME_COUNTS: {split: torch.tensor(torch.nan)}})
+        truth = labels[predictions.rows]
+        answers = MOST_PROBABLE(predictions.probabilities)
+        for item, counts in _summed_counts(job, request, truth, answers, predictions).items():
+            reply.summed.setdefault(item, {})[split] = torch.from_numpy(counts).double()
+        if request.final:
+            confusion = torch.from_numpy(job.target.confusion(truth, answers))
+            reply.shown.setdefault(CONFUSION_COUNTS, {})[split] = confusion
+        if request.final and split == "test" and SCORE_HISTOGRAMS in job.allowed:
+            evidence = _histograms(job, request, truth, predictions.probabilities)
+            reply.summed[SCORE_HISTOGRAMS] = evidence
+    return reply
+
+
+def _summed_counts(
+    job: Job, request: Score, truth: Array, answers: Array, predictions: Predictions
+) -> dict[str, Array]:
+    """Return the counts by item. Without a global model, they are means over the personal ones."""
+    target, personal = job.target, predictions.personal_answers
+    by_model = answers[None] if job.has_global_model or personal is None else personal
+    repeated_truth, all_answers = np.tile(truth, len(by_model)), by_model.ravel()
+    outcomes = OutcomeCounts.of(target, repeated_truth, all_answers)
+    stacked = np.stack([outcomes.support, outcomes.answered, outcomes.hits])
+    counts = {OUTCOME_COUNTS: stacked / len(by_model)}
+    if request.final:
+        counts[CONFUSION_COUNTS] = target.confusion(repeated_truth, all_answers) / len(by_model)
+    if personal is not None and CROSS_SCORING in job.allowed:
+        counts[CROSS_SCORING] = np.stack([target.hits(truth, given) for given in personal])
+    return counts
+
+
+def _histograms(job: Job, request: Score, truth: Array, probabilities: Array) -> Tensors:
+    histograms = ScoreHistograms.of(job.target, truth, probabilities)
+    tensors = {
+        HISTOGRAM_BINS: torch.sparse_coo_tensor(
+            torch.from_numpy(histograms.cells)[None],
+            torch.from_numpy(histograms.counts).int(),
+            (histogram_cells(len(job.target)),),
+            check_invariants=False,
+        )
+    }
+    if request.mix_ratio is not None and request.few is not None:
+        ratio, few = request.mix_ratio.numpy(), request.few.numpy()
+        sums = calibration_sums(job.target, truth, probabilities, ratio, few)
+        tensors[CALIBRATION] = torch.from_numpy(sums)
+    return tensors

@@ -1,0 +1,126 @@
+"""The server's half of scoring: asking the holders of held-out samples, and reading the totals."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fedtail.data.dataset import Array
+from fedtail.errors import DivergedError
+from fedtail.federation.held_out import CALIBRATION, HISTOGRAM_BINS
+from fedtail.federation.loop import Federation
+from fedtail.federation.messages import (
+    CONFUSION_COUNTS,
+    CROSS_SCORING,
+    OUTCOME_COUNTS,
+    PERSONAL_TENSORS,
+    SCORE_HISTOGRAMS,
+    Broadcast,
+    Personal,
+    Score,
+)
+from fedtail.federation.totals import Total
+from fedtail.methods.views import Tensors
+from fedtail.scoring.histograms import ScoreEvidence, ScoreHistograms
+from fedtail.scoring.scores import OutcomeCounts
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """How a model did on one held-out split."""
+
+    #: Without a global model, these are means over the clients' own.
+    counts: OutcomeCounts
+    #: The hits by class of each client's model in the job's order, or one row for all clients.
+    hits_by_model: Array
+    #: For the final model: the confusion counts overall, and at each client that holds samples.
+    confusion: Array | None
+    confusion_by_client: dict[str, Array]
+    #: For the final model on test samples, if every site allows histograms.
+    evidence: ScoreEvidence | None
+
+
+def personal_models(federation: Federation, broadcast: Broadcast, everyone: bool) -> Tensors | None:
+    """Return the clients' personal tensors, stacked in the job's order. None if one is missing.
+
+    They are gathered only to be scored and saved, so they do not count as the method's traffic.
+    """
+    request = Personal(broadcast)
+    total = federation.clients.total(request, federation.job.order, everyone=everyone)
+    if total.invalid:
+        raise _predicts_nan(broadcast)
+    if total.absent:
+        federation.partial_totals.append((request, total))
+        return None
+    models = list(total.shown(PERSONAL_TENSORS).values())
+    return {name: torch.stack([model[name] for model in models]) for name in models[0]}
+
+
+def score_model(federation: Federation, request: Score) -> dict[str, Outcomes]:
+    """Return a model's outcomes by split. For the final model, every holder must take part."""
+    job, clients = federation.job, federation.clients
+    holders = list(clients.held_out)
+    if job.has_personal_models and CROSS_SCORING in job.allowed:
+        personal = personal_models(federation, request.broadcast, request.final)
+        if personal is None:
+            return {}
+        total = clients.total(replace(request, personal=personal), holders, everyone=request.final)
+    elif job.has_global_model:
+        total = clients.total(request, holders, everyone=request.final)
+    else:
+        total = _score_each_at_home(federation, request)
+    federation.account(request, total)
+    if total.invalid:
+        raise _predicts_nan(request.broadcast)
+    scored = total.sums.get(OUTCOME_COUNTS, {})
+    splits = [split for split in ("validation", "test") if split in scored]
+    return {split: _outcomes(federation, total, split) for split in splits}
+
+
+def _score_each_at_home(federation: Federation, request: Score) -> Total:
+    """Score each personal model on its own site's samples, where they may not travel.
+
+    A site that took no part in training has no model. It scores only the final ones, which the
+    server has by then.
+    """
+    job, clients = federation.job, federation.clients
+    trained = [name for name in clients.held_out if name in job.position]
+    untrained = [name for name in clients.held_out if name not in job.position]
+    total = clients.total(request, trained, everyone=request.final)
+    if not (untrained and request.final):
+        total.absent += untrained
+        return total
+    personal = personal_models(federation, request.broadcast, everyone=True) or {}
+    return clients.total(replace(request, personal=personal), untrained, everyone=True, onto=total)
+
+
+def _outcomes(federation: Federation, total: Total, split: str) -> Outcomes:
+    counts = OutcomeCounts(*total.sums[OUTCOME_COUNTS][split].numpy())
+    hits_by_model = counts.hits[None]
+    if CROSS_SCORING in total.sums:
+        hits_by_model = total.sums[CROSS_SCORING][split].numpy()
+    confusion = None
+    if CONFUSION_COUNTS in total.sums:
+        confusion = total.sums[CONFUSION_COUNTS][split].numpy()
+        if federation.job.has_global_model:
+            confusion = confusion.astype(np.int64)
+    by_client = {
+        name: shown[split].numpy()
+        for name, shown in sorted(total.shown(CONFUSION_COUNTS).items())
+        if split in shown and name not in federation.clients.stand_ins
+    }
+    evidence = None
+    if split == "test" and SCORE_HISTOGRAMS in total.sums:
+        evidence = _evidence(total.sums[SCORE_HISTOGRAMS], len(counts.hits))
+    return Outcomes(counts, hits_by_model, confusion, by_client, evidence)
+
+
+def _evidence(sums: Tensors, classes: int) -> ScoreEvidence:
+    bins = sums[HISTOGRAM_BINS].numpy()
+    cells = np.flatnonzero(bins)
+    histograms = ScoreHistograms(classes, cells, bins[cells].astype(np.int64))
+    return ScoreEvidence(histograms, sums[CALIBRATION].numpy() if CALIBRATION in sums else None)
+
+
+def _predicts_nan(broadcast: Broadcast) -> DivergedError:
+    return DivergedError(f"The model after round {broadcast.round} predicts NaN. Try a lower --lr.")
