@@ -140,7 +140,7 @@ def test_frozen_features_are_computed_once_and_match_the_backbone(
     pixels = np.random.default_rng(0).integers(0, 256, (4, 16, 16, 3), dtype=np.uint8)
     scaled = torch.tensor((pixels / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)).float()
     model = fedtail.load(result.path)
-    fitted, head = model._about.preprocessing, weights(result.path)
+    fitted, head = model._metadata.preprocessing, weights(result.path)
     with torch.no_grad():
         features = tiny(scaled.permute(0, 3, 1, 2)).last_hidden_state[:, 0]
     standard = (features - torch.tensor(fitted.mean)) / torch.tensor(fitted.scale)

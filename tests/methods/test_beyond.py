@@ -67,7 +67,7 @@ def served(part, clients, head):
         return {key: sum(answer[key] for answer in answers) for key in answers[0]}
 
     model = {f"head.{name}": value for name, value in head.state_dict().items()}
-    return part.serve(asking(ask, sum(len(labels) for _, labels in shards), classes, model=model))
+    return part.serve(asking(ask, sum(len(labels) for _, labels in clients), classes, model=model))
 
 
 def gaussians():

@@ -8,7 +8,7 @@ from fedtail.errors import FedtailError
 from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
 from fedtail.report.tables.table import TITLES, Table, percent
 from fedtail.scoring.scores import HEADLINE
-from fedtail.serving.predictor import Predictor
+from fedtail.serving.predictor import Predictor, predict_file
 from fedtail.store.predictions import prediction_text
 from fedtail.store.run_folder import PREDICTIONS, SUMMARY
 
@@ -16,28 +16,36 @@ from fedtail.store.run_folder import PREDICTIONS, SUMMARY
 def predictions(
     model: Predictor, source: str, carry: Sequence[str], options: Mapping[str, Any]
 ) -> tuple[str, list[str]]:
-    """CSV text, and notices about the input."""
-    dataset = model._read(source, options, labelled=False, carry=carry)
-    if lacking := [name for name in carry if name not in dataset.carried]:
-        raise FedtailError(f"{source} has no column {lacking[0]!r} to carry through.")
-    if "prediction" in carry:
-        raise FedtailError("The output has its own column 'prediction'. Rename the input's.")
-    text = prediction_text(dataset.carried, model.classes, model._served.probabilities(dataset))
-    return text, [*dataset.notices, *model._unseen(dataset)]
+    """Return the predictions as CSV text, and notices about the input."""
+    predicted = predict_file(model, source, carry, options)
+    text = prediction_text(predicted.carried, model.classes, predicted.probabilities)
+    return text, predicted.notices
+
+
+def _is_earlier_output(path: Path, source: str | None) -> bool:
+    """Return whether a file is an export, or is predictions that are not also the input."""
+    if not source:
+        return bool(path.suffix)
+    with path.open("rb") as stream:
+        header = stream.readline().replace(b'"', b"")
+    if b"prediction,p_" not in header:
+        return False
+    return not (Path(source).exists() and path.samefile(source))
 
 
 def check_output(path: Path, source: str | None = None) -> None:
-    """Only an earlier output of the same command may be replaced."""
+    """Refuse a path that must not be written, and make its folder.
+
+    `source` is the input of `predict`, and None for `export`. Only an earlier output of the same
+    command may be replaced.
+    """
     suffix = ".csv" if source else ".onnx"
     if path.is_dir() or path.suffix.lower() not in (suffix, ""):
         raise FedtailError(f"--out takes a file that ends in {suffix}, and got {path}.")
     if path.name == PREDICTIONS and (path.parent / SUMMARY).exists():
         raise FedtailError(f"{path} belongs to the run in that folder. Choose another --out.")
-    if path.exists() and path.stat().st_size and (source or not path.suffix):
-        with path.open("rb") as stream:
-            ours = b"prediction,p_" in stream.readline().replace(b'"', b"")
-        if not (ours and source) or (Path(source).exists() and path.samefile(source)):
-            raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
+    if path.exists() and path.stat().st_size and not _is_earlier_output(path, source):
+        raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
     path.parent.mkdir(parents=True, exist_ok=True)
 
 

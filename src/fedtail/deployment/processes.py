@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sysconfig
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -17,17 +18,20 @@ import tomli_w
 from fedtail import files
 from fedtail.errors import RunStoppedError, missing_extra
 
-HOST, CONNECTION = "127.0.0.1", "local"
+HOST = "127.0.0.1"
+CONNECTION = "local"
 #: Flower reports usage, looks for updates and installs packages unless it is told not to.
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
-_START_SECONDS, _STOP_SECONDS = 120, 5
+_START_SECONDS = 120
+_STOP_SECONDS = 5
 
 
 def free_port() -> int:
+    """Return a port on the loopback address that nothing is using now."""
     with socket.socket() as probe:
         probe.bind((HOST, 0))
         return int(probe.getsockname()[1])
@@ -37,14 +41,21 @@ class Programs:
     """Each program's output goes to a log in `folder`. Leaving the block ends them all."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self.port = folder.resolve(), free_port()
+        self._folder = folder.resolve()
+        self.port = free_port()
         self.running: dict[str, subprocess.Popen[bytes]] = {}
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
         # The working folder is where users' own parts are found.
         modules = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())]))
-        own = {"PATH": path, "PYTHONPATH": modules, "FLWR_HOME": str(self._folder / "flower")}
-        own |= {"OMP_NUM_THREADS": "1", "NO_PROXY": HOST, "no_proxy": HOST}
-        self._environment = os.environ | QUIET | own
+        settings = {
+            "PATH": path,
+            "PYTHONPATH": modules,
+            "FLWR_HOME": str(self._folder / "flower"),
+            "OMP_NUM_THREADS": "1",
+            "NO_PROXY": HOST,
+            "no_proxy": HOST,
+        }
+        self._environment = os.environ | QUIET | settings
         if shutil.which("flower-superlink", path=path) is None:
             raise missing_extra("A deployment", "flower", "flwr")
 
@@ -55,6 +66,7 @@ class Programs:
         self.stop(*self.running)
 
     def start(self, name: str, *command: str) -> subprocess.Popen[bytes]:
+        """Start a program under this name, and return its process."""
         self._folder.mkdir(parents=True, exist_ok=True)
         program = shutil.which(command[0], path=self._environment["PATH"]) or command[0]
         with self.log(name).open("ab") as output:
@@ -73,6 +85,7 @@ class Programs:
         return self._folder / f"{name}.log"
 
     def start_superlink(self) -> None:
+        """Start the SuperLink, make it Flower's default connection, and wait until it listens."""
         address = ["--host", HOST, "--port", str(self.port)]
         self.start(
             "superlink",
@@ -91,6 +104,7 @@ class Programs:
         self.wait_for_port("superlink")
 
     def wait_for_port(self, name: str) -> None:
+        """Wait until a program listens on `port`. Raises if it ends first, or takes too long."""
         deadline = time.monotonic() + _START_SECONDS
         while self.running[name].poll() is None and time.monotonic() < deadline:
             with suppress(OSError), socket.create_connection((HOST, self.port), 1):
@@ -99,8 +113,10 @@ class Programs:
         raise RunStoppedError(f"Flower did not start. Its output is in {self.log(name)}.")
 
     def start_site(self, name: str, configuration: Path) -> None:
+        """Start a SuperNode for the site that a file describes."""
         # Flower's parser takes no quotes inside a value, and a whole path may hold some.
-        given = json.dumps(Path(os.path.relpath(configuration.resolve(), self._folder)).as_posix())
+        relative = Path(os.path.relpath(configuration.resolve(), self._folder))
+        quoted = json.dumps(relative.as_posix())
         addresses = [
             "--superlink",
             f"{HOST}:{self.port}",
@@ -110,21 +126,29 @@ class Programs:
             str(free_port()),
         ]
         self.start(
-            name, "flower-supernode", "--insecure", *addresses, "--node-config", f"site={given}"
+            name, "flower-supernode", "--insecure", *addresses, "--node-config", f"site={quoted}"
         )
 
     def stop(self, *names: str, at_once: bool = False) -> None:
         """End these programs and whatever they have started."""
         family: list[psutil.Process] = []
         for name in names:
-            if (started := self.running.pop(name)).poll() is None:
+            started = self.running.pop(name)
+            if started.poll() is None:
                 with suppress(psutil.Error):
-                    own = psutil.Process(started.pid)
-                    family += [own, *own.children(recursive=True)]
-        for end in (
-            (psutil.Process.kill,) if at_once else (psutil.Process.terminate, psutil.Process.kill)
-        ):
-            for process in family:
-                with suppress(psutil.Error):
-                    end(process)
-            family = psutil.wait_procs(family, _STOP_SECONDS)[1]
+                    parent = psutil.Process(started.pid)
+                    family += [parent, *parent.children(recursive=True)]
+        if not at_once:
+            family = _end_all(family, psutil.Process.terminate)
+        _end_all(family, psutil.Process.kill)
+
+
+def _end_all(
+    processes: list[psutil.Process], end: Callable[[psutil.Process], None]
+) -> list[psutil.Process]:
+    """Signal each process, and return those that are still alive after a wait."""
+    for process in processes:
+        with suppress(psutil.Error):
+            end(process)
+    alive: list[psutil.Process] = psutil.wait_procs(processes, _STOP_SECONDS)[1]
+    return alive

@@ -12,7 +12,10 @@ from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import FORMAT
 from fedtail.errors import FedtailError
 
-APP, SITE_FILES, PACKAGE, CONFIG = "app", "sites", "fedtail_app", "config.toml"
+APP = "app"
+SITE_FILES = "sites"
+PACKAGE = "fedtail_app"
+CONFIG = "config.toml"
 
 _MODULES = {
     "__init__.py": '"""A fedtail run as a Flower app."""\n',
@@ -32,7 +35,7 @@ _SITE_HELP = """\
 
 
 def site_slugs(names: tuple[str, ...]) -> dict[str, str]:
-    """A file name for each site. Names that would share one are numbered."""
+    """Return a file name for each site. Names that would share one are numbered."""
     slugs = [files.slug(name).lower() for name in names]
     return {
         name: slug if slugs.count(slug) == 1 else f"{slug}.{index}"
@@ -43,7 +46,7 @@ def site_slugs(names: tuple[str, ...]) -> dict[str, str]:
 def deployment_files(
     config: str, options: ServerOptions, out: str, sites: Mapping[str, Mapping[str, Any]]
 ) -> dict[Path, str]:
-    """Each file's relative path and text. `config` is the text of the run's configuration."""
+    """Return each file's relative path and text. `config` is the text of the run's configuration."""
     run_config = {
         "out": out,
         "sites": json.dumps(options.sites, ensure_ascii=False),
@@ -64,7 +67,8 @@ def deployment_files(
                 "app": {
                     "publisher": "fedtail",
                     "components": {
-                        side + "app": f"{PACKAGE}.{side}:app" for side in ("server", "client")
+                        "serverapp": f"{PACKAGE}.server:app",
+                        "clientapp": f"{PACKAGE}.client:app",
                     },
                     "config": run_config,
                 }
@@ -74,17 +78,20 @@ def deployment_files(
     texts = {Path(APP, PACKAGE, name): text for name, text in (_MODULES | {CONFIG: config}).items()}
     texts[Path(APP, "pyproject.toml")] = tomli_w.dumps(project)
     for name, slug in site_slugs(options.sites).items():
-        own = {"format": FORMAT, "name": name, "data": f"{slug}.csv", "out": slug, **sites[name]}
-        texts[Path(SITE_FILES, f"{slug}.toml")] = _SITE_HELP + tomli_w.dumps(own)
+        site = {"format": FORMAT, "name": name, "data": f"{slug}.csv", "out": slug, **sites[name]}
+        texts[Path(SITE_FILES, f"{slug}.toml")] = _SITE_HELP + tomli_w.dumps(site)
     return texts
 
 
 def write_files(folder: Path, texts: Mapping[Path, str], replace: bool = False) -> None:
-    for path, text in texts.items() if not replace else ():
-        if (folder / path).exists() and (folder / path).read_bytes() != text.encode():
-            raise FedtailError(
-                f"{folder / path} exists and holds something else. Choose another --out."
-            )
+    """Write the files. Without `replace`, write none if one of them exists with other content."""
+    if not replace:
+        for path, text in texts.items():
+            target = folder / path
+            if target.exists() and target.read_bytes() != text.encode():
+                raise FedtailError(
+                    f"{target} exists and holds something else. Choose another --out."
+                )
     for path, text in texts.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         files.write(folder / path, text)

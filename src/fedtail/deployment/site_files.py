@@ -13,11 +13,11 @@ from fedtail.data.split.assignment import Split
 
 _NPZ_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
 _LABEL = "(label)"
-_DAY = 86_400_000_000
+_MICROSECONDS_A_DAY = 86_400_000_000
 
 
 def site_owners(split: Split) -> Array:
-    """Each sample's site. Held-out samples that belong to nobody go to the clients in turn."""
+    """Return each sample's site. Held-out samples that belong to nobody go to the clients in turn."""
     owners = split.owners.copy()
     loose = (owners == NOBODY) & (split.sides != UNUSED)
     owners[loose] = np.resize(np.flatnonzero(split.counts.sum(axis=1)), loose.sum())
@@ -25,15 +25,16 @@ def site_owners(split: Split) -> Array:
 
 
 def sites_split_alone(split: Split, config: Config) -> bool:
-    """Whether sites that get all their samples would arrive at this split by themselves."""
-    data, dataset = config.data, split.dataset
+    """Return whether sites that get all their samples would arrive at this split by themselves."""
+    data = config.data
+    dataset = split.dataset
     cut = config.partition.imbalance or data.validation_per_class or data.test_clients
-    given = dataset.sides is not None and dataset.sides.any()
-    return split.type == "natural" and not (cut or given or dataset.groups is not None)
+    has_sides = dataset.sides is not None and dataset.sides.any()
+    return split.type == "natural" and not (cut or has_sides or dataset.groups is not None)
 
 
 def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
-    """The data options under which the dealt files give the same columns again."""
+    """Return the data options under which the dealt files give the same columns again."""
     options: dict[str, Any] = dict.fromkeys(
         ("client_column", "group_column", "decimal", "image_size")
     )
@@ -47,34 +48,52 @@ def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
 
 
 def deal(dataset: Dataset, rows: Array, sides: Array | None, label: str | None, stem: Path) -> Path:
-    """Write these rows, whole or side by side, and give the path for the site's `data`."""
-    parts = {TRAIN: rows} if sides is None else {s: rows[sides[rows] == s] for s in _NPZ_NAMES}
-    parts = {side: own for side, own in parts.items() if len(own)}
-    names = np.array(dataset.classes)
+    """Write these rows, whole or side by side, and return the path for the site's `data`."""
+    if sides is None:
+        by_side = {TRAIN: rows}
+    else:
+        by_side = {side: rows[sides[rows] == side] for side in _NPZ_NAMES}
+    by_side = {side: side_rows for side, side_rows in by_side.items() if len(side_rows)}
     if label is None:
-        arrays: dict[str, Any] = {}
-        for side, own in parts.items():
-            arrays[f"x_{_NPZ_NAMES[side]}"] = dataset.inputs[own]
-            arrays[f"y_{_NPZ_NAMES[side]}"] = names[dataset.labels[own]]
-        np.savez(path := stem.with_name(f"{stem.name}.npz"), **arrays)
+        path = stem.with_name(f"{stem.name}.npz")
+        _write_arrays(dataset, by_side, path)
         return path
-    stem.mkdir(exist_ok=True)
-    for side, own in parts.items():
-        columns = {
-            column.name: _cells(dataset, own, index) for index, column in enumerate(dataset.columns)
-        }
-        table = pa.table(columns | {label: names[dataset.labels[own]]})
-        pq.write_table(table, stem / f"{SIDES[side]}.parquet")
+    _write_tables(dataset, by_side, label, stem)
     return stem
 
 
+def _write_arrays(dataset: Dataset, by_side: dict[int, Array], path: Path) -> None:
+    """Write one `.npz` file with the inputs and class names of each side."""
+    class_names = np.array(dataset.classes)
+    arrays: dict[str, Any] = {}
+    for side, rows in by_side.items():
+        arrays[f"x_{_NPZ_NAMES[side]}"] = dataset.inputs[rows]
+        arrays[f"y_{_NPZ_NAMES[side]}"] = class_names[dataset.labels[rows]]
+    np.savez(path, **arrays)
+
+
+def _write_tables(dataset: Dataset, by_side: dict[int, Array], label: str, folder: Path) -> None:
+    """Write a Parquet file for each side, with the class names in the column `label`."""
+    class_names = np.array(dataset.classes)
+    folder.mkdir(exist_ok=True)
+    for side, rows in by_side.items():
+        columns = {}
+        for index, column in enumerate(dataset.columns):
+            columns[column.name] = _cells(dataset, rows, index)
+        columns[label] = class_names[dataset.labels[rows]]
+        pq.write_table(pa.table(columns), folder / f"{SIDES[side]}.parquet")
+
+
 def _cells(dataset: Dataset, rows: Array, index: int) -> Any:
-    column, values = dataset.columns[index], dataset.inputs[rows, index]
+    """Return some rows of a column as an Arrow array of the type that it was read from."""
+    column = dataset.columns[index]
+    values = dataset.inputs[rows, index]
     if column.categories is not None:
         return pa.array(np.array(column.categories, object)[values.astype(int)], pa.string())
     gaps = np.isnan(values)
     if column.type == "date":
-        return pa.array(
-            (np.nan_to_num(values) * _DAY).round().astype(np.int64), pa.timestamp("us"), mask=gaps
-        )
-    return pa.array(values.astype(bool) if column.type == "boolean" else values, mask=gaps)
+        microseconds = (np.nan_to_num(values) * _MICROSECONDS_A_DAY).round().astype(np.int64)
+        return pa.array(microseconds, pa.timestamp("us"), mask=gaps)
+    if column.type == "boolean":
+        return pa.array(values.astype(bool), mask=gaps)
+    return pa.array(values, mask=gaps)

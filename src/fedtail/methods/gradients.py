@@ -10,17 +10,17 @@ _GLOBAL = "global gradient"
 
 
 def unit_rows(matrix: Tensor) -> Tensor:
-    """Rows scaled to length one. A zero row stays zero, so its cosine with anything is 0."""
+    """Return rows scaled to length one. A zero row stays zero, so its cosines are all 0."""
     return F.normalize(matrix, dim=-1, eps=torch.finfo(matrix.dtype).tiny)
 
 
 def head_gradients(server: Server) -> Tensor:
-    """G_k for the clients in `server.weights`, as (client, class, feature)."""
+    """Return G_k for the clients in `server.weights`, as (client, class, feature)."""
     return torch.stack([server.head_gradients[name] for name in server.weights]).double()
 
 
 def row_cosines(server: Server, reference: Tensor | None = None) -> Tensor:
-    """The cosine of each row of G_k with that row of `reference` or G_g, as (client, class)."""
+    """Return each row's cosine between G_k and `reference` or G_g, as (client, class)."""
     gradients = head_gradients(server)
     if reference is None:
         reference = server.state.get(_GLOBAL, torch.zeros_like(gradients[0]))
@@ -28,12 +28,14 @@ def row_cosines(server: Server, reference: Tensor | None = None) -> Tensor:
 
 
 def remember_global_gradient(server: Server) -> None:
-    """G_g ← Σ_k p_k·G_k, with the shares that this round's average used."""
+    """Set G_g ← Σ_k p_k·G_k, with the shares that this round's average used."""
     shares = torch.tensor(list(server.weights.values()), dtype=torch.float64)
     server.state[_GLOBAL] = torch.tensordot(shares, head_gradients(server), dims=1)
 
 
 def standardised(values: Tensor) -> Tensor:
-    """Zero mean and unit deviation, or all zeros when the values are all equal."""
+    """Return the values with zero mean and unit deviation, or zeros if they are all equal."""
     deviation = values.std(correction=0)
-    return (values - values.mean()) / deviation if deviation > 1e-12 else torch.zeros_like(values)
+    if deviation > 1e-12:
+        return (values - values.mean()) / deviation
+    return torch.zeros_like(values)

@@ -11,27 +11,45 @@ _PART = re.compile(r"([\w.:-]+)\s*(?:\((.*)\))?", re.DOTALL)
 
 
 def parse(method: str) -> list[tuple[str, dict[str, Any]]]:
-    """Each part's name, with the options that are set in place."""
+    """Return each part's name, with the options that are set in place."""
     parts = []
     for text in _split(method, "+"):
         match = _PART.fullmatch(text)
-        pairs = [item.partition("=") for item in _split((match and match[2]) or "", ",") if item]
-        if not match or not all(equals for _, equals, _ in pairs):
-            hint = " The paper's X+ is written X+ci." if method.strip().endswith("+") else ""
-            raise FedtailError(
-                f"Cannot read the method {method!r}. Join parts with + and put options in "
-                f"brackets, as in crepa(objective=printed)+ci.{hint}"
-            )
-        options = {name.strip().replace("-", "_"): literal(value) for name, _, value in pairs}
-        parts.append((match[1], options))
+        if match is None:
+            raise _unreadable(method)
+        part, settings = match.groups(default="")
+        options = {}
+        for setting in _split(settings, ","):
+            if not setting:
+                continue
+            if "=" not in setting:
+                raise _unreadable(method)
+            name, value = setting.split("=", 1)
+            options[name.strip().replace("-", "_")] = literal(value)
+        parts.append((part, options))
     return parts
+
+
+def _unreadable(method: str) -> FedtailError:
+    """Return the error for text that is not a method."""
+    message = (
+        f"Cannot read the method {method!r}. Join parts with + and put options in "
+        "brackets, as in crepa(objective=printed)+ci."
+    )
+    if method.strip().endswith("+"):
+        message += " The paper's X+ is written X+ci."
+    return FedtailError(message)
 
 
 def _split(text: str, separator: str) -> list[str]:
     """Split outside brackets and quotes."""
-    pieces, depth = [""], 0
+    pieces = [""]
+    depth = 0
     for token in _TOKEN.findall(text):
-        depth += (token in ("(", "[")) - (token in (")", "]"))
+        if token in ("(", "["):
+            depth += 1
+        elif token in (")", "]"):
+            depth -= 1
         if token == separator and depth == 0:
             pieces.append("")
         else:

@@ -8,7 +8,7 @@ import sysconfig
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from fedtail.errors import FedtailError, missing_extra
 from fedtail.events import Event, Monitor, Notice, Reached, Scored
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import split_for
-from fedtail.runs.runner import Runner, failed
+from fedtail.runs.runner import Runner, RunTask, failed
 from fedtail.runs.spec import RunSpec
 from fedtail.store import model_file, run_folder, trust
 
@@ -31,7 +31,32 @@ from fedtail.store import model_file, run_folder, trust
 _RETRIES = 3
 _LOOK_SECONDS = 10
 
+#: A folder's files, by their relative paths.
 Files = dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class _NodeTask:
+    """What a node is told. The data set goes separately, so that runs share one copy of it."""
+
+    spec: RunSpec
+    #: The run's folder so far, from which it resumes.
+    earlier: Files
+    report: Callable[[Path], None]
+    #: The release of fedtail that the node must have.
+    release: str
+    workers: int
+    #: The user's home folder, which a private cluster was started without.
+    home: str | None
+
+
+@dataclass(frozen=True)
+class _NodeResult:
+    """What a node returns."""
+
+    error: str | None
+    contents: Files = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
 
 
 @contextmanager
@@ -61,120 +86,153 @@ def connected(cluster: Cluster) -> Iterator[None]:
 
 
 def on_cluster(runner: Runner, cluster: Cluster, monitor: Monitor) -> list[str | None]:
-    """Each run's error, or None. A folder is written as soon as its run has ended."""
+    """Do the runs, and return each one's error or None. A folder is written when its run ends."""
     import ray
 
-    needs = {"CPU": cluster.cpus, "GPU": cluster.gpus}
-    task = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus, max_retries=_RETRIES)(_on_node)
+    as_remote = ray.remote(num_cpus=cluster.cpus, num_gpus=cluster.gpus, max_retries=_RETRIES)
+    on_node = as_remote(_on_node)
     home = os.environ.get("HOME") if cluster.address == "local" else None
     stored: dict[int, Any] = {}
     errors: list[str | None] = [None] * len(runner.specs)
     waiting = {}
     for index, (spec, folder) in enumerate(zip(runner.specs, runner.folders, strict=True)):
-        if id(dataset := spec.dataset) not in stored:
+        dataset = spec.dataset
+        if id(dataset) not in stored:
             stored[id(dataset)] = ray.put(
                 replace(dataset, inputs=np.asarray(dataset.inputs), identity=dataset.fingerprint)
             )
         try:
-            light = _portable(spec, monitor)
+            portable = _portable(spec, monitor)
         except FedtailError as error:
             monitor(failed(spec, str(error)))
             errors[index] = str(error)
             continue
-        about = version("fedtail"), cluster.cpus, home
-        waiting[
-            task.remote(light, stored[id(dataset)], _read(folder), runner.reports[index], about)
-        ] = index
+        task = _NodeTask(
+            spec=portable,
+            earlier=_read(folder),
+            report=runner.reports[index],
+            release=version("fedtail"),
+            workers=cluster.cpus,
+            home=home,
+        )
+        reference = on_node.remote(task, stored[id(dataset)])
+        waiting[reference] = index
     while waiting:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if not any(
-            all(own.get(name, 0) >= amount for name, amount in needs.items()) for own in nodes
-        ):
-            monitor(
-                Notice(
-                    f"Waiting: no node has {cluster.cpus} CPUs and {cluster.gpus:g} GPUs for a run."
-                )
-            )
-        for done in ray.wait(list(waiting), timeout=_LOOK_SECONDS)[0]:
-            index = waiting.pop(done)
-            spec, folder = runner.specs[index], runner.folders[index]
-            try:
-                errors[index], contents, events = ray.get(done)
-            except ray.exceptions.RayError as error:
-                reason = str(error).strip().splitlines()[-1]
-                errors[index], contents = f"Ray could not finish it: {reason}", {}
-                events = [failed(spec, str(errors[index]))]
-            if contents:
-                with run_folder.locked(folder):
-                    _write(folder, contents)
-            if run_folder.MODEL in contents:
-                trust.remember(model_file.load(folder)[0])
-            for event in (*events, Reached(str(folder), spec.config.training.rounds)):
-                monitor(replace(event, run=str(folder)) if isinstance(event, Scored) else event)
+        if not _some_node_fits(cluster):
+            text = f"Waiting: no node has {cluster.cpus} CPUs and {cluster.gpus:g} GPUs for a run."
+            monitor(Notice(text))
+        ended, _ = ray.wait(list(waiting), timeout=_LOOK_SECONDS)
+        for reference in ended:
+            index = waiting.pop(reference)
+            result = _result_of(reference, runner.specs[index])
+            errors[index] = result.error
+            _bring_home(result, runner.specs[index], runner.folders[index], monitor)
     return errors
 
 
-def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
-    """The spec without its samples, and needing none of this machine's files."""
-    from ray import cloudpickle
+def _some_node_fits(cluster: Cluster) -> bool:
+    """Return whether a living node has the CPUs and GPUs for one run."""
+    import ray
 
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return any(
+        resources.get("CPU", 0) >= cluster.cpus and resources.get("GPU", 0) >= cluster.gpus
+        for resources in nodes
+    )
+
+
+def _result_of(reference: Any, spec: RunSpec) -> _NodeResult:
+    """Return what an ended task gave, or a failure if Ray could not finish it."""
+    import ray
+
+    try:
+        result: _NodeResult = ray.get(reference)
+    except ray.exceptions.RayError as error:
+        last_line = str(error).strip().splitlines()[-1]
+        reason = f"Ray could not finish it: {last_line}"
+        return _NodeResult(reason, events=[failed(spec, reason)])
+    return result
+
+
+def _bring_home(result: _NodeResult, spec: RunSpec, folder: Path, monitor: Monitor) -> None:
+    """Write a run's folder on this machine, and pass its events on."""
+    if result.contents:
+        with run_folder.locked(folder):
+            _write(folder, result.contents)
+    if run_folder.MODEL in result.contents:
+        metadata, _ = model_file.load(folder)
+        trust.remember(metadata)
+    for event in result.events:
+        if isinstance(event, Scored):
+            monitor(replace(event, run=str(folder)))
+        else:
+            monitor(event)
+    monitor(Reached(str(folder), spec.config.training.rounds))
+
+
+def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
+    """Return the spec without its samples, and needing none of this machine's files."""
     if spec.config.exclude.dropped_in:
         spec = with_exclusions(spec, split_for(spec), monitor)
-    if file := spec.config.data.split_file:
-        split = read_split(Path(file), spec.dataset)
+    if spec.config.data.split_file:
+        split = read_split(Path(spec.config.data.split_file), spec.dataset)
         spec = replace(spec, listed_split=(split.clients, split.owners, split.sides))
-    installed = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-    for own in (*spec.method.parts.values(), spec.network.factory):
-        module = inspect.getmodule(
-            own if inspect.isroutine(own) or isinstance(own, type) else type(own)
-        )
-        file = getattr(module, "__file__", None)
-        if (
-            module
-            and file
-            and not (module.__name__.startswith("fedtail.") or file.startswith(installed))
-        ):
-            cloudpickle.register_pickle_by_value(module)
+    for code in (*spec.method.parts.values(), spec.network.factory):
+        _send_source_of(code)
     source = replace(spec.source, inputs=np.array(spec.source.inputs[:0]))
     return replace(spec, source=source, dataset=source)
 
 
-def _on_node(
-    spec: RunSpec,
-    dataset: Dataset,
-    earlier: Files,
-    report: Callable[[Path], None],
-    about: tuple[str, int, str | None],
-) -> tuple[str | None, Files, list[Event]]:
-    expected, workers, home = about
-    if (found := version("fedtail")) != expected:
-        return f"A node has fedtail {found}, and the comparison needs {expected}.", {}, []
-    events: list[Event] = []
+def _send_source_of(code: object) -> None:
+    """Have Ray send a part's or a network's whole module, unless nodes have it installed."""
+    from ray import cloudpickle
+
+    is_definition = inspect.isroutine(code) or isinstance(code, type)
+    module = inspect.getmodule(code if is_definition else type(code))
+    file = getattr(module, "__file__", None)
+    if module is None or not file:
+        return
+    installed = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+    if not (module.__name__.startswith("fedtail.") or file.startswith(installed)):
+        cloudpickle.register_pickle_by_value(module)
+
+
+def _on_node(task: _NodeTask, dataset: Dataset) -> _NodeResult:
+    """Do one run in a temporary folder, and return that folder's files."""
+    release = version("fedtail")
+    if release != task.release:
+        return _NodeResult(
+            f"A node has fedtail {release}, and the comparison needs {task.release}."
+        )
     # Ray's arrays are read-only, and torch wants its own.
-    own = replace(dataset, inputs=dataset.inputs.copy(), labels=dataset.labels.copy())
-    with tempfile.TemporaryDirectory() as scratch, _environment({"HOME": home} if home else {}):
-        _write(folder := Path(scratch), earlier)
-        error = Runner([replace(spec, dataset=own)], [folder], [report])(
-            None, (0, workers), events.append
-        )
-        return (
-            error,
-            _read(folder),
-            [event for event in events if isinstance(event, Notice | Scored)],
-        )
+    writable = replace(dataset, inputs=dataset.inputs.copy(), labels=dataset.labels.copy())
+    settings = {"HOME": task.home} if task.home else {}
+    events: list[Event] = []
+    with tempfile.TemporaryDirectory() as scratch, _environment(settings):
+        folder = Path(scratch)
+        _write(folder, task.earlier)
+        runner = Runner([replace(task.spec, dataset=writable)], [folder], [task.report])
+        error = runner(None, RunTask(0, task.workers), events.append)
+        contents = _read(folder)
+    shown: list[Event] = [event for event in events if isinstance(event, Notice | Scored)]
+    return _NodeResult(error, contents, shown)
 
 
 def _read(folder: Path) -> Files:
-    found = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return {
-        name.as_posix(): (folder / name).read_bytes()
-        for name in found
-        if not name.as_posix().startswith(".")
-    }
+    """Return a run folder's files, without its lock and scratch files."""
+    contents = {}
+    for path in folder.rglob("*"):
+        name = path.relative_to(folder).as_posix()
+        if path.is_file() and not name.startswith("."):
+            contents[name] = path.read_bytes()
+    return contents
 
 
 def _write(folder: Path, contents: Files) -> None:
-    """The summary says `interrupted` until the rest is there, so a crash here loses one run."""
+    """Write a run folder's files, the summary last.
+
+    The summary says `interrupted` until the rest is there, so a crash here loses one run.
+    """
     if contents and not (folder / run_folder.SUMMARY).exists():
         started = json.loads(contents[run_folder.SUMMARY]) | {"status": run_folder.INTERRUPTED}
         files.write_json(folder / run_folder.SUMMARY, started)
@@ -185,6 +243,7 @@ def _write(folder: Path, contents: Files) -> None:
 
 @contextmanager
 def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the length of the block."""
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:

@@ -5,7 +5,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from fedtail.analysis.stored_runs import Comparison, read_comparison, status_of
 from fedtail.config.schema import Cluster
@@ -16,7 +16,7 @@ from fedtail.hardware import choose_device, cores, free_memory, repeatable
 from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
 from fedtail.runs.prepare import prepare, split_for
-from fedtail.runs.runner import Runner
+from fedtail.runs.runner import Runner, RunTask
 from fedtail.runs.spec import RunSpec, with_window
 from fedtail.simulation.pool.workers import Pool
 from fedtail.store import manifest, run_folder
@@ -25,7 +25,10 @@ from fedtail.store.manifest import Entry, Manifest
 #: A generous guess at one run's memory, for deciding how many fit side by side.
 _RUN_BYTES = 1 << 30
 
-PlannedRun = tuple[Entry, RunSpec]
+
+class PlannedRun(NamedTuple):
+    entry: Entry
+    spec: RunSpec
 
 
 class ReportWriter(Protocol):
@@ -43,26 +46,40 @@ class ComparisonPlan:
     notices: list[str]
 
     def pending(self) -> list[PlannedRun]:
+        """Return the runs that are still to be done."""
         done = (run_folder.FINISHED, run_folder.DIVERGED)
-        return [run for run in self.runs if status_of(self.folder, run[0]) not in done]
+        return [run for run in self.runs if status_of(self.folder, run.entry) not in done]
 
     def reporter(self, entry: Entry, report: ReportWriter) -> Callable[[Path], None]:
-        """Drawing can take as long as a small run, so only the first seed gets figures."""
-        return partial(report, figures=entry.seed == self.runs[0][0].seed)
+        """Return the function that writes one run's report.
+
+        Drawing can take as long as a small run, so only the first seed gets figures.
+        """
+        return partial(report, figures=entry.seed == self.runs[0].entry.seed)
 
 
 def plan(specs: Sequence[RunSpec], folder: Path, select: bool) -> ComparisonPlan:
+    """Return the comparison that these specs make with what the folder holds. Writes nothing."""
     earlier = manifest.earlier_comparison(folder)
     cycle = common_cycle(earlier, specs)
-    windowed = [with_window(spec, cycle) for spec in specs]
-    runs = list({(e := entry_for(r)).path: (e, r) for r in windowed}.values())
-    entries, notices = manifest.grown(earlier, [entry for entry, _ in runs], folder)
-    for _, spec in {entry.variant: (entry, spec) for entry, spec in runs}.values():
-        if select and not (split_for(spec).sides == VALIDATION).any():
-            raise FedtailError("--select chooses on validation data. Add --validation 0.2.")
-    return ComparisonPlan(
-        folder, Manifest(select=select, cycle=cycle, runs=tuple(entries)), runs, notices
-    )
+    by_path = {}
+    for spec in specs:
+        windowed = with_window(spec, cycle)
+        entry = entry_for(windowed)
+        by_path[entry.path] = PlannedRun(entry, windowed)
+    runs = list(by_path.values())
+    entries, notices = manifest.grown(earlier, [run.entry for run in runs], folder)
+    if select:
+        for spec in _one_seed_of_each(runs):
+            if not (split_for(spec).sides == VALIDATION).any():
+                raise FedtailError("--select chooses on validation data. Add --validation 0.2.")
+    grown = Manifest(select=select, cycle=cycle, runs=tuple(entries))
+    return ComparisonPlan(folder, grown, runs, notices)
+
+
+def _one_seed_of_each(runs: Sequence[PlannedRun]) -> list[RunSpec]:
+    """Return one spec for each row of the table."""
+    return list({run.entry.variant: run.spec for run in runs}.values())
 
 
 def carry_out(
@@ -77,7 +94,7 @@ def carry_out(
     checked = plan(specs, folder, select)
     with repeatable():
         # One seed of everything is tried first, so that a mistake does not surface hours in.
-        for spec in {entry.variant: spec for entry, spec in checked.pending()}.values():
+        for spec in _one_seed_of_each(checked.pending()):
             here = spec.changed("running", device="cpu") if cluster else spec
             prepare(here, split_for(spec), monitor)
             _source_of(spec, checked)
@@ -89,7 +106,8 @@ def carry_out(
         scratch.mkdir(exist_ok=True)
         errors = _run_all(final, scratch, monitor, report, cluster)
         runs = [
-            e.model_copy(update={"error": errors.get(e.path, e.error)}) for e in final.manifest.runs
+            entry.model_copy(update={"error": errors.get(entry.path, entry.error)})
+            for entry in final.manifest.runs
         ]
         final.manifest.model_copy(update={"runs": tuple(runs)}).save(folder)
         for entry, _ in final.runs:
@@ -107,6 +125,7 @@ def _run_all(
     report: ReportWriter,
     cluster: Cluster | None,
 ) -> dict[str, str | None]:
+    """Do the pending runs, and return each one's error or None, by its path."""
     pending = plan.pending()
     if not pending:
         return {}
@@ -117,33 +136,41 @@ def _run_all(
     with connected(cluster) if cluster else nullcontext():
         # Runs that exclude another run's most dropped clients have to wait for it.
         for waits in (False, True):
-            stage = [run for run in pending if bool(run[1].config.exclude.dropped_in) == waits]
+            stage = [run for run in pending if bool(run.spec.config.exclude.dropped_in) == waits]
             if not stage:
                 continue
             specs = [_source_of(spec, plan) for _, spec in stage]
             folders = [plan.folder / entry.path for entry, _ in stage]
             runner = Runner(specs, folders, [plan.reporter(entry, report) for entry, _ in stage])
-            found = (
-                on_cluster(runner, cluster, monitor) if cluster else _here(runner, scratch, monitor)
-            )
-            errors |= {entry.path: error for (entry, _), error in zip(stage, found, strict=True)}
+            if cluster:
+                stage_errors = on_cluster(runner, cluster, monitor)
+            else:
+                stage_errors = _here(runner, scratch, monitor)
+            for run, error in zip(stage, stage_errors, strict=True):
+                errors[run.entry.path] = error
     return errors
 
 
 def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
-    runs, width = len(runner.specs), side_by_side(runner.specs)
+    """Do the runs on this machine, and return each one's error or None."""
+    runs = len(runner.specs)
+    width = side_by_side(runner.specs)
     # Whole runs side by side waste nothing on coordination, but only while they fill the cores.
     # A few that are left over take turns, and each spreads its clients instead.
-    together = runs - (runs % width if runs % width <= width // 2 else 0)
+    left_over = runs % width
+    together = runs - left_over if left_over <= width // 2 else runs
     with closing(Pool(runner, scratch, lambda text: monitor(Notice(text)))) as pool:
         pool.start(min(width, together) - 1)
-        results = list(pool.map(None, [(index, 1) for index in range(together)], monitor))
-    asked = runner.specs[0].config.running.workers
-    return results + [runner(None, (index, asked), monitor) for index in range(together, runs)]
+        tasks = [RunTask(index, workers=1) for index in range(together)]
+        errors = list(pool.map(None, tasks, monitor))
+    workers = runner.specs[0].config.running.workers
+    for index in range(together, runs):
+        errors.append(runner(None, RunTask(index, workers), monitor))
+    return errors
 
 
 def side_by_side(specs: Sequence[RunSpec]) -> int:
-    """How many runs to do at once."""
+    """Return how many runs to do at once."""
     config = specs[0].config
     if choose_device(config.running.device, config.training.precision).type != "cpu":
         return 1
@@ -156,12 +183,15 @@ def _source_of(spec: RunSpec, plan: ComparisonPlan) -> RunSpec:
     named = [entry for entry in plan.manifest.runs if entry.label == label]
     if not named:
         return spec
-    own = spec.config.flat()
-    paired = [e for e in named if e.seed == own["seed"] and not e.settings["exclude.dropped_in"]]
+    settings = spec.config.flat()
+    paired = [
+        entry
+        for entry in named
+        if entry.seed == settings["seed"] and not entry.settings["exclude.dropped_in"]
+    ]
     for key in manifest.varying([entry.settings for entry in paired]):
-        paired = [
-            entry for entry in paired if own.get(key, entry.settings[key]) == entry.settings[key]
-        ]
+        if key in settings:
+            paired = [entry for entry in paired if entry.settings[key] == settings[key]]
     if len(paired) != 1:
         raise FedtailError(
             f"{spec.label} excludes the clients dropped in {label}, which matches {len(paired)} "

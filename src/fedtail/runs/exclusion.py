@@ -33,7 +33,8 @@ def with_exclusions(spec: RunSpec, split: Split, monitor: Monitor) -> RunSpec:
             f"{spec.config.seed}). Exclusion needs the same data, partition and seed."
         )
     rounds = earlier["config"]["training.rounds"]
-    first, last = options.first_round or max(1, rounds // 3), options.last_round or rounds
+    first = options.first_round or max(1, rounds // 3)
+    last = options.last_round or rounds
     drops = [
         row
         for row in read_csv(folder / CLIENTS)
@@ -42,8 +43,9 @@ def with_exclusions(spec: RunSpec, split: Split, monitor: Monitor) -> RunSpec:
     if not drops:
         text = f"{folder} dropped no client in rounds {first} to {last}, so none is excluded."
         monitor(Notice(text))
-    times = Counter(row["client"] for row in drops)
-    count = options.count or max(Counter(row["round"] for row in drops).values(), default=0)
-    chosen = sorted(times, key=lambda name: (-times[name], name))[:count]
+    by_client = Counter(row["client"] for row in drops)
+    by_round = Counter(row["round"] for row in drops)
+    count = options.count or max(by_round.values(), default=0)
+    chosen = sorted(by_client, key=lambda name: (-by_client[name], name))[:count]
     cleared = dict.fromkeys(("dropped_in", "count", "first_round", "last_round"))
     return spec.changed("exclude", clients=tuple(sorted({*options.clients, *chosen})), **cleared)

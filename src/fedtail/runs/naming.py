@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from fedtail import files
 from fedtail.config.options import essential
@@ -12,29 +13,51 @@ from fedtail.store.manifest import Entry, Manifest
 
 
 def entry_for(spec: RunSpec) -> Entry:
-    """A run's folder is named by all that decides its result, so edited code gets a new one."""
-    settings = spec.config.flat()
-    seed, data = settings.pop("seed"), spec.dataset.fingerprint
-    if split_file := settings["data.split_file"]:
-        data += _file_digest(Path(split_file))
+    """Return a run's entry in a comparison."""
+    settings = _settings(spec)
+    data = _data_identity(spec)
     code = spec.fingerprints
-    # Options that are not set stay out, so that a release which adds one finds the same folders.
-    given = {key: value for key, value in essential(settings).items() if value not in (None, [])}
-    identity = files.digest([spec.label, given, data, code])
-    name = f"{files.slug(spec.label)}-{identity[:10]}"
+    name = _name(spec.label, settings, data, code)
     return Entry(
         label=spec.label,
         method=spec.typed,
-        seed=seed,
+        seed=spec.config.seed,
         settings=settings,
         data=data,
         code=code,
-        path=f"runs/{name}/seed-{seed}",
+        path=f"runs/{name}/seed-{spec.config.seed}",
     )
 
 
+def variant_name(spec: RunSpec) -> str:
+    """Return the name that a run's folder shares with those of its other seeds."""
+    return _name(spec.label, _settings(spec), _data_identity(spec), spec.fingerprints)
+
+
 def common_cycle(earlier: Manifest, specs: Iterable[RunSpec]) -> int:
+    """Return the least common multiple of all the methods' periods, earlier ones included."""
     return math.lcm(earlier.cycle, *(spec.method.cycle for spec in specs))
+
+
+def _name(label: str, settings: dict[str, Any], data: str, code: dict[str, str]) -> str:
+    """Return a name made from all that decides a result, so that edited code gets a new one."""
+    # Options that are not set stay out, so that a release which adds one finds the same folders.
+    given = {key: value for key, value in essential(settings).items() if value not in (None, [])}
+    identity = files.digest([label, given, data, code])
+    return f"{files.slug(label)}-{identity[:10]}"
+
+
+def _settings(spec: RunSpec) -> dict[str, Any]:
+    """Return a run's options, apart from the seed."""
+    return {key: value for key, value in spec.config.flat().items() if key != "seed"}
+
+
+def _data_identity(spec: RunSpec) -> str:
+    """Return a digest of the data, and of its split file if it has one."""
+    identity = spec.dataset.fingerprint
+    if spec.config.data.split_file:
+        identity += _file_digest(Path(spec.config.data.split_file))
+    return identity
 
 
 def _file_digest(path: Path) -> str:

@@ -12,6 +12,15 @@ from fedtail.store import run_folder
 
 
 @dataclass(frozen=True)
+class RunTask:
+    """Which of a runner's runs to do."""
+
+    index: int
+    #: The processes that the run may spread its clients over. None lets it choose.
+    workers: int | None
+
+
+@dataclass(frozen=True)
 class Runner:
     """A pool's service. Workers get it, and with it the data, only once."""
 
@@ -19,23 +28,25 @@ class Runner:
     folders: list[Path]
     reports: list[Callable[[Path], None]]
 
-    def __call__(self, _: None, task: tuple[int, int | None], monitor: Monitor) -> str | None:
-        """Do one run, and give the reason if it failed. A full disk stops the comparison."""
-        index, workers = task
-        spec, folder = self.specs[index], self.folders[index]
+    def __call__(self, _: None, task: RunTask, monitor: Monitor) -> str | None:
+        """Do one run, and return the reason if it failed. A full disk stops the comparison."""
+        spec = self.specs[task.index]
+        folder = self.folders[task.index]
         try:
-            error = execute(spec, folder, monitor, workers)["error"]
+            error = execute(spec, folder, monitor, task.workers)["error"]
         except RunStoppedError:
             raise
+        except FedtailError as failure:
+            error = str(failure)
         except Exception as failure:
-            known = isinstance(failure, FedtailError)
-            error = str(failure) if known else f"{type(failure).__name__}: {failure}"
+            error = f"{type(failure).__name__}: {failure}"
         if error:
             monitor(failed(spec, error))
         if (folder / run_folder.SUMMARY).exists():
-            self.reports[index](folder)
+            self.reports[task.index](folder)
         return error or None
 
 
 def failed(spec: RunSpec, error: str) -> Notice:
+    """Return the notice that a run has failed."""
     return Notice(f"{spec.label}, seed {spec.config.seed}: {error}")

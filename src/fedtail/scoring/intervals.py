@@ -17,31 +17,34 @@ class Estimate:
 
 
 def estimate(values: Iterable[float]) -> Estimate | None:
+    """Return the mean of one value a seed, with its interval, or None if there are no values."""
     from scipy.special import stdtrit
 
     sample = list(values)
-    if len(sample) < 2:
-        return Estimate(sample[0], None, 1) if sample else None
-    error = statistics.stdev(sample) / math.sqrt(len(sample))
-    return Estimate(
-        statistics.fmean(sample), float(stdtrit(len(sample) - 1, 0.975)) * error, len(sample)
-    )
+    seeds = len(sample)
+    if seeds == 0:
+        return None
+    if seeds == 1:
+        return Estimate(sample[0], None, seeds)
+    standard_error = statistics.stdev(sample) / math.sqrt(seeds)
+    margin = float(stdtrit(seeds - 1, 0.975)) * standard_error
+    return Estimate(statistics.fmean(sample), margin, seeds)
 
 
 def paired(values: Mapping[int, float], baseline: Mapping[int, float]) -> Estimate | None:
-    """The difference from the baseline, over the seeds that both have."""
+    """Return the difference from the baseline, over the seeds that both have."""
     return estimate(value - baseline[seed] for seed, value in values.items() if seed in baseline)
 
 
 def wilson(hits: float, trials: float) -> tuple[float, float]:
-    """The 95% Wilson interval of a share."""
+    """Return the 95% Wilson interval of a share."""
     centre = (hits + _Z**2 / 2) / (trials + _Z**2)
     half = _Z * math.sqrt(hits * (trials - hits) / trials + _Z**2 / 4) / (trials + _Z**2)
     return max(0.0, centre - half), min(1.0, centre + half)
 
 
 def mean_share(counts: Iterable[tuple[float, float]]) -> tuple[float, float, float] | None:
-    """The mean of the shares that have trials, and its 95% interval.
+    """Return the mean of the shares that have trials, and its 95% interval.
 
     Each side's width is the root of the summed squares of the shares' Wilson widths (the MOVER
     method), which stays sound at a share of 0 or 1.

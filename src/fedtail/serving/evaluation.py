@@ -11,27 +11,33 @@ from fedtail.data.split.assignment import class_warnings
 from fedtail.data.split.partition import class_groups
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
+from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts, areas_under_roc, score
 from fedtail.store.model_file import ModelMetadata
 
 
-def scored_rows(dataset: Dataset, about: ModelMetadata) -> tuple[Array, Array, list[str]]:
-    """The rows to score, their classes as the model numbers them, and notices."""
-    own = np.array(names.positions(dataset.classes, about.classes))
-    labels, notices = own[dataset.labels], []
+def scored_rows(dataset: Dataset, metadata: ModelMetadata) -> tuple[Array, Array, list[str]]:
+    """Return the rows to score, their classes as the model numbers them, and notices."""
+    model_labels = np.array(names.positions(dataset.classes, metadata.classes))
+    labels = model_labels[dataset.labels]
+    notices = []
     used = np.ones(len(labels), bool)
     if dataset.sides is not None and 0 < (dataset.sides == TEST).sum() < len(labels):
         used = dataset.sides == TEST
         notices.append(
             f"The data has a split of its own, so only its {used.sum():,} test samples count."
         )
-    strange = listing(repr(name) for name, at in zip(dataset.classes, own, strict=True) if at < 0)
-    if not (known := used & (labels >= 0)).any():
+    strange = listing(
+        repr(name) for name, label in zip(dataset.classes, model_labels, strict=True) if label < 0
+    )
+    known = used & (labels >= 0)
+    if not known.any():
         raise FedtailError(
-            f"The data has the classes {strange}, and the model has {listing(about.classes)}."
+            f"The data has the classes {strange}, and the model has {listing(metadata.classes)}."
         )
-    if left := used.sum() - known.sum():
+    left = used.sum() - known.sum()
+    if left:
         notices.append(f"Left out {left:,} samples of classes that the model lacks: {strange}.")
     return np.flatnonzero(known), labels[known], notices
 
@@ -40,26 +46,25 @@ def evaluation(
     dataset: Dataset,
     labels: Array,
     probabilities: Array,
-    about: ModelMetadata,
+    metadata: ModelMetadata,
     mix: Mapping[str, float],
 ) -> dict[str, Any]:
-    """The fields of a run's `final`, with the confusion counts, groups, class mix and notices."""
-    classes, chosen = about.classes, probabilities.argmax(axis=1)
-    groups, overall = (
-        class_groups(np.array(about.training_mix)),
-        Target(classes).confusion(labels, chosen),
-    )
-    sites = {
-        site: Target(classes).confusion(labels[own], chosen[own]).tolist()
-        for at, site in enumerate(dataset.sites)
-        if (own := np.asarray(dataset.owners) == at).any()
-    }
+    """Return a run's `final` fields, with the confusion counts, groups, class mix and notices."""
+    classes = metadata.classes
     target = Target(classes)
+    answers = MOST_PROBABLE(probabilities)
+    groups = class_groups(np.array(metadata.training_mix))
+    overall = target.confusion(labels, answers)
+    by_site = {}
+    for position, site in enumerate(dataset.sites):
+        at_site = np.asarray(dataset.owners) == position
+        if at_site.any():
+            by_site[site] = target.confusion(labels[at_site], answers[at_site]).tolist()
     return {
-        **score(OutcomeCounts.of(target, labels, chosen), classes, groups),
+        **score(OutcomeCounts.of(target, labels, answers), classes, groups),
         "auc": areas_under_roc(ScoreHistograms.of(target, labels, probabilities), classes, groups),
-        "groups": {name: [classes[at] for at in own] for name, own in groups.items()},
-        "confusion": {"all": overall.tolist(), "clients": sites},
+        "groups": {name: target.names(np.array(group, int)) for name, group in groups.items()},
+        "confusion": {"all": overall.tolist(), "clients": by_site},
         "class_mix": dict(mix),
         "notices": [*dataset.notices, *class_warnings(classes, None, overall.sum(axis=1))],
     }

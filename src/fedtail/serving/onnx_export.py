@@ -14,10 +14,18 @@ from torch import Tensor, nn
 from fedtail.data.dataset import Array, Dataset
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.frozen import brightest
+from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.serving.served_model import ServedModel
 
 _TOLERANCE = 1e-4
-_CODES, _PROBABILITIES = "codes", "probabilities"
+#: The graph's text input, and the numbers that it is turned into.
+_CATEGORIES = "categories"
+_CODES = "codes"
+_PROBABILITIES = "probabilities"
+#: The answer as a label, and the output that gives its class name.
+_ANSWER = "chosen"
+_PREDICTION = "prediction"
+_ML_DOMAIN = "ai.onnx.ml"
 
 
 class _Graph(nn.Module):
@@ -25,56 +33,65 @@ class _Graph(nn.Module):
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__()
-        self.encoder, self.model = served.encoder, copy.deepcopy(served.model).float()
+        self.encoder = served.encoder
+        self.model = copy.deepcopy(served.model).float()
         self.model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        own, self._form = served.about.preprocessing, served.form
-        self._own, self._shift = own, served.shift.float()
-        self.numeric = [i for i, column in enumerate(own.columns) if column.categories is None]
-        self.coded = [i for i, column in enumerate(own.columns) if column.categories is not None]
-        self.vocabulary = sorted({name for c in own.columns for name in c.categories or ()})
+        self._preprocessing = served.metadata.preprocessing
+        self._form = served.form
+        self._target = served.target
+        self._shift = served.shift.float()
+        columns = self._preprocessing.columns
+        self.numeric = [i for i, column in enumerate(columns) if column.categories is None]
+        self.coded = [i for i, column in enumerate(columns) if column.categories is not None]
+        self.vocabulary = sorted({name for column in columns for name in column.categories or ()})
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        values, own = inputs[0], self._own
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each sample's probabilities, and its answer as a label."""
+        values = inputs[0]
         if self._form.kind == "image":
             values = values.float().permute(0, 3, 1, 2)
         if self.encoder is not None:
             inputs = (self.encoder(values / brightest(self._form)),)
-        if own.kind == "table":
+        if self._preprocessing.kind == "table":
             scaled = self._table(inputs[0], inputs[-1])
         else:
-            shape = (-1, *[1] * (values.ndim - 2))
-            scaled = (values - torch.tensor(own.mean).view(shape)) / torch.tensor(own.scale).view(
-                shape
-            )
-        logits: Tensor = self.model(scaled)[1]
-        return (logits + self._shift).softmax(dim=1)
+            by_channel = (-1, *[1] * (values.ndim - 2))
+            mean = torch.tensor(self._preprocessing.mean).view(by_channel)
+            scale = torch.tensor(self._preprocessing.scale).view(by_channel)
+            scaled = (values - mean) / scale
+        _, logits = self.model(scaled)
+        probabilities = self._target.probabilities(logits + self._shift)
+        return probabilities, MOST_PROBABLE(probabilities)
 
     def _table(self, numbers: Tensor, codes: Tensor) -> Tensor:
-        own, pieces = self._own, []
-        slots = [(i, name) for i in self.coded for name in own.columns[i].categories or ()]
+        """Return a table's scaled numbers, one-hot categories and flags for missing values."""
+        fitted = self._preprocessing
+        slots = [(i, name) for i in self.coded for name in fitted.columns[i].categories or ()]
+        pieces = []
         if self.numeric:
-            mean, scale = (
-                torch.tensor([v[i] for i in self.numeric], dtype=numbers.dtype)
-                for v in (own.mean, own.scale)
-            )
+            mean = torch.tensor([fitted.mean[i] for i in self.numeric], dtype=numbers.dtype)
+            scale = torch.tensor([fitted.scale[i] for i in self.numeric], dtype=numbers.dtype)
             pieces.append(torch.where(numbers.isnan(), 0.0, ((numbers - mean) / scale).float()))
         if slots:
-            place = {name: index for index, name in enumerate(self.vocabulary)}
-            chosen = codes.index_select(1, torch.tensor([self.coded.index(i) for i, _ in slots]))
-            pieces.append((chosen == torch.tensor([place[name] for _, name in slots])).float())
-        if own.flagged:
-            gaps = numbers.index_select(
-                1, torch.tensor([self.numeric.index(i) for i in own.flagged])
-            )
-            pieces.append(gaps.isnan().float())
+            code_of = {name: code for code, name in enumerate(self.vocabulary)}
+            slot_columns = torch.tensor([self.coded.index(i) for i, _ in slots])
+            slot_codes = torch.tensor([code_of[name] for _, name in slots])
+            pieces.append((codes.index_select(1, slot_columns) == slot_codes).float())
+        if fitted.flagged:
+            flagged = torch.tensor([self.numeric.index(i) for i in fitted.flagged])
+            pieces.append(numbers.index_select(1, flagged).isnan().float())
         # The model has each column's values in the order of the columns, and the flags last.
-        columns = [*self.numeric, *(i for i, _ in slots), *[len(own.columns)] * len(own.flagged)]
+        columns = [*self.numeric, *(i for i, _ in slots)]
+        columns += [len(fitted.columns) for _ in fitted.flagged]
         order = torch.tensor(np.argsort(columns, kind="stable").tolist())
         return torch.cat(pieces, dim=1).index_select(1, order)
 
 
 def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
-    """The graph is run on made-up samples, and refused unless it agrees with the model."""
+    """Return the model as the content of an ONNX file.
+
+    The graph is run on made-up samples, and refused unless it agrees with the model.
+    """
     try:
         import onnx
         import onnxruntime
@@ -84,34 +101,29 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
     graph = _Graph(served).eval()
     trial = _trial(served)
     feeds = _feeds(graph, trial)
-    examples = {
-        _CODES if name == "categories" else name: torch.zeros(array.shape, dtype=torch.int64)
-        if name == "categories"
-        else torch.from_numpy(array)
-        for name, array in feeds.items()
-    }
+    examples = {}
+    for name, array in feeds.items():
+        if name == _CATEGORIES:
+            examples[_CODES] = torch.zeros(array.shape, dtype=torch.int64)
+        else:
+            examples[name] = torch.from_numpy(array)
     try:
         model = _traced(graph, examples)
-        _name_things(onnx, model, graph, list(served.about.classes))
-        columns = served.form.columns
-        about = {
-            "classes": served.about.classes,
-            "class_mix": mix,
-            "numbers": [{"name": c.name, "type": c.type} for c in columns if c.categories is None],
-            "categories": [
-                {"name": c.name, "values": c.categories} for c in columns if c.categories
-            ],
-            "white": served.form.white,
-        }
-        onnx.helper.set_model_props(model, {k: json.dumps(v) for k, v in about.items() if v})
+        if graph.coded:
+            _take_categories_as_text(onnx, model, graph.vocabulary)
+        _give_class_names(onnx, model, list(served.metadata.classes))
+        model.opset_import.append(onnx.helper.make_opsetid(_ML_DOMAIN, 2))
+        onnx.helper.set_model_props(model, _properties(served, mix))
         content: bytes = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         # Another number of samples than was traced shows that the batch size is free.
-        (found,) = session.run([_PROBABILITIES], {name: own[1:] for name, own in feeds.items()})
+        fewer = {name: array[1:] for name, array in feeds.items()}
+        (probabilities,) = session.run([_PROBABILITIES], fewer)
     except Exception as error:  # The exporter traces the user's code.
         reason = first_line(error.__cause__ or error)
         raise FedtailError(f"This model cannot be exported to ONNX: {reason}") from error
-    if not (gap := np.abs(found - served.probabilities(trial)[1:]).max()) <= _TOLERANCE:
+    gap = np.abs(probabilities - served.probabilities(trial)[1:]).max()
+    if np.isnan(gap) or gap > _TOLERANCE:
         raise FedtailError(
             f"The ONNX graph differs from the model by {gap:.2g}, so it was not saved."
         )
@@ -119,6 +131,7 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
 
 
 def _traced(graph: _Graph, examples: dict[str, Tensor]) -> Any:
+    """Return the graph as an ONNX model that takes any number of samples."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     batch = torch.export.Dim("sample")
     with warnings.catch_warnings():
@@ -127,7 +140,7 @@ def _traced(graph: _Graph, examples: dict[str, Tensor]) -> Any:
             graph,
             tuple(examples.values()),
             input_names=list(examples),
-            output_names=[_PROBABILITIES],
+            output_names=[_PROBABILITIES, _ANSWER],
             dynamic_shapes=(tuple({0: batch} for _ in examples),),
             dynamo=True,
             verbose=False,
@@ -139,49 +152,77 @@ def _traced(graph: _Graph, examples: dict[str, Tensor]) -> Any:
     return model
 
 
-def _name_things(onnx: Any, model: Any, graph: _Graph, classes: list[str]) -> None:
-    """Take categories as text, and give the class's name."""
-    helper, text, nodes = onnx.helper, onnx.TensorProto.STRING, model.graph.node
-    if graph.coded:
-        codes = model.graph.input[-1]
-        codes.name, codes.type.tensor_type.elem_type = "categories", text
-        table = {"keys_strings": graph.vocabulary, "values_int64s": range(len(graph.vocabulary))}
-        nodes.insert(
-            0,
-            helper.make_node(
-                "LabelEncoder", ["categories"], [_CODES], domain="ai.onnx.ml", **table
-            ),
-        )
-    table = {"keys_int64s": range(len(classes)), "values_strings": classes}
-    nodes.append(helper.make_node("ArgMax", [_PROBABILITIES], ["chosen"], axis=1, keepdims=0))
-    nodes.append(
-        helper.make_node("LabelEncoder", ["chosen"], ["prediction"], domain="ai.onnx.ml", **table)
+def _take_categories_as_text(onnx: Any, model: Any, vocabulary: list[str]) -> None:
+    """Replace the input of codes with one of text, which the graph looks up."""
+    codes = model.graph.input[-1]
+    codes.name = _CATEGORIES
+    codes.type.tensor_type.elem_type = onnx.TensorProto.STRING
+    lookup = onnx.helper.make_node(
+        "LabelEncoder",
+        [_CATEGORIES],
+        [_CODES],
+        domain=_ML_DOMAIN,
+        keys_strings=vocabulary,
+        values_int64s=range(len(vocabulary)),
     )
-    model.graph.output.append(helper.make_tensor_value_info("prediction", text, ["sample"]))
-    model.opset_import.append(helper.make_opsetid("ai.onnx.ml", 2))
+    model.graph.node.insert(0, lookup)
+
+
+def _give_class_names(onnx: Any, model: Any, classes: list[str]) -> None:
+    """Replace the output of labels with one of class names."""
+    lookup = onnx.helper.make_node(
+        "LabelEncoder",
+        [_ANSWER],
+        [_PREDICTION],
+        domain=_ML_DOMAIN,
+        keys_int64s=range(len(classes)),
+        values_strings=classes,
+    )
+    model.graph.node.append(lookup)
+    names = onnx.helper.make_tensor_value_info(_PREDICTION, onnx.TensorProto.STRING, ["sample"])
+    model.graph.output[-1].CopyFrom(names)
+
+
+def _properties(served: ServedModel, mix: Mapping[str, float]) -> dict[str, str]:
+    """Return what the file says of its inputs and outputs, each as JSON."""
+    columns = served.form.columns
+    properties = {
+        "classes": served.metadata.classes,
+        "class_mix": mix,
+        "numbers": [{"name": c.name, "type": c.type} for c in columns if c.categories is None],
+        "categories": [{"name": c.name, "values": c.categories} for c in columns if c.categories],
+        "white": served.form.white,
+    }
+    return {key: json.dumps(value) for key, value in properties.items() if value}
 
 
 def _trial(served: ServedModel) -> Dataset:
-    form, own, rng = served.form, served.about.preprocessing, np.random.default_rng(0)
+    """Return a few made-up samples. In a table, the last one has no numbers."""
+    form = served.form
+    fitted = served.metadata.preprocessing
+    rng = np.random.default_rng(0)
     values: Array = rng.random((5, *form.shape))
     if form.kind == "table":
-        values = (2 * values - 1) * own.scale + own.mean
+        values = (2 * values - 1) * fitted.scale + fitted.mean
         for index, column in enumerate(form.columns):
             if column.categories is not None:
                 values[:, index] = rng.integers(len(column.categories), size=len(values))
             else:
                 values[-1, index] = np.nan
+    elif form.pixels:
+        values = (values * 255).astype(np.uint8)
     else:
-        values = (values * 255).astype(np.uint8) if form.pixels else values.astype(np.float32)
+        values = values.astype(np.float32)
     return Dataset(form.kind, values, np.zeros(len(values), np.int64), [""], columns=form.columns)
 
 
 def _feeds(graph: _Graph, trial: Dataset) -> dict[str, Array]:
+    """Return the samples as the ONNX graph takes them, by input name."""
     if trial.kind != "table":
         return {f"{trial.kind}s": trial.inputs}
     texts = [
         np.array(trial.columns[i].categories, object)[trial.inputs[:, i].astype(int)]
         for i in graph.coded
     ]
-    feeds = {"numbers": trial.inputs[:, graph.numeric], "categories": np.array(texts, object).T}
-    return {name: np.ascontiguousarray(own) for name, own in feeds.items() if own.size}
+    feeds = {"numbers": trial.inputs[:, graph.numeric], _CATEGORIES: np.array(texts, object).T}
+    return {name: np.ascontiguousarray(array) for name, array in feeds.items() if array.size}

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.methods.views import Tensors
 from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift, shares_of
+from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.serving.evaluation import evaluation, scored_rows
 from fedtail.serving.onnx_export import to_onnx
 from fedtail.serving.served_model import ServedModel, rebuild
@@ -37,12 +39,14 @@ class Predictor:
     """
 
     def __init__(self, served: ServedModel, mix: Array) -> None:
-        self._served, self._about, self._mix = served, served.about, mix
+        self._served = served
+        self._metadata = served.metadata
+        self._mix = mix
 
     @property
     def classes(self) -> list[str]:
         """The class names, in the order of `predict_proba`'s columns."""
-        return list(self._about.classes)
+        return list(self._metadata.classes)
 
     @property
     def class_mix(self) -> dict[str, float]:
@@ -50,13 +54,12 @@ class Predictor:
         return dict(zip(self.classes, self._mix.tolist(), strict=True))
 
     def predict(self, inputs: Any, **options: Any) -> Array:
-        """The most probable class's name for each sample."""
-        chosen = self.predict_proba(inputs, **options).argmax(axis=1)
-        named: Array = np.array(self.classes, object)[chosen]
-        return named
+        """Return the most probable class's name for each sample."""
+        answers = MOST_PROBABLE(self.predict_proba(inputs, **options))
+        return np.array(self._served.target.names(answers), object)
 
     def predict_proba(self, inputs: Any, **options: Any) -> Array:
-        """A row of class probabilities for each sample, in order. Unseen categories warn."""
+        """Return a row of class probabilities for each sample, in order. Unseen categories warn."""
         dataset = self._read(inputs, options, labelled=False)
         skipped = [text for text in dataset.notices if "Skipped" in text]
         for text in (*skipped, *self._unseen(dataset)):
@@ -64,57 +67,88 @@ class Predictor:
         return self._served.probabilities(dataset)
 
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
-        """Scores on labelled data: the fields of a run's `final`, and confusion counts by site.
+        """Return scores on labelled data: a run's `final` fields, and confusion counts by site.
 
         `label` and `client_column` are the training data's, unless they are given.
         """
         dataset = self._read(data, options, labelled=True)
-        rows, labels, notices = scored_rows(dataset, self._about)
+        rows, labels, notices = scored_rows(dataset, self._metadata)
         dataset = replace(
             dataset,
             inputs=dataset.inputs if len(rows) == len(dataset.labels) else dataset.inputs[rows],
             owners=None if dataset.owners is None else dataset.owners[rows],
         )
         dataset = replace(dataset, notices=[*dataset.notices, *notices, *self._unseen(dataset)])
-        found = self._served.probabilities(dataset)
-        return evaluation(dataset, labels, found, self._about, self.class_mix)
+        probabilities = self._served.probabilities(dataset)
+        return evaluation(dataset, labels, probabilities, self._metadata, self.class_mix)
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX file that holds the preprocessing, the class mix and the class names."""
         files.write(Path(path).expanduser(), to_onnx(self._served, self.class_mix))
 
     def __repr__(self) -> str:
-        return f"<fedtail model: {self._about.model.name} for {listing(self.classes, 6)}>"
+        return f"<fedtail model: {self._metadata.model.name} for {listing(self.classes, 6)}>"
 
     def _read(
         self, data: Any, options: Mapping[str, Any], labelled: bool, carry: Sequence[str] = ()
     ) -> Dataset:
-        given = {key.removeprefix("data."): own[-1] for key, own in to_grid(options).items()}
-        for name in given.keys() - _READING:
-            raise unknown("option for reading data", name, sorted(_READING))
-        reading = validated(Data, {"source": "", **self._about.reading, **given}, "data")
-        wanted = Reading(reading, self._served.form, labelled, carry, cached=False)
-        dataset = sources.read(data, wanted)
+        """Return the data, read as the training data was unless `options` say otherwise."""
+        given = {key.removeprefix("data."): values[-1] for key, values in to_grid(options).items()}
+        for name in given:
+            if name not in _READING:
+                raise unknown("option for reading data", name, sorted(_READING))
+        data_options = validated(Data, {"source": "", **self._metadata.reading, **given}, "data")
+        reading = Reading(data_options, self._served.form, labelled, carry, cached=False)
+        dataset = sources.read(data, reading)
         if given.get("client_column") and dataset.owners is None:
             raise FedtailError(f"The data has no client column {given['client_column']!r}.")
         return dataset
 
     def _unseen(self, dataset: Dataset) -> list[str]:
+        """Return a notice for each column that has categories which training never saw."""
         notices = []
-        for index, (fitted, own) in enumerate(
-            zip(self._served.form.columns, dataset.columns, strict=True)
-        ):
+        columns = zip(self._served.form.columns, dataset.columns, strict=True)
+        for index, (fitted, column) in enumerate(columns):
             known = set(map(names.key, fitted.categories or ()))
-            new = [
-                at for at, name in enumerate(own.categories or ()) if names.key(name) not in known
-            ]
-            if new and (rows := np.isin(dataset.inputs[:, index], new).sum()):
-                texts = listing((repr((own.categories or ())[at]) for at in new), 5)
+            categories = column.categories or ()
+            new = [code for code, name in enumerate(categories) if names.key(name) not in known]
+            if not new:
+                continue
+            rows = np.isin(dataset.inputs[:, index], new).sum()
+            if rows:
+                texts = listing((repr(categories[code]) for code in new), 5)
                 notices.append(
                     f"{fitted.name!r} has categories that training never saw, in {rows:,} of the "
                     f"rows: {texts}. They count as none of the known ones."
                 )
         return notices
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What a model made of a file, for callers inside fedtail."""
+
+    #: The input's columns that go through to the output.
+    carried: Mapping[str, Sequence[object]]
+    probabilities: Array
+    notices: list[str]
+
+
+def predict_file(
+    model: Predictor, source: str, carry: Sequence[str], options: Mapping[str, Any]
+) -> Predictions:
+    """Return a file's probabilities with its carried columns, and notices in place of warnings.
+
+    It is not a method, because every public member of `Predictor` is promised to users.
+    """
+    dataset = model._read(source, options, labelled=False, carry=carry)
+    for name in carry:
+        if name not in dataset.carried:
+            raise FedtailError(f"{source} has no column {name!r} to carry through.")
+    if "prediction" in carry:
+        raise FedtailError("The output has its own column 'prediction'. Rename the input's.")
+    probabilities = model._served.probabilities(dataset)
+    return Predictions(dataset.carried, probabilities, [*dataset.notices, *model._unseen(dataset)])
 
 
 def load(
@@ -137,41 +171,51 @@ def load(
     with `trust_code`. `network` gives again a network that was passed from Python, or a folder with
     the pretrained backbone.
     """
-    about, tensors = model_file.load(model)
+    metadata, tensors = model_file.load(model)
     if not trust_code:
-        trust.check(about, own_network=network is not None)
-    if client is not None and client not in about.clients:
-        raise unknown("client", client, about.clients)
+        trust.check(metadata, own_network=network is not None)
+    if client is not None and client not in metadata.clients:
+        raise unknown("client", client, metadata.clients)
+    state = _state_for(client, metadata, tensors)
+    mix_row = 0
+    if client is not None and len(metadata.class_mix) > 1:
+        mix_row = metadata.clients.index(client)
+    assumed = np.array(metadata.class_mix[mix_row])
+    wanted = assumed
+    if class_mix is not None:
+        wanted = _wanted_mix(class_mix, metadata, Path(model).expanduser())
+    return Predictor(rebuild(metadata, state, log_shift(assumed, wanted), network), wanted)
+
+
+def _state_for(client: str | None, metadata: ModelMetadata, tensors: Tensors) -> Tensors:
+    """Return the shared weights, with the client's personal ones if the model has any."""
     state = {name: tensor for name, tensor in tensors.items() if not name.startswith(PERSONAL)}
-    for name in tensors.keys() - state.keys():
-        if client is None:
-            raise FedtailError(
-                f"This run has a model for each client. Choose one: {listing(about.clients)}."
-            )
-        state[name.removeprefix(PERSONAL)] = tensors[name][about.clients.index(client)]
-    own = about.clients.index(client) if client is not None and len(about.class_mix) > 1 else 0
-    assumed = np.array(about.class_mix[own])
-    wanted = (
-        assumed if class_mix is None else _wanted_mix(class_mix, about, Path(model).expanduser())
-    )
-    return Predictor(rebuild(about, state, log_shift(assumed, wanted), network), wanted)
-
-
-def _wanted_mix(mix: str | Mapping[str, float], about: ModelMetadata, model: Path) -> Array:
-    if not isinstance(mix, str):
-        return given_mix(mix, about.classes)
-    if mix in ("balanced", "training"):
-        return (
-            shares_of([1] * len(about.classes))
-            if mix == "balanced"
-            else np.array(about.training_mix)
+    personal = [name for name in tensors if name.startswith(PERSONAL)]
+    if not personal:
+        return state
+    if client is None:
+        raise FedtailError(
+            f"This run has a model for each client. Choose one: {listing(metadata.clients)}."
         )
-    if not mix.startswith(CLIENT):
-        return given_mix(mix, about.classes)
+    position = metadata.clients.index(client)
+    for name in personal:
+        state[name.removeprefix(PERSONAL)] = tensors[name][position]
+    return state
+
+
+def _wanted_mix(mix: str | Mapping[str, float], metadata: ModelMetadata, model: Path) -> Array:
+    """Return the class shares that `load`'s `class_mix` stands for."""
+    if mix == "balanced":
+        return shares_of([1] * len(metadata.classes))
+    if mix == "training":
+        return np.array(metadata.training_mix)
+    if not (isinstance(mix, str) and mix.startswith(CLIENT)):
+        return given_mix(mix, metadata.classes)
     # A model file gets passed around, so it does not hold each client's class counts.
     if not model.is_dir():
         raise FedtailError("Clients' class mixes are in the run folder. Give that, or the shares.")
-    counts, name = read_summary(model)["partition"]["counts"], mix.removeprefix(CLIENT)
-    if name not in counts:
-        raise unknown("client", name, counts)
-    return shares_of(counts[name])
+    counts = read_summary(model)["partition"]["counts"]
+    client = mix.removeprefix(CLIENT)
+    if client not in counts:
+        raise unknown("client", client, counts)
+    return shares_of(counts[client])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedtail.config.placeholders import is_placeholder
 from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.feed import Feed, storable
+from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
 from fedtail.methods import registry
 from fedtail.methods.views import Tensors
@@ -27,7 +28,9 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class ServedModel:
-    about: ModelMetadata
+    """All that turns raw samples into class probabilities."""
+
+    metadata: ModelMetadata
     #: A frozen backbone, which comes before the preprocessing.
     encoder: Encoder | None
     model: Classifier
@@ -36,62 +39,89 @@ class ServedModel:
 
     @property
     def form(self) -> Form:
-        return self.about.images or self.about.preprocessing.form
+        return self.metadata.images or self.metadata.preprocessing.form
+
+    @property
+    def target(self) -> Target:
+        return Target(self.metadata.classes)
 
     def probabilities(self, dataset: Dataset) -> Array:
-        preprocessing, dtype = self.about.preprocessing, self.shift.dtype
-        logits = [torch.zeros(0, len(self.shift), dtype=dtype)]
+        """Return a row of class probabilities for each sample."""
+        logits = self._logits(dataset)
+        overflows = (~logits.isfinite()).nonzero()
+        if len(overflows):
+            raise FedtailError(
+                f"Sample {int(overflows[0, 0])} is so far out of range that the model overflows."
+            )
+        return self.target.probabilities(logits + self.shift).numpy()
+
+    def _logits(self, dataset: Dataset) -> Tensor:
+        """Return the logits before retargeting, with only a chunk of the samples in memory."""
+        preprocessing = self.metadata.preprocessing
+        dtype = self.shift.dtype
         if self.encoder is not None and len(dataset.inputs):
             dataset = as_features(dataset, encoded(self.encoder, dataset.inputs, dataset.form))
-        size = int(np.prod(preprocessing.shape))
-        chunk, step = (max(1, values // size) for values in (_CHUNK_VALUES, _PASS_VALUES))
-        for start in range(0, len(dataset.inputs), chunk):
-            inputs = np.array(dataset.inputs[start : start + chunk])
-            feed = Feed(
-                preprocessing, storable(preprocessing, inputs, dataset.columns, dtype), _CPU, dtype
-            )
+        sample_values = int(np.prod(preprocessing.shape))
+        chunk_size = max(1, _CHUNK_VALUES // sample_values)
+        batch_size = max(1, _PASS_VALUES // sample_values)
+        logits = [torch.zeros(0, len(self.shift), dtype=dtype)]
+        for start in range(0, len(dataset.inputs), chunk_size):
+            inputs = np.array(dataset.inputs[start : start + chunk_size])
+            stored = storable(preprocessing, inputs, dataset.columns, dtype)
+            feed = Feed(preprocessing, stored, _CPU, dtype)
             with torch.no_grad():
-                logits += [
-                    self.model(feed.batch(rows))[1]
-                    for rows in torch.arange(len(inputs)).split(step)
-                ]
-        found = torch.cat(logits)
-        if len(wild := (~found.isfinite()).nonzero()):
-            raise FedtailError(
-                f"Sample {int(wild[0, 0])} is so far out of range that the model overflows."
-            )
-        return (found + self.shift).softmax(dim=1).numpy()
+                for rows in torch.arange(len(inputs)).split(batch_size):
+                    _, batch_logits = self.model(feed.batch(rows))
+                    logits.append(batch_logits)
+        return torch.cat(logits)
 
 
-def rebuild(about: ModelMetadata, state: Tensors, shift: Array, given: Any) -> ServedModel:
-    """`given` is the network of a model that came from Python, or a moved backbone's folder."""
-    options, pretrained = about.model, about.pretrained
-    if pretrained is not None:
-        moved = {} if given is None else {"name": str(Path(given).expanduser().resolve())}
-        network = Network(options, pretrained=pretrained.model_copy(update=moved))
-    elif given is not None:
-        network = Network(options, given)
-    elif is_placeholder(options.name):
-        raise FedtailError(
-            f"The network {options.name} was given from Python. Pass it again: "
-            "fedtail.load(path, network=...)"
-        )
-    else:
-        network = find_network(options, {})
-    classes, dtype = len(about.classes), state[HEAD_WEIGHT].dtype
+def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -> ServedModel:
+    """Return the model that a file's metadata and weights describe.
+
+    `given` is the network of a model that came from Python, or a moved backbone's folder.
+    """
+    network = _network(metadata, given)
+    classes = len(metadata.classes)
+    dtype = state[HEAD_WEIGHT].dtype
     with torch.random.fork_rng(devices=[]):
-        backbone, features = network.backbone(about.preprocessing.shape, classes, trained=True)
-        head: nn.Module | None = nn.Linear(features, classes)
-        if (name := about.head_from) is not None:
-            head = registry.find(name)[1].model_validate(about.parts[name]).head(features, classes)
-    if head is None:
-        raise FedtailError(f"{name} no longer defines the head that this model was trained with.")
+        backbone, features = network.backbone(metadata.preprocessing.shape, classes, trained=True)
+        head = _head(metadata, features)
     model = Classifier(backbone, head, features).placed(_CPU, dtype).eval()
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise FedtailError(f"The saved weights do not fit the model: {error}") from None
-    encoder = (
-        build_encoder(network.pretrained)[0] if network.pretrained and network.frozen else None
-    )
-    return ServedModel(about, encoder, model, torch.from_numpy(shift).to(dtype))
+    encoder = None
+    if network.pretrained and network.frozen:
+        encoder = build_encoder(network.pretrained)[0]
+    return ServedModel(metadata, encoder, model, torch.from_numpy(shift).to(dtype))
+
+
+def _network(metadata: ModelMetadata, given: Any) -> Network:
+    """Return the network that the model was trained with."""
+    options = metadata.model
+    if metadata.pretrained is not None:
+        moved = {} if given is None else {"name": str(Path(given).expanduser().resolve())}
+        return Network(options, pretrained=metadata.pretrained.model_copy(update=moved))
+    if given is not None:
+        return Network(options, given)
+    if is_placeholder(options.name):
+        raise FedtailError(
+            f"The network {options.name} was given from Python. Pass it again: "
+            "fedtail.load(path, network=...)"
+        )
+    return find_network(options, {})
+
+
+def _head(metadata: ModelMetadata, features: int) -> nn.Module:
+    """Return an untrained head: a linear one, or the one that a part defines."""
+    classes = len(metadata.classes)
+    name = metadata.head_from
+    if name is None:
+        return nn.Linear(features, classes)
+    part_class = registry.find(name)[1]
+    head = part_class.model_validate(metadata.parts[name]).head(features, classes)
+    if head is None:
+        raise FedtailError(f"{name} no longer defines the head that this model was trained with.")
+    return head

@@ -49,6 +49,7 @@ class Manifest(BaseModel, frozen=True):
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return the manifest in a comparison's folder."""
     path = folder / run_folder.MANIFEST
     try:
         return Manifest.model_validate(run_folder.read_record(path, ["runs"]))
@@ -57,7 +58,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def earlier_comparison(folder: Path) -> Manifest:
-    """The comparison in a folder, or an empty one if the folder is free. Writes nothing."""
+    """Return the comparison in a folder, or an empty one if the folder is free. Writes nothing."""
     if (folder / run_folder.MANIFEST).is_file():
         return read_manifest(folder)
     run_folder.check_unused(folder)
@@ -67,32 +68,16 @@ def earlier_comparison(folder: Path) -> Manifest:
 def grown(
     earlier: Manifest, entries: Sequence[Entry], folder: Path
 ) -> tuple[list[Entry], list[str]]:
-    """The entries asked for, then the earlier ones that still compare with them, and notices.
+    """Return the entries asked for, then the earlier ones that still compare, and notices.
 
     A comparison grows by seeds, methods and grid values. It is refused if some option shares no
     value with the earlier runs, since that is another experiment.
     """
     if not earlier.runs:
         return list(entries), []
-    if not {entry.data for entry in entries} & {entry.data for entry in earlier.runs}:
-        raise FedtailError(f"{folder} holds a comparison on other data. Choose another --out.")
-    labels = {entry.label for entry in entries} & {entry.label for entry in earlier.runs}
-    for key in essential(entries[0].settings):
-        # Methods may have training settings of their own, so those compare label by label.
-        shared = is_scenario(key) or key == "scoring.eval_every"
-        if key in ("method", _WINDOW) or is_part_option(key) or not (shared or labels):
-            continue
-        there, here = (
-            _values((e for e in side if shared or e.label in labels), key)
-            for side in (earlier.runs, entries)
-        )
-        if not any(value in there for value in here):
-            raise FedtailError(
-                f"{folder} holds a comparison with another configuration: {short_name(key)} is "
-                f"{listing(there)} there and {listing(here)} here. Choose another --out, or give "
-                "both values to compare them."
-            )
-    paths, windows = {entry.path for entry in entries}, _values(entries, _WINDOW)
+    _check_same_experiment(earlier, entries, folder)
+    paths = {entry.path for entry in entries}
+    windows = _values(entries, _WINDOW)
     current = {name: code for entry in entries for name, code in entry.code.items()}
     rest = [entry for entry in earlier.runs if entry.path not in paths]
     kept = [
@@ -101,7 +86,9 @@ def grown(
         if entry.settings[_WINDOW] in windows
         and all(current.get(name, code) == code for name, code in entry.code.items())
     ]
-    notices = [f"The table also has {len(kept)} earlier runs from {folder}."] if kept else []
+    notices = []
+    if kept:
+        notices.append(f"The table also has {len(kept)} earlier runs from {folder}.")
     if len(kept) < len(rest):
         notices.append(
             f"{len(rest) - len(kept)} earlier runs stay on disk but leave the table, because their "
@@ -110,21 +97,48 @@ def grown(
     return [*entries, *kept], notices
 
 
+def _check_same_experiment(earlier: Manifest, entries: Sequence[Entry], folder: Path) -> None:
+    """Refuse entries whose data, or one of whose options, has no value in the earlier runs."""
+    if not {entry.data for entry in entries} & {entry.data for entry in earlier.runs}:
+        raise FedtailError(f"{folder} holds a comparison on other data. Choose another --out.")
+    labels = {entry.label for entry in entries} & {entry.label for entry in earlier.runs}
+    for key in essential(entries[0].settings):
+        if key in ("method", _WINDOW) or is_part_option(key):
+            continue
+        if is_scenario(key) or key == "scoring.eval_every":
+            there = _values(earlier.runs, key)
+            here = _values(entries, key)
+        elif labels:
+            # Methods may have training settings of their own, so those compare label by label.
+            there = _values((entry for entry in earlier.runs if entry.label in labels), key)
+            here = _values((entry for entry in entries if entry.label in labels), key)
+        else:
+            continue
+        if not any(value in there for value in here):
+            raise FedtailError(
+                f"{folder} holds a comparison with another configuration: {short_name(key)} is "
+                f"{listing(there)} there and {listing(here)} here. Choose another --out, or give "
+                "both values to compare them."
+            )
+
+
 def is_scenario(key: str) -> bool:
-    """Whether an option describes the problem, and not a way to solve it."""
+    """Return whether an option describes the problem, and not a way to solve it."""
     return section_of(key) in ("data", "partition") and key != "data.tail"
 
 
 def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The options that take several values among the runs that have them."""
-    keys = dict.fromkeys(key for own in settings for key in own)
+    """Return the options that take several values among the runs that have them."""
+    keys = dict.fromkeys(key for run in settings for key in run)
     ignored = ("method", "running.workers", "running.device", "scoring.tail_level", _WINDOW)
     return [
         key
         for key in keys
-        if key not in ignored and len({repr(own[key]) for own in settings if key in own}) > 1
+        if key not in ignored and len({repr(run[key]) for run in settings if key in run}) > 1
     ]
 
 
 def _values(entries: Iterable[Entry], key: str) -> list[Any]:
-    return list({repr(e.settings.get(key)): e.settings.get(key) for e in entries}.values())
+    """Return the distinct values of an option. They are told apart by `repr`, as some are lists."""
+    values = [entry.settings.get(key) for entry in entries]
+    return list({repr(value): value for value in values}.values())

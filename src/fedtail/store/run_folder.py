@@ -13,12 +13,21 @@ from fedtail import files
 from fedtail.config.schema import check_format
 from fedtail.errors import FedtailError, RunStoppedError, listing
 
-CONFIG, SUMMARY, MODEL, REPORT = "config.toml", "summary.json", "model.safetensors", "report.html"
-METRICS, CLIENTS, SPLIT, PREDICTIONS = "metrics.csv", "clients.csv", "split.csv", "predictions.csv"
+CONFIG = "config.toml"
+SUMMARY = "summary.json"
+MODEL = "model.safetensors"
+REPORT = "report.html"
+METRICS = "metrics.csv"
+CLIENTS = "clients.csv"
+SPLIT = "split.csv"
+PREDICTIONS = "predictions.csv"
 CHECKPOINT = Path("checkpoint/state.safetensors")
-MANIFEST, RESULTS, CARD = "comparison.json", "results.csv", "model_card.md"
+MANIFEST = "comparison.json"
+RESULTS = "results.csv"
+CARD = "model_card.md"
 HISTOGRAMS = "score_histograms.npz"
-FIGURES, TABLES = "figures", "tables"
+FIGURES = "figures"
+TABLES = "tables"
 
 RUNNING: Final = "running"
 INTERRUPTED: Final = "interrupted"
@@ -46,7 +55,7 @@ _OURS = (
 
 
 def read_record(path: Path, needed: Iterable[str]) -> dict[str, Any]:
-    """A `summary.json` or `comparison.json` of a format that this release reads."""
+    """Return a `summary.json` or `comparison.json` of a format that this release reads."""
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
@@ -54,7 +63,8 @@ def read_record(path: Path, needed: Iterable[str]) -> dict[str, Any]:
     if not isinstance(record, dict) or "format" not in record:
         raise FedtailError(f"{path} was not written by fedtail. Choose another folder.")
     check_format(record["format"], path)
-    if missing := [key for key in needed if key not in record]:
+    missing = [key for key in needed if key not in record]
+    if missing:
         raise FedtailError(f"{path} is damaged: it lacks {listing(missing)}.")
     return record
 
@@ -66,7 +76,8 @@ def check_unused(folder: Path) -> None:
     for record, what in ((SUMMARY, "a single run"), (MANIFEST, "a comparison")):
         if (folder / record).exists():
             raise FedtailError(f"{folder} already holds {what}. Choose another --out.")
-    if taken := [name for name in (*_OURS, CHECKPOINT.parent) if (folder / name).exists()]:
+    taken = [name for name in (*_OURS, CHECKPOINT.parent) if (folder / name).exists()]
+    if taken:
         raise FedtailError(
             f"{folder} is not a fedtail folder, and its {listing(taken)} would be overwritten. "
             "Choose another --out."
@@ -93,8 +104,8 @@ def locked(folder: Path) -> Iterator[Path]:
             f"Cannot write to {folder}: {error.strerror}. Choose another --out."
         ) from None
     try:
-        for home in (folder, folder / CHECKPOINT.parent):
-            files.remove_partials(home)
+        files.remove_partials(folder)
+        files.remove_partials(folder / CHECKPOINT.parent)
         yield folder / _SCRATCH
     except OSError as error:
         if error.errno is None or isinstance(error, FileNotFoundError):

@@ -10,18 +10,21 @@ from fedtail.models.network import is_reference
 from fedtail.store.model_file import ModelMetadata
 
 
-def remember(about: ModelMetadata) -> None:
+def remember(metadata: ModelMetadata) -> None:
     """Note that this user has trained with the model's code."""
-    for reference in _references(about):
+    for reference in _references(metadata):
         with suppress(OSError):
             _mark(reference).touch()
 
 
-def check(about: ModelMetadata, own_network: bool) -> None:
+def check(metadata: ModelMetadata, own_network: bool) -> None:
     """Refuse code that this user has not trained with. A part that is already imported is fine."""
-    for reference in _references(about):
-        is_model = reference == about.model.name
-        known = own_network if is_model else reference.partition(":")[0] in sys.modules
+    for reference in _references(metadata):
+        if reference == metadata.model.name:
+            known = own_network
+        else:
+            module = reference.partition(":")[0]
+            known = module in sys.modules
         if not (known or _mark(reference).exists()):
             raise FedtailError(
                 f"This model is defined by {reference}, and loading it runs that code. If you "
@@ -29,9 +32,13 @@ def check(about: ModelMetadata, own_network: bool) -> None:
             )
 
 
-def _references(about: ModelMetadata) -> list[str]:
-    return [name for name in (about.model.name, about.head_from) if name and is_reference(name)]
+def _references(metadata: ModelMetadata) -> list[str]:
+    """Return the names of the code from outside fedtail that loading the model would import."""
+    return [
+        name for name in (metadata.model.name, metadata.head_from) if name and is_reference(name)
+    ]
 
 
 def _mark(reference: str) -> Path:
+    """Return the file whose existence says that this user has trained with the code."""
     return entry(["trusted", reference], ".trusted")

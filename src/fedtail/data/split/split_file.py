@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtail.data.dataset import NOBODY, SIDES, TRAIN, UNUSED, Dataset
+from fedtail.data.dataset import NOBODY, SIDES, TRAIN, UNUSED, Array, Dataset
 from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import Split
+from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.spreadsheet import read_csv, to_csv
 
@@ -15,19 +16,21 @@ _NEEDED = ("sample", "client", "side")
 
 
 def split_text(split: Split) -> str:
-    """A row for each sample in use. `sample` counts from 0, in the order the data is read."""
-    rows = np.flatnonzero(split.sides != UNUSED)
-    columns = (
-        rows,
-        np.array([*split.clients, ""], object)[split.owners[rows]],
-        np.array(SIDES, object)[split.sides[rows]],
-        np.array(split.dataset.classes, object)[split.dataset.labels[rows]],
-    )
-    return to_csv([(*_NEEDED, "label"), *zip(*(c.tolist() for c in columns), strict=True)])
+    """Return a row for each sample in use. `sample` counts from 0, in the data's order."""
+    samples = np.flatnonzero(split.sides != UNUSED)
+    # NOBODY is -1, so it picks the empty cell at the end.
+    clients = np.array([*split.clients, ""], object)[split.owners[samples]].tolist()
+    sides = np.array(SIDES, object)[split.sides[samples]].tolist()
+    labels = Target(split.dataset.classes).names(split.dataset.labels[samples])
+    rows = zip(samples.tolist(), clients, sides, labels, strict=True)
+    return to_csv([(*_NEEDED, "label"), *rows])
 
 
 def read_split(path: Path, dataset: Dataset) -> Split:
-    """Samples that the file does not list are not used. Labels, if given, must match the data."""
+    """Return the split that a file lists.
+
+    Samples that the file does not list are not used. Labels, if given, must match the data.
+    """
     try:
         rows = read_csv(path)
     except (OSError, UnicodeDecodeError, csv.Error) as error:
@@ -35,31 +38,40 @@ def read_split(path: Path, dataset: Dataset) -> Split:
     if not rows or not set(_NEEDED) <= set(rows[0]):
         raise FedtailError(f"The split file {path} needs rows with the columns {listing(_NEEDED)}.")
     clients = ordered_names(row["client"] for row in rows if row.get("client"))
-    position = {"": NOBODY} | {name: index for index, name in enumerate(clients)}
+    position = {name: index for index, name in enumerate(clients)}
     size = len(dataset.labels)
-    owners, sides, seen = (
-        np.full(size, NOBODY),
-        np.full(size, UNUSED, np.int8),
-        np.zeros(size, bool),
-    )
+    owners = np.full(size, NOBODY)
+    sides = np.full(size, UNUSED, np.int8)
+    seen = np.zeros(size, bool)
     for number, row in enumerate(rows, start=2):
-        text, client, side = (row.get(name, "") for name in _NEEDED)
-        sample = int(text) if text.isdecimal() else size
-        problem = ""
-        if sample >= size:
-            problem = f"{text!r} is not a sample number from 0 to {size - 1}."
-        elif seen[sample]:
-            problem = f"Sample {sample} is listed twice."
-        elif side not in SIDES:
-            problem = str(unknown("side", side, SIDES))
-        elif side == SIDES[TRAIN] and not client:
-            problem = "A training sample needs a client."
-        elif row.get("label", "") not in ("", label := dataset.classes[dataset.labels[sample]]):
-            problem = (
-                f"Sample {sample} is a {row['label']!r} here but a {label!r} in the data. "
-                "The file was made for other data."
-            )
-        if problem:
+        problem = _problem_with(row, dataset, seen)
+        if problem is not None:
             raise FedtailError(f"{path}, row {number}: {problem}")
-        seen[sample], owners[sample], sides[sample] = True, position[client], SIDES.index(side)
+        sample = int(row["sample"])
+        seen[sample] = True
+        sides[sample] = SIDES.index(row["side"])
+        if row.get("client"):
+            owners[sample] = position[row["client"]]
     return Split(dataset, clients, owners, sides, "file")
+
+
+def _problem_with(row: dict[str, str], dataset: Dataset, seen: Array) -> str | None:
+    """Return what is wrong with a row, or None. `seen` marks the samples of earlier rows."""
+    text = row.get("sample", "")
+    if not text.isdecimal() or int(text) >= len(seen):
+        return f"{text!r} is not a sample number from 0 to {len(seen) - 1}."
+    sample = int(text)
+    if seen[sample]:
+        return f"Sample {sample} is listed twice."
+    side = row.get("side", "")
+    if side not in SIDES:
+        return str(unknown("side", side, SIDES))
+    if side == SIDES[TRAIN] and not row.get("client"):
+        return "A training sample needs a client."
+    label = dataset.classes[dataset.labels[sample]]
+    if row.get("label") and row["label"] != label:
+        return (
+            f"Sample {sample} is a {row['label']!r} here but a {label!r} in the data. "
+            "The file was made for other data."
+        )
+    return None

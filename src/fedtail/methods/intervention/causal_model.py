@@ -57,19 +57,20 @@ class CausalModel(nn.Module):
         self.outcome_noise = nn.Parameter(torch.zeros(()))
 
     def encode(self, context: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """Draws of c from q(c | Y′) for noise of shape (draw, entry, latent), and ln q of each."""
+        """Return draws of c from q(c | Y′), and ln q of each. `noise` is (draw, entry, latent)."""
         mean, spread = self.encoder(context).chunk(2, dim=-1)
         deviation = _positive(spread - 1)
         log_q = -0.5 * noise.square() - deviation.log() - _LOG_ROOT_TWO_PI
         return mean + deviation * noise, log_q.sum(dim=-1)
 
     def effects(self, context: Tensor, noise: Tensor) -> Tensor:
-        """τ_k. The outcome is additive, so do(k in) − do(k out) leaves only k's own term."""
-        effects: Tensor = self.effect(self.encode(context, noise)[0])[..., 0].mean(dim=0)
+        """Return τ_k. The outcome is additive, so do(k in) − do(k out) is k's own term."""
+        latent, _ = self.encode(context, noise)
+        effects: Tensor = self.effect(latent)[..., 0].mean(dim=0)
         return effects
 
     def loss(self, rounds: Rounds, noise: Tensor, penalty: float) -> Tensor:
-        """Minus Equation 11, plus the penalty, averaged over rounds."""
+        """Return minus Equation 11, plus the penalty, averaged over rounds."""
         latent, log_q = self.encode(rounds.context, noise)
         effects = self.effect(latent)[..., 0]
 
@@ -95,10 +96,11 @@ def _network(inputs: int, outputs: int) -> nn.Module:
 
 
 def _positive(raw: Tensor) -> Tensor:
-    """A deviation. The floor keeps densities finite when every observation is the same."""
+    """Return a deviation. Its floor keeps densities finite when all observations are the same."""
     return nn.functional.softplus(raw) + 0.02
 
 
 def _log_normal(value: Tensor, mean: Tensor, raw_deviation: Tensor) -> Tensor:
+    """Return the log-density of a Gaussian at `value`."""
     deviation = _positive(raw_deviation)
     return -0.5 * ((value - mean) / deviation).square() - deviation.log() - _LOG_ROOT_TWO_PI

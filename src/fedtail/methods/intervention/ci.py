@@ -71,32 +71,34 @@ class CausalIntervention(Intervention):
         return sent
 
     def report(self, client: Client) -> Tensors:
+        """Return the summed log-likelihood of the client's tail samples, and their number."""
         assert client.tail is not None
-        which = client.tail[client.labels]
-        logits = client.head(client.features(which))
-        likelihood = -F.cross_entropy(logits, client.labels[which], reduction="sum")
-        return {TAIL_SCORE: torch.stack([likelihood, which.sum().to(likelihood)])}
+        in_tail = client.tail[client.labels]
+        logits = client.head(client.features(in_tail))
+        likelihood = -F.cross_entropy(logits, client.labels[in_tail], reduction="sum")
+        return {TAIL_SCORE: torch.stack([likelihood, in_tail.sum().to(likelihood)])}
 
     def weigh(self, server: Server) -> Mapping[str, float]:
+        """Record this round, estimate each client's τ, and return the weights after any drop."""
         assert server.tail is not None
-        names, history = list(server.weights), server.state.setdefault("history", [])
+        names = list(server.weights)
+        history = server.state.setdefault("history", [])
         change = _tail_score_change(server)
         if history:
             history[-1]["outcome"] = change
-        cosines = (
-            row_cosines(server, server.totals.get(BALANCED_GRADIENT))[:, server.tail]
-            .mean(dim=1)
-            .float()
-        )
+        by_class = row_cosines(server, server.totals.get(BALANCED_GRADIENT))
+        cosines = by_class[:, server.tail].mean(dim=1).float()
         history.append({"cosine": cosines, "took_part": torch.ones(len(names)), "outcome": None})
         del history[: -self.history]
 
-        effects = dict(zip(names, self._effects(server, _rounds(history)).tolist(), strict=True))
+        estimates = self._effects(server, _rounds(history))
+        effects = dict(zip(names, estimates.tolist(), strict=True))
         server.columns["effect"] = effects
         server.columns["cosine"] = dict(zip(names, cosines.tolist(), strict=True))
         return self.without_lowest(server, effects)
 
     def update(self, server: Server, average: Tensors) -> Tensors:
+        """Record whose models entered the average, and G_g. The average is left as it is."""
         took_part = [float(weight > 0) for weight in server.weights.values()]
         server.state["history"][-1]["took_part"] = torch.tensor(took_part)
         remember_global_gradient(server)
@@ -116,9 +118,10 @@ class CausalIntervention(Intervention):
         for _ in range(self.steps):
             noise = torch.randn(self.samples, len(rounds.cosine), self.latent)
             gradients = torch.autograd.grad(model.loss(rounds, noise, self.penalty), parameters)
+            flat_gradient = torch.cat([gradient.flatten() for gradient in gradients])
             adam(
                 [state["parameters"]],
-                [torch.cat([gradient.flatten() for gradient in gradients]).nan_to_num(0, 0, 0)],
+                [flat_gradient.nan_to_num(0, 0, 0)],
                 [state["adam"][0]],
                 [state["adam"][1]],
                 [],
@@ -138,25 +141,36 @@ class CausalIntervention(Intervention):
 
 
 def _tail_score_change(server: Server) -> float | None:
-    """Last round's Y, or None if no tail sample was scored in both rounds under the same tail."""
+    """Return last round's Y, and remember this round's scores for the next.
+
+    It is None if no tail sample was scored in both rounds under the same tail.
+    """
     assert server.tail is not None
     now = {name: report[TAIL_SCORE].tolist() for name, report in server.reports.items()}
     before = server.state.get("scores", {})
     same_tail = server.state.get("tail") == server.tail.tolist()
     server.state.update(scores=now, tail=server.tail.tolist())
-    both = [name for name in now if name in before and now[name][1] == before[name][1]]
-    samples = sum(now[name][1] for name in both)
+    changes = []
+    samples = 0
+    for name, (likelihood, count) in now.items():
+        if name not in before:
+            continue
+        earlier_likelihood, earlier_count = before[name]
+        if count == earlier_count:
+            changes.append(likelihood - earlier_likelihood)
+            samples += count
     if not (same_tail and samples):
         return None
-    return float(sum(now[name][0] - before[name][0] for name in both) / samples)
+    return float(sum(changes) / samples)
 
 
 def _rounds(history: list[dict[str, Any]]) -> Rounds:
+    """Return the history as the tensors that the model trains on."""
     cosines = [entry["cosine"] for entry in history]
     sizes = torch.tensor([len(values) for values in cosines])
     position = torch.repeat_interleave(sizes)
     scaled = standardised(torch.cat(cosines))
-    pooled = torch.tensor(
+    round_moments = torch.tensor(
         [(part.mean(), part.std(correction=0)) for part in scaled.split(sizes.tolist())]
     )
     observed = torch.tensor([entry["outcome"] is not None for entry in history])
@@ -165,7 +179,7 @@ def _rounds(history: list[dict[str, Any]]) -> Rounds:
         outcome[observed] = standardised(outcome[observed])
     return Rounds(
         cosine=torch.cat(cosines),
-        context=torch.cat([scaled[:, None], pooled[position]], dim=1),
+        context=torch.cat([scaled[:, None], round_moments[position]], dim=1),
         took_part=torch.cat([entry["took_part"] for entry in history]),
         share=1 / sizes[position],
         round=position,

@@ -25,12 +25,15 @@ class Intervention(Part):
         return self.drop != 0 and round % self.period == 0
 
     def without_lowest(self, server: Server, scores: Mapping[str, float]) -> dict[str, float]:
-        """The weights after any drop. One client always stays, and chance breaks ties."""
+        """Return the weights after any drop. One client always stays, and chance breaks ties."""
         weights = dict(server.weights)
-        if self.drops(server.round):
-            names = [name for name, weight in weights.items() if weight > 0]
-            count = max(1, len(names) // 4) if self.drop is None else self.drop
-            shuffled = [names[index] for index in server.rng.permutation(len(names))]
-            for name in sorted(shuffled, key=scores.__getitem__)[: min(count, len(names) - 1)]:
-                weights[name] = 0.0
+        if not self.drops(server.round):
+            return weights
+        names = [name for name, weight in weights.items() if weight > 0]
+        wanted = max(1, len(names) // 4) if self.drop is None else self.drop
+        count = min(wanted, len(names) - 1)
+        shuffled = [names[index] for index in server.rng.permutation(len(names))]
+        lowest_first = sorted(shuffled, key=lambda name: scores[name])
+        for name in lowest_first[:count]:
+            weights[name] = 0.0
         return weights

@@ -46,18 +46,23 @@ class Influence(Intervention):
         return {BALANCED_GRADIENT: "the head gradient of its tail samples, perhaps class by class"}
 
     def columns(self, task: Task) -> list[str]:
-        by_class = [f"effect_{name}" for name in task.classes]
-        return ["effect", "cosine", *by_class * self._by_class(len(task.classes), task.features)]
+        columns = ["effect", "cosine"]
+        if self._by_class(len(task.classes), task.features):
+            columns += [f"effect_{name}" for name in task.classes]
+        return columns
 
     def announce(self, server: Server) -> Tensors:
         return class_weights(server, server.tail)
 
     def tally(self, client: Client) -> Tensors:
-        return balanced_gradient(client, self._by_class(*client.head.get_parameter("weight").shape))
+        classes, features = client.head.get_parameter("weight").shape
+        return balanced_gradient(client, self._by_class(classes, features))
 
     def weigh(self, server: Server) -> Mapping[str, float]:
+        """Record each client's τ, and return the weights after any drop."""
         assert server.tail is not None
-        names, task = list(server.weights), server.task
+        names = list(server.weights)
+        task = server.task
         tail = self.announce(server)["class weights"].nonzero()[:, 0].tolist()
         shares = torch.tensor(list(server.weights.values()), dtype=torch.float64)
         gradients = head_gradients(server).flatten(1)
@@ -66,13 +71,14 @@ class Influence(Intervention):
         leverage = torch.where(others > 1e-9, shares / others, 0)
         effects = leverage[:, None] * ((gradients - shares @ gradients) @ references.T)
 
-        found = {
+        columns = {
             "effect": effects.sum(dim=1) / max(1, len(tail)),
             "cosine": row_cosines(server)[:, server.tail].mean(dim=1),
         }
         if self._by_class(len(task.classes), task.features):
-            found |= {f"effect_{task.classes[c]}": effects[:, i] for i, c in enumerate(tail)}
-        for column, values in found.items():
+            for position, label in enumerate(tail):
+                columns[f"effect_{task.classes[label]}"] = effects[:, position]
+        for column, values in columns.items():
             server.columns[column] = dict(zip(names, values.tolist(), strict=True))
         return self.without_lowest(server, server.columns["effect"])
 
@@ -81,4 +87,7 @@ class Influence(Intervention):
         return average
 
     def _by_class(self, classes: int, features: int) -> bool:
-        return classes**2 * features <= _SMALL if self.per_class is None else self.per_class
+        """Return whether to give an effect on each tail class."""
+        if self.per_class is not None:
+            return self.per_class
+        return classes**2 * features <= _SMALL

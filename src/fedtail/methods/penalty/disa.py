@@ -30,12 +30,14 @@ class Disa(Part):
     iterations: int = Field(10, ge=1, description="Sinkhorn iterations; raise it for a small ε")
 
     def announce(self, server: Server) -> Tensors:
+        """Return the frame, which is drawn in the first round."""
         if "frame" not in server.state:
             start = server.rng.standard_normal((server.task.features, len(server.task.classes)))
             server.state["frame"] = frame(torch.from_numpy(start)).float()
         return {"frame": server.state["frame"]}
 
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
+        """Return the weighted cost of moving the batch's features to the frame."""
         samples = step.mask.sum()
         rows = step.mask / samples
         centred = step.features - rows @ step.features
@@ -48,11 +50,13 @@ class Disa(Part):
             right = 1 / (kernel.shape[1] * (left @ kernel))
             left = rows / (kernel @ right)
         plan = left[:, None] * kernel * right
-        return self.weight * (plan * cost).sum() * (samples > 1), state
+        # A tensor, not an `if`, so that many clients can take the step in one batched call.
+        has_several = samples > 1
+        return self.weight * (plan * cost).sum() * has_several, state
 
 
 def frame(start: Tensor) -> Tensor:
-    """A unit column for each class, as far apart as they can be, from a random (d, C) matrix."""
+    """Return a unit column for each class, as far apart as possible, from a random (d, C) matrix."""
     features, classes = start.shape
     if features >= classes:
         basis: Tensor = torch.linalg.qr(start).Q

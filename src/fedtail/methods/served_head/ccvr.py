@@ -46,18 +46,22 @@ class Ccvr(Part):
         }
 
     def answer(self, client: Client) -> Tensors:
+        """Return each class's count, summed features and second moments."""
         features = client.features()
         by_class = [features[client.labels == label] for label in range(len(client.counts))]
         return {
             "counts": client.counts,
-            "sums": torch.stack([own.sum(dim=0) for own in by_class]),
-            "moments": torch.stack([own.T @ own for own in by_class]),
+            "sums": torch.stack([rows.sum(dim=0) for rows in by_class]),
+            "moments": torch.stack([rows.T @ rows for rows in by_class]),
         }
 
     def serve(self, server: Server) -> Tensors:
+        """Return the head after fine-tuning on features drawn from the classes' Gaussians."""
         totals = server.ask()
         seen = totals["counts"] > 0
-        means, covariances = class_gaussians(*(totals[k][seen] for k in self.discloses()))
+        means, covariances = class_gaussians(
+            totals["counts"][seen], totals["sums"][seen], totals["moments"][seen]
+        )
         variance = covariances.diagonal(dim1=1, dim2=2).mean().clamp_min(1e-12)
         spectra, axes = torch.linalg.eigh(covariances)
         deviations = (spectra.clamp_min(0) + self.ridge * variance).sqrt()
@@ -71,7 +75,7 @@ class Ccvr(Part):
 
 
 def class_gaussians(counts: Tensor, sums: Tensor, moments: Tensor) -> tuple[Tensor, Tensor]:
-    """Each class's mean and unbiased covariance. A class of one sample has covariance zero."""
+    """Return each class's mean and unbiased covariance, which is zero for a lone sample."""
     means = sums / counts[:, None]
     scatter = moments - sums[:, :, None] * means[:, None, :]
     return means, scatter / (counts - 1).clamp_min(1)[:, None, None]

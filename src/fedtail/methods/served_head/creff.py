@@ -11,7 +11,8 @@ from fedtail.methods.part import Need, Part
 from fedtail.methods.served_head.head_fit import as_matrix, as_tensors, fit_head, with_ones
 from fedtail.methods.views import Client, Server, Tensors
 
-_DRAWS, _DRAW_SIZE = 10, 32
+_DRAWS = 10
+_DRAW_SIZE = 32
 _BATCH = 32
 
 
@@ -49,6 +50,7 @@ class Creff(Part):
         }
 
     def announce(self, server: Server) -> Tensors:
+        """Return the retrained head v. The first round also draws the synthetic features."""
         if "head" not in server.state:
             head = as_matrix(server.model)
             shape = len(head), self.features, server.task.features
@@ -56,29 +58,39 @@ class Creff(Part):
         return {"head": server.state["head"]}
 
     def tally(self, client: Client) -> Tensors:
-        head, rng, held = client.announced["head"], client.rng(), client.counts > 0
+        """Return which classes the client holds, and G_c for each of them."""
+        head = client.announced["head"]
+        rng = client.rng()
+        held = client.counts > 0
         chosen = {}
         for label in held.nonzero()[:, 0].tolist():
-            own = (client.labels == label).nonzero()[:, 0]
-            draws = 1 if len(own) <= _DRAW_SIZE else _DRAWS
-            picks = [torch.from_numpy(rng.permutation(len(own))[:_DRAW_SIZE]) for _ in range(draws)]
-            chosen[label] = own[torch.cat(picks)]
+            rows = (client.labels == label).nonzero()[:, 0]
+            draws = 1 if len(rows) <= _DRAW_SIZE else _DRAWS
+            picks = [
+                torch.from_numpy(rng.permutation(len(rows))[:_DRAW_SIZE]) for _ in range(draws)
+            ]
+            chosen[label] = rows[torch.cat(picks)]
         # A sample that is drawn several times passes through the backbone once.
         distinct, where = torch.cat(list(chosen.values())).unique(return_inverse=True)
-        features = client.features(distinct)[where].split([len(own) for own in chosen.values()])
+        sizes = [len(rows) for rows in chosen.values()]
+        by_class = client.features(distinct)[where].split(sizes)
         gradients = head.new_zeros(len(head), *head.shape)
-        for label, own in zip(chosen, features, strict=True):
-            gradients[label] = class_gradients(head, own[None], torch.tensor([label]))[0]
+        for label, features in zip(chosen, by_class, strict=True):
+            gradients[label] = class_gradients(head, features[None], torch.tensor([label]))[0]
         return {"held": held.to(head.dtype), "gradients": gradients}
 
     def update(self, server: Server, average: Tensors) -> Tensors:
-        head, synthetic = server.state["head"], server.state["features"]
+        """Match the synthetic features to the clients' gradients, and retrain v on them."""
+        head = server.state["head"]
+        synthetic = server.state["features"]
         labels = server.totals["held"].nonzero()[:, 0]
         real = server.totals["gradients"][labels] / server.totals["held"][labels, None, None]
-        features, real = synthetic[labels].requires_grad_(), real.to(head.dtype)
+        real = real.to(head.dtype)
+        features = synthetic[labels].requires_grad_()
         for _ in range(self.match_steps):
             loss = mismatch(class_gradients(head, features, labels), real)
-            features.detach().sub_(torch.autograd.grad(loss, features)[0], alpha=self.match_lr)
+            (gradient,) = torch.autograd.grad(loss, features)
+            features.detach().sub_(gradient, alpha=self.match_lr)
         synthetic[labels] = features.detach()
         fresh = torch.empty_like(head).uniform_(-1, 1) / server.task.features**0.5
         server.state["head"] = fit_head(fresh, synthetic, self.epochs, _BATCH, self.lr)
@@ -89,7 +101,7 @@ class Creff(Part):
 
 
 def class_gradients(head: Tensor, features: Tensor, labels: Tensor) -> Tensor:
-    """mean_i (p_i − e_c)·[h_i, 1]ᵀ for features of shape (label, sample, feature)."""
+    """Return mean_i (p_i − e_c)·[h_i, 1]ᵀ for features of shape (label, sample, feature)."""
     inputs = with_ones(features)
     targets = torch.eye(len(head), dtype=head.dtype)[labels, :, None].to(head.device)
     errors = (inputs @ head.T).mT.softmax(dim=1) - targets
@@ -97,7 +109,7 @@ def class_gradients(head: Tensor, features: Tensor, labels: Tensor) -> Tensor:
 
 
 def mismatch(synthetic: Tensor, real: Tensor) -> Tensor:
-    """Σ (1 − cosine) over each class's weight rows, and over its bias gradient as one vector."""
+    """Return Σ (1 − cosine) over each class's weight rows, and its bias gradient as a whole."""
     rows = F.cosine_similarity(synthetic[..., :-1], real[..., :-1], dim=-1, eps=1e-12)
     biases = F.cosine_similarity(synthetic[..., -1], real[..., -1], dim=-1, eps=1e-12)
     return (1 - rows).sum() + (1 - biases).sum()

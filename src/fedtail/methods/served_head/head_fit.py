@@ -11,15 +11,17 @@ from fedtail.methods.views import Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 
 _MOMENTUM = 0.9
-_MIN_STEPS, _MAX_STEPS = 200, 5000
+_MIN_STEPS = 200
+_MAX_STEPS = 5000
 
 
 def as_matrix(model: Mapping[str, Tensor]) -> Tensor:
-    """A model's linear head, with the bias as its last column."""
+    """Return a model's linear head, with the bias as its last column."""
     return torch.cat([model[HEAD_WEIGHT], model[HEAD_BIAS][:, None]], dim=1)
 
 
 def as_tensors(head: Tensor) -> Tensors:
+    """Return the weight and the bias of a head that `as_matrix` made."""
     return {HEAD_WEIGHT: head[:, :-1], HEAD_BIAS: head[:, -1]}
 
 
@@ -29,27 +31,31 @@ def with_ones(features: Tensor) -> Tensor:
 
 
 def fit_head(head: Tensor, features: Tensor, epochs: int, batch_size: int, lr: float) -> Tensor:
-    """The head that minibatch SGD would reach, on features of shape (class, sample, feature).
+    """Return the head that minibatch SGD would reach on features of (class, sample, feature).
 
     Small SGD steps follow the gradient flow for a time of lr × steps. Full-batch steps with
     momentum follow the same flow to the same time, in far fewer and larger operations.
     """
-    classes, each, _ = features.shape
+    classes, per_class, _ = features.shape
     inputs = with_ones(features.flatten(0, 1))
-    targets = torch.eye(classes, dtype=inputs.dtype).repeat_interleave(each, dim=1)
+    targets = torch.eye(classes, dtype=inputs.dtype).repeat_interleave(per_class, dim=1)
     time = lr * epochs * math.ceil(len(inputs) / batch_size)
     # The loss's curvature is at most half the largest eigenvalue of the inputs' second moment.
     longest_stable = 4 / _largest_eigenvalue(inputs) / (1 - _MOMENTUM)
     steps = min(max(_MIN_STEPS, math.ceil(time / longest_stable)), _MAX_STEPS)
     rate = min(time / steps, longest_stable) * (1 - _MOMENTUM) / len(inputs)
-    head, velocity, columns = head.clone(), torch.zeros_like(head), inputs.T.contiguous()
+    head = head.clone()
+    velocity = torch.zeros_like(head)
+    columns = inputs.T.contiguous()
     for _ in range(steps):
         errors = (head @ columns).softmax(dim=0).sub_(targets)
-        head.sub_(velocity.addmm_(errors, inputs, beta=_MOMENTUM), alpha=rate)
+        velocity.addmm_(errors, inputs, beta=_MOMENTUM)
+        head.sub_(velocity, alpha=rate)
     return head
 
 
 def _largest_eigenvalue(inputs: Tensor) -> float:
+    """Return the largest eigenvalue of the inputs' second moment, by power iteration."""
     direction = inputs.new_ones(inputs.shape[1])
     for _ in range(20):
         direction = inputs @ F.normalize(direction, dim=0) @ inputs / len(inputs)

@@ -27,7 +27,8 @@ class TauNorm(Part):
 
     def serve(self, server: Server) -> Tensors:
         weight = server.model[HEAD_WEIGHT]
+        divisors = (weight.norm(dim=1, keepdim=True) ** self.tau).clamp_min(1e-12)
         return {
-            HEAD_WEIGHT: weight / (weight.norm(dim=1, keepdim=True) ** self.tau).clamp_min(1e-12),
+            HEAD_WEIGHT: weight / divisors,
             HEAD_BIAS: torch.zeros_like(server.model[HEAD_BIAS]),
         }

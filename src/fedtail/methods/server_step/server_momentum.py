@@ -24,10 +24,15 @@ class ServerMomentum(Part):
     smoothing: float = Field(0.0, ge=0, lt=1, description="decay of the served moving average")
 
     def update(self, server: Server, average: Tensors) -> Tensors:
-        velocity, updated = server.state.setdefault("velocity", {}), dict(average)
+        """Return θ + v, and move the served average toward it."""
+        velocity = server.state.setdefault("velocity", {})
+        updated = dict(average)
         for name in server.parameters:
             change = average[name] - server.model[name]
-            velocity[name] = self.momentum * velocity[name] + change if name in velocity else change
+            if name in velocity:
+                velocity[name] = self.momentum * velocity[name] + change
+            else:
+                velocity[name] = change
             updated[name] = server.model[name] + velocity[name]
         if self.smoothing:
             decay = min(self.smoothing, (server.round - 1) / (server.round + 3))

@@ -62,8 +62,9 @@ class Crepa(Part):
         return comparison_needs(self.reference)
 
     def discloses(self) -> Mapping[str, str]:
-        balanced = {BALANCED_GRADIENT: "the head gradient of its samples, weighted by class"}
-        return balanced if self.reference == "tail" else {}
+        if self.reference == "tail":
+            return {BALANCED_GRADIENT: "the head gradient of its samples, weighted by class"}
+        return {}
 
     def columns(self, task: Task) -> list[str]:
         return list(_COLUMNS)
@@ -75,19 +76,20 @@ class Crepa(Part):
         return balanced_gradient(client) if self.reference == "tail" else {}
 
     def weigh(self, server: Server) -> Mapping[str, float]:
-        assert server.tail is not None
-        names, state = list(server.weights), server.state
-        cosines = row_cosines(server, server.totals.get(BALANCED_GRADIENT))
-        tail, rest = cosines[:, server.tail].sum(dim=1), cosines[:, ~server.tail].sum(dim=1)
-        scores = self.beta * tail + (1 - self.beta) * rest
+        """Take one step on the participants' Gaussians, and return the weights that they give."""
+        names = list(server.weights)
+        state = server.state
+        scores = self._scores(server)
 
-        if not state.setdefault("gaussians", {}).keys() >= set(names):
-            state["gaussians"] = self._first_gaussians(server.task.sizes) | state["gaussians"]
+        known = state.setdefault("gaussians", {})
+        if any(name not in known for name in names):
+            state["gaussians"] = self._first_gaussians(server.task.sizes) | known
         gaussians = torch.tensor([state["gaussians"][name] for name in names], dtype=torch.float64)
         noise = torch.from_numpy(server.rng.standard_normal((self.samples, len(names))))
         mean, deviation = gaussians.requires_grad_().unbind(1)
         loss = self.prior_loss(mean, deviation, noise, scores)
-        gaussians = (gaussians - self.lr * torch.autograd.grad(loss, gaussians)[0]).detach()
+        (gradient,) = torch.autograd.grad(loss, gaussians)
+        gaussians = (gaussians - self.lr * gradient).detach()
         mean, deviation = gaussians.unbind(1)
         deviation.clamp_(min=_MIN_DEVIATION)
         if self.objective == "printed":
@@ -104,10 +106,12 @@ class Crepa(Part):
         return dict(zip(names, weights.tolist(), strict=True))
 
     def prior_loss(self, mean: Tensor, deviation: Tensor, noise: Tensor, scores: Tensor) -> Tensor:
-        """The chosen objective, for standard normal `noise` of shape (draw, client)."""
-        draws, clients = mean + deviation * noise, len(scores)
+        """Return the chosen objective, for standard normal `noise` of shape (draw, client)."""
+        draws = mean + deviation * noise
+        clients = len(scores)
         if self.objective == "printed":
-            ranked = (draws.mean(dim=0) * scores)[scores.argsort(descending=True, stable=True)]
+            best_first = scores.argsort(descending=True, stable=True)
+            ranked = (draws.mean(dim=0) * scores)[best_first]
             return (ranked[:-1] - ranked[1:]).sum()
         log_shares = draws.log_softmax(dim=1)
         cost = self.pull * (math.log(clients) + log_shares) - standardised(scores)
@@ -118,10 +122,20 @@ class Crepa(Part):
         remember_global_gradient(server)
         return average
 
+    def _scores(self, server: Server) -> Tensor:
+        """Return B_k for each participant."""
+        assert server.tail is not None
+        cosines = row_cosines(server, server.totals.get(BALANCED_GRADIENT))
+        tail = cosines[:, server.tail].sum(dim=1)
+        rest = cosines[:, ~server.tail].sum(dim=1)
+        return self.beta * tail + (1 - self.beta) * rest
+
     def _first_gaussians(self, sizes: Mapping[str, int]) -> dict[str, list[float]]:
+        """Return each client's μ and σ at the start."""
         typical = sum(sizes.values()) / len(sizes)
-        weights = {n: size / typical if self.start == "sizes" else 1.0 for n, size in sizes.items()}
-        return {
-            name: [weight if self.objective == "printed" else math.log(weight), self.deviation]
-            for name, weight in weights.items()
-        }
+        gaussians = {}
+        for name, size in sizes.items():
+            weight = size / typical if self.start == "sizes" else 1.0
+            mean = weight if self.objective == "printed" else math.log(weight)
+            gaussians[name] = [mean, self.deviation]
+        return gaussians

@@ -7,6 +7,7 @@ import io
 import mmap
 import pickle
 import struct
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,6 +17,59 @@ import torch
 
 _LENGTH = struct.Struct("<Q")
 _ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Common:
+    """To a worker: what the tasks that follow have in common."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Task:
+    """To a worker: one task to do."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Ready:
+    """From a worker: it has rebuilt the service."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """From a worker: an event of the task that it is doing."""
+
+    event: Any
+
+
+@dataclass(frozen=True)
+class Done:
+    """From a worker: its task's result."""
+
+    result: Any
+
+
+@dataclass(frozen=True)
+class Failed:
+    """From a worker: why it could not start, or could not do its task."""
+
+    error: BaseException
+
+
+Reply = Ready | Progress | Done | Failed
+
+
+@dataclass(frozen=True)
+class Shared:
+    """A pickled value whose arrays are in a file."""
+
+    pickled: bytes
+    path: Path
+    #: Where each array is in the file.
+    spans: list[slice]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -35,45 +89,48 @@ def _tensor(array: Any) -> torch.Tensor:
 
 
 def dumps(value: object, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
+    """Return the value as a pickle. With `buffers`, its arrays are put there instead."""
     stream = io.BytesIO()
     _Pickler(stream, 5, buffer_callback=None if buffers is None else buffers.append).dump(value)
     return stream.getvalue()
 
 
 def send(pipe: IO[bytes], frame: bytes) -> None:
+    """Write one frame, after its length."""
     pipe.write(_LENGTH.pack(len(frame)))
     pipe.write(frame)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> bytes:
-    """The next frame. Raises EOFError when the other side has gone."""
+    """Return the next frame. Raises EOFError when the other side has gone."""
     header = pipe.read(_LENGTH.size)
-    if len(header) == _LENGTH.size:
-        (length,) = _LENGTH.unpack(header)
-        if len(frame := pipe.read(length)) == length:
-            return frame
-    raise EOFError
-
-
-Shared = tuple[bytes, Path, list[tuple[int, int]]]
+    if len(header) != _LENGTH.size:
+        raise EOFError
+    (length,) = _LENGTH.unpack(header)
+    frame = pipe.read(length)
+    if len(frame) != length:
+        raise EOFError
+    return frame
 
 
 def share(value: object, path: Path) -> Shared:
     """Write a value's arrays to a file, so that all workers read one copy of them."""
     buffers: list[pickle.PickleBuffer] = []
-    rest, spans = dumps(value, buffers), []
+    pickled = dumps(value, buffers)
+    spans = []
     with path.open("wb") as stream:
         for buffer in buffers:
-            spans.append((stream.tell(), stream.write(buffer.raw())))
+            start = stream.tell()
+            stream.write(buffer.raw())
+            spans.append(slice(start, stream.tell()))
             stream.write(bytes(-stream.tell() % _ALIGNMENT))
         stream.write(bytes(_ALIGNMENT))  # An empty file cannot be mapped.
-    return rest, path, spans
+    return Shared(pickled, path, spans)
 
 
 def attach(shared: Shared) -> Any:
-    """The value that `share` wrote, with its arrays mapped and not copied."""
-    rest, path, spans = shared
-    with path.open("rb") as stream:
+    """Return the value that `share` wrote, with its arrays mapped and not copied."""
+    with shared.path.open("rb") as stream:
         mapped = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_COPY))
-    return pickle.loads(rest, buffers=[mapped[start : start + length] for start, length in spans])
+    return pickle.loads(shared.pickled, buffers=[mapped[span] for span in shared.spans])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from fedtail.errors import RunStoppedError
 from fedtail.simulation.pool import transport
@@ -39,7 +39,7 @@ class _Work:
     results: dict[int, Any] = field(default_factory=dict)
     error: BaseException | None = None
     #: `common`, serialised once for all workers.
-    frame: bytes = b""
+    frame: bytes | None = None
 
 
 class _CannotStartError(Exception):
@@ -54,12 +54,17 @@ class Pool:
     """
 
     def __init__(self, service: Service, scratch: Path, notice: Callable[[str], None]) -> None:
-        self._service, self._scratch, self._notice = service, scratch, notice
+        self._service = service
+        self._scratch = scratch
+        self._notice = notice
         self._changed = threading.Condition()
         self._work: _Work | None = None
         self._threads: list[threading.Thread] = []
         self._processes: set[subprocess.Popen[bytes]] = set()
-        self._starting, self._closed, self._started = 0, False, False
+        #: How many workers are not ready yet.
+        self._starting = 0
+        self._closed = False
+        self._started = False
 
     def start(self, workers: int, wait: bool = False) -> None:
         """Add worker processes. Only the first call does anything."""
@@ -76,23 +81,25 @@ class Pool:
             thread = threading.Thread(target=self._keep, args=(pickle.dumps(shared),), daemon=True)
             self._threads.append(thread)
             thread.start()
-        with self._changed:
-            self._changed.wait_for(lambda: not wait or self._starting <= 0)
+        if wait:
+            with self._changed:
+                self._changed.wait_for(lambda: self._starting <= 0)
 
     def map(
         self, common: Any, tasks: Sequence[Any], emit: Callable[[Any], None] = lambda _: None
     ) -> Iterator[Any]:
-        """The tasks' results, in order. Tasks are started in that order too."""
+        """Yield the tasks' results, in order. Tasks are started in that order too."""
         work = _Work(common, deque(enumerate(tasks)), emit)
         if self._threads and len(tasks) > 1:
-            work.frame = transport.dumps(("common", common))
+            work.frame = transport.dumps(transport.Common(common))
             with self._changed:
                 self._work = work
                 self._changed.notify_all()
         try:
             for index in range(len(tasks)):
                 while (claimed := self._next_for_owner(work, index)) is not None:
-                    work.results[claimed[0]] = self._service(common, claimed[1], emit)
+                    position, task = claimed
+                    work.results[position] = self._service(common, task, emit)
                 yield work.results.pop(index)
         finally:
             with self._changed:
@@ -109,7 +116,7 @@ class Pool:
             thread.join()
 
     def _next_for_owner(self, work: _Work, wanted: int) -> tuple[int, Any] | None:
-        """A task to do while result `wanted` is outstanding, or None once it is there."""
+        """Return a task to do while result `wanted` is outstanding, or None once it is there."""
         with self._changed:
             self._changed.wait_for(lambda: work.error or wanted in work.results or work.waiting)
             if work.error:
@@ -141,50 +148,68 @@ class Pool:
         self._notice("A worker keeps dying, perhaps for lack of memory. Going on without it.")
 
     def _feed(self, process: subprocess.Popen[bytes], shared: bytes) -> None:
+        """Give a worker the service, then waiting tasks until the pool closes."""
         assert process.stdin is not None
         assert process.stdout is not None
         transport.send(process.stdin, shared)
-        kind, value = pickle.loads(transport.receive(process.stdout))
-        if kind == "error":
-            raise _CannotStartError(value)
+        greeting = _next_reply(process.stdout)
+        if isinstance(greeting, transport.Failed):
+            raise _CannotStartError(greeting.error)
         with self._changed:
             self._starting -= 1
             self._changed.notify_all()
-        known = None
+        current_work = None
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._closed or (self._work and self._work.waiting))
-                if self._closed or (work := self._work) is None:
+                work = self._work
+                if self._closed or work is None:
                     return
                 index, task = work.waiting.popleft()
             try:
-                if work is not known:
+                if work is not current_work:
+                    assert work.frame is not None
                     transport.send(process.stdin, work.frame)
-                    known = work
-                transport.send(process.stdin, transport.dumps(("task", task)))
-                while (reply := pickle.loads(transport.receive(process.stdout)))[0] == "event":
-                    work.emit(reply[1])
+                    current_work = work
+                transport.send(process.stdin, transport.dumps(transport.Task(task)))
+                outcome = _await_outcome(process.stdout, work.emit)
             except (EOFError, OSError):
                 with self._changed:
                     work.waiting.appendleft((index, task))
                     self._changed.notify_all()
                 raise
             except RunStoppedError as error:  # Whoever watches the events wants to stop.
-                reply = ("error", error)
+                outcome = transport.Failed(error)
             except Exception as error:
-                reply = (
-                    "error",
-                    RunStoppedError(f"Could not exchange a task with a worker: {error}"),
-                )
+                stopped = RunStoppedError(f"Could not exchange a task with a worker: {error}")
+                outcome = transport.Failed(stopped)
             with self._changed:
-                if reply[0] == "error":
-                    work.error = reply[1]
+                if isinstance(outcome, transport.Failed):
+                    work.error = outcome.error
                 else:
-                    work.results[index] = reply[1]
+                    work.results[index] = outcome.result
                 self._changed.notify_all()
 
 
+def _next_reply(pipe: IO[bytes]) -> transport.Reply:
+    reply: transport.Reply = pickle.loads(transport.receive(pipe))
+    return reply
+
+
+def _await_outcome(
+    pipe: IO[bytes], emit: Callable[[Any], None]
+) -> transport.Done | transport.Failed:
+    """Return how a worker's task ended, and pass its events on until then."""
+    while True:
+        reply = _next_reply(pipe)
+        if isinstance(reply, transport.Progress):
+            emit(reply.event)
+        elif isinstance(reply, transport.Done | transport.Failed):
+            return reply
+
+
 def _spawn() -> subprocess.Popen[bytes]:
+    """Start a worker process that has this one's import path."""
     return subprocess.Popen(
         [sys.executable, "-P", "-c", _START, json.dumps([str(entry) for entry in sys.path])],
         stdin=subprocess.PIPE,
@@ -196,6 +221,7 @@ def _spawn() -> subprocess.Popen[bytes]:
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
+    """Kill a worker process and close its pipes."""
     process.kill()
     process.wait()
     for pipe in (process.stdin, process.stdout):
