@@ -17,33 +17,39 @@ class DivergedError(RunStoppedError):
 
 
 def missing_extra(feature: str, extra: str, packages: str) -> FedtailError:
+    """Return the error for a feature whose optional packages are not installed."""
     return FedtailError(f"{feature} needs fedtail's `{extra}` extra. Run: pip install {packages}")
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote in one of ours."""
+    """Return the gist of another library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:
-    """Join names for a message, shortening a long list."""
+    """Return names joined for a message. A long list is shortened."""
     texts = [str(name) for name in names]
-    rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
-    return ", ".join(texts[:limit]) + rest
+    shown = ", ".join(texts[:limit])
+    if len(texts) > limit:
+        return f"{shown} and {len(texts) - limit} more"
+    return shown
 
 
 def nearest(given: str, known: Iterable[str]) -> str | None:
-    """The known name that `given` most likely misspells, if any is close."""
+    """Return the known name that `given` most likely misspells, if any is close."""
     folded = {name.casefold(): name for name in known}
     close = get_close_matches(given.casefold(), folded, n=1)
     return folded[close[0]] if close else None
 
 
 def unknown(what: str, given: str, known: Iterable[str]) -> FedtailError:
-    """The error for a name that does not exist, with a suggestion or the choices."""
+    """Return the error for a name that does not exist, with a suggestion or the choices."""
     choices = list(known)
-    if match := nearest(given, choices):
+    match = nearest(given, choices)
+    if match:
         hint = f"Did you mean {match!r}?"
+    elif choices:
+        hint = f"Choose from: {listing(choices, 24)}."
     else:
-        hint = f"Choose from: {listing(choices, 24)}." if choices else "There are none."
+        hint = "There are none."
     return FedtailError(f"Unknown {what} {given!r}. {hint}")

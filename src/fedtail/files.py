@@ -44,15 +44,16 @@ def remove_partials(folder: Path) -> None:
 
 
 def digest(content: Any) -> str:
-    """A stable hash of plain values."""
+    """Return a stable hash of plain values."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:
+    """Return a hash of a file's content."""
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def slug(text: str, most: int = 48) -> str:
-    """A short folder name made from any text, safe on every system."""
+    """Return a short folder name made from any text, safe on every system."""
     return re.sub(r"[^A-Za-z0-9+_]+", "-", text).strip("-+")[:most] or "run"

@@ -11,17 +11,19 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
 def protect(text: str) -> str:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    """Return text with an apostrophe before it, if a spreadsheet would run it as a formula."""
+    if _FORMULA.match(text) and not _NUMBER.fullmatch(text):
+        return f"'{text}"
+    return text
 
 
 def restore(text: str) -> str:
-    """Undo `protect`."""
+    """Return the text that `protect` was given."""
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
 
 
 def to_csv(rows: Iterable[Sequence[object]]) -> str:
-    """Rows as CSV text. `None` becomes an empty cell."""
+    """Return rows as CSV text. `None` becomes an empty cell."""
     text = io.StringIO()
     # The writer quotes a cell only for the characters of its own line ending, so it needs both.
     csv.writer(text, lineterminator="\r\n").writerows(
@@ -31,7 +33,7 @@ def to_csv(rows: Iterable[Sequence[object]]) -> str:
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
-    """The rows of a file that `to_csv` wrote, by column name."""
+    """Return the rows of a file that `to_csv` wrote, by column name."""
     with path.open(newline="", encoding="utf-8-sig") as stream:
         rows = csv.reader(stream)
         header = [restore(name) for name in next(rows, [])]

@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -85,16 +85,18 @@ def compare(
     from fedtail.api import previews, training
     from fedtail.cli import output
 
-    own = {"seeds": seeds, "ray": ray, "ray_cpus": ray_cpus, "ray_gpus": ray_gpus}
-    options |= {name: value for name, value in own.items() if value}
-    options |= {"select": True} if select else {}
+    flags = {"seeds": seeds, "ray": ray, "ray_cpus": ray_cpus, "ray_gpus": ray_gpus}
+    options |= {name: value for name, value in flags.items() if value}
+    if select:
+        options["select"] = True
     if dry_run:
         output.tables([previews.dry_run(config, options)])
         return
     with resumable():
         result = training.compare(config, tensorboard=tensorboard, **options)
     output.result(result)
-    if failed := sum(run.status == "failed" for run in result._comparison.runs):
+    failed = sum(run.status == "failed" for run in result._comparison.runs)
+    if failed:
         raise RunStoppedError(f"{failed} of the runs failed. The same command tries them again.")
 
 
@@ -164,23 +166,24 @@ def methods(
 
 
 def main() -> None:
-    """A user's mistake exits with 2, a run that could not go on with 1, and Ctrl-C with 130."""
+    """Run the command. A mistake exits with 2, a run that stopped with 1, and Ctrl-C with 130."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     try:
         app(prog_name="fedtail")
+    except RunStoppedError as error:
+        _fail(str(error), status=1)
     except FedtailError as error:
-        message, code = str(error), 1 if isinstance(error, RunStoppedError) else 2
+        _fail(str(error), status=2)
     except OSError as error:
         if error.filename is None:
             raise
-        message, code = f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}.", 2
-    else:
-        return
-    print(
-        "Error:",
-        "".join(c if c.isprintable() or c == "\n" else "?" for c in message),
-        file=sys.stderr,
-    )
-    sys.exit(code)
+        _fail(f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}.", status=2)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    """Print an error and exit. Control characters, which may come from users' files, become `?`."""
+    shown = "".join(char if char.isprintable() or char == "\n" else "?" for char in message)
+    print("Error:", shown, file=sys.stderr)
+    sys.exit(status)

@@ -33,9 +33,8 @@ def init(
     from fedtail.api import deploy
     from fedtail.cli import output
 
-    for path in deploy.init(
-        config, options, {"sites": site, "timeout": timeout, "min_sites": min_sites}
-    ):
+    server_options = {"sites": site, "timeout": timeout, "min_sites": min_sites}
+    for path in deploy.init(config, options, server_options):
         output.say(f"Wrote {path}")
     output.say("Give each site its file, to fill in `data`. docs/deployment.md has the next steps.")
 
@@ -56,7 +55,6 @@ def local(
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
+    server_options = {"timeout": timeout, "min_sites": min_sites}
     with resumable():
-        output.result(
-            deploy.rehearse(config, options, {"timeout": timeout, "min_sites": min_sites})
-        )
+        output.result(deploy.rehearse(config, options, server_options))

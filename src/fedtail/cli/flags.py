@@ -79,9 +79,10 @@ Command = Callable[..., None]
 
 
 def with_shared_flags(command: Command) -> Command:
-    """Give a command the shared flags. It receives them as one `options` dict."""
+    """Return the command with the shared flags, which it receives as one `options` dict."""
     unlisted = _UNLISTED.get(command.__name__, ())
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+    declared = inspect.signature(command).parameters
+    specific = [parameter for name, parameter in declared.items() if name != "options"]
     shared = [
         inspect.Parameter(
             name,
@@ -105,14 +106,17 @@ def with_shared_flags(command: Command) -> Command:
         settings = flags.pop("set") or []
         command(options=from_flags(flags, settings), **given)
 
-    wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
-    wrapper.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {p.name: p.annotation for p in (*own, *shared)}
+    parameters = [*specific, *shared]
+    wrapper.__name__ = command.__name__
+    wrapper.__doc__ = command.__doc__
+    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
 
 
 @contextmanager
 def resumable() -> Iterator[None]:
+    """Answer Ctrl-C by saying how to resume, and exit with 130."""
     try:
         yield
     except KeyboardInterrupt:

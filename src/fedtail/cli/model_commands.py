@@ -56,9 +56,8 @@ def predict(
     loaded = _load(model, class_mix, client, trust_code)
     if out is not None:
         predicting.check_output(out, source)
-    text, notices = predicting.predictions(
-        loaded, source, id_column or [], from_flags({}, settings or [])
-    )
+    options = from_flags({}, settings or [])
+    text, notices = predicting.predictions(loaded, source, id_column or [], options)
     output.notices(notices)
     if out is None:
         sys.stdout.buffer.write(text.encode())
@@ -106,13 +105,15 @@ def export(
     from fedtail.cli import output
 
     loaded = _load(model, class_mix, client, trust_code)
-    out = out or (model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx"))
+    if out is None:
+        out = model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx")
     predicting.check_output(out)
     loaded.export(out)
     output.say(f"Wrote {out}")
 
 
 def _load(model: Path, mix: str | None, client: str | None, trust_code: bool) -> "Predictor":
+    """Return a saved model, after saying which class mix it assumes."""
     from fedtail.cli import output
     from fedtail.report.tables.run_tables import mix_sentence
     from fedtail.serving.predictor import load

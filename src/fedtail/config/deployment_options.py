@@ -6,11 +6,23 @@ from typing import Literal
 
 from pydantic import Field
 
-from fedtail.config.schema import FORMAT, Count, Names, Options, check_format, validated
+from fedtail.config.schema import (
+    FORMAT,
+    NOTATION,
+    Count,
+    Data,
+    Names,
+    Options,
+    check_format,
+    validated,
+    with_changes,
+)
 from fedtail.errors import FedtailError
 
 
 class ServerOptions(Options):
+    """Which sites take part, and how long the server waits for them."""
+
     sites: Names
     #: Seconds that the server waits for the sites' answers to one request.
     timeout: float = Field(600.0, gt=0)
@@ -38,17 +50,30 @@ class SiteOptions(Options):
     encoding: str | None = None
     sheet: str | None = None
 
+    def data_options(self, shared: Data) -> Data:
+        """Return the run's data options with this site's files, and the way it writes them."""
+        changes = {"source": self.data, "test_source": self.test_data}
+        for name in NOTATION:
+            if getattr(self, name) is not None:
+                changes[name] = getattr(self, name)
+        return with_changes(shared, "data", changes)
+
 
 def read_site(path: Path) -> SiteOptions:
-    """Relative paths are read from the file's own folder."""
+    """Return a site's options. Relative paths are read from the file's own folder."""
     try:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise FedtailError(f"Cannot read the site's configuration {path}: {error}") from None
     check_format(tree.pop("format", FORMAT), path)
-    if lacking := [name for name in ("name", "data", "out") if name not in tree]:
-        raise FedtailError(f"{path} needs a line for {lacking[0]}.")
+    for name in ("name", "data", "out"):
+        if name not in tree:
+            raise FedtailError(f"{path} needs a line for {name}.")
     site = validated(SiteOptions, tree, "site")
-    paths = {name: getattr(site, name) for name in ("data", "test_data", "out")}
-    whole = {k: str(path.resolve().parent / Path(v).expanduser()) for k, v in paths.items() if v}
-    return site.model_copy(update=whole)
+    folder = path.resolve().parent
+    absolute = {}
+    for name in ("data", "test_data", "out"):
+        given = getattr(site, name)
+        if given:
+            absolute[name] = str(folder / Path(given).expanduser())
+    return with_changes(site, "site", absolute)

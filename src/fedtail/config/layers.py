@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedtail.config.options import Grid, is_part_option, section_of, short_name, to_grid
-from fedtail.config.placeholders import set_aside
+from fedtail.config.options import Grid, is_part_option, section_of, set_aside, short_name, to_grid
 from fedtail.config.presets import (
     DEFAULT_PRESET,
     EXPERIMENTS,
@@ -20,8 +19,10 @@ from fedtail.errors import FedtailError, listing, unknown
 
 _PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
 
-_CLIENTS, _ALPHA = "partition.clients", "partition.alpha"
-_GLOBAL, _LOCAL = "partition.imbalance", "partition.local_imbalance"
+_CLIENTS = "partition.clients"
+_ALPHA = "partition.alpha"
+_GLOBAL = "partition.imbalance"
+_LOCAL = "partition.local_imbalance"
 
 #: Giving the first option sets aside what lower layers said about the others.
 _REPLACES = {
@@ -69,7 +70,7 @@ class GivenOptions:
     objects: Mapping[str, Any] = field(default_factory=dict)
 
     def without_methods(self) -> "GivenOptions":
-        """The same request with one of each option that has no bearing on the split."""
+        """Return the same options with one value for each that has no bearing on the split."""
         grid = {
             key: values if section_of(key) in ("data", "partition") else values[:1]
             for key, values in self.grid.items()
@@ -81,14 +82,19 @@ class GivenOptions:
 def read_options(
     file: str | Path | None, options: Mapping[str, Any], usual_data: str | None = None
 ) -> GivenOptions:
-    """Merge the preset, the config file and the keywords, in rising order of precedence."""
-    from_file, methods = _read_file(file) if file is not None else ({}, [])
+    """Return the preset, the config file and the keywords, merged so that later ones win."""
+    from_file: Grid = {}
+    methods: list[GivenMethod] = []
+    if file is not None:
+        from_file, methods = _read_file(file)
     options, objects = set_aside(options)
     overrides = to_grid(options)
     given = overlay(from_file, overrides)
     if usual_data is not None and "preset" not in given:
         given.setdefault("data.source", [usual_data])
-    preset = _single(given, "preset") or (None if "data.source" in given else DEFAULT_PRESET)
+    preset = _single(given, "preset") or None
+    if preset is None and "data.source" not in given:
+        preset = DEFAULT_PRESET
     if preset is not None and preset not in PRESETS:
         raise unknown("preset", str(preset), PRESETS)
     grid = overlay(to_grid(PRESETS[preset]) if preset else {}, given)
@@ -99,14 +105,8 @@ def read_options(
         methods = [labelled.get(text, GivenMethod(text, text)) for text in texts]
     grid.pop("method", None)
     out = _single(grid, "out")
-    ray = {"address": _single(grid, "ray")} | {
-        n: _single(grid, f"ray_{n}") for n in ("cpus", "gpus")
-    }
-    ray = {name: value for name, value in ray.items() if value is not None}
-    if ray and "address" not in ray:
-        raise FedtailError("--ray-cpus and --ray-gpus need --ray ADDRESS, or --ray local.")
     return GivenOptions(
-        cluster=validated(Cluster, ray, "ray") if ray else None,
+        cluster=_cluster(grid),
         seeds=tuple(grid.pop("seed", ())),
         seed_count=_single(grid, "seeds"),
         select=_single(grid, "select") or False,
@@ -120,60 +120,88 @@ def read_options(
 
 
 def overlay(lower: Grid, upper: Grid) -> Grid:
-    """Lay one layer of options over another."""
+    """Return one layer of options laid over another."""
     replaced = {key for given in upper for key in _REPLACES.get(given, ())}
     if "model.name" in lower and upper.get("model.name") not in (None, lower["model.name"]):
         replaced |= {key for key in lower if section_of(key) == "model"}
-    return {**{key: values for key, values in lower.items() if key not in replaced}, **upper}
+    kept = {key: values for key, values in lower.items() if key not in replaced}
+    return kept | upper
 
 
 def resolve(values: Mapping[str, Any], defaults: Mapping[str, Any], natural: bool) -> Config:
-    """One run's configuration: one value for each option, over the defaults for its data.
+    """Return one run's configuration: one value for each option, over the defaults for its data.
 
     `natural` data has clients of its own, which it keeps unless a partition is asked for.
     """
     defaults = dict(defaults)
-    natural = natural and not any(key in values for key in (_CLIENTS, _ALPHA, _LOCAL))
-    if not (natural or values.get("data.client_column") or values.get("data.split_file")):
+    keeps_clients = natural and not any(key in values for key in (_CLIENTS, _ALPHA, _LOCAL))
+    if not (keeps_clients or values.get("data.client_column") or values.get("data.split_file")):
         defaults.update(SIMULATED_CLIENTS)
         if str(values.get(_LOCAL)).lower() != "none":
             del defaults["alpha"]
+    settings = {key: choices[0] for key, choices in to_grid(defaults).items()}
+    settings.update(values)
+
     tree: dict[str, Any] = {section: {} for section in SECTIONS}
-    for key, value in ({k: v[0] for k, v in to_grid(defaults).items()} | dict(values)).items():
+    for key, value in settings.items():
         section, _, name = key.rpartition(".")
-        if not is_part_option(key):
-            (tree[section] if section else tree)[name] = value
+        if section in SECTIONS:
+            tree[section][name] = value
+        elif not is_part_option(key):
+            tree[name] = value
     config = validated(Config, tree)
+    _check_one_partition(config)
+    return config
+
+
+def _check_one_partition(config: Config) -> None:
+    """Refuse options that would each decide the partition."""
     given = config.flat()
     for key in ("data.split_file", "data.client_column", _LOCAL):
-        clashes = [flag(other) for other in _REPLACES[key] if given[key] and given[other]]
-        if clashes:
+        clashes = [flag(other) for other in _REPLACES[key] if given[other]]
+        if given[key] and clashes:
             raise FedtailError(
                 f"{flag(key)} decides the partition, so it cannot go with {listing(clashes)}. "
                 "Leave one of them out."
             )
-    return config
 
 
 def flag(key: str) -> str:
-    """How an option is written on the command line."""
+    """Return how an option is written on the command line."""
     name = short_name(key)
     return f"--set {name}" if "." in name else "--" + name.replace("_", "-")
 
 
 def _single(grid: Grid, key: str) -> Any:
+    """Take an option out of the grid, and return its one value or None."""
     values = grid.pop(key, [None])
     if len(values) > 1:
         raise FedtailError(f"{flag(key)} takes one value, and got {listing(values)}.")
     return values[0]
 
 
+def _cluster(grid: Grid) -> Cluster | None:
+    """Take Ray's options out of the grid, and return the cluster that they describe, if any."""
+    options = {
+        "address": _single(grid, "ray"),
+        "cpus": _single(grid, "ray_cpus"),
+        "gpus": _single(grid, "ray_gpus"),
+    }
+    given = {name: value for name, value in options.items() if value is not None}
+    if not given:
+        return None
+    if "address" not in given:
+        raise FedtailError("--ray-cpus and --ray-gpus need --ray ADDRESS, or --ray local.")
+    return validated(Cluster, given, "ray")
+
+
 def _method_text(method: object) -> str:
-    """A part given from Python prints as its own name; a part's class stands for its defaults."""
+    """Return a method as text. A part's class stands for the part with its defaults."""
     return f"{method.__module__}:{method.__name__}" if isinstance(method, type) else str(method)
 
 
 def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod]]:
+    """Return the shared options and the methods of a config file or shipped experiment."""
     path = Path(file).expanduser()
     if not path.is_file():
         if str(file) in shipped_experiments():
@@ -200,6 +228,7 @@ def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod]]:
 
 
 def _method_entry(entry: object, folder: Path) -> GivenMethod:
+    """Return the method that one [[methods]] table describes."""
     table = dict(entry) if isinstance(entry, dict) else {"method": entry}
     method = table.pop("method", None)
     if not isinstance(method, str):
@@ -207,7 +236,8 @@ def _method_entry(entry: object, folder: Path) -> GivenMethod:
     label = str(table.pop("label", method))
     options = _anchored(to_grid(table), folder)
     for key in options:
-        if section_of(key) in ("", "data", "partition", "scoring") and key != "data.tail":
+        shared = not section_of(key) or section_of(key) in ("data", "partition", "scoring")
+        if shared and key != "data.tail":
             raise FedtailError(
                 f"{label} sets {short_name(key)} for itself. Methods are compared in pairs, so "
                 "they must share that option: move it out of the [[methods]] table."
@@ -216,12 +246,14 @@ def _method_entry(entry: object, folder: Path) -> GivenMethod:
 
 
 def _anchored(grid: Grid, folder: Path) -> Grid:
-    """Read a file's relative paths from the file's own folder, where they exist there."""
-    for key in set(_PATHS) & set(grid):
-        grid[key] = [
-            str((folder / value).resolve())
-            if isinstance(value, str) and (folder / value).exists()
-            else value
-            for value in grid[key]
-        ]
+    """Return the grid with relative paths read from a file's folder, where they exist there."""
+
+    def anchor(value: object) -> object:
+        if isinstance(value, str) and (folder / value).exists():
+            return str((folder / value).resolve())
+        return value
+
+    for key in _PATHS:
+        if key in grid:
+            grid[key] = [anchor(value) for value in grid[key]]
     return grid

@@ -40,24 +40,40 @@ _TOP = ("preset", "method", "seed", "seeds", "select", "out", "ray", "ray_cpus",
 _LISTS = ("data.tail", "data.test_clients", "exclude.clients", "model.widths")
 #: Lists to which a repeated flag adds.
 _GATHERED = ("data.ignore", "data.keep", "data.categorical", "data.missing")
+#: Options that say where things are or run, and not what the result is.
+INCIDENTAL = (
+    "data.source",
+    "data.test_source",
+    "data.split_file",
+    "scoring.tail_level",
+    "running.workers",
+    "running.device",
+)
+#: Options that may be given as Python objects, where a configuration holds only text.
+_OBJECT_OPTIONS = {
+    "data": ("data", "data.source"),
+    "test data": ("test_data", "data.test_source"),
+    "model": ("model", "model.name"),
+}
 
 
 def short_name(key: str) -> str:
-    """The name that tables and messages use for an option."""
+    """Return the name that tables and messages use for an option."""
     return _LONG.get(key, key)
 
 
 def section_of(key: str) -> str:
-    """The section or part that an option belongs to; empty for top-level options."""
+    """Return what stands before an option's last dot: its section or part, if it has one."""
     return key.rpartition(".")[0]
 
 
 def is_part_option(key: str) -> bool:
-    return section_of(key) not in ("", *SECTIONS)
+    """Return whether an option belongs to a part of a method."""
+    return "." in key and section_of(key) not in SECTIONS
 
 
 def dotted(name: str) -> str:
-    """The full name of an option, or an error with a suggestion."""
+    """Return the full name of an option, or an error with a suggestion."""
     section, _, option = name.rpartition(".")
     option = option.replace("-", "_")
     key = f"{section}.{option}" if section else SHORT.get(option, option)
@@ -72,17 +88,19 @@ def dotted(name: str) -> str:
         raise FedtailError(f"Unknown option {name!r}. Did you mean {elsewhere[0]!r}?")
     if section:
         fields = SECTIONS[section].model_fields
-        if match := nearest(option, fields):
+        match = nearest(option, fields)
+        if match:
             raise FedtailError(f"Unknown option {name!r}. Did you mean '{section}.{match}'?")
         raise unknown(f"{section} option", option, fields)
     raise unknown("option", name, [*_TOP, *SHORT])
 
 
 def to_grid(options: Mapping[str, Any]) -> Grid:
-    """Read keywords or a TOML table. A list of values is a grid; `None` means not given."""
+    """Return keywords or a TOML table as a grid. `None` means not given."""
     grid: Grid = {}
     for name, given in _leaves(options):
-        key, value = dotted(name), _plain(given)
+        key = dotted(name)
+        value = _plain(given)
         if value is None:
             continue
         several = isinstance(value, list)
@@ -97,7 +115,7 @@ def to_grid(options: Mapping[str, Any]) -> Grid:
 
 
 def from_flags(flags: Mapping[str, list[str] | None], settings: list[str]) -> dict[str, Any]:
-    """Keywords for command-line flags and `--set section.option=value` items."""
+    """Return keywords for command-line flags and `--set section.option=value` items."""
     pairs: list[tuple[str, Any]] = [
         (name, value) for name, values in flags.items() for value in values or ()
     ]
@@ -111,18 +129,27 @@ def from_flags(flags: Mapping[str, list[str] | None], settings: list[str]) -> di
         key = dotted(name)
         if key in _LISTS and not isinstance(value, list):
             value = value.split(",") if key == "model.widths" else [value]
-        more = value if key in _GATHERED and isinstance(value, list) else [value]
-        options.setdefault(key, []).extend(more)
+        values = options.setdefault(key, [])
+        if key in _GATHERED and isinstance(value, list):
+            values.extend(value)
+        else:
+            values.append(value)
     return options
 
 
 def separated(items: Iterable[str], known: Callable[[str], object]) -> list[str]:
-    """Names that may be joined by commas. A name may hold one, so a whole match comes first."""
-    return [name for item in items for name in ([item] if known(item) else item.split(","))]
+    """Return names that may be joined by commas. A known name that holds one stays whole."""
+    names = []
+    for item in items:
+        if known(item):
+            names.append(item)
+        else:
+            names.extend(item.split(","))
+    return names
 
 
 def literal(text: str) -> Any:
-    """A quoted string or a list in TOML's syntax. Other text is left for validation to convert."""
+    """Return a quoted string or a list in TOML's syntax. Other text is left to validation."""
     text = text.strip()
     if not text.startswith(("[", '"', "'")):
         return text
@@ -135,6 +162,7 @@ def literal(text: str) -> Any:
 
 
 def _leaves(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each option in nested tables under its dotted name. `set` adds no prefix."""
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _leaves(value, "" if name == "set" else f"{prefix}{name}.")
@@ -143,6 +171,7 @@ def _leaves(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _plain(value: Any) -> Any:
+    """Return paths as text, and sequences and NumPy values as Python's own."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list | tuple | range):
@@ -150,17 +179,41 @@ def _plain(value: Any) -> Any:
     return value.tolist() if type(value).__module__ == "numpy" else value
 
 
-#: Options that say where things are or run, and not what the result is.
-INCIDENTAL = (
-    "data.source",
-    "data.test_source",
-    "data.split_file",
-    "scoring.tail_level",
-    "running.workers",
-    "running.device",
-)
-
-
 def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that decide a run's result."""
+    """Return the settings that decide a run's result."""
     return {key: value for key, value in settings.items() if key not in INCIDENTAL}
+
+
+def is_placeholder(text: str | None) -> bool:
+    """Return whether an option's text stands for an object that came from Python."""
+    return text is not None and text.startswith("<") and text.endswith(">")
+
+
+def set_aside(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options with a placeholder such as `<data>` for each object, and the objects."""
+    roles = {key: role for role, keys in _OBJECT_OPTIONS.items() for key in keys}
+    plain = dict(options)
+    objects: dict[str, Any] = {}
+    for key, value in options.items():
+        if key in roles:
+            plain[key] = _as_placeholder(value, roles[key], objects)
+    return plain, objects
+
+
+def _as_placeholder(value: Any, role: str, objects: dict[str, Any]) -> Any:
+    """Return the text that stands for an object, which is added to `objects`."""
+    if value is None or isinstance(value, str | os.PathLike):
+        return value
+    if isinstance(value, list | tuple):
+        # A list of models or of paths is a grid. Any other list is itself the data.
+        are_paths = all(isinstance(item, str | os.PathLike) for item in value)
+        if role == "model" or are_paths:
+            return [_as_placeholder(item, role, objects) for item in value]
+    name = role
+    if role == "model":
+        name = str(getattr(value, "__name__", type(value).__name__)).strip("<>")
+    placeholder = f"<{name}>"
+    if placeholder in objects:
+        placeholder = f"<{name} {len(objects) + 1}>"
+    objects[placeholder] = value
+    return placeholder

@@ -86,5 +86,5 @@ DEFAULT_SEEDS = 4
 
 
 def shipped_experiments() -> list[str]:
-    """Names of the comparison configs inside the package."""
+    """Return the names of the comparison configs inside the package."""
     return sorted(path.stem for path in EXPERIMENTS.glob("*.toml"))

@@ -24,14 +24,17 @@ FORMAT = 1
 
 
 def _none(value: object) -> object:
+    """Return None for the word `none`, and any other value as it is."""
     return None if isinstance(value, str) and value.lower() == "none" else value
 
 
 def _many(value: object) -> object:
+    """Return a lone name or number as a tuple, and any other value as it is."""
     return (value,) if isinstance(value, str | int) else value
 
 
 def _commas(value: object) -> object:
+    """Return the items of text that is joined by commas, or else what `_many` does."""
     return value.split(",") if isinstance(value, str) else _many(value)
 
 
@@ -93,8 +96,10 @@ class Partition(Options):
     @field_validator("alpha", mode="before")
     @classmethod
     def _positive_or_iid(cls, value: Any) -> object:
-        if value is None or str(value).lower() == "iid":
-            return value and "iid"
+        if value is None:
+            return None
+        if str(value).lower() == "iid":
+            return "iid"
         try:
             number = float(value)
         except (TypeError, ValueError):
@@ -200,10 +205,14 @@ class Config(Options):
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     def changed(self, section: str, **options: Any) -> "Config":
-        return self.model_copy(update={section: getattr(self, section).model_copy(update=options)})
+        """Return the configuration with some of one section's options changed and checked."""
+        if section not in SECTIONS:
+            raise unknown("section", section, SECTIONS)
+        group = with_changes(getattr(self, section), section, options)
+        return self.model_copy(update={section: group})
 
     def flat(self) -> dict[str, Any]:
-        """Every option by its dotted name, as plain values."""
+        """Return every option by its dotted name, as plain values."""
         tree = self.model_dump(mode="json")
         tree.update(tree.pop("parts"))
         flat = {name: tree.pop(name) for name in ("method", "seed")}
@@ -212,7 +221,7 @@ class Config(Options):
         return flat
 
     def to_toml(self) -> str:
-        """The text of a config file that repeats this run."""
+        """Return the text of a config file that repeats this run."""
         tree = self.model_dump(mode="json", exclude_none=True)
         for part, options in tree.pop("parts").items():
             tree[part] = {name: value for name, value in options.items() if value is not None}
@@ -233,26 +242,38 @@ SECTIONS: dict[str, type[Options]] = {
 _Group = TypeVar("_Group", bound=BaseModel)
 
 
-def validated(group: type[_Group], values: Mapping[str, Any], section: str = "") -> _Group:
-    """Build a group of options, turning pydantic's report into one message."""
+def validated(group: type[_Group], values: Mapping[str, Any], section: str | None = None) -> _Group:
+    """Return a group of options with these values. Pydantic's report becomes one message."""
     for name in values:
         if name not in group.model_fields:
-            raise unknown(f"{section} option".strip(), name, group.model_fields)
+            raise unknown(f"{section} option" if section else "option", name, group.model_fields)
     try:
         return group.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
-    place = problem["loc"][: 1 if section else 2]
-    name = ".".join(step for step in (section, *place) if step and type(step) is str)
+        raise FedtailError(_first_problem(error, section)) from None
+
+
+def with_changes(group: _Group, section: str, changes: Mapping[str, Any]) -> _Group:
+    """Return a section's options with some of them changed, checked as a user's would be."""
+    return validated(type(group), {**dict(group), **changes}, section)
+
+
+def _first_problem(error: ValidationError, section: str | None) -> str:
+    """Return a message on the first value that was refused."""
+    problem = error.errors()[0]
+    place = (section, *problem["loc"]) if section else problem["loc"]
+    name = ".".join(step for step in place[:2] if isinstance(step, str))
     reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     given = problem["input"]
     if isinstance(given, dict):
-        raise FedtailError(f"Bad {name} options: {reason}.")
-    hint = ""
+        return f"Bad {name} options: {reason}."
+    message = f"Bad value {given!r} for {name}: it {reason}."
     if problem["type"] == "literal_error":
-        match = nearest(str(given), problem["ctx"]["expected"].split("'")[1::2])
-        hint = f" Did you mean {match!r}?" if match else ""
-    raise FedtailError(f"Bad value {given!r} for {name}: it {reason}.{hint}")
+        choices = problem["ctx"]["expected"].split("'")[1::2]
+        match = nearest(str(given), choices)
+        if match:
+            message += f" Did you mean {match!r}?"
+    return message
 
 
 def check_format(found: object, what: object) -> None:

@@ -19,22 +19,24 @@ from platformdirs import user_cache_path
 from fedtail import files
 from fedtail.data.dataset import Array, Column, Dataset
 from fedtail.errors import FedtailError
+from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 2
+_READERS_VERSION = 3
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups")
-_PLAIN = ("kind", "classes", "sites", "notices", "white")
+_PLAIN = ("kind", "classes", "sites", "white")
 DAMAGED = (OSError, ValueError, KeyError, EOFError, BadZipFile)
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.
 IN_MEMORY_BYTES = min(2 << 30, psutil.virtual_memory().total // 8)
 
 
 def cache_folder() -> Path:
+    """Return the folder that holds the cache."""
     return Path(os.environ.get("FEDTAIL_CACHE") or user_cache_path("fedtail"))
 
 
 def entry(identity: object, suffix: str) -> Path:
-    """Where the cache keeps what these plain values identify."""
+    """Return where the cache keeps what these plain values identify."""
     # Entries can hold patients' rows, so only their owner may list the folder.
     with suppress(OSError):
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -42,13 +44,14 @@ def entry(identity: object, suffix: str) -> Path:
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An empty array: in memory, or if it is large in a file that goes when the array does."""
+    """Return an empty array. A large one is in a file that goes when the array does."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= IN_MEMORY_BYTES:
         return np.empty(shape, dtype)
     folder = entry(None, "").parent
     # Writing to a mapped file on a full disk would kill the process.
-    if (free := shutil.disk_usage(folder).free) < 2 * size:
+    free = shutil.disk_usage(folder).free
+    if free < 2 * size:
         raise FedtailError(
             f"The decoded data needs {2 * size / 1e9:,.1f} GB in {folder}, which has "
             f"{free / 1e9:,.1f} GB free. Point FEDTAIL_CACHE elsewhere, or lower data.image_size."
@@ -58,21 +61,27 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
 
 
 def cached(sources: Iterable[Path], options: object, read: Callable[[], Dataset]) -> Dataset:
-    """The result of `read`, from the cache if these bytes were read with these options before."""
+    """Return the result of `read`, from the cache if it has these bytes and options."""
     return remembered([options, [files.file_digest(source) for source in sources]], read)
 
 
 def recalled(identity: object) -> Dataset | None:
+    """Return the data set that is stored under `identity`, or None if none is whole."""
     with suppress(*DAMAGED):
         return _load(entry(identity, ".npz"))
     return None
 
 
 def remembered(identity: object, read: Callable[[], Dataset]) -> Dataset:
-    """A damaged entry is rebuilt, and a failure to write one is ignored."""
-    if known := recalled(identity):
+    """Return the data set that is stored under `identity`, or read and store it.
+
+    A damaged entry is rebuilt, and a failure to write one is ignored.
+    """
+    known = recalled(identity)
+    if known is not None:
         return known
-    path, dataset = entry(identity, ".npz"), read()
+    path = entry(identity, ".npz")
+    dataset = read()
     with suppress(OSError):
         _store(path, dataset)
         if dataset.inputs.nbytes > IN_MEMORY_BYTES:
@@ -81,21 +90,26 @@ def remembered(identity: object, read: Callable[[], Dataset]) -> Dataset:
 
 
 def _store(path: Path, dataset: Dataset) -> None:
-    about = {name: getattr(dataset, name) for name in _PLAIN}
-    about["columns"] = [asdict(column) for column in dataset.columns]
-    arrays = {name: array for name in _ARRAYS if (array := getattr(dataset, name)) is not None}
+    """Write an entry. Large inputs get a file of their own, so that they can be mapped."""
+    header = {name: getattr(dataset, name) for name in _PLAIN}
+    header["columns"] = [asdict(column) for column in dataset.columns]
+    header["notices"] = [[notice.text, notice.kind] for notice in dataset.notices]
+    arrays = {name: getattr(dataset, name) for name in _ARRAYS}
+    arrays = {name: array for name, array in arrays.items() if array is not None}
     if dataset.inputs.nbytes > IN_MEMORY_BYTES:
         with files.replacing(path.with_suffix(".npy")) as stream:
             np.save(stream, arrays.pop("inputs"))
     with files.replacing(path) as stream:
-        np.savez(stream, about=np.frombuffer(json.dumps(about).encode(), np.uint8), **arrays)
+        np.savez(stream, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
 def _load(path: Path) -> Dataset:
+    """Return the data set that `_store` wrote."""
     with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
-        about = json.loads(stored["about"].tobytes())
-        about["columns"] = [Column(**column) for column in about["columns"]]
+        header = json.loads(stored["header"].tobytes())
         arrays = {name: stored[name] for name in _ARRAYS if name in stored}
+    header["columns"] = [Column(**column) for column in header["columns"]]
+    header["notices"] = [Notice(text, NoticeKind(kind)) for text, kind in header["notices"]]
     if "inputs" not in arrays:
         arrays["inputs"] = np.load(path.with_suffix(".npy"), mmap_mode="r")
-    return Dataset(**about, **arrays)
+    return Dataset(**header, **arrays)

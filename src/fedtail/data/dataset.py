@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from fedtail.config.schema import Kind
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
+from fedtail.events import Notice
 
 Array = NDArray[Any]
 
@@ -59,7 +60,7 @@ class Form:
 
     @classmethod
     def of(cls, plain: Mapping[str, Any]) -> "Form":
-        """The reverse of `dataclasses.asdict`."""
+        """Return the form that `dataclasses.asdict` made these values of."""
         return TypeAdapter(cls).validate_python(plain)
 
 
@@ -83,7 +84,7 @@ class Dataset:
     owners: Array | None = None
     columns: Sequence[Column] = ()
     #: What the reader left out or changed, and why.
-    notices: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
     #: A hash of each sample's group, such as its patient.
     groups: Array | None = None
     white: int | None = None
@@ -103,40 +104,45 @@ class Dataset:
 
     @cached_property
     def sample_hashes(self) -> Array:
-        """A hash of each sample's inputs, for finding duplicates."""
+        """Return a hash of each sample's inputs, for finding duplicates."""
         digests = (hashlib.sha256(sample.tobytes()).digest()[:8] for sample in self.inputs)
         return np.frombuffer(b"".join(digests), "<u8")
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the content. It does not depend on where the files are."""
+        """Return a hash of the content. It does not depend on where the files are."""
         if self.identity is not None:
             return self.identity
         columns = [(column.name, column.categories) for column in self.columns]
-        about = [self.kind, self.inputs.shape, self.classes, self.sites, columns]
+        header = [self.kind, self.inputs.shape, self.classes, self.sites, columns]
         groups = [] if self.groups is None else [self.groups]
-        return hash_arrays(about, self.inputs, self.labels, self.sides, self.owners, *groups)
+        return hash_arrays(header, self.inputs, self.labels, self.sides, self.owners, *groups)
 
 
 def unlabelled(count: int) -> dict[str, Any]:
-    """The `labels` and `classes` of samples whose classes are not known."""
+    """Return the `labels` and `classes` of samples whose classes are not known."""
     return {"labels": np.zeros(count, np.int64), "classes": [""]}
 
 
-def hash_arrays(about: object, *arrays: Array | None) -> str:
-    """A hash of some plain values and arrays."""
-    state = hashlib.sha256(json.dumps(about).encode())
+def hash_arrays(header: object, *arrays: Array | None) -> str:
+    """Return a hash of some plain values and arrays."""
+    state = hashlib.sha256(json.dumps(header).encode())
     for array in arrays:
-        state.update(b"-" if array is None else np.ascontiguousarray(array).data.cast("B"))
+        if array is None:
+            state.update(b"-")
+        else:
+            state.update(np.ascontiguousarray(array).data.cast("B"))
     return state.hexdigest()[:32]
 
 
 def image_set(parts: dict[int, tuple[Array, Array]], classes: Sequence[str] | None) -> Dataset:
-    """Join the (images, whole-number labels) of each side into one data set."""
+    """Return one data set made of the (images, whole-number labels) of each side."""
     shapes = {images.shape[1:] for images, _ in parts.values()}
     if len(shapes) > 1:
         raise FedtailError(f"The splits hold images of different sizes: {sorted(shapes)}.")
     inputs = np.concatenate([images for images, _ in parts.values()])
+    if inputs.ndim == 3:
+        inputs = inputs[..., None]
     labels = np.concatenate([labels for _, labels in parts.values()]).astype(np.int64)
     if classes is None:
         values, labels = np.unique(labels, return_inverse=True)
@@ -146,12 +152,12 @@ def image_set(parts: dict[int, tuple[Array, Array]], classes: Sequence[str] | No
             f"Labels run from {labels.min()} to {labels.max()}, but the data names "
             f"{len(classes)} classes."
         )
-    for side, (images, own) in parts.items():
-        if len(images) != len(own):
+    sides = []
+    for side, (images, side_labels) in parts.items():
+        if len(images) != len(side_labels):
             raise FedtailError(
-                f"The {SIDES[side]} split has {len(images):,} images but {len(own):,} labels."
+                f"The {SIDES[side]} split has {len(images):,} images but {len(side_labels):,} "
+                "labels."
             )
-    sides = np.concatenate([np.full(len(own), side, np.int8) for side, (_, own) in parts.items()])
-    return Dataset(
-        "image", inputs[..., None] if inputs.ndim == 3 else inputs, labels, classes, sides
-    )
+        sides.append(np.full(len(images), side, np.int8))
+    return Dataset("image", inputs, labels, classes, np.concatenate(sides))

@@ -17,12 +17,11 @@ AUGMENT_DRAWS = 3
 def storable(
     preprocessing: Preprocessing, inputs: Array, columns: Iterable[Column], dtype: torch.dtype
 ) -> Array:
-    """Inputs as a `Feed` keeps them. Tables are encoded once; images stay as bytes."""
+    """Return inputs as a `Feed` keeps them. Tables are encoded once; images stay as bytes."""
     if preprocessing.kind != "table":
         return inputs
-    return preprocessing.encode_table(
-        inputs, columns, np.float64 if dtype == torch.float64 else np.float32
-    )
+    precision = np.float64 if dtype == torch.float64 else np.float32
+    return preprocessing.encode_table(inputs, columns, precision)
 
 
 class Feed:
@@ -36,7 +35,9 @@ class Feed:
         dtype: torch.dtype,
         augment: str = "none",
     ) -> None:
-        self._kind, self._dtype, self._augment = preprocessing.kind, dtype, augment
+        self._kind = preprocessing.kind
+        self._dtype = dtype
+        self._augment = augment
         self._device = device
         self._stored = (
             stored if isinstance(stored, np.memmap) else torch.from_numpy(stored).to(device)
@@ -45,13 +46,16 @@ class Feed:
         shift = -torch.tensor(preprocessing.mean, dtype=torch.float64) * scale
         if self._kind == "image":
             # A value for each pixel of a row lets the arithmetic run along whole rows.
-            scale, shift = (value.repeat(stored.shape[2], 1) for value in (scale, shift))
+            scale = scale.repeat(stored.shape[2], 1)
+            shift = shift.repeat(stored.shape[2], 1)
         else:
-            scale, shift = scale[:, None], shift[:, None]
-        self._scale, self._shift = scale.to(dtype).to(device), shift.to(dtype).to(device)
+            scale = scale[:, None]
+            shift = shift[:, None]
+        self._scale = scale.to(dtype).to(device)
+        self._shift = shift.to(dtype).to(device)
 
     def batch(self, rows: Tensor, draws: Tensor | None = None) -> Tensor:
-        """Model inputs for these rows. Images are augmented when `draws` are given."""
+        """Return model inputs for these rows. Images are augmented when `draws` are given."""
         if isinstance(self._stored, Tensor):
             inputs = self._stored.index_select(0, rows)
         else:
@@ -66,9 +70,10 @@ class Feed:
 
 
 def augmented(images: Tensor, draws: Tensor, augment: str) -> Tensor:
-    """Crop after padding with black by an eighth of the side (4 on CIFAR), and mirror half.
+    """Return the images cropped at random, and half of them mirrored.
 
-    It may overwrite `images`.
+    They are first padded with black by an eighth of the side (4 on CIFAR). `images` may be
+    overwritten.
     """
     count, height, width, channels = images.shape
     if "crop" in augment:

@@ -14,5 +14,6 @@ FILE_BYTES = 16 << 30
 
 
 def check(amount: int, limit: int, what: str, where: object) -> None:
+    """Refuse an amount that is over its limit."""
     if amount > limit:
         raise FedtailError(f"{where} has {amount:,} {what}, and fedtail takes at most {limit:,}.")

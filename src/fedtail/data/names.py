@@ -15,23 +15,26 @@ _WHOLE = re.compile(r"(-?\d+)[.,]00?")
 
 
 def key(name: str, exact: bool = False) -> str:
-    """What is left of a name without letter case, extra spaces and a trailing `.` or `.0`."""
+    """Return a name without letter case, extra spaces and a trailing `.` or `.0`."""
     if exact:
         return name
-    text = " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", name)).split()).casefold()
-    text = text[:-1] if text.endswith(".") and text[-2:-1].isalnum() else text
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    visible = _INVISIBLE.sub("", unicodedata.normalize("NFKC", name))
+    text = " ".join(visible.split()).casefold()
+    if text.endswith(".") and text[-2:-1].isalnum():
+        text = text[:-1]
+    whole_number = _WHOLE.fullmatch(text)
+    return whole_number[1] if whole_number else text
 
 
-def positions(wanted: Iterable[str], known: Sequence[str]) -> list[int]:
-    """Where each name is among the known ones, as written or else in another spelling; or -1."""
-    at = {key(name): index for index, name in enumerate(known)}
-    at |= {name: index for index, name in enumerate(known)}
-    return [at.get(name, at.get(key(name), -1)) for name in wanted]
+def positions(names: Iterable[str], known: Sequence[str]) -> list[int]:
+    """Return each name's position among the known ones, in this or another spelling; or -1."""
+    position = {key(name): index for index, name in enumerate(known)}
+    position |= {name: index for index, name in enumerate(known)}
+    return [position.get(name, position.get(key(name), -1)) for name in names]
 
 
 def ordered_names(names: Iterable[str]) -> list[str]:
-    """Distinct names in label order: by value if all are numbers, otherwise by name."""
+    """Return distinct names in label order: by value if all are numbers, otherwise by name."""
     distinct = sorted(set(names), key=lambda name: (key(name), name))
     try:
         finite = all(math.isfinite(float(name)) for name in distinct)
@@ -41,7 +44,7 @@ def ordered_names(names: Iterable[str]) -> list[str]:
 
 
 def unify(counts: Mapping[str, int], exact: bool) -> dict[str, str]:
-    """For each spelling, the one that stands for it: the commonest of those with its key."""
+    """Return the spelling that stands for each: the commonest of those with its key."""
     chosen: dict[str, str] = {}
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
         chosen.setdefault(key(name, exact), name)
@@ -53,36 +56,44 @@ def unify(counts: Mapping[str, int], exact: bool) -> dict[str, str]:
 def encode(
     codes: NDArray[np.integer], texts: Sequence[str], exact: bool = False
 ) -> tuple[NDArray[np.int64], list[str], list[str]]:
-    """For cells that hold `texts[code]`: positions among the ordered names, and those names.
+    """Return the position of each cell, `texts[code]`, among the ordered names, and those names.
 
     The third result describes the spellings that were taken as one name.
     """
     counts: Counter[str] = Counter()
     for text, count in zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True):
-        counts[text] += count
-    spelling = unify(+counts, exact)
+        if count:
+            counts[text] += count
+    spelling = unify(counts, exact)
     names = ordered_names(spelling.values())
     position = {name: index for index, name in enumerate(names)}
-    found = np.array([position.get(spelling.get(text, ""), -1) for text in texts], np.int64)
-    merged = [f"{a!r} as {b!r}" for a, b in spelling.items() if a != b and b in spelling]
+    found = np.array(
+        [position[spelling[text]] if text in spelling else -1 for text in texts], np.int64
+    )
+    merged = [
+        f"{written!r} as {chosen!r}"
+        for written, chosen in spelling.items()
+        if written != chosen and chosen in spelling
+    ]
     return found[codes], names, merged
 
 
 def encode_all(values: Iterable[str], exact: bool = False) -> tuple[NDArray[np.int64], list[str]]:
-    """`encode` for one name a sample."""
+    """Return each value's position among the ordered names, and those names."""
     texts: dict[str, int] = {}
     codes = np.array([texts.setdefault(value, len(texts)) for value in values], np.int64)
-    return encode(codes, list(texts), exact)[:2]
+    encoded, names, _ = encode(codes, list(texts), exact)
+    return encoded, names
 
 
 def hashes(names: Iterable[str], exact: bool = False) -> NDArray[np.uint64]:
-    """A number for each name, which is the same at every site."""
+    """Return a number for each name, which is the same at every site."""
     digests = (hashlib.blake2b(key(n, exact).encode(), digest_size=8).digest() for n in names)
     return np.frombuffer(b"".join(digests), "<u8")
 
 
 def column_key(name: str) -> str:
-    """`Blood pressure` and `blood_pressure` name the same column."""
+    """Return a key under which `Blood pressure` and `blood_pressure` are one column."""
     return re.sub(r"[ _]", "", key(name)) or name
 
 
@@ -95,5 +106,8 @@ class Finder:
             self._by_key.setdefault(column_key(name), []).append(name)
 
     def __call__(self, name: str) -> str | None:
-        found = self._by_key.get(column_key(name), [])
-        return name if name in found else found[0] if len(found) == 1 else None
+        """Return the column's name as the table spells it, or None."""
+        spellings = self._by_key.get(column_key(name), [])
+        if name in spellings:
+            return name
+        return spellings[0] if len(spellings) == 1 else None

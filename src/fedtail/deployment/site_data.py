@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.config.schema import NOTATION, Config
+from fedtail.config.schema import Config
 from fedtail.data.cache import remembered
 from fedtail.data.dataset import Dataset, Form
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
 from fedtail.data.read import paths, sources
-from fedtail.data.read.images.decode import survey
-from fedtail.data.read.images.labelled import LabelledImages
-from fedtail.data.read.images.listed import listed_album
+from fedtail.data.read.images.decode import LabelledImages, survey
+from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import summed
 from fedtail.data.read.tables.reader import profiles
@@ -35,7 +34,7 @@ def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
         return {"images": asdict(survey(found.pictures))}
     tables = paths.table_roles(found, reading)
     if len(found) == 1:
-        images = listed_album(tables[min(tables)], found[0], reading)
+        images = images_in_table(tables[min(tables)], found[0], reading)
         if images is not None:
             return {"images": asdict(survey(images.pictures))}
     columns, _ = summed({name: profiles(table, reading) for name, table in tables.items()})
@@ -64,6 +63,4 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
 
 
 def _reading(site: SiteOptions, config: Config, form: Form | None = None) -> Reading:
-    notation = site.model_dump(include=set(NOTATION), exclude_none=True)
-    here = config.changed("data", source=site.data, test_source=site.test_data, **notation)
-    return Reading(here.data, form)
+    return Reading(site.data_options(config.data), form)

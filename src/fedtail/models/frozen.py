@@ -19,6 +19,7 @@ _PASS_IMAGES = 16
 
 
 def check_encodable(dataset: Dataset, name: str) -> None:
+    """Refuse data that a pretrained image backbone cannot take."""
     if dataset.kind != "image" or dataset.inputs.shape[-1] not in (1, 3):
         raise FedtailError(f"{name} takes grey or colour images, and this data holds others.")
     if not dataset.form.pixels and not 0 <= dataset.inputs.min() <= dataset.inputs.max() <= 1:
@@ -26,11 +27,14 @@ def check_encodable(dataset: Dataset, name: str) -> None:
 
 
 def brightest(form: Form) -> float:
+    """Return the value that stands for white."""
     return 255.0 if form.pixels else 1.0
 
 
 def encoded(encoder: Encoder, images: Array, form: Form) -> Array:
-    device, found = encoder.mean.device, []
+    """Return the encoder's features for each image."""
+    device = encoder.mean.device
+    found = []
     for start in range(0, len(images), _PASS_IMAGES):
         batch = torch.tensor(np.asarray(images[start : start + _PASS_IMAGES]), device=device)
         with torch.no_grad():
@@ -44,16 +48,20 @@ def feature_columns(count: int) -> list[Column]:
 
 
 def as_features(dataset: Dataset, features: Array, identity: str | None = None) -> Dataset:
+    """Return the data set as a table, with these features in place of its images."""
     columns = feature_columns(features.shape[1])
     return replace(dataset, kind="table", inputs=features, columns=columns, identity=identity)
 
 
 def with_features(
-    dataset: Dataset, about: Pretrained, device: torch.device, monitor: Monitor
+    dataset: Dataset, pretrained: Pretrained, device: torch.device, monitor: Monitor
 ) -> Dataset:
-    """The same samples as a table of features."""
-    backbone = about.model_dump(exclude={"name", "revision"})
-    encoder, found, computed, total = None, [], 0, len(dataset.labels)
+    """Return the same samples as a table of features."""
+    backbone = pretrained.model_dump(exclude={"name", "revision"})
+    total = len(dataset.labels)
+    encoder = None
+    found = []
+    computed = 0
     for start in range(0, total, _ENTRY_IMAGES):
         images = dataset.inputs[start : start + _ENTRY_IMAGES]
         path = cache.entry(["features", backbone, hash_arrays(images.shape, images)], ".npy")
@@ -61,14 +69,15 @@ def with_features(
             found.append(np.load(path))
             continue
         monitor(Working("Computing features", start, total))
-        encoder = encoder or build_encoder(about)[0].to(device)
+        if encoder is None:
+            encoder = build_encoder(pretrained)[0].to(device)
         found.append(encoded(encoder, images, dataset.form))
         computed += len(images)
         with suppress(OSError), files.replacing(path) as stream:
             np.save(stream, found[-1])
     if computed:
         monitor(Working("Computing features", total, total))
-    text = f"Features of {about.name}: computed {computed:,}, reused {total - computed:,}."
+    text = f"Features of {pretrained.name}: computed {computed:,}, reused {total - computed:,}."
     monitor(Notice(text, NoticeKind.ROUTINE))
     # Rounding differs between machines, so the features are identified by what they come from.
     return as_features(dataset, np.concatenate(found), hash_arrays([dataset.fingerprint, backbone]))

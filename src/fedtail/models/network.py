@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from fedtail import files
-from fedtail.config.placeholders import is_placeholder
+from fedtail.config.options import is_placeholder
 from fedtail.config.schema import Model
 from fedtail.errors import FedtailError, unknown
-from fedtail.models.catalogue import BUILT_IN, build_backbone, with_widths
-from fedtail.models.own import Factory, own_backbone
+from fedtail.models.catalogue import BUILT_IN, Shape, build_backbone, mlp, with_widths
 from fedtail.models.pretrained import Pretrained, build_encoder, find_pretrained
-from fedtail.models.small import Shape, mlp
+from fedtail.models.user_network import Factory, user_backbone
 from fedtail.user_code import fingerprint, imported
 
 #: At the rate that a new head needs, a few steps would wipe out what a backbone has learned.
@@ -24,6 +22,8 @@ _BACKBONE_RATE = 0.01
 
 @dataclass(frozen=True)
 class Network:
+    """The model's options, and the factory or pretrained backbone that they name."""
+
     #: With every default filled in.
     options: Model
     factory: Factory | None = None
@@ -31,27 +31,22 @@ class Network:
 
     @property
     def frozen(self) -> bool:
-        """Whether training sees a pretrained backbone's features in place of the images."""
+        """Return whether training sees a pretrained backbone's features in place of the images."""
         return bool(self.options.frozen)
 
     @property
     def fingerprints(self) -> dict[str, str]:
+        """Return a hash of the network by its name, unless it is built in."""
         if self.pretrained is not None:
             return {self.options.name: self.pretrained.digest[:16]}
-        if isinstance(self.factory, nn.Module):
-            sums = [
-                float(own.double().sum())
-                for own in self.factory.state_dict().values()
-                if not nn.parameter.is_lazy(own)
-            ]
-            about = [fingerprint(type(self.factory)), repr(self.factory), repr(sums)]
-            return {self.options.name: files.digest(about)[:16]}
-        return {} if self.factory is None else {self.options.name: fingerprint(self.factory)}
+        if self.factory is not None:
+            return {self.options.name: fingerprint(self.factory)}
+        return {}
 
     def backbone(self, shape: Shape, classes: int, trained: bool = False) -> tuple[nn.Module, int]:
-        """A backbone and the size of its features. For a `trained` one, its weights will follow."""
+        """Return a backbone and the size of its features. A `trained` one's weights will follow."""
         if self.factory is not None:
-            return own_backbone(self.factory, self.options.name, self.options.head, shape, classes)
+            return user_backbone(self.factory, self.options.name, self.options.head, shape, classes)
         if self.pretrained is None:
             return build_backbone(self.options, shape)
         if self.frozen:
@@ -63,24 +58,19 @@ class Network:
 
 
 def is_reference(name: str) -> bool:
-    """Whether a model's name is `package.module:factory`."""
+    """Return whether a model's name is `package.module:factory`."""
     module, _, factory = name.partition(":")
     return all(word.isidentifier() for word in (*module.split("."), *factory.split(".")))
 
 
 def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
-    name, folder = options.name, Path(options.name).expanduser()
-
-    def refuse(*unused: str) -> None:
-        for option in unused:
-            if getattr(options, option) not in (None, ()):
-                raise FedtailError(f"model.{option} does not apply to the model {name}.")
-
+    """Return the network that the options name. `objects` stand behind any placeholders."""
+    name = options.name
     if name in BUILT_IN:
-        refuse("head", "frozen", "resolution", "backbone_rate")
+        _refuse_options(options, "head", "frozen", "resolution", "backbone_rate")
         return Network(with_widths(options))
     if is_placeholder(name) or is_reference(name):
-        refuse("widths", "frozen", "resolution", "backbone_rate")
+        _refuse_options(options, "widths", "frozen", "resolution", "backbone_rate")
         if is_placeholder(name) and name not in objects:
             raise FedtailError("This run's model came from Python. Pass it again as `model`.")
         factory = objects[name] if name in objects else imported(name)
@@ -89,11 +79,21 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
                 f"The model {name} must be an nn.Module, or a function that makes one."
             )
         return Network(options, factory)
+
+    folder = Path(name).expanduser()
     if "/" not in name and not (folder / "config.json").is_file():
         raise unknown("model", name, [*BUILT_IN, "package.module:factory", "owner/pretrained-name"])
     frozen = options.frozen is not False
-    refuse("head", "backbone_rate" if frozen else "widths")
-    name = str(folder.resolve()) if folder.is_dir() else name
-    about = find_pretrained(name, options.resolution)
-    settled = {"name": name, "frozen": frozen, "resolution": about.resolution}
-    return Network(options.model_copy(update=settled), pretrained=about)
+    _refuse_options(options, "head", "backbone_rate" if frozen else "widths")
+    if folder.is_dir():
+        name = str(folder.resolve())
+    pretrained = find_pretrained(name, options.resolution)
+    settled = {"name": name, "frozen": frozen, "resolution": pretrained.resolution}
+    return Network(options.model_copy(update=settled), pretrained=pretrained)
+
+
+def _refuse_options(options: Model, *unused: str) -> None:
+    """Refuse any of these options that is set."""
+    for option in unused:
+        if getattr(options, option) not in (None, ()):
+            raise FedtailError(f"model.{option} does not apply to the model {options.name}.")

@@ -18,6 +18,7 @@ from fedtail.scoring.scores import areas_under_roc, settled
 from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import read_evidence
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
+from fedtail.user_code import same_code
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _differences(stored: Summary, identity: RunIdentity) -> list[str]:
         return differences
     if stored["data"]["split"] != identity.data["split"]:
         return ["the split is not the same"]
-    if stored["code"] != identity.code:
+    if not same_code(stored["code"], identity.code):
         return [f"the code of {listing(identity.code)} has changed"]
     return []
 

@@ -47,8 +47,8 @@ class SharedInputs:
             dataset = self._datasets[key] = sources.load(options, self._objects, side)
             for line in describe(dataset):
                 self._monitor(Notice(line, NoticeKind.ROUTINE))
-            for line in dataset.notices:
-                self._monitor(Notice(line))
+            for notice in dataset.notices:
+                self._monitor(notice)
         return self._datasets[key]
 
     def trainable(self, source: Dataset, network: Network, config: Config) -> Dataset:

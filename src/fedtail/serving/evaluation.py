@@ -11,6 +11,7 @@ from fedtail.data.split.assignment import class_warnings
 from fedtail.data.split.partition import class_groups
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
+from fedtail.events import texts
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts, areas_under_roc, score
@@ -66,5 +67,5 @@ def evaluation(
         "groups": {name: target.names(np.array(group, int)) for name, group in groups.items()},
         "confusion": {"all": overall.tolist(), "clients": by_site},
         "class_mix": dict(mix),
-        "notices": [*dataset.notices, *class_warnings(classes, None, overall.sum(axis=1))],
+        "notices": [*texts(dataset.notices), *class_warnings(classes, None, overall.sum(axis=1))],
     }

@@ -16,6 +16,7 @@ from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.events import Notice, NoticeKind, texts
 from fedtail.methods.views import Tensors
 from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift, shares_of
 from fedtail.scoring.decisions import MOST_PROBABLE
@@ -61,7 +62,9 @@ class Predictor:
     def predict_proba(self, inputs: Any, **options: Any) -> Array:
         """Return a row of class probabilities for each sample, in order. Unseen categories warn."""
         dataset = self._read(inputs, options, labelled=False)
-        skipped = [text for text in dataset.notices if "Skipped" in text]
+        skipped = [
+            notice.text for notice in dataset.notices if notice.kind is NoticeKind.SKIPPED_FILES
+        ]
         for text in (*skipped, *self._unseen(dataset)):
             warnings.warn(text, stacklevel=2)
         return self._served.probabilities(dataset)
@@ -78,7 +81,8 @@ class Predictor:
             inputs=dataset.inputs if len(rows) == len(dataset.labels) else dataset.inputs[rows],
             owners=None if dataset.owners is None else dataset.owners[rows],
         )
-        dataset = replace(dataset, notices=[*dataset.notices, *notices, *self._unseen(dataset)])
+        added = map(Notice, [*notices, *self._unseen(dataset)])
+        dataset = replace(dataset, notices=[*dataset.notices, *added])
         probabilities = self._served.probabilities(dataset)
         return evaluation(dataset, labels, probabilities, self._metadata, self.class_mix)
 
@@ -87,7 +91,8 @@ class Predictor:
         files.write(Path(path).expanduser(), to_onnx(self._served, self.class_mix))
 
     def __repr__(self) -> str:
-        return f"<fedtail model: {self._metadata.model.name} for {listing(self.classes, 6)}>"
+        name = self._metadata.model_from or self._metadata.model.name
+        return f"<fedtail model: {name} for {listing(self.classes, 6)}>"
 
     def _read(
         self, data: Any, options: Mapping[str, Any], labelled: bool, carry: Sequence[str] = ()
@@ -116,10 +121,10 @@ class Predictor:
                 continue
             rows = np.isin(dataset.inputs[:, index], new).sum()
             if rows:
-                texts = listing((repr(categories[code]) for code in new), 5)
+                unknown_ones = listing((repr(categories[code]) for code in new), 5)
                 notices.append(
                     f"{fitted.name!r} has categories that training never saw, in {rows:,} of the "
-                    f"rows: {texts}. They count as none of the known ones."
+                    f"rows: {unknown_ones}. They count as none of the known ones."
                 )
         return notices
 
@@ -148,7 +153,8 @@ def predict_file(
     if "prediction" in carry:
         raise FedtailError("The output has its own column 'prediction'. Rename the input's.")
     probabilities = model._served.probabilities(dataset)
-    return Predictions(dataset.carried, probabilities, [*dataset.notices, *model._unseen(dataset)])
+    notices = [*texts(dataset.notices), *model._unseen(dataset)]
+    return Predictions(dataset.carried, probabilities, notices)
 
 
 def load(
@@ -162,6 +168,7 @@ def load(
     """Open a run folder, or its `model.safetensors` alone.
 
     A personalised method such as `fedper` has a model for each client, and `client` picks one.
+    Where a method has a global model as well, that is the one without `client`.
 
     `class_mix` retargets the probabilities and predictions to other class shares: "balanced",
     "training", "client:NAME" for that client's own, or a share for each class. Without it the
@@ -177,10 +184,7 @@ def load(
     if client is not None and client not in metadata.clients:
         raise unknown("client", client, metadata.clients)
     state = _state_for(client, metadata, tensors)
-    mix_row = 0
-    if client is not None and len(metadata.class_mix) > 1:
-        mix_row = metadata.clients.index(client)
-    assumed = np.array(metadata.class_mix[mix_row])
+    assumed = _assumed_mix(client, metadata)
     wanted = assumed
     if class_mix is not None:
         wanted = _wanted_mix(class_mix, metadata, Path(model).expanduser())
@@ -191,7 +195,7 @@ def _state_for(client: str | None, metadata: ModelMetadata, tensors: Tensors) ->
     """Return the shared weights, with the client's personal ones if the model has any."""
     state = {name: tensor for name, tensor in tensors.items() if not name.startswith(PERSONAL)}
     personal = [name for name in tensors if name.startswith(PERSONAL)]
-    if not personal:
+    if not personal or (client is None and metadata.global_mix is not None):
         return state
     if client is None:
         raise FedtailError(
@@ -201,6 +205,15 @@ def _state_for(client: str | None, metadata: ModelMetadata, tensors: Tensors) ->
     for name in personal:
         state[name.removeprefix(PERSONAL)] = tensors[name][position]
     return state
+
+
+def _assumed_mix(client: str | None, metadata: ModelMetadata) -> Array:
+    """Return the class shares that the global model, or a client's own, was trained to."""
+    if client is None and metadata.global_mix is not None:
+        return np.array(metadata.global_mix)
+    if client is not None and len(metadata.class_mix) > 1:
+        return np.array(metadata.class_mix[metadata.clients.index(client)])
+    return np.array(metadata.class_mix[0])
 
 
 def _wanted_mix(mix: str | Mapping[str, float], metadata: ModelMetadata, model: Path) -> Array:

@@ -8,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedtail.config.placeholders import is_placeholder
+from fedtail.config.options import is_placeholder
 from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.feed import Feed, storable
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
+from fedtail.hardware import seeded
 from fedtail.methods import registry
+from fedtail.methods.part import Part
 from fedtail.methods.views import Tensors
 from fedtail.models.classifier import HEAD_WEIGHT, Classifier
 from fedtail.models.frozen import as_features, encoded
@@ -82,12 +84,13 @@ def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -
     `given` is the network of a model that came from Python, or a moved backbone's folder.
     """
     network = _network(metadata, given)
-    classes = len(metadata.classes)
-    dtype = state[HEAD_WEIGHT].dtype
-    with torch.random.fork_rng(devices=[]):
-        backbone, features = network.backbone(metadata.preprocessing.shape, classes, trained=True)
-        head = _head(metadata, features)
-    model = Classifier(backbone, head, features).placed(_CPU, dtype).eval()
+    dtype = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
+    if HEAD_WEIGHT in state:
+        dtype = state[HEAD_WEIGHT].dtype
+    with seeded(0, "loading"):
+        model = _untrained(metadata, network).placed(_CPU, dtype).eval()
+    if metadata.model_from is not None:
+        model.resize_buffers(state)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
@@ -114,14 +117,31 @@ def _network(metadata: ModelMetadata, given: Any) -> Network:
     return find_network(options, {})
 
 
+def _untrained(metadata: ModelMetadata, network: Network) -> Classifier:
+    """Return the classifier into which the saved weights go."""
+    classes = len(metadata.classes)
+    name = metadata.model_from
+    if name is None or metadata.input_form is None:
+        backbone, features = network.backbone(metadata.preprocessing.shape, classes, trained=True)
+        return Classifier(backbone, _head(metadata, features), features)
+    modules = _part(metadata, name).whole_model(metadata.input_form, classes)
+    if modules is None:
+        raise FedtailError(f"{name} no longer defines the model that was saved here.")
+    return Classifier(*modules, features=0)
+
+
+def _part(metadata: ModelMetadata, name: str) -> Part:
+    """Return one of the method's parts, with the options that it had."""
+    return registry.find(name)[1].model_validate(metadata.parts[name])
+
+
 def _head(metadata: ModelMetadata, features: int) -> nn.Module:
     """Return an untrained head: a linear one, or the one that a part defines."""
     classes = len(metadata.classes)
     name = metadata.head_from
     if name is None:
         return nn.Linear(features, classes)
-    part_class = registry.find(name)[1]
-    head = part_class.model_validate(metadata.parts[name]).head(features, classes)
+    head = _part(metadata, name).head(features, classes)
     if head is None:
         raise FedtailError(f"{name} no longer defines the head that this model was trained with.")
     return head

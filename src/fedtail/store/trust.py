@@ -34,9 +34,8 @@ def check(metadata: ModelMetadata, own_network: bool) -> None:
 
 def _references(metadata: ModelMetadata) -> list[str]:
     """Return the names of the code from outside fedtail that loading the model would import."""
-    return [
-        name for name in (metadata.model.name, metadata.head_from) if name and is_reference(name)
-    ]
+    names = (metadata.model.name, metadata.head_from, metadata.model_from)
+    return [name for name in names if name and is_reference(name)]
 
 
 def _mark(reference: str) -> Path:

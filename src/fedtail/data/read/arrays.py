@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from PIL import Image
 from fedtail.data import limits, names
 from fedtail.data.cache import allocate
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Column, Dataset, Form, unlabelled
-from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.user_files import open_zip
 from fedtail.errors import FedtailError, listing
@@ -24,137 +24,184 @@ _WHOLE_SETS = (("x", "y"), ("images", "labels"))
 _CHANNELS = (1, 3)
 
 
-def read_npz(path: Path, wanted: Reading) -> dict[int, Dataset]:
-    """A data set for each side. Arrays of Python objects are refused, since they are pickles."""
+def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
+    """Return a data set for each side. Arrays of Python objects, being pickles, are refused."""
     open_zip(path, path, whole=True).close()
-    pairs = [(side, x.format(n), y.format(n)) for n, side in _SIDES.items() for x, y in _LAYOUTS]
+    layouts = [
+        (side, samples_key.format(word), labels_key.format(word))
+        for word, side in _SIDES.items()
+        for samples_key, labels_key in _LAYOUTS
+    ]
+    layouts += [(TRAIN, samples_key, labels_key) for samples_key, labels_key in _WHOLE_SETS]
     found = {}
     try:
         with np.load(path, allow_pickle=False) as stored:
-            known = {name.lower(): name for name in stored}
-            for side, x, y in [*pairs, *((TRAIN, *pair) for pair in _WHOLE_SETS)]:
-                if x in known and (y in known or not wanted.labelled):
-                    labels = stored[known[y]] if wanted.labelled else None
-                    where = f"{known[x]} in {path}"
-                    found[side] = from_arrays(stored[known[x]], labels, where, wanted)
-                elif x in known:
-                    raise FedtailError(f"{path} has {known[x]} but no {y}.")
+            spelling = {name.lower(): name for name in stored}
+            for side, samples_key, labels_key in layouts:
+                if samples_key not in spelling:
+                    continue
+                name = spelling[samples_key]
+                if reading.labelled and labels_key not in spelling:
+                    raise FedtailError(f"{path} has {name} but no {labels_key}.")
+                labels = stored[spelling[labels_key]] if reading.labelled else None
+                found[side] = from_arrays(stored[name], labels, f"{name} in {path}", reading)
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FedtailError(f"Cannot read {path}: {error}") from None
     if not found:
         raise FedtailError(
-            f"{path} holds {listing(known.values())}. It needs x_train and y_train (Keras), "
+            f"{path} holds {listing(spelling.values())}. It needs x_train and y_train (Keras), "
             "train_images and train_labels (MedMNIST), or x and y."
         )
     return dict(sorted(found.items()))
 
 
-def from_arrays(samples: Any, labels: Any, where: str, wanted: Reading) -> Dataset:
-    """Rows make a table. Bytes or squares are images, and other matrices are signals."""
-    values, like = as_array(samples, where), wanted.like
+def from_arrays(samples: Any, labels: Any, where: str, reading: Reading) -> Dataset:
+    """Return rows as a table, bytes or squares as images, and other matrices as signals."""
+    values = as_array(samples, where)
+    form = reading.form
     if values.dtype.kind not in "buif" or not 2 <= values.ndim <= 4:
         raise FedtailError(
             f"{where} holds {values.dtype} of shape {values.shape}. Give numbers of shape (sample, "
             "column), (sample, channel, time) or (sample, height, width, channel), or a DataFrame."
         )
-    fields = label_fields(labels, len(values), where, wanted)
+    fields = label_fields(labels, len(values), where, reading)
+    _check_finite(values, where, gaps=values.ndim == 2)
     if values.ndim == 2:
-        _check_finite(values, where, gaps=True)
-        digits = len(str(values.shape[1] - 1))
-        columns = [Column(f"x{index:0{digits}}") for index in range(values.shape[1])]
-        if like is not None and [c.name for c in like.columns] != [c.name for c in columns]:
-            needed = (
-                f"the columns {listing(c.name for c in like.columns)}"
-                if like.columns
-                else f"samples of shape {like.shape}"
-            )
-            raise FedtailError(f"The model takes {needed}, and {where} has shape {values.shape}.")
+        columns = _numbered_columns(values, form, where)
         return Dataset("table", values.astype(np.float64), columns=columns, **fields)
 
-    _check_finite(values, where, gaps=False)
-    pictures = values.ndim == 4 or values.dtype == np.uint8 or values.shape[1] == values.shape[2]
-    if like.kind != "image" if like else not pictures:
-        longest_last = values.ndim == 4 or (
-            values.shape[1:] == like.shape if like else values.shape[1] < values.shape[2]
+    if form is None:
+        square = values.shape[1] == values.shape[2]
+        are_images = values.ndim == 4 or values.dtype == np.uint8 or square
+    else:
+        are_images = form.kind == "image"
+    if are_images:
+        dataset = Dataset("image", _as_images(values, form, where), **fields)
+    else:
+        dataset = Dataset("signal", _as_signals(values, form), **fields)
+    if form is not None and dataset.inputs.shape[1:] != form.shape:
+        raise FedtailError(
+            f"The model takes samples of shape {form.shape}, and {where} has "
+            f"{dataset.inputs.shape[1:]}."
         )
-        values = values if longest_last else values.transpose(0, 2, 1)
-        return _checked(
-            Dataset("signal", values.astype(np.float32, order="C"), **fields), like, where
-        )
+    return dataset
 
-    values = values[..., None] if values.ndim == 3 else values
-    if values.shape[-1] not in _CHANNELS and (like is None or values.shape[1:] != like.shape):
-        if values.shape[1] in _CHANNELS or values.shape[2] == values.shape[3] > values.shape[1]:
+
+def _numbered_columns(values: Array, form: Form | None, where: str) -> list[Column]:
+    """Return the columns x0, x1 and so on. A model must have been trained on just those."""
+    digits = len(str(values.shape[1] - 1))
+    numbered = [f"x{index:0{digits}}" for index in range(values.shape[1])]
+    if form is not None:
+        trained_on = [column.name for column in form.columns]
+        if trained_on != numbered:
+            needed = (
+                f"the columns {listing(trained_on)}"
+                if trained_on
+                else f"samples of shape {form.shape}"
+            )
+            raise FedtailError(f"The model takes {needed}, and {where} has shape {values.shape}.")
+    return [Column(name) for name in numbered]
+
+
+def _as_signals(values: Array, form: Form | None) -> Array:
+    """Return (sample, channel, time). Unless the form says otherwise, time is the longer axis."""
+    if values.ndim == 3:
+        time_is_last = values.shape[1:] == form.shape if form else values.shape[1] < values.shape[2]
+        if not time_is_last:
+            values = values.transpose(0, 2, 1)
+    return values.astype(np.float32, order="C")
+
+
+def _as_images(values: Array, form: Form | None, where: str) -> Array:
+    """Return (sample, height, width, channel), as bytes or as floats on the user's own scale."""
+    if values.ndim == 3:
+        values = values[..., None]
+    _, first, second, third = values.shape
+    fits_form = form is not None and values.shape[1:] == form.shape
+    if third not in _CHANNELS and not fits_form:
+        if first in _CHANNELS or second == third > first:
             values = values.transpose(0, 2, 3, 1)
-        elif values.shape[1] == values.shape[2] == values.shape[3]:
+        elif first == second == third:
             raise FedtailError(f"{where} holds volumes of shape {values.shape[1:]}, not images.")
-    pixels = values.size == 0 or (values.min() >= 0 and values.max() <= 255)
-    pixels = pixels and (values.dtype.kind != "f" or bool(like and (values % 1 == 0).all()))
-    if like is not None and like.pixels != pixels and (like.pixels or values.dtype == np.uint8):
-        needed = "whole numbers from 0 to 255" if like.pixels else "floats, scaled as in training"
+
+    are_bytes = values.size == 0 or (values.min() >= 0 and values.max() <= 255)
+    if are_bytes and values.dtype.kind == "f":
+        # Floats count as bytes only for a model, and only if they are whole.
+        are_bytes = form is not None and bool((values % 1 == 0).all())
+    if form is None:
+        return values.astype(np.uint8 if are_bytes else np.float32, order="C")
+    if form.pixels != are_bytes and (form.pixels or values.dtype == np.uint8):
+        needed = "whole numbers from 0 to 255" if form.pixels else "floats, scaled as in training"
         raise FedtailError(f"The model takes images as {needed}, and {where} holds others.")
-    dtype = np.uint8 if (like.pixels if like else pixels) else np.float32
-    return _checked(Dataset("image", values.astype(dtype, order="C"), **fields), like, where)
+    return values.astype(np.uint8 if form.pixels else np.float32, order="C")
 
 
-def from_items(items: Any, where: str, wanted: Reading) -> Dataset | LabelledImages:
-    """A torch data set or a list: (sample, label) pairs, or bare samples. Each is read once."""
-
-    def each() -> Iterator[tuple[Any, Any]]:
-        indexed = isinstance(items, Sized) and hasattr(items, "__getitem__")
-        for item in (items[i] for i in range(len(items))) if indexed else items:
-            if isinstance(item, dict):
-                label = wanted.options.label or "label"
-                item = next(own for name, own in item.items() if name != label), item.get(label)
-            if isinstance(item, tuple) or (wanted.labelled and isinstance(item, list)):
-                yield item[0], item[1] if len(item) > 1 else None
-            else:
-                yield item, None
-
-    pairs = list(each())
+def from_items(items: Any, where: str, reading: Reading) -> Dataset | LabelledImages:
+    """Return the (sample, label) pairs or bare samples of a torch data set or a list."""
+    pairs = list(_pairs(items, reading))
     if not pairs:
         raise FedtailError(f"{where} has no samples.")
-    samples, labels = zip(*pairs, strict=True)
-    if wanted.labelled and any(label is None for label in labels):
-        raise FedtailError(f"{where} must give a (sample, label) pair for each item.")
-    targets = np.stack([as_array(label, where) for label in labels]) if wanted.labelled else None
-    known = getattr(items, "classes", None)
-    if (
-        targets is not None
-        and known is not None
-        and targets.dtype.kind in "iu"
-        and targets.max() < len(known)
-    ):
-        targets = np.array([str(name) for name in known])[targets]
-    if all(isinstance(sample, Image.Image) for sample in samples):
-        fields = label_fields(targets, len(samples), where, wanted)
-        return LabelledImages(
-            lambda: ((f"{i} of {where}", s) for i, s in enumerate(samples)), fields, []
-        )
-    first = as_array(samples[0], where)
-    values = allocate(
-        (len(samples), *first.shape), np.result_type(*{as_array(s, where).dtype for s in samples})
-    )
+    samples, given_labels = zip(*pairs, strict=True)
+    labels = None
+    if reading.labelled:
+        if any(label is None for label in given_labels):
+            raise FedtailError(f"{where} must give a (sample, label) pair for each item.")
+        labels = np.stack([as_array(label, where) for label in given_labels])
+        classes = getattr(items, "classes", None)
+        if classes is not None and labels.dtype.kind in "iu" and labels.max() < len(classes):
+            labels = np.array([str(name) for name in classes])[labels]
+    if not all(isinstance(sample, Image.Image) for sample in samples):
+        return from_arrays(_stacked(samples, where), labels, where, reading)
+
+    def pictures() -> Iterator[tuple[str, Image.Image]]:
+        return ((f"{index} of {where}", sample) for index, sample in enumerate(samples))
+
+    return LabelledImages(pictures, label_fields(labels, len(samples), where, reading), [])
+
+
+def _pairs(items: Any, reading: Reading) -> Iterator[tuple[Any, Any]]:
+    """Yield each item's sample, and its label or None. Each item is read once."""
+    each = items
+    if isinstance(items, Sized) and hasattr(items, "__getitem__"):
+        each = map(items.__getitem__, range(len(items)))
+    label_key = reading.options.label or "label"
+    for item in each:
+        if isinstance(item, dict):
+            sample = next(value for name, value in item.items() if name != label_key)
+            yield sample, item.get(label_key)
+        elif isinstance(item, tuple) or (reading.labelled and isinstance(item, list)):
+            yield item[0], item[1] if len(item) > 1 else None
+        else:
+            yield item, None
+
+
+def _stacked(samples: Sequence[Any], where: str) -> Array:
+    """Return the samples as one array, which is on disk if it is large."""
+    shape = as_array(samples[0], where).shape
+    dtype = np.result_type(*{as_array(sample, where).dtype for sample in samples})
+    values = allocate((len(samples), *shape), dtype)
     for index, sample in enumerate(samples):
-        if (own := as_array(sample, where)).shape != first.shape:
+        array = as_array(sample, where)
+        if array.shape != shape:
             raise FedtailError(
-                f"Sample {index} of {where} has shape {own.shape}, and the first has {first.shape}."
+                f"Sample {index} of {where} has shape {array.shape}, and the first has {shape}."
             )
-        values[index] = own
-    return from_arrays(values, targets, where, wanted)
+        values[index] = array
+    return values
 
 
 def as_array(value: Any, where: str) -> Array:
+    """Return a tensor, list or array as a NumPy array."""
     try:
         return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except ValueError:
         raise FedtailError(f"The samples of {where} do not all have one shape.") from None
 
 
-def label_fields(labels: Any, count: int, where: str, wanted: Reading) -> dict[str, Any]:
-    """`labels` and `classes`, from names, numbers or one-hot rows."""
+def label_fields(labels: Any, count: int, where: str, reading: Reading) -> dict[str, Any]:
+    """Return `labels` and `classes`, from names, numbers or one-hot rows."""
     if labels is None:
-        if wanted.labelled:
+        if reading.labelled:
             raise FedtailError(f"{where} has no labels. Give the pair (samples, labels).")
         return unlabelled(count)
     values = as_array(labels, where)
@@ -166,28 +213,21 @@ def label_fields(labels: Any, count: int, where: str, wanted: Reading) -> dict[s
     if len(values) != count:
         raise FedtailError(f"{where} has {count:,} samples but {len(values):,} labels.")
     texts = [text.decode() if isinstance(text, bytes) else text for text in values.tolist()]
-    if gaps := [
-        index for index, text in enumerate(texts) if str(text) in ("nan", "<NA>") or text is None
-    ]:
-        raise FedtailError(f"Sample {gaps[0]} of {where} has no label.")
-    codes, classes = names.encode_all(map(str, texts), wanted.exact)
+    for index, text in enumerate(texts):
+        if text is None or str(text) in ("nan", "<NA>"):
+            raise FedtailError(f"Sample {index} of {where} has no label.")
+    codes, classes = names.encode_all(map(str, texts), reading.exact)
     if values.dtype.kind == "f" and (values % 1).any() and len(classes) > limits.GRADES:
         raise FedtailError(f"The labels of {where} are continuous, and fedtail needs classes.")
     return {"labels": codes, "classes": classes}
 
 
 def _check_finite(values: Array, where: str, gaps: bool) -> None:
-    if values.dtype.kind == "f":
-        bad = np.isinf(values) if gaps else ~np.isfinite(values)
-        if bad.any():
-            sample, what = np.unravel_index(bad.argmax(), bad.shape)[0], "" if gaps else "NaN or "
-            raise FedtailError(f"Sample {sample} of {where} holds {what}infinity.")
-
-
-def _checked(dataset: Dataset, like: Form | None, where: str) -> Dataset:
-    if like is not None and dataset.inputs.shape[1:] != like.shape:
-        raise FedtailError(
-            f"The model takes samples of shape {like.shape}, and {where} has "
-            f"{dataset.inputs.shape[1:]}."
-        )
-    return dataset
+    """Refuse infinity, and NaN too unless the samples may have gaps."""
+    if values.dtype.kind != "f":
+        return
+    bad = np.isinf(values) if gaps else ~np.isfinite(values)
+    if bad.any():
+        sample = np.unravel_index(bad.argmax(), bad.shape)[0]
+        what = "infinity" if gaps else "NaN or infinity"
+        raise FedtailError(f"Sample {sample} of {where} holds {what}.")

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from fedtail.config.schema import with_changes
 from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.join import at_site, join
 from fedtail.data.read.arrays import as_array, from_arrays, from_items, label_fields
-from fedtail.data.read.images.labelled import LabelledImages
-from fedtail.data.read.images.listed import listed_album
+from fedtail.data.read.images.decode import LabelledImages
+from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.paths import joined_tables
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.frames import from_frame
@@ -22,91 +23,116 @@ from fedtail.data.read.tables.roles import Roles, take_roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError
 
-_LABEL, _CLIENT = "(label)", "(client)"
+#: Names for the columns that hold labels and clients which were given beside a DataFrame.
+_LABEL = "(label)"
+_CLIENT = "(client)"
 
 
-def read_object(data: Any, wanted: Reading) -> Dataset:
-    """Samples with labels, `(samples, labels[, clients])`, or a dict of those by client."""
-    if not isinstance(data, Mapping):
-        found = _found(data, "the data", wanted)
-        if isinstance(found, Roles):
-            album = listed_album(found, None, wanted)
-            return album.read(wanted) if album else joined_tables({"": found}, wanted)
-        return found.read(wanted) if isinstance(found, LabelledImages) else found
+def read_object(data: Any, reading: Reading) -> Dataset:
+    """Return a data set from labelled samples, `(samples, labels[, clients])`, or a dict of those."""
+    if isinstance(data, Mapping):
+        return _read_by_client(data, reading)
+    found = _recognise(data, "the data", reading)
+    if isinstance(found, Dataset):
+        return found
+    if isinstance(found, LabelledImages):
+        return found.read(reading)
+    images = images_in_table(found, None, reading)
+    if images is not None:
+        return images.read(reading)
+    return joined_tables({"the data": found}, reading)
+
+
+def _read_by_client(data: Mapping[Any, Any], reading: Reading) -> Dataset:
+    """Return one data set from each client's data."""
     if not data:
         raise FedtailError("The data has no clients.")
-    each = {str(name): _found(own, f"the data of {name}", wanted) for name, own in data.items()}
-    tables = {name: own for name, own in each.items() if isinstance(own, Roles)}
-    if len(tables) == len(each) > 1:
-        return joined_tables(tables, wanted)
+    by_client = {
+        str(name): _recognise(samples, f"the data of {name}", reading)
+        for name, samples in data.items()
+    }
+    tables = {name: found for name, found in by_client.items() if isinstance(found, Roles)}
+    if len(tables) == len(by_client) > 1:
+        return joined_tables(tables, reading)
     parts: list[Dataset] = []
-    for name, own in each.items():
-        if isinstance(own, Roles):
-            own = joined_tables({name: own}, wanted)
-        elif isinstance(own, LabelledImages):
-            own = own.read(replace(wanted, like=parts[0].form) if parts else wanted)
-        parts.append(at_site(own, name))
-    return join(parts, wanted.exact)
+    for name, found in by_client.items():
+        if isinstance(found, Roles):
+            part = joined_tables({name: found}, reading)
+        elif isinstance(found, LabelledImages):
+            part = found.read(replace(reading, form=parts[0].form) if parts else reading)
+        else:
+            part = found
+        parts.append(at_site(part, name))
+    return join(parts, reading.exact)
 
 
-def _found(data: Any, where: str, wanted: Reading) -> Dataset | LabelledImages | Roles:
-    labels, clients = None, None
-    if (
-        wanted.labelled
-        and isinstance(data, tuple | list)
-        and len(data) in (2, 3)
-        and not isinstance(data[0], tuple)
-    ):
-        data, labels, clients = (*data, None)[:3]
+def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledImages | Roles:
+    """Return a data set, images that are yet to be decoded, or a table that is yet to be read."""
+    labels = None
+    clients = None
+    could_be_columns = isinstance(data, tuple | list) and len(data) in (2, 3)
+    if reading.labelled and could_be_columns and not isinstance(data[0], tuple):
+        if len(data) == 3:
+            data, labels, clients = data
+        else:
+            data, labels = data
     if hasattr(data, "columns") and hasattr(data, "to_pandas"):  # Polars and Arrow.
         data = data.to_pandas()
     if hasattr(data, "iloc") and data.ndim == 2:
-        return _frame(data, labels, clients, where, wanted)
-    if isinstance(data, Image.Image):
-        data = [data]
-    if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-        files = [UserFile.at(Path(path).expanduser()) for path in data]
-        found: Dataset | LabelledImages = replace(
-            LabelledImages.of_files(files, label_fields(labels, len(files), where, wanted), []),
-            files=(),
-        )
-    elif hasattr(data, "shape") and hasattr(data, "dtype"):
-        found = from_arrays(data, labels, where, wanted)
-    elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
-        if labels is not None and len(data) != len(labels):
-            raise FedtailError(f"{where} has {len(data):,} samples but {len(labels):,} labels.")
-        found = from_items(
-            data if labels is None else list(zip(data, labels, strict=True)), where, wanted
-        )
-    else:
-        raise FedtailError(
-            f"Cannot read a {type(data).__name__} as data. Give a path, a DataFrame, the pair "
-            "(samples, labels), a torch data set, or a dict with one of those for each client."
-        )
+        return _frame_roles(data, labels, clients, where, reading)
+
+    found = _samples(data, labels, where, reading)
     if clients is None:
         return found
-    owners, sites = names.encode_all(
-        map(str, as_array(clients, where).ravel().tolist()), wanted.exact
-    )
-    if len(owners) != len(labels):  # type: ignore[arg-type]
+    client_names = map(str, as_array(clients, where).ravel().tolist())
+    owners, sites = names.encode_all(client_names, reading.exact)
+    if labels is None or len(owners) != len(labels):
         raise FedtailError(f"{where} has {len(owners):,} clients' names, and needs one a sample.")
     if isinstance(found, LabelledImages):
         return replace(found, fields={**found.fields, "owners": owners, "sites": sites})
     return replace(found, owners=owners, sites=sites)
 
 
-def _frame(frame: Any, labels: Any, clients: Any, where: str, wanted: Reading) -> Roles:
-    for option, name, values in (("label", _LABEL, labels), ("client_column", _CLIENT, clients)):
-        if values is None:
-            continue
-        if len(values) != len(frame):
-            raise FedtailError(
-                f"{where} has {len(frame):,} rows but {len(values):,} {name[1:-1]}s."
-            )
-        # A Series that is also a column of the frame must not be learned from.
-        own = getattr(values, "name", None)
-        frame = frame.drop(columns=[own], errors="ignore").assign(
-            **{name: np.asarray(values).ravel()}
+def _samples(data: Any, labels: Any, where: str, reading: Reading) -> Dataset | LabelledImages:
+    """Return the samples in an array, a list of paths, or anything that gives them one by one."""
+    if isinstance(data, Image.Image):
+        data = [data]
+    if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
+        files = [UserFile.at(Path(path).expanduser()) for path in data]
+        fields = label_fields(labels, len(files), where, reading)
+        # The labels are in no file, so the files must not identify a cache entry.
+        return replace(LabelledImages.of_files(files, fields, []), files=())
+    if hasattr(data, "shape") and hasattr(data, "dtype"):
+        return from_arrays(data, labels, where, reading)
+    if not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise FedtailError(
+            f"Cannot read a {type(data).__name__} as data. Give a path, a DataFrame, the pair "
+            "(samples, labels), a torch data set, or a dict with one of those for each client."
         )
-        wanted = replace(wanted, options=wanted.options.model_copy(update={option: name}))
-    return take_roles(from_frame(frame, where), wanted)
+    if labels is None:
+        return from_items(data, where, reading)
+    if len(data) != len(labels):
+        raise FedtailError(f"{where} has {len(data):,} samples but {len(labels):,} labels.")
+    return from_items(list(zip(data, labels, strict=True)), where, reading)
+
+
+def _frame_roles(frame: Any, labels: Any, clients: Any, where: str, reading: Reading) -> Roles:
+    """Return a DataFrame's roles. Labels and clients that come beside it become columns."""
+    columns = {}
+    if labels is not None:
+        frame = _with_column(frame, _LABEL, labels, "labels", where)
+        columns["label"] = _LABEL
+    if clients is not None:
+        frame = _with_column(frame, _CLIENT, clients, "clients", where)
+        columns["client_column"] = _CLIENT
+    options = with_changes(reading.options, "data", columns)
+    return take_roles(from_frame(frame, where), replace(reading, options=options))
+
+
+def _with_column(frame: Any, name: str, values: Any, what: str, where: str) -> Any:
+    """Return the frame with one more column."""
+    if len(values) != len(frame):
+        raise FedtailError(f"{where} has {len(frame):,} rows but {len(values):,} {what}.")
+    # A Series that is also a column of the frame must not be learned from.
+    frame = frame.drop(columns=[getattr(values, "name", None)], errors="ignore")
+    return frame.assign(**{name: np.asarray(values).ravel()})

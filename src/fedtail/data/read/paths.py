@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedtail.data import names
 from fedtail.data.cache import recalled, remembered
-from fedtail.data.dataset import SIDE_NAMES, Dataset
+from fedtail.data.dataset import SIDE_NAMES, TRAIN, Dataset
 from fedtail.data.join import at_site, join, on_side
 from fedtail.data.read.arrays import read_npz
 from fedtail.data.read.benchmark_sets.cifar import find_cifar, read_cifar
@@ -15,10 +15,10 @@ from fedtail.data.read.benchmark_sets.digits import read_digits
 from fedtail.data.read.benchmark_sets.idx import find_idx, read_idx
 from fedtail.data.read.benchmark_sets.ptbxl import find_ptbxl, read_ptbxl
 from fedtail.data.read.hub import download, is_hub_name
-from fedtail.data.read.images.folders import folder_album
-from fedtail.data.read.images.labelled import LabelledImages
-from fedtail.data.read.images.listed import listed_album
-from fedtail.data.read.images.parquet import image_column, parquet_album
+from fedtail.data.read.images.decode import LabelledImages
+from fedtail.data.read.images.folders import images_in_folders
+from fedtail.data.read.images.listed import images_in_table
+from fedtail.data.read.images.parquet import image_column, images_in_parquet
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.reader import read_cells, read_tables
 from fedtail.data.read.tables.roles import Roles, take_roles
@@ -28,77 +28,92 @@ from fedtail.errors import FedtailError, listing
 _DOCUMENTS = ("readme", "license", "licence")
 
 
-def read_named(source: str, wanted: Reading) -> Dataset:
-    found = find(source, wanted)
-    if isinstance(found, LabelledImages):
-        found = found.read(wanted)
-    elif not isinstance(found, Dataset):
-        found = _tables(found, wanted, Path(source).is_dir())
-    like = wanted.like
-    if like is not None and (found.kind, found.inputs.shape[1:]) != (like.kind, like.shape):
+def read_named(source: str, reading: Reading) -> Dataset:
+    """Return the data set at a path or under a name."""
+    found = find(source, reading)
+    if isinstance(found, Dataset):
+        dataset = found
+    elif isinstance(found, LabelledImages):
+        dataset = found.read(reading)
+    else:
+        dataset = _read_table_files(found, reading, Path(source).is_dir())
+    form = reading.form
+    if form is not None and (dataset.kind, dataset.inputs.shape[1:]) != (form.kind, form.shape):
         raise FedtailError(
-            f"{source} holds {found.kind}s of shape {found.inputs.shape[1:]}, where {like.kind}s "
-            f"of shape {like.shape} are needed."
+            f"{source} holds {dataset.kind}s of shape {dataset.inputs.shape[1:]}, where "
+            f"{form.kind}s of shape {form.shape} are needed."
         )
-    return found
+    return dataset
 
 
-def find(source: str, wanted: Reading) -> Dataset | LabelledImages | list[UserFile]:
-    """A data set with a fixed form, images that are yet to be decoded, or table files."""
-    options, path = wanted.options, Path(source)
-
-    def without_columns(*flags: str) -> None:
-        for flag in flags if wanted.like is None else ():
-            if getattr(options, flag[2:].replace("-", "_")) is not None:
-                raise FedtailError(f"{source} has no columns for {flag} to name. Leave it out.")
-
+def find(source: str, reading: Reading) -> Dataset | LabelledImages | list[UserFile]:
+    """Return a data set with a fixed form, images that are yet to be decoded, or table files."""
+    path = Path(source)
     if source == "digits":
-        without_columns("--label", "--client-column")
+        _refuse_column_flags(source, reading)
         return read_digits()
     if not path.is_absolute() and is_hub_name(source):
-        files = download(source)
-    elif folder := find_ptbxl(path):
-        without_columns("--label")
-        return read_ptbxl(folder, options.client_column)
-    elif idx := find_idx(path):
-        without_columns("--label", "--client-column")
-        return read_idx(idx)
-    elif cifar := find_cifar(path):
-        without_columns("--label", "--client-column")
-        return read_cifar(cifar)
-    elif path.suffix.lower() == ".npz":
-        without_columns("--label", "--client-column")
-        return join(
-            [on_side(own, side) for side, own in read_npz(path, wanted).items()], wanted.exact
-        )
-    else:
-        files = files_in(path)
+        return _images_or_tables(source, download(source), reading)
+    if ptbxl_folder := find_ptbxl(path):
+        _refuse_column_flags(source, reading, has_clients=True)
+        return read_ptbxl(ptbxl_folder, reading.options.client_column)
+    if idx_files := find_idx(path):
+        _refuse_column_flags(source, reading)
+        return read_idx(idx_files)
+    if cifar_files := find_cifar(path):
+        _refuse_column_flags(source, reading)
+        return read_cifar(cifar_files)
+    if path.suffix.lower() == ".npz":
+        _refuse_column_flags(source, reading)
+        parts = [on_side(part, side) for side, part in read_npz(path, reading).items()]
+        return join(parts, reading.exact)
+    return _images_or_tables(source, files_in(path), reading)
 
+
+def _refuse_column_flags(source: str, reading: Reading, has_clients: bool = False) -> None:
+    """Refuse flags that name columns, for training data that has none."""
+    if reading.form is not None:
+        return
+    if reading.options.label is not None:
+        raise FedtailError(f"{source} has no columns for --label to name. Leave it out.")
+    if reading.options.client_column is not None and not has_clients:
+        raise FedtailError(f"{source} has no columns for --client-column to name. Leave it out.")
+
+
+def _images_or_tables(
+    source: str, files: Sequence[UserFile], reading: Reading
+) -> LabelledImages | list[UserFile]:
+    """Return the images that some files hold, or else the tables among them."""
     images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
-    tables = [f for f in files if f.suffix in TABLE_SUFFIXES and f.stem.lower() not in _DOCUMENTS]
+    tables = [
+        file
+        for file in files
+        if file.suffix in TABLE_SUFFIXES and file.stem.lower() not in _DOCUMENTS
+    ]
     parquet = [file for file in tables if file.suffix == ".parquet" and file.archive is None]
     if parquet and image_column(parquet[0].path):
-        return parquet_album(parquet, wanted)
+        return images_in_parquet(parquet, reading)
     # A folder of tables may have a plot beside them, and a folder of images a list of them.
-    if len(images) > len(tables) and (wanted.like is None or wanted.like.kind == "image"):
-        if tables and options.label is not None and wanted.like is None:
+    if len(images) > len(tables) and (reading.form is None or reading.form.kind == "image"):
+        if tables and reading.options.label is not None and reading.form is None:
             raise FedtailError(
                 f"{source} holds images, whose folders give their classes. To take them from a "
                 f"table instead, pass that file: --data {tables[0].path}"
             )
-        without_columns("--label", "--client-column")
-        return folder_album(images, [f for f in files if f.suffix not in IMAGE_SUFFIXES], wanted)
+        _refuse_column_flags(source, reading)
+        others = [file for file in files if file.suffix not in IMAGE_SUFFIXES]
+        return images_in_folders(images, others, reading)
     if not tables:
         raise FedtailError(
-            f"Cannot tell what {path} holds. fedtail reads CSV, TSV, xlsx and Parquet tables, "
-            "folders or zips of tables or images, .npz arrays, IDX files, CIFAR's archives and "
-            "PTB-XL's folder."
+            f"Cannot tell what {Path(source)} holds. fedtail reads CSV, TSV, xlsx and Parquet "
+            "tables, folders or zips of tables or images, .npz arrays, IDX files, CIFAR's archives "
+            "and PTB-XL's folder."
         )
     return tables
 
 
-def table_roles(files: Sequence[UserFile], wanted: Reading) -> dict[str, Roles]:
-    """Each file's rows, by the name that it has as a client or a side."""
+def table_roles(files: Sequence[UserFile], reading: Reading) -> dict[str, Roles]:
+    """Return each file's rows, by the name that it has as a client or a side."""
     stems = [str(file.name.parent / file.stem) for file in files]
     if len({file.name.parent for file in files}) == 1:
         stems = [file.stem for file in files]
@@ -107,39 +122,60 @@ def table_roles(files: Sequence[UserFile], wanted: Reading) -> dict[str, Roles]:
     if len(set(map(names.key, stems))) < len(stems):
         raise FedtailError(f"Two of these files have one name: {listing(files)}. Remove a copy.")
     pairs = zip(stems, files, strict=True)
-    return {stem: take_roles(read_cells(file, wanted), wanted) for stem, file in pairs}
+    return {stem: take_roles(read_cells(file, reading), reading) for stem, file in pairs}
 
 
-def _tables(files: Sequence[UserFile], wanted: Reading, in_folder: bool) -> Dataset:
-    identity = ["tables", [file.digest() for file in files], wanted.identity(), in_folder]
-    if wanted.cached and (known := recalled(identity)):
-        return known
-    tables = table_roles(files, wanted)
-    if len(files) == 1 and (album := listed_album(tables[min(tables)], files[0], wanted)):
-        return album.read(wanted)
-    read = partial(joined_tables, tables, wanted, in_folder)
-    return remembered(identity, read) if wanted.cached else read()
-
-
-def joined_tables(tables: dict[str, Roles], wanted: Reading, in_folder: bool = False) -> Dataset:
-    """Tables that are named for sides are those sides. Otherwise each is a client."""
-    sides = {name: SIDE_NAMES.get(names.key(Path(name).name).partition("-")[0]) for name in tables}
-    if len(tables) > 1 and None in sides.values() and any(sides.values()):
+def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = False) -> Dataset:
+    """Return one data set. Tables that are named for sides are those sides, and others clients."""
+    sides = {}
+    for name in tables:
+        first_word = names.key(Path(name).name).partition("-")[0]
+        if first_word in SIDE_NAMES:
+            sides[name] = SIDE_NAMES[first_word]
+    several = len(tables) > 1
+    all_named = len(sides) == len(tables)
+    held_out = [name for name, side in sides.items() if side != TRAIN]
+    if held_out and not all_named:
         raise FedtailError(
             f"The files {listing(tables)} mix clients and sides. Move the test file out, and give "
             "it as --test-data."
         )
     # A lone file's name counts only in a folder: `--data test.csv` is just data.
-    sided = (len(tables) > 1 or in_folder) and None not in sides.values()
-    training = [name for name in tables if not (sided and sides[name])] or list(tables)
-    read, notices = read_tables(tables, wanted, training)
+    by_side = all_named and (several or in_folder)
+    training = [name for name in tables if name not in held_out] or list(tables)
+    datasets, notices = read_tables(tables, reading, training)
+
     parts = []
-    for name, own in read.items():
-        if len(tables) > 1 or sided:
-            own = replace(own, notices=[f"{name}: {text}" for text in own.notices])
-            own = on_side(own, sides[name] or 0) if sided else own
-            site = str(Path(name).parent) if sided else name
-            own = at_site(own, site) if own.owners is None and site != "." else own
-        parts.append(own)
-    whole = join(parts, wanted.exact)
+    for name, part in datasets.items():
+        if by_side:
+            part = _as_one_of_several(on_side(part, sides[name]), name, site=str(Path(name).parent))
+        elif several:
+            part = _as_one_of_several(part, name, site=name)
+        parts.append(part)
+    whole = join(parts, reading.exact)
     return replace(whole, notices=[*notices, *whole.notices])
+
+
+def _as_one_of_several(part: Dataset, name: str, site: str) -> Dataset:
+    """Return a table's samples at their site, with notices that say which table they are on."""
+    notices = [replace(notice, text=f"{name}: {notice.text}") for notice in part.notices]
+    part = replace(part, notices=notices)
+    if part.owners is None and site != ".":
+        return at_site(part, site)
+    return part
+
+
+def _read_table_files(files: Sequence[UserFile], reading: Reading, in_folder: bool) -> Dataset:
+    """Return the rows of some tables, or the images that a lone table lists."""
+    identity = ["tables", [file.digest() for file in files], reading.identity(), in_folder]
+    known = recalled(identity) if reading.cached else None
+    if known is not None:
+        return known
+    tables = table_roles(files, reading)
+    if len(files) == 1:
+        (table,) = tables.values()
+        images = images_in_table(table, files[0], reading)
+        if images is not None:
+            return images.read(reading)
+    read = partial(joined_tables, tables, reading, in_folder)
+    return remembered(identity, read) if reading.cached else read()

@@ -12,9 +12,11 @@ USUAL_SIDE = 64
 
 @dataclass(frozen=True)
 class Reading:
+    """The options for reading data, and what the result is for."""
+
     options: Data
     #: The form that the samples must take, when they are for a model or a run that has one.
-    like: Form | None = None
+    form: Form | None = None
     labelled: bool = True
     #: Columns whose text goes into `Dataset.carried`.
     carry: Sequence[str] = ()
@@ -27,9 +29,9 @@ class Reading:
         return bool(self.options.exact_names)
 
     def identity(self) -> object:
-        """All that a reader's result depends on, besides the files."""
+        """Return all that a reader's result depends on, besides the files."""
         options = self.options.model_dump(exclude=_NOT_FOR_READING)
-        return [options, repr(self.like), self.labelled, self.largest_side]
+        return [options, repr(self.form), self.labelled, self.largest_side]
 
 
 _NOT_FOR_READING = {

@@ -30,7 +30,8 @@ class UserFile:
     name: PurePosixPath
     path: Path
     archive: zipfile.ZipFile | None = None
-    member: str = ""
+    #: Its entry in `archive`.
+    member: zipfile.ZipInfo | None = None
 
     @classmethod
     def at(cls, path: Path) -> "UserFile":
@@ -52,7 +53,7 @@ class UserFile:
         return self.name.with_suffix("") if self.name.suffix.lower() == ".gz" else self.name
 
     def read(self) -> bytes:
-        """Its content, unpacked if it is gzipped."""
+        """Return its content, unpacked if it is gzipped."""
         try:
             raw = self._raw()
             if not raw.startswith(b"\x1f\x8b"):
@@ -67,24 +68,25 @@ class UserFile:
             raise FedtailError(f"Cannot unpack {self}: {error}") from None
 
     def digest(self) -> str:
-        """A hash of its name and content."""
-        if self.archive is not None:
-            entry = self.archive.getinfo(self.member)
-            return f"{self.name} {entry.CRC} {entry.file_size}"
+        """Return a hash of its name and content."""
+        if self.member is not None:
+            return f"{self.name} {self.member.CRC} {self.member.file_size}"
         return f"{self.name} {file_digest(self.path)}"
 
     def _raw(self) -> bytes:
-        size = (
-            self.archive.getinfo(self.member).file_size
-            if self.archive
-            else self.path.stat().st_size
-        )
-        limits.check(size, limits.FILE_BYTES, "bytes", self)
-        return self.archive.read(self.member) if self.archive else self.path.read_bytes()
+        """Return its bytes as they are stored, unless there are too many."""
+        if self.archive is not None and self.member is not None:
+            limits.check(self.member.file_size, limits.FILE_BYTES, "bytes", self)
+            return self.archive.read(self.member.filename)
+        limits.check(self.path.stat().st_size, limits.FILE_BYTES, "bytes", self)
+        return self.path.read_bytes()
 
 
 def open_zip(source: Path | bytes, where: object, whole: bool = False) -> zipfile.ZipFile:
-    """With `whole`, the archive is one document, so its members' sizes count together."""
+    """Return an open archive, unless it would unpack to too much.
+
+    With `whole`, the archive is one document, so its members' sizes count together.
+    """
     try:
         archive = zipfile.ZipFile(io.BytesIO(source) if isinstance(source, bytes) else source)
     except zipfile.BadZipFile:
@@ -96,31 +98,32 @@ def open_zip(source: Path | bytes, where: object, whole: bool = False) -> zipfil
 
 
 def files_in(path: Path) -> list[UserFile]:
-    """Every file under a folder or in a zip, in order of name and without system litter."""
+    """Return every file under a folder or in a zip, in order of name and without system litter."""
     if path.is_dir():
         found = list(_walk(path, PurePosixPath(), {path.resolve()}))
     elif path.suffix.lower() == ".zip":
         archive = open_zip(path, path)
-        members = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
-        names = [PurePosixPath(member.replace("\\", "/").lstrip("/")) for member in members]
-        found = [
-            UserFile(name, path, archive, member)
-            for name, member in zip(names, members, strict=True)
-            if not any(map(_is_litter, name.parts))
-        ]
+        found = []
+        for member in archive.infolist():
+            name = PurePosixPath(member.filename.replace("\\", "/").lstrip("/"))
+            if not member.is_dir() and not any(map(_is_litter, name.parts)):
+                found.append(UserFile(name, path, archive, member))
     else:
         return [UserFile.at(path)]
     return sorted(found, key=lambda file: file.name.parts)
 
 
 def _walk(folder: Path, name: PurePosixPath, above: set[Path]) -> Iterator[UserFile]:
+    """Yield the files under a folder. `above` holds the folders on the way to it."""
     for entry in os.scandir(folder):
         if _is_litter(entry.name):
             continue
         path = Path(entry.path)
         if not entry.is_dir():
             yield UserFile(name / entry.name, path)
-        elif (real := path.resolve()) not in above:  # A link may lead back up.
+            continue
+        real = path.resolve()
+        if real not in above:  # A link may lead back up.
             yield from _walk(path, name / entry.name, above | {real})
 
 

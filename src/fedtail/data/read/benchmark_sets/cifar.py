@@ -28,11 +28,11 @@ _ARCHIVES = (".tar.gz", ".tgz", ".tar")
 
 
 def find_cifar(path: Path) -> list[Path]:
-    """An archive, or the files unpacked from one, at `path` or directly inside it."""
+    """Return an archive, or the files unpacked from one, at `path` or directly inside it."""
     if path.is_file():
         return [path] if path.name.endswith(_ARCHIVES) else []
     for folders in ([path], sorted(path.glob("cifar-*/"))):
-        found = [[f / name for name in sorted(_NAMES) if (f / name).is_file()] for f in folders]
+        found = [_known_files(folder) for folder in folders]
         found = [paths for paths in found if len(paths) > 1]
         if len(found) > 1:
             homes = listing(paths[0].parent for paths in found)
@@ -46,18 +46,20 @@ def find_cifar(path: Path) -> list[Path]:
 
 
 def read_cifar(paths: list[Path]) -> Dataset:
-    """Decode what `find_cifar` found. Nothing is unpacked to disk and no pickled code runs."""
+    """Return what `find_cifar` found. Nothing is unpacked to disk and no pickled code runs."""
     return cached(paths, "cifar", lambda: _read(paths))
 
 
 def _read(paths: list[Path]) -> Dataset:
+    """Return the data set in one archive, or in the files unpacked from one."""
     packed = len(paths) == 1
     home = paths[0] if packed else paths[0].parent
     contents = _members(home) if packed else {path.name: path.read_bytes() for path in paths}
     train, test, meta = max(
         _LAYOUTS, key=lambda layout: len({*layout[0], *layout[1:]} & set(contents))
     )
-    if missing := [name for name in (*train, test, meta) if name not in contents]:
+    missing = [name for name in (*train, test, meta) if name not in contents]
+    if missing:
         raise FedtailError(f"{home} is not a complete CIFAR set. It lacks {listing(missing)}.")
     name = meta
     try:
@@ -77,12 +79,16 @@ def _read(paths: list[Path]) -> Dataset:
 
 
 def _members(archive: Path) -> dict[str, bytes]:
+    """Return the content of each of CIFAR's files in an archive."""
     contents = {}
     try:
         with tarfile.open(archive) as members:
             for member in members:
                 name = PurePosixPath(member.name).name
-                if member.isfile() and name in _NAMES and (stream := members.extractfile(member)):
+                if not member.isfile() or name not in _NAMES:
+                    continue
+                stream = members.extractfile(member)
+                if stream is not None:
                     contents[name] = stream.read()
     except (tarfile.TarError, EOFError, OSError, zlib.error) as error:
         raise FedtailError(f"{archive} is damaged: {first_line(error)}") from None
@@ -90,6 +96,7 @@ def _members(archive: Path) -> dict[str, bytes]:
 
 
 def _class_names(raw: bytes, binary: bool) -> list[str]:
+    """Return the class names in a text file or a pickle."""
     if binary:
         return raw.decode().split()
     meta = _unpickle(raw)
@@ -98,6 +105,7 @@ def _class_names(raw: bytes, binary: bool) -> list[str]:
 
 
 def _binary(raw: bytes, label_bytes: int) -> tuple[Array, Array]:
+    """Return the images and labels of a batch in the binary version."""
     if len(raw) % (label_bytes + _PIXELS):
         raise ValueError("it ends in the middle of an image")
     records = np.frombuffer(raw, np.uint8).reshape(-1, label_bytes + _PIXELS)
@@ -105,13 +113,20 @@ def _binary(raw: bytes, label_bytes: int) -> tuple[Array, Array]:
 
 
 def _python(raw: bytes) -> tuple[Array, Array]:
+    """Return the images and labels of a batch in the Python version."""
     batch = _unpickle(raw)
     labels = batch.get("fine_labels") or batch["labels"]
     return _images(np.frombuffer(batch["data"].raw, np.uint8)), np.array(labels, np.int64)
 
 
 def _images(planes: Array) -> Array:
+    """Return (image, height, width, channel) from one colour plane after another."""
     return planes.reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+
+
+def _known_files(folder: Path) -> list[Path]:
+    """Return the files in a folder that are named as CIFAR's are."""
+    return [folder / name for name in sorted(_NAMES) if (folder / name).is_file()]
 
 
 def _text(value: str | bytes) -> str:
@@ -119,6 +134,7 @@ def _text(value: str | bytes) -> str:
 
 
 def _unpickle(raw: bytes) -> dict[str, Any]:
+    """Return a pickled dict, with text for its keys."""
     loaded = _DataOnly(io.BytesIO(raw), encoding="bytes").load()
     return {_text(key): value for key, value in loaded.items()}
 

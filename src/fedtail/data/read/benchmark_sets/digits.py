@@ -12,7 +12,7 @@ _TRAIN_PER_CLASS = 120
 
 
 def read_digits() -> Dataset:
-    """A balanced training set and a fixed test set of the remaining 597 images."""
+    """Return a balanced training set and a fixed test set of the remaining 597 images."""
     return cached([], ["digits", version("scikit-learn")], _read)
 
 

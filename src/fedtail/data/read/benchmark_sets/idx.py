@@ -31,31 +31,38 @@ _FASHION = (
 
 
 def find_idx(folder: Path) -> dict[int, tuple[Path, Path]]:
-    """The (images, labels) files of each side."""
+    """Return the (images, labels) files of each side, or nothing if none are for training."""
     found = {}
-    for side, prefixes in _PREFIXES.items():
-        images, labels = (
-            sorted(
-                path
-                for prefix in prefixes
-                for path in folder.glob(f"*{prefix}-{content}[-.]idx*ubyte*")
-                if path.is_file() and not path.name.startswith(".")
-            )
-            for content in ("images", "labels")
-        )
+    for side in _PREFIXES:
+        images = _first_file(folder, side, "images")
+        labels = _first_file(folder, side, "labels")
         if images and labels:
-            found[side] = (images[0], labels[0])
-        elif images or labels:
-            missing = "labels" if images else "images"
-            raise FedtailError(f"{(images or labels)[0]} has no {missing} file beside it.")
+            found[side] = (images, labels)
+        elif images:
+            raise FedtailError(f"{images} has no labels file beside it.")
+        elif labels:
+            raise FedtailError(f"{labels} has no images file beside it.")
     return found if TRAIN in found else {}
 
 
+def _first_file(folder: Path, side: int, content: str) -> Path | None:
+    """Return the first file, by name, that holds a side's images or labels."""
+    paths = [
+        path
+        for prefix in _PREFIXES[side]
+        for path in folder.glob(f"*{prefix}-{content}[-.]idx*ubyte*")
+        if path.is_file() and not path.name.startswith(".")
+    ]
+    return min(paths, default=None)
+
+
 def read_idx(found: dict[int, tuple[Path, Path]]) -> Dataset:
-    """Decode the files that `find_idx` found. They may be gzipped."""
+    """Return the data set in the files that `find_idx` found. They may be gzipped."""
 
     def read() -> Dataset:
-        parts = {side: (_array(pair[0], 3), _array(pair[1], 1)) for side, pair in found.items()}
+        parts = {
+            side: (_array(images, 3), _array(labels, 1)) for side, (images, labels) in found.items()
+        }
         fashion = zlib.crc32(parts[TRAIN][1].tobytes()) == _FASHION_LABELS_CRC
         return image_set(parts, _FASHION if fashion else None)
 
@@ -63,9 +70,11 @@ def read_idx(found: dict[int, tuple[Path, Path]]) -> Dataset:
 
 
 def _array(path: Path, dimensions: int) -> Array:
+    """Return the bytes of an IDX file in the shape that its header gives."""
     raw = path.read_bytes()
     try:
-        raw = gzip.decompress(raw) if raw.startswith(b"\x1f\x8b") else raw
+        if raw.startswith(b"\x1f\x8b"):
+            raw = gzip.decompress(raw)
     except (OSError, EOFError, zlib.error) as error:
         raise FedtailError(f"{path} is damaged: {error}.") from None
     start = 4 + 4 * dimensions

@@ -10,21 +10,26 @@ from fedtail.data.cache import cached
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset
 from fedtail.data.names import encode_all
 from fedtail.errors import FedtailError, missing_extra, unknown
+from fedtail.events import Notice
 
-_DATABASE, _STATEMENTS = "ptbxl_database.csv", "scp_statements.csv"
+_DATABASE = "ptbxl_database.csv"
+_STATEMENTS = "scp_statements.csv"
 _CLASSES = ("NORM", "MI", "STTC", "CD", "HYP")
 _FOLDS = {9: VALIDATION, 10: TEST}
 _SHAPE = (1000, 12)
 
 
 def find_ptbxl(folder: Path) -> Path | None:
-    """The official folder, if it is `folder` or lies directly inside it."""
+    """Return the official folder, if it is `folder` or lies directly inside it."""
     found = [*folder.glob(_DATABASE), *sorted(folder.glob(f"*/{_DATABASE}"))]
     return found[0].parent if found else None
 
 
 def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
-    """Folds 1 to 8 train, 9 validates and 10 tests, as the data's authors recommend."""
+    """Return the records with one superclass.
+
+    Folds 1 to 8 train, 9 validates and 10 tests, as the data's authors recommend.
+    """
     records, notices = _single_label(folder, client_column)
     sources = [folder / _DATABASE, folder / _STATEMENTS]
     for record in records:
@@ -41,16 +46,20 @@ def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
             signals[index] = _signal(folder, record).T
         labels = np.array([_CLASSES.index(record["superclass"]) for record in records], np.int64)
         sides = np.array([int(record["side"]) for record in records], np.int8)
-        owners, sites = None, list[str]()
+        owners = None
+        sites: list[str] = []
         if client_column:
             # Sites, nurses and patients are whole numbers written as floats.
-            owners, sites = encode_all([r[client_column].removesuffix(".0") for r in records])
+            owners, sites = encode_all(
+                record[client_column].removesuffix(".0") for record in records
+            )
         return Dataset("signal", signals, labels, _CLASSES, sides, sites, owners, notices=notices)
 
     return cached(sources, ["ptb-xl", client_column], read)
 
 
 def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, str]]:
+    """Return the rows of one of PTB-XL's tables, which must have these columns."""
     if not path.is_file():
         raise FedtailError(f"The PTB-XL folder lacks {path}.")
     with path.open(newline="", encoding="utf-8-sig", errors="replace") as stream:
@@ -63,15 +72,16 @@ def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, str]]:
 
 def _single_label(
     folder: Path, client_column: str | None
-) -> tuple[list[dict[str, str]], list[str]]:
+) -> tuple[list[dict[str, str]], list[Notice]]:
+    """Return the records that have exactly one superclass, and a notice of the rest."""
     superclass = {
         next(iter(row.values())): row["diagnostic_class"]
         for row in _rows(folder / _STATEMENTS, ("diagnostic_class",))
     }
     needed = ("ecg_id", "scp_codes", "strat_fold", "filename_lr", client_column or "ecg_id")
     rows = _rows(folder / _DATABASE, needed)
-    reasons = ("no superclass", "several superclasses", f"no {client_column}")
-    left_out = dict.fromkeys(reasons, 0)
+    no_client = f"no {client_column}"
+    left_out = {"no superclass": 0, "several superclasses": 0, no_client: 0}
     records = []
     for row in rows:
         try:
@@ -84,18 +94,23 @@ def _single_label(
             ) from None
         # A code counts whatever its likelihood, zero included.
         found = {superclass.get(code) for code in codes}.intersection(_CLASSES)
-        if len(found) != 1:
-            left_out[reasons[bool(found)]] += 1
+        if not found:
+            left_out["no superclass"] += 1
+        elif len(found) > 1:
+            left_out["several superclasses"] += 1
         elif client_column and not row[client_column]:
-            left_out[reasons[2]] += 1
+            left_out[no_client] += 1
         else:
             records.append({**row, "superclass": str(found.pop()), "side": str(side)})
+    if len(records) == len(rows):
+        return records, []
     why = ", ".join(f"{count:,} with {reason}" for reason, count in left_out.items() if count)
-    notice = f"Kept {len(records):,} of {len(rows):,} PTB-XL records. Left out {why}."
-    return records, [notice] if why else []
+    text = f"Kept {len(records):,} of {len(rows):,} PTB-XL records. Left out {why}."
+    return records, [Notice(text)]
 
 
 def _signal(folder: Path, record: dict[str, str]) -> Array:
+    """Return a record's millivolts as (time, lead), checked against its header."""
     try:
         import wfdb
     except ImportError:

@@ -3,18 +3,22 @@
 import io
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from fedtail.data import limits
-from fedtail.data.cache import allocate
-from fedtail.data.dataset import Array, Form
+from fedtail.data.cache import allocate, remembered
+from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.read.reading import Reading
+from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice, texts
 
 #: Gives each image's place, for messages, and its file's bytes or the image. It is called twice.
 Pictures = Callable[[], Iterable[tuple[object, bytes | Image.Image]]]
@@ -22,6 +26,39 @@ Pictures = Callable[[], Iterable[tuple[object, bytes | Image.Image]]]
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 _GREY = ("1", "L", "LA", "La")
 _TURNED = (5, 6, 7, 8)
+
+
+@dataclass(frozen=True)
+class LabelledImages:
+    """Images that have been found and labelled, and are not yet decoded."""
+
+    pictures: Pictures
+    #: Keywords for the `Dataset`, with the labels among them.
+    fields: Mapping[str, Any]
+    notices: Sequence[Notice]
+    #: The files that it is made from. Without any, it is not cached.
+    files: Sequence[UserFile] = ()
+
+    @classmethod
+    def of_files(
+        cls, files: Sequence[UserFile], fields: Mapping[str, Any], notices: Sequence[Notice]
+    ) -> "LabelledImages":
+        """Return the images that these files hold, one each."""
+        return cls(lambda: ((file, file.read()) for file in files), fields, notices, files)
+
+    def read(self, reading: Reading) -> Dataset:
+        """Return the decoded images, from the cache where possible."""
+
+        def read() -> Dataset:
+            form = reading.form or common_form([survey(self.pictures)], reading)
+            images, notices = decode(self.pictures, len(self.fields["labels"]), form)
+            notices = [*self.notices, *notices]
+            return Dataset("image", images, notices=notices, white=form.white, **self.fields)
+
+        if not (reading.cached and self.files):
+            return read()
+        digests = [file.digest() for file in self.files]
+        return remembered(["images", digests, reading.identity(), texts(self.notices)], read)
 
 
 @dataclass(frozen=True)
@@ -36,63 +73,84 @@ class Survey:
 
 
 def survey(pictures: Pictures) -> Survey:
-    sizes: dict[tuple[int, int], int] = {}
-    coloured, brightest = False, None
+    """Return the sizes, colour and depth of some images, decoding as few as possible."""
+    sizes: Counter[tuple[int, int]] = Counter()
+    coloured = False
+    brightest = None
     for where, source in pictures():
         with _opened(where, source) as image:
-            # A TIFF's size is already turned. Asking a PNG with no EXIF for it would decode it.
-            known = image.format not in ("PNG", "TIFF") or "exif" in image.info
-            turned = known and image.getexif().get(ExifTags.Base.Orientation) in _TURNED
-            size = image.size if turned else image.size[::-1]
-            sizes[size] = sizes.get(size, 0) + 1
+            sizes[_upright_size(image)] += 1
             if _is_deep(image):
                 brightest = max(brightest or 0.0, float(_deep_values(image, where).max()))
-            else:
-                coloured = coloured or image.mode not in _GREY
+            elif image.mode not in _GREY:
+                coloured = True
     return Survey([[*size, count] for size, count in sizes.items()], coloured, brightest)
 
 
-def common_form(surveys: Iterable[Survey], wanted: Reading) -> Form:
-    """Small images of one size stay as they are. Others become squares of their median side."""
-    found = list(surveys)
-    sizes = np.array([size for own in found for size in own.sizes])
-    height, width = sizes[0, :2].tolist()
-    if side := wanted.options.image_size:
-        height, width = side, side
-    elif (sizes[:, :2] != (height, width)).any() or max(height, width) > wanted.largest_side:
-        median = np.median(np.repeat(np.sqrt(sizes[:, 0] * sizes[:, 1]), sizes[:, 2]))
-        height = width = min(max(round(float(median)), 8), wanted.largest_side)
-    deep = [own.brightest for own in found if own.brightest is not None]
-    # Scanners often fill only 12 of 16 bits, so white is the top of the bits that are in use.
-    white = 2 ** max(1, math.ceil(max(deep)).bit_length()) - 1 if deep else None
-    return Form(
-        "image", (height, width, 3 if any(own.coloured for own in found) else 1), white=white
-    )
+def _upright_size(image: Image.Image) -> tuple[int, int]:
+    """Return an image's height and width once it is turned as its EXIF says."""
+    # A TIFF's size is already turned. Asking a PNG with no EXIF for it would decode it.
+    ask_exif = image.format not in ("PNG", "TIFF") or "exif" in image.info
+    if ask_exif and image.getexif().get(ExifTags.Base.Orientation) in _TURNED:
+        return image.width, image.height
+    return image.height, image.width
 
 
-def decode(pictures: Pictures, count: int, form: Form) -> tuple[Array, list[str]]:
-    """The images in this form, and notices. Transparent parts become white."""
+def common_form(surveys: Iterable[Survey], reading: Reading) -> Form:
+    """Return the form that all the images will take.
+
+    Small images of one size stay as they are. Others become squares of their median side.
+    """
+    surveys = list(surveys)
+    heights, widths, counts = np.array([size for found in surveys for size in found.sizes]).T
+    height = int(heights[0])
+    width = int(widths[0])
+    one_size = (heights == height).all() and (widths == width).all()
+    if reading.options.image_size:
+        height = width = reading.options.image_size
+    elif not one_size or max(height, width) > reading.largest_side:
+        median = np.median(np.repeat(np.sqrt(heights * widths), counts))
+        height = width = min(max(round(float(median)), 8), reading.largest_side)
+    channels = 3 if any(found.coloured for found in surveys) else 1
+
+    white = None
+    brightest = [found.brightest for found in surveys if found.brightest is not None]
+    if brightest:
+        # Scanners often fill only 12 of 16 bits, so white is the top of the bits that are in use.
+        bits = max(1, math.ceil(max(brightest)).bit_length())
+        white = 2**bits - 1
+    return Form("image", (height, width, channels), white=white)
+
+
+def decode(pictures: Pictures, count: int, form: Form) -> tuple[Array, list[Notice]]:
+    """Return the images in this form, and notices. Transparent parts become white."""
     if not form.pixels:
         raise FedtailError("The model was trained on arrays of floats, so it cannot take files.")
     height, width, channels = form.shape
-    images, scaled, layered = allocate((count, *form.shape), np.uint8), 0, []
+    images = allocate((count, *form.shape), np.uint8)
+    scaled = 0
+    animated = []
     for index, (where, source) in enumerate(pictures()):
         with _opened(where, source) as image:
             if image.format != "MPO" and getattr(image, "is_animated", False):
-                layered.append(where)
+                animated.append(where)
             image = _eight_bit(ImageOps.exif_transpose(image), where, form.white)
             image = image.convert("L" if channels == 1 else "RGB")
             if image.size != (width, height):
-                image, scaled = image.resize((width, height), Image.Resampling.BILINEAR), scaled + 1
+                image = image.resize((width, height), Image.Resampling.BILINEAR)
+                scaled += 1
             images[index] = np.asarray(image).reshape(form.shape)
-    notices = [f"Scaled {scaled:,} of {count:,} images to {width}×{height}."] * bool(scaled)
-    return images, notices + [f"Used only the first frame of {listing(layered, 3)}."] * bool(
-        layered
-    )
+    notices = []
+    if scaled:
+        notices.append(Notice(f"Scaled {scaled:,} of {count:,} images to {width}×{height}."))
+    if animated:
+        notices.append(Notice(f"Used only the first frame of {listing(animated, 3)}."))
+    return images, notices
 
 
 @contextmanager
 def _opened(where: object, source: bytes | Image.Image) -> Iterator[Image.Image]:
+    """Open an image, and turn any failure to decode it into a message that names it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Odd metadata, or a size that is checked here.
@@ -108,15 +166,17 @@ def _opened(where: object, source: bytes | Image.Image) -> Iterator[Image.Image]
             f"{where} has over {limits.PIXELS:,} pixels, which is the most that fedtail takes."
         ) from None
     except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:
-        reason = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
-        raise FedtailError(f"The image {where} is damaged{reason}. Replace or remove it.") from None
+        state = "damaged" if isinstance(error, UnidentifiedImageError) else f"damaged ({error})"
+        raise FedtailError(f"The image {where} is {state}. Replace or remove it.") from None
 
 
 def _is_deep(image: Image.Image) -> bool:
+    """Return whether an image has more than 8 bits a channel."""
     return image.mode.startswith(("I", "F"))
 
 
 def _deep_values(image: Image.Image, where: object) -> Array:
+    """Return a deep image's values, which must be finite and not negative."""
     values = np.asarray(image)
     if not (np.isfinite(values).all() and values.min() >= 0):
         raise FedtailError(f"The image {where} has negative or infinite values. Window it first.")
@@ -124,9 +184,11 @@ def _deep_values(image: Image.Image, where: object) -> Array:
 
 
 def _eight_bit(image: Image.Image, where: object, white: int | None) -> Image.Image:
+    """Return an opaque image with 8 bits a channel."""
     if _is_deep(image):
-        values = _deep_values(image, where).astype(np.float32)
-        levels = values * (255 / (white or (1 if image.mode == "F" else 65535)))
+        if white is None:
+            white = 1 if image.mode == "F" else 65535
+        levels = _deep_values(image, where).astype(np.float32) * (255 / white)
         return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

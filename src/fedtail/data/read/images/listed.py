@@ -1,61 +1,79 @@
 """Images that a table lists by their paths."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from fedtail.config.options import separated
-from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.cells import matching
+from fedtail.data.read.tables.cells import Field, matching
 from fedtail.data.read.tables.columns import named_columns
 from fedtail.data.read.tables.roles import Roles
 from fedtail.data.read.user_files import IMAGE_SUFFIXES, UserFile
 from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice
 
+#: Distinct texts that are looked at to tell whether a column holds paths.
+_SAMPLE = 100
 _PATH = f"(?i).+({'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
 
 
-def listed_album(table: Roles, file: UserFile | None, wanted: Reading) -> LabelledImages | None:
-    """The table's images, or None if it has no column of paths.
+def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> LabelledImages | None:
+    """Return the table's images, or None if it has no column of paths.
 
     Paths are read from the table's own folder, then from the working folder.
     """
-    if wanted.like is not None and wanted.like.kind != "image":
+    if reading.form is not None and reading.form.kind != "image":
         return None
-    fields = table.cells.fields
-    paths = [
-        name
-        for name in table.others
-        if 2 * matching(fields[name].texts[:100], _PATH).sum() > min(100, len(fields[name].texts))
-    ]
-    if paths and wanted.like is None:
-        ignored = named_columns(wanted.options.ignore, table.others, "--ignore")
-        paths = [name for name in paths if name not in ignored]
-    elif len(paths) > 1:
-        ignored = {*separated(wanted.options.ignore, paths.__contains__)}
-        paths = [name for name in paths if name not in ignored]
-    if len(paths) > 1:
-        raise FedtailError(
-            f"{table.cells.where} has several columns of image paths: {listing(paths)}. Leave all "
-            "but one out with --ignore."
-        )
-    if not paths:
+    name = _path_column(table, reading)
+    if name is None:
         return None
-    (name,), homes = paths, [*([file.path.parent] if file else []), Path()]
-    texts, images = fields[name].cells(), []
-    for row, text in zip(table.cells.rows, texts, strict=True):
+    homes = [Path()] if file is None else [file.path.parent, Path()]
+    paths = table.cells.fields[name].cells()
+    image_files = []
+    for row, text in zip(table.cells.rows, paths, strict=True):
         places = (home / Path(text.replace("\\", "/")).expanduser() for home in homes)
-        if (path := next(filter(Path.is_file, places), None)) is None:
+        path = next(filter(Path.is_file, places), None)
+        if path is None:
             raise FedtailError(
                 f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}. To "
                 f"learn from the other columns instead, add --ignore {name}"
             )
-        images.append(UserFile.at(path))
+        image_files.append(UserFile.at(path))
+
+    notices = list(table.notices)
     unused = [repr(other) for other in table.others if other != name]
-    notices = [f"Learning from the images in {name!r}, and not from {listing(unused)}."]
-    own = dict(table.fields)
-    own["carried"] = own["carried"] or ({} if wanted.labelled else {name: texts})
-    album = LabelledImages.of_files(
-        images, own, table.notices + notices * bool(unused and not wanted.like)
-    )
-    return LabelledImages(album.pictures, own, album.notices, [*images, file] if file else [])
+    if unused and reading.form is None:
+        notices.append(
+            Notice(f"Learning from the images in {name!r}, and not from {listing(unused)}.")
+        )
+    fields = dict(table.fields)
+    if not fields["carried"] and not reading.labelled:
+        fields["carried"] = {name: paths}
+    images = LabelledImages.of_files(image_files, fields, notices)
+    # The table holds the labels, so the cache must go by it too. One in memory is not cached.
+    return replace(images, files=[] if file is None else [*image_files, file])
+
+
+def _path_column(table: Roles, reading: Reading) -> str | None:
+    """Return the one column of image paths that is not ignored, or None."""
+    candidates = [name for name in table.others if _holds_paths(table.cells.fields[name])]
+    ignored: set[str] = set()
+    if candidates and reading.form is None:
+        ignored = named_columns(reading.options.ignore, table.others, "--ignore")
+    elif len(candidates) > 1:
+        ignored = set(separated(reading.options.ignore, candidates.__contains__))
+    candidates = [name for name in candidates if name not in ignored]
+    if len(candidates) > 1:
+        raise FedtailError(
+            f"{table.cells.where} has several columns of image paths: {listing(candidates)}. Leave "
+            "all but one out with --ignore."
+        )
+    return candidates[0] if candidates else None
+
+
+def _holds_paths(field: Field) -> bool:
+    """Return whether most of a column's first texts end as image files do."""
+    sample = field.texts[:_SAMPLE]
+    return bool(matching(sample, _PATH).sum() > len(sample) / 2)

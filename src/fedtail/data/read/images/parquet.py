@@ -12,59 +12,57 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fedtail.config.schema import with_changes
 from fedtail.data.dataset import SIDE_NAMES, TEST, TRAIN
-from fedtail.data.read.images.labelled import LabelledImages
+from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells
 from fedtail.data.read.tables.frames import from_arrow
 from fedtail.data.read.tables.roles import take_roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice
 
 _LABELS = ("label", "fine_label", "labels")
 _BATCH_ROWS = 256
 
 
 def image_column(path: Path) -> str | None:
+    """Return the first column that holds image files, or None."""
     with _opened(path) as file:
-        return next((f.name for f in file.schema_arrow if "bytes: " in str(f.type)), None)
+        return next(
+            (field.name for field in file.schema_arrow if "bytes: " in str(field.type)), None
+        )
 
 
-def parquet_album(files: Sequence[UserFile], wanted: Reading) -> LabelledImages:
-    """A file's name or folder gives its side. A side with no labels is left out."""
+def images_in_parquet(files: Sequence[UserFile], reading: Reading) -> LabelledImages:
+    """Return the files' images. A test file with no labels is left out."""
     _check_complete(files)
     files = sorted(files, key=_side)
     with _opened(files[0].path) as first:
         schema = first.schema_arrow
-    label = wanted.options.label or next((name for name in _LABELS if name in schema.names), None)
-    wanted = replace(wanted, options=wanted.options.model_copy(update={"label": label}))
-    tables, notices = {}, []
+    label = reading.options.label or next((name for name in _LABELS if name in schema.names), None)
+    reading = replace(reading, options=with_changes(reading.options, "data", {"label": label}))
+
+    tables = {}
+    notices = []
     for file in files:
-        with _opened(file.path) as opened:
-            plain = [f.name for f in opened.schema_arrow if not pa.types.is_nested(f.type)]
-            table = opened.read(plain)
-        hidden = wanted.labelled and label in plain and set(table[label].to_pylist()) <= {-1, None}
-        if hidden and _side(file) == TEST:
-            notices.append(f"Left out {file.name}, whose labels are not published.")
+        table = _plain_columns(file.path)
+        if reading.labelled and _side(file) == TEST and _hides_labels(table, label):
+            notices.append(Notice(f"Left out {file.name}, whose labels are not published."))
         else:
             tables[file] = table
-    try:
-        whole = pa.concat_tables(tables.values())
-    except pa.ArrowException:
-        raise FedtailError(
-            f"The files {listing(tables, 3)} do not have the same columns."
-        ) from None
     home = str(files[0] if len(files) == 1 else files[0].path.parent)
-    cells = (
-        from_arrow(whole, home)
-        if whole.num_columns
-        else Cells(home, np.arange(1, whole.num_rows + 1), {})
-    )
-    roles = take_roles(cells, wanted)
+    cells = _joined_cells(tables, home)
+    roles = take_roles(cells, reading)
     kept = np.isin(cells.rows, roles.cells.rows)
-    sides = np.concatenate([np.full(len(own), _side(f), np.int8) for f, own in tables.items()])
-    fields = {**roles.fields, "sides": sides[kept]}
-    if wanted.labelled and (classes := _class_names(schema.metadata, cells.find(label or ""))):
+    sides = [np.full(len(table), _side(file), np.int8) for file, table in tables.items()]
+    fields = {**roles.fields, "sides": np.concatenate(sides)[kept]}
+
+    classes = None
+    if reading.labelled and label is not None:
+        classes = _class_names(schema.metadata, cells.find(label))
+    if classes:
         numbers = np.array([int(name) for name in fields["classes"]])
         if not 0 <= numbers.min() <= numbers.max() < len(classes):
             raise FedtailError(
@@ -80,8 +78,35 @@ def parquet_album(files: Sequence[UserFile], wanted: Reading) -> LabelledImages:
     return LabelledImages(pictures, fields, notices + roles.notices, files)
 
 
+def _plain_columns(path: Path) -> Any:
+    """Return a file's table without its images and other nested columns."""
+    with _opened(path) as file:
+        return file.read(
+            [field.name for field in file.schema_arrow if not pa.types.is_nested(field.type)]
+        )
+
+
+def _hides_labels(table: Any, label: str | None) -> bool:
+    """Return whether every label is -1 or empty."""
+    return label in table.column_names and set(table[label].to_pylist()) <= {-1, None}
+
+
+def _joined_cells(tables: dict[UserFile, Any], where: str) -> Cells:
+    """Return the rows of all the files as one table."""
+    try:
+        whole = pa.concat_tables(tables.values())
+    except pa.ArrowException:
+        raise FedtailError(
+            f"The files {listing(tables, 3)} do not have the same columns."
+        ) from None
+    if not whole.num_columns:
+        return Cells(where, np.arange(1, whole.num_rows + 1), {})
+    return from_arrow(whole, where)
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
+    """Open a Parquet file, and turn any failure to read it into a message that names it."""
     try:
         with pq.ParquetFile(path) as file:
             yield file
@@ -90,7 +115,9 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _pictures(path: Path) -> Iterator[tuple[str, bytes]]:
-    if (column := image_column(path)) is None:
+    """Yield each image's place, for messages, and its bytes."""
+    column = image_column(path)
+    if column is None:
         raise FedtailError(f"{path} has no image column (a struct with `bytes`).")
     with _opened(path) as file:
         batches = file.iter_batches(_BATCH_ROWS, columns=[column])
@@ -100,25 +127,33 @@ def _pictures(path: Path) -> Iterator[tuple[str, bytes]]:
 
 
 def _side(file: UserFile) -> int:
+    """Return the side that a file's name or folder gives."""
     words = re.findall("[a-z]+", str(file.name).lower())
     return next((SIDE_NAMES[word] for word in reversed(words) if word in SIDE_NAMES), TRAIN)
 
 
 def _check_complete(files: Sequence[UserFile]) -> None:
-    homes = sorted({f.path.parent for f in files if _side(f) == TRAIN})
+    """Refuse the files of several data sets, or only some of the shards of one."""
+    homes = sorted({file.path.parent for file in files if _side(file) == TRAIN})
     if len(homes) > 1:
         raise FedtailError(f"Several folders hold Parquet files: {listing(homes)}. Pass one.")
-    for file in files if len(files) > 1 else ():
-        if shard := re.match(r"(.+)-\d+-of-(\d+)", file.stem):
-            found = sum(other.stem.startswith(f"{shard[1]}-") for other in files)
-            if found != int(shard[2]):
-                raise FedtailError(
-                    f"{file.path.parent} has {found} of the {int(shard[2])} {shard[1]} files. "
-                    "Copy the rest."
-                )
+    if len(files) == 1:
+        return
+    for file in files:
+        shard = re.match(r"(.+)-\d+-of-(\d+)", file.stem)
+        if shard is None:
+            continue
+        side_name = shard[1]
+        expected = int(shard[2])
+        found = sum(other.stem.startswith(f"{side_name}-") for other in files)
+        if found != expected:
+            raise FedtailError(
+                f"{file.path.parent} has {found} of the {expected} {side_name} files. Copy the rest."
+            )
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str | None) -> list[str] | None:
+    """Return the names that Hugging Face recorded for a column's numbers, if any."""
     try:
         features = json.loads((metadata or {})[b"huggingface"])["info"]["features"]
         return [str(name) for name in features[column]["names"]]

@@ -15,6 +15,7 @@ from fedtail.data import limits
 from fedtail.data.dataset import Array
 from fedtail.data.names import Finder, column_key, key
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.events import Notice, NoticeKind
 
 #: A row's number in its file, and its cells.
 Row = tuple[int, list[str]]
@@ -35,6 +36,7 @@ class Field:
 
     @classmethod
     def of(cls, cells: Any) -> "Field":
+        """Return the field that holds an Arrow column's texts, trimmed."""
         trimmed = pc.utf8_trim_whitespace(pc.fill_null(cells, "")).cast(pa.large_string())
         whole = trimmed.combine_chunks() if isinstance(trimmed, pa.ChunkedArray) else trimmed
         encoded = whole.dictionary_encode()
@@ -45,125 +47,163 @@ class Field:
         return np.bincount(self.codes, minlength=len(self.texts))
 
     def among(self, spellings: Iterable[str]) -> Array:
-        """Which texts are one of these, in any letter case."""
-        wanted = pa.array([text.lower() for text in spellings], self.texts.type)
-        return mask(pc.is_in(pc.utf8_lower(self.texts), wanted))
+        """Return which texts are one of these, in any letter case."""
+        lowered = pa.array([text.lower() for text in spellings], self.texts.type)
+        return mask(pc.is_in(pc.utf8_lower(self.texts), lowered))
 
     def cells(self) -> list[str]:
+        """Return the text of every cell."""
         return list(self.texts.take(self.codes).to_pylist())
 
 
 def mask(flags: Any) -> Array:
+    """Return Arrow's booleans as a NumPy array."""
     return np.array(flags.to_numpy(zero_copy_only=False), bool)
 
 
 def matching(texts: Any, pattern: str) -> Array:
+    """Return which texts match a pattern as a whole."""
     return mask(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
 
 
 @dataclass(frozen=True)
 class Cells:
+    """A table's columns of text, by name."""
+
     #: The file, for messages.
     where: str
     #: Each row's number in that file.
     rows: Array
     fields: dict[str, Field]
-    #: What separates a text file's cells. Empty where the file's numbers are typed.
-    separator: str = ""
-    notices: Sequence[str] = ()
+    #: What separates a text file's cells. None where the file's numbers are typed.
+    separator: str | None = None
+    notices: Sequence[Notice] = ()
 
     @cached_property
     def find(self) -> Finder:
         return Finder(self.fields)
 
     def require(self, name: str, role: str) -> str:
-        """The file's own spelling of a column that must be there."""
-        if (found := self.find(name)) is None:
-            headless = all(text.replace(".", "").isdigit() for text in list(self.fields)[:3])
-            hint = " The first row should name the columns." if headless else ""
-            raise FedtailError(f"{self.where}: {unknown(role, name, self.fields)}{hint}")
-        return found
+        """Return the file's own spelling of a column that must be there."""
+        found = self.find(name)
+        if found is not None:
+            return found
+        message = f"{self.where}: {unknown(role, name, self.fields)}"
+        if all(text.replace(".", "").isdigit() for text in list(self.fields)[:3]):
+            message += " The first row should name the columns."
+        raise FedtailError(message)
 
     def example(self, name: str, texts: Array) -> str:
-        """The start of a message about the first cell that holds one of the marked texts."""
-        own = self.fields[name]
-        at = int(texts[own.codes].argmax())
-        return f"{self.where}, row {self.rows[at]}: {own.texts[own.codes[at]].as_py()[:80]!r}"
+        """Return the start of a message about the first cell with one of the marked texts."""
+        column = self.fields[name]
+        first = int(texts[column.codes].argmax())
+        text = column.texts[column.codes[first]].as_py()
+        return f"{self.where}, row {self.rows[first]}: {text[:80]!r}"
 
     def without(self, left_out: Array, reason: str) -> "Cells":
-        """The other rows, with a notice of why these are gone."""
+        """Return the other rows, with a notice of why these are gone."""
         if not left_out.any():
             return self
-        kept, noun = ~left_out, "row" if left_out.sum() == 1 else "rows"
+        kept = ~left_out
         fields = {
-            name: Field.of(own.texts.take(own.codes[kept])) for name, own in self.fields.items()
+            name: Field.of(column.texts.take(column.codes[kept]))
+            for name, column in self.fields.items()
         }
+        noun = "row" if left_out.sum() == 1 else "rows"
         numbers = listing(self.rows[left_out], 5)
-        notice = f"Left out {left_out.sum():,} {noun} {reason} ({noun} {numbers})."
+        notice = Notice(f"Left out {left_out.sum():,} {noun} {reason} ({noun} {numbers}).")
         return replace(self, rows=self.rows[kept], fields=fields, notices=[*self.notices, notice])
 
 
 def named_fields(header: Sequence[str], fields: Iterable[Field], where: str) -> dict[str, Field]:
-    """Columns by name. One with no name is called as pandas would call it, or dropped if empty."""
+    """Return columns by name. A nameless one is called as pandas calls it, or dropped if empty."""
     names = [name.strip() for name in header]
-    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+    repeated = [name for name, count in Counter(names).items() if name and count > 1]
+    if repeated:
         raise FedtailError(f"{where} has more than one column named {repeated[0]!r}.")
-    return {
-        name or f"Unnamed: {index}": own
-        for index, (name, own) in enumerate(zip(names, fields, strict=True))
-        if name or not own.among([""]).all()
-    }
+    named = {}
+    for index, (name, column) in enumerate(zip(names, fields, strict=True)):
+        if name:
+            named[name] = column
+        elif not column.among([""]).all():
+            named[f"Unnamed: {index}"] = column
+    return named
 
 
 def find_header(head: Sequence[Row], names: Iterable[str]) -> tuple[int, int]:
-    """The position of the header among the first rows, and how many of `names` it has."""
-    wanted = set(map(column_key, names))
+    """Return the position of the header among the first rows, and how many of `names` it has."""
+    keys = set(map(column_key, names))
     filled = [_filled(cells) for _, cells in head]
     least = max(min(2, max(filled)), max(filled) / 2)
-    found = [
-        len(wanted.intersection(map(column_key, cells))) if count >= least else -1
+    matches = [
+        len(keys.intersection(map(column_key, cells))) if count >= least else -1
         for count, (_, cells) in zip(filled, head, strict=True)
     ]
-    return found.index(max(found)), max(found)
+    most = max(matches)
+    return matches.index(most), most
 
 
-def from_rows(rows: Iterator[Row], where: str, names: Iterable[str], separator: str = "") -> Cells:
-    """The table under the header that has `names`. Titles, notes and empty rows are skipped."""
+def from_rows(
+    rows: Iterator[Row], where: str, names: Iterable[str], separator: str | None = None
+) -> Cells:
+    """Return the table under the header that has `names`, without titles, notes and empty rows."""
     rows = (row for row in rows if any(map(str.strip, row[1])))
-    if not (head := list(islice(rows, HEAD_ROWS))):
+    head = list(islice(rows, HEAD_ROWS))
+    if not head:
         raise FedtailError(f"{where} is empty.")
-    at, _ = find_header(head, names)
-    header, body = head[at][1], head[at + 1 :]
-    # A sheet's rows end at their last value, so a later one may be longer than the header.
-    width = max(len(cells) for _, cells in head[at:]) if not separator else len(header)
-    limits.check(width, limits.COLUMNS, "columns", where)
-    if separator and _lacks_index_name(header, body):
-        header, width = ["", *header], width + 1
-    header = [*header, *[""] * (width - len(header))]
+    position, _ = find_header(head, names)
+    above = head[:position]
+    _, header = head[position]
+    body = head[position + 1 :]
 
-    skipped = (
-        [number for number, _ in head[:at]] if any(_filled(c) > 2 for _, c in head[:at]) else []
-    )
+    # A sheet's rows end at their last value, so a later one may be longer than the header.
+    ragged = separator is None
+    width = max(len(cells) for _, cells in head[position:]) if ragged else len(header)
+    limits.check(width, limits.COLUMNS, "columns", where)
+    if ragged:
+        header = _padded(header, width)
+    elif _lacks_index_name(header, body):
+        header = ["", *header]
+
     notes: list[int] = []
+    records = _records(chain(body, rows), header, where, ragged, notes)
+    numbers, fields = _by_column(records, len(header))
+    notices = []
+    if any(_filled(cells) > 2 for _, cells in above):
+        notices.append(_skipped("what stands above the header", [number for number, _ in above]))
+    if notes:
+        notices.append(_skipped("notes, totals or repeated headers", notes))
+    return Cells(where, numbers, named_fields(header, fields, where), separator, notices)
+
+
+def _by_column(records: Iterator[Row], width: int) -> tuple[Array, list[Field]]:
+    """Return the rows' numbers and their columns. Only a chunk is Python text at any time."""
     numbers: list[int] = []
-    columns: list[list[Any]] = [[] for _ in header]
-    records = _records(chain(body, rows), header, where, not separator, notes)
+    columns: list[list[Any]] = [[] for _ in range(width)]
     while chunk := list(islice(records, max(1, _CHUNK_CELLS // width))):
         numbers += [number for number, _ in chunk]
-        for column, cells in zip(
-            columns, zip(*(own for _, own in chunk), strict=True), strict=True
-        ):
+        transposed = zip(*(cells for _, cells in chunk), strict=True)
+        for column, cells in zip(columns, transposed, strict=True):
             column.append(pa.array(cells, pa.string()))
-    fields = (Field.of(pa.chunked_array(columns.pop(0), pa.string())) for _ in header)
-    found = {"what stands above the header": skipped, "notes, totals or repeated headers": notes}
-    notices = [f"Skipped {what} (row {listing(own, 5)})." for what, own in found.items() if own]
-    return Cells(where, np.array(numbers), named_fields(header, fields, where), separator, notices)
+    fields = []
+    for column in columns:
+        fields.append(Field.of(pa.chunked_array(column, pa.string())))
+        column.clear()  # Frees the text, now that it is encoded.
+    return np.array(numbers), fields
+
+
+def _skipped(what: str, rows: Sequence[int]) -> Notice:
+    return Notice(f"Skipped {what} (row {listing(rows, 5)}).", NoticeKind.SKIPPED_FILES)
+
+
+def _padded(cells: list[str], width: int) -> list[str]:
+    return cells + [""] * (width - len(cells))
 
 
 def _records(
     rows: Iterator[Row], header: list[str], where: str, ragged: bool, notes: list[int]
 ) -> Iterator[Row]:
-    """The rows that hold data, at the header's width. Others' numbers are added to `notes`."""
+    """Yield the rows that hold data, at the header's width. Others' numbers go to `notes`."""
     width = len(header)
     held: list[Row] = []  # Rows that are a footer if no data follows them.
     for row in rows:
@@ -175,21 +215,23 @@ def _records(
         elif len(cells) == width and not held:
             yield row
         else:
-            yield from (_fitted(own, width, where, ragged) for own in (*held, row))
+            yield from (_fitted(kept, width, where, ragged) for kept in (*held, row))
             held.clear()
     notes += [number for number, _ in held]
 
 
 def _fitted(row: Row, width: int, where: str, ragged: bool) -> Row:
+    """Return a row at the header's width. Only a `ragged` table's rows may be short."""
     number, cells = row
     if _filled(cells[width:]) or (len(cells) < width and not ragged):
         raise FedtailError(
             f"{where}, row {number}: {len(cells)} cells, where the header has {width}."
         )
-    return number, [*cells[:width], *[""] * (width - len(cells))]
+    return number, _padded(cells[:width], width)
 
 
 def _may_be_footer(cells: list[str], width: int) -> bool:
+    """Return whether a row looks like a total or a remark."""
     first = cells[0]
     if first[:1] in "TtGgSs" and width > 2 and key(first) in _TOTALS:
         return _filled(cells) < width
@@ -198,7 +240,7 @@ def _may_be_footer(cells: list[str], width: int) -> bool:
 
 
 def _lacks_index_name(header: list[str], body: Sequence[Row]) -> bool:
-    """R writes row names under no header cell at all."""
+    """Return whether row names stand under no header cell, as R writes them."""
     longer = bool(body) and all(len(cells) == len(header) + 1 for _, cells in body)
     counted = all(cells[0].isdigit() for _, cells in body)
     distinct = len({cells[0] for _, cells in body}) == len(body) > 2

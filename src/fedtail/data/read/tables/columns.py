@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, dataclass
 from functools import reduce
 
 import numpy as np
@@ -17,12 +17,14 @@ from fedtail.data.read.tables.cells import Field, matching
 from fedtail.data.read.tables.dates import dates_in
 from fedtail.data.read.tables.numbers import numbers_in
 from fedtail.errors import FedtailError, listing, nearest, unknown
+from fedtail.events import Notice, texts
 
 #: Ways to write an empty cell, unless `data.missing` gives others.
 MISSING = ("?", "NA", "N/A", "NaN", "null", "#N/A", "<NA>", "NaT", r"\N")
 #: These are empty cells too among numbers and dates. Among categories they are names.
 BLANK = ("None", "-", "--", "–", "—", ".")
-TRUE, FALSE = ("true", "yes", "t", "y"), ("false", "no", "f", "n")
+TRUE = ("true", "yes", "t", "y")
+FALSE = ("false", "no", "f", "n")
 
 #: A column with up to this many distinct values never counts as an identifier.
 _FEW = 20
@@ -48,130 +50,181 @@ class Profile:
     widest: int
 
     def __add__(self, other: "Profile") -> "Profile":
-        *sums, _ = map(sum, zip(astuple(self), astuple(other), strict=True))
-        return Profile(*sums, max(self.widest, other.widest))  # type: ignore[call-arg]
+        counts = {name: count + getattr(other, name) for name, count in asdict(self).items()}
+        counts["widest"] = max(self.widest, other.widest)
+        return Profile(**counts)
 
 
 def missing_in(field: Field, options: Data) -> Array:
+    """Return which of a column's texts stand for an empty cell."""
     return field.among(["", *(MISSING if options.missing is None else options.missing)])
 
 
 def profile(field: Field, options: Data) -> Profile:
-    filled, found = ~missing_in(field, options), numbers_in(field)
-    whole = matching(found.bare, r"-?\d{1,18}([.,]00?)?")
-    rest = filled & ~found.either
-    kinds = (
-        filled,
-        field.among(BLANK) if rest.any() else rest,
-        found.either,
-        whole,
-        matching(found.bare, r"[01]([.,]0+)?") if len(field.texts) < _FEW else rest & False,
-        field.among([*TRUE, *FALSE]) if rest.any() else rest,
-        dates_in(field) if rest.any() else rest,
+    """Return how many of a column's cells are of each kind."""
+    filled = ~missing_in(field, options)
+    numbers = numbers_in(field)
+    has_words = (filled & ~numbers.either).any()
+    has_few_values = len(field.texts) < _FEW
+
+    def cells_with(marked: Array) -> int:
+        return int(field.counts[marked & filled].sum())
+
+    return Profile(
+        filled=cells_with(filled),
+        blank=cells_with(field.among(BLANK)) if has_words else 0,
+        numbers=cells_with(numbers.either),
+        whole=cells_with(matching(numbers.bare, r"-?\d{1,18}([.,]00?)?")),
+        binary=cells_with(matching(numbers.bare, r"[01]([.,]0+)?")) if has_few_values else 0,
+        booleans=cells_with(field.among([*TRUE, *FALSE])) if has_words else 0,
+        dates=cells_with(dates_in(field)) if has_words else 0,
+        counting=cells_with(filled) if _counts_rows(field) else 0,
+        distinct=int(filled.sum()),
+        widest=int(filled.sum()),
     )
-    counting = (
-        len(field.codes) == len(field.texts) > _FEW and matching(field.texts, r"\d{1,18}").all()
-    )
-    counting = counting and (np.diff(field.texts.cast(pa.int64()).to_numpy()) == 1).all()
-    counts = [int(field.counts[kind & filled].sum()) for kind in kinds]
-    return Profile(*counts, counts[0] * bool(counting), *[int(filled.sum())] * 2)  # type: ignore[call-arg]
+
+
+def _counts_rows(field: Field) -> bool:
+    """Return whether each cell is one more than the cell above it."""
+    if len(field.codes) != len(field.texts) or len(field.texts) <= _FEW:
+        return False
+    if not matching(field.texts, r"\d{1,18}").all():
+        return False
+    return bool((np.diff(field.texts.cast(pa.int64()).to_numpy()) == 1).all())
 
 
 def decide(
     profiles: Mapping[str, Mapping[str, Profile]], options: Data
-) -> tuple[list[Column], list[str]]:
-    """The input columns of some files or sites, and notices of those that are left out.
+) -> tuple[list[Column], list[Notice]]:
+    """Return the input columns of some files or sites, and notices of those that are left out.
 
     They come in order of name, so that the order in a file does not change the model.
     """
     totals, notices = summed(profiles)
-    ignored, kept, forced = (
-        named_columns(given, totals, option)
-        for option, given in (
-            ("--ignore", options.ignore),
-            ("data.keep", options.keep),
-            ("data.categorical", options.categorical),
-        )
-    )
-    columns, left_out = [], dict[str, list[str]]()
+    ignored = named_columns(options.ignore, totals, "--ignore")
+    kept = named_columns(options.keep, totals, "data.keep")
+    categorical = named_columns(options.categorical, totals, "data.categorical")
+    columns = []
+    left_out: dict[str, list[str]] = {}
     for name in sorted(totals, key=lambda name: (column_key(name), name)):
-        own = totals[name]
-        kind = "category" if name in forced else _kind(own)
+        kind = "category" if name in categorical else _kind(totals[name])
         if name in ignored:
-            reason = "as asked"
-        elif not own.filled:
-            reason = "empty"
-        elif name not in kept | forced and (reason := _identifies(name, kind, own)):
-            reason += "; data.keep overrides this"
-        elif kind == "category" and own.widest > limits.CATEGORIES:
-            reason = f"more than {limits.CATEGORIES:,} categories"
+            reason: str | None = "as asked"
         else:
+            asked_for = name in kept or name in categorical
+            reason = _reason_to_leave_out(name, kind, totals[name], asked_for)
+        if reason is None:
             columns.append(Column(name, () if kind == "category" else None, kind))
-            continue
-        left_out.setdefault(reason, []).append(repr(name))
-    notices += [f"Left out {listing(names)}: {reason}." for reason, names in left_out.items()]
+        else:
+            left_out.setdefault(reason, []).append(repr(name))
+    for reason, names in left_out.items():
+        notices.append(Notice(f"Left out {listing(names)}: {reason}."))
     if not columns:
-        where = listing(profiles, 3)
-        raise FedtailError(f"{where} has no column to learn from. {' '.join(notices)}".strip())
+        problem = f"{listing(profiles, 3)} has no column to learn from."
+        raise FedtailError(" ".join([problem, *texts(notices)]))
     return columns, notices
 
 
 def named_columns(given: Sequence[str], names: Iterable[str], option: str) -> set[str]:
-    """The columns that an option lists. Items may be joined by commas."""
+    """Return the columns that an option lists. Items may be joined by commas."""
     known = list(names)
-    find, chosen = Finder(known), set()
+    find = Finder(known)
+    chosen = set()
     for name in separated(given, find):
-        if (found := find(name)) is None:
+        found = find(name)
+        if found is None:
             raise FedtailError(f"For {option}: {unknown('input column', name, known)}")
         chosen.add(found)
     return chosen
 
 
-def summed(profiles: Mapping[str, Mapping[str, Profile]]) -> tuple[dict[str, Profile], list[str]]:
-    """Each column's profile over all files. One that a file lacks counts as empty there."""
+def summed(
+    profiles: Mapping[str, Mapping[str, Profile]],
+) -> tuple[dict[str, Profile], list[Notice]]:
+    """Return each column's profile over all files. One that a file lacks counts as empty there."""
     by_name: dict[str, dict[str, Profile]] = {}
-    for where, own in profiles.items():
+    for where, file_profiles in profiles.items():
         find = Finder(by_name)
-        for name, counts in own.items():
+        for name, counts in file_profiles.items():
             by_name.setdefault(find(name) or name, {})[where] = counts
     notices = []
     for where in profiles:
         lacking = [name for name, holders in by_name.items() if where not in holders]
-        unshared = [
-            n for n, holders in by_name.items() if where in holders and len(holders) < len(profiles)
-        ]
         for name in lacking:
-            others = [n for n in unshared if not by_name[n].keys() & by_name[name].keys()]
-            if close := nearest(name, others):
-                raise FedtailError(
-                    f"{where} has the column {close!r}, where {next(iter(by_name[name]))} has "
-                    f"{name!r}. Give them one name, or add an empty column if they differ."
-                )
+            _refuse_misspelling(name, where, by_name)
         if lacking:
-            notices.append(f"{where} lacks {listing(map(repr, lacking))}, so they count as empty.")
-    return {name: reduce(Profile.__add__, own.values()) for name, own in by_name.items()}, notices
+            text = f"{where} lacks {listing(map(repr, lacking))}, so they count as empty."
+            notices.append(Notice(text))
+    totals = {name: reduce(Profile.__add__, holders.values()) for name, holders in by_name.items()}
+    return totals, notices
 
 
-def _kind(own: Profile) -> str:
-    """A few odd cells among numbers or dates are slips. Reading the column then names them."""
-    filled = own.filled - own.blank
-    if own.booleans and own.booleans + own.binary == filled:
+def _refuse_misspelling(
+    name: str, where: str, by_name: Mapping[str, Mapping[str, Profile]]
+) -> None:
+    """Refuse a file that lacks a column, and has a similar one that no file has beside it."""
+    candidates = [
+        other
+        for other, holders in by_name.items()
+        if where in holders and holders.keys().isdisjoint(by_name[name])
+    ]
+    close = nearest(name, candidates)
+    if close:
+        raise FedtailError(
+            f"{where} has the column {close!r}, where {next(iter(by_name[name]))} has "
+            f"{name!r}. Give them one name, or add an empty column if they differ."
+        )
+
+
+def _kind(counts: Profile) -> str:
+    """Return a column's type.
+
+    A few odd cells among numbers or dates are slips. Reading the column then names them.
+    """
+    filled = counts.filled - counts.blank
+    if counts.booleans and counts.booleans + counts.binary == filled:
         return "boolean"
-    enough = filled * (0.5 if own.widest > _FEW else 0.9)
-    if filled and max(own.numbers, own.dates) >= enough:
-        return "date" if own.dates > own.numbers else "number"
+    enough = filled * (0.5 if counts.widest > _FEW else 0.9)
+    if filled and max(counts.numbers, counts.dates) >= enough:
+        return "date" if counts.dates > counts.numbers else "number"
     return "category"
 
 
-def _identifies(name: str, kind: str, own: Profile) -> str:
-    labels = kind == "category" or own.whole == own.numbers > 0
-    index = _INDEX.fullmatch(column_key(name))
-    if (
-        index and ((labels and own.distinct == own.filled) or "unnamed" in index[0])
-    ) or own.counting == own.filled:
-        return "it looks like a saved row index"
-    by_name = _IDENTIFIER.fullmatch(name) and (own.widest > _FEW or own.distinct == own.filled)
-    mostly_distinct = own.widest > _FEW and own.distinct > own.filled / 2
-    if (labels and by_name) or (kind == "category" and mostly_distinct):
-        return "it looks like an identifier or free text"
-    return ""
+def _reason_to_leave_out(name: str, kind: str, counts: Profile, asked_for: bool) -> str | None:
+    """Return why a column should not be learned from, or None if it should."""
+    if not counts.filled:
+        return "empty"
+    if not asked_for and _is_row_index(name, kind, counts):
+        return "it looks like a saved row index; data.keep overrides this"
+    if not asked_for and _is_identifier(name, kind, counts):
+        return "it looks like an identifier or free text; data.keep overrides this"
+    if kind == "category" and counts.widest > limits.CATEGORIES:
+        return f"more than {limits.CATEGORIES:,} categories"
+    return None
+
+
+def _is_row_index(name: str, kind: str, counts: Profile) -> bool:
+    """Return whether a column counts the rows, or is named and filled as an index is."""
+    if counts.counting == counts.filled:
+        return True
+    key = column_key(name)
+    if not _INDEX.fullmatch(key):
+        return False
+    return key.startswith("unnamed") or (
+        _could_name_rows(kind, counts) and counts.distinct == counts.filled
+    )
+
+
+def _is_identifier(name: str, kind: str, counts: Profile) -> bool:
+    """Return whether a column is mostly distinct text, or is named and filled as an ID is."""
+    many = counts.widest > _FEW
+    if kind == "category" and many and counts.distinct > counts.filled / 2:
+        return True
+    if not _IDENTIFIER.fullmatch(name):
+        return False
+    return _could_name_rows(kind, counts) and (many or counts.distinct == counts.filled)
+
+
+def _could_name_rows(kind: str, counts: Profile) -> bool:
+    """Return whether a column holds text or whole numbers, and so is no measurement."""
+    return kind == "category" or counts.whole == counts.numbers > 0

@@ -20,23 +20,24 @@ _SHORT_YEAR = r"^(\d\d?[-/. ]\w+\.?[-/. ]|[a-zA-Z.]+ \d\d?,? )({})($|[T ,].*)"
 
 
 def dates_in(field: Field) -> Array:
-    """Which texts have the shape of a date."""
+    """Return which texts have the shape of a date."""
     return matching(field.texts, "|".join((_YEAR_FIRST, _DOTTED, _SLASHED, _NAMED)))
 
 
 def has_short_years(field: Field) -> bool:
+    """Return whether any date has a year of two digits."""
     return bool((matching(field.texts, _SHORT_YEAR.format(r"\d\d")) & dates_in(field)).any())
 
 
 def date_order(cells: Cells, name: str, fallback: str | None) -> str | None:
-    """`day-first` or `month-first` for a column such as 01/02/2024; None if it needs no order."""
+    """Return `day-first` or `month-first` for dates such as 01/02/2024, or None for others."""
     texts = cells.fields[name].texts
     slashed = matching(texts, _SLASHED)
     if not slashed.any():
         return None
-    orders = _orders(cells.fields[name]) or {
-        order for other in cells.fields.values() for order in _orders(other)
-    }
+    orders = _orders(cells.fields[name])
+    if not orders:
+        orders = {order for other in cells.fields.values() for order in _orders(other)}
     if len(orders) == 1:
         return orders.pop()
     if fallback is not None and not orders:
@@ -48,7 +49,7 @@ def date_order(cells: Cells, name: str, fallback: str | None) -> str | None:
 
 
 def to_days(field: Field, order: str | None) -> Array:
-    """The value of each of a column's texts, or NaN where it is no date."""
+    """Return the value of each of a column's texts, or NaN where it is no date."""
     import pandas as pd
 
     texts = field.texts
@@ -61,8 +62,8 @@ def to_days(field: Field, order: str | None) -> Array:
         (rf"^{_YEAR_FIRST}$", r"\1-\2-\3\4"),
     ):
         texts = pc.replace_substring_regex(texts, pattern, replacement)
-    days, left = np.full(len(texts), np.nan), matching(texts, f"{_YEAR_FIRST}|{_NAMED}")
-    left &= dates_in(field)
+    days = np.full(len(texts), np.nan)
+    left = matching(texts, f"{_YEAR_FIRST}|{_NAMED}") & dates_in(field)
     for form in ("ISO8601", "mixed"):  # The second is slow, so it gets only what is left.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -76,6 +77,11 @@ def to_days(field: Field, order: str | None) -> Array:
 
 
 def _orders(field: Field) -> set[str]:
+    """Return the orders that some date can only be read in, since it has a number over 12."""
     slashed = matching(field.texts, _SLASHED)
-    shapes = {"day-first": f"{_OVER_TWELVE}[-/].*", "month-first": rf"\d+[-/]{_OVER_TWELVE}[-/].*"}
-    return {order for order, s in shapes.items() if (slashed & matching(field.texts, s)).any()}
+    orders = set()
+    if (slashed & matching(field.texts, f"{_OVER_TWELVE}[-/].*")).any():
+        orders.add("day-first")
+    if (slashed & matching(field.texts, rf"\d+[-/]{_OVER_TWELVE}[-/].*")).any():
+        orders.add("month-first")
+    return orders

@@ -12,14 +12,15 @@ from fedtail.errors import FedtailError
 
 
 def read_parquet_table(raw: bytes, where: str) -> Cells:
+    """Return a Parquet file's table, unless it would unpack to too much."""
     import pyarrow.parquet as pq
 
     try:
         file = pq.ParquetFile(pa.BufferReader(raw))
-        about = file.metadata
-        limits.check(about.num_columns, limits.COLUMNS, "columns", where)
-        size = sum(about.row_group(i).total_byte_size for i in range(about.num_row_groups))
-        size = max(size, about.num_rows * about.num_columns)
+        metadata = file.metadata
+        limits.check(metadata.num_columns, limits.COLUMNS, "columns", where)
+        size = sum(metadata.row_group(i).total_byte_size for i in range(metadata.num_row_groups))
+        size = max(size, metadata.num_rows * metadata.num_columns)
         limits.check(size, limits.FILE_BYTES, "bytes when unpacked", where)
         table = file.read()
     except (pa.ArrowException, OSError) as error:
@@ -28,6 +29,7 @@ def read_parquet_table(raw: bytes, where: str) -> Cells:
 
 
 def from_arrow(table: Any, where: str) -> Cells:
+    """Return an Arrow table's cells."""
     pairs = zip(table.column_names, table.columns, strict=True)
     fields = (Field.of(_text(column, name, where)) for name, column in pairs)
     rows = np.arange(1, table.num_rows + 1)
@@ -35,9 +37,13 @@ def from_arrow(table: Any, where: str) -> Cells:
 
 
 def from_frame(frame: Any, where: str) -> Cells:
-    """Rows count from 1, whatever the index. A named index is a column like any other."""
+    """Return a DataFrame's cells.
+
+    Rows count from 1, whatever the index. A named index is a column like any other.
+    """
     limits.check(frame.shape[1], limits.COLUMNS, "columns", where)
-    if levels := [name for name in frame.index.names if name is not None and name not in frame]:
+    levels = [name for name in frame.index.names if name is not None and name not in frame]
+    if levels:
         frame = frame.reset_index(levels)
     columns = []
     for _, column in frame.items():
@@ -49,10 +55,12 @@ def from_frame(frame: Any, where: str) -> Cells:
 
 
 def _text(column: Any, name: str, where: str) -> Any:
+    """Return a typed column as text, in which NaN is an empty cell."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     if pa.types.is_floating(column.type):
-        column = column.cast(pa.float32()) if column.type.bit_width == 16 else column
+        if column.type.bit_width == 16:
+            column = column.cast(pa.float32())
         column = pc.if_else(pc.is_nan(column), None, column)
     try:
         return column.cast(pa.large_string())

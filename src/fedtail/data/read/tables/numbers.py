@@ -37,12 +37,13 @@ class Numbers:
         return self.point | self.comma
 
     def marks(self) -> set[str]:
-        """The decimal marks that some cell can only be read with."""
+        """Return the decimal marks that some cell can only be read with."""
         sure = {".": self.point & ~self.comma, ",": self.comma & ~self.point}
         return {mark for mark, cells in sure.items() if cells.any()}
 
 
 def numbers_in(field: Field) -> Numbers:
+    """Return which of a column's texts are numbers. It is worked out once."""
     if "numbers" not in field.known:
         bare = field.texts
         if not matching(bare, _PLAIN).all():
@@ -54,12 +55,13 @@ def numbers_in(field: Field) -> Numbers:
 
 
 def to_numbers(cells: Cells, name: str, decimal: str | None) -> Array:
-    """The value of each of a column's texts, or NaN where it is no number."""
+    """Return the value of each of a column's texts, or NaN where it is no number."""
     field = cells.fields[name]
     found = numbers_in(field)
     mark = decimal or _mark(cells, name)
-    valid, other = (found.point, ",") if mark == "." else (found.comma, ".")
-    plain = pc.replace_substring(found.bare.filter(valid), other, "")
+    valid = found.point if mark == "." else found.comma
+    thousands = "," if mark == "." else "."
+    plain = pc.replace_substring(found.bare.filter(valid), thousands, "")
     values = np.full(len(valid), np.nan)
     values[valid] = pc.replace_substring(plain, mark, ".").cast(pa.float64()).to_numpy()
     values[pc.ends_with(field.texts, "%").to_numpy(zero_copy_only=False)] /= 100
@@ -67,30 +69,42 @@ def to_numbers(cells: Cells, name: str, decimal: str | None) -> Array:
 
 
 def _mark(cells: Cells, name: str) -> str:
-    """A column's decimal mark: from its own cells, or else from the rest of the file."""
+    """Return a column's decimal mark: from its own cells, or else from the rest of the file."""
     found = numbers_in(cells.fields[name])
-    marks, fix = found.marks(), "Say which mark is the decimal one: --set data.decimal=. or =,"
+    marks = found.marks()
     if len(marks) > 1:
         rarer = min(found.point & ~found.comma, found.comma & ~found.point, key=np.sum)
         raise FedtailError(
             f"{cells.example(name, rarer)} in {name!r} has another decimal mark than the rest of "
             "the column. Write them all one way."
         )
+    if marks:
+        return marks.pop()
     doubtful = found.point & found.comma & matching(found.bare, ".*[.,].*")
-    if marks or not doubtful.any():
-        return marks.pop() if marks else "."
-    pointed = not (doubtful & matching(found.bare, ".*,.*")).any()
-    if pointed and not cells.separator:
+    if not doubtful.any():
         return "."
-    for other in cells.fields.values():
-        own = numbers_in(other)
-        marks |= own.marks() if other.counts[own.either].sum() > len(cells.rows) / 2 else set()
-    # Whoever writes 1.200 beside 987 is more likely marking thousands than padding decimals.
-    grouped = matching(found.bare, r"-?\d{3}").any() and matching(found.bare, r".*\.\d\d0").any()
-    if not marks and pointed and cells.separator != ";" and not grouped:
+    only_points = not (doubtful & matching(found.bare, ".*,.*")).any()
+    if only_points and cells.separator is None:
         return "."
+
+    marks = _marks_in_file(cells)
     if len(marks) == 1:
         return marks.pop()
+    # Whoever writes 1.200 beside 987 is more likely marking thousands than padding decimals.
+    grouped = matching(found.bare, r"-?\d{3}").any() and matching(found.bare, r".*\.\d\d0").any()
+    if not marks and only_points and cells.separator != ";" and not grouped:
+        return "."
     raise FedtailError(
-        f"{cells.example(name, doubtful)} in {name!r} could be a fraction or thousands. {fix}"
+        f"{cells.example(name, doubtful)} in {name!r} could be a fraction or thousands. Say which "
+        "mark is the decimal one: --set data.decimal=. or =,"
     )
+
+
+def _marks_in_file(cells: Cells) -> set[str]:
+    """Return the decimal marks that columns of mostly numbers can only be read with."""
+    marks: set[str] = set()
+    for field in cells.fields.values():
+        numbers = numbers_in(field)
+        if field.counts[numbers.either].sum() > len(cells.rows) / 2:
+            marks |= numbers.marks()
+    return marks

@@ -12,90 +12,117 @@ from fedtail.data.read.tables.columns import MISSING, missing_in
 from fedtail.data.read.tables.numbers import numbers_in
 from fedtail.data.read.tables.values import merged_notice
 from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice, texts
 
 
 @dataclass(frozen=True)
 class Roles:
+    """A table whose label, client and group columns have been read."""
+
     #: The table without the rows that lack a label, client or group.
     cells: Cells
     #: Keywords for the `Dataset`.
     fields: Mapping[str, Any]
     #: The columns that are left to be inputs.
     others: list[str]
-    notices: list[str]
+    notices: list[Notice]
 
 
-def role_names(wanted: Reading) -> list[str]:
-    options = wanted.options
-    given = [options.label, options.client_column, options.group_column] * wanted.labelled
-    return [name for name in (*given, *wanted.carry) if name]
+def role_names(reading: Reading) -> list[str]:
+    """Return the columns that the options name, and that a header should therefore have."""
+    options = reading.options
+    given: list[str | None] = []
+    if reading.labelled:
+        given += [options.label, options.client_column, options.group_column]
+    given += reading.carry
+    return [name for name in given if name]
 
 
-def take_roles(cells: Cells, wanted: Reading) -> Roles:
-    """Where the data is for an existing run or model, only the label has to be there."""
-    options, found = wanted.options, {}
-    if wanted.labelled and options.label is None:
-        raise FedtailError(
-            f"Name the label column with --label. {cells.where} has: {listing(cells.fields, 30)}."
-        )
-    asked = {"label": options.label, "client": options.client_column, "group": options.group_column}
-    for role, name in asked.items() if wanted.labelled else ():
-        if name is not None and (role != "client" or wanted.like is None or cells.find(name)):
-            found[role] = cells.require(name, f"{role} column")
-    if "label" in found and list(found.values()).count(found["label"]) > 1:
-        raise FedtailError(f"{found['label']!r} cannot be the label and a client or group column.")
-    for role, name in found.items():
+def take_roles(cells: Cells, reading: Reading) -> Roles:
+    """Return the table with its labels, clients and groups read, less the rows that lack one."""
+    columns = _role_columns(cells, reading) if reading.labelled else {}
+    for role, name in columns.items():
         field = cells.fields[name]
-        cells = cells.without(_absent(field, wanted, role)[field.codes], f"with no {role}")
-    if wanted.labelled and not len(cells.rows):
-        raise FedtailError(f"{cells.where} has no rows to use. {' '.join(cells.notices)}".strip())
+        cells = cells.without(_absent(field, reading, role)[field.codes], f"with no {role}")
+    if reading.labelled and not len(cells.rows):
+        raise FedtailError(" ".join([f"{cells.where} has no rows to use.", *texts(cells.notices)]))
 
     notices = list(cells.notices)
-    carried = {name: cells.fields[cells.require(name, "column")].cells() for name in wanted.carry}
+    carried = {name: cells.fields[cells.require(name, "column")].cells() for name in reading.carry}
     fields = unlabelled(len(cells.rows)) | {"carried": carried}
-    for role, keys in (("label", ("labels", "classes")), ("client", ("owners", "sites"))):
-        if role in found:
-            field = cells.fields[found[role]]
-            if role == "label":
-                notices += _check_label(cells, found[role], wanted)
-            *encoded, merged = names.encode(field.codes, field.texts.to_pylist(), wanted.exact)
-            fields |= dict(zip(keys, encoded, strict=True))
-            notices += merged_notice(merged, found[role])
-    if "group" in found:
-        field = cells.fields[found["group"]]
-        fields["groups"] = names.hashes(field.texts.to_pylist(), wanted.exact)[field.codes]
-    others = [name for name in cells.fields if name not in found.values()]
+    if "label" in columns:
+        notices += _check_label(cells, columns["label"], reading)
+        fields["labels"], fields["classes"], merged = _encoded(cells, columns["label"], reading)
+        notices += merged
+    if "client" in columns:
+        fields["owners"], fields["sites"], merged = _encoded(cells, columns["client"], reading)
+        notices += merged
+    if "group" in columns:
+        field = cells.fields[columns["group"]]
+        fields["groups"] = names.hashes(field.texts.to_pylist(), reading.exact)[field.codes]
+    others = [name for name in cells.fields if name not in columns.values()]
     return Roles(cells, fields, others, notices)
 
 
-def _absent(field: Field, wanted: Reading, role: str) -> Array:
-    """`NA` is a name among names, unless `data.missing` lists it. Among numbers it is a gap."""
-    missing = missing_in(field, wanted.options)
-    if wanted.options.missing is not None or role == "group":
+def _role_columns(cells: Cells, reading: Reading) -> dict[str, str]:
+    """Return each role's column. Data for an existing run or model may lack the client's."""
+    options = reading.options
+    if options.label is None:
+        raise FedtailError(
+            f"Name the label column with --label. {cells.where} has: {listing(cells.fields, 30)}."
+        )
+    columns = {"label": cells.require(options.label, "label column")}
+    client = options.client_column
+    if client is not None and (reading.form is None or cells.find(client)):
+        columns["client"] = cells.require(client, "client column")
+    if options.group_column is not None:
+        columns["group"] = cells.require(options.group_column, "group column")
+    label = columns["label"]
+    if label in (columns.get("client"), columns.get("group")):
+        raise FedtailError(f"{label!r} cannot be the label and a client or group column.")
+    return columns
+
+
+def _encoded(cells: Cells, name: str, reading: Reading) -> tuple[Array, list[str], list[Notice]]:
+    """Return each cell's position among the column's names, those names, and notices."""
+    field = cells.fields[name]
+    positions, distinct, merged = names.encode(field.codes, field.texts.to_pylist(), reading.exact)
+    return positions, distinct, merged_notice(merged, name)
+
+
+def _absent(field: Field, reading: Reading, role: str) -> Array:
+    """Return which texts stand for no label, client or group.
+
+    `NA` is a name among names, unless `data.missing` lists it. Among numbers it is a gap.
+    """
+    missing = missing_in(field, reading.options)
+    if reading.options.missing is not None or role == "group":
         return missing
     numbers = numbers_in(field).either
-    return (
-        missing if numbers.any() and (missing | numbers).all() else field.among(["", "?", "#N/A"])
-    )
+    if numbers.any() and (missing | numbers).all():
+        return missing
+    return field.among(["", "?", "#N/A"])
 
 
-def _check_label(cells: Cells, name: str, wanted: Reading) -> list[str]:
+def _check_label(cells: Cells, name: str, reading: Reading) -> list[Notice]:
+    """Refuse a label that holds no classes, and return notices of classes that look like gaps."""
     field = cells.fields[name]
-    distinct, found = len(field.texts), numbers_in(field)
-    fractions = found.either.all() and matching(found.bare, r".*[.,]\d*[1-9].*").any()
-    if (
-        wanted.like is None
-        and distinct > limits.GRADES
-        and (fractions or distinct > len(cells.rows) / 2)
-    ):
+    distinct = len(field.texts)
+    numbers = numbers_in(field)
+    has_fractions = numbers.either.all() and matching(numbers.bare, r".*[.,]\d*[1-9].*").any()
+    mostly_distinct = distinct > len(cells.rows) / 2
+    if reading.form is None and distinct > limits.GRADES and (has_fractions or mostly_distinct):
         raise FedtailError(
             f"{cells.where}: the label {name!r} takes {distinct:,} values in {len(cells.rows):,} "
             "rows. It looks like a continuous measurement or an identifier, and fedtail needs "
             "classes. Put its values into ranges first."
         )
     limits.check(distinct, limits.CLASSES, "classes", cells.where)
+    if reading.options.missing is not None:
+        return []
     return [
-        f"{text!r} is a class here. If it marks a missing label, add --set data.missing={text}"
+        Notice(
+            f"{text!r} is a class here. If it marks a missing label, add --set data.missing={text}"
+        )
         for text in field.texts.filter(field.among(MISSING)).to_pylist()
-        if wanted.options.missing is None
     ]

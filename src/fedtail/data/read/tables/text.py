@@ -7,23 +7,22 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import NamedTuple
+
+import chardet
 
 from fedtail.data.read.tables.cells import HEAD_ROWS, Cells, Row, find_header, from_rows
 from fedtail.errors import FedtailError
+from fedtail.events import Notice
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+#: Other code pages cannot be told from Windows-1252 by a few letters, so they must be named.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _SEPARATORS = ",;\t|"
 _LONGEST_CELL = 1 << 30
 
 
 def read_text(raw: bytes, where: str, names: Sequence[str], encoding: str | None) -> Cells:
-    """`names` are columns that the header should have. They tell it from a title."""
+    """Return a text file's table. `names` are columns that tell its header from a title."""
     chosen = encoding or _encoding(raw)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     try:
@@ -35,7 +34,7 @@ def read_text(raw: bytes, where: str, names: Sequence[str], encoding: str | None
             "with --set data.encoding=NAME."
         ) from None
     if chosen == "cp1252" and not encoding:
-        notice = (
+        notice = Notice(
             "The file is not UTF-8, so it was read as Windows-1252. data.encoding sets another."
         )
         return replace(cells, notices=[notice, *cells.notices])
@@ -43,37 +42,48 @@ def read_text(raw: bytes, where: str, names: Sequence[str], encoding: str | None
 
 
 def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    if b"\0" in raw[:2]:
-        return "utf-16-le" if raw[0] else "utf-16-be"
-    try:
-        raw.isascii() or raw.decode()
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8"
+    """Return the encoding of a whole file. What is not text is left to fail as UTF-8."""
+    detected = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)
+    return codecs.lookup(detected["encoding"] or "utf-8").name
 
 
 def _separator(raw: bytes, encoding: str, where: str, names: Sequence[str]) -> str:
-    """The one under which the header has the most of `names`, and the rows agree with it."""
-
-    def merit(separator: str) -> tuple[int, bool, float, int]:
-        rows = (row for row in _rows(raw, encoding, separator, None) if any(map(str.strip, row[1])))
-        if not (head := list(islice(rows, HEAD_ROWS))):
-            return 0, False, 0, 0
-        at, found = find_header(head, names)
-        widths = [len(cells) for _, cells in head[at:]]
-        return found, widths[0] > 1, widths.count(widths[0]) / len(widths), widths[0]
-
+    """Return the separator that finds most of `names` in the header, and that the rows agree with."""
     if b"\0\0\0\0" in raw[:4096] or raw.startswith(b"PK\3\4"):
         raise FedtailError(f"{where} is not a text file. Give it the ending of its real format.")
-    best = max(_SEPARATORS, key=merit)
-    return " " if not merit(best)[1] and merit(" ")[0] > merit(best)[0] else best
+    merits = {separator: _merit(raw, encoding, separator, names) for separator in _SEPARATORS}
+    best = max(merits, key=merits.__getitem__)
+    if merits[best].splits_header:
+        return best
+    if _merit(raw, encoding, " ", names).names_found > merits[best].names_found:
+        return " "
+    return best
+
+
+class _Merit(NamedTuple):
+    """How well a separator fits a file, with what matters most first."""
+
+    names_found: int
+    splits_header: bool
+    #: The share of the rows that are as wide as the header.
+    agreement: float
+    width: int
+
+
+def _merit(raw: bytes, encoding: str, separator: str, names: Sequence[str]) -> _Merit:
+    """Return how well a separator fits the first rows."""
+    rows = (row for row in _rows(raw, encoding, separator, None) if any(map(str.strip, row[1])))
+    head = list(islice(rows, HEAD_ROWS))
+    if not head:
+        return _Merit(0, False, 0, 0)
+    position, names_found = find_header(head, names)
+    widths = [len(cells) for _, cells in head[position:]]
+    width = widths[0]
+    return _Merit(names_found, width > 1, widths.count(width) / len(widths), width)
 
 
 def _rows(raw: bytes, encoding: str, separator: str, where: str | None) -> Iterator[Row]:
-    """Each record and the line that it starts on. Without `where`, quotes are not checked."""
+    """Yield each record and the line that it starts on. Without `where`, quotes are not checked."""
     lines: list[str] = []
 
     def recorded() -> Iterator[str]:

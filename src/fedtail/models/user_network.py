@@ -1,0 +1,156 @@
+"""A user's own network, taken apart into a backbone and the head that fedtail replaces."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedtail.errors import FedtailError, unknown
+from fedtail.models.catalogue import Shape
+from fedtail.models.classifier import channels_first
+
+Factory = Callable[..., nn.Module] | nn.Module
+
+_CLASSES = ("classes", "num_classes", "n_classes", "num_labels")
+_SHAPES = ("shape", "input_shape")
+
+
+class _Call(NamedTuple):
+    """One run of a layer."""
+
+    layer: str
+    input: Any
+    output: Any
+
+
+class UserBackbone(nn.Module):
+    """A user's network, whose output is taken as features."""
+
+    #: Many networks call `view`, which needs the usual layout.
+    channels_last = False
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        outputs = self.network(channels_first(inputs))
+        features: Tensor = getattr(outputs, "logits", outputs)
+        return features
+
+
+def user_backbone(
+    factory: Factory, name: str, head: str | None, shape: Shape, classes: int
+) -> tuple[nn.Module, int]:
+    """Return the user's network without its head, and the size of its features.
+
+    The head is the layer so named, or else the linear layer that gives the network's output.
+    A network that has no such layer is taken to be a backbone already.
+    """
+    try:
+        network = _made(factory, shape, classes)
+        if not isinstance(network, nn.Module):
+            raise FedtailError(f"{name} returned a {type(network).__name__}, not a module.")
+        backbone = UserBackbone(network).float()
+        features = _take_off_head(backbone, name, head, shape, classes)
+    except FedtailError:
+        raise
+    except Exception as error:  # This runs the user's code.
+        raise FedtailError(
+            f"{name} failed on samples of shape {shape}: {type(error).__name__}: {error}"
+        ) from error
+    return backbone.train(), features
+
+
+def _take_off_head(
+    backbone: UserBackbone, name: str, head: str | None, shape: Shape, classes: int
+) -> int:
+    """Remove the head and any final softmax, and return the size of the features."""
+    layers = dict(backbone.network.named_modules())
+    if head is not None and head not in layers:
+        raise unknown(f"layer of {name}", head, filter(None, layers))
+    probe = torch.randn(2, *shape)
+    calls, outputs = _traced(backbone, probe)
+    if calls and isinstance(layers[calls[-1].layer], nn.Softmax | nn.LogSoftmax):
+        _remove(backbone, calls[-1].layer)
+        calls, outputs = _traced(backbone, probe)
+    if not isinstance(outputs, Tensor) or outputs.ndim != 2:
+        found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
+        raise FedtailError(f"{name} must give one row of logits a sample, and gave {found}.")
+
+    if head is None:
+        for call in reversed(calls):
+            if isinstance(layers[call.layer], nn.Linear) and _same(call.output, outputs):
+                head = call.layer
+                break
+    if head is None:
+        if outputs.shape[1] == classes:
+            raise FedtailError(
+                f"Cannot find the head of {name}. It should end in an nn.Linear and return its "
+                "logits with no softmax. Another kind of head is named with --set model.head=LAYER."
+            )
+        return outputs.shape[1]
+
+    head_input = next((call.input for call in reversed(calls) if call.layer == head), None)
+    _remove(backbone, head)
+    _, features = _traced(backbone, probe)
+    if not _same(head_input, features):
+        raise FedtailError(f"The layer {head!r} is not the last step of {name}.")
+    return int(features.shape[1])
+
+
+def _made(factory: Factory, shape: Shape, classes: int) -> object:
+    """Return what the factory makes, or a copy of a ready module.
+
+    A factory may take the number of classes and one sample's shape, by name or in that order.
+    """
+    if isinstance(factory, nn.Module):
+        return copy.deepcopy(factory)
+    given: dict[str, object] = {}
+    for name, parameter in inspect.signature(factory).parameters.items():
+        variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        if name in _CLASSES:
+            given[name] = classes
+        elif name in _SHAPES:
+            given[name] = shape
+        elif parameter.default is parameter.empty and not variadic:
+            given[name] = shape if classes in given.values() else classes
+    return factory(**given)
+
+
+def _traced(backbone: UserBackbone, probe: Tensor) -> tuple[list[_Call], Any]:
+    """Return the layers' calls, with the last leaf to run last, and the network's output."""
+    calls: list[_Call] = []
+
+    def recorder(name: str) -> Callable[..., None]:
+        def record(_: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
+            # A later in-place step would change the output.
+            kept = output.clone() if isinstance(output, Tensor) else output
+            calls.append(_Call(name, next(iter(inputs), None), kept))
+
+        return record
+
+    layers = backbone.network.named_modules()
+    hooks = [layer.register_forward_hook(recorder(name)) for name, layer in layers]
+    try:
+        with torch.no_grad():
+            outputs = backbone.eval()(probe)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    leaves = {name for name, layer in backbone.network.named_modules() if not any(layer.children())}
+    return sorted(calls, key=lambda call: call.layer in leaves), outputs
+
+
+def _remove(backbone: UserBackbone, name: str) -> None:
+    """Put an identity in a layer's place. PyTorch gives the network itself the empty name."""
+    path = f"network.{name}" if name else "network"
+    parent, _, child = path.rpartition(".")
+    setattr(backbone.get_submodule(parent), child, nn.Identity())
+
+
+def _same(one: Any, other: Tensor) -> bool:
+    return isinstance(one, Tensor) and one.shape == other.shape and torch.equal(one, other)
