@@ -99,7 +99,7 @@ def test_a_site_that_withdraws_an_item_during_a_run_does_not_send_it():
     link.faults["north"] = lambda subject, work: (
         (subject["round"] == 3 and as_in_release_1(files[1:2]) and None) or work()
     )
-    with pytest.raises(RunStoppedError, match="Missing: south"):
+    with pytest.raises(RunStoppedError, match=r"Missing: south"):
         serve(link)
     assert "its `allow` list does not have score histograms" in logged()
     assert "score histograms" not in {row["item"] for row in rows("d/sites/south/sent.csv")}
@@ -149,7 +149,7 @@ def test_a_fault_in_the_last_round_stops_the_run_which_then_resumes(
     method, request_name, after, fault
 ):
     files = consortium(method)
-    with pytest.raises(RunStoppedError, match="need every site. Missing: south"):
+    with pytest.raises(RunStoppedError, match=r"need every site. Missing: south"):
         serve(fail(DirectLink(files), "south", 4, request_name, fault, after), min_sites=1)
     assert (summary("out")["status"], summary("out")["final"]) == ("interrupted", None)
     assert not Path("out/model.safetensors").exists()
@@ -176,7 +176,7 @@ def test_an_earlier_round_records_who_was_there_and_stays_out_of_the_settled_sco
 
 def test_a_query_before_the_first_round_needs_every_site():
     files = consortium("published_parts:NearestMean")
-    with pytest.raises(RunStoppedError, match="Missing: north"):
+    with pytest.raises(RunStoppedError, match=r"Missing: north"):
         serve(fail(DirectLink(files), "north", 0, "query", "dead"))
     serve(DirectLink(files))
     expected = simulated("published_parts:NearestMean")
@@ -201,6 +201,6 @@ def test_a_restarted_server_asks_about_the_state_before_the_round_that_was_lost(
 
 def test_a_serve_that_would_not_load_is_refused_before_any_site_trains():
     link = DirectLink(consortium("odd_parts:Misspelt"))
-    with pytest.raises(FedtailError, match="'head.weights', which the model lacks"):
+    with pytest.raises(FedtailError, match=r"'head.weights', which the model lacks"):
         serve(link)
     assert {number for number, _, _ in link.asked} == {0}

@@ -153,7 +153,7 @@ def test_a_part_that_counts_padding_falls_back_to_the_general_runtime(hooks, pre
     automatic = run(**options)
     assert "Mine gives other results when clients are stacked" in capsys.readouterr().err
     assert_same_run(automatic.path, run(**options, runtime="general").path)
-    with pytest.raises(FedtailError, match="cannot be stacked: .*padding"):
+    with pytest.raises(FedtailError, match=r"cannot be stacked: .*padding"):
         run(**options, runtime="batched")
 
 
@@ -179,7 +179,7 @@ def test_naming_a_recipe_s_part_again_sets_its_options():
         assert compose(text).options == expected.options
         assert expected.options["calibrate"]["blend"] == "fit"
     for text in ("calibrate+calibrate(min_count=5)", "fedtail+fedtail"):
-        with pytest.raises(FedtailError, match="twice"):
+        with pytest.raises(FedtailError, match=r"twice"):
             compose(text)
 
 

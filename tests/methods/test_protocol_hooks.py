@@ -96,7 +96,7 @@ def test_a_second_view_from_raw_pixels(runtime):
 
     options = {"data": write_idx("idx", 12, 2), "model": "mlp", "clients": 4, "momentum": 0}
     assert_trains_as(parts.Mirrored, options | EXACT, runtime, loss)
-    with pytest.raises(FedtailError, match="Mirrored needs the pixels of images.* sees tables"):
+    with pytest.raises(FedtailError, match=r"Mirrored needs the pixels of images.* sees tables"):
         run(**blobs(SITES), method=parts.Mirrored)
 
 
@@ -170,14 +170,14 @@ def test_a_benchmark_s_validation_rows_can_be_asked_about_and_its_test_rows_cann
         result.summary["warnings"][-1]
         == f"update 1: {result.summary['partition']['validation']} 0 "
     )
-    with pytest.raises(FedtailError, match="Asker asks about validation samples"):
+    with pytest.raises(FedtailError, match=r"Asker asks about validation samples"):
         run(method=parts.Asker)
 
     class Peeker(parts.Asker):
         def update(self, server, average):
             server.query(rows="test")
 
-    with pytest.raises(FedtailError, match="Peeker asks about 'test' rows"):
+    with pytest.raises(FedtailError, match=r"Peeker asks about 'test' rows"):
         run(method=Peeker, validation=0.2)
 
 
@@ -194,7 +194,7 @@ def test_a_method_with_no_rounds_is_scikit_learn_s_nearest_centroid():
     assert [row["round"] for row in rows(result.path / "metrics.csv")] == ["1"]
     assert summary["settled"]["few"] == summary["best"]["few"] == summary["final"]["few"]
     assert summary["samples_trained"] == 0
-    with pytest.raises(FedtailError, match="focal changes training, and .*has no training rounds"):
+    with pytest.raises(FedtailError, match=r"focal changes training, and .*has no training rounds"):
         run(**options, method=parts.NearestMean() + "focal")
 
 

@@ -8,7 +8,7 @@ from fedtail.scoring.scores import HEADLINE
 from fedtail.spreadsheet import read_csv
 from fedtail.store import run_folder
 from fedtail.store.manifest import Entry, read_manifest
-from fedtail.store.summary import read_summary
+from fedtail.store.summary import Summary, read_summary
 
 #: For one score, its value in each evaluated round.
 Curve = dict[int, float]
@@ -17,23 +17,35 @@ BYTES = "bytes"
 
 @dataclass(frozen=True)
 class StoredRun:
-    """One run of a comparison. It has no summary if it never started."""
+    """One run of a comparison."""
 
     entry: Entry
     folder: Path
-    summary: dict[str, Any]
+    #: None if it never started.
+    summary: Summary | None
 
     @property
     def status(self) -> str:
-        missing = run_folder.FAILED if self.entry.error else run_folder.PENDING
-        return str(self.summary.get("status", missing))
+        """Return the summary's status, or whether a run without one failed or is yet to start."""
+        if self.summary is not None:
+            return self.summary["status"]
+        return run_folder.FAILED if self.entry.error else run_folder.PENDING
+
+    @property
+    def error(self) -> str | None:
+        """Return why it stopped or could not start, if that is known."""
+        if self.summary is not None and self.summary["error"]:
+            return self.summary["error"]
+        return self.entry.error
 
     def score(self, *keys: str) -> float | None:
-        """A figure from the summary, such as `("settled", "few")`, or None."""
-        found: Any = self.summary
+        """Return the figure at a path in the summary, such as `("settled", "few")`, or None."""
+        value: Any = self.summary
         for key in keys:
-            found = (found or {}).get(key)
-        return None if found is None else float(found)
+            if value is None:
+                return None
+            value = value.get(key)
+        return None if value is None else float(value)
 
 
 @dataclass(frozen=True)
@@ -44,28 +56,36 @@ class Comparison:
 
 
 def read_comparison(folder: Path) -> Comparison:
+    """Return a folder's comparison, with the summary of each run that has started."""
     manifest = read_manifest(folder)
-    runs = [
-        StoredRun(entry, folder / entry.path, _summary(folder, entry)) for entry in manifest.runs
-    ]
+    runs = [_read_run(folder, entry) for entry in manifest.runs]
     return Comparison(folder, manifest.select, runs)
 
 
 def status_of(folder: Path, entry: Entry) -> str:
-    return StoredRun(entry, folder / entry.path, _summary(folder, entry)).status
+    """Return the status of one run of the comparison in `folder`."""
+    return _read_run(folder, entry).status
 
 
 def read_curves(folder: Path) -> dict[str, Curve]:
-    """A run's headline test scores over its evaluated rounds, and the bytes sent until then."""
+    """Return a run's headline test scores by evaluated round, and the bytes sent until then."""
+    curves: dict[str, Curve] = {name: {} for name in (*HEADLINE, BYTES)}
     path = folder / run_folder.METRICS
-    every = read_csv(path) if path.is_file() else []
-    # A crash may have cut the last row short.
-    rows = {int(r["round"]): r for r in every if r.get("split") == "test" and r.get("bytes_down")}
-    sent = {at: float(row["bytes_up"]) + float(row["bytes_down"]) for at, row in rows.items()}
-    scores = {n: {at: float(row[n]) for at, row in rows.items() if row[n]} for n in HEADLINE}
-    return scores | {BYTES: sent}
+    if not path.is_file():
+        return curves
+    for row in read_csv(path):
+        # A crash may have cut the last row short.
+        if row.get("split") != "test" or not row.get("bytes_down"):
+            continue
+        number = int(row["round"])
+        curves[BYTES][number] = float(row["bytes_up"]) + float(row["bytes_down"])
+        for name in HEADLINE:
+            if row[name]:
+                curves[name][number] = float(row[name])
+    return curves
 
 
-def _summary(folder: Path, entry: Entry) -> dict[str, Any]:
-    started = (folder / entry.path / run_folder.SUMMARY).is_file()
-    return read_summary(folder / entry.path) if started else {}
+def _read_run(comparison_folder: Path, entry: Entry) -> StoredRun:
+    folder = comparison_folder / entry.path
+    started = (folder / run_folder.SUMMARY).is_file()
+    return StoredRun(entry, folder, read_summary(folder) if started else None)

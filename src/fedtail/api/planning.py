@@ -8,10 +8,11 @@ from pydantic import Field
 from fedtail import files
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.options import essential, is_part_option
-from fedtail.config.presets import DEFAULT_COMPARISON, DEFAULT_METHOD, DEFAULT_SEEDS
+from fedtail.config.presets import DEFAULT_SEEDS
 from fedtail.config.schema import Options, validated
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Monitor, silent
+from fedtail.methods.registry import DEFAULT_COMPARISON, DEFAULT_METHOD
 from fedtail.runs.naming import entry_for, variant_name
 from fedtail.runs.spec import RunSpec, specs, with_window
 

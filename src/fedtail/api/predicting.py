@@ -6,7 +6,7 @@ from typing import Any
 
 from fedtail.errors import FedtailError
 from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
-from fedtail.report.tables.table import TITLES, Table, percent
+from fedtail.report.tables.table import TITLES, Table, amount, percent
 from fedtail.scoring.scores import HEADLINE
 from fedtail.serving.predictor import Predictor, predict_file
 from fedtail.store.predictions import prediction_text
@@ -50,10 +50,13 @@ def check_output(path: Path, source: str | None = None) -> None:
 
 
 def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
-    found = Confusions.of(list(scores["per_class"]), scores["groups"], scores["confusion"])
-    row = [f"{found.overall.sum():,}", *(percent(scores[key]) for key in HEADLINE)]
-    return [
+    """Return what `Predictor.evaluate` found: overall, by class, and by site if there are any."""
+    confusions = Confusions.of(list(scores["per_class"]), scores["groups"], scores["confusion"])
+    row: list[str] = [amount(confusions.overall.sum()), *(percent(scores[key]) for key in HEADLINE)]
+    tables = [
         Table("scores", "Scores (%)", ["Samples", *TITLES.values()], [row], names=0),
-        class_table(found, scores["auc"]["per_class"]),
-        *[site_table(found)] * bool(found.sites),
+        class_table(confusions, scores["auc"]),
     ]
+    if confusions.sites:
+        tables.append(site_table(confusions))
+    return tables

@@ -8,6 +8,7 @@ from fedtail import files
 from fedtail.analysis.standings import describe
 from fedtail.api import planning
 from fedtail.config.layers import read_options
+from fedtail.data.split.census import PartitionDescription
 from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
 from fedtail.report.tables.table import Table, count, duration
@@ -20,12 +21,13 @@ from fedtail.store.run_folder import SPLIT
 
 def partition(
     config: str | Path | None, options: Mapping[str, Any]
-) -> tuple[dict[str, Any], list[str]]:
-    """The split's description and notices. `out` is a file or folder to write it to."""
+) -> tuple[PartitionDescription, list[str]]:
+    """Return the split's description and notices. `out` is a file or folder to write it to."""
     given = read_options(config, options)
     split = split_for(planning.one_spec(given.without_methods(), "partition"))
-    if "out" in given.explicit and (path := given.out):
-        path, text = path if path.suffix.lower() == ".csv" else path / SPLIT, split_text(split)
+    if "out" in given.explicit and given.out:
+        path = given.out if given.out.suffix.lower() == ".csv" else given.out / SPLIT
+        text = split_text(split)
         if path.exists() and path.read_bytes() != text.encode():
             raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,17 +36,20 @@ def partition(
 
 
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
-    """The runs that `compare` would do, and their time as judged from a short trial."""
+    """Return the runs that `compare` would do, and their time as judged from a short trial."""
     given = read_options(config, options)
     specs, select = planning.many_specs(given)
     planned = plan(specs, planning.comparison_folder(given, specs), select)
     pending = [entry.variant for entry, _ in planned.pending()]
     varied = varying([entry.settings for entry, _ in planned.runs])
-    estimator, rows, total = TimeEstimator(), [], 0.0
-    for variant, (entry, spec) in {run[0].variant: run for run in planned.runs}.items():
+    variants = {entry.variant: (entry, spec) for entry, spec in planned.runs}
+    estimator = TimeEstimator()
+    rows = []
+    total = 0.0
+    for variant, (entry, spec) in variants.items():
         seeds = [str(other.seed) for other, _ in planned.runs if other.variant == variant]
         left = pending.count(variant)
-        seconds = left and left * estimator.seconds(spec)
+        seconds = left * estimator.seconds(spec) if left else 0.0
         total += seconds
         settings = describe(
             {key: entry.settings[key] for key in varied if entry.settings.get(key) is not None}

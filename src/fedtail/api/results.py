@@ -4,19 +4,20 @@ import io
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
+from fedtail.analysis.run_facts import if_finished, personalised_scores_matter
 from fedtail.analysis.standings import standings
 from fedtail.analysis.stored_runs import Comparison
-from fedtail.report.finding import comparison_finding, run_finding
+from fedtail.report.finding import comparison_finding, run_finding, unfinished_finding
 from fedtail.report.formats import terminal
 from fedtail.report.formats.markup import template
-from fedtail.report.tables import comparison_tables, run_tables
+from fedtail.report.tables import comparison_tables, other_measures, run_tables
 from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
 from fedtail.report.tables.table import MANY_CLASSES, Table
-from fedtail.store.run_folder import FINISHED
+from fedtail.store.summary import Summary
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,10 +27,12 @@ class _Shown(ABC):
     """Prints as tables, and shows as tables in a notebook."""
 
     @abstractmethod
-    def _tables(self) -> list[Table]: ...
+    def _tables(self) -> list[Table]:
+        """Return the tables that matter most."""
 
     @abstractmethod
-    def _finding(self) -> str: ...
+    def _finding(self) -> str:
+        """Return what was found, in a few sentences."""
 
     def __repr__(self) -> str:
         text = io.StringIO()
@@ -50,28 +53,32 @@ class RunResult(_Shown):
 
     #: The run folder.
     path: Path
-    #: The contents of its `summary.json`, such as `summary["final"]["few"]`.
-    summary: dict[str, Any]
+    #: The contents of its `summary.json` as a plain dict, such as `summary["final"]["few"]`.
+    summary: Summary
 
     def to_frame(self, table: str = "scores") -> "pd.DataFrame":
-        """`scores` and `classes` from the summary, or the logs of its `rounds` or `clients`."""
+        """Return `scores` or `classes` from the summary, or the log of `rounds` or `clients`."""
         from fedtail.report.formats.data_frames import run_frame
 
         return run_frame(self.path, self.summary, table)
 
     def _tables(self) -> list[Table]:
-        if self.summary["status"] != FINISHED:
+        run = if_finished(self.path, self.summary)
+        if run is None:
             return []
-        found = Confusions.of_run(self.summary)
-        tables = [run_tables.score_table(self.summary)]
-        tables += [class_table(found)] * (len(found.classes) <= MANY_CLASSES)
-        tables += [site_table(found)] * bool(found.sites)
-        if _is_personal(self.summary):
-            tables.append(run_tables.personalised_table(self.summary))
+        confusions = Confusions.of_run(run)
+        tables = [run_tables.score_table(run)]
+        if len(confusions.classes) <= MANY_CLASSES:
+            tables.append(class_table(confusions))
+        if confusions.sites:
+            tables.append(site_table(confusions))
+        if personalised_scores_matter(self.summary):
+            tables.append(run_tables.personalised_table(run))
         return tables
 
     def _finding(self) -> str:
-        return run_finding(self.summary)
+        run = if_finished(self.path, self.summary)
+        return unfinished_finding(self.summary) if run is None else run_finding(run)
 
 
 @dataclass(frozen=True, repr=False)
@@ -82,16 +89,16 @@ class ComparisonResult(_Shown):
 
     @property
     def path(self) -> Path:
-        """The comparison's folder."""
+        """Return the comparison's folder."""
         return self._comparison.folder
 
     @property
     def runs(self) -> list[RunResult]:
-        """Every run that has a folder."""
+        """Return every run that has a folder."""
         return [RunResult(run.folder, run.summary) for run in self._comparison.runs if run.summary]
 
     def to_frame(self, table: str = "runs") -> "pd.DataFrame":
-        """`runs` is `results.csv`, and `gains` the paired differences. A run's tables work too."""
+        """Return `runs` as in `results.csv`, the paired `gains`, or any of a run's tables."""
         from fedtail.report.formats.data_frames import comparison_frame
 
         return comparison_frame(self._comparison, table)
@@ -100,14 +107,10 @@ class ComparisonResult(_Shown):
         tables = []
         for block in standings(self._comparison):
             tables += comparison_tables.headline_tables(block)
-            if any(_is_personal(run.summary) for row in block.rows for run in row.finished):
-                tables.append(comparison_tables.personalised_table(block.rows))
+            runs = [run for row in block.rows for run in row.finished]
+            if any(personalised_scores_matter(run.summary) for run in runs):
+                tables.append(other_measures.personalised_table(block.rows))
         return tables
 
     def _finding(self) -> str:
         return comparison_finding(standings(self._comparison))
-
-
-def _is_personal(summary: dict[str, Any]) -> bool:
-    """Whether the personalised scores are among those that matter most."""
-    return bool(summary["personal"] or summary["partition"]["type"] == 3)

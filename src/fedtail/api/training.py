@@ -83,7 +83,7 @@ def compare(
 
 
 def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
-    """Write a folder's report again, with its figures and tables as files. Also gives notices."""
+    """Write a folder's report again, with its exports, and return its result and any notices."""
     from fedtail.report.formats import page
 
     result: RunResult | ComparisonResult
@@ -91,7 +91,8 @@ def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
         result = ComparisonResult(read_comparison(folder))
     else:
         result = RunResult(folder, read_summary(folder))
-    return result, page.write_report(folder, exports=True)
+    notices = page.write_report(folder, exports=True)
+    return result, notices
 
 
 def write_report(folder: Path, figures: bool = True) -> None:

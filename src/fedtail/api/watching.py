@@ -17,46 +17,62 @@ Callback = Callable[[dict[str, Any]], object]
 
 @contextmanager
 def watching(callback: Callback | None, tensorboard: str | Path | None) -> Iterator[Monitor]:
-    """A monitor that shows progress, and calls the callbacks."""
+    """Yield a monitor that shows progress, and calls the callbacks."""
     if callback is not None and not callable(callback):
         raise FedtailError(f"callback takes a function of one argument, and got {callback!r}.")
     with ExitStack() as stack:
         callbacks = [] if callback is None else [callback]
         if tensorboard is not None:
             callbacks.append(stack.enter_context(closing(TensorBoard(Path(tensorboard)))))
-        yield _Watcher(stack.enter_context(ProgressBar()), callbacks)
+        bar = stack.enter_context(ProgressBar())
+        yield _Watcher(bar, callbacks)
 
 
 class _Watcher:
-    """Runs that go side by side report from several threads, so calls take turns."""
+    """Runs that go side by side report from several threads, so calls take turns.
+
+    The bar and the callbacks each have a lock, so that a slow callback never holds up a notice.
+    """
 
     def __init__(self, bar: Monitor, callbacks: Sequence[Callback]) -> None:
-        self._bar, self._callbacks, self._turn = bar, callbacks, threading.Lock()
-        self._runs: dict[str, dict[str, Any]] = {}
+        self._bar = bar
+        self._bar_lock = threading.Lock()
+        self._callbacks = callbacks
+        self._callback_lock = threading.Lock()
+        self._identities: dict[str, dict[str, Any]] = {}
         self._failure: Exception | None = None
 
     def __call__(self, event: Event) -> None:
-        with self._turn:
+        with self._bar_lock:
             self._bar(event)
-            if isinstance(event, Scored) and self._failure is None:
-                try:
-                    for callback in self._callbacks:
-                        callback(self._about(event.run) | event.row)
-                except Exception as error:
-                    self._failure = error
+        if isinstance(event, Scored):
+            with self._callback_lock:
+                self._call_back(event)
         # Every run stops at its next event, whichever one the callback failed in.
-        if (failure := self._failure) is not None:
+        failure = self._failure
+        if failure is not None:
             raise RunStoppedError(
                 f"A callback raised {type(failure).__name__}: {failure}. The same call resumes."
             ) from failure
 
-    def _about(self, run: str) -> dict[str, Any]:
-        if run not in self._runs:
+    def _call_back(self, scored: Scored) -> None:
+        """Pass the scores to each callback, unless one has failed before."""
+        if self._failure is not None:
+            return
+        try:
+            for callback in self._callbacks:
+                callback(self._identity(scored.run) | scored.row)
+        except Exception as error:
+            self._failure = error
+
+    def _identity(self, run: str) -> dict[str, Any]:
+        """Return the fields that tell a callback which run the scores are from."""
+        if run not in self._identities:
             summary = read_summary(Path(run))
-            named = {name: summary[name] for name in ("method", "seed")}
-            self._runs[run] = {
+            self._identities[run] = {
                 "path": Path(run),
-                **named,
+                "method": summary["method"],
+                "seed": summary["seed"],
                 "rounds": summary["config"]["training.rounds"],
             }
-        return self._runs[run]
+        return self._identities[run]

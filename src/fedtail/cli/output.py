@@ -4,11 +4,14 @@ from collections.abc import Iterable
 
 from rich.console import Console
 
+from fedtail.analysis.run_facts import if_finished
 from fedtail.api.results import ComparisonResult, RunResult
+from fedtail.events import Notice
 from fedtail.report.formats import terminal
+from fedtail.report.tables.explanation import Passage
 from fedtail.report.tables.run_tables import cost_sentence, mix_sentence
 from fedtail.report.tables.table import Table
-from fedtail.store.run_folder import FINISHED, REPORT
+from fedtail.store.run_folder import REPORT
 
 
 def say(text: str, style: str = "", stderr: bool = False) -> None:
@@ -25,18 +28,24 @@ def tables(shown: Iterable[Table]) -> None:
         terminal.show(Console(), table)
 
 
-def items(shown: Iterable[str | Table]) -> None:
-    for item in shown:
-        if isinstance(item, Table):
-            tables([item])
+def items(passages: Iterable[Passage]) -> None:
+    """Print paragraphs and tables. Notices among them stand out."""
+    for passage in passages:
+        if isinstance(passage, Table):
+            tables([passage])
+        elif isinstance(passage, Notice):
+            Console().print(terminal.notice_text(passage), end="\n\n")
         else:
-            Console().print(terminal.plain(item, "yellow" * item.startswith("Warning")), end="\n\n")
+            Console().print(terminal.plain(passage), end="\n\n")
 
 
-def result(found: RunResult | ComparisonResult) -> None:
-    tables(found._tables())
-    items([found._finding()])
-    if isinstance(found, RunResult) and found.summary["status"] == FINISHED:
-        say(mix_sentence(found.summary["class_mix"]))
-        say(cost_sentence(found.summary))
-    say(f"Report: {found.path / REPORT}")
+def result(outcome: RunResult | ComparisonResult) -> None:
+    """Print a run's or a comparison's tables and finding, and where its report is."""
+    tables(outcome._tables())
+    items([outcome._finding()])
+    if isinstance(outcome, RunResult):
+        run = if_finished(outcome.path, outcome.summary)
+        if run is not None:
+            say(mix_sentence(run.summary["class_mix"]))
+            say(cost_sentence(run))
+    say(f"Report: {outcome.path / REPORT}")

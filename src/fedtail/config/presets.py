@@ -80,8 +80,6 @@ FINE_TUNING_DEFAULTS = {"rounds": 20, "lr": 0.001, "momentum": 0.5}
 SIMULATED_CLIENTS = {"clients": 10, "alpha": 0.5}
 
 DEFAULT_PRESET = "digits"
-DEFAULT_METHOD = "fedtail"
-DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail")
 DEFAULT_SEEDS = 4
 
 

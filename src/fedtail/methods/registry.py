@@ -63,6 +63,8 @@ RECIPES = {
     "+calibrate(blend=fit, shrinkage=0.2)"
 }
 DEFAULT_WEIGHTS = "fedavg"
+DEFAULT_METHOD = "fedtail"
+DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail")
 _GROUP = "fedtail.parts"
 
 

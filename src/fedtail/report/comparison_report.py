@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain
+from typing import Any
 
 from fedtail import files
 from fedtail.analysis.effects import read_effects
-from fedtail.analysis.standings import Block, Row, describe
-from fedtail.analysis.stored_runs import Comparison, StoredRun
+from fedtail.analysis.run_facts import FinishedRun
+from fedtail.analysis.standings import MethodRow, RowPair, ScenarioBlock, describe
+from fedtail.analysis.stored_runs import Comparison
+from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, styles
-from fedtail.report.finding import block_finding, clients_finding, comparison_finding, ranking
+from fedtail.report.finding import block_finding, comparison_finding, ranking, with_clients_finding
 from fedtail.report.run_report import client_items, data_items
-from fedtail.report.tables import comparison_tables as tables
-from fedtail.report.tables import run_tables
+from fedtail.report.tables import comparison_tables, other_measures, run_tables
 from fedtail.store.manifest import varying
 
 #: Lines that one panel can hold. Other figures show every method.
@@ -23,113 +24,175 @@ _MOST_LINES = 7
 Styles = Mapping[str, Style]
 
 
-def comparison_document(comparison: Comparison, blocks: Sequence[Block]) -> Document:
-    found = list(sweeps.find_sweeps(blocks, comparison.select))
+def comparison_document(comparison: Comparison, blocks: Sequence[ScenarioBlock]) -> Document:
+    """Return a comparison's report. With several settings, each gets a folded section."""
+    option_sweeps = sweeps.find_sweeps(blocks, comparison.select)
     names = [row.name for block in blocks for row in block.rows]
-    looks = styles([*names, *(n for own in found for lines in own.rows.values() for n in lines)])
-    first = tables.overview_tables(blocks) if len(blocks) > 1 else tables.headline_tables(blocks[0])
-    opening: list[Item] = [*first, tables.unfinished_table(blocks)]
-    swept = Section("Sweeps", [partial(sweeps.sweep, own, _best(own), looks) for own in found])
+    for sweep in option_sweeps:
+        names += sweep.line_names
+    looks = styles(names)
+    sweep_figures = [
+        partial(sweeps.sweep_figure, sweep, _best_lines(sweep), looks) for sweep in option_sweeps
+    ]
+
+    doubts: list[Item] = [comparison_tables.unfinished_table(blocks), *_cautions(blocks)]
     if len(blocks) == 1:
-        scores, *rest = _sections(blocks[0], looks)
-        sections = [Section("Scores", [*opening, *scores.items]), swept, *rest]
+        (block,) = blocks
+        opening = [*comparison_tables.headline_tables(block), *doubts, *_score_items(block, looks)]
+        details = _detail_sections(block, looks)
     else:
-        each = (_folded(number, block, looks) for number, block in enumerate(blocks, 1))
-        sections = [Section("Scores", opening), swept, *each]
+        opening = [*comparison_tables.overview_tables(blocks), *doubts]
+        details = [_folded_section(number, block, looks) for number, block in enumerate(blocks, 1)]
 
     settings = [run.entry.settings for run in comparison.runs]
+    data_names = dict.fromkeys(map(run_tables.data_name, settings))
+    sections = [
+        Section("Scores", opening),
+        Section("Sweeps", sweep_figures),
+        *details,
+        Section("Settings", [run_tables.settings_table(_shared(settings))], folded=True),
+    ]
+    return Document(f"Comparison on {', '.join(data_names)}", comparison_finding(blocks), sections)
+
+
+def _shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the options that have one value in all the runs that have them."""
     varied = {"method", *varying(settings)}
-    shared = {key: value for own in settings for key, value in own.items() if key not in varied}
-    return Document(
-        f"Comparison on {', '.join(dict.fromkeys(map(run_tables.data_name, settings)))}",
-        comparison_finding(blocks),
-        [*sections, Section("Settings", [run_tables.settings_table(shared)], folded=True)],
-    )
+    return {
+        key: value for options in settings for key, value in options.items() if key not in varied
+    }
 
 
-def _folded(number: int, block: Block, looks: Styles) -> Section:
-    """All about one of several settings."""
-    own = chain.from_iterable(section.items for section in _sections(block, looks))
-    items = [block_finding(block), *tables.headline_tables(block), *own]
+def _cautions(blocks: Sequence[ScenarioBlock]) -> list[str]:
+    """Return what each method's runs warned of. What several seeds say is said once."""
+    sentences = []
+    for block in blocks:
+        for row in block.rows:
+            for run in row.finished:
+                sentences += [f"{row.name}. {text}" for text in run_tables.cautions(run.summary)]
+    return list(dict.fromkeys(sentences))
+
+
+def _folded_section(number: int, block: ScenarioBlock, looks: Styles) -> Section:
+    """Return one section with all about one of several settings."""
+    items: list[Item] = [block_finding(block), *comparison_tables.headline_tables(block)]
+    items += _score_items(block, looks)
+    for section in _detail_sections(block, looks):
+        items += section.items
     prefix = f"{number}-{files.slug(describe(block.scenario))}-"
-    return Section(tables.heading(block), items, folded=True, prefix=prefix)
+    return Section(comparison_tables.heading(block), items, folded=True, prefix=prefix)
 
 
-def _sections(block: Block, looks: Styles) -> list[Section]:
-    if not (rows := [row for row in block.rows if row.finished]):
-        return [Section("Scores", [])]
-
-    def series(row: Row) -> Series:
-        folders, summaries = zip(*((run.folder, run.summary) for run in row.finished), strict=True)
-        return Series(row.name, looks[row.name], folders, summaries)
-
-    key, ranked = ranking(block)
-    leading = [*dict.fromkeys([rows[0], *ranked, *rows])]
-    lines = [series(row) for row in rows if row in leading[:_MOST_LINES]]
-    paired = [(row, other) for row, other in block.against_baseline if {row, other} <= {*rows}]
-    nearest = [(row, row.plain or other) for row, other in paired]
-
-    scores: list[Item] = []
-    rounds: list[Item] = [partial(curves.curves, lines)]
-    by_class: list[Item] = [partial(class_figures.recall_by_class, lines, "settled")]
-    if paired:
-        scores.append(partial(gains.gains, "gains", paired, looks, tables.baseline_name(block)))
-        by_class.append(partial(class_figures.gain_by_class, nearest))
-    if paired and (block.against_plain or len(lines) < len(rows)):
-        panels = [(series(row), series(other)) for row, other in nearest]
-        rounds.append(partial(curves.each_against, panels, key))
-    if len(lines) < len(rows):
-        rounds.insert(
-            0,
-            f"Figures with a line for each method show {rows[0].name} and the best "
-            f"{_MOST_LINES - 1} of the other {len(rows) - 1}. The rest show them all.",
-        )
-    by_class += [
-        partial(class_figures.confusion, [*map(series, leading[:2])]),
-        partial(roc.roc, lines),
-    ]
+def _scored_pairs(block: ScenarioBlock) -> list[RowPair]:
+    """Return each row with its baseline, where both have scores."""
     return [
-        Section("Scores", [*scores, partial(gains.trade_off, rows, looks)]),
-        Section("Data", data_items((ranked or rows)[0].finished[0].summary)),
-        Section("Rounds and traffic", [*rounds, partial(curves.traffic, lines)]),
-        Section("Classes", by_class),
-        Section("Clients", _clients(block, looks)),
-        Section("Other measures", tables.detail_tables(block), folded=True),
+        (row, other) for row, other in block.against_baseline if row.finished and other.finished
     ]
 
 
-def _clients(block: Block, looks: Styles) -> list[Item]:
-    """What dropping clients did. Seeds have different clients, so the rest is from single runs."""
+def _score_items(block: ScenarioBlock, looks: Styles) -> list[Item]:
+    """Return the figures that follow a block's headline tables."""
     items: list[Item] = []
-    if pairs := block.against_plain:
-        items.append(tables.intervention_table(block))
-    if len(pairs) > 1:
-        items.append(partial(gains.gains, "interventions", pairs, looks, tables.WITHOUT))
-    firsts = {row.name: row.finished[0] for row in block.rows if row.finished}
-    if name := next((n for n, run in firsts.items() if "crepa" in run.summary["parts"]), None):
-        run = firsts[name]
-        items.append(f"The weights of {name}, seed {run.entry.seed}:")
-        items.append(partial(client_figures.crepa_priors, run.folder, run.summary))
-    for name in sorted(firsts, key=lambda name: _doubt(firsts[name])):
-        run = firsts[name]
-        if (effects := read_effects(run.folder, run.summary)).ranked_by:
-            lead = f"Client effects under {name}, seed {run.entry.seed}. {clients_finding(effects)}"
-            return [*items, lead, *client_items(effects, run.summary)]
+    pairs = _scored_pairs(block)
+    if pairs:
+        baseline = comparison_tables.baseline_name(block)
+        items.append(partial(gains.gains, "gains", pairs, looks, baseline))
+    if block.scored_rows:
+        items.append(partial(gains.trade_off, block.scored_rows, looks))
     return items
 
 
-def _doubt(run: StoredRun) -> bool:
-    """`influence` computes effects that `ci` only learns, so its runs go first."""
-    return "influence" not in run.summary["parts"]
+def _detail_sections(block: ScenarioBlock, looks: Styles) -> list[Section]:
+    """Return a block's sections on its data, rounds, classes, clients and other measures."""
+    rows = block.scored_rows
+    if not rows:
+        return []
+
+    def series(row: MethodRow) -> Series:
+        folders = [run.folder for run in row.finished]
+        summaries = [run.summary for run in row.finished]
+        return Series(row.name, looks[row.name], folders, summaries)
+
+    ranked = ranking(block)
+    leading = list(dict.fromkeys([rows[0], *ranked.rows, *rows]))
+    lines = [series(row) for row in rows if row in leading[:_MOST_LINES]]
+    some_lack_lines = len(lines) < len(rows)
+    nearest = [(row, row.plain or baseline) for row, baseline in _scored_pairs(block)]
+
+    rounds: list[Item] = []
+    if some_lack_lines:
+        rounds.append(
+            f"Figures with a line for each method show {rows[0].name} and the best "
+            f"{_MOST_LINES - 1} of the other {len(rows) - 1}. The rest show them all."
+        )
+    rounds.append(partial(curves.curves, lines))
+    if nearest and (block.against_plain or some_lack_lines):
+        panels = [(series(row), series(other)) for row, other in nearest]
+        rounds.append(partial(curves.each_against, panels, ranked.score))
+    rounds.append(partial(curves.traffic, lines))
+
+    by_class: list[Item] = [partial(class_figures.recall_by_class, lines, "settled")]
+    if nearest:
+        by_class.append(partial(class_figures.gain_by_class, nearest))
+    by_class.append(partial(class_figures.confusion, [series(row) for row in leading[:2]]))
+    by_class.append(partial(roc.roc, lines))
+
+    best = (ranked.rows or rows)[0]
+    return [
+        Section("Data", data_items(best.finished[0].summary)),
+        Section("Rounds and traffic", rounds),
+        Section("Classes", by_class),
+        Section("Clients", _client_items(block, looks)),
+        Section("Other measures", other_measures.detail_tables(block), folded=True),
+    ]
 
 
-def _best(sweep: sweeps.Sweep) -> list[str]:
-    """The first line, and the best others that fit, in the table's order."""
-    scores: dict[str, list[float]] = {}
-    for lines in sweep.rows.values():
-        for name, rows in lines.items():
-            own = (row.by_seed("settled", "few").values() for row in rows.values())
-            scores.setdefault(name, []).extend(chain.from_iterable(own))
+def _client_items(block: ScenarioBlock, looks: Styles) -> list[Item]:
+    """Return what dropping clients did, and then single runs, since seeds have other clients."""
+    items: list[Item] = []
+    pairs = block.against_plain
+    if pairs:
+        items.append(comparison_tables.intervention_table(block))
+    if len(pairs) > 1:
+        items.append(partial(gains.gains, "interventions", pairs, looks, comparison_tables.WITHOUT))
+    first_runs = {row.name: row.finished[0] for row in block.scored_rows}
+    return [*items, *_weight_items(first_runs), *_effect_items(first_runs)]
+
+
+def _weight_items(runs: Mapping[str, FinishedRun]) -> list[Item]:
+    """Return the learned weights of the first method that has any."""
+    for name, run in runs.items():
+        if presentation.weight_gaussians(run.summary["parts"]):
+            return [
+                f"The weights of {name}, seed {run.summary['seed']}:",
+                partial(client_figures.learned_weights, run.folder, run.summary),
+            ]
+    return []
+
+
+def _effect_items(runs: Mapping[str, FinishedRun]) -> list[Item]:
+    """Return one method's client effects. Those in nats are computed, so they are preferred."""
+
+    def has_scale_of_its_own(name: str) -> bool:
+        return not presentation.effects_in_nats(runs[name].summary["parts"])
+
+    for name in sorted(runs, key=has_scale_of_its_own):
+        run = runs[name]
+        effects = read_effects(run.folder, run.summary)
+        if effects.ranked_by:
+            lead = f"Client effects under {name}, seed {run.summary['seed']}."
+            return [with_clients_finding(lead, effects), *client_items(effects, run.summary)]
+    return []
+
+
+def _best_lines(sweep: sweeps.OptionSweep) -> list[str]:
+    """Return the first line, and the best others that fit, in the table's order."""
+    scores: dict[str, list[float]] = {name: [] for name in sweep.line_names}
+    for lines in sweep.panels.values():
+        for name, line in lines.items():
+            for row in line.rows:
+                scores[name] += row.by_seed("settled", "few").values()
     first, *others = scores
     others.sort(key=lambda name: -sum(scores[name]) / max(1, len(scores[name])))
-    return [name for name in scores if name in [first, *others][:_MOST_LINES]]
+    kept = [first, *others][:_MOST_LINES]
+    return [name for name in scores if name in kept]

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from fedtail.events import Notice
 from fedtail.report.figures.drawing import Picture
 from fedtail.report.tables.table import Table
 
-#: A paragraph, a table, or a figure that is drawn only when it is wanted.
-Item = str | Table | Callable[[], Picture | None]
+#: A paragraph, a warning, a table, or a figure that is drawn only when it is wanted.
+Item = str | Notice | Table | Callable[[], Picture | None]
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,20 @@ class Section:
     prefix: str = ""
 
     def contents(self, figures: bool) -> Iterator[str | Table | Picture]:
-        """The items that have something to show."""
+        """Yield the items that have something to show."""
         for item in self.items:
-            found = (item() if figures else None) if callable(item) else item
-            if isinstance(found, Picture) or (isinstance(found, Table) and found.rows):
-                yield replace(found, key=self.prefix + found.key)
-            elif isinstance(found, str) and found:
-                yield found
+            if isinstance(item, Notice):
+                yield item.text
+            elif isinstance(item, str):
+                if item:
+                    yield item
+            elif isinstance(item, Table):
+                if item.rows:
+                    yield replace(item, key=self.prefix + item.key)
+            elif figures:
+                picture = item()
+                if picture is not None:
+                    yield replace(picture, key=self.prefix + picture.key)
 
 
 @dataclass(frozen=True)

@@ -2,56 +2,90 @@
 
 import inspect
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, get_args, get_origin
 
+from pydantic.fields import FieldInfo
+
 from fedtail.errors import FedtailError
-from fedtail.methods import registry
+from fedtail.methods import presentation, registry
 from fedtail.methods.method import disclosures, part_names
-from fedtail.methods.part import Part, Slot
+from fedtail.methods.part import Need, Part, Slot
+
+#: A style for the terminal, and a line to print in it.
+StyledLine = tuple[str, str]
+
+_UNSTYLED = ""
+_BLANK: StyledLine = (_UNSTYLED, "")
+_HEAD_NEEDS: tuple[Need, ...] = ("linear head", "shared head")
 
 
-def catalogue(chosen: list[str], width: int) -> Iterator[tuple[str, str]]:
-    """(style, line) pairs. Parts that are asked for by name are described in full."""
+def catalogue(chosen: Sequence[str], width: int) -> Iterator[StyledLine]:
+    """Yield the lines on the chosen methods in full, or on all parts in brief."""
     for name, parts in registry.RECIPES.items():
         if name in chosen or not chosen:
+            lead = "The recommended method" if name == presentation.RECOMMENDED else "Stands for"
             yield "bold", name
-            yield "", _wrapped(f"The recommended method: {parts.replace('+', ' + ')}", width)
-            yield "", ""
-    found, broken = {}, []
-    for name in [n for asked in chosen for n in part_names(asked)] or registry.available():
-        try:
-            found[name] = registry.find(name)[1]
-        except FedtailError as error:
-            if chosen:
-                raise
-            broken.append(str(error))
+            yield _UNSTYLED, _wrapped(f"{lead}: {parts.replace('+', ' + ')}", width)
+            yield _BLANK
+    kinds, errors = _find_parts(chosen)
     for slot in get_args(Slot):
-        members = {name: kind for name, kind in found.items() if kind.slot == slot}
+        members = {name: kind for name, kind in kinds.items() if kind.slot == slot}
         if members:
-            yield "bold underline", f"{slot} ({'any number' if slot == 'penalty' else 'one'})"
+            how_many = "any number" if slot == "penalty" else "one"
+            yield "bold underline", f"{slot} ({how_many})"
         for name, kind in members.items():
             yield "bold", name
-            text = inspect.cleandoc(kind.__doc__ or "")
-            for line in text.splitlines() if chosen else text.splitlines()[:1]:
-                yield "", f"  {line}" if chosen else _wrapped(line, width)
-            yield from (("", _wrapped(line, width)) for line in _details(kind))
-            yield "", ""
-    yield from (("yellow", error) for error in broken)
+            for line in _description(kind, width, in_full=bool(chosen)):
+                yield _UNSTYLED, line
+            yield _BLANK
+    for error in errors:
+        yield "yellow", error
 
 
-def _details(kind: type[Part]) -> Iterator[str]:
-    for name, option in kind.model_fields.items():
-        about = [option.description] if option.description else []
-        if get_origin(option.annotation) is Literal:
-            about.append(" or ".join(map(str, get_args(option.annotation))))
-        default = "" if option.is_required() or option.default is None else f"={option.default}"
-        yield f"{name}{default}" + (f": {'; '.join(about)}" if about else "")
+def _find_parts(chosen: Sequence[str]) -> tuple[dict[str, type[Part]], list[str]]:
+    """Return the parts by name, and the errors of installed ones that were not asked for."""
+    if chosen:
+        names = [name for method in chosen for name in part_names(method)]
+        return {name: registry.find(name)[1] for name in names}, []
+    kinds = {}
+    errors = []
+    for name in registry.available():
+        try:
+            kinds[name] = registry.find(name)[1]
+        except FedtailError as error:
+            errors.append(str(error))
+    return kinds, errors
+
+
+def _description(kind: type[Part], width: int, in_full: bool) -> list[str]:
+    """Return a part's docstring or its first line, and then its options, needs and disclosures."""
+    docstring = inspect.cleandoc(kind.__doc__ or "").splitlines()
+    if in_full:
+        lines = [f"  {line}" for line in docstring]
+    else:
+        lines = [_wrapped(line, width) for line in docstring[:1]]
+    details = [_option_line(name, option) for name, option in kind.model_fields.items()]
     if not any(option.is_required() for option in kind.model_fields.values()):
         part = kind()
-        if heads := sorted(need for need in part.needs() if need.endswith(" head")):
-            yield f"Needs a {' and a '.join(heads)}."
-        yield f"Discloses {'; '.join(disclosures(part)) or 'nothing more'}."
+        heads = [need for need in _HEAD_NEEDS if need in part.needs()]
+        if heads:
+            details.append(f"Needs a {' and a '.join(heads)}.")
+        details.append(f"Discloses {'; '.join(disclosures(part)) or 'nothing more'}.")
+    return [*lines, *(_wrapped(line, width) for line in details)]
+
+
+def _option_line(name: str, option: FieldInfo) -> str:
+    """Return an option with its default, its meaning and its choices."""
+    line = name
+    if not option.is_required() and option.default is not None:
+        line += f"={option.default}"
+    remarks = []
+    if option.description:
+        remarks.append(option.description)
+    if get_origin(option.annotation) is Literal:
+        remarks.append(" or ".join(map(str, get_args(option.annotation))))
+    return f"{line}: {'; '.join(remarks)}" if remarks else line
 
 
 def _wrapped(line: str, width: int) -> str:

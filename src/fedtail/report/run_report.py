@@ -2,9 +2,10 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from fedtail.analysis.effects import Effects, read_effects
+from fedtail.analysis.run_facts import FinishedRun, if_finished
+from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import (
     calibration,
@@ -15,7 +16,7 @@ from fedtail.report.figures import (
     roc,
 )
 from fedtail.report.figures.drawing import Series, styles
-from fedtail.report.finding import clients_finding, run_finding
+from fedtail.report.finding import run_finding, unfinished_finding, with_clients_finding
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import (
     Confusions,
@@ -23,78 +24,105 @@ from fedtail.report.tables.confusion_tables import (
     site_class_table,
     site_table,
 )
-from fedtail.report.tables.explanation import explanation
-from fedtail.store.run_folder import FINISHED
+from fedtail.report.tables.explanation import client_account, sole_source_warnings
+from fedtail.store.evidence_file import read_evidence
+from fedtail.store.summary import Summary
+
+_NO_HISTOGRAMS = (
+    "There are no ROC curves and no calibration figure, since the sites sent no score histograms: "
+    "those need “score histograms” under allow in each site's file."
+)
 
 
-def run_document(folder: Path, summary: dict[str, Any]) -> Document:
-    name, effects = summary["method"], read_effects(folder, summary)
-    lines = [Series(name, styles([name])[name], [folder], [summary])]
-    if summary["status"] == FINISHED:
-        first, *rest = _scores(folder, summary, lines)
+def run_document(folder: Path, summary: Summary) -> Document:
+    """Return a run's report. One that has not finished shows what it has logged so far."""
+    method = summary["method"]
+    lines = [Series(method, styles([method])[method], [folder], [summary])]
+    effects = read_effects(folder, summary)
+    cautions = run_tables.cautions(summary)
+    data = Section("Data", data_items(summary))
+    clients = _client_section(folder, summary, effects)
+    settings = Section("Settings", [run_tables.settings_table(summary["config"])], folded=True)
+
+    run = if_finished(folder, summary)
+    if run is None:
+        finding = unfinished_finding(summary)
+        so_far = Section("Scores so far", [*cautions, partial(curves.curves, lines)])
+        sections = [so_far, data, clients, settings]
     else:
-        first, rest = Section("Scores so far", [partial(curves.curves, lines)]), []
-    telling = effects.ranked_by or effects.sole_sources or "crepa" in summary["parts"]
-    items = [partial(client_figures.crepa_priors, folder, summary), *client_items(effects, summary)]
-    return Document(
-        f"{name} on {run_tables.data_name(summary['config'])}",
-        f"{run_finding(summary)} {clients_finding(effects)}".strip(),
-        [
-            first,
-            Section("Data", data_items(summary)),
-            *rest[:1],
-            Section("Clients", items, folded=not telling),
-            *rest[1:],
-            Section("Settings", [run_tables.settings_table(summary["config"])], folded=True),
-        ],
-    )
+        finding = run_finding(run)
+        confusions = Confusions.of_run(run)
+        sections = [
+            Section("Scores", [*cautions, *_score_items(run, lines)]),
+            data,
+            Section("Classes", _class_items(run, confusions, lines)),
+            clients,
+            Section("Probabilities as risks", _risk_items(run)),
+            Section("Other measures", _other_items(run, confusions, lines), folded=True),
+            settings,
+        ]
+    return Document(run_tables.run_title(summary), with_clients_finding(finding, effects), sections)
 
 
-def client_items(effects: Effects, summary: dict[str, Any]) -> list[Item]:
-    items: list[Item] = [*explanation(effects, summary)]
-    items.insert(
-        len(effects.sole_sources), partial(client_figures.client_effects, effects, summary)
-    )
+def client_items(effects: Effects, summary: Summary) -> list[Item]:
+    """Return any warnings, the figure of the clients' effects, and their tables."""
+    figure = partial(client_figures.client_effects, effects, summary)
+    return [*sole_source_warnings(effects), figure, *client_account(effects, summary)]
+
+
+def data_items(summary: Summary) -> list[Item]:
+    """Return what the data is, how it is split, and what was noticed in reading it."""
+    return [
+        " ".join(summary["data"]["description"]),
+        run_tables.partition_sentence(summary["partition"]),
+        *summary["data"]["notices"],
+        partial(class_spread.partition, summary["partition"], summary["seed"]),
+    ]
+
+
+def _client_section(folder: Path, summary: Summary, effects: Effects) -> Section:
+    """Return the section on the clients, which is folded if the method judged none of them."""
+    gaussians = presentation.weight_gaussians(summary["parts"])
+    worth_a_look = effects.ranked_by or effects.sole_sources or gaussians
+    figure = partial(client_figures.learned_weights, folder, summary)
+    return Section("Clients", [figure, *client_items(effects, summary)], folded=not worth_a_look)
+
+
+def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
+    return [
+        run_tables.score_table(run),
+        run_tables.cost_sentence(run),
+        partial(curves.curves, lines),
+    ]
+
+
+def _class_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
+    """Return the figures and tables that go class by class."""
+    areas = run.final["auc"]
+    items: list[Item] = [
+        partial(class_figures.recall_by_class, lines, "final"),
+        class_table(confusions, areas),
+    ]
+    if confusions.sites:
+        items.append(site_table(confusions))
+    items.append(partial(class_figures.confusion, lines))
+    if areas is None and read_evidence(run.folder, run.summary) is None:
+        items.append(_NO_HISTOGRAMS)
+    else:
+        items.append(partial(roc.roc, lines))
     return items
 
 
-def data_items(summary: dict[str, Any]) -> list[Item]:
-    described, data = summary["partition"], summary["data"]
+def _risk_items(run: FinishedRun) -> list[Item]:
     return [
-        " ".join(data["description"]),
-        run_tables.partition_sentence(described),
-        *data["notices"],
-        partial(class_spread.partition, described, summary["seed"]),
+        run_tables.mix_sentence(run.summary["class_mix"]),
+        partial(calibration.calibration, run.folder, run.summary),
     ]
 
 
-def _scores(folder: Path, summary: dict[str, Any], lines: list[Series]) -> list[Section]:
-    found, areas = Confusions.of_run(summary), (summary["final"]["auc"] or {}).get("per_class")
-    sites = bool(found.sites)
-    scores: list[Item] = [
-        run_tables.score_table(summary),
-        run_tables.cost_sentence(summary),
-        partial(curves.curves, lines),
-    ]
-    by_class: list[Item] = [
-        partial(class_figures.recall_by_class, lines, "final"),
-        class_table(found, areas),
-        *[site_table(found)] * sites,
-        partial(class_figures.confusion, lines),
-        partial(roc.roc, lines),
-    ]
-    risks: list[Item] = [
-        run_tables.mix_sentence(summary["class_mix"]),
-        partial(calibration.calibration, folder, summary),
-    ]
-    details: list[Item] = [
-        partial(curves.traffic, lines),
-        run_tables.personalised_table(summary),
-        *[site_class_table(found)] * sites,
-    ]
-    return [
-        Section("Scores", scores),
-        Section("Classes", by_class),
-        Section("Probabilities as risks", risks),
-        Section("Other measures", details, folded=True),
-    ]
+def _other_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
+    """Return traffic, personalised scores, and each site's classes."""
+    items: list[Item] = [partial(curves.traffic, lines), run_tables.personalised_table(run)]
+    if confusions.sites:
+        items.append(site_class_table(confusions))
+    return items

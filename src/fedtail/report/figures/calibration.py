@@ -1,68 +1,80 @@
 """Whether probabilities are right as risks, where classes are as common as in the training data."""
 
-from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, legend, panels
+from fedtail.data.split.census import PartitionDescription
+from fedtail.report.figures.drawing import ACCENT, INK, Picture, Style, diagonal, legend, panels
 from fedtail.scoring.class_mix import shares_of
-from fedtail.store.predictions import read_predictions
-from fedtail.store.run_folder import PREDICTIONS
+from fedtail.scoring.histograms import AS_SAVED, AT_TRAINING_MIX, FEW_CLASSES, PREDICTED_CLASS
+from fedtail.store.evidence_file import read_evidence
+from fedtail.store.summary import Summary
 
-_EDGES = np.array([0.02, 0.1, 0.25, 0.5, 0.75, 0.9])
 #: A bin with fewer predictions is too noisy to draw.
-_LEAST = 10
+_LEAST_PREDICTIONS = 10
+_PANELS = {PREDICTED_CLASS: "The predicted class", FEW_CLASSES: "Each of the Few classes"}
+_VERSIONS = {
+    AS_SAVED: ("As saved", Style(ACCENT, marker="o")),
+    AT_TRAINING_MIX: ("With --class-mix training", Style(INK, marker="s")),
+}
 
 
-def reliability(stated: Array, happened: Array, weights: Array) -> tuple[Array, Array, float]:
-    """The mean stated and observed chance in each bin, and the weighted mean gap between them."""
-    bins = np.searchsorted(_EDGES, stated, side="right")
-    total, said, seen = (np.bincount(bins, weights * own) for own in (1, stated, happened))
-    drawn = (np.bincount(bins) >= _LEAST) & (total > 0)
-    gap = float(np.abs(said - seen).sum() / total.sum())
-    return said[drawn] / total[drawn], seen[drawn] / total[drawn], gap
+@dataclass(frozen=True)
+class Reliability:
+    """The mean stated and observed chance in each bin that has enough predictions."""
+
+    stated: Array
+    observed: Array
+    #: The weighted mean distance between the two, over all bins.
+    gap: float
 
 
-def calibration(folder: Path, summary: Mapping[str, Any]) -> Picture | None:
-    if not (summary["class_mix"] and (folder / PREDICTIONS).is_file()):
+def reliability(sums: Array, class_weights: Array) -> Reliability:
+    """Return one panel's points, from its calibration sums as (sum, true class, bin)."""
+    predictions = sums[0].sum(axis=0)
+    weight, stated, came_true = class_weights @ sums
+    drawn = (predictions >= _LEAST_PREDICTIONS) & (weight > 0)
+    gap = float(np.abs(stated - came_true).sum() / weight.sum())
+    return Reliability(stated[drawn] / weight[drawn], came_true[drawn] / weight[drawn], gap)
+
+
+def calibration(folder: Path, summary: Summary) -> Picture | None:
+    """Return stated against observed chances, or None for a run without calibration sums."""
+    evidence = read_evidence(folder, summary)
+    if evidence is None or evidence.calibration is None:
         return None
-    classes, partition = summary["classes"], summary["partition"]
-    labels, served = read_predictions(folder / PREDICTIONS, classes)
-    real = shares_of(np.sum(list(partition["counts"].values()), axis=0))
-    # The test set may be balanced, so its samples are weighted to the real mix.
-    weights = (real / np.bincount(labels, minlength=len(classes)).clip(1))[labels]
-    moved = served * real / np.array(list(summary["class_mix"].values()))
-    versions = {
-        "As saved": served,
-        "With --class-mix training": moved / moved.sum(1, keepdims=True),
-    }
-    few = np.array([classes.index(name) for name in partition["groups"]["few"]])
+    sums = evidence.calibration
+    class_weights = _weights_to_training_mix(sums, summary["partition"])
 
-    figure, axes = panels(2, 3.6, sharex=True, sharey=True)
-    handles, gaps = {}, []
-    looks = zip(versions.items(), (ACCENT, INK), "os", strict=True)
-    for (name, probabilities), colour, marker in looks:
-        top = reliability(probabilities.max(1), probabilities.argmax(1) == labels, weights)
-        rare = reliability(
-            probabilities[:, few].ravel(),
-            (labels[:, None] == few).ravel(),
-            weights.repeat(len(few)),
-        )
-        for axis, (said, seen, _) in zip(axes, (top, rare), strict=True):
-            (handles[name],) = axis.plot(100 * said, 100 * seen, marker=marker, color=colour)
-        gaps.append(f"{100 * top[2]:.1f}")
-    for axis, title in zip(axes, ("The predicted class", "Each of the Few classes"), strict=True):
-        axis.plot([0, 100], [0, 100], color=GUIDE, linewidth=1, zorder=0)
+    figure, axes = panels(len(_PANELS), 3.6, sharex=True, sharey=True)
+    handles = {}
+    gaps = {}
+    for axis, (panel, title) in zip(axes, _PANELS.items(), strict=True):
+        for version, (name, style) in _VERSIONS.items():
+            points = reliability(sums[version, panel], class_weights)
+            (handles[name],) = axis.plot(100 * points.stated, 100 * points.observed, **style.point)
+            if panel == PREDICTED_CLASS:
+                gaps[version] = 100 * points.gap
+        diagonal(axis)
         axis.set(title=title, xlabel="Stated probability (%)")
     axes[0].set_ylabel("How often it was true (%)")
     legend(figure, handles)
-    return Picture(
-        "calibration",
-        figure,
+    caption = (
         "Calibration at the training data's prevalence. Points under the diagonal overstate the "
-        f"chance. For the predicted class, the mean gap is {gaps[0]} points as saved and {gaps[1]} "
-        "when retargeted.",
+        f"chance. For the predicted class, the mean gap is {gaps[AS_SAVED]:.1f} points as saved "
+        f"and {gaps[AT_TRAINING_MIX]:.1f} when retargeted."
     )
+    return Picture("calibration", figure, caption)
+
+
+def _weights_to_training_mix(sums: Array, partition: PartitionDescription) -> Array:
+    """Return the weight of one test sample of each class, since the test set may be balanced."""
+    training_mix = shares_of(np.sum(list(partition["counts"].values()), axis=0))
+    # Each test sample has exactly one predicted class.
+    predictions, _, _ = sums[AS_SAVED, PREDICTED_CLASS]
+    test_samples = predictions.sum(axis=1)
+    weights: Array = training_mix / test_samples.clip(1)
+    return weights

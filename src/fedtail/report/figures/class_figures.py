@@ -1,13 +1,17 @@
 """Class by class: recall, its change against the baseline, and what is taken for what."""
 
+import math
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.image import AxesImage
 
-from fedtail.analysis.standings import Row
+from fedtail.analysis.run_facts import ranked_classes
+from fedtail.analysis.standings import RowPair
 from fedtail.data.dataset import Array
+from fedtail.data.split.census import PartitionDescription
 from fedtail.report.figures.drawing import (
     GUIDE,
     Picture,
@@ -17,50 +21,46 @@ from fedtail.report.figures.drawing import (
     panels,
     shortened,
 )
-from fedtail.report.tables.table import MANY_CLASSES, TITLES, ranked_classes
+from fedtail.report.tables.table import MANY_CLASSES, TITLES
 
-#: With many classes, neighbours are averaged in steps, and the rarest get a panel of their own.
-_STEPS, _RAREST = 20, 10
+Stage = Literal["final", "settled"]
+
+#: With many classes, neighbours are averaged in this many steps.
+_STEPS = 20
+#: With many classes, this many of the rarest get a panel of their own.
+_RAREST = 10
 #: Cells in a row, up to which a heat map has its figures written in.
 _MOST_WRITTEN = 12
 
 
-def recall_by_class(lines: Sequence[Series], stage: str) -> Picture:
-    """`stage` is `final` or `settled`."""
+def recall_by_class(lines: Sequence[Series], stage: Stage) -> Picture:
+    """Return each class's recall, as a mean over seeds, from the commonest to the rarest."""
     partition = lines[0].summaries[0]["partition"]
     ranked = ranked_classes(partition)
-    many = len(ranked) > MANY_CLASSES
-    width = -(-len(ranked) // _STEPS) if many else 1
-    figure, axes = panels(1 + many, 3.9, sharey=True, width_ratios=[3, 2][: 1 + many])
+    crowded = len(ranked) > MANY_CLASSES
+    width = math.ceil(len(ranked) / _STEPS) if crowded else 1
+    steps = np.split(np.arange(len(ranked)), range(width, len(ranked), width))
+    middles = [step.mean() for step in steps]
+    ratios = [3, 2] if crowded else [3]
+    figure, axes = panels(len(ratios), 3.9, sharey=True, width_ratios=ratios)
+
     handles = {}
     for series in lines:
-        recalls = np.ma.masked_invalid(
-            np.array(
-                [
-                    [s[stage]["per_class"].get(n, {}).get("recall") for n in ranked]
-                    for s in series.summaries
-                ],
-                float,
-            )
-        ).mean(axis=0)
-        runs = np.split(np.arange(len(ranked)), range(width, len(ranked), width))
-        means = [100 * recalls[run].mean() if recalls[run].count() else np.nan for run in runs]
+        recalls = _mean_recalls(series, stage, ranked)
+        means = [100 * recalls[step].mean() if recalls[step].count() else np.nan for step in steps]
         look = series.style.line | series.style.point
-        (handles[series.name],) = axes[0].plot([run.mean() for run in runs], means, **look)
-        if many:
+        (handles[series.name],) = axes[0].plot(middles, means, **look)
+        if crowded:
             axes[1].plot(100 * recalls[-_RAREST:], **look)
-    start = 0
-    for group, members in partition["groups"].items():
-        if members:
-            axes[0].text(start + (len(members) - 1) / 2, 105, TITLES[group], ha="center")
-        if members and start:
-            axes[0].axvline(start - 0.5, color=GUIDE, linewidth=1)
-        start += len(members)
+
+    _mark_groups(axes[0], partition)
     axes[0].set(ylabel="Recall (%)", ylim=(-2, 103), xlim=(-0.5, len(ranked) - 0.5))
-    if many:
+    if crowded:
         axes[0].set_xlabel(f"Rank by training samples, in means of {width} classes")
         axes[1].text((_RAREST - 1) / 2, 105, f"The rarest {_RAREST}", ha="center")
-    name_ticks(axes[-1], "x", ranked[-_RAREST:] if many else ranked, 15 if many else 45)
+        name_ticks(axes[1], "x", ranked[-_RAREST:], 15)
+    else:
+        name_ticks(axes[0], "x", ranked, 45)
     for axis in axes:
         axis.grid(axis="y")
     legend(figure, handles)
@@ -68,15 +68,43 @@ def recall_by_class(lines: Sequence[Series], stage: str) -> Picture:
     return Picture("recall-by-class", figure, caption)
 
 
-def gain_by_class(pairs: Sequence[tuple[Row, Row]]) -> Picture:
-    """A row for each method, with its paired change in each class's recall."""
-    ranked = ranked_classes(pairs[0][0].finished[0].summary["partition"])
-    keys = [("settled", "per_class", name, "recall") for name in ranked]
-    found = [[row.above(other, *key) for key in keys] for row, other in pairs]
-    gains = 100 * np.array([[own.mean if own else None for own in row] for row in found], float)
+def _mean_recalls(series: Series, stage: Stage, classes: Sequence[str]) -> np.ma.MaskedArray:
+    """Return each class's mean recall over the seeds, masked where none of them tested it."""
+    by_seed = []
+    for run in series.finished:
+        scores = run.final if stage == "final" else run.settled
+        recalls = {name: figures["recall"] for name, figures in scores["per_class"].items()}
+        by_seed.append([recalls.get(name) for name in classes])
+    means: np.ma.MaskedArray = np.ma.masked_invalid(np.array(by_seed, float)).mean(axis=0)
+    return means
+
+
+def _mark_groups(axis: Axes, partition: PartitionDescription) -> None:
+    """Write Many, Medium and Few over their classes, with a line between them."""
+    start = 0
+    for group, members in partition["groups"].items():
+        if not members:
+            continue
+        axis.text(start + (len(members) - 1) / 2, 105, TITLES[group], ha="center")
+        if start:
+            axis.axvline(start - 0.5, color=GUIDE, linewidth=1)
+        start += len(members)
+
+
+def gain_by_class(pairs: Sequence[RowPair]) -> Picture:
+    """Return a row for each method, with its paired change in each class's recall."""
+    first_row, _ = pairs[0]
+    ranked = ranked_classes(first_row.finished[0].summary["partition"])
+    points = np.full((len(pairs), len(ranked)), np.nan)
+    for place, (row, other) in enumerate(pairs):
+        for rank, name in enumerate(ranked):
+            gain = row.above(other, "settled", "per_class", name, "recall")
+            if gain is not None:
+                points[place, rank] = 100 * gain.mean
+
     figure, (axis,) = panels(1, 1.7 + 0.27 * len(pairs))
-    most = max(1.0, np.abs(np.nan_to_num(gains)).max())
-    image = _heat(axis, gains, "{:+z.0f}", cmap="PuOr", vmin=-most, vmax=most)
+    most = max(1.0, np.abs(np.nan_to_num(points)).max())
+    image = _heat_map(axis, points, "{:+z.0f}", cmap="PuOr", vmin=-most, vmax=most)
     names = [f"{shortened(row.name, 26)} − {shortened(other.name, 14)}" for row, other in pairs]
     axis.set_yticks(range(len(pairs)), names, fontsize=9)
     name_ticks(axis, "x", ranked, 30)
@@ -89,39 +117,45 @@ def gain_by_class(pairs: Sequence[tuple[Row, Row]]) -> Picture:
 
 
 def confusion(lines: Sequence[Series]) -> Picture:
+    """Return a panel for each method, with what its final model takes each class for."""
     ranked = ranked_classes(lines[0].summaries[0]["partition"])
     figure, axes = panels(len(lines), 4.8 if len(lines) > 1 else 5.6, sharey=True)
     figure.set_layout_engine("compressed")
     for axis, series in zip(axes, lines, strict=True):
         counts = np.zeros((len(ranked), len(ranked)))
-        for summary in series.summaries:
-            order = [summary["classes"].index(name) for name in ranked]
-            counts += np.array(summary["confusion"]["test"]["all"])[np.ix_(order, order)]
+        for run in series.finished:
+            labels = [run.summary["classes"].index(name) for name in ranked]
+            counts += np.array(run.test_confusion["all"])[np.ix_(labels, labels)]
         shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(1e-9)
         written = np.where(shares < 0.5, np.nan, shares)
-        image = _heat(axis, written, "{:.0f}", cmap="Blues", vmin=0, vmax=100)
+        image = _heat_map(axis, written, "{:.0f}", cmap="Blues", vmin=0, vmax=100)
         axis.set(title=shortened(series.name, 40), xlabel="Predicted class", box_aspect=1)
         name_ticks(axis, "x", ranked, 20)
     name_ticks(axes[0], "y", ranked, 20)
     axes[0].set_ylabel("True class")
     figure.colorbar(image, ax=axes, label="% of the true class")
-    seeds = " Seeds are added up." * any(len(series.summaries) > 1 for series in lines)
     caption = (
         "What the final model takes each class for. Classes run from the commonest to the rarest, "
-        f"so colour under the diagonal is rarer classes lost to commoner ones.{seeds}"
+        "so colour under the diagonal is rarer classes lost to commoner ones."
     )
+    if any(len(series.summaries) > 1 for series in lines):
+        caption += " Seeds are added up."
     return Picture("confusion", figure, caption)
 
 
-def _heat(axis: Axes, values: Array, form: str, cmap: str, vmin: float, vmax: float) -> AxesImage:
+def _heat_map(
+    axis: Axes, values: Array, form: str, cmap: str, vmin: float, vmax: float
+) -> AxesImage:
+    """Draw values as colours, write them in where they fit, and return the image."""
     image = axis.imshow(
         values, aspect="auto", interpolation="none", cmap=cmap, vmin=vmin, vmax=vmax
     )
     axis.spines[:].set_visible(True)
-    if values.shape[1] <= _MOST_WRITTEN:
-        for (row, column), value in np.ndenumerate(values):
-            if not np.isnan(value):
-                colour = "white" if abs(value) > 0.6 * vmax else "black"
-                place = {"ha": "center", "va": "center", "in_layout": False}
-                axis.text(column, row, form.format(value), place, color=colour, fontsize=8)
+    if values.shape[1] > _MOST_WRITTEN:
+        return image
+    centred = {"ha": "center", "va": "center", "in_layout": False}
+    for (row, column), value in np.ndenumerate(values):
+        if not np.isnan(value):
+            colour = "white" if abs(value) > 0.6 * vmax else "black"
+            axis.text(column, row, form.format(value), centred, color=colour, fontsize=8)
     return image

@@ -1,44 +1,55 @@
 """The training data: class totals, and how each class is spread over the clients."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
+from fedtail.analysis.run_facts import ranked_classes
+from fedtail.data.dataset import Array
+from fedtail.data.split.census import PartitionDescription
 from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, name_ticks, panels, shades
-from fedtail.report.tables.table import TITLES, ranked_classes
+from fedtail.report.tables.table import TITLES
 
 _MOST_CLIENT_LABELS = 30
+_GROUP_COLOURS = {"many": GUIDE, "medium": INK, "few": ACCENT}
+#: Only past this imbalance do the short bars leave room for a legend.
+_ROOM_FOR_LEGEND = 2
 
 
-def partition(described: Mapping[str, Any], seed: int) -> Picture:
-    ranked, clients = ranked_classes(described), list(described["counts"])
-    order = [described["classes"].index(name) for name in ranked]
-    counts = np.array(list(described["counts"].values()))[:, order].T
-    height = min(1.6 + 0.2 * len(ranked), 6.0)
-    figure, (bars, grid) = panels(2, max(height, 2.8), sharey=True, width_ratios=[1, 3])
+def partition(described: PartitionDescription, seed: int) -> Picture:
+    """Return the samples of each class, in all and at each client."""
+    ranked = ranked_classes(described)
+    labels = [described["classes"].index(name) for name in ranked]
+    by_client = np.array(list(described["counts"].values()))
+    by_class = by_client[:, labels].T
+    height = float(np.clip(1.6 + 0.2 * len(ranked), 2.8, 6.0))
+    figure, (bars, grid) = panels(2, height, sharey=True, width_ratios=[1, 3])
 
-    start = 0
-    for colour, (group, members) in zip(
-        (GUIDE, INK, ACCENT), described["groups"].items(), strict=True
-    ):
-        rows, start = np.arange(start, start + len(members)), start + len(members)
-        if members:
-            bars.barh(rows, counts[rows].sum(axis=1), color=colour, label=TITLES[group])
-    bars.set(title="All clients", xlabel="Training samples")
-    bars.xaxis.set_major_locator(MaxNLocator(3, integer=True))
-    if described["global_imbalance"] > 2:
-        bars.legend(loc="lower right", fontsize=9, handlelength=1)
+    _draw_totals(bars, by_class.sum(axis=1), described)
     name_ticks(bars, "y", ranked)
 
-    norm = LogNorm(1, max(10, counts.max()))
-    held = np.ma.masked_equal(counts, 0)
+    norm = LogNorm(1, max(10, by_class.max()))
+    held = np.ma.masked_equal(by_class, 0)
     image = grid.imshow(held, aspect="auto", norm=norm, cmap=shades(), interpolation="none")
     grid.set(title="Each client", xlabel="Client")
-    name_ticks(grid, "x", clients, _MOST_CLIENT_LABELS)
+    name_ticks(grid, "x", list(described["counts"]), _MOST_CLIENT_LABELS)
     scale = figure.colorbar(image, ax=grid, label="Samples", format=StrMethodFormatter("{x:,.0f}"))
     scale.ax.yaxis.set_minor_formatter(NullFormatter())
     caption = f"The training data for seed {seed}. White means that a client has none."
     return Picture("partition", figure, caption)
+
+
+def _draw_totals(axis: Axes, totals: Array, described: PartitionDescription) -> None:
+    """Draw a bar for each class, from the commonest on, in the colour of its group."""
+    start = 0
+    for group, members in described["groups"].items():
+        if members:
+            places = np.arange(start, start + len(members))
+            axis.barh(places, totals[places], color=_GROUP_COLOURS[group], label=TITLES[group])
+        start += len(members)
+    axis.set(title="All clients", xlabel="Training samples")
+    axis.xaxis.set_major_locator(MaxNLocator(3, integer=True))
+    imbalance = described["global_imbalance"]
+    if imbalance is not None and imbalance > _ROOM_FOR_LEGEND:
+        axis.legend(loc="lower right", fontsize=9, handlelength=1)

@@ -1,6 +1,7 @@
 """Test scores over the rounds, and against the bytes sent."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,68 +22,72 @@ from fedtail.report.figures.drawing import (
 from fedtail.report.tables.table import TITLES, byte_unit, count
 
 _RECALL = "Mean recall on test data (%)"
-_BANDS = " Lines are means over seeds, and bands span the seeds."
-_COLUMNS = 4
+_MOST_COLUMNS = 4
 
 
 def curves(lines: Sequence[Series]) -> Picture | None:
-    shown = ("many", "few", "balanced")
-    figure, axes = panels(len(shown), 3.0, sharex=True)
+    """Return three scores over the rounds, or None if no round has been scored."""
+    scores = ("many", "few", "balanced")
+    figure, axes = panels(len(scores), 3.0, sharex=True)
     handles = {}
     for series in lines:
-        records = _records(series)
-        for axis, key in zip(axes, shown, strict=True):
-            if line := _draw(axis, records, key, series.style):
-                handles[f"{series.name} ({count(len(records), 'seed')})"] = line
+        seeds = _read_seeds(series)
+        for axis, score in zip(axes, scores, strict=True):
+            line = _draw(axis, seeds, score, series.style)
+            if line is not None:
+                handles[f"{series.name} ({count(len(seeds), 'seed')})"] = line
     if not handles:
         return None
-    for axis, key in zip(axes, shown, strict=True):
-        axis.set(title=TITLES[key], xlabel="Round")
-        _finish(axis)
+    for axis, score in zip(axes, scores, strict=True):
+        axis.set(title=TITLES[score], xlabel="Round")
+        _scale_axes(axis)
     axes[0].set_ylabel(_RECALL)
     legend(figure, handles)
-    caption = f"Test scores over the rounds. Each panel has its own scale.{_bands(lines)}"
-    return Picture("curves", figure, caption)
+    caption = "Test scores over the rounds. Each panel has its own scale."
+    return Picture("curves", figure, _with_note_on_bands(caption, lines))
 
 
-def each_against(pairs: Sequence[tuple[Series, Series]], key: str) -> Picture:
-    """A panel for each method, over a grey line for the one that it is compared with."""
-    columns = min(len(pairs), _COLUMNS)
-    figure, axes = panels(columns, 2.1, -(-len(pairs) // columns), sharex=True)
-    for axis, (series, reference) in zip(axes, pairs, strict=False):
-        _draw(axis, _records(reference), key, Style(GUIDE))
-        _draw(axis, _records(series), key, series.style)
-        most = 96 // columns
-        names = f"{shortened(series.name, most)}\nagainst {shortened(reference.name, most - 8)}"
-        axis.set_title(names, fontsize=9)
-        _finish(axis)
-    for index in range(len(pairs), len(axes)):
-        axes[index].remove()
-        axes[index - columns].tick_params(labelbottom=True)
+def each_against(pairs: Sequence[tuple[Series, Series]], score: str) -> Picture:
+    """Return a panel for each method, over a grey line for the one that it is compared with."""
+    columns = min(len(pairs), _MOST_COLUMNS)
+    figure, axes = panels(columns, 2.1, math.ceil(len(pairs) / columns), sharex=True)
+    letters = 96 // columns
+    for axis, (series, other) in zip(axes, pairs, strict=False):
+        _draw(axis, _read_seeds(other), score, Style(GUIDE))
+        _draw(axis, _read_seeds(series), score, series.style)
+        title = f"{shortened(series.name, letters)}\nagainst {shortened(other.name, letters - 8)}"
+        axis.set_title(title, fontsize=9)
+        _scale_axes(axis)
+    for unused in range(len(pairs), len(axes)):
+        axes[unused].remove()
+        axes[unused - columns].tick_params(labelbottom=True)
     figure.supxlabel("Round", fontsize=10)
-    figure.supylabel(f"{TITLES[key]} (%)", fontsize=10)
-    bands = _bands([own for own, _ in pairs])
+    figure.supylabel(f"{TITLES[score]} (%)", fontsize=10)
     caption = (
-        f"{TITLES[key]} over the rounds for each method, on its own scale. The grey line is the "
-        f"same method without its intervention, or else the baseline.{bands}"
+        f"{TITLES[score]} over the rounds for each method, on its own scale. The grey line is the "
+        "same method without its intervention, or else the baseline."
     )
-    return Picture("each-method", figure, caption)
+    methods = [series for series, _ in pairs]
+    return Picture("each-method", figure, _with_note_on_bands(caption, methods))
 
 
 def traffic(lines: Sequence[Series]) -> Picture | None:
-    sent = [sum(summary["bytes"].values()) for series in lines for summary in series.summaries]
-    if not max(sent):
+    """Return two scores against the bytes sent, or None if nothing was sent."""
+    most_sent = max(run.bytes_both_ways for series in lines for run in series.finished)
+    if not most_sent:
         return None
-    unit, scale = byte_unit(max(sent))
-    shown, handles = ("few", "balanced"), {}
-    figure, axes = panels(len(shown), 3.0, sharex=True)
+    unit, bytes_per_unit = byte_unit(most_sent)
+    scores = ("few", "balanced")
+    figure, axes = panels(len(scores), 3.0, sharex=True)
+    handles = {}
     for series in lines:
-        records = _records(series)
-        for axis, key in zip(axes, shown, strict=True):
-            if line := _draw(axis, records, key, series.style, scale):
+        seeds = _read_seeds(series)
+        for axis, score in zip(axes, scores, strict=True):
+            line = _draw(axis, seeds, score, series.style, bytes_per_unit)
+            if line is not None:
                 handles[series.name] = line
-    for axis, key in zip(axes, shown, strict=True):
-        axis.set(title=TITLES[key], xlabel=f"Sent so far, both ways ({unit})")
+    for axis, score in zip(axes, scores, strict=True):
+        axis.set(title=TITLES[score], xlabel=f"Sent so far, both ways ({unit})")
         percent_axis(axis)
     axes[0].set_ylabel(_RECALL)
     legend(figure, handles)
@@ -93,35 +98,48 @@ def traffic(lines: Sequence[Series]) -> Picture | None:
     return Picture("traffic", figure, caption)
 
 
-def _records(series: Series) -> list[dict[str, Curve]]:
+def _read_seeds(series: Series) -> list[dict[str, Curve]]:
     return [read_curves(folder) for folder in series.folders]
 
 
-def _bands(lines: Sequence[Series]) -> str:
-    return _BANDS * any(len(series.folders) > 1 for series in lines)
+def _with_note_on_bands(caption: str, lines: Iterable[Series]) -> str:
+    """Return the caption, with what the bands mean if any line has several seeds."""
+    if any(len(series.folders) > 1 for series in lines):
+        return f"{caption} Lines are means over seeds, and bands span the seeds."
+    return caption
 
 
 def _draw(
-    axis: Axes, records: Sequence[dict[str, Curve]], key: str, style: Style, unit: float = 0
+    axis: Axes,
+    seeds: Sequence[dict[str, Curve]],
+    score: str,
+    style: Style,
+    bytes_per_unit: float | None = None,
 ) -> Line2D | None:
-    """A mean over seeds and its band, against rounds, or against bytes if their unit is given."""
-    seeds = [record for record in records if record[key]]
-    if not seeds:
+    """Draw a mean over seeds in its band, and return its handle, or None if no seed has the score.
+
+    It goes against the rounds, or against the bytes sent if their unit is given.
+    """
+    scored = [seed for seed in seeds if seed[score]]
+    if not scored:
         return None
-    rounds = sorted(set.intersection(*(set(seed[key]) for seed in seeds)))
-    values, sent = (
-        np.array([[seed[name][number] for number in rounds] for seed in seeds])
-        for name in (key, BYTES)
-    )
-    across = sent.mean(axis=0) / unit if unit else rounds
-    ends = [-1] if unit else None
-    marker = style.marker if unit or len(rounds) < 3 else None
-    (line,) = axis.plot(across, 100 * values.mean(0), marker=marker, markevery=ends, **style.line)
-    band = 100 * values.min(axis=0), 100 * values.max(axis=0)
-    axis.fill_between(across, *band, color=style.colour, alpha=0.12, linewidth=0)
+    rounds = sorted(set.intersection(*(set(seed[score]) for seed in scored)))
+    values = np.array([[seed[score][number] for number in rounds] for seed in scored])
+    if bytes_per_unit is None:
+        across = np.array(rounds)
+        look = style.line | {"marker": style.marker if len(rounds) < 3 else None}
+    else:
+        sent = np.array([[seed[BYTES][number] for number in rounds] for seed in scored])
+        across = sent.mean(axis=0) / bytes_per_unit
+        look = style.line | {"marker": style.marker, "markevery": [-1]}
+    (line,) = axis.plot(across, 100 * values.mean(axis=0), **look)
+    lows = 100 * values.min(axis=0)
+    highs = 100 * values.max(axis=0)
+    axis.fill_between(across, lows, highs, color=style.colour, alpha=0.12, linewidth=0)
     return line
 
 
-def _finish(axis: Axes) -> None:
+def _scale_axes(axis: Axes) -> None:
+    """Set whole rounds across and percent upwards."""
     axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     percent_axis(axis)

@@ -1,5 +1,7 @@
 """What all figures share: their style, their colours, and their legends."""
 
+import itertools
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,17 +16,21 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, ListedColormap
 from matplotlib.figure import Figure
 
+from fedtail.analysis.run_facts import FinishedRun
+from fedtail.methods.presentation import FIXED_LOOKS
+from fedtail.store.summary import Summary
+
 #: Okabe and Ito's colours and three of Tol's, which are made for colour-blind readers.
 _COLOURS = (
     *("#444444", "#D55E00", "#0072B2", "#56B4E9", "#E69F00", "#009E73", "#CC79A7"),
     *("#332288", "#999933", "#882255"),
 )
-#: These take the first colours in every report, so that figures from several go together.
-_USUAL = ("fedavg", "fedtail", "crepa", "crepa+ci", "uniform", "creff", "fedgrab")
 _DASHES = ("solid", "dashed", "dotted", "dashdot")
 _MARKERS = "oDs^vPX"
 #: For marks that stand for no method, and for guide lines.
-INK, ACCENT, GUIDE = "#4A6785", "#B8860B", "#BBBBBB"
+INK = "#4A6785"
+ACCENT = "#B8860B"
+GUIDE = "#BBBBBB"
 
 #: Fonts for the scripts that matplotlib's own lacks. Those that are installed are used.
 _MORE_FONTS = (
@@ -70,7 +76,8 @@ class Picture:
 
     def __post_init__(self) -> None:
         # Solving the layout is half the work of saving, so it is done once for all formats.
-        if engine := self.figure.get_layout_engine():
+        engine = self.figure.get_layout_engine()
+        if engine is not None:
             engine.execute(self.figure)
             self.figure.set_layout_engine(None)
 
@@ -99,22 +106,31 @@ class Series:
     name: str
     style: Style
     folders: Sequence[Path]
-    summaries: Sequence[dict[str, Any]]
+    summaries: Sequence[Summary]
+
+    @property
+    def finished(self) -> list[FinishedRun]:
+        """Return the seeds with their results, for a figure that only finished runs get."""
+        seeds = zip(self.folders, self.summaries, strict=True)
+        return [FinishedRun(folder, summary) for folder, summary in seeds]
 
 
 def styles(names: Iterable[str]) -> dict[str, Style]:
+    """Return a look for each name. The usual methods keep theirs, and others take free ones."""
     unique = list(dict.fromkeys(names))
-    slots = {name: _USUAL.index(name) for name in unique if name in _USUAL}
-    free = (slot for slot in range(len(unique) + len(_USUAL)) if slot not in {*slots.values()})
-    slots |= dict(zip([name for name in unique if name not in slots], free, strict=False))
-    return {
-        name: Style(
-            _COLOURS[slot % len(_COLOURS)],
-            _DASHES[slot // len(_COLOURS) % len(_DASHES)],
-            _MARKERS[slot % len(_MARKERS)],
-        )
-        for name, slot in slots.items()
-    }
+    places = {name: FIXED_LOOKS.index(name) for name in unique if name in FIXED_LOOKS}
+    taken = set(places.values())
+    free = (place for place in itertools.count() if place not in taken)
+    for name in unique:
+        if name not in places:
+            places[name] = next(free)
+    return {name: _style_at(place) for name, place in places.items()}
+
+
+def _style_at(place: int) -> Style:
+    """Return the look at this place in their order. The dashes change once colours run out."""
+    lap, colour = divmod(place, len(_COLOURS))
+    return Style(_COLOURS[colour], _DASHES[lap % len(_DASHES)], _MARKERS[place % len(_MARKERS)])
 
 
 @contextmanager
@@ -129,27 +145,36 @@ def styled() -> Iterator[None]:
 
 
 def panels(count: int, height: float, rows: int = 1, **options: Any) -> tuple[Figure, list[Axes]]:
-    """A figure with `rows` rows of `count` panels, which are listed row by row."""
+    """Return a figure with `rows` rows of `count` panels, which are listed row by row."""
     figure = Figure(figsize=(_WIDTH, height * rows), layout="constrained")
     return figure, list(figure.subplots(rows, count, squeeze=False, **options).flat)
 
 
 def legend(figure: Figure, handles: dict[str, Any]) -> None:
-    """A legend under the panels, unless there is only one thing. The figure grows to fit it."""
+    """Add a legend under the panels, unless there is only one thing. The figure grows to fit."""
     if len(handles) < 2:
         return
-    labels, marks = [shortened(name, 60) for name in handles], list[Artist](handles.values())
-    columns = max(1, min(len(labels), 100 // (max(map(len, labels)) + 8)))
-    figure.set_figheight(figure.get_figheight() + 0.24 * -(-len(labels) // columns))
+    labels = [shortened(name, 60) for name in handles]
+    marks: list[Artist] = list(handles.values())
+    columns_that_fit = 100 // (max(map(len, labels)) + 8)
+    columns = max(1, min(len(labels), columns_that_fit))
+    rows = math.ceil(len(labels) / columns)
+    figure.set_figheight(figure.get_figheight() + 0.24 * rows)
     figure.legend(marks, labels, loc="outside lower center", ncols=columns)
 
 
+def diagonal(axis: Axes) -> None:
+    """Draw the guide line on which two percentages are equal."""
+    axis.plot([0, 100], [0, 100], color=GUIDE, linewidth=1, zorder=0)
+
+
 def shades() -> Colormap:
-    """Viridis from light to dark, without the yellow that is lost on white."""
+    """Return viridis from light to dark, without the yellow that is lost on white."""
     return ListedColormap(matplotlib.colormaps["viridis"](range(215, -1, -1)))
 
 
 def percent_range(low: float, high: float) -> tuple[float, float]:
+    """Return a range that is wide enough to show a trend, and stays near 0 to 100."""
     spare = max(0.0, _LEAST_SPAN - (high - low)) / 2
     return max(low - spare, -1), min(high + spare, 101)
 
@@ -162,19 +187,23 @@ def percent_axis(axis: Axes) -> None:
 
 def name_ticks(axis: Axes, side: str, names: Sequence[str], most: int = _MOST_LABELS) -> None:
     """Label positions 0, 1, … on the x or y side. A long list is thinned out."""
-    step = -(-len(names) // most)
-    at, labels = range(0, len(names), step), [shortened(name, 22) for name in names[::step]]
+    step = math.ceil(len(names) / most)
+    places = range(0, len(names), step)
+    labels = [shortened(name, 22) for name in names[::step]]
     if side == "y":
-        axis.set_yticks(at, labels, fontsize=9)
+        axis.set_yticks(places, labels, fontsize=9)
     else:
-        upright = len(labels) * max(map(len, labels)) > 2 * most
-        axis.set_xticks(at, labels, rotation=90 * upright, fontsize=9)
+        crowded = len(labels) * max(map(len, labels)) > 2 * most
+        axis.set_xticks(places, labels, rotation=90 if crowded else 0, fontsize=9)
 
 
 def shortened(name: str, most: int) -> str:
-    """A name that fits an axis, without the control characters that SVG forbids.
+    """Return a name that fits an axis, without the control characters that SVG forbids.
 
     It loses its middle, since names that begin alike often differ only at the end.
     """
     text = "".join(letter if letter.isprintable() else " " for letter in name)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[1 - most // 2 :]}"
+    if len(text) <= most:
+        return text
+    half = most // 2
+    return f"{text[:half]}…{text[1 - half :]}"

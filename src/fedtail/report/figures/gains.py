@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fedtail.analysis.standings import Row
+from fedtail.analysis.standings import MethodRow, RowPair
 from fedtail.report.figures.drawing import (
     GUIDE,
     Picture,
@@ -15,18 +15,20 @@ from fedtail.report.figures.drawing import (
 )
 from fedtail.report.tables.table import TITLES
 
+#: Many and Few, in percent.
+_HeadAndTail = tuple[float, float]
 
-def gains(
-    key: str, pairs: Sequence[tuple[Row, Row]], styles: Mapping[str, Style], against: str
-) -> Picture:
-    """Each row's difference from its partner, with the interval."""
-    shown = ("few", "many", "balanced")
-    figure, axes = panels(len(shown), 1.1 + 0.27 * len(pairs), sharex=True, sharey=True)
-    for axis, score in zip(axes, shown, strict=True):
+
+def gains(key: str, pairs: Sequence[RowPair], styles: Mapping[str, Style], against: str) -> Picture:
+    """Return each row's difference from its partner, with the interval."""
+    scores = ("few", "many", "balanced")
+    figure, axes = panels(len(scores), 1.1 + 0.27 * len(pairs), sharex=True, sharey=True)
+    for axis, score in zip(axes, scores, strict=True):
         for place, (row, other) in enumerate(pairs):
-            if gain := row.above(other, "settled", score):
-                margin, look = 100 * (gain.margin or 0), styles[row.name].point
-                axis.errorbar(100 * gain.mean, place, xerr=margin, **look)
+            gain = row.above(other, "settled", score)
+            if gain is not None:
+                margin = 100 * (gain.margin or 0)
+                axis.errorbar(100 * gain.mean, place, xerr=margin, **styles[row.name].point)
         axis.axvline(0, color=GUIDE, zorder=0)
         axis.set(title=TITLES[score], xlabel="Points")
         axis.grid(axis="y")
@@ -39,25 +41,27 @@ def gains(
     return Picture(key, figure, caption)
 
 
-def trade_off(rows: Sequence[Row], styles: Mapping[str, Style]) -> Picture | None:
+def trade_off(rows: Sequence[MethodRow], styles: Mapping[str, Style]) -> Picture | None:
+    """Return Many against Few, or None unless two methods have both."""
     figure, (axis,) = panels(1, 4.0)
-    handles, means = {}, []
+    handles = {}
+    means = []
     for row in rows:
-        head, tail = (row.by_seed("settled", key) for key in ("many", "few"))
-        if seeds := [(100 * head[seed], 100 * tail[seed]) for seed in head if seed in tail]:
-            across, up = zip(*seeds, strict=True)
-            look = styles[row.name].point
-            look.update(linestyle="none", clip_on=False)
-            axis.plot(across, up, markersize=4, alpha=0.3, markeredgewidth=0, **look)
-            means.append((sum(across) / len(seeds), sum(up) / len(seeds)))
-            (handles[row.name],) = axis.plot(*means[-1], markersize=9, markeredgecolor="w", **look)
+        seeds = _head_and_tail(row)
+        if not seeds:
+            continue
+        heads, tails = zip(*seeds, strict=True)
+        mean = (sum(heads) / len(seeds), sum(tails) / len(seeds))
+        means.append(mean)
+        look = styles[row.name].point | {"linestyle": "none", "clip_on": False}
+        axis.plot(heads, tails, markersize=4, alpha=0.3, markeredgewidth=0, **look)
+        (handles[row.name],) = axis.plot(*mean, markersize=9, markeredgecolor="w", **look)
     if len(means) < 2:
         return None
-    front = [own for own in means if not any(x > own[0] and y > own[1] for x, y in means)]
-    axis.plot(*zip(*sorted(front), strict=True), color=GUIDE, linewidth=1, zorder=0)
-    axis.set(
-        xlabel="Many: mean recall of the common classes (%)", ylabel="Few: the rare classes (%)"
-    )
+    front_heads, front_tails = zip(*_unbeaten(means), strict=True)
+    axis.plot(front_heads, front_tails, color=GUIDE, linewidth=1, zorder=0)
+    axis.set_xlabel("Many: mean recall of the common classes (%)")
+    axis.set_ylabel("Few: the rare classes (%)")
     percent_axis(axis)
     axis.set_xlim(percent_range(*axis.get_xlim()))
     legend(figure, handles)
@@ -66,3 +70,19 @@ def trade_off(rows: Sequence[Row], styles: Mapping[str, Style]) -> Picture | Non
         "seeds. The line joins the methods that no other beats on both."
     )
     return Picture("trade-off", figure, caption)
+
+
+def _head_and_tail(row: MethodRow) -> list[_HeadAndTail]:
+    """Return the settled Many and Few of each seed that has both."""
+    head = row.by_seed("settled", "many")
+    tail = row.by_seed("settled", "few")
+    return [(100 * head[seed], 100 * tail[seed]) for seed in head if seed in tail]
+
+
+def _unbeaten(points: Sequence[_HeadAndTail]) -> list[_HeadAndTail]:
+    """Return the points that no other beats on both scores, from left to right."""
+    front = []
+    for head, tail in points:
+        if not any(other_head > head and other_tail > tail for other_head, other_tail in points):
+            front.append((head, tail))
+    return sorted(front)

@@ -1,61 +1,69 @@
 """ROC curves of final models, by group of classes."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.report.figures.drawing import GUIDE, Picture, Series, legend, panels
+from fedtail.report.figures.drawing import Picture, Series, diagonal, legend, panels
 from fedtail.report.tables.table import TITLES
-from fedtail.store.predictions import read_predictions
-from fedtail.store.run_folder import PREDICTIONS
+from fedtail.scoring.histograms import ScoreHistograms
+from fedtail.store.evidence_file import read_evidence
 
+#: Curves are averaged at these rates, which lie closest where a curve is steepest.
 _FALSE_ALARMS = np.linspace(0, 1, 101) ** 2
+#: A rate that only rounding puts above one of those counts as reaching it.
+_ROUNDING = 1e-12
 _RAREST = "rarest"
+_PANEL_TITLES = TITLES | {_RAREST: "The rarest class"}
 
 
 def roc(lines: Sequence[Series]) -> Picture | None:
-    found = {series.name: _by_group(series) for series in lines}
-    shown = list(dict.fromkeys(group for own in found.values() for group in own))
-    if not shown:
+    """Return a panel for each group of classes, or None if no run has score histograms."""
+    curves = {series.name: _curves_by_group(series) for series in lines}
+    groups = list(dict.fromkeys(group for by_group in curves.values() for group in by_group))
+    if not groups:
         return None
-    figure, axes = panels(len(shown), 2.9, sharex=True, sharey=True)
+    figure, axes = panels(len(groups), 2.9, sharex=True, sharey=True)
     handles = {}
-    for axis, group in zip(axes, shown, strict=True):
+    for axis, group in zip(axes, groups, strict=True):
         for series in lines:
-            if own := found[series.name].get(group):
-                mean = 100 * np.mean(own, axis=0)
+            if group in curves[series.name]:
+                mean = 100 * np.mean(curves[series.name][group], axis=0)
                 (handles[series.name],) = axis.plot(100 * _FALSE_ALARMS, mean, **series.style.line)
-        axis.plot([0, 100], [0, 100], color=GUIDE, linewidth=1, zorder=0)
-        axis.set(title=TITLES.get(group, "The rarest class"), xlabel="False alarms (%)")
+        diagonal(axis)
+        axis.set(title=_PANEL_TITLES[group], xlabel="False alarms (%)")
     axes[0].set_ylabel("Recall (%)")
     legend(figure, handles)
     caption = "ROC curves of the final model: each class against the rest, averaged in its group."
     return Picture("roc", figure, caption)
 
 
-def _by_group(series: Series) -> dict[str, list[Array]]:
-    """The curves of each group's classes, from the seeds that kept their predictions."""
-    found: dict[str, list[Array]] = {}
-    for folder, summary in zip(series.folders, series.summaries, strict=True):
-        if (folder / PREDICTIONS).is_file():
-            curves, groups = class_rocs(folder, summary["classes"]), summary["partition"]["groups"]
-            rarest = groups["few"][-1:] if len(groups["few"]) > 1 else []
-            for group, members in (groups | {_RAREST: rarest}).items():
-                for name in filter(curves.__contains__, members):
-                    found.setdefault(group, []).append(curves[name])
-    return found
+def _curves_by_group(series: Series) -> dict[str, list[Array]]:
+    """Return the curves of each group's classes, from the seeds that have score histograms."""
+    by_group: dict[str, list[Array]] = {}
+    for run in series.finished:
+        evidence = read_evidence(run.folder, run.summary)
+        if evidence is None:
+            continue
+        curves = _class_curves(evidence.histograms, run.summary["classes"])
+        groups = dict(run.summary["partition"]["groups"])
+        if len(groups["few"]) > 1:
+            groups[_RAREST] = groups["few"][-1:]
+        for group, members in groups.items():
+            for name in members:
+                if name in curves:
+                    by_group.setdefault(group, []).append(curves[name])
+    return by_group
 
 
-def class_rocs(folder: Path, classes: Sequence[str]) -> dict[str, Array]:
-    """Each class's best recall at each rate of false alarms, from a run's test predictions."""
-    labels, probabilities = read_predictions(folder / PREDICTIONS, classes)
-    found = {}
-    for label, (name, values) in enumerate(zip(classes, probabilities.T, strict=True)):
-        positive = labels == label
-        if positive.any() and not positive.all():
-            negatives = np.append(np.sort(values[~positive])[::-1], -np.inf)
-            limits = negatives[(_FALSE_ALARMS * (len(negatives) - 1) + 1e-9).astype(int)]
-            found[name] = (values[positive] > limits[:, None]).mean(axis=1)
-    return found
+def _class_curves(histograms: ScoreHistograms, classes: Sequence[str]) -> dict[str, Array]:
+    """Return the best recall at each rate of false alarms, for each class that has a curve."""
+    curves = {}
+    for label, name in enumerate(classes):
+        corners = histograms.roc_curve(label)
+        if corners is not None:
+            false_alarms, recalls = corners
+            reached = np.searchsorted(false_alarms, _FALSE_ALARMS + _ROUNDING, side="right")
+            curves[name] = recalls[reached - 1]
+    return curves

@@ -2,8 +2,9 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 
-from fedtail.report.tables.table import Table
+from fedtail.report.tables.table import NumberCell, Table
 
 #: Rows past which a table may not fit a page, and is set to break over several.
 _PAGE_ROWS = 40
@@ -26,54 +27,94 @@ _OTHERS = r"\providecommand{\fedtailchar}[2]{\ifdefined\Umathchar#2\else[U+#1]\f
 
 
 def latex(table: Table, label: str) -> str:
-    """`label` must be plain, such as a file's stem."""
+    """Return a table with its caption. `label` must be plain, such as a file's stem."""
     columns = "".join("l" if index < table.names else "r" for index in range(len(table.header)))
-    header = " & ".join(map(_text, table.header)) + r" \\"
-    rows = [
-        " & ".join(
-            _text(cell) if at < table.names else _figure(cell) for at, cell in enumerate(row)
-        )
-        + r" \\"
-        for row in table.rows
-    ]
+    header = _line(table.header)
+    rows = [_line(row) for row in table.rows]
     words = _text(" ".join([f"{table.title}.", *table.notes]))
-    # Other tables keep the document's own fonts.
-    encoding = _ENCODING * bool(
-        re.search(r"[<>|]|textquotedbl|[^ -~]", "".join([words, header, *rows]))
-    )
+    letters = _letters_in(table)
+    # A table that needs no other encoding keeps the document's own fonts.
+    encoding = _ENCODING if any(map(_needs_encoding, letters)) else ""
     # Captions and floats reset the font. The list of tables gets the label, which is plain.
     caption = rf"\caption[{_text(label)}]{{{encoding}{words}}}\label{{tab:{label}}}"
-    head, body = [r"\toprule", header, r"\midrule"], [*rows, r"\bottomrule"]
+    head = [r"\toprule", header, r"\midrule"]
+    body = [*rows, r"\bottomrule"]
     if len(rows) > _PAGE_ROWS:
         packages = "booktabs,longtable"
-        start = [r"\begingroup" + encoding, rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
-        lines = [*start, *head, r"\endfirsthead", *head, r"\endhead", *body]
-        lines.append(r"\end{longtable}\endgroup")
+        lines = [
+            r"\begingroup" + encoding,
+            rf"\begin{{longtable}}{{{columns}}}",
+            caption + r" \\",
+            *head,
+            r"\endfirsthead",
+            *head,
+            r"\endhead",
+            *body,
+            r"\end{longtable}\endgroup",
+        ]
     else:
         packages = "booktabs"
-        start = [
+        lines = [
             r"\begin{table}\centering" + encoding,
             caption + r"\smallskip",
             rf"\begin{{tabular}}{{{columns}}}",
+            *head,
+            *body,
+            r"\end{tabular}",
+            r"\end{table}",
         ]
-        lines = [*start, *head, *body, r"\end{tabular}", r"\end{table}"]
-    others = [_OTHERS] * any(r"\fedtailchar" in line for line in lines)
-    return "\n".join([rf"% Needs \usepackage{{{packages}}}", *others, *lines, ""])
+    preamble = [rf"% Needs \usepackage{{{packages}}}"]
+    if not all(map(_is_known, letters)):
+        preamble.append(_OTHERS)
+    return "\n".join([*preamble, *lines]) + "\n"
+
+
+def _letters_in(table: Table) -> set[str]:
+    """Return every character that is set."""
+    cells = [cell for row in table.rows for cell in row]
+    texts = [table.title, *table.notes, *table.header, *cells]
+    return {letter for text in texts for letter in _printable(text)}
+
+
+def _needs_encoding(letter: str) -> bool:
+    """Return whether pdfLaTeX needs `_ENCODING` for this character."""
+    if letter in '<>|"':
+        return True
+    return not letter.isascii() and letter not in _SPECIAL
+
+
+def _line(cells: Sequence[str]) -> str:
+    return " & ".join(map(_cell, cells)) + r" \\"
+
+
+def _cell(cell: str) -> str:
+    """Return a cell as LaTeX. Only in a cell of numbers is a hyphen a minus sign."""
+    if isinstance(cell, NumberCell):
+        return "".join("$-$" if letter == "-" else _letter(letter) for letter in cell)
+    return _text(cell)
 
 
 def _text(text: str) -> str:
-    def sign(letter: str) -> str:
-        if letter.isascii() or letter in _LATIN or letter in _SPECIAL:
-            return _SPECIAL.get(letter, letter)
-        return rf"\fedtailchar{{{ord(letter):04X}}}{{{letter}}}"
-
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    escaped = "".join(map(sign, unicodedata.normalize("NFC", printable).strip()))
+    """Return LaTeX that prints this text as it is."""
+    escaped = "".join(map(_letter, _printable(text)))
     # A kern breaks ligatures. Under LuaLaTeX, empty braces do not.
     apart = re.sub(r"(?<=([-,<>']))(?=\1)", r"\\kern0pt{}", escaped)
     # A leading [ or * would be read as part of the \\ before it.
     return re.sub(r"^(?=[\[*(])", "{}", apart)
 
 
-def _figure(cell: str) -> str:
-    return _text(cell).replace("-", "$-$")
+def _printable(text: str) -> str:
+    """Return text without control characters, and with accents joined to their letters."""
+    spaced = "".join(letter if letter.isprintable() else " " for letter in text)
+    return unicodedata.normalize("NFC", spaced).strip()
+
+
+def _is_known(letter: str) -> bool:
+    """Return whether every engine can set this character."""
+    return letter.isascii() or letter in _LATIN or letter in _SPECIAL
+
+
+def _letter(letter: str) -> str:
+    if _is_known(letter):
+        return _SPECIAL.get(letter, letter)
+    return rf"\fedtailchar{{{ord(letter):04X}}}{{{letter}}}"

@@ -5,62 +5,69 @@ from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
-from fedtail.report.tables.table import NOTHING, Table
+from fedtail.report.tables.table import NumberCell, Rounded, Table
 from fedtail.spreadsheet import to_csv
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
-_NUMBER = r"([+-]?[\d,]*\.?\d+)"
-#: Cells that hold several figures, and what each adds to its column's name.
-_COMPOUND = {
-    f"{_NUMBER}(?: ±{_NUMBER})?": ("", " margin"),
-    rf"{_NUMBER} \[{_NUMBER}–{_NUMBER}\]": ("", " low", " high"),
-    f"{_NUMBER} to {_NUMBER}": (" low", " high"),
-    f"{_NUMBER}/{_NUMBER}": ("", " of"),
-}
+#: What Markdown would take as markup. An underscore inside a word is safe.
+_MARKUP = re.compile(r"([\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_]))")
 
 
 def escaped(text: str) -> str:
-    """Text that Markdown shows as it is, on one line."""
-    return re.sub(r"([\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))
+    """Return text that Markdown shows as it is, on one line."""
+    one_line = " ".join(text.split())
+    return _MARKUP.sub(r"\\\1", one_line)
 
 
 def markdown(table: Table) -> str:
-    rule = ["---" if index < table.names else "--:" for index in range(len(table.header))]
-    rows = [list(map(escaped, row)) for row in (table.header, *table.rows)]
-    lines = "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], rule, *rows[1:]))
+    """Return a table under its title, with its notes."""
+    header = [escaped(title) for title in table.header]
+    rule = ["---" if index < table.names else "--:" for index in range(len(header))]
+    body = [[escaped(cell) for cell in row] for row in table.rows]
+    lines = "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
     return "\n\n".join([f"### {escaped(table.title)}", lines, *map(escaped, table.notes)])
 
 
 def spreadsheet(table: Table) -> str:
-    """CSV with one plain number in each cell of figures."""
-    columns: list[Sequence[str]] = []
-    for index, (title, *cells) in enumerate(zip(table.header, *table.rows, strict=True)):
-        columns += [[title, *cells]] if index < table.names else _numbers(title, cells)
+    """Return CSV with one plain number in each cell of figures."""
+    columns = []
+    for index, title in enumerate(table.header):
+        cells = [row[index] for row in table.rows]
+        number_cells = [cell for cell in cells if isinstance(cell, NumberCell)]
+        if len(number_cells) == len(cells):
+            columns += _number_columns(title, number_cells)
+        else:
+            columns.append([title, *map(str, cells)])
     return to_csv(zip(*columns, strict=True))
 
 
-def _numbers(title: str, cells: list[str]) -> list[list[str]]:
-    for pattern, suffixes in _COMPOUND.items():
-        found = [re.fullmatch(pattern, cell) for cell in cells]
-        if all(match or cell == NOTHING for match, cell in zip(found, cells, strict=True)):
-            columns = [
-                [title + suffix, *(re.sub("[+,]", "", (own and own[at]) or "") for own in found)]
-                for at, suffix in enumerate(suffixes, 1)
-            ]
-            return [column for column in columns if column[0] == title or any(column[1:])]
-    return [[title, *cells]]
+def _number_columns(title: str, cells: Sequence[NumberCell]) -> list[list[str]]:
+    """Return a column, with its title first, for each kind of number that these cells hold."""
+    others = dict.fromkeys(name for cell in cells for name in cell.others)
+    columns = []
+    if not others or any(cell.main is not None for cell in cells):
+        columns.append([title, *(_plain(cell.main) for cell in cells)])
+    for name in others:
+        columns.append([f"{title} {name}", *(_plain(cell.others.get(name)) for cell in cells)])
+    return columns
+
+
+def _plain(number: Rounded | None) -> str:
+    return "" if number is None else number.plain()
 
 
 @cache
 def template(name: str) -> "Template":
+    """Return one of the HTML templates, which escape all that they are given."""
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    return Environment(
+    environment = Environment(
         loader=PackageLoader("fedtail.report", "templates"),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-    ).get_template(name)
+    )
+    return environment.get_template(name)

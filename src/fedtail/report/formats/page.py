@@ -2,61 +2,109 @@
 
 import base64
 import io
+import warnings
 from pathlib import Path
+from typing import Any
 
 from fedtail import files
+from fedtail.analysis.run_facts import if_finished
 from fedtail.analysis.standings import standings
 from fedtail.analysis.stored_runs import read_comparison
 from fedtail.report.comparison_report import comparison_document
 from fedtail.report.document import Document
-from fedtail.report.figures.drawing import Picture, styled
-from fedtail.report.formats.exports import export
-from fedtail.report.formats.markup import template
+from fedtail.report.figures.drawing import MISSING_GLYPH, Picture, styled
+from fedtail.report.formats.latex import latex
+from fedtail.report.formats.markup import markdown, spreadsheet, template
 from fedtail.report.model_card import model_card
 from fedtail.report.run_report import run_document
 from fedtail.report.tables.comparison_tables import result_rows
+from fedtail.report.tables.table import Table
 from fedtail.spreadsheet import to_csv
 from fedtail.store import run_folder
 from fedtail.store.summary import read_summary
 
 _NO_FIGURES = "To save time, this copy has no figures. Run `fedtail report` on its folder for them."
+#: Without a date, the same results give the same bytes.
+_IMAGES: dict[str, dict[str, Any]] = {
+    "pdf": {"metadata": {"CreationDate": None}},
+    "png": {"dpi": 200},
+}
+_NO_FONT = (
+    "No installed font has some letters in your names, so the PDF and PNG figures show boxes for "
+    "them. Install a Noto Sans font for that script, and delete matplotlib's font cache."
+)
+_LONGEST_STEM = 120
 
 
 def write_report(folder: Path, figures: bool = True, exports: bool = False) -> list[str]:
     """Rebuild a folder's report, with a run's model card or a comparison's `results.csv`.
 
-    `exports` also writes each figure and table to files of its own. Gives any notices.
+    `exports` also writes each figure and table to files of its own. Returns any notices.
     """
-    document, sections, notices = _document(folder), [], []
+    is_comparison = (folder / run_folder.MANIFEST).is_file()
+    document = _write_results(folder) if is_comparison else _write_card(folder)
+    sections = []
+    notices = []
     with styled():
         for section in document.sections:
             items = []
             # One figure at a time, since a large grid has a hundred.
             for item in section.contents(figures):
-                if exports and not isinstance(item, str):
-                    notices += export(item, folder)
+                if exports and isinstance(item, Table):
+                    _export_table(item, folder / run_folder.TABLES)
+                elif exports and isinstance(item, Picture):
+                    notices += _export_picture(item, folder / run_folder.FIGURES)
                 items.append(_embedded(item) if isinstance(item, Picture) else item)
-            sections += [(section, items)] if items else []
-    page = template("page.html.jinja").render(
-        document=document, sections=sections, note="" if figures else _NO_FIGURES
-    )
+            if items:
+                sections.append((section, items))
+    note = "" if figures else _NO_FIGURES
+    page = template("page.html.jinja").render(document=document, sections=sections, note=note)
     files.write(folder / run_folder.REPORT, page)
     return list(dict.fromkeys(notices))
 
 
-def _document(folder: Path) -> Document:
-    if (folder / run_folder.MANIFEST).is_file():
-        blocks = standings(comparison := read_comparison(folder))
-        files.write(folder / run_folder.RESULTS, to_csv(result_rows(comparison, blocks)))
-        return comparison_document(comparison, blocks)
+def _write_results(folder: Path) -> Document:
+    """Write a comparison's `results.csv`, and return the contents of its report."""
+    comparison = read_comparison(folder)
+    blocks = standings(comparison)
+    files.write(folder / run_folder.RESULTS, to_csv(result_rows(comparison, blocks)))
+    return comparison_document(comparison, blocks)
+
+
+def _write_card(folder: Path) -> Document:
+    """Write a run's model card if it has finished, and return the contents of its report."""
     summary = read_summary(folder)
-    if summary["status"] == run_folder.FINISHED:
-        files.write(folder / run_folder.CARD, model_card(summary))
+    run = if_finished(folder, summary)
+    if run is not None:
+        files.write(folder / run_folder.CARD, model_card(run))
     return run_document(folder, summary)
 
 
 def _embedded(picture: Picture) -> dict[str, str]:
+    """Return a figure as an address that holds its SVG, with its caption."""
     stream = io.BytesIO()
     picture.figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
     address = "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
     return {"address": address, "caption": picture.caption}
+
+
+def _export_table(table: Table, folder: Path) -> None:
+    """Write a table as Markdown, LaTeX and CSV."""
+    folder.mkdir(exist_ok=True)
+    stem = files.slug(table.key, _LONGEST_STEM)
+    files.write(folder / f"{stem}.md", markdown(table) + "\n")
+    files.write(folder / f"{stem}.tex", latex(table, stem))
+    files.write(folder / f"{stem}.csv", spreadsheet(table))
+
+
+def _export_picture(picture: Picture, folder: Path) -> list[str]:
+    """Write a figure as PDF and PNG, and return a notice if some letters have no font."""
+    folder.mkdir(exist_ok=True)
+    stem = files.slug(picture.key, _LONGEST_STEM)
+    with warnings.catch_warnings(record=True) as missing_glyphs:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", message=MISSING_GLYPH)
+        for suffix, options in _IMAGES.items():
+            with files.replacing(folder / f"{stem}.{suffix}") as stream:
+                picture.figure.savefig(stream, format=suffix, **options)
+    return [_NO_FONT] if missing_glyphs else []

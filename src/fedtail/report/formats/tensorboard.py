@@ -6,8 +6,7 @@ from typing import Any
 from fedtail.errors import FedtailError, missing_extra
 from fedtail.scoring.scores import HEADLINE
 from fedtail.store.run_folder import MANIFEST
-
-_RECALL = "recall_"
+from fedtail.store.summary import read_summary
 
 
 class TensorBoard:
@@ -18,8 +17,10 @@ class TensorBoard:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
             raise missing_extra("--tensorboard", "tensorboard", "tensorboard") from None
-        self._folder, self._open = folder.expanduser(), SummaryWriter
+        self._folder = folder.expanduser()
+        self._new_writer = SummaryWriter
         self._writers: dict[Path, Any] = {}
+        self._classes: dict[Path, list[str]] = {}
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -28,30 +29,35 @@ class TensorBoard:
             ) from None
 
     def __call__(self, scores: dict[str, Any]) -> None:
-        path, split, step = scores["path"].resolve(), scores["split"], scores["round"]
-        if path not in self._writers:
+        """Log one round's scores on one split."""
+        run = scores["path"].resolve()
+        split = scores["split"]
+        step = scores["round"]
+        if run not in self._writers:
             # Purging hides the rounds that a resumed run is about to repeat.
-            self._writers[path] = self._open(str(self._folder / _name(path)), purge_step=step)
-        writer = self._writers[path]
-        tags = {key: f"{split}/{key}" for key in HEADLINE}
-        tags |= {
-            k: f"{split} recall/{k.removeprefix(_RECALL)}" for k in scores if k.startswith(_RECALL)
-        }
-        for key, tag in tags.items():
-            if scores[key] is not None:
-                writer.add_scalar(tag, scores[key], step)
+            logs = self._folder / _log_folder(run)
+            self._writers[run] = self._new_writer(str(logs), purge_step=step)
+            self._classes[run] = read_summary(run)["classes"]
+
+        values = {f"{split}/{key}": scores[key] for key in HEADLINE}
+        for name in self._classes[run]:
+            values[f"{split} recall/{name}"] = scores[f"recall_{name}"]
+        writer = self._writers[run]
+        for tag, value in values.items():
+            if value is not None:
+                writer.add_scalar(tag, value, step)
         writer.flush()
         if step == scores["rounds"] and split == "test":  # Test comes last.
-            self._writers.pop(path).close()
+            self._writers.pop(run).close()
 
     def close(self) -> None:
         for writer in self._writers.values():
             writer.close()
 
 
-def _name(path: Path) -> Path:
-    """A run of a comparison lies at <comparison>/runs/<method>/<seed>."""
-    comparison = path.parent.parent.parent
+def _log_folder(run: Path) -> Path:
+    """Return where a run's logs go. A comparison's runs lie at <it>/runs/<method>/<seed>."""
+    comparison = run.parent.parent.parent
     if (comparison / MANIFEST).is_file():
-        return Path(comparison.name, path.parent.name, path.name)
-    return Path(path.name)
+        return Path(comparison.name, run.parent.name, run.name)
+    return Path(run.name)

@@ -2,7 +2,7 @@
 
 import time
 from types import TracebackType
-from typing import Self
+from typing import Literal, Self
 
 import rich.table
 from rich import box
@@ -16,11 +16,14 @@ from fedtail.report.tables.table import Table, count, duration
 
 #: Without a terminal to draw a bar on, progress is a line this often.
 _LINE_SECONDS = 30
+#: A narrow terminal may wrap a column of names to this width.
+_WRAPPED_WIDTH = 16
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that is shown as it is: no markup, and no control codes for the terminal."""
-    return Text("".join(c if c.isprintable() or c == "\n" else "?" for c in text), style)
+    """Return text that is shown as it is: no markup, and no control codes for the terminal."""
+    letters = (letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
+    return Text("".join(letters), style)
 
 
 def show(console: Console, table: Table) -> None:
@@ -28,21 +31,34 @@ def show(console: Console, table: Table) -> None:
     drawn = rich.table.Table(
         box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
     )
-    needed = 0
+    needed_width = 0
     for index, column in enumerate(zip(table.header, *table.rows, strict=True)):
-        name, width = index < table.names, max(map(cell_len, column))
-        needed += 2 + (min(width, 16) if name and console.is_terminal else width)
-        justify = "left" if name else "right"
-        drawn.add_column(plain(column[0]), justify=justify, no_wrap=not name, overflow="fold")  # type: ignore[arg-type]
+        holds_names = index < table.names
+        width = max(map(cell_len, column))
+        if holds_names and console.is_terminal:
+            width = min(width, _WRAPPED_WIDTH)
+        needed_width += 2 + width
+        justify: Literal["left", "right"] = "left" if holds_names else "right"
+        title = plain(column[0])
+        drawn.add_column(title, justify=justify, no_wrap=not holds_names, overflow="fold")
     for row in table.rows:
         drawn.add_row(*map(plain, row))
+
     console.print(plain(table.title, "bold"), soft_wrap=True)
-    usual, console.width = console.width, max(console.width, needed)
+    usual_width = console.width
+    console.width = max(usual_width, needed_width)
     console.print(drawn)
-    console.width = usual
+    console.width = usual_width
     for note in table.notes:
         console.print(plain(note, "dim"), soft_wrap=True)
     console.print()
+
+
+def notice_text(notice: Notice) -> Text:
+    """Return a notice in yellow, unless it is routine."""
+    if notice.kind is NoticeKind.ROUTINE:
+        return plain(notice.text)
+    return plain(notice.text, "yellow")
 
 
 class ProgressBar:
@@ -76,37 +92,51 @@ class ProgressBar:
             self._bar.stop()
 
     def __call__(self, event: Event) -> None:
+        """Show an event. Scores and failures are for others to report, and are passed over."""
         if isinstance(event, Notice):
-            if event.text not in self._seen:
-                self._seen.add(event.text)
-                style = "" if event.kind is NoticeKind.ROUTINE else "yellow"
-                self._console.print(plain(event.text, style), soft_wrap=True)
+            self._show_once(event)
         elif isinstance(event, Working):
-            if self._task is None or self._bar.tasks[0].description != event.title:
-                self._begin(event.title, event.total, "sample")
-            self._bar.update(self._bar.task_ids[0], completed=event.done)
-            self._draw()
+            self._show_work(event)
         elif isinstance(event, Planned):
-            self._begin(
-                "Training" if event.runs == 1 else count(event.runs, "run"), event.rounds, "round"
-            )
-        elif isinstance(event, Reached) and self._task is not None:
-            gained = event.round - self._reached.get(event.run, 0)
-            self._reached[event.run] = event.round
-            if event.resumed:
-                # Rounds from before say nothing about the present speed.
-                self._bar.reset(self._task, completed=sum(self._reached.values()))
-                self(Notice(f"Resuming {event.run} after round {event.round}."))
-            else:
-                self._bar.advance(self._task, gained)
-            self._draw()
+            title = "Training" if event.runs == 1 else count(event.runs, "run")
+            self._begin(title, event.rounds, "round")
+        elif isinstance(event, Reached):
+            self._show_round(event)
+
+    def _show_once(self, notice: Notice) -> None:
+        if notice.text not in self._seen:
+            self._seen.add(notice.text)
+            self._console.print(notice_text(notice), soft_wrap=True)
+
+    def _show_work(self, work: Working) -> None:
+        """Move the bar of some work before training, and begin one if that work is new."""
+        if self._task is None or self._bar.tasks[0].description != work.title:
+            self._begin(work.title, work.total, "sample")
+        self._bar.update(self._bar.task_ids[0], completed=work.done)
+        self._draw()
+
+    def _show_round(self, reached: Reached) -> None:
+        """Move the bar on by the rounds that a run has gained."""
+        if self._task is None:
+            return
+        gained = reached.round - self._reached.get(reached.run, 0)
+        self._reached[reached.run] = reached.round
+        if reached.resumed:
+            # Rounds from before say nothing about the present speed.
+            self._bar.reset(self._task, completed=sum(self._reached.values()))
+            self._show_once(Notice(f"Resuming {reached.run} after round {reached.round}."))
+        else:
+            self._bar.advance(self._task, gained)
+        self._draw()
 
     def _begin(self, title: str, total: int, unit: str) -> None:
+        """Replace the bar by a new one."""
         if self._task is not None:
             self._bar.remove_task(self._task)
         self._task = self._bar.add_task(title, total=total, unit=unit)
 
     def _draw(self) -> None:
+        """Show the bar, or without a terminal print a line if one is due."""
         task = self._bar.tasks[0]
         if self._live:
             self._bar.start()

@@ -1,11 +1,18 @@
-"""The tables of a comparison, and `results.csv`."""
+"""The tables that a comparison leads with, and `results.csv`."""
 
 from collections.abc import Sequence
 
-from fedtail.analysis.standings import SELECTED_BY, Block, Row, describe, shown
-from fedtail.analysis.stored_runs import Comparison, read_curves
+from fedtail.analysis.standings import (
+    SELECTED_BY,
+    MethodRow,
+    RowPair,
+    ScenarioBlock,
+    describe,
+    shown,
+)
+from fedtail.analysis.stored_runs import Comparison
 from fedtail.config.options import short_name
-from fedtail.report.tables.run_tables import PERSONAL_HEADER, PERSONAL_METHOD, data_name
+from fedtail.report.tables.run_tables import data_name
 from fedtail.report.tables.table import (
     NOTHING,
     TITLES,
@@ -13,15 +20,13 @@ from fedtail.report.tables.table import (
     count,
     difference,
     mean_percent,
-    percent,
-    ranked_classes,
+    number,
 )
-from fedtail.scoring.intervals import estimate, mean_share, paired
-from fedtail.scoring.scores import HEADLINE, PERSONALISED
+from fedtail.scoring.scores import HEADLINE
 from fedtail.store.manifest import varying
 
 #: Settings that `results.csv` always has, besides those that vary.
-_USUAL = (
+_USUAL_SETTINGS = (
     "data.source",
     "model.name",
     "partition.clients",
@@ -31,259 +36,144 @@ _USUAL = (
     "training.rounds",
     "training.lr",
 )
-_PICKED = ("few", "balanced")
 WITHOUT = "the same method without its intervention"
 
 
-def heading(block: Block) -> str:
-    """The data's name, and the settings that set this block apart."""
+def heading(block: ScenarioBlock) -> str:
+    """Return the data's name, and the settings that set this block apart."""
     others = {key: value for key, value in block.scenario.items() if key != "data.source"}
     return f"{data_name(block.rows[0].settings)} {describe(others)}".strip()
 
 
-def headline_tables(block: Block) -> list[Table]:
-    """Settled scores, their paired differences, and what `--select` chose from."""
-    tables = [_scores(block)]
-    if pairs := block.against_baseline:
-        tables.append(_differences("gains", baseline_name(block), pairs))
+def baseline_name(block: ScenarioBlock) -> str:
+    """Return what a block's rows are compared with, in words."""
+    baselines = list(dict.fromkeys(baseline for _, baseline in block.against_baseline))
+    if len(baselines) > 1:
+        return f"{baselines[0].label} at the same settings"
+    return baselines[0].name
+
+
+def headline_tables(block: ScenarioBlock) -> list[Table]:
+    """Return settled scores, their paired differences, and what `--select` chose from."""
+    tables = [_score_table(block)]
+    if block.against_baseline:
+        tables.append(_difference_table("gains", baseline_name(block), block.against_baseline))
     if block.passed_over:
-        tables.append(_selection(block))
+        tables.append(_selection_table(block))
     return tables
 
 
-def detail_tables(block: Block) -> list[Table]:
-    """The papers' other measures."""
-    rows = [row for row in block.rows if row.finished]
-    if not rows:
-        return []
-    last = ranked_classes(rows[0].finished[0].summary["partition"])[-10:]
-    areas = ("many", "medium", "few", "balanced")
-    return [
-        _means(
-            "last-classes",
-            "Settled recall of the last ten classes (%)"
-            if len(last) == 10
-            else "Settled recall by class (%)",
-            rows,
-            [*last, "Mean"],
-            [*(("settled", "per_class", name, "recall") for name in last), ("settled", "last_ten")],
-        ),
-        _means(
-            "auc",
-            "Area under the ROC curve, final model (%)",
-            rows,
-            ["Many", "Medium", "Few", "All classes"],
-            [("final", "auc", key) for key in areas],
-            "Each class against the rest, then the mean in each group.",
-        ),
-        personalised_table(rows),
-        *_by_site(rows),
-        _flattery(rows),
-        _stability(rows),
-    ]
+def intervention_table(block: ScenarioBlock) -> Table:
+    """Return what each intervention changed."""
+    return _difference_table("interventions", WITHOUT, block.against_plain)
 
 
-def personalised_table(rows: Sequence[Row]) -> Table:
-    keys = [("settled", "personalised", key) for key in PERSONALISED]
-    keys += [("final", "own_mix", key) for key in ("mean", "worst")]
-    header = [*PERSONAL_HEADER, "Own mix", "Its worst"]
-    own = "Own mix: the final model, retargeted to each client's class mix."
-    return _means(
-        "personalised",
-        "Settled personalised accuracy (%)",
-        rows,
-        header,
-        keys,
-        PERSONAL_METHOD,
-        own,
-    )
+def overview_tables(blocks: Sequence[ScenarioBlock]) -> list[Table]:
+    """Return tables with a row for each method and a column for each setting, as in the papers."""
+    return [_overview_table(blocks, "few"), _overview_table(blocks, "balanced")]
 
 
-def result_rows(comparison: Comparison, blocks: Sequence[Block]) -> list[list[object]]:
-    """A header, then a row for each run. What `--select` passed over gets no test scores."""
-    keys = list(dict.fromkeys([*_USUAL, *varying([run.entry.settings for run in comparison.runs])]))
-    hidden = {run.entry.path for block in blocks for row in block.passed_over for run in row.runs}
-    header = ["method", "label", "seed", *map(short_name, keys), "status", "path", *HEADLINE]
-    rows: list[list[object]] = [[*header, "validation_balanced", *["selected"] * comparison.select]]
-    for run in comparison.runs:
-        entry, shown = run.entry, run.entry.path not in hidden
-        settings = [entry.settings.get(key) for key in keys]
-        rows.append(
-            [entry.method, entry.label, entry.seed]
-            + [
-                ",".join(map(str, value)) if isinstance(value, list) else value
-                for value in settings
-            ]
-            + [run.status, entry.path]
-            + [run.score("settled", key) if shown else None for key in HEADLINE]
-            + [run.score(*SELECTED_BY), *[int(shown)] * comparison.select]
-        )
-    return rows
-
-
-def _means(
-    name: str,
-    title: str,
-    rows: Sequence[Row],
-    header: Sequence[str],
-    keys: Sequence[tuple[str, ...]],
-    *notes: str,
-) -> Table:
-    cells = [[row.name, *(mean_percent(row.mean(*key)) for key in keys)] for row in rows]
-    return Table(name, title, ["Method", *header], cells, list(notes))
-
-
-def _scores(block: Block) -> Table:
-    window = block.rows[0].settings["scoring.window"]
-    rows = [
-        [
-            row.name,
-            *(mean_percent(row.mean("settled", key)) for key in HEADLINE),
-            str(len(row.finished)),
-        ]
-        for row in block.rows
-    ]
-    notes = [f"{row.name}: {row.unfinished}." for row in block.rows if row.unfinished]
-    notes += [
-        f"{row.name}: means over the clients' own models."
-        for row in block.rows
-        if any(run.summary["personal"] for run in row.finished)
-    ]
-    title = f"{heading(block)}: test scores (%), mean of the last {count(window, 'round')}"
-    return Table("scores", title, ["Method", *TITLES.values(), "Seeds"], rows, notes)
-
-
-def baseline_name(block: Block) -> str:
-    first, *others = {other: None for _, other in block.against_baseline}
-    return f"{first.label} at the same settings" if others else first.name
-
-
-def intervention_table(block: Block) -> Table:
-    return _differences("interventions", WITHOUT, block.against_plain)
-
-
-def _differences(name: str, against: str, pairs: Sequence[tuple[Row, Row]]) -> Table:
-    cells, counts = [], []
-    for row, other in pairs:
-        balanced = row.above(other, "settled", "balanced")
-        counts.append(balanced.seeds if balanced else 0)
-        cells.append([row.name, *(difference(row.above(other, "settled", k)) for k in HEADLINE)])
-    least, most = min(counts), max(counts)
-    seeds = count(most, "seed") if least == most else f"{least} to {most} seeds"
-    interval = "± gives the 95% interval." if most > 1 else "An interval needs two or more."
-    notes = [f"Paired over {seeds}. {interval}"]
-    return Table(name, f"Points above {against}", ["Method", *TITLES.values()], cells, notes)
-
-
-def overview_tables(blocks: Sequence[Block]) -> list[Table]:
-    """A row for each method and a column for each setting, as in the papers."""
-    by_name = [{row.name: row for row in block.rows} for block in blocks]
-    names = dict.fromkeys(name for rows in by_name for name in rows)
-    options = [short_name(key) for key in blocks[0].scenario]
-    header = [", ".join(shown(*item) for item in block.scenario.items()) for block in blocks]
-
-    def table(key: str) -> Table:
-        cells = [
-            [
-                n,
-                *(
-                    mean_percent(rows[n].mean("settled", key) if n in rows else None)
-                    for rows in by_name
-                ),
-            ]
-            for n in names
-        ]
-        title = f"{TITLES[key]} (%), by {', '.join(options)}"
-        note = "Settled test scores, as means over seeds. Each setting's own section has intervals."
-        return Table(f"overview-{key}", title, ["Method", *header], cells, [note])
-
-    return [table("few"), table("balanced")]
-
-
-def unfinished_table(blocks: Sequence[Block]) -> Table:
-    cells = [
-        [
-            f"{row.name} {describe(block.scenario)}".strip(),
-            str(run.entry.seed),
-            run.status,
-            run.summary.get("error") or run.entry.error or "",
-        ]
-        for block in blocks
-        for row in (*block.rows, *block.passed_over)
-        for run in row.runs
-        if run not in row.finished
-    ]
+def unfinished_table(blocks: Sequence[ScenarioBlock]) -> Table:
+    """Return each run that did not finish, with the reason."""
+    cells = []
+    for block in blocks:
+        for row in (*block.rows, *block.passed_over):
+            name = f"{row.name} {describe(block.scenario)}".strip()
+            for run in row.unfinished:
+                cells.append([name, str(run.entry.seed), run.status, run.error or ""])
     note = "No score counts them. The same command takes up all but the diverged ones."
     header = ["Method", "Seed", "Status", "Reason"]
     return Table("unfinished", "Runs that did not finish", header, cells, [note], names=4)
 
 
-def _flattery(rows: Sequence[Row]) -> Table:
+def result_rows(comparison: Comparison, blocks: Sequence[ScenarioBlock]) -> list[list[object]]:
+    """Return a header, then a row for each run. What `--select` passed over gets no test scores."""
+    varied = varying([run.entry.settings for run in comparison.runs])
+    options = list(dict.fromkeys([*_USUAL_SETTINGS, *varied]))
+    passed_over = {
+        run.entry.path for block in blocks for row in block.passed_over for run in row.runs
+    }
+    header: list[object] = ["method", "label", "seed", *map(short_name, options)]
+    header += ["status", "path", *HEADLINE, "validation_balanced"]
+    if comparison.select:
+        header.append("selected")
+
+    rows = [header]
+    for run in comparison.runs:
+        entry = run.entry
+        selected = entry.path not in passed_over
+        row: list[object] = [entry.method, entry.label, entry.seed]
+        for option in options:
+            value = entry.settings.get(option)
+            row.append(shown(option, value) if isinstance(value, list) else value)
+        row += [run.status, entry.path]
+        row += [run.score("settled", key) if selected else None for key in HEADLINE]
+        row.append(run.score(*SELECTED_BY))
+        if comparison.select:
+            row.append(int(selected))
+        rows.append(row)
+    return rows
+
+
+def _score_table(block: ScenarioBlock) -> Table:
+    """Return each row's settled scores, as means over its seeds."""
     cells = []
-    for row in rows:
-        best = [row.by_seed("best", key) for key in _PICKED]
-        gains = [
-            paired(own, row.by_seed("settled", k)) for own, k in zip(best, _PICKED, strict=True)
-        ]
-        means = (mean_percent(estimate(own.values())) for own in best)
-        cells.append([row.name, *means, *map(difference, gains)])
-    header = ["Method", "Few", "Balanced", "Few above settled", "Balanced above settled"]
-    note = (
-        "The papers report the round with the best balanced accuracy on test data. That choice "
-        "flatters a method, and more so the more its scores swing and the more rounds are scored."
-    )
-    return Table("best-round", "At the best test round (%)", header, cells, [note])
+    for row in block.rows:
+        scores = [mean_percent(row.mean("settled", key)) for key in HEADLINE]
+        cells.append([row.name, *scores, number(len(row.finished))])
+    notes = [f"{row.name}: {row.describe_unfinished()}." for row in block.rows if row.unfinished]
+    for row in block.rows:
+        if any(run.summary["personal"] for run in row.finished):
+            notes.append(f"{row.name}: means over the clients' own models.")
+    window = count(block.rows[0].settings["scoring.window"], "round")
+    title = f"{heading(block)}: test scores (%), mean of the last {window}"
+    return Table("scores", title, ["Method", *TITLES.values(), "Seeds"], cells, notes)
 
 
-def _selection(block: Block) -> Table:
-    rows = [
-        [
-            row.name,
-            mean_percent(row.mean(*SELECTED_BY)),
-            "chosen" if row is best else row.unfinished,
-        ]
-        for best in block.rows
-        for row in (best, *block.passed_over)
-        if row.label == best.label
+def _difference_table(key: str, against: str, pairs: Sequence[RowPair]) -> Table:
+    """Return the settled scores of each pair's first row, less those of its second."""
+    cells = []
+    seed_counts = []
+    for row, other in pairs:
+        changes = {score: row.above(other, "settled", score) for score in HEADLINE}
+        cells.append([row.name, *map(difference, changes.values())])
+        balanced = changes["balanced"]
+        seed_counts.append(balanced.seeds if balanced else 0)
+    least = min(seed_counts)
+    most = max(seed_counts)
+    seeds = count(most, "seed") if least == most else f"{least} to {most} seeds"
+    interval = "± gives the 95% interval." if most > 1 else "An interval needs two or more."
+    notes = [f"Paired over {seeds}. {interval}"]
+    return Table(key, f"Points above {against}", ["Method", *TITLES.values()], cells, notes)
+
+
+def _selection_table(block: ScenarioBlock) -> Table:
+    """Return the validation scores of each method's chosen row, and then of its others."""
+
+    def cells_of(row: MethodRow, remark: str) -> list[str]:
+        return [row.name, mean_percent(row.mean(*SELECTED_BY)), remark]
+
+    cells = []
+    for chosen in block.rows:
+        cells.append(cells_of(chosen, "chosen"))
+        for row in block.passed_over:
+            if row.label == chosen.label:
+                cells.append(cells_of(row, row.describe_unfinished()))
+    title = "Settings tried, on validation data (%)"
+    return Table("selection", title, ["Method", "Balanced", ""], cells)
+
+
+def _overview_table(blocks: Sequence[ScenarioBlock], score: str) -> Table:
+    """Return one settled score of every method at every setting."""
+    columns = [
+        {row.name: mean_percent(row.mean("settled", score)) for row in block.rows}
+        for block in blocks
     ]
-    return Table(
-        "selection", "Settings tried, on validation data (%)", ["Method", "Balanced", ""], rows
-    )
-
-
-def _by_site(rows: Sequence[Row]) -> list[Table]:
-    """Each method's balanced accuracy on each site's own test samples."""
-
-    def balanced(row: Row, site: str) -> str:
-        sites = (run.summary["confusion"]["test"]["clients"] for run in row.finished)
-        found = (
-            mean_share((own[at], sum(own)) for at, own in enumerate(s[site]))
-            for s in sites
-            if site in s
-        )
-        return mean_percent(estimate(own[0] for own in found if own))
-
-    sites = list(rows[0].finished[0].summary["confusion"]["test"]["clients"])
-    cells = [[site, *(balanced(row, site) for row in rows)] for site in sites]
-    note = "Over the classes that the site has. A personal model is scored at its own site."
-    header = ["Site", *(row.name for row in rows)]
-    title = "Balanced accuracy by site, final model (%)"
-    return [Table("sites", title, header, cells, [note])] if sites else []
-
-
-def _stability(rows: Sequence[Row]) -> Table:
-    """How many evaluated rounds reach a Few accuracy, by default the first method's settled one."""
-    settings, settled = rows[0].settings, rows[0].mean("settled", "few")
-    level = settings["scoring.tail_level"]
-    source = "scoring.tail_level sets the level."
-    if level is None and settled:
-        level, source = settled.mean, f"The level is the settled Few of {rows[0].name}."
-    cells = []
-    for row in rows:
-        curves = [read_curves(run.folder)["few"] for run in row.finished]
-        reached = estimate(sum(v >= level for v in curve.values()) for curve in curves if curve)
-        cells.append([row.name, f"{reached.mean:.1f}" if reached else NOTHING, str(len(curves[0]))])
-    header = ["Method", "Rounds at or above", "Rounds evaluated"]
-    return Table(
-        "stability", f"Rounds with Few at or above {percent(level)}%", header, cells, [source]
-    )
+    names = dict.fromkeys(name for column in columns for name in column)
+    cells = [[name, *(column.get(name, NOTHING) for column in columns)] for name in names]
+    header = ["Method"]
+    for block in blocks:
+        header.append(", ".join(shown(key, value) for key, value in block.scenario.items()))
+    options = ", ".join(short_name(key) for key in blocks[0].scenario)
+    note = "Settled test scores, as means over seeds. Each setting's own section has intervals."
+    return Table(f"overview-{score}", f"{TITLES[score]} (%), by {options}", header, cells, [note])

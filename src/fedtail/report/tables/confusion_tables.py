@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Self
 
 import numpy as np
 
+from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.dataset import Array
 from fedtail.report.tables.table import (
     MANY_CLASSES,
     NOTHING,
     TITLES,
     Table,
+    amount,
     count,
     percent,
     with_interval,
 )
 from fedtail.scoring.intervals import mean_share
+from fedtail.scoring.scores import AreasUnderRoc, OutcomeCounts
+from fedtail.store.summary import ConfusionCounts
 
 _RATES = ["Recall", "Precision", "False alarms"]
 _INTERVALS = "Brackets give 95% intervals, which take the test samples to be independent."
@@ -35,89 +39,116 @@ class Confusions:
     sites: Mapping[str, Array]
 
     @classmethod
-    def of(cls, classes: Sequence[str], groups: Any, counts: Mapping[str, Any]) -> "Confusions":
-        sites = {name: np.array(own) for name, own in counts["clients"].items()}
+    def of(
+        cls, classes: Sequence[str], groups: Mapping[str, Sequence[str]], counts: ConfusionCounts
+    ) -> Self:
+        """Return stored counts as arrays."""
+        sites = {site: np.array(matrix) for site, matrix in counts["clients"].items()}
         return cls(classes, groups, np.array(counts["all"]), sites)
 
     @classmethod
-    def of_run(cls, summary: Mapping[str, Any]) -> "Confusions":
-        groups = summary["partition"]["groups"]
-        return cls.of(summary["classes"], groups, summary["confusion"]["test"])
+    def of_run(cls, run: FinishedRun) -> Self:
+        """Return the final model's counts on test data."""
+        groups = run.summary["partition"]["groups"]
+        return cls.of(run.summary["classes"], groups, run.test_confusion)
 
     def ranked(self, *groups: str) -> list[int]:
-        position = {name: index for index, name in enumerate(self.classes)}
-        return [position[name] for group in groups or self.groups for name in self.groups[group]]
+        """Return the labels in these groups, or else in all, from the commonest on."""
+        label_of = {name: label for label, name in enumerate(self.classes)}
+        return [label_of[name] for group in groups or self.groups for name in self.groups[group]]
 
 
-def class_table(found: Confusions, areas: Mapping[str, float | None] | None = None) -> Table:
-    rates, rows = _rates(found.overall), []
-    for group in found.groups:
-        for at in found.ranked(group):
-            name = found.classes[at]
-            row = [name, TITLES[group], f"{rates[0, at, 1]:,.0f}", *_cells(rates[:, [at]])]
-            rows.append(row + ([percent(areas[name])] if areas else []))
-    header = ["Class", "Group", "Samples", *_RATES, *["AUC"] * bool(areas)]
+def class_table(confusions: Confusions, areas: AreasUnderRoc | None = None) -> Table:
+    """Return each class's rates over all sites, with its area under the ROC curve if given."""
+    counts = _outcome_counts(confusions.overall)
+    header = ["Class", "Group", "Samples", *_RATES]
+    if areas:
+        header.append("AUC")
+    rows = []
+    for group in confusions.groups:
+        for label in confusions.ranked(group):
+            name = confusions.classes[label]
+            row = [name, TITLES[group], amount(counts.support[label]), *_rates(counts, [label])]
+            if areas:
+                row.append(percent(areas["per_class"][name]))
+            rows.append(row)
     title = "By class (%)"
     if len(rows) > MANY_CLASSES:
-        title, rows = "By class, rarest first (%)", rows[::-1]
+        title = "By class, rarest first (%)"
+        rows.reverse()
     return Table("classes", title, header, rows, [f"{_INTERVALS} {_FALSE_ALARMS}"], names=2)
 
 
-def site_table(found: Confusions) -> Table:
-    """The sites from the worst on, so that a long list never hides one that fails."""
-    rows = []
-    for name, confusion in [("All sites", found.overall), *_worst_first(found)]:
-        rates = _rates(confusion)
-        present = [at for at in found.ranked() if rates[0, at, 1]]
-        weakest = min(reversed(present), key=lambda at: rates[0, at, 0] / rates[0, at, 1])
-        right, all_ = rates[0, weakest]
-        rows.append(
-            [
-                name,
-                f"{found.classes[weakest]} ({right:,.0f}/{all_:,.0f})",
-                f"{confusion.sum():,.0f}",
-                *_cells(rates[:, present]),
-            ]
-        )
+def site_table(confusions: Confusions) -> Table:
+    """Return the sites from the worst on, so that a long list never hides one that fails."""
+    rows = [_site_row(confusions, "All sites", confusions.overall)]
+    for site in _worst_sites(confusions):
+        rows.append(_site_row(confusions, site, confusions.sites[site]))
     notes = [
         "Each figure is a mean over the classes that the site has, so recall is balanced accuracy."
     ]
-    if len(found.sites) > _MOST_SITES:
-        notes.append(f"The worst {_MOST_SITES} of {count(len(found.sites), 'site')}.")
-    return Table(
-        "sites", "By site (%)", ["Site", "Weakest class", "Samples", *_RATES], rows, notes, names=2
-    )
+    if len(confusions.sites) > _MOST_SITES:
+        notes.append(f"The worst {_MOST_SITES} of {count(len(confusions.sites), 'site')}.")
+    header = ["Site", "Weakest class", "Samples", *_RATES]
+    return Table("sites", "By site (%)", header, rows, notes, names=2)
 
 
-def site_class_table(found: Confusions) -> Table:
-    rows = [
-        [site, found.classes[at], f"{rates[0, at, 1]:,.0f}", *_cells(rates[:, [at]])]
-        for site, confusion in _worst_first(found)
-        for rates in [_rates(confusion)]
-        for at in found.ranked()
-        if rates[0, at, 1] or rates[1, at, 1]
-    ]
-    return Table(
-        "sites-by-class",
-        "By site and class (%)",
-        ["Site", "Class", "Samples", *_RATES],
-        rows,
-        names=2,
-    )
+def site_class_table(confusions: Confusions) -> Table:
+    """Return the rates of each class that a site has, or that its samples were taken for."""
+    rows = []
+    for site in _worst_sites(confusions):
+        counts = _outcome_counts(confusions.sites[site])
+        for label in confusions.ranked():
+            if counts.support[label] or counts.answered[label]:
+                samples = amount(counts.support[label])
+                rows.append([site, confusions.classes[label], samples, *_rates(counts, [label])])
+    header = ["Site", "Class", "Samples", *_RATES]
+    return Table("sites-by-class", "By site and class (%)", header, rows, names=2)
 
 
-def _worst_first(found: Confusions) -> list[tuple[str, Array]]:
-    ranked = sorted(found.sites.items(), key=lambda site: mean_share(_rates(site[1])[0]) or ())
-    return ranked[:_MOST_SITES]
+def balanced_accuracy(matrix: Array) -> float | None:
+    """Return the mean recall of the classes that have samples, or None if none has."""
+    counts = _outcome_counts(matrix)
+    recall = mean_share(zip(counts.hits.tolist(), counts.support.tolist(), strict=True))
+    return None if recall is None else recall[0]
 
 
-def _rates(confusion: Array) -> Array:
-    """Hits and trials, as (rate, class, 2)."""
-    right, support, chosen = np.diag(confusion), confusion.sum(axis=1), confusion.sum(axis=0)
-    pairs = [(right, support), (right, chosen), (chosen - right, support.sum() - support)]
-    return np.array(pairs, float).transpose(0, 2, 1)
+def _site_row(confusions: Confusions, site: str, matrix: Array) -> list[str]:
+    """Return a site's weakest class, its samples, and its mean rates over the classes it has."""
+    counts = _outcome_counts(matrix)
+    present = [label for label in confusions.ranked() if counts.support[label]]
+    # Of equally weak classes, the rarest is named.
+    weakest = min(reversed(present), key=lambda label: counts.hits[label] / counts.support[label])
+    found = f"{counts.hits[weakest]:,.0f}/{counts.support[weakest]:,.0f}"
+    weakest_class = f"{confusions.classes[weakest]} ({found})"
+    return [site, weakest_class, amount(matrix.sum()), *_rates(counts, present)]
 
 
-def _cells(rates: Array) -> list[str]:
-    means = (mean_share(own.tolist()) for own in rates)
-    return [with_interval(*own) if own else NOTHING for own in means]
+def _worst_sites(confusions: Confusions) -> list[str]:
+    """Return the sites that fit a table, by rising balanced accuracy and then by its interval."""
+
+    def recall_with_interval(site: str) -> tuple[float, ...]:
+        counts = _outcome_counts(confusions.sites[site])
+        return mean_share(zip(counts.hits, counts.support, strict=True)) or ()
+
+    return sorted(confusions.sites, key=recall_with_interval)[:_MOST_SITES]
+
+
+def _outcome_counts(matrix: Array) -> OutcomeCounts:
+    values = matrix.astype(float)
+    return OutcomeCounts(values.sum(axis=1), values.sum(axis=0), np.diag(values))
+
+
+def _rates(counts: OutcomeCounts, labels: list[int]) -> list[str]:
+    """Return the cells of recall, precision and false alarms, as means over these classes."""
+    false_alarms = counts.answered - counts.hits
+    other_samples = counts.support.sum() - counts.support
+    cells: list[str] = []
+    for events, trials in (
+        (counts.hits, counts.support),
+        (counts.hits, counts.answered),
+        (false_alarms, other_samples),
+    ):
+        rate = mean_share(zip(events[labels].tolist(), trials[labels].tolist(), strict=True))
+        cells.append(NOTHING if rate is None else with_interval(*rate))
+    return cells

@@ -1,21 +1,34 @@
-"""The tables of one run."""
+"""The tables of one run, and the sentences that go with them."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fedtail.analysis.run_facts import FinishedRun, tail_samples
 from fedtail.analysis.standings import shown
 from fedtail.config.options import short_name
+from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.errors import listing
-from fedtail.report.tables.table import NOTHING, TITLES, Table, byte_size, count, duration, percent
-from fedtail.scoring.scores import HEADLINE, PERSONALISED
+from fedtail.report.tables.table import (
+    NOTHING,
+    TITLES,
+    Table,
+    amount,
+    byte_size,
+    count,
+    duration,
+    number,
+    percent,
+)
+from fedtail.scoring.scores import HEADLINE, PERSONALISED, PersonalisedScores, Scores
+from fedtail.store.summary import Summary
 
-_TYPES = {
+_SPLIT_TYPES: dict[int | str, str] = {
     1: "Type 1: every client has the global class mix",
     2: "Type 2: each class is spread by a Dirichlet draw",
     3: "Type 3: each client has its own long tail",
     "natural": "The data's own clients",
-    "pooled": "All training samples pooled, for reference",
+    POOLED: "All training samples pooled, for reference",
     "file": "Clients from a split file",
 }
 PERSONAL_NOTE = "Each client has its own model, so scores are means over the clients' models."
@@ -23,14 +36,21 @@ PERSONAL_HEADER = ["Mean", "Worst client", "Balanced"]
 PERSONAL_METHOD = "Each client's model on the test set, weighted by that client's class shares."
 
 
-def data_name(config: Mapping[str, Any]) -> str:
-    return Path(config["data.source"]).name.replace("<data>", "data from Python").strip("<>")
+def data_name(settings: Mapping[str, Any]) -> str:
+    """Return the data's name, without the folders that it lies in."""
+    name = Path(settings["data.source"]).name
+    return name.replace("<data>", "data from Python").strip("<>")
 
 
-def partition_sentence(partition: Mapping[str, Any]) -> str:
-    samples = sum(map(sum, partition["counts"].values()))
+def run_title(summary: Summary) -> str:
+    return f"{summary['method']} on {data_name(summary['config'])}"
+
+
+def partition_sentence(partition: PartitionDescription) -> str:
+    """Return what kind of split this is, and how large."""
+    samples = sum(sum(counts) for counts in partition["counts"].values())
     return (
-        f"{_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
+        f"{_SPLIT_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
         f"{count(len(partition['classes']), 'class')} at "
         f"{count(len(partition['counts']), 'client')}, "
         f"global imbalance {partition['global_imbalance'] or 1:.4g}. "
@@ -38,17 +58,17 @@ def partition_sentence(partition: Mapping[str, Any]) -> str:
     )
 
 
-def cost_sentence(summary: Mapping[str, Any]) -> str:
+def cost_sentence(run: FinishedRun) -> str:
+    """Return what a run took in time and traffic."""
+    rounds = count(run.summary["config"]["training.rounds"], "round")
     return (
-        f"{count(summary['config']['training.rounds'], 'round')} in "
-        f"{duration(summary['seconds']['total'])}. "
-        f"Clients sent {byte_size(summary['bytes']['up'])} "
-        f"and received {byte_size(summary['bytes']['down'])}."
+        f"{rounds} in {duration(run.seconds)}. Clients sent {byte_size(run.traffic['up'])} "
+        f"and received {byte_size(run.traffic['down'])}."
     )
 
 
 def mix_sentence(mix: Mapping[str, float] | None) -> str:
-    """What a model's probabilities mean."""
+    """Return what a model's probabilities mean."""
     if mix is None:
         return "Each client's probabilities assume that client's own class mix."
     if max(mix.values()) == min(mix.values()):
@@ -56,75 +76,118 @@ def mix_sentence(mix: Mapping[str, float] | None) -> str:
             "Class mix in force: balanced. The probabilities assume equally common classes, so "
             "they are not real-world risks. For those, use --class-mix training or your own shares."
         )
-    shares = listing(
-        f"{name} {100 * mix[name]:.3g}%" for name in sorted(mix, key=lambda n: -mix[n])
-    )
+    commonest_first = sorted(mix, key=lambda name: -mix[name])
+    shares = listing(f"{name} {100 * mix[name]:.3g}%" for name in commonest_first)
     return f"Class mix in force: {shares}. The probabilities are risks only at those shares."
 
 
-def score_table(summary: Mapping[str, Any]) -> Table:
-    window = summary["config"]["scoring.window"]
-    named = {
-        "Final (the saved model)": summary["final"],
-        f"Settled (last {count(window, 'round')})": summary["settled"],
-        "Settled, on validation": (summary["validation"] or {}).get("settled"),
-        f"Best (round {summary['best']['round']})*": summary["best"],
+def cautions(summary: Summary) -> list[str]:
+    """Return what the parts warned of, and a sentence on the totals that lacked some sites."""
+    sentences = [f"Warning: {warning}" for warning in summary.get("warnings", [])]
+    missing_by_round: dict[int, set[str]] = {}
+    for total in summary.get("partial_totals", []):
+        missing_by_round.setdefault(total["round"], set()).update(total["missing"])
+    if missing_by_round:
+        rounds = listing(
+            f"round {round_number} (without {listing(sorted(missing))})"
+            for round_number, missing in sorted(missing_by_round.items())
+        )
+        which = "that round" if len(missing_by_round) == 1 else "those rounds"
+        sentences.append(
+            f"A query or a scoring went ahead without some sites in {rounds}, so the settled and "
+            f"best scores leave {which} out."
+        )
+    return sentences
+
+
+def score_table(run: FinishedRun) -> Table:
+    """Return the headline scores of the final model, the settled rounds and the best round."""
+    summary = run.summary
+    window = count(summary["config"]["scoring.window"], "round")
+    stages: dict[str, Scores] = {
+        "Final (the saved model)": run.final,
+        f"Settled (last {window})": run.settled,
     }
-    rows = [[name, *(percent(own[key]) for key in HEADLINE)] for name, own in named.items() if own]
+    if summary["validation"] is not None:
+        stages["Settled, on validation"] = summary["validation"]["settled"]
+    stages[f"Best (round {run.best['round']})*"] = run.best
+    rows = [[name, *(percent(scores[key]) for key in HEADLINE)] for name, scores in stages.items()]
+
     notes = ["* Chosen on test data, so it flatters the method."]
-    notes += [PERSONAL_NOTE] if summary["personal"] else []
-    title = f"{summary['method']} on {data_name(summary['config'])}, seed {summary['seed']} (%)"
+    if summary["personal"]:
+        notes.append(PERSONAL_NOTE)
+    title = f"{run_title(summary)}, seed {summary['seed']} (%)"
     return Table("scores", title, ["", *TITLES.values()], rows, notes)
 
 
-def personalised_table(summary: Mapping[str, Any]) -> Table:
+def personalised_table(run: FinishedRun) -> Table:
+    """Return the accuracy that clients get at their own class mixes."""
+    stages: dict[str, PersonalisedScores] = {
+        "Final": run.final["personalised"],
+        "Settled": run.settled["personalised"],
+    }
+    if run.final["own_mix"] is not None:
+        stages["Final, retargeted to each client's mix"] = run.final["own_mix"]
     rows = [
-        [name.capitalize(), *(percent(summary[name]["personalised"][key]) for key in PERSONALISED)]
-        for name in ("final", "settled")
+        [name, *(percent(scores[key]) for key in PERSONALISED)] for name, scores in stages.items()
     ]
-    if own := summary["final"].get("own_mix"):
-        rows.append(
-            ["Final, retargeted to each client's mix", *(percent(own[key]) for key in PERSONALISED)]
-        )
-    return Table(
-        "personalised", "Personalised accuracy (%)", ["", *PERSONAL_HEADER], rows, [PERSONAL_METHOD]
-    )
+    header = ["", *PERSONAL_HEADER]
+    return Table("personalised", "Personalised accuracy (%)", header, rows, [PERSONAL_METHOD])
 
 
 def settings_table(settings: Mapping[str, Any]) -> Table:
-    # A report gets passed around, so it names files and not their full paths.
-    rows = [[short_name(k), shown(k, v)] for k, v in settings.items() if v not in (None, [])]
+    """Return the options that have values. A report gets passed around, so paths are cut short."""
+    rows = [
+        [short_name(key), shown(key, value)]
+        for key, value in settings.items()
+        if value not in (None, [])
+    ]
     return Table("settings", "Options in force", ["Option", "Value"], rows, names=2)
 
 
-def partition_tables(partition: Mapping[str, Any], most: int = 50) -> list[Table]:
-    """Counts by class, and by client. Only `most` of each are listed."""
-    classes, counts = partition["classes"], partition["counts"]
-    columns = dict(zip(classes, zip(*counts.values(), strict=True), strict=True))
-    by_class = [
-        [name, TITLES[group], f"{sum(columns[name]):,}", f"{sum(map(bool, columns[name])):,}"]
-        for group, members in partition["groups"].items()
-        for name in members
-    ]
-    few = [classes.index(name) for name in partition["groups"]["few"]]
-    by_client = [
-        [
-            name,
-            f"{sum(own):,}",
-            str(sum(map(bool, own))),
-            f"{sum(own[label] for label in few):,}",
-            f"{local:.3g}" if (local := partition["local_imbalance"][name]) else NOTHING,
-        ]
-        for name, own in counts.items()
-    ]
+def partition_tables(partition: PartitionDescription, most: int = 50) -> list[Table]:
+    """Return counts by class, and by client. Only `most` of each are listed."""
 
     def table(title: str, header: list[str], rows: list[list[str]], names: int) -> Table:
-        notes = [f"And {len(rows) - most:,} more; --json lists all."] if len(rows) > most else []
+        notes = []
+        if len(rows) > most:
+            notes.append(f"And {len(rows) - most:,} more; --json lists all.")
         return Table(title.lower(), title, header, rows[:most], notes, names)
 
+    class_header = ["Class", "Group", "Samples", "Clients"]
+    client_header = ["Client", "Samples", "Classes", "Few samples", "Imbalance"]
     return [
-        table("Classes", ["Class", "Group", "Samples", "Clients"], by_class, 2),
-        table(
-            "Clients", ["Client", "Samples", "Classes", "Few samples", "Imbalance"], by_client, 1
-        ),
+        table("Classes", class_header, _counts_by_class(partition), names=2),
+        table("Clients", client_header, _counts_by_client(partition), names=1),
     ]
+
+
+def _counts_by_class(partition: PartitionDescription) -> list[list[str]]:
+    """Return each class's group, its samples, and the number of clients that have any."""
+    label_of = {name: label for label, name in enumerate(partition["classes"])}
+    rows = []
+    for group, members in partition["groups"].items():
+        for name in members:
+            held = [counts[label_of[name]] for counts in partition["counts"].values()]
+            holders = sum(samples > 0 for samples in held)
+            rows.append([name, TITLES[group], amount(sum(held)), amount(holders)])
+    return rows
+
+
+def _counts_by_client(partition: PartitionDescription) -> list[list[str]]:
+    """Return each client's samples, classes, samples of the Few classes, and imbalance."""
+    in_tail = tail_samples(partition)
+    rows = []
+    for client, counts in partition["counts"].items():
+        classes_held = sum(samples > 0 for samples in counts)
+        imbalance = partition["local_imbalance"][client]
+        rows.append(
+            [
+                client,
+                amount(sum(counts)),
+                number(classes_held),
+                amount(in_tail[client]),
+                f"{imbalance:.3g}" if imbalance else NOTHING,
+            ]
+        )
+    return rows

@@ -1,8 +1,8 @@
-"""A table of text, which is drawn in many formats, and the wording of its figures."""
+"""A table, which is drawn in many formats, its cells of numbers, and the wording of amounts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Self
 
 from fedtail.scoring.intervals import Estimate
 
@@ -13,7 +13,6 @@ TITLES = {
     "balanced": "Balanced",
     "accuracy": "Accuracy",
 }
-NOTHING = "–"
 #: With more classes than this, they no longer fit one view, and the rarest get the room.
 MANY_CLASSES = 30
 
@@ -24,38 +23,117 @@ class Table:
     key: str
     title: str
     header: list[str]
+    #: A cell that shows numbers is a `NumberCell`.
     rows: list[list[str]]
     notes: list[str] = field(default_factory=list)
     #: How many leading columns hold names. The rest hold figures.
     names: int = 1
 
 
-def percent(value: float | None) -> str:
-    return NOTHING if value is None else f"{100 * value:.1f}"
+@dataclass(frozen=True)
+class Rounded:
+    """A number, and how it is written."""
+
+    value: float
+    decimals: int = 0
+    #: Whether a gain is written with a plus sign.
+    signed: bool = False
+    #: Whether thousands are set apart.
+    grouped: bool = False
+
+    def __str__(self) -> str:
+        sign = "+z" if self.signed else ""
+        separator = "," if self.grouped else ""
+        return f"{self.value:{sign}{separator}.{self.decimals}f}"
+
+    def plain(self) -> str:
+        """Return it as a spreadsheet reads it, with no plus sign and no separators."""
+        no_negative_zero = "z" if self.signed else ""
+        return f"{self.value:{no_negative_zero}.{self.decimals}f}"
 
 
-def mean_percent(value: Estimate | None) -> str:
-    return percent(value.mean if value else None)
+class NumberCell(str):
+    """A cell's text that keeps the numbers it was made from, so that no format has to parse it."""
+
+    #: The number that the column is named after, if the cell has one.
+    main: Rounded | None
+    #: The others, each by the word that it adds to the column's name, such as "margin".
+    others: Mapping[str, Rounded]
+
+    def __new__(cls, text: str, main: Rounded | None = None, **others: Rounded) -> Self:
+        cell = super().__new__(cls, text)
+        cell.main = main
+        cell.others = others
+        return cell
 
 
-def difference(value: Estimate | None) -> str:
-    """Points, with half the width of the interval: "+1.8 ±0.9"."""
-    if value is None:
+NOTHING = NumberCell("–")
+
+
+def number(value: float, decimals: int = 0, signed: bool = False) -> NumberCell:
+    """Return a cell with one number."""
+    rounded = Rounded(value, decimals, signed)
+    return NumberCell(str(rounded), rounded)
+
+
+def amount(value: float) -> NumberCell:
+    """Return a cell with a whole number that may be large: "12,000"."""
+    rounded = Rounded(value, grouped=True)
+    return NumberCell(str(rounded), rounded)
+
+
+def percent(share: float | None) -> NumberCell:
+    """Return a share in percent: "12.5"."""
+    return NOTHING if share is None else number(100 * share, 1)
+
+
+def mean_percent(share: Estimate | None) -> NumberCell:
+    """Return a share's mean over seeds, in percent."""
+    return NOTHING if share is None else percent(share.mean)
+
+
+def difference(change: Estimate | None) -> NumberCell:
+    """Return points, with half the width of their interval: "+1.8 ±0.9"."""
+    if change is None:
         return NOTHING
-    margin = "" if value.margin is None else f" ±{100 * value.margin:.1f}"
-    return f"{100 * value.mean:+z.1f}{margin}"
+    points = Rounded(100 * change.mean, 1, signed=True)
+    if change.margin is None:
+        return NumberCell(str(points), points)
+    margin = Rounded(100 * change.margin, 1)
+    return NumberCell(f"{points} ±{margin}", points, margin=margin)
 
 
-def with_interval(value: float, low: float, high: float) -> str:
-    digits = int(high - low < 0.05)
-    return f"{percent(value)} [{100 * low:.{digits}f}–{100 * high:.{digits}f}]"
+def with_interval(share: float, low: float, high: float) -> NumberCell:
+    """Return a share and its interval in percent: "50.0 [30–70]". A narrow one gets a decimal."""
+    decimals = 1 if high - low < 0.05 else 0
+    middle = Rounded(100 * share, 1)
+    start = Rounded(100 * low, decimals)
+    end = Rounded(100 * high, decimals)
+    return NumberCell(f"{middle} [{start}–{end}]", middle, low=start, high=end)
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+def span(low: float, high: float, signed: bool = False) -> NumberCell:
+    """Return a range: "0.10 to 0.20"."""
+    start = Rounded(low, 2, signed)
+    end = Rounded(high, 2, signed)
+    return NumberCell(f"{start} to {end}", low=start, high=end)
+
+
+def out_of(part: int, whole: int) -> NumberCell:
+    """Return a count and the most that it could be: "2/60"."""
+    return NumberCell(f"{part}/{whole}", Rounded(part), of=Rounded(whole))
+
+
+def count(how_many: int, noun: str) -> str:
+    """Return a number with its noun: "1 seed", "10 classes"."""
+    if how_many == 1:
+        return f"1 {noun}"
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{how_many:,} {noun}{ending}"
 
 
 def duration(seconds: float) -> str:
+    """Return a time in the largest unit of which it has at least two."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
@@ -63,15 +141,13 @@ def duration(seconds: float) -> str:
 
 
 def byte_unit(size: float) -> tuple[str, float]:
-    units = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6))
-    return next(((unit, scale) for unit, scale in units if size >= scale), ("kB", 1e3))
+    """Return the unit that suits this many bytes, and the bytes in one of it."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= scale:
+            return unit, scale
+    return "kB", 1e3
 
 
 def byte_size(size: float) -> str:
     unit, scale = byte_unit(size)
     return f"{size / scale:.1f} {unit}"
-
-
-def ranked_classes(partition: Mapping[str, Any]) -> list[str]:
-    """From the commonest to the rarest."""
-    return [name for members in partition["groups"].values() for name in members]

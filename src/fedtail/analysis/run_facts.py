@@ -1,0 +1,107 @@
+"""What a run's summary says of it: its results once it has finished, its parts and its split."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from fedtail.data.split.census import POOLED, PartitionDescription
+from fedtail.errors import FedtailError
+from fedtail.methods.presentation import built_in_slots
+from fedtail.scoring.scores import RunScores
+from fedtail.store.run_folder import FINISHED, SUMMARY
+from fedtail.store.summary import BestScores, ConfusionCounts, FinalScores, Summary, Traffic
+
+_Value = TypeVar("_Value")
+#: The benchmark's type of split in which each client has its own long tail.
+_LOCAL_TAILS = 3
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """A run that has finished, with the fields of its summary that are None until then."""
+
+    folder: Path
+    summary: Summary
+
+    @property
+    def final(self) -> FinalScores:
+        return self._filled("final", self.summary["final"])
+
+    @property
+    def settled(self) -> RunScores:
+        return self._filled("settled", self.summary["settled"])
+
+    @property
+    def best(self) -> BestScores:
+        return self._filled("best", self.summary["best"])
+
+    @property
+    def test_confusion(self) -> ConfusionCounts:
+        return self._filled("confusion", self.summary["confusion"])["test"]
+
+    @property
+    def traffic(self) -> Traffic:
+        return self._filled("bytes", self.summary["bytes"])
+
+    @property
+    def bytes_both_ways(self) -> int:
+        return self.traffic["up"] + self.traffic["down"]
+
+    @property
+    def seconds(self) -> float:
+        return self._filled("seconds", self.summary["seconds"])["total"]
+
+    def _filled(self, name: str, value: _Value | None) -> _Value:
+        if value is None:
+            raise FedtailError(f"{self.folder / SUMMARY} is damaged: it lacks {name}.")
+        return value
+
+
+def if_finished(folder: Path, summary: Summary | None) -> FinishedRun | None:
+    """Return the run with its results, or None if it has not finished."""
+    if summary is None or summary["status"] != FINISHED:
+        return None
+    return FinishedRun(folder, summary)
+
+
+def intervention_of(summary: Summary) -> str | None:
+    """Return the name of the part that fills the intervention slot, if one does."""
+    # Release 1 did not store the slots.
+    slots = summary.get("slots") or built_in_slots(summary["parts"])
+    for part, slot in slots.items():
+        if slot == "intervention":
+            return part
+    return None
+
+
+def personalised_scores_matter(summary: Summary) -> bool:
+    """Return whether clients have models or long tails of their own."""
+    has_personal_models = summary["personal"] or summary.get("personal_models", False)
+    return has_personal_models or summary["partition"]["type"] == _LOCAL_TAILS
+
+
+def is_pooled(partition: PartitionDescription) -> bool:
+    """Return whether all training samples were moved to one client, as a reference."""
+    return partition["type"] == POOLED
+
+
+def ranked_classes(partition: PartitionDescription) -> list[str]:
+    """Return the classes from the commonest to the rarest."""
+    return [name for members in partition["groups"].values() for name in members]
+
+
+def tail_samples(partition: PartitionDescription) -> dict[str, int]:
+    """Return each client's number of training samples of the Few classes."""
+    few = [partition["classes"].index(name) for name in partition["groups"]["few"]]
+    return {
+        client: sum(counts[label] for label in few)
+        for client, counts in partition["counts"].items()
+    }
+
+
+def tail_shares(partition: PartitionDescription) -> dict[str, float]:
+    """Return the share of each client's samples that belongs to the Few classes."""
+    return {
+        client: samples / max(1, sum(partition["counts"][client]))
+        for client, samples in tail_samples(partition).items()
+    }
