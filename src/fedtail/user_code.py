@@ -116,7 +116,7 @@ def _arguments(call: "partial[Any] | partialmethod[Any]") -> tuple[object, ...]:
 
 
 def _pieces(value: object, seen: set[int], package: str | None = None) -> Iterator[str]:
-    """Yield the bytecode and constants of a definition, and of those in its package that it uses."""
+    """Yield the bytecode and constants of a definition, and of what it uses in its package."""
     if isinstance(value, (*_SCALARS, tuple)):
         text = repr(value)
         # Addresses and the order of a set of text differ between processes.

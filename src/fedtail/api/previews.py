@@ -11,6 +11,7 @@ from fedtail.config.layers import read_options
 from fedtail.data.split.census import PartitionDescription
 from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
+from fedtail.events import texts
 from fedtail.report.tables.table import Table, count, duration
 from fedtail.runs.compare import plan, side_by_side
 from fedtail.runs.prepare import split_for
@@ -32,7 +33,7 @@ def partition(
             raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write(path, text)
-    return split.census.describe(), split.notices()
+    return split.census.describe(), texts(split.notices())
 
 
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:

@@ -46,7 +46,7 @@ def site_slugs(names: tuple[str, ...]) -> dict[str, str]:
 def deployment_files(
     config: str, options: ServerOptions, out: str, sites: Mapping[str, Mapping[str, Any]]
 ) -> dict[Path, str]:
-    """Return each file's relative path and text. `config` is the text of the run's configuration."""
+    """Return each file's relative path and text. `config` is the run's configuration as text."""
     run_config = {
         "out": out,
         "sites": json.dumps(options.sites, ensure_ascii=False),

@@ -17,7 +17,7 @@ _MICROSECONDS_A_DAY = 86_400_000_000
 
 
 def site_owners(split: Split) -> Array:
-    """Return each sample's site. Held-out samples that belong to nobody go to the clients in turn."""
+    """Return each sample's site. Held-out samples that are nobody's go to the clients in turn."""
     owners = split.owners.copy()
     loose = (owners == NOBODY) & (split.sides != UNUSED)
     owners[loose] = np.resize(np.flatnonzero(split.counts.sum(axis=1)), loose.sum())

@@ -29,7 +29,7 @@ _CLIENT = "(client)"
 
 
 def read_object(data: Any, reading: Reading) -> Dataset:
-    """Return a data set from labelled samples, `(samples, labels[, clients])`, or a dict of those."""
+    """Return a data set from labelled samples, `(samples, labels[, clients])`, or a dict."""
     if isinstance(data, Mapping):
         return _read_by_client(data, reading)
     found = _recognise(data, "the data", reading)

@@ -56,7 +56,7 @@ class Disa(Part):
 
 
 def frame(start: Tensor) -> Tensor:
-    """Return a unit column for each class, as far apart as possible, from a random (d, C) matrix."""
+    """Return a unit column for each class, far from the others, from a random (d, C) matrix."""
     features, classes = start.shape
     if features >= classes:
         basis: Tensor = torch.linalg.qr(start).Q

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -125,6 +126,7 @@ def _draw(
         return None
     rounds = sorted(set.intersection(*(set(seed[score]) for seed in scored)))
     values = np.array([[seed[score][number] for number in rounds] for seed in scored])
+    look: dict[str, Any]
     if bytes_per_unit is None:
         across = np.array(rounds)
         look = style.line | {"marker": style.marker if len(rounds) < 3 else None}

@@ -1,6 +1,7 @@
 """Methods side by side: their paired gains, and what the tail costs the head."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from fedtail.analysis.standings import MethodRow, RowPair
 from fedtail.report.figures.drawing import (
@@ -53,7 +54,7 @@ def trade_off(rows: Sequence[MethodRow], styles: Mapping[str, Style]) -> Picture
         heads, tails = zip(*seeds, strict=True)
         mean = (sum(heads) / len(seeds), sum(tails) / len(seeds))
         means.append(mean)
-        look = styles[row.name].point | {"linestyle": "none", "clip_on": False}
+        look: dict[str, Any] = styles[row.name].point | {"linestyle": "none", "clip_on": False}
         axis.plot(heads, tails, markersize=4, alpha=0.3, markeredgewidth=0, **look)
         (handles[row.name],) = axis.plot(*mean, markersize=9, markeredgecolor="w", **look)
     if len(means) < 2:

@@ -148,7 +148,8 @@ def _check_complete(files: Sequence[UserFile]) -> None:
         found = sum(other.stem.startswith(f"{side_name}-") for other in files)
         if found != expected:
             raise FedtailError(
-                f"{file.path.parent} has {found} of the {expected} {side_name} files. Copy the rest."
+                f"{file.path.parent} has {found} of the {expected} {side_name} files. "
+                "Copy the rest."
             )
 
 

@@ -48,7 +48,7 @@ def _encoding(raw: bytes) -> str:
 
 
 def _separator(raw: bytes, encoding: str, where: str, names: Sequence[str]) -> str:
-    """Return the separator that finds most of `names` in the header, and that the rows agree with."""
+    """Return the separator that finds most of `names` in the header and that suits the rows."""
     if b"\0\0\0\0" in raw[:4096] or raw.startswith(b"PK\3\4"):
         raise FedtailError(f"{where} is not a text file. Give it the ending of its real format.")
     merits = {separator: _merit(raw, encoding, separator, names) for separator in _SEPARATORS}
