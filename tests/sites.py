@@ -50,7 +50,9 @@ class DirectLink:
 def consortium(method, *flags, table=TABLE):
     """Write the app with `deploy init`, and give each site its rows. Gives the sites' files."""
     names = [word for name in NAMES for word in ("--site", name)]
-    usual = ["--label", "diagnosis", "--method", method, "--rounds", "4", "--out", "d"]
+    usual = ["--label", "diagnosis", "--method", method, "--out", "d"]
+    if "--rounds" not in flags:
+        usual += ["--rounds", "4"]
     code, _, errors = command("deploy", "init", *names, *usual, *flags)
     assert code == 0, errors
     files = sorted(Path("d/sites").glob("*.toml"))

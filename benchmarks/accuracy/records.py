@@ -9,7 +9,8 @@ import numpy as np
 from filelock import FileLock
 
 from fedtail import files
-from fedtail.analysis.effects import read_effects, tail_shares
+from fedtail.analysis.effects import read_effects
+from fedtail.analysis.run_facts import tail_shares
 from fedtail.analysis.stored_runs import read_curves
 from fedtail.scoring.scores import HEADLINE
 from fedtail.spreadsheet import read_csv

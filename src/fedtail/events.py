@@ -27,11 +27,12 @@ class Notice:
 
 @dataclass(frozen=True)
 class Working:
-    """Long work before training has got this far."""
+    """Long work other than training has got this far."""
 
     title: str
     done: int
     total: int
+    unit: str = "sample"
 
 
 @dataclass(frozen=True)

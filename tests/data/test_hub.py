@@ -16,7 +16,7 @@ LOAD = """
 import json, sys
 from fedtail import FedtailError
 from fedtail.config.schema import Data
-from fedtail.data.sources import load
+from fedtail.data.read.sources import load
 for name in sys.argv[1:]:
     try:
         print(json.dumps(list(load(Data(source=name)).classes)))

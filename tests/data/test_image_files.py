@@ -11,6 +11,7 @@ from fedtail import FedtailError
 from fedtail.config.schema import Data
 from fedtail.data.dataset import NOBODY, TEST, TRAIN
 from fedtail.data.read import sources
+from fedtail.events import texts
 
 RAMP = np.arange(96, dtype=np.uint8).reshape(8, 12) * 2
 
@@ -37,7 +38,7 @@ def test_classes_clients_and_sides_come_from_folders():
         assert found.labels.tolist() == [1, 0, 0, 1, 0]
         assert found.owners.tolist() == [NOBODY, 0, 0, 0, 1]
         assert found.sides.tolist() == [TEST, *[TRAIN] * 4]
-        assert list(found.notices) == []
+        assert texts(found.notices) == []
 
 
 def test_every_mode_gives_the_same_pixels():
@@ -67,7 +68,7 @@ def test_mixed_sizes_are_scaled_to_the_median():
     for name, size in (("a/0", (10, 40)), ("a/1", (20, 20)), ("b/0", (300, 200))):
         save(f"set/{name}.jpg", np.full(size, 100, np.uint8))
     assert load().inputs.shape == (3, 20, 20, 1)
-    assert list(load().notices) == ["Scaled 2 of 3 images to 20×20."]
+    assert texts(load().notices) == ["Scaled 2 of 3 images to 20×20."]
     assert load(image_size=16).inputs.shape == (3, 16, 16, 1)
 
 
@@ -126,7 +127,7 @@ def test_a_set_that_streams_from_disk_trains_the_same_model(monkeypatch, tmp_pat
     whole = run(**options)
     assert list(whole.summary["partition"]["counts"].items()) == [("a", [12, 6]), ("b", [12, 6])]
     monkeypatch.setenv("FEDTAIL_CACHE", str(tmp_path / "cache"))
-    for module in ("cache", "sources"):
+    for module in ("cache", "read.sources"):
         monkeypatch.setattr(f"fedtail.data.{module}.IN_MEMORY_BYTES", 100)
     assert isinstance(load(test_source="more").inputs, np.memmap)
     assert_same_run(whole.path, run(**options, workers=2).path)

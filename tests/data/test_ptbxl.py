@@ -9,6 +9,7 @@ from fedtail import FedtailError
 from fedtail.config.schema import Data
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION
 from fedtail.data.read import sources
+from fedtail.events import texts
 
 
 def test_single_label_records_with_the_official_folds():
@@ -18,7 +19,7 @@ def test_single_label_records_with_the_official_folds():
     assert dataset.labels.tolist() == [0, 1, 2, 3, 4] * 10 + [1]
     assert dataset.sides.tolist() == [TRAIN] * 40 + [VALIDATION] * 5 + [TEST] * 5 + [TRAIN]
     np.testing.assert_allclose(dataset.inputs[3], signals[3].T / 1000, rtol=1e-6)
-    assert list(dataset.notices) == [
+    assert texts(dataset.notices) == [
         "Kept 51 of 53 PTB-XL records. Left out 1 with no superclass, 1 with several superclasses."
     ]
     summary = run(data=folder, client_column="site", rounds=1).summary

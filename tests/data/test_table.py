@@ -6,6 +6,7 @@ import pytest
 from fedtail import FedtailError
 from fedtail.config.schema import Data
 from fedtail.data.read import sources
+from fedtail.events import texts
 
 
 def load(text, label="y", **options):
@@ -28,7 +29,7 @@ def test_numeric_labels_are_ordered_by_value():
 def test_rows_that_are_left_out_are_counted_with_the_reason():
     table = load("site,x,y\na,1,u\na,2,\n,3,v\nb,4,v\n", client_column="site")
     assert table.inputs[:, 0].tolist() == [1, 4]
-    assert list(table.notices) == [
+    assert texts(table.notices) == [
         "Left out 1 row with no label (row 3).",
         "Left out 1 row with no client (row 4).",
     ]
@@ -130,8 +131,8 @@ def test_identifiers_are_left_out_unless_kept():
     )
     table = load(text)
     assert [own.name for own in table.columns] == ["income", "ward_id"]
-    assert "'n', 'Unnamed: 0': it looks like a saved row index" in table.notices[0]
-    assert "'name', 'record_id': it looks like an identifier" in table.notices[1]
+    assert "'n', 'Unnamed: 0': it looks like a saved row index" in table.notices[0].text
+    assert "'name', 'record_id': it looks like an identifier" in table.notices[1].text
     kept = load(text, keep=["record_id"], ignore=["Income,ward id"])
     assert [own.name for own in kept.columns] == ["record_id"]
     with pytest.raises(FedtailError, match=r"For --ignore: .* Did you mean 'income'"):
@@ -141,14 +142,14 @@ def test_identifiers_are_left_out_unless_kept():
 def test_labels_in_other_spellings_are_one_class_unless_names_are_exact():
     text = "x,y\n1,flu\n2,Flu \n3,flu\n4,cold\n"
     assert (list(load(text).classes), load(text).labels.tolist()) == (["cold", "flu"], [1, 1, 1, 0])
-    assert "'Flu' as 'flu'" in load(text).notices[0]
+    assert "'Flu' as 'flu'" in load(text).notices[0].text
     assert list(load(text, exact_names=True).classes) == ["cold", "Flu", "flu"]
 
 
 def test_na_is_a_class_among_names_and_a_gap_among_numbers():
     named = "x,y\n1,EU\n2,NA\n3,None\n4,?\n"
     assert list(load(named).classes) == ["EU", "NA", "None"]
-    assert "'NA' is a class here" in load(named).notices[1]
+    assert "'NA' is a class here" in load(named).notices[1].text
     assert list(load(named, missing=["NA", "?"]).classes) == ["EU", "None"]
     assert list(load("x,y\n1,0.0\n2,NA\n3,1.0\n").classes) == ["0", "1"]
 

@@ -122,7 +122,7 @@ def test_a_file_or_a_frame_for_each_client_gives_the_same_model():
     for data in ("sites", frames):
         torch.testing.assert_close(trained(data, client_column=None), whole, rtol=0, atol=0)
     notices = sources.load(Data(source="sites", label="diagnosis")).notices
-    assert any("south.csv lacks 'marker'" in notice for notice in notices)
+    assert any("south.csv lacks 'marker'" in notice.text for notice in notices)
 
 
 def test_a_misspelt_column_at_one_site_is_not_taken_for_a_new_one():

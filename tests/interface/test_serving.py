@@ -96,7 +96,11 @@ def test_predict_overwrites_nothing_but_its_own_output(trained, out):
 
 @pytest.mark.parametrize(
     ("name", "use"),
-    [("predictions.csv", "report"), ("summary.json", "report"), ("model.safetensors", "export")],
+    [
+        ("score_histograms.npz", "report"),
+        ("summary.json", "report"),
+        ("model.safetensors", "export"),
+    ],
 )
 def test_a_damaged_run_folder_is_named(trained, reports, name, use):
     Path("r", name).write_text("junk")
@@ -177,9 +181,11 @@ def test_a_failing_site_comes_first():
 
 
 def test_reliability_by_hand():
-    stated, happened = np.repeat([0.2, 0.8], 10), np.arange(20) % 2 == 0
-    said, seen, gap = reliability(stated, happened, np.where(happened, 1.0, 3.0))
-    assert (*said, *seen, gap) == pytest.approx((0.2, 0.8, 0.25, 0.25, 0.3))
+    """Each of two bins has five samples of each class, and those of the first came true."""
+    samples, stated, came_true = [[5, 5], [5, 5]], [[1, 4], [1, 4]], [[5, 5], [0, 0]]
+    found = reliability(np.array([samples, stated, came_true]), np.array([1.0, 3.0]))
+    assert (*found.stated, *found.observed) == pytest.approx((0.2, 0.8, 0.25, 0.25))
+    assert found.gap == pytest.approx(0.3)
 
 
 def test_the_model_card_and_the_report(reports):

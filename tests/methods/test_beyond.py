@@ -78,10 +78,18 @@ def gaussians():
 
 def test_calibrate_is_scikit_learns_discriminant_without_its_prior():
     features, labels, clients = gaussians()
-    ours = served(Calibrate(), clients, torch.nn.Linear(4, 3).double())
+    ours = served(Calibrate(correction=False), clients, torch.nn.Linear(4, 3).double())
     theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.1).fit(features, labels)
     np.testing.assert_allclose(ours["head.weight"], theirs.coef_)
     np.testing.assert_allclose(ours["head.bias"], theirs.intercept_ - np.log(theirs.priors_))
+
+
+def test_calibrate_gives_small_classes_back_what_the_noise_of_their_means_takes():
+    """With means of 1 and 12 and squares of 2 and 8 about them, S = Σ = 10/5, so tr(Σ⁻¹S) = 1."""
+    features, labels = tensor([[0], [2], [10], [12], [14]]), torch.tensor([0, 0, 1, 1, 1])
+    head = served(Calibrate(), [(features, labels)], torch.nn.Linear(1, 2).double())
+    assert head["head.weight"].flatten().tolist() == pytest.approx([1 / 2, 12 / 2])
+    assert head["head.bias"].tolist() == pytest.approx([-1 / 4 + 1 / 4, -144 / 4 + 1 / 6])
 
 
 def test_the_fitted_blend_has_the_least_balanced_loss():
@@ -111,7 +119,7 @@ def test_calibrate_with_no_variance_an_empty_class_and_a_minimum_count():
     part = Calibrate(min_count=2)
     sent = part.answer(client(features, labels, 3))
     assert (sent["counts"].tolist(), sent["moments"].tolist()) == ([2, 2, 0], [[2, 0], [0, 2]])
-    head = served(part, [(features, labels)], torch.nn.Linear(2, 3).double())
+    head = served(part, [(features[:4], labels[:4])], torch.nn.Linear(2, 3).double())
     assert all(value.isfinite().all() for value in head.values())
     assert (features @ head["head.weight"].T + head["head.bias"]).argmax(1).tolist()[:4] == [
         0,

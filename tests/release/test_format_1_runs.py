@@ -56,7 +56,9 @@ def test_a_finished_run_is_accepted_and_its_config_repeats_it(name, data):
     fedtail.run(f"{name}/config.toml", data=data, out=name)
     assert snapshot(name) == before
     again = fedtail.run(f"{name}/config.toml", data=data, out="again")
-    assert_close(weights(again.path), weights(name), 1e-2 if name == "images" else 1e-4)
+    # Convolutions round differently on other processors, and the head's solve magnifies that.
+    tolerance = 1e-2 if name == "images" else 1e-4
+    torch.testing.assert_close(weights(again.path), weights(name), rtol=tolerance, atol=tolerance)
 
 
 def test_a_frozen_run_s_config_repeats_it():
@@ -96,5 +98,8 @@ def test_an_interrupted_deployment_resumes_with_its_sites_state():
 @pytest.mark.parametrize("runtime", ["general", "batched"])
 @pytest.mark.parametrize("method", made_up.PINNED_METHODS)
 def test_the_same_seed_gives_release_1_s_weights(method, runtime):
-    result = fedtail.run(data=made_up.table(), **made_up.PINNED, method=method, runtime=runtime)
+    """A config file of format 1 gives `fedtail` the meaning that it had."""
+    Path("old.toml").write_text("format = 1")
+    options = {**made_up.PINNED, "method": method, "runtime": runtime}
+    result = fedtail.run("old.toml", data=made_up.table(), **options)
     assert_close(weights(result.path), load_file(f"weights/{method}-{runtime}.safetensors"), 1e-9)

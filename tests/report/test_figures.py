@@ -37,7 +37,10 @@ def test_roc_recall_and_confusion_agree_with_scikit_learn():
     )
     expected = [recalls[alarms <= level + 1e-12].max() for level in np.linspace(0, 1, 101) ** 2]
     rarest = roc.roc([series(result)]).figure.axes[-1]
-    assert rarest.lines[0].get_ydata() / 100 == pytest.approx(expected)
+    # Two scores that share a histogram's bin are a tie, which can move one case.
+    gaps = np.abs(rarest.lines[0].get_ydata() / 100 - expected)
+    assert gaps.max() <= 2 / truth.count("9")
+    assert (gaps > 1e-9).sum() <= 2
 
     shares = 100 * metrics.confusion_matrix(truth, chosen, labels=names, normalize="true")
     image = class_figures.confusion([series(result)]).figure.axes[0].images[0]
@@ -51,7 +54,9 @@ def test_crepa_s_figure_ends_at_each_client_s_last_mean():
     last = result.to_frame("clients").query("round == 4").set_index("client").crepa_mean
     counts = result.summary["partition"]["counts"]
     expected = sorted((100 * sum(own[6:]) / sum(own), last[name]) for name, own in counts.items())
-    points = client_figures.crepa_priors(result.path, result.summary).figure.axes[2].collections[0]
+    points = (
+        client_figures.learned_weights(result.path, result.summary).figure.axes[2].collections[0]
+    )
     assert np.array(sorted(points.get_offsets().tolist())) == pytest.approx(np.array(expected))
 
 
@@ -62,7 +67,7 @@ def test_sweeps_gains_and_the_trade_off_of_a_comparison():
     looks = styles([*(row.name for row in blocks[0].rows), "random-drop"])
 
     (found,) = sweeps.find_sweeps(blocks, selected=False)
-    level, swept = sweeps.sweep(found, ["fedavg", "random-drop"], looks).figure.axes[0].lines
+    level, swept = sweeps.sweep_figure(found, ["fedavg", "random-drop"], looks).figure.axes[0].lines
     assert level.get_ydata() == pytest.approx([few[0].mean()] * 2)
     assert swept.get_ydata() == pytest.approx([few[1].mean(), few[3].mean()])
 

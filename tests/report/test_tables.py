@@ -7,12 +7,21 @@ from support import blobs, compare, run
 
 import fedtail
 from fedtail.analysis.effects import ClientEffects, Effects, Spread
-from fedtail.analysis.standings import Block, Row, standings
+from fedtail.analysis.standings import MethodRow, ScenarioBlock, standings
 from fedtail.analysis.stored_runs import StoredRun
 from fedtail.report.finding import clients_finding, comparison_finding
 from fedtail.report.formats.markup import spreadsheet
-from fedtail.report.tables import comparison_tables
-from fedtail.report.tables.table import Table
+from fedtail.report.tables import other_measures
+from fedtail.report.tables.table import (
+    NOTHING,
+    Table,
+    amount,
+    difference,
+    out_of,
+    span,
+    with_interval,
+)
+from fedtail.scoring.intervals import Estimate
 from fedtail.store.manifest import Entry
 
 
@@ -25,11 +34,12 @@ def block(**few):
         return StoredRun(entry, Path(), summary | {"partition": {"type": label}})
 
     first, *others = (
-        Row(label, {}, [one(label, *seed) for seed in enumerate(own)]) for label, own in few.items()
+        MethodRow(label, {}, [one(label, *seed) for seed in enumerate(own)])
+        for label, own in few.items()
     )
     for row in others:
         row.baseline = first
-    return Block({}, [first, *others])
+    return ScenarioBlock({}, [first, *others])
 
 
 TOP = "has the highest recall of the rare classes"
@@ -83,10 +93,15 @@ def test_a_run_s_finding_names_its_weakest_class():
 
 def test_csv_has_one_plain_number_in_a_cell():
     header = ["Name", "Gain", "Recall", "Range", "Dropped", "Samples"]
-    cells = [
-        ["1,000", "+1.5 ±0.2", "50.0 [30–70]", "-0.10 to +0.20", "2/60", "1,000"],
-        ["-x", *"–––––"],
+    figures = [
+        difference(Estimate(0.015, 0.002, 3)),
+        with_interval(0.5, 0.3, 0.7),
+        span(-0.1, 0.2, signed=True),
+        out_of(2, 60),
+        amount(1000),
     ]
+    assert figures == ["+1.5 ±0.2", "50.0 [30–70]", "-0.10 to +0.20", "2/60", "1,000"]
+    cells = [["1,000", *figures], ["-x", *[NOTHING] * 5]]
     assert spreadsheet(Table("", "", header, cells)).splitlines() == [
         "Name,Gain,Gain margin,Recall,Recall low,Recall high,Range low,Range high,Dropped,"
         "Dropped of,Samples",
@@ -100,7 +115,7 @@ def test_rounds_above_a_level_and_the_best_round_s_flattery():
     rounds = result.to_frame("rounds")
     reached, best = (rounds.few >= 0.3).sum(), rounds.loc[rounds.balanced.idxmax()]
     assert 0 < reached < 12
-    found = {t.key: t for t in comparison_tables.detail_tables(standings(result._comparison)[0])}
+    found = {t.key: t for t in other_measures.detail_tables(standings(result._comparison)[0])}
     assert found["stability"].rows == [["fedavg", f"{reached}.0", "12"]]
     assert found["best-round"].rows[0][3] == f"{100 * (best.few - rounds.few[-9:].mean()):+.1f}"
 

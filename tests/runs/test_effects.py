@@ -126,11 +126,11 @@ def test_a_dropped_sole_source_gets_a_warning(reports):
     sites = {"n": {"a": 40, "b": 20}, "s": {"a": 30, "b": 9}, "only": {"a": 5, "c": 10}}
     result = run(**blobs(sites), method="random-drop(period=1)", rounds=9, audit_every=3)
     warning, *_, meaning = explain(result.path)
-    assert warning.startswith(
+    assert warning.text.startswith(
         "Warning: only holds 8 of the 8 training samples of c, and was dropped."
     )
     assert "one round" in meaning
-    assert warning in Path(result.path, "report.html").read_text(encoding="utf-8")
+    assert warning.text in Path(result.path, "report.html").read_text(encoding="utf-8")
 
 
 def test_a_run_without_effects_says_how_to_get_them():

@@ -5,7 +5,7 @@ from formats import write_ptbxl
 from support import rows, write_idx
 
 import fedtail
-from fedtail.api.planning import many_specs
+from fedtail.api.planning import comparison
 from fedtail.config.layers import read_options
 from fedtail.config.presets import shipped_experiments
 
@@ -25,7 +25,7 @@ RUNS = {
 
 
 def test_the_grids_have_the_papers_sizes():
-    planned = {n: many_specs(read_options(n, {"data": "digits"}))[0] for n in shipped_experiments()}
+    planned = {n: comparison(read_options(n, {"data": "digits"}))[0] for n in shipped_experiments()}
     assert {name: len(specs) for name, specs in planned.items()} == RUNS
     config = planned["cifar100-grid"][0].config
     assert (config.model.name, config.partition.clients, config.training.rounds) == (

@@ -64,6 +64,16 @@ def if_finished(folder: Path, summary: Summary | None) -> FinishedRun | None:
     return FinishedRun(folder, summary)
 
 
+def has_rounds(summary: Summary) -> bool:
+    """Return whether a run's method trains in rounds, as all of release 1's did."""
+    return summary.get("trains_in_rounds", True)
+
+
+def can_be_refitted(summary: Summary) -> bool:
+    """Return whether a run has ended with one model, of a method that is quick to fit again."""
+    return summary["status"] == FINISHED and not has_rounds(summary) and not summary["personal"]
+
+
 def intervention_of(summary: Summary) -> str | None:
     """Return the name of the part that fills the intervention slot, if one does."""
     # Release 1 did not store the slots.

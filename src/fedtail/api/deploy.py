@@ -15,7 +15,7 @@ from fedtail.api.results import RunResult
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
 from fedtail.config.options import section_of
-from fedtail.config.schema import FORMAT, Config, Data, Partition, validated
+from fedtail.config.schema import CONFIG_FORMAT, Config, Data, Partition, validated
 from fedtail.data import names
 from fedtail.data.dataset import Array
 from fedtail.data.read import sources
@@ -132,7 +132,8 @@ def _sites_in_data(given: GivenOptions) -> list[str]:
 
 def _config_text(given: GivenOptions, entry: GivenMethod, seed: int) -> str:
     """Return the given options as a config file, without those that are each site's own affair."""
-    tree: dict[str, Any] = {"format": FORMAT, "method": entry.method, "seed": seed}
+    file_format = 1 if given.from_release_1 else CONFIG_FORMAT
+    tree: dict[str, Any] = {"format": file_format, "method": entry.method, "seed": seed}
     grid = given.grid | entry.options | given.overrides | {"data.source": [SITES]}
     for key, (value,) in grid.items():
         section, _, option = key.rpartition(".")
@@ -155,7 +156,9 @@ def _server_options(given: Mapping[str, Any]) -> ServerOptions:
 
 def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> _Staged:
     """Check the run as a simulation would, and write the app and each site's files."""
-    spec = planning.one_spec(given, "deploy local", monitor)
+    spec, folder = planning.one_run(
+        given, "deploy local", monitor, wants_rounds=True, suffix="-deployed"
+    )
     split = split_for(spec)
     spec = with_exclusions(spec, split, monitor)
     if spec.config.scoring.audit_every or spec.method.needing("pooled data"):
@@ -164,8 +167,6 @@ def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> 
         prepare(spec.changed("running", runtime="general"), split, monitor)
     rows_by_site = _rows_by_site(split)
     options = _server_options({**server, "sites": tuple(rows_by_site)})
-    usual = planning.run_folder(given, spec)
-    folder = given.out or usual.with_name(f"{usual.name}-deployed")
     if not (folder / SETUP_RECORD).is_file():
         run_folder.check_unused(folder)
 

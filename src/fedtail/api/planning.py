@@ -1,20 +1,26 @@
 """Turning the given options into specs and an output folder, with each command's own defaults."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import Field
 
 from fedtail import files
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
-from fedtail.config.options import essential, is_part_option
+from fedtail.config.options import essential, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import DEFAULT_SEEDS
 from fedtail.config.schema import Options, validated
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Monitor, silent
-from fedtail.methods.registry import DEFAULT_COMPARISON, DEFAULT_METHOD
+from fedtail.events import Monitor, Notice, silent
+from fedtail.methods import registry, release_1
 from fedtail.runs.naming import entry_for, variant_name
-from fedtail.runs.spec import RunSpec, specs, with_window
+from fedtail.runs.shared_inputs import SharedInputs
+from fedtail.runs.spec import RunSpec, specs, unused_options, with_window
+from fedtail.store.manifest import earlier_comparison
+from fedtail.store.run_folder import SUMMARY
+from fedtail.store.summary import read_summary
 
 
 class _Sweep(Options):
@@ -38,19 +44,48 @@ def one_method(given: GivenOptions, command: str) -> GivenMethod:
             raise FedtailError(message)
     if given.methods:
         return given.methods[0]
-    return GivenMethod(DEFAULT_METHOD, DEFAULT_METHOD)
+    return _named(registry.DEFAULT_METHOD, given)
 
 
-def one_spec(given: GivenOptions, command: str, monitor: Monitor = silent) -> RunSpec:
-    """Return the spec of a command that does a single run."""
-    first, *others = specs(given, [one_method(given, command)], given.seeds or [0], monitor)
-    if others:
-        raise FedtailError(f"The settings of {first.label} form a grid. Use compare to run it.")
-    return with_window(first, first.method.cycle)
+def one_spec(given: GivenOptions, command: str) -> RunSpec:
+    """Return the spec of a single run that has no folder."""
+    return _only_spec(given, one_method(given, command), SharedInputs(given.objects, silent))
 
 
-def many_specs(given: GivenOptions, monitor: Monitor = silent) -> tuple[list[RunSpec], bool]:
-    """Return a comparison's specs, and whether it selects on validation data."""
+def one_run(
+    given: GivenOptions,
+    command: str,
+    monitor: Monitor,
+    wants_rounds: bool,
+    suffix: str = "",
+) -> tuple[RunSpec, Path]:
+    """Return the spec and the folder of a command that does a single run.
+
+    A run that the same command has begun before, in any release, is the one that goes on.
+    `wants_rounds` keeps the default to a method that trains. `suffix` ends a folder's usual name.
+    """
+    inputs = SharedInputs(given.objects, monitor)
+    entry = one_method(given, command)
+    may_skip_rounds = not (given.methods or wants_rounds) and _says_nothing_of_rounds(given)
+    without_rounds = _named(registry.DEFAULT_WITHOUT_ROUNDS, given)
+    if may_skip_rounds and any(map(is_part_option, given.stated)):
+        entry = without_rounds
+
+    spec = _only_spec(given, entry, inputs)
+    for candidate in (spec, _only_spec(given, replace(entry, as_in_release_1=True), inputs)):
+        folder = _run_folder(given, candidate, suffix)
+        if (folder / SUMMARY).is_file() and _same_method(candidate, read_summary(folder)["config"]):
+            spec = candidate
+            break
+    else:
+        if may_skip_rounds and _suits_no_rounds(given, spec):
+            spec = _only_spec(given, without_rounds, inputs)
+    _tell_of_unused_options(given, [spec], monitor)
+    return spec, _run_folder(given, spec, suffix)
+
+
+def comparison(given: GivenOptions, monitor: Monitor = silent) -> tuple[list[RunSpec], Path, bool]:
+    """Return a comparison's specs, its folder, and whether it selects on validation data."""
     asked = {
         "seed": (given.seeds or [0])[0],
         "seeds": given.seed_count,
@@ -62,18 +97,86 @@ def many_specs(given: GivenOptions, monitor: Monitor = silent) -> tuple[list[Run
         if "seeds" in given.explicit:
             raise FedtailError("Give several --seed values or --seeds, and not both.")
         seeds = given.seeds
-    methods = given.methods or [GivenMethod(name, name) for name in DEFAULT_COMPARISON]
-    return specs(given, methods, seeds, monitor), sweep.select
+    inputs = SharedInputs(given.objects, monitor)
+    methods = given.methods or [_named(name, given) for name in registry.DEFAULT_COMPARISON]
+    planned = specs(given, methods, seeds, inputs)
+    folder = _comparison_folder(given, planned)
+
+    stored = earlier_comparison(folder).runs
+    if stored:
+        earlier = [replace(method, as_in_release_1=True) for method in methods]
+        begun = {
+            spec.label
+            for spec in specs(given, earlier, seeds[:1], inputs)
+            if any(run.label == spec.label and _same_method(spec, run.settings) for run in stored)
+        }
+        methods = [
+            old if old.label in begun else new for old, new in zip(earlier, methods, strict=True)
+        ]
+        planned = specs(given, methods, seeds, inputs)
+    _tell_of_unused_options(given, planned, monitor)
+    return planned, folder, sweep.select
 
 
-def run_folder(given: GivenOptions, spec: RunSpec) -> Path:
+def _named(method: str, given: GivenOptions) -> GivenMethod:
+    return GivenMethod(method, method, as_in_release_1=given.from_release_1)
+
+
+def _only_spec(given: GivenOptions, entry: GivenMethod, inputs: SharedInputs) -> RunSpec:
+    first, *others = specs(given, [entry], given.seeds or [0], inputs)
+    if others:
+        raise FedtailError(f"The settings of {first.label} form a grid. Use compare to run it.")
+    return with_window(first, first.method.cycle)
+
+
+def _same_method(spec: RunSpec, stored: Mapping[str, Any]) -> bool:
+    """Return whether a stored run has this spec's parts, with the same options."""
+
+    def method_of(settings: Mapping[str, Any]) -> dict[str, Any]:
+        kept = release_1.as_stored(settings)
+        return {key: value for key, value in kept.items() if key == "method" or is_part_option(key)}
+
+    return method_of(spec.config.flat()) == method_of(stored)
+
+
+def _says_nothing_of_rounds(given: GivenOptions) -> bool:
+    """Return whether the user gave no preset, and no option of training or of another part."""
+    if given.from_release_1:
+        return False
+    for key in given.stated:
+        if key == "preset" or section_of(key) == "training" or is_about_rounds(key):
+            return False
+        if is_part_option(key) and section_of(key) != registry.DEFAULT_WITHOUT_ROUNDS:
+            return False
+    return True
+
+
+def _suits_no_rounds(given: GivenOptions, spec: RunSpec) -> bool:
+    """Return whether the data is of a kind that is best fitted directly, with no model to train."""
+    if spec.network.frozen:
+        return "features" in registry.BEST_WITHOUT_ROUNDS
+    names_a_model = any(section_of(key) == "model" for key in given.stated)
+    return not names_a_model and spec.source.kind in registry.BEST_WITHOUT_ROUNDS
+
+
+def _tell_of_unused_options(
+    given: GivenOptions, planned: Sequence[RunSpec], monitor: Monitor
+) -> None:
+    for label, spec in {spec.label: spec for spec in planned}.items():
+        unused = sorted(map(flag, unused_options(spec, given.stated)))
+        if unused:
+            monitor(Notice(f"{label} has no rounds of training, so it ignores {listing(unused)}."))
+
+
+def _run_folder(given: GivenOptions, spec: RunSpec, suffix: str) -> Path:
     """Return `--out`, or a name from the configuration, so the same command finds it again."""
     if given.out:
         return given.out
-    return Path("runs") / f"{_data_slug(spec)}-{variant_name(spec)}-seed-{spec.config.seed}"
+    name = f"{_data_slug(spec)}-{variant_name(spec)}-seed-{spec.config.seed}{suffix}"
+    return Path("runs") / name
 
 
-def comparison_folder(given: GivenOptions, planned: Sequence[RunSpec]) -> Path:
+def _comparison_folder(given: GivenOptions, planned: Sequence[RunSpec]) -> Path:
     """Return `--out`, or a name that stays the same when only seeds or methods are added."""
     shared = {
         key: values for key, values in essential(given.grid).items() if not is_part_option(key)

@@ -39,8 +39,8 @@ def partition(
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
     """Return the runs that `compare` would do, and their time as judged from a short trial."""
     given = read_options(config, options)
-    specs, select = planning.many_specs(given)
-    planned = plan(specs, planning.comparison_folder(given, specs), select)
+    specs, folder, select = planning.comparison(given)
+    planned = plan(specs, folder, select)
     pending = [entry.variant for entry, _ in planned.pending()]
     varied = varying([entry.settings for entry, _ in planned.runs])
     variants = {entry.variant: (entry, spec) for entry, spec in planned.runs}

@@ -26,6 +26,9 @@ def run(
 ) -> RunResult:
     """Train one method with one seed. The same call resumes an interrupted run.
 
+    With no `method`, it fits `direct`, unless a preset, a model to train, a callback or an option
+    about training is given. Then it trains `fedtail`.
+
     `config` is a TOML file. Keywords are the command's flags with underscores, such as
     `batch_size=16`, and they override the file. Other options go in `set`, such as
     `set={"crepa.beta": 0.5}`. Raises `FedtailError` for bad input, or if training diverges.
@@ -45,8 +48,8 @@ def run(
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
     with one_run_at_a_time():
         with watching(callback, tensorboard) as monitor:
-            spec = planning.one_spec(given, "run", monitor)
-            folder = planning.run_folder(given, spec)
+            watched = callback is not None or tensorboard is not None
+            spec, folder = planning.one_run(given, "run", monitor, wants_rounds=watched)
             before = read_summary(folder) if (folder / run_folder.SUMMARY).is_file() else None
             monitor(Planned(1, spec.config.training.rounds))
             summary = execute(spec, folder, monitor, spec.config.running.workers)
@@ -75,8 +78,7 @@ def compare(
     """
     given = read_options(config, options)
     with one_run_at_a_time(), watching(callback, tensorboard) as monitor:
-        specs, select = planning.many_specs(given, monitor)
-        folder = planning.comparison_folder(given, specs)
+        specs, folder, select = planning.comparison(given, monitor)
         return ComparisonResult(
             carry_out(specs, folder, select, monitor, write_report, given.cluster)
         )

@@ -137,12 +137,18 @@ def report(folder: Folder) -> None:
 
 
 @app.command()
-def explain(folder: Folder) -> None:
-    """Show which clients help the tail."""
+def explain(
+    folder: Folder,
+    data: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="The run's data, if it has moved.")
+    ] = None,
+    trust_code: model_commands.Trust = False,
+) -> None:
+    """Show which clients help which classes. A run with no rounds is refitted without each."""
     from fedtail.api.explain import explain
     from fedtail.cli import output
 
-    output.items(explain(folder))
+    output.items(explain(folder, data, trust_code))
 
 
 for _command in (model_commands.evaluate, model_commands.predict, model_commands.export):

@@ -14,7 +14,7 @@ from fedtail.config.presets import (
     SIMULATED_CLIENTS,
     shipped_experiments,
 )
-from fedtail.config.schema import FORMAT, SECTIONS, Cluster, Config, check_format, validated
+from fedtail.config.schema import CONFIG_FORMAT, SECTIONS, Cluster, Config, check_format, validated
 from fedtail.errors import FedtailError, listing, unknown
 
 _PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
@@ -49,6 +49,8 @@ class GivenMethod:
     method: str
     label: str
     options: Grid = field(default_factory=dict)
+    #: Whether its recipes and its parts' defaults are those of release 1.
+    as_in_release_1: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class GivenOptions:
     cluster: Cluster | None = None
     #: Data and models that came from Python, by the text that stands for each in `grid`.
     objects: Mapping[str, Any] = field(default_factory=dict)
+    #: The options that the user stated, in a file or otherwise, and that no preset filled in.
+    stated: frozenset[str] = frozenset()
+    #: Whether the config file says that it is of format 1.
+    from_release_1: bool = False
 
     def without_methods(self) -> "GivenOptions":
         """Return the same options with one value for each that has no bearing on the split."""
@@ -85,11 +91,14 @@ def read_options(
     """Return the preset, the config file and the keywords, merged so that later ones win."""
     from_file: Grid = {}
     methods: list[GivenMethod] = []
+    file_format = CONFIG_FORMAT
     if file is not None:
-        from_file, methods = _read_file(file)
+        from_file, methods, file_format = _read_file(file)
+    from_release_1 = file_format == 1
     options, objects = set_aside(options)
     overrides = to_grid(options)
     given = overlay(from_file, overrides)
+    stated = frozenset(given)
     if usual_data is not None and "preset" not in given:
         given.setdefault("data.source", [usual_data])
     preset = _single(given, "preset") or None
@@ -111,11 +120,13 @@ def read_options(
         seed_count=_single(grid, "seeds"),
         select=_single(grid, "select") or False,
         out=None if out is None else Path(str(out)).expanduser(),
-        methods=tuple(methods),
+        methods=tuple(replace(entry, as_in_release_1=from_release_1) for entry in methods),
         explicit=frozenset(overrides),
         overrides={key: values for key, values in overrides.items() if section_of(key)},
         grid=grid,
         objects=objects,
+        stated=stated,
+        from_release_1=from_release_1,
     )
 
 
@@ -200,8 +211,8 @@ def _method_text(method: object) -> str:
     return f"{method.__module__}:{method.__name__}" if isinstance(method, type) else str(method)
 
 
-def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod]]:
-    """Return the shared options and the methods of a config file or shipped experiment."""
+def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod], int]:
+    """Return the shared options, methods and format of a config file or shipped experiment."""
     path = Path(file).expanduser()
     if not path.is_file():
         if str(file) in shipped_experiments():
@@ -214,7 +225,8 @@ def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod]]:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise FedtailError(f"{path} is not a TOML file in UTF-8: {error}.") from None
-    check_format(tree.pop("format", FORMAT), path)
+    file_format = tree.pop("format", CONFIG_FORMAT)
+    check_format(file_format, path, CONFIG_FORMAT)
     entries = tree.pop("methods", [])
     try:
         if not isinstance(entries, list) or (entries and "method" in tree):
@@ -222,7 +234,7 @@ def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod]]:
         methods = [_method_entry(entry, path.parent) for entry in entries]
         if len({entry.label for entry in methods}) < len(methods):
             raise FedtailError("Two [[methods]] tables have the same label. Give each its own.")
-        return _anchored(to_grid(tree), path.parent), methods
+        return _anchored(to_grid(tree), path.parent), methods, file_format
     except FedtailError as error:
         raise FedtailError(f"In {path}: {error}") from None
 

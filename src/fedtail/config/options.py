@@ -49,6 +49,13 @@ INCIDENTAL = (
     "running.workers",
     "running.device",
 )
+#: Outside `training`, the options that mean something only where there are rounds.
+_ABOUT_ROUNDS = (
+    *("scoring.eval_every", "scoring.window", "scoring.audit_every", "scoring.tail_level"),
+    *("running.runtime", "exclude.dropped_in", "model.backbone_rate"),
+)
+#: The options of `training` that also bear on a model that is fitted without rounds.
+_NOT_ONLY_ROUNDS = ("training.augment", "training.precision")
 #: Options that may be given as Python objects, where a configuration holds only text.
 _OBJECT_OPTIONS = {
     "data": ("data", "data.source"),
@@ -70,6 +77,13 @@ def section_of(key: str) -> str:
 def is_part_option(key: str) -> bool:
     """Return whether an option belongs to a part of a method."""
     return "." in key and section_of(key) not in SECTIONS
+
+
+def is_about_rounds(key: str) -> bool:
+    """Return whether an option means something only to a method that trains in rounds."""
+    if section_of(key) == "training":
+        return key not in _NOT_ONLY_ROUNDS
+    return key in _ABOUT_ROUNDS
 
 
 def dotted(name: str) -> str:

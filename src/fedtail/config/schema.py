@@ -19,8 +19,10 @@ from fedtail.errors import FedtailError, nearest, unknown
 
 Kind = Literal["table", "image", "signal"]
 
-#: The version of `config.toml`, the run folder, the checkpoint and the model file.
+#: The version of the run folder, the checkpoint, the model file and a site's file.
 FORMAT = 1
+#: The version of config files. In one of format 1, methods mean what they did in release 1.
+CONFIG_FORMAT = 2
 
 
 def _none(value: object) -> object:
@@ -226,7 +228,7 @@ class Config(Options):
         for part, options in tree.pop("parts").items():
             tree[part] = {name: value for name, value in options.items() if value is not None}
         kept = {name: value for name, value in tree.items() if value != {}}
-        return tomli_w.dumps({"format": FORMAT, **kept})
+        return tomli_w.dumps({"format": CONFIG_FORMAT, **kept})
 
 
 SECTIONS: dict[str, type[Options]] = {
@@ -276,10 +278,10 @@ def _first_problem(error: ValidationError, section: str | None) -> str:
     return message
 
 
-def check_format(found: object, what: object) -> None:
+def check_format(found: object, what: object, newest: int = FORMAT) -> None:
     """Refuse something stored by a later release."""
-    if found != FORMAT:
+    if found not in range(1, newest + 1):
         raise FedtailError(
-            f"{what} has format {found!r}, and this fedtail reads format {FORMAT}. "
+            f"{what} has format {found!r}, and this fedtail reads format {newest}. "
             "Upgrade fedtail to open it."
         )

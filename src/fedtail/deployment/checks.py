@@ -18,9 +18,11 @@ from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
     CONFUSION_COUNTS,
     OUTCOME_COUNTS,
+    PERSONAL_TENSORS,
     SCORE_HISTOGRAMS,
     Grouped,
     ModelRequest,
+    Personal,
     Query,
     Reply,
     Request,
@@ -104,6 +106,9 @@ class Expectation:
         request = self._request
         if isinstance(request, Score):
             self._check_scores(reply)
+        elif isinstance(request, Personal) and self._job.fits_alone:
+            self._check_forms(reply.summed, {}, may_vary=False)
+            self._check_fitted(reply.shown)
         else:
             self._check_forms(reply.summed, self._template.summed, may_vary=False)
             self._check_forms(reply.shown, self._template.shown, isinstance(request, Train))
@@ -136,6 +141,15 @@ class Expectation:
                 if may_vary and tensor.shape != expected.shape and self._varies(group, key):
                     continue
                 check_form(tensor, expected, f"{group} ({key})")
+
+    def _check_fitted(self, found: Grouped) -> None:
+        """Check a model that a site fitted alone, whose sizes depend on its samples."""
+        check_keys(found, self._template.shown, "reply")
+        tensors, template = found[PERSONAL_TENSORS], self._template.shown[PERSONAL_TENSORS]
+        check_keys(tensors, template, PERSONAL_TENSORS)
+        for key, tensor in tensors.items():
+            if (tensor.ndim, tensor.dtype) != (template[key].ndim, template[key].dtype):
+                check_form(tensor, template[key], f"{PERSONAL_TENSORS} ({key})")
 
     def _varies(self, group: str, key: str) -> bool:
         """Return whether a report's shape depends on the client's samples."""

@@ -6,12 +6,14 @@ from functools import cached_property
 from typing import Any
 
 from fedtail.federation import held_out
+from fedtail.federation.alone import fit_alone
 from fedtail.federation.disclosure import Exit, miscounted
 from fedtail.federation.held_out import Predictions
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
     HEAD_GRADIENT,
     PERSONAL_TENSORS,
+    Broadcast,
     Grouped,
     ModelRequest,
     Personal,
@@ -20,8 +22,8 @@ from fedtail.federation.messages import (
     Score,
     Train,
 )
-from fedtail.federation.schedule import Schedule, Scheduler
-from fedtail.federation.trainer import GeneralTrainer, Trainer
+from fedtail.federation.training.schedule import Schedule, Scheduler
+from fedtail.federation.training.trainer import GeneralTrainer, Trainer
 from fedtail.federation.workspace import Workspace
 from fedtail.hardware import seeded
 from fedtail.methods.hook_checks import (
@@ -106,7 +108,7 @@ class ClientHost:
         elif isinstance(request, Query):
             replies = [self._answer(request, name, self._recall(name, memories)) for name in names]
         elif isinstance(request, Personal):
-            replies = [self._personal(name, self._recall(name, memories)) for name in names]
+            replies = [self._personal(request, name, memories) for name in names]
         else:
             raise TypeError(f"A client has no reply to {request.name}.")
         return [self._exit.release(request, reply) for reply in replies]
@@ -122,7 +124,7 @@ class ClientHost:
         found: dict[str, dict[str, Predictions]] = {name: {} for name in names}
         for group in groups:
             if each_has_own_model:
-                workspace.load(memories[group[0]].kept)
+                workspace.load(self._kept(request, group[0], memories[group[0]]))
             for split in _SPLITS:
                 for name, predictions in held_out.predict(workspace, request, group, split):
                     found[name][split] = predictions
@@ -174,8 +176,24 @@ class ClientHost:
         answer = self._sent("answer", request.part, name, memory, {}, request.rows)
         return self._believable(Reply(name, summed={request.part: answer}), request.rows)
 
-    def _personal(self, name: str, memory: Memory) -> Reply:
-        tensors = dict(memory.kept)
+    def _kept(self, request: ModelRequest, name: str, memory: Memory) -> Tensors:
+        """Return the model tensors that a client keeps. With no rounds, it fits them now."""
+        job, workspace = self._job, self.workspace
+        if not job.fits_alone:
+            return memory.kept
+
+        def answer(part: str, announced: Tensors, rows: Rows) -> Tensors:
+            workspace.receive(Broadcast(0, {}, announced={part: announced}))
+            return self._sent("answer", part, name, memory, {}, rows)
+
+        counts = workspace.counts(workspace.samples.shards[name])
+        fitted = fit_alone(job, name, counts, _detached(memory.kept), answer)
+        workspace.receive(request.broadcast)
+        return fitted
+
+    def _personal(self, request: Personal, name: str, memories: Mapping[str, Memory]) -> Reply:
+        memory = self._recall(name, memories)
+        tensors = dict(self._kept(request, name, memory))
         for part in self._job.method.using("personalise"):
             returned = self._call("personalise", part, name, memory, {})
             model = self.workspace.received

@@ -107,6 +107,18 @@ class Job:
     def has_personal_models(self) -> bool:
         return not self.has_global_model or bool(self.method.using("personalise"))
 
+    @property
+    def fits_alone(self) -> bool:
+        """Whether each client fits a model of its own with no rounds, and the server none."""
+        return not (self.method.trains_in_rounds or self.has_global_model)
+
+    @cached_property
+    def resizable(self) -> frozenset[str]:
+        """The names of the tensors that may change shape: the buffers of a part's whole model."""
+        if not self.method.using("whole_model"):
+            return frozenset()
+        return frozenset(name for name, _ in self.new_model().named_buffers())
+
     @cached_property
     def order(self) -> list[str]:
         """The one order in which clients are started and summed: largest first, then by name."""

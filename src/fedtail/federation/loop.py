@@ -93,6 +93,8 @@ class Federation:
         self.clients = clients
         #: The queries and scorings that lacked some client, until whoever records them takes them.
         self.partial_totals: list[tuple[Request, Total]] = []
+        #: The clients' personal tensors by round, for the last round in which they were gathered.
+        self.personal: dict[int, Tensors] = {}
         self._tail = tail
         self._warn = warn
         self._stage = _Stage()
@@ -135,7 +137,7 @@ class Federation:
     def open_round(self) -> tuple[Broadcast, Views]:
         """Return what clients receive in the next round, and each part's view of that round."""
         job, number = self.job, self.state.round + 1
-        if number == 1 and job.method.using("before_rounds"):
+        if number == 1 and job.method.using("before_rounds") and not job.fits_alone:
             self._stage = _Stage(everyone=True)
             views = self._views(0, "before rounds")
             for part in job.method.using("before_rounds"):
@@ -156,11 +158,12 @@ class Federation:
         self._stage = _Stage(everyone=final)
         views = self._views(state.round, "serve")
         model = dict(state.model)
-        resizable = model.keys() - job.parameters if job.method.using("whole_model") else set()
+        if job.fits_alone:
+            return model
         for part in job.method.using("serve"):
             views[part].model = model
             returned = self._call("serve", part, views)
-            model = model | checked_model_tensors(part, "serve", returned, model, resizable)
+            model = model | checked_model_tensors(part, "serve", returned, model, job.resizable)
         if not finite(model.values()):
             raise DivergedError(f"The model after round {state.round} holds NaN or infinity.")
         return model

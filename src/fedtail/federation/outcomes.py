@@ -1,9 +1,10 @@
 """The server's half of scoring: asking the holders of held-out samples, and reading the totals."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
+from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.errors import DivergedError
@@ -45,6 +46,8 @@ def personal_models(federation: Federation, broadcast: Broadcast, everyone: bool
 
     They are gathered only to be scored and saved, so they do not count as the method's traffic.
     """
+    if broadcast.round in federation.personal:
+        return federation.personal[broadcast.round]
     request = Personal(broadcast)
     total = federation.clients.total(request, federation.job.order, everyone=everyone)
     if total.invalid:
@@ -53,7 +56,18 @@ def personal_models(federation: Federation, broadcast: Broadcast, everyone: bool
         federation.partial_totals.append((request, total))
         return None
     models = list(total.shown(PERSONAL_TENSORS).values())
-    return {name: torch.stack([model[name] for model in models]) for name in models[0]}
+    stacked = {name: _padded_stack([model[name] for model in models]) for name in models[0]}
+    federation.personal = {broadcast.round: stacked}
+    return stacked
+
+
+def _padded_stack(tensors: Sequence[Tensor]) -> Tensor:
+    """Stack tensors. Where clients' buffers differ in size, the smaller ones end in zeros."""
+    largest = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    stack = tensors[0].new_zeros(len(tensors), *largest)
+    for index, tensor in enumerate(tensors):
+        stack[index][tuple(slice(size) for size in tensor.shape)] = tensor
+    return stack
 
 
 def score_model(federation: Federation, request: Score) -> dict[str, Outcomes]:

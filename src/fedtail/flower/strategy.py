@@ -13,7 +13,7 @@ from fedtail.data.split.partition import group_sizes
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.loop import call, weigh
 from fedtail.federation.messages import finite
-from fedtail.methods.intervention.ci import TAIL_SCORE
+from fedtail.methods import stock_clients
 from fedtail.methods.method import compose
 from fedtail.methods.tail import Tail
 from fedtail.methods.views import Server, Task, Tensors
@@ -39,18 +39,21 @@ class TailStrategy(Strategy):
     def __init__(
         self,
         strategy: Strategy,
-        method: str = "crepa+ci",
+        method: str = stock_clients.DEFAULT_METHOD,
         *,
         tail: Sequence[int] | None = None,
         head: str | None = None,
         outcome: Callable[[ArrayRecord], float] | str = "eval_loss",
         seed: int = 0,
     ) -> None:
-        self._inner, self._method = strategy, compose(method)
-        self._tail, self._head, self._outcome, self._seed = tail, head, outcome, seed
+        self._inner = strategy
+        self._method = compose(method)
+        self._tail = tail
+        self._head = head
+        self._outcome = outcome
+        self._seed = seed
         for name, part in self._method.parts.items():
-            asks_more = part.discloses().keys() - {TAIL_SCORE} or "class counts" in part.needs()
-            if asks_more or part.slot not in ("weights", "intervention"):
+            if not stock_clients.suits_stock_clients(part):
                 raise FedtailError(f"{name} needs fedtail's own client. See `fedtail deploy init`.")
         self._key = str(getattr(strategy, "weighted_by_key", "num-examples"))
         self._states: dict[str, dict[str, Any]] = {name: {} for name in self._method.parts}
@@ -64,12 +67,16 @@ class TailStrategy(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         matrices = [name for name, array in arrays.items() if len(array.shape) == 2]
-        if (head := self._head or (matrices or [""])[-1]) not in matrices:
+        if not matrices:
+            raise FedtailError("The model has no matrix that could be its head's weight.")
+        head = self._head or matrices[-1]
+        if head not in matrices:
             raise unknown("head", head, matrices)
-        self._head, own = head, {HEAD_WEIGHT: head, HEAD_BIAS: head.removesuffix("weight") + "bias"}
-        self._received = {
-            k: torch.tensor(arrays[name].numpy()) for k, name in own.items() if name in arrays
-        }
+        self._head = head
+        self._received = {HEAD_WEIGHT: torch.tensor(arrays[head].numpy())}
+        bias = head.removesuffix("weight") + "bias"
+        if bias in arrays:
+            self._received[HEAD_BIAS] = torch.tensor(arrays[bias].numpy())
         if callable(self._outcome):
             self._score = float(self._outcome(arrays))
         return self._inner.configure_train(server_round, arrays, config, grid)
@@ -79,10 +86,14 @@ class TailStrategy(Strategy):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         every = list(replies)
         failed = [reply for reply in every if reply.has_error()]
-        answered = {str(r.metadata.src_node_id): r for r in every if not r.has_error()}
-        gradients = {
-            n: g for n in sorted(answered) if (g := self._gradient(n, answered[n])) is not None
+        answered = {
+            str(reply.metadata.src_node_id): reply for reply in every if not reply.has_error()
         }
+        gradients = {}
+        for name in sorted(answered):
+            gradient = self._gradient(name, answered[name])
+            if gradient is not None:
+                gradients[name] = gradient
         if not gradients:
             return self._inner.aggregate_train(server_round, failed)
         self._sizes |= {name: int(self._metrics(answered[name])[self._key]) for name in gradients}
@@ -112,13 +123,19 @@ class TailStrategy(Strategy):
         if isinstance(self._outcome, str):
             loss = metrics.get(self._outcome) if metrics else None
             self._score = -float(loss) if isinstance(loss, int | float) else None
-            if self._score is None and "ci" in self._method.parts and server_round == 1:
-                _LOG.warning("No metric %r, so ci ranks by gradient cosines alone.", self._outcome)
+            if self._score is None and server_round == 1:
+                self._warn_of_no_score()
         return metrics
 
     def summary(self) -> None:
         _LOG.info("\tfedtail's %s around %s", self._method.text, type(self._inner).__name__)
         self._inner.summary()
+
+    def _warn_of_no_score(self) -> None:
+        for name, part in self._method.parts.items():
+            if stock_clients.wants_score(part):
+                text = "No metric %r, so %s ranks by gradient cosines alone."
+                _LOG.warning(text, self._outcome, name)
 
     def _metrics(self, reply: Message) -> Any:
         for record in reply.content.metric_records.values():
@@ -127,11 +144,12 @@ class TailStrategy(Strategy):
         raise FedtailError(f"A training reply has no metric {self._key!r} to weigh it by.")
 
     def _gradient(self, name: str, reply: Message) -> torch.Tensor | None:
-        received, records = self._received[HEAD_WEIGHT], reply.content.array_records.values()
+        """Return the received head minus the one in a reply, if that one can be used."""
+        received = self._received[HEAD_WEIGHT]
         heads = [
-            torch.tensor(own[self._head].numpy())
-            for own in records
-            if self._head is not None and self._head in own
+            torch.tensor(record[self._head].numpy())
+            for record in reply.content.array_records.values()
+            if self._head is not None and self._head in record
         ]
         if heads and heads[0].shape == received.shape and finite(heads[:1]):
             return received - heads[0]
@@ -144,10 +162,7 @@ class TailStrategy(Strategy):
             raise FedtailError(f"`tail` must list class indices from 0 to {classes - 1}.")
         tail = Tail(group_sizes(classes)[1], self._tail).mask(self._received, classes)
         task = Task(tuple(map(str, range(classes))), dict(self._sizes), features)
-        score = torch.tensor(
-            [self._score or 0.0, float(self._score is not None)], dtype=torch.float64
-        )
-        reports = {name: {TAIL_SCORE: score} for name in gradients}
+        reports = dict.fromkeys(gradients, stock_clients.score_report(self._score))
         return {
             name: Server(
                 task,

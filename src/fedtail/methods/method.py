@@ -12,11 +12,11 @@ from torch import Tensor
 from fedtail.config.options import is_part_option
 from fedtail.config.schema import validated
 from fedtail.errors import FedtailError
-from fedtail.methods import registry
+from fedtail.methods import registry, release_1
 from fedtail.methods.part import Need, Part, Slot, overrides
 from fedtail.methods.syntax import parse
 from fedtail.models.classifier import HEAD_WEIGHT
-from fedtail.user_code import fingerprint
+from fedtail.user_code.fingerprints import fingerprint
 
 #: What each need costs a client in disclosure. The others send nothing.
 DISCLOSED_BY_NEED: dict[Need, str] = {
@@ -118,16 +118,20 @@ def disclosures(part: Part) -> list[str]:
     return [*by_need, *part.discloses().values()]
 
 
-def part_names(text: str) -> list[str]:
+def part_names(text: str, as_in_release_1: bool = False) -> list[str]:
     """Return the proper names of a method's parts."""
-    return list(_written_parts(text))
+    return list(_written_parts(text, as_in_release_1))
 
 
-def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
+def compose(
+    text: str, settings: Mapping[str, Any] | None = None, as_in_release_1: bool = False
+) -> Method:
     """Build a method. Options set in place win over `part.option` settings, then a recipe's."""
     parts: dict[str, Part] = {}
-    for name, written in _written_parts(text).items():
-        options = (written.from_recipe or {}) | options_for(name, settings or {})
+    defaults = release_1.OPTIONS if as_in_release_1 else {}
+    for name, written in _written_parts(text, as_in_release_1).items():
+        options = options_for(name, defaults) | (written.from_recipe or {})
+        options |= options_for(name, settings or {})
         parts[name] = validated(written.kind, options | (written.in_place or {}), name)
     if not any(part.slot == "weights" for part in parts.values()):
         parts[registry.DEFAULT_WEIGHTS] = registry.BUILT_IN[registry.DEFAULT_WEIGHTS]()
@@ -158,7 +162,10 @@ class _WrittenPart:
     in_place: dict[str, Any] | None = None
 
 
-def _written_parts(text: str) -> dict[str, _WrittenPart]:
+def _written_parts(text: str, as_in_release_1: bool) -> dict[str, _WrittenPart]:
+    recipes = registry.RECIPES
+    if as_in_release_1:
+        recipes = recipes | release_1.RECIPES
     parts: dict[str, _WrittenPart] = {}
 
     def note(written_name: str, source: str, options: dict[str, Any]) -> None:
@@ -169,15 +176,15 @@ def _written_parts(text: str) -> dict[str, _WrittenPart]:
         setattr(part, source, options)
 
     for name, options in parse(text):
-        if name not in registry.RECIPES:
+        if name not in recipes:
             note(name, "in_place", options)
             continue
         if options:
             raise FedtailError(
-                f"{name} stands for {registry.RECIPES[name]}, and has no options of its own. Set "
+                f"{name} stands for {recipes[name]}, and has no options of its own. Set "
                 f"a part's with --set part.option=value, or as {name}+part(option=value)."
             )
-        for member, usual in parse(registry.RECIPES[name]):
+        for member, usual in parse(recipes[name]):
             note(member, "from_recipe", usual)
     return parts
 

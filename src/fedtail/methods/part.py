@@ -104,7 +104,8 @@ class Part(Options):
     def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module] | None:
         """Return a backbone and a head to use in place of `--model`.
 
-        Their buffers take the shapes of whatever `serve` gives for them.
+        Their buffers take the shapes of whatever `serve` gives for them. Under `local`, zeros that
+        are added to the end of a buffer to match the other clients' must not change the model.
         """
         return None
 

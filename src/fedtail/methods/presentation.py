@@ -7,7 +7,7 @@ from fedtail.methods.registry import BUILT_IN
 
 RECOMMENDED = "fedtail"
 #: These methods take the first colours in every report, so that figures from several go together.
-FIXED_LOOKS = ("fedavg", RECOMMENDED, "crepa", "crepa+ci", "uniform", "creff", "fedgrab")
+FIXED_LOOKS = ("fedavg", RECOMMENDED, "crepa", "crepa+ci", "uniform", "creff", "fedgrab", "direct")
 
 #: What to add to a method for client effects, and for effects without dropping anyone.
 ADD_FOR_EFFECTS = "+influence or +ci"

@@ -4,6 +4,7 @@ from importlib.metadata import entry_points
 from typing import get_args
 
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.methods.direct.direct_part import Direct
 from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
@@ -29,7 +30,7 @@ from fedtail.methods.server_step.server_momentum import ServerMomentum
 from fedtail.methods.weights.crepa import Crepa
 from fedtail.methods.weights.fedavg import FedAvg
 from fedtail.methods.weights.uniform import Uniform
-from fedtail.user_code import imported
+from fedtail.user_code.loading import imported
 
 BUILT_IN: dict[str, type[Part]] = {
     "fedgrab": FedGrab,
@@ -55,6 +56,7 @@ BUILT_IN: dict[str, type[Part]] = {
     "fedper": FedPer,
     "local": Local,
     "pooled": Pooled,
+    "direct": Direct,
 }
 
 #: Names that stand for a list of parts. A run stores the list, so these may improve.
@@ -64,7 +66,11 @@ RECIPES = {
 }
 DEFAULT_WEIGHTS = "fedavg"
 DEFAULT_METHOD = "fedtail"
-DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail")
+#: What `run` uses instead, on the kinds of input where it wins on validation data, unless the
+#: options speak of training.
+DEFAULT_WITHOUT_ROUNDS = "direct"
+BEST_WITHOUT_ROUNDS = ("table", "image", "signal", "features")
+DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail", "direct")
 _GROUP = "fedtail.parts"
 
 

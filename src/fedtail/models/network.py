@@ -14,7 +14,8 @@ from fedtail.errors import FedtailError, unknown
 from fedtail.models.catalogue import BUILT_IN, Shape, build_backbone, mlp, with_widths
 from fedtail.models.pretrained import Pretrained, build_encoder, find_pretrained
 from fedtail.models.user_network import Factory, user_backbone
-from fedtail.user_code import fingerprint, imported
+from fedtail.user_code.fingerprints import fingerprint
+from fedtail.user_code.loading import imported
 
 #: At the rate that a new head needs, a few steps would wipe out what a backbone has learned.
 _BACKBONE_RATE = 0.01

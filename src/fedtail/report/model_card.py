@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fedtail.analysis.run_facts import FinishedRun
+from fedtail.analysis.run_facts import FinishedRun, has_rounds
 from fedtail.analysis.standings import shown
 from fedtail.errors import listing
 from fedtail.report.formats.markup import escaped, markdown
@@ -11,9 +11,7 @@ from fedtail.report.tables.confusion_tables import Confusions, class_table, site
 from fedtail.report.tables.table import Table
 from fedtail.store.summary import Summary
 
-_ALWAYS_SENT = (
-    "Every client sent its model each round, its number of samples, and a summary for scaling."
-)
+_ALWAYS_SENT = "its number of samples, and a summary for scaling"
 _LIMITS = (
     "These scores come from one seed and one split. They hold for data like the test samples, and "
     "say nothing of other sites. fedtail adds no differential privacy or secure aggregation, so "
@@ -49,9 +47,11 @@ def _exclusions_and_warnings(summary: Summary) -> list[str]:
 def _method(run: FinishedRun) -> list[str]:
     """Return how the model was trained, and what its probabilities mean."""
     summary = run.summary
-    model = shown("model.name", summary["config"]["model.name"])
+    makeup = f"Parts: {' + '.join(summary['parts'])}."
+    if has_rounds(summary) or summary["config"]["model.frozen"]:
+        makeup += f" Model: {shown('model.name', summary['config']['model.name'])}."
     return [
-        f"Parts: {' + '.join(summary['parts'])}. Model: {model}.",
+        makeup,
         f"Seed {summary['seed']}, fedtail {summary['versions']['fedtail']}.",
         run_tables.cost_sentence(run),
         run_tables.mix_sentence(summary["class_mix"]),
@@ -61,7 +61,8 @@ def _method(run: FinishedRun) -> list[str]:
 def _disclosures(summary: Summary) -> list[str]:
     """Return what left the clients."""
     by_part = [f"Under {part}: {'; '.join(sent)}." for part, sent in summary["disclosures"].items()]
-    return [_ALWAYS_SENT, *by_part]
+    model = "its model each round, " if has_rounds(summary) else ""
+    return [f"Every client sent {model}{_ALWAYS_SENT}.", *by_part]
 
 
 def _score_tables(run: FinishedRun) -> list[Table]:

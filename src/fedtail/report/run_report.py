@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 
 from fedtail.analysis.effects import Effects, read_effects
-from fedtail.analysis.run_facts import FinishedRun, if_finished
+from fedtail.analysis.run_facts import FinishedRun, can_be_refitted, has_rounds, if_finished
 from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import (
@@ -25,13 +25,17 @@ from fedtail.report.tables.confusion_tables import (
     site_table,
 )
 from fedtail.report.tables.explanation import client_account, sole_source_warnings
+from fedtail.report.tables.refit_tables import counted_dependences, refit_account
 from fedtail.store.evidence_file import read_evidence
+from fedtail.store.refit_file import read_refits
+from fedtail.store.run_folder import REFITS
 from fedtail.store.summary import Summary
 
 _NO_HISTOGRAMS = (
     "There are no ROC curves and no calibration figure, since the sites sent no score histograms: "
     "those need “score histograms” under allow in each site's file."
 )
+_NO_REFITS = "For a simulated run, fedtail explain shows what changes without each client."
 
 
 def run_document(folder: Path, summary: Summary) -> Document:
@@ -42,7 +46,8 @@ def run_document(folder: Path, summary: Summary) -> Document:
     cautions = run_tables.cautions(summary)
     data = Section("Data", data_items(summary))
     clients = _client_section(folder, summary, effects)
-    settings = Section("Settings", [run_tables.settings_table(summary["config"])], folded=True)
+    options = run_tables.settings_table(summary["config"], has_rounds(summary))
+    settings = Section("Settings", [options], folded=True)
 
     run = if_finished(folder, summary)
     if run is None:
@@ -82,18 +87,26 @@ def data_items(summary: Summary) -> list[Item]:
 
 def _client_section(folder: Path, summary: Summary, effects: Effects) -> Section:
     """Return the section on the clients, which is folded if the method judged none of them."""
+    if not has_rounds(summary):
+        return _refit_section(folder, summary)
     gaussians = presentation.weight_gaussians(summary["parts"])
     worth_a_look = effects.ranked_by or effects.sole_sources or gaussians
     figure = partial(client_figures.learned_weights, folder, summary)
     return Section("Clients", [figure, *client_items(effects, summary)], folded=not worth_a_look)
 
 
+def _refit_section(folder: Path, summary: Summary) -> Section:
+    """Return the section on the clients of a run with no rounds."""
+    if not (can_be_refitted(summary) and (folder / REFITS).exists()):
+        return Section("Clients", [*counted_dependences(summary), _NO_REFITS], folded=True)
+    return Section("Clients", [*refit_account(read_refits(folder), summary)])
+
+
 def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
-    return [
-        run_tables.score_table(run),
-        run_tables.cost_sentence(run),
-        partial(curves.curves, lines),
-    ]
+    items: list[Item] = [run_tables.score_table(run), run_tables.cost_sentence(run)]
+    if has_rounds(run.summary):
+        items.append(partial(curves.curves, lines))
+    return items
 
 
 def _class_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
@@ -122,7 +135,9 @@ def _risk_items(run: FinishedRun) -> list[Item]:
 
 def _other_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
     """Return traffic, personalised scores, and each site's classes."""
-    items: list[Item] = [partial(curves.traffic, lines), run_tables.personalised_table(run)]
+    items: list[Item] = [run_tables.personalised_table(run)]
+    if has_rounds(run.summary):
+        items.insert(0, partial(curves.traffic, lines))
     if confusions.sites:
         items.append(site_class_table(confusions))
     return items

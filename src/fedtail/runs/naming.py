@@ -8,6 +8,7 @@ from typing import Any
 from fedtail import files
 from fedtail.config.options import essential
 from fedtail.errors import FedtailError
+from fedtail.methods import release_1
 from fedtail.runs.spec import RunSpec
 from fedtail.store.manifest import Entry, Manifest
 
@@ -42,7 +43,8 @@ def common_cycle(earlier: Manifest, specs: Iterable[RunSpec]) -> int:
 def _name(label: str, settings: dict[str, Any], data: str, code: dict[str, str]) -> str:
     """Return a name made from all that decides a result, so that edited code gets a new one."""
     # Options that are not set stay out, so that a release which adds one finds the same folders.
-    given = {key: value for key, value in essential(settings).items() if value not in (None, [])}
+    deciding = release_1.as_stored(essential(settings))
+    given = {key: value for key, value in deciding.items() if value not in (None, [])}
     identity = files.digest([label, given, data, code])
     return f"{files.slug(label)}-{identity[:10]}"
 

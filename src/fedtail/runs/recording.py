@@ -11,6 +11,7 @@ from fedtail import files
 from fedtail.config.options import essential, is_part_option, short_name
 from fedtail.config.schema import FORMAT, Config
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
+from fedtail.methods import release_1
 from fedtail.runs.rounds import FinalModel, RoundRunner
 from fedtail.runs.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
@@ -18,7 +19,7 @@ from fedtail.scoring.scores import areas_under_roc, settled
 from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import read_evidence
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
-from fedtail.user_code import same_code
+from fedtail.user_code.fingerprints import same_code
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
 
 
 def _differences(stored: Summary, identity: RunIdentity) -> list[str]:
-    there = essential(stored["config"])
+    there = release_1.OPTIONS | essential(stored["config"])
     differences = []
     if stored["data"]["fingerprint"] != identity.data["fingerprint"]:
         differences.append("the data is not the same")
@@ -80,6 +81,7 @@ def new_summary(
         "slots": {name: part.slot for name, part in job.method.parts.items()},
         "personal": not job.has_global_model,
         "personal_models": job.has_personal_models,
+        "trains_in_rounds": job.method.trains_in_rounds,
         "seed": job.seed,
         "classes": list(job.task.classes),
         "resumed_from": None,

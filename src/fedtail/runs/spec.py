@@ -1,20 +1,19 @@
 """From the given options to the spec of each run: the grid, the data's defaults and the seeds."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
-from fedtail.config.options import Grid, is_part_option, section_of
+from fedtail.config.options import Grid, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
 from fedtail.config.schema import SECTIONS, Config, Kind, validated
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.errors import FedtailError, unknown
-from fedtail.events import Monitor
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
@@ -42,7 +41,7 @@ class GridPoint:
                 defaults = defaults | (FROZEN_DEFAULTS if named.frozen else FINE_TUNING_DEFAULTS)
         values = {**self.values, "method": self.method.text, "seed": seed}
         if not self.method.trains_in_rounds:
-            values["training.rounds"] = 1
+            values = _without_rounds(values)
         config = resolve(values, defaults, has_own_clients)
         network = inputs.network(config.model)
         filled_in = {"parts": self.method.options, "model": network.options}
@@ -78,7 +77,7 @@ def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) 
     points = []
     for entry in methods:
         for values in _values(given, entry):
-            method = compose(entry.method, values)
+            method = compose(entry.method, values, entry.as_in_release_1)
             named = values | {"method": method.text, "seed": seed}
             provisional = resolve(named, KIND_DEFAULTS["table"], False)
             points.append(GridPoint(entry, method, values, provisional))
@@ -86,10 +85,9 @@ def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) 
 
 
 def specs(
-    given: GivenOptions, methods: Sequence[GivenMethod], seeds: Sequence[Any], monitor: Monitor
+    given: GivenOptions, methods: Sequence[GivenMethod], seeds: Sequence[Any], inputs: SharedInputs
 ) -> list[RunSpec]:
     """Return one spec for each method, point of the grid and seed."""
-    inputs = SharedInputs(given.objects, monitor)
     labels = [entry.label for entry in methods]
     distinct = {}
     for point in grid_points(given, methods, seeds[0]):
@@ -110,6 +108,30 @@ def specs(
     return list(distinct.values())
 
 
+def unused_options(spec: RunSpec, stated: Iterable[str]) -> list[str]:
+    """Return those of the stated options that a run has no use for, as it has no rounds."""
+    if spec.method.trains_in_rounds:
+        return []
+    ignores_model = spec.method.using("whole_model") and not spec.network.frozen
+    return [
+        key
+        for key in stated
+        if is_about_rounds(key) or (ignores_model and section_of(key) == "model")
+    ]
+
+
+def _without_rounds(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of a run with no rounds, less those of training, which cannot matter."""
+    kept = {
+        key: value
+        for key, value in values.items()
+        if section_of(key) != "training" or not is_about_rounds(key)
+    }
+    if kept.get("training.precision") == "mixed":
+        del kept["training.precision"]
+    return kept | {"training.rounds": 1}
+
+
 def with_window(spec: RunSpec, cycle: int) -> RunSpec:
     """Return the spec with its settled window raised to cover whole cycles."""
     return replace(spec, config=windowed(spec.config, cycle))
@@ -125,7 +147,7 @@ def windowed(config: Config, cycle: int) -> Config:
 
 def _values(given: GivenOptions, entry: GivenMethod) -> Iterator[dict[str, Any]]:
     """Yield the grid for one method. A part's options multiply only the methods that have it."""
-    parts = part_names(entry.method)
+    parts = part_names(entry.method, entry.as_in_release_1)
     merged: Grid = overlay(overlay(given.grid, entry.options), given.overrides)
     grid = {
         key: values
@@ -145,7 +167,7 @@ def _part_of(key: str) -> str:
 
 def _check_part_options(given: GivenOptions, methods: Sequence[GivenMethod]) -> None:
     """Refuse a flag for a part that is not in use. A file may hold such options, if valid."""
-    used = {name for entry in methods for name in part_names(entry.method)}
+    used = {name for entry in methods for name in part_names(entry.method, entry.as_in_release_1)}
     for key in filter(is_part_option, given.grid):
         part = _part_of(key)
         if part in used:

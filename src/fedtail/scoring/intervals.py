@@ -1,9 +1,14 @@
-"""Means over seeds, and differences that are paired by seed."""
+"""Intervals: of means over seeds, of shares, and of paired differences."""
 
 import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fedtail.data.dataset import Array
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 
@@ -18,8 +23,6 @@ class Estimate:
 
 def estimate(values: Iterable[float]) -> Estimate | None:
     """Return the mean of one value a seed, with its interval, or None if there are no values."""
-    from scipy.special import stdtrit
-
     sample = list(values)
     seeds = len(sample)
     if seeds == 0:
@@ -27,8 +30,7 @@ def estimate(values: Iterable[float]) -> Estimate | None:
     if seeds == 1:
         return Estimate(sample[0], None, seeds)
     standard_error = statistics.stdev(sample) / math.sqrt(seeds)
-    margin = float(stdtrit(seeds - 1, 0.975)) * standard_error
-    return Estimate(statistics.fmean(sample), margin, seeds)
+    return Estimate(statistics.fmean(sample), margin_of(standard_error, seeds), seeds)
 
 
 def paired(values: Mapping[int, float], baseline: Mapping[int, float]) -> Estimate | None:
@@ -56,3 +58,36 @@ def mean_share(counts: Iterable[tuple[float, float]]) -> tuple[float, float, flo
     below = math.hypot(*(share - low for share, low, _ in known)) / len(known)
     above = math.hypot(*(high - share for share, _, high in known)) / len(known)
     return mean, max(0.0, mean - below), min(1.0, mean + above)
+
+
+class MeanDifference(NamedTuple):
+    mean: float
+    #: Its standard error. One group gives none.
+    error: float | None
+    #: The number of groups.
+    units: int
+
+
+def mean_difference(differences: Array, groups: Array, of_hits: bool) -> MeanDifference:
+    """Return the mean of paired differences, with a standard error that keeps groups whole.
+
+    Differences `of_hits` are −1, 0 or 1, and often all equal. Their spread then counts half a gain
+    and half a loss more, as in Agresti and Min's interval, so that it is never zero.
+    """
+    mean = float(differences.mean())
+    _, members = np.unique(groups, return_inverse=True)
+    deviations = np.bincount(members, weights=differences - mean)
+    units = len(deviations)
+    if units < 2:
+        return MeanDifference(mean, None, units)
+    squares = float(deviations @ deviations) * units / (units - 1)
+    if of_hits:
+        squares += (1 + mean**2) * (len(differences) / units) ** 2
+    return MeanDifference(mean, math.sqrt(squares) / len(differences), units)
+
+
+def margin_of(error: float, units: int, comparisons: int = 1) -> float:
+    """Return half the width of a Student-t interval, such that so many hold together at 95%."""
+    from scipy.special import stdtrit
+
+    return float(stdtrit(units - 1, 1 - 0.025 / comparisons)) * error

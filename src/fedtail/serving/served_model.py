@@ -107,7 +107,7 @@ def _network(metadata: ModelMetadata, given: Any) -> Network:
     if metadata.pretrained is not None:
         moved = {} if given is None else {"name": str(Path(given).expanduser().resolve())}
         return Network(options, pretrained=metadata.pretrained.model_copy(update=moved))
-    if given is not None:
+    if given is not None or metadata.model_from is not None:
         return Network(options, given)
     if is_placeholder(options.name):
         raise FedtailError(

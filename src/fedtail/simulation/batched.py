@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fedtail.data.dataset import Array
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import Grouped
-from fedtail.federation.schedule import Schedule
-from fedtail.federation.step import GradientStep, StepInputs
+from fedtail.federation.training.schedule import Schedule
+from fedtail.federation.training.step import GradientStep, StepInputs
 from fedtail.federation.workspace import Workspace
 from fedtail.methods.views import Tensors
 from fedtail.simulation.stacking import StackedModel

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedtail.config.schema import Training
-from fedtail.federation.step import Outputs, StepModel
+from fedtail.federation.training.step import Outputs, StepModel
 from fedtail.federation.workspace import Workspace
 from fedtail.methods.views import Tensors
 from fedtail.models.classifier import Classifier

@@ -77,13 +77,13 @@ def grown(
         return list(entries), []
     _check_same_experiment(earlier, entries, folder)
     paths = {entry.path for entry in entries}
-    windows = _values(entries, _WINDOW)
+    windows = _values(filter(_has_rounds, entries), _WINDOW)
     current = {name: code for entry in entries for name, code in entry.code.items()}
     rest = [entry for entry in earlier.runs if entry.path not in paths]
     kept = [
         entry
         for entry in rest
-        if entry.settings[_WINDOW] in windows
+        if (entry.settings[_WINDOW] in windows or not (windows and _has_rounds(entry)))
         and all(current.get(name, code) == code for name, code in entry.code.items())
     ]
     notices = []
@@ -95,6 +95,11 @@ def grown(
             "code or the settled window has changed."
         )
     return [*entries, *kept], notices
+
+
+def _has_rounds(entry: Entry) -> bool:
+    """Return whether a run has several rounds, so that the settled window matters to it."""
+    return bool(entry.settings["training.rounds"] > 1)
 
 
 def _check_same_experiment(earlier: Manifest, entries: Sequence[Entry], folder: Path) -> None:

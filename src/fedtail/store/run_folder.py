@@ -26,6 +26,7 @@ MANIFEST = "comparison.json"
 RESULTS = "results.csv"
 CARD = "model_card.md"
 HISTOGRAMS = "score_histograms.npz"
+REFITS = "refits.json"
 FIGURES = "figures"
 TABLES = "tables"
 
@@ -48,6 +49,7 @@ _OURS = (
     SPLIT,
     PREDICTIONS,
     HISTOGRAMS,
+    REFITS,
     RESULTS,
     CARD,
     _SCRATCH,

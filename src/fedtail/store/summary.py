@@ -79,6 +79,8 @@ class Summary(TypedDict):
     personal: bool
     #: Whether personal models are saved, alone or beside a global one.
     personal_models: NotRequired[bool]
+    #: False for a model that was fitted with no training, whose folder has one round.
+    trains_in_rounds: NotRequired[bool]
     seed: int
     classes: list[str]
     resumed_from: int | None

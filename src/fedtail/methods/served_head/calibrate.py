@@ -30,6 +30,9 @@ class Calibrate(Part):
     Σ = (1 − shrinkage)·S + shrinkage·(tr S/d)·I, the head is w_c = Σ⁻¹μ_c and b_c = −½·μ_cᵀw_c. It
     is computed only when the model is scored or saved, and only from totals over clients.
 
+    The mean of n_c samples is too long by tr(Σ⁻¹S)/n_c on average, which counts against small
+    classes. With `correction`, half of that is added back to b_c.
+
     With `blend` below 1, the served logits are blend·(these) + (1 − blend)·(the trained head's),
     which needs a loss that has corrected the trained head's prior. With `blend=fit`, a second query
     sums each client's class-balanced loss for a grid of blends and scales, and the best is served.
@@ -47,6 +50,7 @@ class Calibrate(Part):
         1.0, description="weight of this head against the trained one, or fit"
     )
     min_count: int = Field(1, ge=1, description="a client leaves out classes with fewer samples")
+    correction: bool = Field(True, description="whether a small class's bias is corrected")
 
     def needs(self) -> set[Need]:
         blended: set[Need] = set() if self.blend == 1 else {"balanced loss"}
@@ -93,7 +97,9 @@ class Calibrate(Part):
         if self.blend != 1 and not seen.all():
             return {}
         trained = server.model[HEAD_WEIGHT], server.model[HEAD_BIAS]
-        closed_form = discriminant(counts, totals["sums"], totals["moments"], self.shrinkage)
+        closed_form = discriminant(
+            counts, totals["sums"], totals["moments"], self.shrinkage, self.correction
+        )
         weight, bias = (tensor.to(trained[0]) for tensor in closed_form)
         bias[~seen] = bias[seen].min() - _ABSENT_MARGIN
         if self.blend == "fit":
@@ -138,7 +144,7 @@ def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tenso
 
 
 def discriminant(
-    counts: Tensor, sums: Tensor, moments: Tensor, shrinkage: float
+    counts: Tensor, sums: Tensor, moments: Tensor, shrinkage: float, correction: bool
 ) -> tuple[Tensor, Tensor]:
     """Return the weights and biases of the closed-form head."""
     means = sums / counts.clamp_min(1)[:, None]
@@ -148,4 +154,7 @@ def discriminant(
     sphere = (shrinkage * within.diagonal().mean()).clamp_min(floor)
     covariance = (1 - shrinkage) * within + sphere * torch.eye(len(within), dtype=within.dtype)
     weight = torch.linalg.solve(covariance, means.T).T
-    return weight, -0.5 * (means * weight).sum(dim=1)
+    lengths = (means * weight).sum(dim=1)
+    if correction:
+        lengths -= torch.linalg.solve(covariance, within).trace() / counts.clamp_min(1)
+    return weight, -0.5 * lengths

@@ -6,6 +6,9 @@ from pydantic import Field
 from fedtail.methods.part import Part
 from fedtail.methods.views import Server, Tensors
 
+#: However high the rate, a round takes no more than this share of the parameters.
+_MOST_SHRINKAGE = 0.2
+
 
 class ServerMomentum(Part):
     """Keep moving the global model in the direction that recent rounds agree on.
@@ -16,19 +19,28 @@ class ServerMomentum(Part):
     Departure, off by default: with `smoothing` above 0, the served model is a moving average
     θ̄ ← d·θ̄ + (1 − d)·θ of the global ones, which calms the swings that momentum adds. In round t,
     d = min(smoothing, (t − 1)/(t + 3)), so that a short run does not lag. Clients never see it.
+
+    Another, also off by default: `decay` takes δ·θ from each round's change, with
+    δ = rate·decay·Σ_k w_k·n_k/N over the clients' weights w_k and sizes n_k. Clients' steps grow
+    in number with the data and δ does not, so it acts as a fixed Gaussian prior on the parameters:
+    it keeps a small data set from being learned by heart, and hardly touches a large one.
     """
 
     slot = "server step"
 
     momentum: float = Field(0.8, ge=0, lt=1, description="the share of v that is kept")
     smoothing: float = Field(0.0, ge=0, lt=1, description="decay of the served moving average")
+    decay: float = Field(0.0, ge=0, description="the pull of the parameters toward zero")
 
     def update(self, server: Server, average: Tensors) -> Tensors:
         """Return θ + v, and move the served average toward it."""
         velocity = server.state.setdefault("velocity", {})
         updated = dict(average)
+        shrinkage = self._shrinkage(server)
         for name in server.parameters:
             change = average[name] - server.model[name]
+            if shrinkage:
+                change -= shrinkage * server.model[name]
             if name in velocity:
                 velocity[name] = self.momentum * velocity[name] + change
             else:
@@ -43,6 +55,14 @@ class ServerMomentum(Part):
                 if tensor.is_floating_point()
             }
         return updated
+
+    def _shrinkage(self, server: Server) -> float:
+        """Return δ."""
+        if not self.decay:
+            return 0.0
+        sizes = server.task.sizes
+        typical = sum(weight * sizes[name] for name, weight in server.weights.items())
+        return min(server.rate * self.decay * typical / sum(sizes.values()), _MOST_SHRINKAGE)
 
     def serve(self, server: Server) -> Tensors:
         return dict(server.state.get("smoothed", {}))

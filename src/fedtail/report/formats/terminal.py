@@ -111,7 +111,7 @@ class ProgressBar:
     def _show_work(self, work: Working) -> None:
         """Move the bar of some work before training, and begin one if that work is new."""
         if self._task is None or self._bar.tasks[0].description != work.title:
-            self._begin(work.title, work.total, "sample")
+            self._begin(work.title, work.total, work.unit)
         self._bar.update(self._bar.task_ids[0], completed=work.done)
         self._draw()
 

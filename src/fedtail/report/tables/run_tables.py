@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedtail.analysis.run_facts import FinishedRun, tail_samples
+from fedtail.analysis.run_facts import FinishedRun, has_rounds, tail_samples
 from fedtail.analysis.standings import shown
-from fedtail.config.options import short_name
+from fedtail.config.options import is_about_rounds, section_of, short_name
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.errors import listing
 from fedtail.report.tables.table import (
@@ -60,9 +60,11 @@ def partition_sentence(partition: PartitionDescription) -> str:
 
 def cost_sentence(run: FinishedRun) -> str:
     """Return what a run took in time and traffic."""
-    rounds = count(run.summary["config"]["training.rounds"], "round")
+    work = "Fitted"
+    if has_rounds(run.summary):
+        work = count(run.summary["config"]["training.rounds"], "round")
     return (
-        f"{rounds} in {duration(run.seconds)}. Clients sent {byte_size(run.traffic['up'])} "
+        f"{work} in {duration(run.seconds)}. Clients sent {byte_size(run.traffic['up'])} "
         f"and received {byte_size(run.traffic['down'])}."
     )
 
@@ -103,17 +105,20 @@ def cautions(summary: Summary) -> list[str]:
 def score_table(run: FinishedRun) -> Table:
     """Return the headline scores of the final model, the settled rounds and the best round."""
     summary = run.summary
-    window = count(summary["config"]["scoring.window"], "round")
-    stages: dict[str, Scores] = {
-        "Final (the saved model)": run.final,
-        f"Settled (last {window})": run.settled,
-    }
-    if summary["validation"] is not None:
-        stages["Settled, on validation"] = summary["validation"]["settled"]
-    stages[f"Best (round {run.best['round']})*"] = run.best
+    validation = summary["validation"]
+    stages: dict[str, Scores] = {"Final (the saved model)": run.final}
+    notes = []
+    if has_rounds(summary):
+        window = count(summary["config"]["scoring.window"], "round")
+        stages[f"Settled (last {window})"] = run.settled
+        if validation is not None:
+            stages["Settled, on validation"] = validation["settled"]
+        stages[f"Best (round {run.best['round']})*"] = run.best
+        notes.append("* Chosen on test data, so it flatters the method.")
+    elif validation is not None:
+        stages["On validation"] = validation["final"]
     rows = [[name, *(percent(scores[key]) for key in HEADLINE)] for name, scores in stages.items()]
 
-    notes = ["* Chosen on test data, so it flatters the method."]
     if summary["personal"]:
         notes.append(PERSONAL_NOTE)
     title = f"{run_title(summary)}, seed {summary['seed']} (%)"
@@ -122,10 +127,9 @@ def score_table(run: FinishedRun) -> Table:
 
 def personalised_table(run: FinishedRun) -> Table:
     """Return the accuracy that clients get at their own class mixes."""
-    stages: dict[str, PersonalisedScores] = {
-        "Final": run.final["personalised"],
-        "Settled": run.settled["personalised"],
-    }
+    stages: dict[str, PersonalisedScores] = {"Final": run.final["personalised"]}
+    if has_rounds(run.summary):
+        stages["Settled"] = run.settled["personalised"]
     if run.final["own_mix"] is not None:
         stages["Final, retargeted to each client's mix"] = run.final["own_mix"]
     rows = [
@@ -135,14 +139,19 @@ def personalised_table(run: FinishedRun) -> Table:
     return Table("personalised", "Personalised accuracy (%)", header, rows, [PERSONAL_METHOD])
 
 
-def settings_table(settings: Mapping[str, Any]) -> Table:
+def settings_table(settings: Mapping[str, Any], with_rounds: bool = True) -> Table:
     """Return the options that have values. A report gets passed around, so paths are cut short."""
     rows = [
         [short_name(key), shown(key, value)]
         for key, value in settings.items()
-        if value not in (None, [])
+        if value not in (None, []) and (with_rounds or not _is_for_training(key, settings))
     ]
     return Table("settings", "Options in force", ["Option", "Value"], rows, names=2)
+
+
+def _is_for_training(key: str, settings: Mapping[str, Any]) -> bool:
+    """Return whether an option has no bearing on a model that is fitted with no rounds."""
+    return is_about_rounds(key) or (section_of(key) == "model" and not settings["model.frozen"])
 
 
 def partition_tables(partition: PartitionDescription, most: int = 50) -> list[Table]:

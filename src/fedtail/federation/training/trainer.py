@@ -9,8 +9,8 @@ from torch import Tensor
 from fedtail.data.dataset import Array
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import Grouped
-from fedtail.federation.schedule import Schedule
-from fedtail.federation.step import GradientStep, StepInputs, StepModel
+from fedtail.federation.training.schedule import Schedule
+from fedtail.federation.training.step import GradientStep, StepInputs, StepModel
 from fedtail.federation.workspace import Workspace
 from fedtail.hardware import seeded
 from fedtail.methods.views import Tensors

@@ -1,0 +1,76 @@
+"""Score `direct` against pooling the rows, on every table in a folder.
+
+    python benchmarks/pooling TABLES [--method NAME ...] [--table NAME ...]
+
+Rows that the results file already has are skipped. Run "fedtail, release 1" with that release
+installed: it is left out unless it is named.
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import pandas as pd
+from contenders import CONTENDERS, RELEASE_1
+from sklearn.metrics import recall_score, roc_auc_score
+from table_folds import LABEL, Fold, folds_of, halves, table_name
+
+_KEY = ["table", "fold", "method"]
+
+
+def score(fold: Fold, probabilities: pd.DataFrame) -> dict[str, float]:
+    """Return balanced accuracy and macro AUROC in %, and the Brier score at the training mix."""
+    labels = fold.test[LABEL].to_numpy()
+    present = sorted(set(labels))
+    predicted = probabilities.idxmax(axis=1)
+    balanced = recall_score(labels, predicted, labels=present, average="macro")
+    areas = [roc_auc_score(labels == name, probabilities[name]) for name in present]
+    training_mix = fold.train[LABEL].value_counts(normalize=True)
+    risks = probabilities * (training_mix / probabilities.attrs["mix"])[probabilities.columns]
+    risks = risks.div(risks.sum(axis=1), axis=0)
+    truth = labels[:, None] == probabilities.columns.to_numpy()
+    return {
+        "balanced": round(100 * balanced, 2),
+        "auroc": round(100 * sum(areas) / len(areas), 2),
+        "brier": round(((risks.to_numpy() - truth) ** 2).sum(axis=1).mean(), 5),
+    }
+
+
+def record(path: Path, fold: Fold, method: str) -> None:
+    """Score one method on one fold, and add its row to the results."""
+    start = time.process_time()
+    probabilities = CONTENDERS[method](fold)
+    seconds = round(time.process_time() - start, 1)
+    row = {"table": fold.table, "half": fold.half, "fold": fold.number, "method": method}
+    row |= score(fold, probabilities) | {"cpu_seconds": seconds}
+    pd.DataFrame([row]).to_csv(path, mode="a", header=not path.exists(), index=False)
+
+
+def recorded(path: Path) -> set[tuple[str, int, str]]:
+    if not path.exists():
+        return set()
+    return set(pd.read_csv(path)[_KEY].itertuples(index=False, name=None))
+
+
+def main() -> None:
+    results = Path(__file__).parent.parent / "results" / "pooling.csv"
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", type=Path, help="a folder of CSV files")
+    parser.add_argument("--method", action="append", choices=CONTENDERS, help="only these")
+    parser.add_argument("--table", action="append", help="only these")
+    parser.add_argument("--results", type=Path, default=results)
+    given = parser.parse_args()
+    methods = given.method or [name for name in CONTENDERS if name != RELEASE_1]
+    done = recorded(given.results)
+    for path, half in halves(given.tables).items():
+        if given.table and table_name(path) not in given.table:
+            continue
+        for fold in folds_of(path, half):
+            for method in methods:
+                if (fold.table, fold.number, method) not in done:
+                    print(fold.table, fold.number, method, flush=True)
+                    record(given.results, fold, method)
+
+
+if __name__ == "__main__":
+    main()

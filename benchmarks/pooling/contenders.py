@@ -1,0 +1,78 @@
+"""The methods of the study. Each gives test probabilities, with the class mix that they assume."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+from sklearn.base import BaseEstimator, clone
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from table_folds import GROUP, LABEL, SITE, Fold, inputs_of
+
+import fedtail
+
+RELEASE_1 = "fedtail, release 1"
+_RELEASE_1_METHOD = (
+    "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)+calibrate(blend=fit, shrinkage=0.2)"
+)
+
+
+def federated(method: str, fold: Fold) -> pd.DataFrame:
+    """Run a method over the table's sites, or over the default simulated clients."""
+    columns = {}
+    if SITE in fold.train:
+        columns["client_column"] = SITE
+    if GROUP in fold.train:
+        columns["group_column"] = GROUP
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        train, test, out = (Path(folder) / name for name in ("train.csv", "test.csv", "run"))
+        fold.train.to_csv(train, index=False)
+        fold.test.to_csv(test, index=False)
+        fedtail.run(
+            data=train, test_data=test, label=LABEL, method=method, workers=1, out=out, **columns
+        )
+        model = fedtail.load(out)
+        probabilities = pd.DataFrame(model.predict_proba(test), columns=model.classes)
+    probabilities.attrs["mix"] = pd.Series(model.class_mix)
+    return probabilities
+
+
+def pooled(estimator: BaseEstimator, fold: Fold) -> pd.DataFrame:
+    """Fit a class-weighted estimator on all training rows, encoded as fedtail encodes them."""
+    numbers = make_pipeline(StandardScaler(), SimpleImputer(add_indicator=True))
+    categories = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
+    encoder = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")), remainder=categories
+    )
+    model = make_pipeline(encoder, clone(estimator))
+    labels, classes = pd.factorize(fold.train[LABEL], sort=True)
+    with warnings.catch_warnings(action="ignore"):
+        model.fit(inputs_of(fold.train), labels)
+        found = model.predict_proba(inputs_of(fold.test))
+    probabilities = pd.DataFrame(found, columns=classes)
+    probabilities.attrs["mix"] = pd.Series(1 / len(classes), classes)
+    return probabilities
+
+
+_WEIGHTED = {"class_weight": "balanced", "random_state": 0}
+
+CONTENDERS: dict[str, Callable[[Fold], pd.DataFrame]] = {
+    "direct": partial(federated, "direct"),
+    "fedtail": partial(federated, "fedtail"),
+    "fedavg": partial(federated, "fedavg"),
+    RELEASE_1: partial(federated, _RELEASE_1_METHOD),
+    "logistic": partial(pooled, LogisticRegression(max_iter=1000, **_WEIGHTED)),
+    "boosting": partial(
+        pooled,
+        HistGradientBoostingClassifier(max_iter=60, max_depth=5, early_stopping=False, **_WEIGHTED),
+    ),
+    "forest": partial(pooled, RandomForestClassifier(100, min_samples_leaf=5, **_WEIGHTED)),
+}
+RIVALS = ("logistic", "boosting", "forest")

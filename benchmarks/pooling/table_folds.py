@@ -1,0 +1,73 @@
+"""The tables of the study, their two halves, and the folds that every method is scored on."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train_test_split
+
+LABEL, SITE, GROUP = "label", "site", "recording"
+_OTHER_LABELS = {"cover_type": LABEL, "severity": LABEL}
+
+FOLDS = 5
+#: A larger table is thinned to this many rows, keeping its class shares.
+MOST_ROWS = 12_000
+#: From this many rows up, only the first two folds are scored.
+LARGE_ROWS = 3_000
+
+
+@dataclass(frozen=True)
+class Fold:
+    table: str
+    half: str
+    number: int
+    train: pd.DataFrame
+    test: pd.DataFrame
+
+
+def halves(folder: Path) -> dict[Path, str]:
+    """Return each table's half. Tables alternate in order of name, and the first is for tuning."""
+    paths = sorted(folder.glob("*.csv*"))
+    return {path: ("tuning", "held out")[index % 2] for index, path in enumerate(paths)}
+
+
+def table_name(path: Path) -> str:
+    return path.name.split(".")[0]
+
+
+def read_table(path: Path) -> pd.DataFrame:
+    """Read a table, thin it, and leave out the classes with fewer rows than there are folds."""
+    rows = pd.read_csv(path).rename(columns=_OTHER_LABELS)
+    rows[LABEL] = rows[LABEL].astype(str)
+    rows = _without_tiny_classes(rows)
+    if len(rows) > MOST_ROWS:
+        rows, _ = train_test_split(rows, train_size=MOST_ROWS, stratify=rows[LABEL], random_state=0)
+    return _without_tiny_classes(rows).sort_index()
+
+
+def folds_of(path: Path, half: str) -> list[Fold]:
+    """Cut a table into stratified folds that keep groups whole."""
+    rows = read_table(path)
+    if GROUP in rows:
+        splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
+    else:
+        splitter = StratifiedKFold(FOLDS, shuffle=True, random_state=0)
+    with warnings.catch_warnings(action="ignore"):
+        splits = list(splitter.split(rows, rows[LABEL], rows.get(GROUP)))
+    if len(rows) >= LARGE_ROWS:
+        splits = splits[:2]
+    return [
+        Fold(table_name(path), half, number, rows.iloc[train], rows.iloc[test])
+        for number, (train, test) in enumerate(splits)
+    ]
+
+
+def inputs_of(rows: pd.DataFrame) -> pd.DataFrame:
+    """Return the columns that a model may see."""
+    return rows.drop(columns=[LABEL, SITE, GROUP], errors="ignore")
+
+
+def _without_tiny_classes(rows: pd.DataFrame) -> pd.DataFrame:
+    sizes = rows[LABEL].map(rows[LABEL].value_counts())
+    return rows[sizes >= FOLDS]

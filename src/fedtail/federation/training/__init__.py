@@ -1,0 +1,1 @@
+"""A client's local training: its batches, the gradient step, and the general trainer."""

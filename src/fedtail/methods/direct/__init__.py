@@ -1,0 +1,1 @@
+"""`direct`: a model fitted from sums alone."""

@@ -1,0 +1,138 @@
+"""The part `direct`: a whole model fitted from sums, with no rounds of training."""
+
+from collections.abc import Mapping
+
+import torch
+from pydantic import Field
+from torch import nn
+
+from fedtail.methods.direct.direct_fit import HISTOGRAMS, SPLIT_COUNTS, fit_direct
+from fedtail.methods.direct.feature_moments import answer_moments
+from fedtail.methods.direct.features.patch_filters import answer_clusters, answer_patches
+from fedtail.methods.direct.features.quantile_bins import answer_histograms
+from fedtail.methods.direct.features.random_units import answer_gradients, answer_spread
+from fedtail.methods.direct.features.signal_kernels import answer_responses
+from fedtail.methods.direct.forest_counts import answer_splits
+from fedtail.methods.direct.head_blend import answer_blends
+from fedtail.methods.direct.linear_heads import answer_penalties
+from fedtail.methods.direct.questions import Named, under
+from fedtail.methods.direct.row_samples import answer_repeats
+from fedtail.methods.part import Need, Part
+from fedtail.methods.views import Client, InputForm, Server, Tensors
+from fedtail.models.classifier import HEAD_BIAS
+from fedtail.models.fixed.blended_head import BlendedHead
+from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.models.fixed.kernel_map import KernelMap
+from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
+from fedtail.models.fixed.table_map import TableMap
+
+_ANSWERS = {
+    "repeats": answer_repeats,
+    "histograms": answer_histograms,
+    "spread": answer_spread,
+    "patches": answer_patches,
+    "clusters": answer_clusters,
+    "responses": answer_responses,
+    "moments": answer_moments,
+    "penalties": answer_penalties,
+    "gradients": answer_gradients,
+    "splits": answer_splits,
+    "blends": answer_blends,
+}
+
+
+class Direct(Part):
+    """Fit the model that pooled rows would give, from sums over clients and with nothing to tune.
+
+    Inputs pass through fixed features: random units for a table, filters of patches for images, and
+    random kernels for signals. Ridge and discriminant heads are solved from the features' moments,
+    and a table also gets a forest grown from counts. Penalties, temperatures and the blend of heads
+    are chosen from summed held-out losses, with groups kept whole.
+
+    The part is fedtail's own. Each of its modules names the work that it builds on.
+    """
+
+    slot = "whole model"
+
+    features: int | None = Field(
+        None, ge=1, le=16_384, description="about how many fixed features; none suits the data"
+    )
+    forest: bool = Field(True, description="whether a table also gets a forest")
+
+    def trains_in_rounds(self) -> bool:
+        return False
+
+    def balances(self) -> bool:
+        return True
+
+    def needs(self) -> set[Need]:
+        return {"class counts"}
+
+    def discloses(self) -> Mapping[str, str]:
+        return {
+            "repeat_signs": "for each class, summed bits of its samples' hashes",
+            HISTOGRAMS: "fine histograms of each numeric column, which can show single values",
+            "spread": "the sums of its encoded columns and of their squares",
+            "patch_moments": "one second-moment matrix of its images' patches",
+            "cluster_sums": "for each filter, a weighted sum of the patches nearest to it",
+            "response_powers": "the summed squares of its signals' responses to random kernels",
+            "fold_counts": "its class counts, by fold if there are groups",
+            "class_sums": "each class's summed features; for a lone sample, that sample's features",
+            "moments": "second-moment matrices of its features, which can reveal a few samples",
+            "penalty_losses": "its summed held-out loss for each penalty and temperature",
+            "gradient_products": "one second-moment matrix of the scores' gradients in its inputs",
+            SPLIT_COUNTS: "its class counts at the forest's candidate splits, which can be 1",
+            "blend_losses": "its summed held-out loss for each blend of heads",
+        }
+
+    def optional_disclosures(self) -> set[str]:
+        return {HISTOGRAMS, SPLIT_COUNTS}
+
+    def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
+        if form.kind == "table":
+            return TableMap(), BlendedHead(classes, columns=form.shape[0])
+        if form.kind == "image":
+            return MirroredPatchMap() if form.mirrors else PatchMap(), BlendedHead(classes)
+        if form.kind == "signal":
+            return KernelMap(), BlendedHead(classes)
+        return FeatureMap(), BlendedHead(classes)
+
+    def before_rounds(self, server: Server) -> None:
+        task = server.task
+        assert task.counts is not None
+        precision = server.model[HEAD_BIAS].dtype
+
+        def query(announced: Named) -> Named:
+            return server.query(_rounded(announced, precision))
+
+        model = fit_direct(
+            query,
+            task.counts,
+            task.form,
+            server.rng,
+            server.withheld,
+            server.warn,
+            self.features,
+            self.forest,
+        )
+        server.state["model"] = _rounded(model, precision)
+
+    @torch.no_grad()
+    def answer(self, client: Client) -> Tensors:
+        answers: Tensors = {}
+        for question, answer in _ANSWERS.items():
+            asked = under(question, client.announced)
+            if asked:
+                answers |= answer(client, asked)
+        return answers
+
+    def serve(self, server: Server) -> Tensors:
+        return dict(server.state["model"])
+
+
+def _rounded(tensors: Named, precision: torch.dtype) -> Tensors:
+    """Return tensors in the precision that clients compute in. The server's is always double."""
+    return {
+        name: tensor.to(precision) if tensor.is_floating_point() else tensor
+        for name, tensor in tensors.items()
+    }

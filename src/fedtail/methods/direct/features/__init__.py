@@ -1,0 +1,1 @@
+"""Fitting the fixed features of tables, images and signals from sums."""

@@ -1,0 +1,104 @@
+"""Quantile bins of a table's columns, from summed histograms.
+
+The first histogram has the same edges in every column, evenly spaced in asinh. Each later one puts
+its edges at the quantiles that the earlier ones suggest, so that it zooms in where the rows are.
+Half of the weight is shared equally among the classes: rare classes often lie in a column's tails.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedtail.methods.direct.questions import Named, Steps, ask
+from fedtail.methods.direct.row_samples import Population, sampled_rows
+from fedtail.methods.views import Client, Tensors
+from fedtail.models.fixed.table_map import BINS, NO_EDGE
+
+_HISTOGRAMS = 3
+_PROBES = 512
+#: Weights are whole numbers that add up to about this, so that their sums are exact.
+_TOTAL_WEIGHT = 1 << 30
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Bins:
+    """Each column's bins, with `BINS` entries in a row."""
+
+    #: Upper edges, and then `NO_EDGE`.
+    edges: Tensor
+    #: The share of the weight in each bin.
+    shares: Tensor
+
+
+def normal_bins(numeric: Tensor) -> Bins:
+    """Return the bins that need no histogram: a normal's quantiles, or two for a 0/1 column."""
+    edges = torch.full((len(numeric), BINS), NO_EDGE, dtype=torch.float64)
+    shares = torch.zeros_like(edges)
+    # The shift keeps an edge off zero, where the empty cells are.
+    edges[numeric, :-1] = torch.special.ndtri(torch.arange(1, BINS).double() / BINS) + 1e-4
+    shares[numeric] = 1 / BINS
+    edges[~numeric, 0] = 0.5
+    shares[~numeric, :2] = 0.5
+    return Bins(edges, shares)
+
+
+def fit_bins(population: Population, numeric: Tensor, budget: int) -> Steps[Bins]:
+    """Return bins of about equal weight for the numeric columns."""
+    bins = normal_bins(numeric)
+    columns = numeric.nonzero().flatten()
+    if not len(columns):
+        return bins
+    sample = population.sample(budget)
+    plain = 1 / (population.counts.sum() * population.rates(budget))
+    weights = (_TOTAL_WEIGHT * (plain + sample["balance"]) / 2).ceil().long()
+    probes = np.tile(np.sinh(np.linspace(-14, 14, _PROBES)) / 100, (len(columns), 1))
+    points = below = np.empty((len(columns), 0))
+    for _ in range(_HISTOGRAMS):
+        announced = torch.from_numpy(probes).float()
+        arguments = {"columns": columns, "probes": announced, "weights": weights}
+        totals = yield from ask("histograms", sample | arguments)
+        running = totals["histograms"].cumsum(dim=1).numpy()
+        points = np.hstack([points, announced.numpy()])
+        below = np.hstack([below, running[:, :-1] / running[:, -1:].clip(1)])
+        order = points.argsort(axis=1, kind="stable")
+        points, below = np.take_along_axis(points, order, 1), np.take_along_axis(below, order, 1)
+        probes = np.stack([_next_probes(*known) for known in zip(points, below, strict=True)])
+    for index, column in enumerate(columns):
+        edges, shares = _column_bins(points[index], below[index])
+        bins.edges[column], bins.shares[column] = NO_EDGE, 0
+        bins.edges[column, : len(edges)] = torch.from_numpy(edges)
+        bins.shares[column, : len(shares)] = torch.from_numpy(shares)
+    return bins
+
+
+def answer_histograms(client: Client, asked: Named) -> Tensors:
+    probes = asked["probes"].contiguous()
+    histograms = client.labels.new_zeros(len(probes), probes.shape[1] + 1)
+    for rows in sampled_rows(client, asked):
+        values = rows.inputs[:, asked["columns"]].T.contiguous()
+        places = torch.searchsorted(probes, values)
+        histograms.scatter_add_(1, places, asked["weights"][rows.labels].expand_as(places))
+    return {"histograms": histograms}
+
+
+def _next_probes(points: Floats, below: Floats) -> Floats:
+    """Interpolate evenly spaced quantiles, given the share of the weight at or below each point."""
+    return np.sort(np.interp((np.arange(_PROBES) + 0.5) / _PROBES, below, points))
+
+
+def _column_bins(points: Floats, below: Floats) -> tuple[Floats, Floats]:
+    """Return one column's inner edges, each in the middle of a gap, and its bins' shares."""
+    inside = (below > 0) & (below < 1)
+    points = points[inside]
+    shares, first, repeats = np.unique(below[inside], return_index=True, return_counts=True)
+    edges = (points[first] + points[first + repeats - 1]) / 2
+    if len(edges) >= BINS:
+        wanted = np.arange(1, BINS) / BINS
+        nearest = np.unique(np.abs(shares - wanted[:, None]).argmin(axis=1))
+        edges, shares = edges[nearest], shares[nearest]
+    return edges, np.diff(shares, prepend=0, append=1)

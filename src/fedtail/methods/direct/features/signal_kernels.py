@@ -1,0 +1,38 @@
+"""Kernels for signals: random, of zero mean, over a few channels each, at unit response."""
+
+import torch
+
+from fedtail.methods.direct.questions import Named, Steps, ask
+from fedtail.methods.direct.row_samples import Population, sampled_rows
+from fedtail.methods.views import Client, Tensors
+from fedtail.models.fixed.kernel_map import DILATIONS, KERNEL_LENGTH, KernelMap
+
+#: About this many signals give the scale of the responses.
+_SIGNALS = 1_000
+_MOST_CHANNELS = 3
+
+
+def fit_kernels(
+    population: Population, channels: int, count: int, generator: torch.Generator
+) -> Steps[KernelMap]:
+    """Return a map with `count` kernels at each dilation."""
+    shape = (DILATIONS, count, channels)
+    kernels = torch.randn(*shape, KERNEL_LENGTH, generator=generator, dtype=torch.float64)
+    kernels -= kernels.mean(dim=-1, keepdim=True)
+    ranks = torch.rand(shape, generator=generator).argsort(dim=-1)
+    widths = torch.randint(1, _MOST_CHANNELS + 1, (DILATIONS, count, 1), generator=generator)
+    kernels *= (ranks < widths)[..., None]
+    totals = yield from ask("responses", population.sample(_SIGNALS) | {"kernels": kernels})
+    powers = totals["response_powers"].clamp_min(1e-8)
+    return KernelMap(kernels=kernels * torch.rsqrt(powers)[..., None, None])
+
+
+def answer_responses(client: Client, asked: Named) -> Tensors:
+    """Sum each kernel's mean squared response, with the classes weighed equally."""
+    kernel_map, balance = KernelMap(kernels=asked["kernels"]), asked["balance"].double()
+    powers = balance.new_zeros(asked["kernels"].shape[:2])
+    for rows in sampled_rows(client, asked):
+        for signals, labels in zip(rows.inputs.split(32), rows.labels.split(32), strict=True):
+            for index, response in enumerate(kernel_map.responses(signals)):
+                powers[index] += balance[labels] @ response.square().mean(dim=2).double()
+    return {"response_powers": powers}

@@ -1,0 +1,60 @@
+"""A client's side of the forest: class counts at candidate splits, and out-of-bag votes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.methods.direct.questions import Named
+from fedtail.methods.direct.row_samples import Rows, draws, sampled_rows
+from fedtail.methods.views import Client, Tensors
+from fedtail.models.fixed.blended_head import TREES, forest_scores, leaves_of
+
+_CHUNK_VALUES = 1 << 19
+
+
+def answer_splits(client: Client, asked: Named) -> Tensors:
+    """Count the bagged rows at or below each candidate cut, for each open node and class.
+
+    The open nodes are the last ones in the list. `slots` gives the row of the answer for each of
+    them and each class, or −1 if the node is closed or lacks the class.
+    """
+    slots, columns, cuts = asked["slots"], asked["candidate_columns"], asked["candidate_cuts"]
+    depth, answer_rows = asked["sizes"].tolist()
+    counts = slots.new_zeros(answer_rows, columns.shape[1], dtype=torch.int32)
+    first_newest = len(asked["child"]) - len(slots)
+    size = max(1, _CHUNK_VALUES // columns.shape[1])
+    for rows in sampled_rows(client, asked):
+        values = rows.inputs.T.contiguous()
+        bins = torch.searchsorted(asked["edges"], values).T.to(torch.uint8).contiguous()
+        nodes = leaves_of(bins, asked["column"], asked["cut"], asked["child"], depth) - first_newest
+        row_slots = slots[nodes.clamp_min(0), rows.labels[:, None]]
+        counted = (nodes >= 0) & (row_slots >= 0) & in_bag(rows, asked["bag_rates"])
+        # Going tree by tree keeps the candidates and counts in use close together.
+        tree, row = counted.T.nonzero(as_tuple=True)
+        slot = row_slots[row, tree].long()
+        node = asked["candidate_rows"][nodes[row, tree]]
+        for start in range(0, len(row), size):
+            at = slice(start, start + size)
+            places = columns.index_select(0, node[at]).int() + (row[at, None] * bins.shape[1]).int()
+            found = bins.flatten().index_select(0, places.flatten()).view_as(places)
+            left = found <= cuts.index_select(0, node[at])
+            counts.index_add_(0, slot[at], left.int())
+    return {"split_counts": counts}
+
+
+def in_bag(rows: Rows, rates: Tensor) -> Tensor:
+    """Return whether each tree learns from each row, as (row, tree)."""
+    purposes = torch.arange(1, TREES + 1, device=rates.device)
+    return draws(rows.keys[:, None], purposes) < rates[rows.labels, None]
+
+
+def out_of_bag_scores(forest: Named, rows: Rows, bins: Tensor, grouped: bool) -> Tensor:
+    """Return each row's scores from the trees that learned from neither it nor its group."""
+    rates = forest["bag_rates"]
+    if grouped:
+        # A group's rows share their draws, and its rarest class is the last to leave a bag.
+        rates = rates.max().expand_as(rates)
+    leaves = leaves_of(bins, forest["column"], forest["cut"], forest["child"])
+    unseen = (~in_bag(rows, rates)).to(bins.dtype)
+    votes = F.embedding_bag(leaves, forest["votes"], per_sample_weights=unseen, mode="sum")
+    return forest_scores(votes)

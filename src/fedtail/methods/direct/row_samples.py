@@ -1,0 +1,132 @@
+"""Choosing rows by a hash, so that no choice depends on where a row is kept.
+
+A row's key is a hash of the seed, its class and its rounded inputs. The key decides whether the row
+is in the sample that a costly step reads. Bags and folds go by the group's key, if there is one.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedtail.methods.direct.questions import Named, Steps, ask
+from fedtail.methods.views import Client, Tensors
+
+#: Draws are whole numbers below this, so that comparing them with a rate is exact.
+CERTAIN = 1 << 24
+#: No step has a smaller budget of rows.
+_SMALLEST_SAMPLE = 1_000
+_SIGNS = 48
+_CHUNK_ROWS = 2048
+_CHUNK_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a client's rows."""
+
+    inputs: Tensor
+    #: Positions among the classes that have samples.
+    labels: Tensor
+    #: A hash of each row's group, or else of the row.
+    keys: Tensor
+
+
+@dataclass(frozen=True)
+class Population:
+    """What the server knows of all the rows."""
+
+    seed: int
+    #: True for each class that has samples. Everything else leaves the other classes out.
+    present: Tensor
+    counts: Tensor
+    #: For each class, the mean over its rows of how many rows are the same as that one.
+    repeats: Tensor
+    grouped: bool
+
+    def rates(self, budget: float) -> Tensor:
+        """Return each class's sampling rate for about `budget` rows, thinning the largest first.
+
+        Equal rows are taken or left together, so a class with many repeats is thinned less.
+        """
+        distinct = self.counts / self.repeats
+        ordered = distinct.sort().values
+        smaller = ordered.cumsum(0) - ordered
+        caps = (budget - smaller) / torch.arange(len(ordered), 0, -1)
+        return (caps.max() / distinct).clamp_max(1)
+
+    def sample(self, budget: float = torch.inf) -> Tensors:
+        """Return the announcement that selects a sample. A smaller one lies within a larger."""
+        rates = self.rates(budget)
+        return {
+            "seed": torch.tensor([self.seed]),
+            "present": self.present.long(),
+            "rates": (rates * CERTAIN).ceil().long(),
+            "balance": 1 / (len(rates) * self.counts * rates),
+        }
+
+
+def survey(counts: Tensor, seed: int, grouped: bool) -> Steps[Population]:
+    """Describe the rows, asking how much they repeat if there are enough to be sampled.
+
+    Each row adds ±1 by a bit of its key. The square of the total has the expectation Σ m², over
+    the sizes m of the sets of equal rows (Alon, Matias and Szegedy, 1996).
+    """
+    present = counts > 0
+    counts = counts[present].double()
+    repeats = torch.ones_like(counts)
+    if counts.sum() > _SMALLEST_SAMPLE:
+        everything = Population(seed, present, counts, repeats, grouped).sample()
+        totals = yield from ask("repeats", everything)
+        estimate = totals["repeat_signs"].square().mean(dim=1) / counts
+        # The estimate is good to a fifth, so a smaller excess is taken for noise.
+        repeats = torch.where(estimate > 2, estimate, 1)
+    return Population(seed, present, counts, repeats, grouped)
+
+
+def answer_repeats(client: Client, asked: Named) -> Tensors:
+    signs = client.labels.new_zeros(len(asked["rates"]), _SIGNS)
+    shifts = torch.arange(_SIGNS, device=signs.device)
+    for rows in sampled_rows(client, asked):
+        bits = (_content_keys(rows.inputs, rows.labels, asked["seed"])[:, None] >> shifts) & 1
+        signs.index_add_(0, rows.labels, 2 * bits - 1)
+    return {"repeat_signs": signs}
+
+
+def sampled_rows(client: Client, asked: Named) -> Iterator[Rows]:
+    """Return the client's rows that are in the announced sample, in chunks."""
+    labels = (asked["present"].cumsum(0) - 1).clamp_min(0)[client.labels]
+    size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // client.inputs(slice(0, 1)).numel()))
+    positions = torch.arange(len(labels), device=labels.device)
+    if (asked["rates"] < CERTAIN).any():
+        chunks = (slice(start, start + size) for start in range(0, len(labels), size))
+        keys = [_content_keys(client.inputs(at), labels[at], asked["seed"]) for at in chunks]
+        positions = positions[draws(torch.cat(keys), 0) < asked["rates"][labels]]
+    for start in range(0, len(positions), size):
+        chosen = positions[start : start + size]
+        inputs = client.inputs(chosen)
+        if client.groups is None:
+            row_keys = _content_keys(inputs, labels[chosen], asked["seed"])
+        else:
+            row_keys = _scramble(client.groups[chosen] ^ asked["seed"])
+        yield Rows(inputs, labels[chosen], row_keys)
+
+
+def draws(keys: Tensor, purpose: int | Tensor) -> Tensor:
+    """Return a uniform draw below `CERTAIN` for each key, independent between purposes."""
+    return _scramble(keys + purpose * 0x632BE59BD9B4E019) & (CERTAIN - 1)
+
+
+def _content_keys(inputs: Tensor, labels: Tensor, seed: Tensor) -> Tensor:
+    # Rounding hides the last digits, which depend on the order in which the means were summed.
+    rounded = (inputs.flatten(1).clamp(-1e9, 1e9) * 4096).round().long()
+    multipliers = _scramble(torch.arange(1, rounded.shape[1] + 1, device=inputs.device) + seed) | 1
+    return _scramble((rounded * multipliers).sum(dim=1) + labels + seed)
+
+
+def _scramble(values: Tensor) -> Tensor:
+    """Mix the bits of 64-bit integers. Products wrap around."""
+    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
+        values = (values ^ ((values >> 32) & 0xFFFFFFFF)) * multiplier
+    return values ^ ((values >> 32) & 0xFFFFFFFF)

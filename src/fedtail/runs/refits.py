@@ -1,0 +1,108 @@
+"""Fitting a model again without each client, and comparing the two on the same test samples."""
+
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from fedtail.data.dataset import TEST, Array
+from fedtail.data.split.assignment import Split
+from fedtail.errors import FedtailError
+from fedtail.events import Monitor, Working, silent
+from fedtail.federation.loop import Federation
+from fedtail.federation.messages import Broadcast, Score
+from fedtail.hardware import repeatable
+from fedtail.methods.views import Tensors
+from fedtail.runs.prepare import prepare, split_for
+from fedtail.runs.spec import RunSpec
+from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.intervals import mean_difference
+from fedtail.store import model_file, run_folder
+from fedtail.store.refit_file import Change, ClassChanges, Refits, read_refits
+from fedtail.store.summary import Summary
+
+#: With more clients, only those that hold the largest share of some class are left out in turn.
+MOST_REFITS = 50
+#: A smaller probability counts as this, since a class that is lost has none at all.
+LEAST_PROBABILITY = 1e-4
+
+
+def refit_without_each(spec: RunSpec, folder: Path, summary: Summary, monitor: Monitor) -> Refits:
+    """Return a finished run's refits. Each is saved when it is done, and never done again."""
+    split = split_for(spec)
+    stored = summary["data"]
+    if (spec.dataset.fingerprint, split.fingerprint) != (stored["fingerprint"], stored["split"]):
+        raise FedtailError(f"{spec.config.data.source} is not the data that the run was fitted on.")
+    with repeatable(), run_folder.locked(folder) as scratch:
+        scratch.mkdir(exist_ok=True)
+        refits = read_refits(folder)
+        saved = _test_probabilities(spec, split, scratch, model_file.load(folder)[1])
+        wanted = clients_to_refit(summary)
+        for done, client in enumerate(wanted):
+            if client in refits.without:
+                continue
+            monitor(Working("Refitting", done, len(wanted), unit="client"))
+            excluded = (*spec.config.exclude.clients, client)
+            without = _test_probabilities(spec.changed("exclude", clients=excluded), split, scratch)
+            refits.without[client] = _changes(split, saved, without)
+            refits.save(folder)
+    return refits
+
+
+def clients_to_refit(summary: Summary) -> list[str]:
+    """Return the clients that took part, led by those with the largest share of any class."""
+    excluded = summary["config"]["exclude.clients"]
+    counts = {
+        client: np.array(held)
+        for client, held in summary["partition"]["counts"].items()
+        if any(held) and client not in excluded
+    }
+    if len(counts) < 2:
+        return []
+    totals = np.sum(list(counts.values()), axis=0).clip(min=1)
+    return sorted(counts, key=lambda client: -(counts[client] / totals).max())[:MOST_REFITS]
+
+
+def _test_probabilities(
+    spec: RunSpec, split: Split, scratch: Path, model: Tensors | None = None
+) -> Array:
+    """Return the test samples' probabilities under a model, which is fitted if none is given."""
+    prepared = prepare(spec, split, silent)
+    setup = prepared.setup
+    with closing(prepared.clients(spec.config.running.workers, scratch, silent)) as clients:
+        if model is None:
+            clients.start()
+            state = setup.initial_state()
+            federation = Federation(setup.job, setup.tail, state, clients, warn=lambda _: None)
+            federation.run_round()
+            model = federation.served(final=True)
+        return clients.test_probabilities(Score(Broadcast(1, model)))
+
+
+def _changes(split: Split, saved: Array, without: Array) -> dict[str, ClassChanges]:
+    """Return each class's changes from the saved model's probabilities to the refitted one's."""
+    dataset = split.dataset
+    rows = np.flatnonzero(split.sides == TEST)
+    labels = dataset.labels[rows]
+    groups = rows if dataset.groups is None else dataset.groups[rows]
+
+    def hits(probabilities: Array) -> Array:
+        found: Array = MOST_PROBABLE(probabilities) == labels
+        return found.astype(float)
+
+    def log_likelihoods(probabilities: Array) -> Array:
+        of_label = probabilities[np.arange(len(labels)), labels].astype(float)
+        logs: Array = np.log(of_label.clip(min=LEAST_PROBABILITY))
+        return logs
+
+    hit_changes = hits(without) - hits(saved)
+    likelihood_changes = log_likelihoods(without) - log_likelihoods(saved)
+    changes = {}
+    for label in np.unique(labels):
+        members = labels == label
+        recall = mean_difference(hit_changes[members], groups[members], of_hits=True)
+        likelihood = mean_difference(likelihood_changes[members], groups[members], of_hits=False)
+        changes[dataset.classes[label]] = ClassChanges(
+            recall=Change(**recall._asdict()), log_likelihood=Change(**likelihood._asdict())
+        )
+    return changes
