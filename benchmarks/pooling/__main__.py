@@ -2,8 +2,7 @@
 
     python benchmarks/pooling TABLES [--method NAME ...] [--table NAME ...]
 
-Rows that the results file already has are skipped. Run "fedtail, release 1" with that release
-installed: it is left out unless it is named.
+Rows that the results file already has are skipped.
 """
 
 import argparse
@@ -11,9 +10,9 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from contenders import CONTENDERS, RELEASE_1
+from contenders import CONTENDERS
 from sklearn.metrics import recall_score, roc_auc_score
-from table_folds import LABEL, Fold, folds_of, halves, table_name
+from table_folds import LABEL, Fold, all_folds
 
 _KEY = ["table", "fold", "method"]
 
@@ -60,16 +59,14 @@ def main() -> None:
     parser.add_argument("--table", action="append", help="only these")
     parser.add_argument("--results", type=Path, default=results)
     given = parser.parse_args()
-    methods = given.method or [name for name in CONTENDERS if name != RELEASE_1]
     done = recorded(given.results)
-    for path, half in halves(given.tables).items():
-        if given.table and table_name(path) not in given.table:
+    for fold in all_folds(given.tables):
+        if given.table and fold.table not in given.table:
             continue
-        for fold in folds_of(path, half):
-            for method in methods:
-                if (fold.table, fold.number, method) not in done:
-                    print(fold.table, fold.number, method, flush=True)
-                    record(given.results, fold, method)
+        for method in given.method or CONTENDERS:
+            if (fold.table, fold.number, method) not in done:
+                print(fold.table, fold.number, method, flush=True)
+                record(given.results, fold, method)
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ import fedtail
 
 RELEASE_1 = "fedtail, release 1"
 _RELEASE_1_METHOD = (
-    "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)+calibrate(blend=fit, shrinkage=0.2)"
+    "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"
+    "+calibrate(blend=fit, shrinkage=0.2, correction=false)"
 )
 
 
@@ -61,6 +62,14 @@ def pooled(estimator: BaseEstimator, fold: Fold) -> pd.DataFrame:
     return probabilities
 
 
+def constant(fold: Fold) -> pd.DataFrame:
+    """Give every row the training rows' class shares."""
+    shares = fold.train[LABEL].value_counts(normalize=True)
+    probabilities = pd.DataFrame([shares] * len(fold.test))
+    probabilities.attrs["mix"] = shares
+    return probabilities
+
+
 _WEIGHTED = {"class_weight": "balanced", "random_state": 0}
 
 CONTENDERS: dict[str, Callable[[Fold], pd.DataFrame]] = {
@@ -74,5 +83,6 @@ CONTENDERS: dict[str, Callable[[Fold], pd.DataFrame]] = {
         HistGradientBoostingClassifier(max_iter=60, max_depth=5, early_stopping=False, **_WEIGHTED),
     ),
     "forest": partial(pooled, RandomForestClassifier(100, min_samples_leaf=5, **_WEIGHTED)),
+    "constant": constant,
 }
 RIVALS = ("logistic", "boosting", "forest")

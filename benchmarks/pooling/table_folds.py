@@ -1,6 +1,7 @@
 """The tables of the study, their two halves, and the folds that every method is scored on."""
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +10,8 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train
 
 LABEL, SITE, GROUP = "label", "site", "recording"
 _OTHER_LABELS = {"cover_type": LABEL, "severity": LABEL}
+
+WORST_GRADE = "heart-disease, grade 4"
 
 FOLDS = 5
 #: A larger table is thinned to this many rows, keeping its class shares.
@@ -24,6 +27,14 @@ class Fold:
     number: int
     train: pd.DataFrame
     test: pd.DataFrame
+
+
+def all_folds(folder: Path) -> Iterator[Fold]:
+    """Yield every fold of the study."""
+    for path, half in halves(folder).items():
+        yield from folds_of(path, half)
+    if (folder / "heart-disease.csv").exists():
+        yield from worst_grade_folds(folder)
 
 
 def halves(folder: Path) -> dict[Path, str]:
@@ -60,6 +71,18 @@ def folds_of(path: Path, half: str) -> list[Fold]:
     return [
         Fold(table_name(path), half, number, rows.iloc[train], rows.iloc[test])
         for number, (train, test) in enumerate(splits)
+    ]
+
+
+def worst_grade_folds(folder: Path) -> list[Fold]:
+    """Return Heart Disease's folds as a task of two classes: grade 4, and the rest."""
+
+    def two_classes(rows: pd.DataFrame) -> pd.DataFrame:
+        return rows.assign(**{LABEL: rows[LABEL].where(rows[LABEL] == "4", "rest")})
+
+    return [
+        Fold(WORST_GRADE, "neither", fold.number, two_classes(fold.train), two_classes(fold.test))
+        for fold in folds_of(folder / "heart-disease.csv", "tuning")
     ]
 
 

@@ -22,6 +22,7 @@ METHODS = [
     *(LIGHT.get(name, name) for name in (*BUILT_IN, *RECIPES) if name != "pooled"),
     *(f"published_parts:{name}" for name in OUTSIDE),
     "odd_parts:Counts",
+    "direct(features=32)+local",
 ]
 NEW_ITEMS = ("score histograms", "personal models scored at other sites")
 

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from fedtail.methods.direct.forest_splits import gini_gains
 from summed_clients import Federation, blobs
 
 from fedtail.methods.direct.features.quantile_bins import fit_bins
 from fedtail.methods.direct.forest_counts import in_bag, out_of_bag_scores
+from fedtail.methods.direct.forest_growth import _gini_gains as gini_gains
 from fedtail.methods.direct.forest_growth import grow_forest
 from fedtail.models.fixed.blended_head import TREES, leaves_of
 from fedtail.models.fixed.table_map import BINS, NO_EDGE, bin_numbers
@@ -64,7 +64,9 @@ def test_bin_numbers_are_searchsorted():
     edges = torch.randn(3, BINS, generator=torch.Generator().manual_seed(0)).sort().values
     edges[:, -1] = NO_EDGE
     inputs = torch.cat([blobs([200], columns=3)[0], edges.T[:-1]])
-    assert torch.equal(bin_numbers(inputs, edges), torch.searchsorted(edges, inputs.T.clone()).T)
+    assert torch.equal(
+        bin_numbers(inputs, edges), torch.searchsorted(edges, inputs.T.contiguous()).T
+    )
 
 
 def test_gini_gains_by_hand():

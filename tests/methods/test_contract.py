@@ -16,8 +16,9 @@ from fedtail.simulation.simulated_clients import SimulatedClients
 
 #: Settings that only shorten the slow server sides.
 LIGHT = {"ci": "ci(steps=2)", "creff": "creff(features=10, match_steps=30, match_lr=1)"}
-#: The reference rows are not federated, and have tests of their own.
-PARTS = {name: part for name, part in BUILT_IN.items() if name not in ("local", "pooled")}
+#: The reference rows are not federated, and `direct` has no rounds. They have tests of their own.
+APART = ("local", "pooled", "direct")
+PARTS = {name: part for name, part in BUILT_IN.items() if name not in APART}
 ALONE = [LIGHT.get(name, name) for name in PARTS]
 WITH_CI = [
     f"{LIGHT.get(name, name)}+{LIGHT['ci']}"
@@ -55,7 +56,7 @@ def assert_it_changes_the_model(part):
     assert np.abs(with_it.predict_proba(table) - without.predict_proba(table)).max() > 1e-6
 
 
-@pytest.mark.parametrize("part", ALONE)
+@pytest.mark.parametrize("part", [*ALONE, "direct"])
 def test_it_changes_the_model(part):
     assert_it_changes_the_model(part)
 

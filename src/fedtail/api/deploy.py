@@ -171,6 +171,9 @@ def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> 
         run_folder.check_unused(folder)
 
     reading = site_files.reading_options(spec.source, spec.config)
+    if (folder / run_folder.SUMMARY).exists():
+        # Release 1's rehearsals did without the groups, and go on so.
+        reading["group_column"] = read_summary(folder)["config"]["data.group_column"]
     config = spec.config.changed("data", source=SITES, **reading)
     config = config.changed("partition", **dict(Partition()))
     work = folder / _REHEARSAL
@@ -218,6 +221,10 @@ def _write_site_data(
             "device": config.running.device,
             **consent,
         }
+        if config.data.group_column is not None:
+            stem = folder / slugs[name]
+            groups = site_files.deal_groups(spec.source, rows, split.sides, stem)
+            sites[name]["groups"] = f"../{folder.name}/{groups.name}"
     return sites
 
 

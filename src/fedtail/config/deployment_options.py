@@ -36,6 +36,8 @@ class SiteOptions(Options):
     name: str = Field(min_length=1)
     data: str
     test_data: str | None = None
+    #: A `.npy` file with a whole number for each sample's group, in place of the group column.
+    groups: str | None = None
     #: The folder for its state, its logs and its per-sample files.
     out: str
     #: What may leave, beyond what every method sends.
@@ -53,6 +55,8 @@ class SiteOptions(Options):
     def data_options(self, shared: Data) -> Data:
         """Return the run's data options with this site's files, and the way it writes them."""
         changes = {"source": self.data, "test_source": self.test_data}
+        if self.groups is not None:
+            changes["group_column"] = None
         for name in NOTATION:
             if getattr(self, name) is not None:
                 changes[name] = getattr(self, name)
@@ -72,7 +76,7 @@ def read_site(path: Path) -> SiteOptions:
     site = validated(SiteOptions, tree, "site")
     folder = path.resolve().parent
     absolute = {}
-    for name in ("data", "test_data", "out"):
+    for name in ("data", "test_data", "groups", "out"):
         given = getattr(site, name)
         if given:
             absolute[name] = str(folder / Path(given).expanduser())

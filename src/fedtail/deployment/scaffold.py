@@ -29,7 +29,8 @@ _SITE_HELP = """\
 # This file stays at the site. Relative paths start from its folder.
 #   data:  the site's own table, folder or .npz file
 #   out:   where it keeps its state, its predictions and the log of what it sent
-#   allow: what may leave besides the model, sizes, summaries for scaling and confusion counts
+#   allow: what may leave besides the model, sizes, summaries for scaling and confusion counts.
+#          A run does without "score histograms" and other optional items that a site removes.
 #   code:  parts and models from outside fedtail that the server may ask it to load
 """
 

@@ -9,7 +9,7 @@ import numpy as np
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.schema import Config
 from fedtail.data.cache import remembered
-from fedtail.data.dataset import Dataset, Form
+from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
 from fedtail.data.read import paths, sources
@@ -20,6 +20,7 @@ from fedtail.data.read.tables.columns import summed
 from fedtail.data.read.tables.reader import profiles
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.deployment.records import log
+from fedtail.errors import FedtailError
 from fedtail.events import silent, texts
 from fedtail.runs.shared_inputs import SharedInputs
 
@@ -48,6 +49,8 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
         reading = _reading(site, config, form)
         source = sources.read(site.data, replace(reading, cached=False))
         source = at_site(sources.with_test_data(source, reading, {}), site.name)
+        if site.groups is not None:
+            source = replace(source, groups=_read_groups(site.groups, len(source.labels)))
         inputs = SharedInputs({}, silent)
         here = config.changed("running", device=site.device)
         dataset = inputs.trainable(source, inputs.network(config.model), here)
@@ -60,6 +63,20 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
     assert dataset.sides is not None
     owners = np.zeros(len(dataset.labels), np.int64)
     return Split(dataset, [site.name], owners, dataset.sides, "natural")
+
+
+def _read_groups(path: str, samples: int) -> Array:
+    try:
+        groups = np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise FedtailError(f"Cannot read the groups in {path}: {error}") from None
+    if (
+        not isinstance(groups, np.ndarray)
+        or groups.shape != (samples,)
+        or groups.dtype.kind not in "iu"
+    ):
+        raise FedtailError(f"{path} must hold one whole number for each of {samples:,} samples.")
+    return groups.astype(np.uint64)
 
 
 def _reading(site: SiteOptions, config: Config, form: Form | None = None) -> Reading:

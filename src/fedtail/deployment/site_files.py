@@ -35,9 +35,7 @@ def sites_split_alone(split: Split, config: Config) -> bool:
 
 def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
     """Return the data options under which the dealt files give the same columns again."""
-    options: dict[str, Any] = dict.fromkeys(
-        ("client_column", "group_column", "decimal", "image_size")
-    )
+    options: dict[str, Any] = dict.fromkeys(("client_column", "decimal", "image_size"))
     options |= dict.fromkeys(("ignore", "keep", "categorical", "test_clients"), ())
     options |= dict.fromkeys(("test_source", "split_file", "validation_per_class", "label"))
     if dataset.kind == "table":
@@ -60,6 +58,16 @@ def deal(dataset: Dataset, rows: Array, sides: Array | None, label: str | None, 
         return path
     _write_tables(dataset, by_side, label, stem)
     return stem
+
+
+def deal_groups(dataset: Dataset, rows: Array, sides: Array, stem: Path) -> Path:
+    """Write these rows' groups in the order that `deal`'s files give, and return the path."""
+    assert dataset.groups is not None
+    # A folder's tables are read in the order of their names, and an `.npz` file's arrays by side.
+    order = np.array(SIDES)[sides[rows]] if dataset.kind == "table" else sides[rows]
+    path = stem.with_name(f"{stem.name}-groups.npy")
+    np.save(path, dataset.groups[rows[np.argsort(order, kind="stable")]])
+    return path
 
 
 def _write_arrays(dataset: Dataset, by_side: dict[int, Array], path: Path) -> None:

@@ -11,15 +11,20 @@ from fedtail import files
 from fedtail.config.options import essential, is_part_option, short_name
 from fedtail.config.schema import FORMAT, Config
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
-from fedtail.methods import release_1
+from fedtail.methods import registry, release_1
 from fedtail.runs.rounds import FinalModel, RoundRunner
 from fedtail.runs.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.histograms import ScoreEvidence, confidence_and_accuracy
+from fedtail.scoring.intervals import wilson
 from fedtail.scoring.scores import areas_under_roc, settled
 from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import read_evidence
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
 from fedtail.user_code.fingerprints import same_code
+
+#: A smaller gap between a model's confidence and its accuracy draws no warning.
+_OVERCONFIDENCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -142,6 +147,7 @@ def conclude(
     areas = None
     if evidence is not None:
         areas = areas_under_roc(evidence.histograms, census.classes, census.groups)
+        _warn_if_overconfident(evidence, setup, runner)
     tested = progress.window["test"]
     summary["final"] = {**tested[-1], "auc": areas, "own_mix": None}
     summary["settled"] = settled(tested)
@@ -156,6 +162,27 @@ def conclude(
     summary["samples_trained"] = state.samples
     summary["seconds"] = runner.seconds()
     summary["status"] = run_folder.FINISHED
+
+
+def _warn_if_overconfident(
+    evidence: ScoreEvidence, setup: ServerSetup, runner: RoundRunner
+) -> None:
+    """Warn of a model that is far surer on the test samples than it is right."""
+    if evidence.calibration is None:
+        return
+    stated, right, samples = confidence_and_accuracy(evidence.calibration, runner.training_mix())
+    if stated - wilson(min(right, 1.0) * samples, samples)[1] < _OVERCONFIDENCE:
+        return
+    text = (
+        f"On the test samples the model is {stated:.0%} sure of its answers on average, and right "
+        f"in {right:.0%}, so its probabilities are not risks."
+    )
+    if setup.job.method.trains_in_rounds:
+        text += (
+            " It has probably learned its training samples by heart. Try --method "
+            f"{registry.DEFAULT_WITHOUT_ROUNDS}, or fewer --rounds."
+        )
+    runner.warn(text)
 
 
 def _metadata(setup: ServerSetup, runner: RoundRunner) -> model_file.ModelMetadata:

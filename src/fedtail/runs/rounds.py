@@ -89,7 +89,7 @@ class RoundRunner:
         self.resumed_from: int | None = None
         if (folder / CHECKPOINT).exists():
             self._resume()
-        self._federation = Federation(setup.job, setup.tail, self.state, clients, self._warn)
+        self._federation = Federation(setup.job, setup.tail, self.state, clients, self.warn)
         self._logs = Logs(folder, setup.job, self.progress.logs)
 
     def finish(self) -> FinalModel:
@@ -222,7 +222,8 @@ class RoundRunner:
             )
         return found
 
-    def _warn(self, text: str) -> None:
+    def warn(self, text: str) -> None:
+        """Show a warning and keep it for the summary, unless it has been given before."""
         if text not in self.progress.warnings:
             self.progress.warnings.append(text)
             self._monitor(Notice(f"Warning: {text}"))

@@ -105,6 +105,19 @@ def calibration_shape(classes: int) -> tuple[int, ...]:
     return 2, 2, 3, classes, len(CALIBRATION_EDGES) + 1
 
 
+def confidence_and_accuracy(sums: Array, training_mix: Array) -> tuple[float, float, float]:
+    """Return the mean stated chance of the predicted class, and how often it is the true one.
+
+    Both are at the training mix, from `calibration_sums`. The third value is the number of equally
+    weighted samples that they are worth.
+    """
+    samples, stated, came_true = sums[AT_TRAINING_MIX, PREDICTED_CLASS].sum(axis=2)
+    weights = training_mix / samples.clip(1)
+    total = max(float(weights @ samples), 1e-300)
+    worth = total**2 / max(float(weights**2 @ samples), 1e-300)
+    return float(weights @ stated) / total, float(weights @ came_true) / total, max(worth, 1.0)
+
+
 def _binned_sums(target: Target, labels: Array, stated: Array, came_true: Array) -> Array:
     bins = len(CALIBRATION_EDGES) + 1
     places = np.searchsorted(CALIBRATION_EDGES, stated, side="right")

@@ -25,7 +25,7 @@ from fedtail.methods.direct.row_samples import Population, survey
 from fedtail.methods.views import InputForm, Tensors
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.kernel_map import DILATIONS, KERNEL_FEATURES
-from fedtail.models.fixed.patch_map import CELLS, MirroredPatchMap, PatchMap
+from fedtail.models.fixed.patch_map import CELLS, MirroredPatchMap, PatchMap, patch_size
 from fedtail.models.fixed.table_map import TableMap
 
 #: The disclosures that the fit can do without.
@@ -39,6 +39,8 @@ MOST_COLUMNS = 2_048
 FOREST_CLASSES = 50
 #: The number of fixed features, unless the user gives one.
 FEATURES = {"table": 768, "image": 3456, "signal": 1440}
+#: Small patches have room for only so many distinct filters, for each of their values.
+_FILTERS_PER_VALUE = 8
 
 
 @dataclass(frozen=True)
@@ -135,6 +137,7 @@ def _forest_is_possible(fit: _Fit) -> bool:
 
 def _fit_images(fit: _Fit) -> Steps[Tensors]:
     filters = max(1, fit.features // (2 * CELLS**2))
+    filters = min(filters, _FILTERS_PER_VALUE * patch_size(fit.form.shape))
     buffers = yield from fit_filters(fit.population, fit.form.shape, filters, fit.generator())
     patch_map = MirroredPatchMap(**buffers) if fit.form.mirrors else PatchMap(**buffers)
     width = 2 * filters * len(patch_map.cells)

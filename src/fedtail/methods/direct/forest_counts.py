@@ -55,6 +55,6 @@ def out_of_bag_scores(forest: Named, rows: Rows, bins: Tensor, grouped: bool) ->
         # A group's rows share their draws, and its rarest class is the last to leave a bag.
         rates = rates.max().expand_as(rates)
     leaves = leaves_of(bins, forest["column"], forest["cut"], forest["child"])
-    unseen = (~in_bag(rows, rates)).to(bins.dtype)
+    unseen = (~in_bag(rows, rates)).to(forest["votes"].dtype)
     votes = F.embedding_bag(leaves, forest["votes"], per_sample_weights=unseen, mode="sum")
     return forest_scores(votes)

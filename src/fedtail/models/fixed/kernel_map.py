@@ -49,6 +49,6 @@ class KernelMap(FeatureMap):
             features += [response.amax(dim=2), response.amin(dim=2)]
             for threshold in _THRESHOLDS:
                 # A steep ramp in place of a step, so that rounding cannot flip a flat stretch.
-                above = (response - threshold).clamp(0, 0.1).mean(dim=2) * 10
+                above = (response - threshold).clamp(0.0, 0.1).mean(dim=2) * 10
                 features.append(torch.sqrt(above + 1e-3))
         return torch.cat(features, dim=1)

@@ -66,6 +66,12 @@ def cell_weights(height: int, width: int) -> Tensor:
     return torch.kron(_windows(height), _windows(width))
 
 
+def patch_size(shape: tuple[int, ...]) -> int:
+    """Return the number of values in a patch of images of this shape, which has channels first."""
+    channels, height, width = shape
+    return channels * _patch_side(height) * _patch_side(width)
+
+
 def _patch_side(side: int) -> int:
     return min(_PATCH, side // 4 + 1)
 

@@ -8,7 +8,7 @@ from fedtail.models.fixed.feature_map import FeatureMap
 #: The most quantile bins in a column. It is a power of two, for the search in `bin_numbers`.
 BINS = 128
 #: The edge above a column's last bin, which no value passes.
-NO_EDGE = 3e38
+NO_EDGE = 1e30
 
 
 class TableMap(FeatureMap):

@@ -1,0 +1,51 @@
+"""The layout that docs/architecture.md describes."""
+
+import ast
+from collections import Counter
+from pathlib import Path
+
+import fedtail
+from fedtail.methods.registry import BUILT_IN
+from fedtail.methods.syntax import parse
+
+ROOT = Path(fedtail.__file__).parent
+MODULES = [path for path in ROOT.rglob("*.py") if not path.name.startswith("__")]
+#: Parts' names that are also plain words, where they are used as such.
+PLAIN_WORDS = {
+    ("cli/deploy_commands.py", "local"),
+    ("cli/flags.py", "local"),
+    ("data/split/census.py", "pooled"),
+    ("deployment/processes.py", "local"),
+    ("runs/cluster.py", "local"),
+}
+
+
+def test_no_package_has_more_than_fifteen_modules():
+    sizes = Counter(path.parent for path in MODULES)
+    assert {folder.name: size for folder, size in sizes.items() if size > 15} == {}
+
+
+def test_no_two_modules_share_a_name():
+    names = Counter(path.stem for path in MODULES)
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+def parts_named_in(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            try:
+                yield from (name for name, _ in parse(node.value) if name in BUILT_IN)
+            except fedtail.FedtailError:
+                continue
+        if isinstance(node, ast.ImportFrom):
+            yield from (name for name, part in BUILT_IN.items() if part.__module__ == node.module)
+
+
+def test_no_code_outside_methods_names_a_part():
+    named = {
+        (path.relative_to(ROOT).as_posix(), name)
+        for path in MODULES
+        if not path.is_relative_to(ROOT / "methods")
+        for name in parts_named_in(path)
+    }
+    assert named - PLAIN_WORDS == set()
