@@ -23,6 +23,7 @@ _PLACES = {
     "fashion": ("fashion-mnist", "the same"),
     "tables": (".", "holds covertype.csv and heart-disease.csv"),
     "ptbxl": ("ptb-xl", "the PTB-XL folder"),
+    "heartbeats": ("heartbeats.npz", "MIT-BIH beats, with other patients for testing"),
 }
 
 

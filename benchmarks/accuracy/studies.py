@@ -16,14 +16,16 @@ from fedtail.data.split.partition import profile
 SEEDS = range(3)
 PAPER = ["fedavg", "fedprox", "creff", "gcl", "fedgrab", "crepa"]
 GRID = [*PAPER, *(f"{m}+ci" for m in PAPER), "uniform", "random-drop", "influence", "fedtail"]
-CONTEST = ["fedavg", "fedtail", "crepa+ci", "fedgrab", "creff", "ccvr", "balanced-softmax"]
+OURS = ["direct", "fedtail"]
+RIVALS = ["crepa+ci", "fedgrab", "creff", "ccvr", "balanced-softmax"]
+CONTEST = ["fedavg", *OURS, *RIVALS]
 BASELINES = ["disa", "fedper", "focal", "ldam", "fedlc", "tau-norm"]
 TYPES = ["fedavg", "fedprox", "creff", "fedper", "fedtail"]
 EXCLUDING = ["fedavg", "fedprox", "fedgrab"]
 NO_COUNTS = "balanced-softmax+server-momentum(smoothing=0.8)"
-#: `fedtail`, built up a part at a time.
+#: `fedtail`, built up a part at a time as far as its decay and its head.
 ABLATION = ["logit-adjust(tau=1.15)", "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"]
-REFERENCES = ["local", "balanced-softmax+local", "pooled", "fedtail+pooled"]
+REFERENCES = ["local", "balanced-softmax+local", "pooled", "fedtail+pooled", "direct+local"]
 IMBALANCES, ALPHAS, TYPE_ALPHAS = (10, 50, 100), (1, 0.5, 0.1), ("iid", 1, 0.5)
 LOCAL = [{"local_imbalance": imbalance} for imbalance in IMBALANCES]
 #: These all divide the window of 12 rounds that their study is scored over.
@@ -82,6 +84,7 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
         "covertype": table("cover_type"),
         "heart-disease": table("severity"),
         "ptb-xl": {"data": places["ptbxl"]},
+        "heartbeats": {"data": places["heartbeats"]},
     }
     data = cifar100_lt(places["cifar100"]) if run.file == "cifar100" else {}
     return by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
@@ -117,7 +120,7 @@ def with_ci(option: str, value: int) -> str:
 STUDIES: dict[str, list[Run]] = {
     "digits": [*_runs("digits", [*CONTEST, *ABLATION, NO_COUNTS])],
     "fashion": [
-        *_runs("fashion", ["fedavg", "uniform", "crepa", "fedtail"], USUAL, seeds=range(5)),
+        *_runs("fashion", ["fedavg", "uniform", "crepa", *OURS], USUAL, seeds=range(5)),
         *_runs("fashion", [*CONTEST, *GRID, *BASELINES, *ABLATION, NO_COUNTS], USUAL),
     ],
     "grid": [*_runs("fashion", GRID, *points(IMBALANCES, ALPHAS))],
@@ -138,9 +141,10 @@ STUDIES: dict[str, list[Run]] = {
         *_runs(
             "cifar100", ["fedavg", "fedtail", "crepa", "crepa+ci", "fedgrab", "balanced-softmax"]
         ),
-        *_runs("cifar100", ["uniform", "ccvr"]),
+        *_runs("cifar100", ["uniform", "ccvr", "direct"]),
     ],
     "covertype": [*_runs("covertype", [*CONTEST, *REFERENCES])],
     "heart-disease": [*_runs("heart-disease", CONTEST)],
     "ptb-xl": [*_runs("ptb-xl", [*CONTEST, "crepa"])],
+    "heartbeats": [*_runs("heartbeats", OURS)],
 }

@@ -8,9 +8,10 @@ from fedtail.report.figures.drawing import legend, panels, styled, styles
 from pages.reading import ROOT, SETS, mean, values
 
 PATH = ROOT / "docs/tail-recall.svg"
-_NAMED, _OTHER = ("fedavg", "crepa+ci", "fedtail"), "the best of the other baselines"
-_METHODS = (*_NAMED[:2], _OTHER, _NAMED[2])
-_WIDTH = 0.2
+_NAMED = ("fedavg", "crepa+ci", "fedtail", "direct")
+_OTHER = "the best other baseline"
+_METHODS = (*_NAMED[:2], _OTHER, *_NAMED[2:])
+_WIDTH = 0.17
 
 
 def _seeds() -> dict[str, list[list[float]]]:

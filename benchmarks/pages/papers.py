@@ -23,7 +23,7 @@ from accuracy.studies import (
 from fedtail.report.tables.table import difference, percent
 from pages.reading import (
     RESULTS,
-    ServerSetup,
+    Setting,
     by_seed,
     change,
     interval,
@@ -38,7 +38,7 @@ SWEPT = ("few", "many", "balanced")
 
 
 def by_setting(
-    methods: Sequence[str], column: str, settings: Sequence[ServerSetup], title: str = "IF, α"
+    methods: Sequence[str], column: str, settings: Sequence[Setting], title: str = "IF, α"
 ) -> str:
     """Each column is over the seeds that all its methods have."""
     columns = [
@@ -83,7 +83,7 @@ def exclusion() -> str:
 
 
 def flattery() -> str:
-    def above(file: str, method: str, key: str, *setting: ServerSetup) -> str:
+    def above(file: str, method: str, key: str, *setting: Setting) -> str:
         if method not in set(runs(file).method):
             return ""
         best, settled = (values(file, method, name, *setting) for name in (f"best_{key}", key))

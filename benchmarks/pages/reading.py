@@ -21,7 +21,7 @@ SETS = {
     "heart-disease": "Heart Disease",
     "ptb-xl": "PTB-XL subset",
 }
-ServerSetup = dict[str, Any]
+Setting = dict[str, Any]
 
 
 @cache
@@ -29,7 +29,7 @@ def runs(file: str) -> pd.DataFrame:
     return pd.read_csv(RESULTS / f"{file}.csv").fillna({"setting": ""})
 
 
-def values(file: str, method: str, column: str, *settings: ServerSetup) -> pd.Series:
+def values(file: str, method: str, column: str, *settings: Setting) -> pd.Series:
     """A figure for each finished run, by the setting's position and the seed."""
     found = runs(file)
     wanted = [*map(described, settings or [USUAL if file == "fashion" else {}])]
@@ -37,7 +37,7 @@ def values(file: str, method: str, column: str, *settings: ServerSetup) -> pd.Se
     return found.set_index([found.setting.map(wanted.index), "seed"])[column].dropna()
 
 
-def change(file: str, method: str, baseline: str, column: str, *settings: ServerSetup) -> pd.Series:
+def change(file: str, method: str, baseline: str, column: str, *settings: Setting) -> pd.Series:
     """The same for a method's difference from a baseline, where both were run."""
     return (
         values(file, method, column, *settings) - values(file, baseline, column, *settings)

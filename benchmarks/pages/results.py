@@ -3,7 +3,16 @@
 from collections.abc import Sequence
 from functools import partial
 
-from accuracy.studies import ABLATION, BASELINES, CONTEST, NO_COUNTS, REFERENCES, USUAL
+from accuracy.studies import (
+    ABLATION,
+    BASELINES,
+    CONTEST,
+    NO_COUNTS,
+    OURS,
+    REFERENCES,
+    RIVALS,
+    USUAL,
+)
 
 from fedtail.report.tables.table import TITLES, difference, percent
 from fedtail.scoring.scores import HEADLINE
@@ -13,14 +22,16 @@ GAINS = ("few", "balanced")
 
 
 def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
+    def gain(method: str, column: str) -> str:
+        if method == baseline:
+            return ""
+        return difference(interval(change(file, method, baseline, column)))
+
     rows = [
         [
             f"`{method}`",
             *(percent(mean(values(file, method, column))) for column in HEADLINE),
-            *(
-                difference(interval(change(file, method, baseline, column))) * (method != baseline)
-                for column in GAINS
-            ),
+            *(gain(method, column) for column in GAINS),
             len(values(file, method, "balanced")),
         ]
         for method in methods
@@ -30,15 +41,17 @@ def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
 
 
 def headline() -> str:
-    def both(file: str, column: str) -> str:
-        return " → ".join(percent(mean(values(file, m, column))) for m in ("fedavg", "fedtail"))
+    methods = ("fedavg", "fedtail", "direct")
 
-    rows = [[title, *(both(file, key) for key in HEADLINE[2:])] for file, title in SETS.items()]
-    return markdown(["`fedavg` → `fedtail`, %", "Few", "Balanced", "Accuracy"], rows)
+    def few_and_balanced(file: str, method: str) -> str:
+        return " / ".join(percent(mean(values(file, method, column))) for column in GAINS)
+
+    rows = [[title, *(few_and_balanced(file, m) for m in methods)] for file, title in SETS.items()]
+    return markdown(["Few / Balanced, %", *(f"`{method}`" for method in methods)], rows)
 
 
 def rivals() -> str:
-    others = CONTEST[2:]
+    others = [*RIVALS, "direct"]
     rows = [
         [title, *(difference(interval(change(file, "fedtail", m, "balanced"))) for m in others)]
         for file, title in SETS.items()
@@ -79,8 +92,9 @@ def personal() -> str:
 
 
 TABLES = {
-    **{own.__name__: own for own in (headline, rivals, audit, personal)},
+    **{table.__name__: table for table in (headline, rivals, audit, personal)},
     **{file: partial(scores, file, [*CONTEST, "crepa", "uniform"]) for file in SETS},
+    "heartbeats": partial(scores, "heartbeats", OURS, baseline="fedtail"),
     "baselines": partial(scores, "fashion", ["fedprox", "gcl", *BASELINES]),
     "references": partial(scores, "covertype", REFERENCES),
     **{f"ablation-{f}": partial(scores, f, [*ABLATION, NO_COUNTS]) for f in ("fashion", "digits")},

@@ -8,6 +8,8 @@ import pandas as pd
 from fedtail.report.tables.table import percent
 from pages.reading import RESULTS, markdown
 
+_DIRECT = "direct, "
+
 
 def speed(workload: str) -> str:
     found = json.loads((RESULTS / "speed.json").read_text())[workload]["contenders"]
@@ -29,9 +31,21 @@ def scaling() -> str:
     rows = [
         [name, f"{own['train']:.1f}", f"{own['seconds']:.1f}", f"{own['peak_mb']:,.0f}"]
         for name, own in found.items()
-        if name != "machine"
+        if name != "machine" and not name.startswith(_DIRECT)
     ]
     return markdown(["Case", "Training, s", "Whole command, s", "Peak MB"], rows)
+
+
+def direct_scaling() -> str:
+    found = json.loads((RESULTS / "scaling.json").read_text())
+    columns = ("train", "seconds", "peak_mb", "up_mb", "down_mb")
+    rows = [
+        [name.removeprefix(_DIRECT), *(f"{figures[column]:,.0f}" for column in columns)]
+        for name, figures in found.items()
+        if name.startswith(_DIRECT)
+    ]
+    header = ["Case", "Fit, s", "Whole command, s", "Peak MB", "MB from clients", "MB to clients"]
+    return markdown(header, rows)
 
 
 def deployment() -> str:
@@ -51,6 +65,6 @@ def deployment() -> str:
     )
 
 
-TABLES = {"scaling": scaling, "deployment": deployment} | {
+TABLES = {"scaling": scaling, "direct-scaling": direct_scaling, "deployment": deployment} | {
     name: partial(speed, name) for name in ("images", "small-clients")
 }

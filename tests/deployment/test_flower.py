@@ -23,6 +23,7 @@ GUIDE = blocks(TESTS.parent / "docs/deployment.md", "sh")
 PATIENCE = 900
 
 
+@pytest.mark.slow
 def test_the_rehearsal_ends_with_the_simulator_s_weights_and_stops_its_programs():
     process = start(*shlex.split(GUIDE[0])[1:])
     wait_for(

@@ -7,8 +7,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support import COMMAND, assert_same_run, compare, flags, rows, start, wait_for
+from support import COMMAND, assert_same_run, blobs, compare, flags, rows, start, wait_for
 
+import fedtail
 from fedtail.api.previews import partition
 from fedtail.deployment.processes import Programs
 
@@ -33,6 +34,7 @@ def same_comparison(one, other):
         assert_same_run(Path(one, row["path"]), Path(other, row["path"]))
 
 
+@pytest.mark.slow
 def test_a_local_cluster_gives_the_local_results_and_keeps_finished_runs(reports):
     Path("flat.py").write_text(OWN_PART)
     partition(None, {"clients": 3, "out": "split.csv"})
@@ -45,6 +47,16 @@ def test_a_local_cluster_gives_the_local_results_and_keeps_finished_runs(reports
     assert process.returncode == 0, errors
     assert first.stat().st_mtime_ns == written
     same_comparison("ray", compare(**options, clients=None, seeds=2).path)
+
+
+@pytest.mark.slow
+def test_direct_gives_the_same_model_on_ray(reports):
+    options = {**blobs({"n": {"a": 40, "b": 9}, "s": {"a": 30, "b": 12}}), "seeds": 1}
+    options |= {"method": "direct(features=32)", "device": "cpu"}
+    process = start("compare", *flags(**options, ray="local", out="ray"))
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    same_comparison("ray", fedtail.compare(**options, out="here").path)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The ridge and discriminant heads, against scikit-learn and refitting by brute force."""
+"""The linear heads, against scikit-learn and refitting by brute force."""
 
 import numpy as np
 import pytest
@@ -6,10 +6,16 @@ import torch
 from sklearn.linear_model import Ridge
 from summed_clients import Federation, blobs
 
-from fedtail.methods.direct import discriminant_head, ridge_head
+from fedtail.methods.direct import direction_head, discriminant_head, ridge_head
 from fedtail.methods.direct.feature_moments import decompose, describe_map, folds_of, sum_moments
 from fedtail.methods.direct.held_out_loss import plausibility, summed_losses
-from fedtail.methods.direct.linear_heads import DISCRIMINANT, RIDGE, fit_linear, held_out_scores
+from fedtail.methods.direct.linear_heads import (
+    DIRECTION,
+    DISCRIMINANT,
+    RIDGE,
+    fit_linear,
+    held_out_scores,
+)
 from fedtail.methods.direct.row_samples import Population
 from fedtail.models.fixed.feature_map import FeatureMap
 
@@ -80,6 +86,25 @@ def test_discriminant_leaves_one_out_as_a_refit_does():
         np.testing.assert_allclose(centred(found[row]), centred(expected), atol=1e-9)
 
 
+def reference_directions(kept):
+    inputs, labels = INPUTS[kept].numpy(), LABELS[kept].numpy()
+    middle = np.mean([INPUTS[label == LABELS].mean(dim=0) for label in range(3)], axis=0)
+    means = np.stack([inputs[labels == label].mean(axis=0) for label in range(3)])
+    within = (inputs - means[labels]).T @ (inputs - means[labels]) / len(LABELS)
+    weight = np.linalg.solve(within + 0.3 * np.eye(4), (means - middle).T)
+    return (INPUTS.numpy() - middle) @ weight / np.sqrt(np.diag((means - middle) @ weight))
+
+
+def test_the_direction_head_is_its_formula_and_leaves_one_out_as_a_refit_does():
+    spectrum, coordinates = spectrum_of(torch.ones(3), within=True)
+    weight, bias = direction_head.solve(spectrum, PENALTY)
+    np.testing.assert_allclose(coordinates @ weight.T + bias, reference_directions(slice(None)))
+    found = direction_head.leave_one_out(spectrum, PENALTY, coordinates, LABELS)
+    for row in range(len(LABELS)):
+        refit = reference_directions(torch.arange(len(LABELS)) != row)
+        np.testing.assert_allclose(found[row], refit[row], atol=1e-9)
+
+
 def test_discriminant_does_not_count_a_class_down_for_being_small():
     inputs, labels = blobs([600, 5], columns=100, apart=0.0, dtype=torch.float64)
     spectrum, _ = spectrum_of(torch.ones(2), True, inputs, labels)
@@ -90,7 +115,7 @@ def test_discriminant_does_not_count_a_class_down_for_being_small():
     assert 0.3 < scores.argmax(dim=1).double().mean() < 0.7
 
 
-@pytest.mark.parametrize("rule", [RIDGE, DISCRIMINANT])
+@pytest.mark.parametrize("rule", [RIDGE, DISCRIMINANT, DIRECTION])
 def test_copies_in_a_group_at_other_clients_do_not_flatter_held_out_scores(rule):
     noise, labels = blobs([30, 30], columns=80, apart=0.0)
     groups, owners = torch.arange(60).repeat(3), torch.arange(3).repeat_interleave(60)

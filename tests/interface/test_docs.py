@@ -127,7 +127,7 @@ def test_the_tutorial():
     for line in "".join(blocks(page, "sh")).splitlines():
         code, printed[line.split()[1]], errors = command(*shlex.split(line)[1:])
         assert code == 0, errors
-    assert "fedtail has the highest recall of the rare classes" in printed["compare"]
+    assert "direct has the highest recall of the rare classes" in printed["compare"]
     assert all(site in printed["explain"] for site in ("north", "south", "east"))
     flagged, risks = (
         [float(row["p_sarcoidosis"]) for row in rows(name)] for name in ("flagged.csv", "risks.csv")
@@ -135,6 +135,15 @@ def test_the_tutorial():
     assert len(risks) == 5
     assert all(risk < flag for risk, flag in zip(risks, flagged, strict=True))
     assert Path("final/tables/classes.tex").exists()
+
+
+def test_the_direct_page_s_example():
+    patients().rename(columns={"site": "hospital"}).to_csv("patients.csv", index=False)
+    for line in blocks(DOCS / "direct.md", "sh")[0].splitlines():
+        code, out, errors = command(*shlex.split(line)[1:])
+        assert code == 0, errors
+    assert summary("fitted")["method"] == "direct"
+    assert "Change in recall without each client" in out
 
 
 def test_the_reports_page_s_example(capsys):

@@ -61,12 +61,12 @@ BUILT_IN: dict[str, type[Part]] = {
 
 #: Names that stand for a list of parts. A run stores the list, so these may improve.
 RECIPES = {
-    "fedtail": "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"
+    "fedtail": "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8, decay=0.5)"
     "+calibrate(blend=fit, shrinkage=0.2)"
 }
 DEFAULT_WEIGHTS = "fedavg"
 DEFAULT_METHOD = "fedtail"
-#: What `run` uses instead, on the kinds of input where it wins on validation data, unless the
+#: What `run` uses instead, on the kinds of input where it leads on validation data, unless the
 #: options speak of training.
 DEFAULT_WITHOUT_ROUNDS = "direct"
 BEST_WITHOUT_ROUNDS = ("table", "image", "signal", "features")

@@ -19,7 +19,14 @@ from fedtail.methods.direct.features.random_units import (
 from fedtail.methods.direct.features.signal_kernels import fit_kernels
 from fedtail.methods.direct.forest_growth import grow_forest
 from fedtail.methods.direct.head_blend import blend
-from fedtail.methods.direct.linear_heads import DISCRIMINANT, RIDGE, LinearHead, fit_linear
+from fedtail.methods.direct.linear_heads import (
+    DIRECTION,
+    DISCRIMINANT,
+    RIDGE,
+    LinearHead,
+    Rule,
+    fit_linear,
+)
 from fedtail.methods.direct.questions import Query, Steps, carry_out, prefixed, together
 from fedtail.methods.direct.row_samples import Population, survey
 from fedtail.methods.views import InputForm, Tensors
@@ -80,7 +87,7 @@ def fit_direct(
     elif form.kind == "signal":
         steps = _fit_signals(fit)
     else:
-        steps = _fit_heads(fit, FeatureMap(), int(np.prod(form.shape)), with_ridge=True)
+        steps = _fit_heads(fit, FeatureMap(), int(np.prod(form.shape)), DIRECTION, RIDGE)
     return carry_out(steps, query)
 
 
@@ -141,21 +148,21 @@ def _fit_images(fit: _Fit) -> Steps[Tensors]:
     buffers = yield from fit_filters(fit.population, fit.form.shape, filters, fit.generator())
     patch_map = MirroredPatchMap(**buffers) if fit.form.mirrors else PatchMap(**buffers)
     width = 2 * filters * len(patch_map.cells)
-    return (yield from _fit_heads(fit, patch_map, width, with_ridge=False))
+    return (yield from _fit_heads(fit, patch_map, width, DISCRIMINANT))
 
 
 def _fit_signals(fit: _Fit) -> Steps[Tensors]:
     kernels = max(1, fit.features // (DILATIONS * KERNEL_FEATURES))
     kernel_map = yield from fit_kernels(fit.population, fit.form.shape[0], kernels, fit.generator())
     width = kernels * DILATIONS * KERNEL_FEATURES
-    return (yield from _fit_heads(fit, kernel_map, width, with_ridge=True))
+    return (yield from _fit_heads(fit, kernel_map, width, DISCRIMINANT, RIDGE))
 
 
-def _fit_heads(fit: _Fit, feature_map: FeatureMap, width: int, with_ridge: bool) -> Steps[Tensors]:
-    """Fit a discriminant head on all standardised features, and blend a ridge head in if asked."""
+def _fit_heads(fit: _Fit, feature_map: FeatureMap, width: int, *rules: Rule) -> Steps[Tensors]:
+    """Fit a head by each rule on all standardised features, and blend them."""
     described = describe_map(feature_map)
     heads = []
-    for rule in (DISCRIMINANT, RIDGE) if with_ridge else (DISCRIMINANT,):
+    for rule in rules:
         steps = fit_linear(rule, fit.population, described, range(width), standardise=True)
         heads.append((yield from steps))
     head = yield from blend(fit.population, described, width, heads)

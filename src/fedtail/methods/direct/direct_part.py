@@ -45,9 +45,9 @@ class Direct(Part):
     """Fit the model that pooled rows would give, from sums over clients and with nothing to tune.
 
     Inputs pass through fixed features: random units for a table, filters of patches for images, and
-    random kernels for signals. Ridge and discriminant heads are solved from the features' moments,
-    and a table also gets a forest grown from counts. Penalties, temperatures and the blend of heads
-    are chosen from summed held-out losses, with groups kept whole.
+    random kernels for signals. Linear heads are solved from the features' moments, and a table
+    also gets a forest grown from counts. Penalties, temperatures and the blend of the heads are
+    chosen from summed held-out losses, with groups kept whole.
 
     The part is fedtail's own. Each of its modules names the work that it builds on.
     """

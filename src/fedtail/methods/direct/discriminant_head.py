@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from fedtail.methods.direct.feature_moments import Spectrum
 
 #: The score of a class with no rows to describe it.
-_UNSEEN = -1e4
+UNSEEN = -1e4
 
 
 def solve(spectrum: Spectrum, penalty: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,7 +27,7 @@ def solve(spectrum: Spectrum, penalty: Tensor) -> tuple[Tensor, Tensor]:
     weight = spectrum.means / (spectrum.values + penalty)
     lengths = (weight * spectrum.means).sum(dim=1)
     bias = (_noise(spectrum, penalty) / spectrum.counts.clamp_min(1) - lengths) / 2
-    return weight, torch.where(spectrum.counts > 0, bias, _UNSEEN)
+    return weight, torch.where(spectrum.counts > 0, bias, UNSEEN)
 
 
 def leave_one_out(
@@ -55,7 +55,7 @@ def leave_one_out(
     remaining = spectrum.counts - is_label.to(distances.dtype)
     scores = (_noise(spectrum, penalty) / remaining.clamp_min(1) - distances) / 2
     scores = scores - scores.amax(dim=1, keepdim=True)
-    return torch.where(remaining > 0, scores, _UNSEEN)
+    return torch.where(remaining > 0, scores, UNSEEN)
 
 
 def _noise(spectrum: Spectrum, penalty: Tensor) -> Tensor:

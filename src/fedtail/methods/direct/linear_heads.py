@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtail.methods.direct import discriminant_head, ridge_head
+from fedtail.methods.direct import direction_head, discriminant_head, ridge_head
 from fedtail.methods.direct.feature_moments import (
     Spectrum,
     decompose,
@@ -52,7 +52,8 @@ class Rule:
 
 RIDGE = Rule(True, ridge_head.solve, ridge_head.leave_one_out, (0.0, 2.0))
 DISCRIMINANT = Rule(False, discriminant_head.solve, discriminant_head.leave_one_out, (-1.6, 0.4))
-_RULES = (RIDGE, DISCRIMINANT)
+DIRECTION = Rule(False, direction_head.solve, direction_head.leave_one_out, (-0.7, 1.3))
+_RULES = (RIDGE, DISCRIMINANT, DIRECTION)
 
 
 @dataclass(frozen=True)
