@@ -13,7 +13,19 @@ import psutil
 import pytest
 import torch
 from sites import TABLE
-from support import PATIENTS, TESTS, blocks, rows, run, start, summary, wait_for, weights
+from support import (
+    PATIENTS,
+    TESTS,
+    blobs,
+    blocks,
+    flags,
+    rows,
+    run,
+    start,
+    summary,
+    wait_for,
+    weights,
+)
 
 from fedtail.deployment.processes import CONNECTION, HOST, Programs, free_port
 
@@ -35,6 +47,17 @@ def test_the_rehearsal_ends_with_the_simulator_s_weights_and_stops_its_programs(
     assert len(programs) == 4
     assert not any(program.is_running() for program in programs)
     expected = run(clients=2, rounds=1, epochs=2, runtime="general")
+    torch.testing.assert_close(weights("rehearsed"), weights(expected.path), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_direct_s_rehearsal_gives_the_simulator_s_model_in_thirty_exchanges():
+    options = blobs({"north": {"a": 60, "b": 9}, "south": {"a": 40, "b": 14}}, spread=2)
+    process = start("deploy", "local", *flags(**options, method="direct", out="rehearsed"))
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    assert len(rows("rehearsed/exchanges.csv")) <= 30
+    expected = run(**options, method="direct")
     torch.testing.assert_close(weights("rehearsed"), weights(expected.path), rtol=0, atol=0)
 
 

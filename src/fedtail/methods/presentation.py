@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fedtail.methods.registry import BUILT_IN
+from fedtail.methods.registry import BUILT_IN, DEFAULT_WEIGHTS
 
 RECOMMENDED = "fedtail"
 #: These methods take the first colours in every report, so that figures from several go together.
-FIXED_LOOKS = ("fedavg", RECOMMENDED, "crepa", "crepa+ci", "uniform", "creff", "fedgrab", "direct")
+FIXED_LOOKS = ("fedavg", RECOMMENDED, "crepa", "crepa+ci", "uniform", "direct", "fedgrab", "creff")
 
 #: What to add to a method for client effects, and for effects without dropping anyone.
 ADD_FOR_EFFECTS = "+influence or +ci"
@@ -42,6 +42,11 @@ def weight_gaussians(parts: Iterable[str]) -> WeightGaussians | None:
         if part in _WEIGHT_GAUSSIANS:
             return _WEIGHT_GAUSSIANS[part]
     return None
+
+
+def working_parts(parts: Iterable[str], has_rounds: bool) -> list[str]:
+    """Return a method's parts, less the default weights where nothing is averaged."""
+    return [part for part in parts if has_rounds or part != DEFAULT_WEIGHTS]
 
 
 def built_in_slots(parts: Iterable[str]) -> dict[str, str]:

@@ -85,8 +85,8 @@ def find(name: str) -> tuple[str, type[Part]]:
         return name, BUILT_IN[name]
     if ":" in name:
         found: object = DEFINED.get(name) or imported(name)
-    elif points := entry_points(group=_GROUP, name=name):
-        found = imported(points[name].value)
+    elif name in entry_points(group=_GROUP).names:
+        found = imported(entry_points(group=_GROUP)[name].value)
     elif name.lower() in BUILT_IN:
         return find(name.lower())
     else:

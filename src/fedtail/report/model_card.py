@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fedtail.analysis.run_facts import FinishedRun, has_rounds
 from fedtail.analysis.standings import shown
 from fedtail.errors import listing
+from fedtail.methods.presentation import working_parts
 from fedtail.report.formats.markup import escaped, markdown
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
@@ -47,7 +48,7 @@ def _exclusions_and_warnings(summary: Summary) -> list[str]:
 def _method(run: FinishedRun) -> list[str]:
     """Return how the model was trained, and what its probabilities mean."""
     summary = run.summary
-    makeup = f"Parts: {' + '.join(summary['parts'])}."
+    makeup = f"Parts: {' + '.join(working_parts(summary['parts'], has_rounds(summary)))}."
     if has_rounds(summary) or summary["config"]["model.frozen"]:
         makeup += f" Model: {shown('model.name', summary['config']['model.name'])}."
     return [

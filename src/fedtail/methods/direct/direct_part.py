@@ -71,17 +71,17 @@ class Direct(Part):
     def discloses(self) -> Mapping[str, str]:
         return {
             "repeat_signs": "for each class, summed bits of its samples' hashes",
-            HISTOGRAMS: "fine histograms of each numeric column, which can show single values",
-            "spread": "the sums of its encoded columns and of their squares",
-            "patch_moments": "one second-moment matrix of its images' patches",
-            "cluster_sums": "for each filter, a weighted sum of the patches nearest to it",
-            "response_powers": "the summed squares of its signals' responses to random kernels",
+            HISTOGRAMS: "for a table, fine histograms of its numbers, which can show single values",
+            "spread": "for a table, the sums of its encoded columns and of their squares",
+            "patch_moments": "for images, one second-moment matrix of their patches",
+            "cluster_sums": "for images, a weighted sum of the patches nearest to each filter",
+            "response_powers": "for signals, their summed squared responses to random kernels",
             "fold_counts": "its class counts, by fold if there are groups",
-            "class_sums": "each class's summed features; for a lone sample, that sample's features",
+            "class_sums": "each class's summed features, which for a lone sample are that sample's",
             "moments": "second-moment matrices of its features, which can reveal a few samples",
             "penalty_losses": "its summed held-out loss for each penalty and temperature",
-            "gradient_products": "one second-moment matrix of the scores' gradients in its inputs",
-            SPLIT_COUNTS: "its class counts at the forest's candidate splits, which can be 1",
+            "gradient_products": "for a table, one second-moment matrix of the scores' gradients",
+            SPLIT_COUNTS: "for a table, its class counts at the forest's splits, which can be 1",
             "blend_losses": "its summed held-out loss for each blend of heads",
         }
 

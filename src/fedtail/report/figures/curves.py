@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
+from fedtail.analysis.run_facts import has_rounds
 from fedtail.analysis.stored_runs import BYTES, Curve, read_curves
 from fedtail.report.figures.drawing import (
     GUIDE,
@@ -34,7 +35,7 @@ def curves(lines: Sequence[Series]) -> Picture | None:
     for series in lines:
         seeds = _read_seeds(series)
         for axis, score in zip(axes, scores, strict=True):
-            line = _draw(axis, seeds, score, series.style)
+            line = _draw_over_rounds(axis, series, seeds, score, series.style)
             if line is not None:
                 handles[f"{series.name} ({count(len(seeds), 'seed')})"] = line
     if not handles:
@@ -54,8 +55,8 @@ def each_against(pairs: Sequence[tuple[Series, Series]], score: str) -> Picture:
     figure, axes = panels(columns, 2.1, math.ceil(len(pairs) / columns), sharex=True)
     letters = 96 // columns
     for axis, (series, other) in zip(axes, pairs, strict=False):
-        _draw(axis, _read_seeds(other), score, Style(GUIDE))
-        _draw(axis, _read_seeds(series), score, series.style)
+        _draw_over_rounds(axis, other, _read_seeds(other), score, Style(GUIDE))
+        _draw_over_rounds(axis, series, _read_seeds(series), score, series.style)
         title = f"{shortened(series.name, letters)}\nagainst {shortened(other.name, letters - 8)}"
         axis.set_title(title, fontsize=9)
         _scale_axes(axis)
@@ -108,6 +109,19 @@ def _with_note_on_bands(caption: str, lines: Iterable[Series]) -> str:
     if any(len(series.folders) > 1 for series in lines):
         return f"{caption} Lines are means over seeds, and bands span the seeds."
     return caption
+
+
+def _draw_over_rounds(
+    axis: Axes, series: Series, seeds: Sequence[dict[str, Curve]], score: str, style: Style
+) -> Line2D | None:
+    """Draw a method's curve, or a level line if it has no rounds, and return its handle."""
+    if all(map(has_rounds, series.summaries)):
+        return _draw(axis, seeds, score, style)
+    levels = [100 * level for seed in seeds for level in seed[score].values()]
+    if not levels:
+        return None
+    axis.axhspan(min(levels), max(levels), color=style.colour, alpha=0.12, linewidth=0)
+    return axis.axhline(float(np.mean(levels)), **style.line)
 
 
 def _draw(

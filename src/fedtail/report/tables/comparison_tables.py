@@ -125,7 +125,7 @@ def _score_table(block: ScenarioBlock) -> Table:
     for row in block.rows:
         if any(run.summary["personal"] for run in row.finished):
             notes.append(f"{row.name}: means over the clients' own models.")
-    window = count(block.rows[0].settings["scoring.window"], "round")
+    window = count(max(row.settings["scoring.window"] for row in block.rows), "round")
     title = f"{heading(block)}: test scores (%), mean of the last {window}"
     return Table("scores", title, ["Method", *TITLES.values(), "Seeds"], cells, notes)
 

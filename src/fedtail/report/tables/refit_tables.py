@@ -1,5 +1,6 @@
 """What leaving each client out does to each class, in words and tables."""
 
+import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -155,10 +156,11 @@ def _tables(refits: Refits, classes: Sequence[str], measure: _Measure) -> list[T
     """Return a measure's changes, with a row for each client and a few classes to a table."""
     title, scale, decimals = _SHOWN[measure]
     shown = classes[-MANY_CLASSES:]
-    starts = range(0, len(shown), _CLASSES_IN_A_TABLE)
+    width = math.ceil(len(shown) / math.ceil(len(shown) / _CLASSES_IN_A_TABLE))
+    starts = range(0, len(shown), width)
     tables = []
     for number, start in enumerate(starts, start=1):
-        names = shown[start : start + _CLASSES_IN_A_TABLE]
+        names = shown[start : start + width]
         rows = []
         for client, by_class in refits.without.items():
             cells = [_cell(getattr(by_class[name], measure), scale, decimals) for name in names]
