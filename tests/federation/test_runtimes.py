@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -22,6 +23,7 @@ from support import (
 import fedtail
 from fedtail import FedtailError
 from fedtail.simulation import parking, trial
+from fedtail.simulation.pool import transport
 
 GPUS = [
     pytest.param(name, marks=pytest.mark.skipif(not present, reason=f"no {name} device"))
@@ -83,6 +85,13 @@ def test_no_worker_outlives_a_killed_parent():
         parent.kill()
         parent.communicate()
     assert wait_for(lambda: not any(map(alive, workers)))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.bfloat16, torch.bool])
+@pytest.mark.parametrize("layout", [torch.Tensor.clone, torch.Tensor.t, torch.Tensor.to_sparse])
+def test_every_kind_of_tensor_reaches_a_worker_whole(dtype, layout):
+    tensor = layout(torch.tensor([[0, 1, 0], [2, 0, 0]]).to(dtype))
+    torch.testing.assert_close(pickle.loads(transport.dumps(tensor)), tensor)
 
 
 def test_workers_need_no_main_guard_and_take_a_part_from_the_script():

@@ -76,6 +76,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends tensors as NumPy arrays, which is far quicker and copies only a view's own values."""
 
     def reducer_override(self, value: object) -> Any:
+        if type(value) is torch.Tensor and value.is_sparse:
+            return _sparse_tensor, (value._indices(), value._values(), value.shape)
         if type(value) is torch.Tensor and value.is_cpu and value.dtype != torch.bfloat16:
             return _tensor, (value.detach().numpy(),)
         if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.filename:
@@ -86,6 +88,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
+
+
+def _sparse_tensor(indices: torch.Tensor, values: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False)
 
 
 def dumps(value: object, buffers: list[pickle.PickleBuffer] | None = None) -> bytes:
