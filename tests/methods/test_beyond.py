@@ -1,6 +1,7 @@
 """The parts that go past the papers."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from fedtail.methods.loss.logit_adjust import LogitAdjust
 from fedtail.methods.method import compose
 from fedtail.methods.served_head.calibrate import BLENDS, SCALES, Calibrate
 from fedtail.methods.server_step.server_momentum import ServerMomentum
+from fedtail.methods.views import InputForm
 from fedtail.methods.weights.crepa import Crepa
 from fedtail.models.classifier import CosineHead
 
@@ -220,3 +222,13 @@ def test_the_recommended_method_expands_and_can_be_adjusted():
         compose("fedtail(blend=1)")
     with pytest.raises(FedtailError, match="needs a loss that corrects the class prior"):
         compose("calibrate(blend=fit)")
+
+
+@pytest.mark.parametrize(("inputs", "shrinkage"), [(10, 0.025), (5, 0.025 / 4), (1, 0.025 / 100)])
+def test_the_decay_fades_past_forty_samples_for_an_input(inputs, shrinkage):
+    # δ = rate 0.1 · decay 0.5 · a typical client's 200 of 400 samples.
+    model = {"w": tensor([2.0])}
+    view = server({"a": 200, "b": 200}, model=model, parameters=("w",), rate=0.1)
+    view = replace(view, task=replace(view.task, form=InputForm("table", (inputs,))))
+    updated = ServerMomentum(decay=0.5).update(view, model)
+    assert updated["w"].item() == pytest.approx(2 * (1 - shrinkage))

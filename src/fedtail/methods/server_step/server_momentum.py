@@ -1,5 +1,7 @@
 """Momentum at the server (FedAvgM; Hsu, Qi and Brown, 2019)."""
 
+import math
+
 import torch
 from pydantic import Field
 
@@ -8,6 +10,7 @@ from fedtail.methods.views import Server, Tensors
 
 #: However high the rate, a round takes no more than this share of the parameters.
 _MOST_SHRINKAGE = 0.2
+_PLENTY_FOR_AN_INPUT = 40
 
 
 class ServerMomentum(Part):
@@ -21,9 +24,10 @@ class ServerMomentum(Part):
     d = min(smoothing, (t − 1)/(t + 3)), so that a short run does not lag. Clients never see it.
 
     Another, also off by default: `decay` takes δ·θ from each round's change, with
-    δ = rate·decay·Σ_k w_k·n_k/N over the clients' weights w_k and sizes n_k. Clients' steps grow
-    in number with the data and δ does not, so it acts as a fixed Gaussian prior on the parameters:
-    it keeps a small data set from being learned by heart, and hardly touches a large one.
+    δ = rate·decay·Σ_k w_k·n_k/N over the clients' weights w_k and sizes n_k. It acts as a Gaussian
+    prior on the parameters, which keeps a small data set from being learned by heart. Where samples
+    are plentiful it would only blur the rare classes, so past 40 of them for each of the model's d
+    inputs, δ is multiplied by (40·d/N)².
     """
 
     slot = "server step"
@@ -62,7 +66,9 @@ class ServerMomentum(Part):
             return 0.0
         sizes = server.task.sizes
         typical = sum(weight * sizes[name] for name, weight in server.weights.items())
-        return min(server.rate * self.decay * typical / sum(sizes.values()), _MOST_SHRINKAGE)
+        samples = sum(sizes.values())
+        scarcity = min(_PLENTY_FOR_AN_INPUT * math.prod(server.task.form.shape) / samples, 1)
+        return min(server.rate * self.decay * typical / samples, _MOST_SHRINKAGE) * scarcity**2
 
     def serve(self, server: Server) -> Tensors:
         return dict(server.state.get("smoothed", {}))
