@@ -37,3 +37,19 @@ def _without_reports(request, monkeypatch):
 @pytest.fixture
 def reports():
     """Asking for this fixture turns reports on."""
+
+
+@pytest.fixture
+def patient_clock(monkeypatch):
+    """Time passes only while the server waits, so a slow machine causes no time-out."""
+
+    class Clock:
+        now = 0.0
+
+        def monotonic(self):
+            return self.now
+
+        def sleep(self, seconds):
+            self.now += 0.001
+
+    monkeypatch.setattr("fedtail.deployment.roster.time", Clock())

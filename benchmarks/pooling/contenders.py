@@ -25,19 +25,19 @@ _RELEASE_1_METHOD = (
 )
 
 
-def federated(method: str, fold: Fold) -> pd.DataFrame:
+def federated(method: str, fold: Fold, rules: int = 2) -> pd.DataFrame:
     """Run a method over the table's sites, or over the default simulated clients."""
-    columns = {}
+    options = {"set": {"data.rules": rules}}
     if SITE in fold.train:
-        columns["client_column"] = SITE
+        options["client_column"] = SITE
     if GROUP in fold.train:
-        columns["group_column"] = GROUP
+        options["group_column"] = GROUP
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         train, test, out = (Path(folder) / name for name in ("train.csv", "test.csv", "run"))
         fold.train.to_csv(train, index=False)
         fold.test.to_csv(test, index=False)
         fedtail.run(
-            data=train, test_data=test, label=LABEL, method=method, workers=1, out=out, **columns
+            data=train, test_data=test, label=LABEL, method=method, workers=1, out=out, **options
         )
         model = fedtail.load(out)
         probabilities = pd.DataFrame(model.predict_proba(test), columns=model.classes)
@@ -76,7 +76,7 @@ CONTENDERS: dict[str, Callable[[Fold], pd.DataFrame]] = {
     "direct": partial(federated, "direct"),
     "fedtail": partial(federated, "fedtail"),
     "fedavg": partial(federated, "fedavg"),
-    RELEASE_1: partial(federated, _RELEASE_1_METHOD),
+    RELEASE_1: partial(federated, _RELEASE_1_METHOD, rules=1),
     "logistic": partial(pooled, LogisticRegression(max_iter=1000, **_WEIGHTED)),
     "boosting": partial(
         pooled,

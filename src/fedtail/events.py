@@ -15,6 +15,8 @@ class NoticeKind(StrEnum):
     CAUTION = "caution"
     #: Files were passed over, so there are fewer samples than the user may expect.
     SKIPPED_FILES = "skipped files"
+    #: Some cells of new data may not mean to the model what they mean to the user.
+    DOUBTFUL_CELLS = "doubtful cells"
 
 
 @dataclass(frozen=True)

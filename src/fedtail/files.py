@@ -1,25 +1,35 @@
 """Writing files so that a crash or a full disk leaves the old version whole."""
 
+import glob
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import psutil
+
+_PARTIAL = ".partial"
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    remove_partials(path.parent, [path.name])
+    partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
     try:
         with partial.open("wb") as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
         partial.replace(path)
+    except OSError as error:
+        if error.filename is None or os.fspath(error.filename) == str(partial):
+            error.filename = str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -37,10 +47,14 @@ def write_json(path: Path, content: object) -> None:
     write(path, flat + "\n")
 
 
-def remove_partials(folder: Path) -> None:
-    """Delete what a killed writer left behind. Call it only while holding the folder's lock."""
-    for partial in folder.glob(".*.partial"):
-        partial.unlink(missing_ok=True)
+def remove_partials(folder: Path, names: Collection[str]) -> None:
+    """Delete what killed writers of these files left behind."""
+    for name in names:
+        for partial in folder.glob(f".{glob.escape(name)}.*{_PARTIAL}"):
+            writer = partial.name.removeprefix(f".{name}.").removesuffix(_PARTIAL)
+            if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+                with suppress(OSError):
+                    partial.unlink()
 
 
 def digest(content: Any) -> str:

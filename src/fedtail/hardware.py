@@ -52,13 +52,14 @@ def threads(count: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def choose_device(asked: str, precision: str) -> torch.device:
-    """Return the device to use. `auto` is CUDA if there is one, then Apple's GPU, then the CPU."""
-    has_mps = torch.backends.mps.is_available()
+def choose_device(asked: str, precision: str, heavy: bool) -> torch.device:
+    """Return the device to use. `auto` is CUDA for `heavy` work if there is one, or else the CPU.
+
+    It is never MPS, where channels-last BatchNorm has wrong gradients (PyTorch issue 175189).
+    """
     if asked == "auto":
-        if torch.cuda.is_available():
-            return torch.device("cuda")
-        return torch.device("mps" if has_mps and precision == "float32" else "cpu")
+        return torch.device("cuda" if heavy and torch.cuda.is_available() else "cpu")
+    has_mps = torch.backends.mps.is_available()
     device = torch.device(asked)
     found = {"cpu": 1, "cuda": torch.cuda.device_count(), "mps": int(has_mps)}[device.type]
     if (device.index or 0) >= found:
@@ -88,7 +89,7 @@ def seeded(seed: int, *purpose: str | int, device: torch.device | None = None) -
 @contextmanager
 def one_run_at_a_time() -> Iterator[None]:
     """Make threads take turns to run, since torch's generator and settings are the process's."""
-    with _RUN_TURN:
+    with _RUN_TURN, torch.inference_mode(False):
         yield
 
 
@@ -102,7 +103,7 @@ def repeatable() -> Iterator[None]:
     gpu_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     torch.backends.cudnn.deterministic = True
     try:
-        with threads(1), torch.enable_grad():
+        with threads(1), torch.inference_mode(False), torch.enable_grad():
             yield
     finally:
         torch.backends.cudnn.deterministic = deterministic

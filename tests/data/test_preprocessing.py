@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -6,22 +8,26 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 from support import blobs, prepared
 
+from fedtail.config.schema import Data, Model
 from fedtail.data.dataset import TEST, TRAIN, Column, Dataset
 from fedtail.data.feed import Feed, augmented
 from fedtail.data.split.assignment import Split
+from fedtail.data.table_encoding import encode_table
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.messages import Describe
-from fedtail.federation.set_up import SetUpHost, fit_scaling
+from fedtail.federation.set_up import SetUpHost
 from fedtail.methods.method import compose
+from fedtail.runs.start.scaling import fit_scaling
 
 
-def fitted(dataset, *shards):
+def fitted(dataset, *shards, rules=1):
     """The scaling for clients that train on these rows."""
     owners, sides = np.zeros(len(dataset.labels), int), np.full(len(dataset.labels), TEST)
     for owner, rows in enumerate(shards):
         owners[list(rows)], sides[list(rows)] = owner, TRAIN
     names = [f"c{owner}" for owner in range(len(shards))]
-    host = SetUpHost(Split(dataset, names, owners, sides, "file"), Exit(compose("fedavg")))
+    config = SimpleNamespace(data=Data(source="", rules=rules), model=Model(name="mlp"))
+    host = SetUpHost(Split(dataset, names, owners, sides, "file"), Exit(compose("fedavg")), config)
     return fit_scaling(host, host.total(Describe(), names), dataset.form, exact=False)
 
 
@@ -41,7 +47,7 @@ def test_table_encoding_by_hand():
     columns = [Column("n"), Column("flag"), Column("same"), Column("kind", ["a", "b", "unseen"])]
     values = np.array([[1, 0, 7, 0], [3, 1, 7, 1], [np.nan, 0, 7, 0], [6, 1, 8, 2]], float)
     dataset = Dataset("table", values, np.array([0, 1, 0, 1]), ["n", "y"], columns=columns)
-    encoded = fitted(dataset, [0], [1, 2]).encode_table(values, columns, np.float32)
+    encoded = encode_table(fitted(dataset, [0], [1, 2]), values, columns, np.float32)
     assert encoded.tolist() == [
         [-1, 0, 0, 1, 0, 0],
         [1, 1, 0, 0, 1, 0],

@@ -42,7 +42,7 @@ def test_rows_that_are_left_out_are_counted_with_the_reason():
         ("x,y\n1,a\n2,b\n", None, "Name the label column with --label"),
         ("x,y\n1,a\n2,a\n", "y", "only the class 'a'"),
         ("x,y\n", "y", "no rows"),
-        ("x,x,y\n1,2,a\n", "y", "more than one column named 'x'"),
+        ("x,y,y\n1,2,a\n", "y", "more than one column named 'y'"),
         ("x,y\n1,a\n2,b,3\n", "y", "row 3: 3 cells"),
         ("x,y\n1,a\ninf,b\n", "y", "row 3: 'inf' in the number column 'x' is infinite"),
         ("x,y\n" + "1,a\n2,b\n" * 10 + "3O,a\n", "y", "row 22: '3O' .* is not a number"),

@@ -151,7 +151,7 @@ def test_workbooks_with_two_tables_or_none():
     assert sources.load(Data(source="t.xlsx", label="y", sheet="2024")).inputs.max() == 2
     for name, content, message in (
         ("t.xlsx", b"x,y", "damaged, locked or not what its name says"),
-        ("t.xls", b"\xd0\xcf\x11\xe0", "Save it as a plain .xlsx"),
+        ("t.xls", b"\xd0\xcf\x11\xe0", "not a readable workbook, or has a password"),
         ("t.parquet", b"x,y", "not a readable Parquet file"),
         ("t.csv.gz", gzip.compress(b"x,y\n1,a")[:-5], "Cannot unpack"),
     ):

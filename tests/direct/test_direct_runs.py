@@ -89,7 +89,8 @@ def test_pooling_gives_the_same_model_and_local_each_client_s_own():
     fit("federated", **options)
     fit("pooled", f"{SMALL}+pooled", **options)
     local = fit("local", f"{SMALL}+local", **options)
-    fit("north", **options, set={"exclude.clients": "south"})
+    # Under these rules the excluded site still counts in the scaling, as it does for `local`.
+    fit("north", **options, set={"exclude.clients": "south", "data.rules": 1})
 
     def chances(name, **keywords):
         return fedtail.load(name, **keywords).predict_proba(table)

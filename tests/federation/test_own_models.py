@@ -30,7 +30,7 @@ from fedtail.models.user_network import user_backbone
     ],
 )
 def test_the_head_is_found_and_taken_off(factory, shape, head, features):
-    backbone, size = user_backbone(factory, "net", head, shape, 3)
+    backbone, size = user_backbone(factory, Model(name="net", head=head), shape, 3)
     assert (size, backbone(torch.zeros(2, *shape)).shape) == (features, (2, features))
 
 
@@ -42,7 +42,7 @@ def test_the_head_is_found_and_taken_off(factory, shape, head, features):
         (lambda: nn.Linear(5, 3), None, r"failed on samples of shape \(3, 8, 8\)"),
         (lambda: "net", None, "returned a str"),
         (
-            lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3), nn.Sigmoid()),
+            lambda: nn.Sequential(nn.Flatten(), nn.Linear(192, 3), nn.Tanh()),
             None,
             "Cannot find the head",
         ),
@@ -50,7 +50,7 @@ def test_the_head_is_found_and_taken_off(factory, shape, head, features):
 )
 def test_networks_that_cannot_work_are_refused(factory, head, message):
     with pytest.raises(FedtailError, match=message):
-        user_backbone(factory, "net", head, (3, 8, 8), 3)
+        user_backbone(factory, Model(name="net", head=head), (3, 8, 8), 3)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -59,7 +59,7 @@ def test_a_network_can_view_its_feature_maps_as_rows(channels):
         def forward(self, images):
             return super().forward(images).view(len(images), -1)
 
-    backbone, _ = user_backbone(Viewing(channels, 4, 3), "net", None, (channels, 8, 8), 3)
+    backbone, _ = user_backbone(Viewing(channels, 4, 3), Model(name="net"), (channels, 8, 8), 3)
     images = torch.randn(2, 8, 8, channels).permute(0, 3, 1, 2)
     expected = nn.Conv2d.forward(backbone.network, images).flatten(1)
     torch.testing.assert_close(backbone(images), expected)

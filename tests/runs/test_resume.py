@@ -3,6 +3,7 @@ import json
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,9 @@ def test_sigkill_and_ctrl_c_at_any_moment_lose_nothing():
     options = QUICK | {"method": METHOD, "rounds": 150, "workers": 1}
     stops = [(signal.SIGKILL, 0), (signal.SIGKILL, 20), (signal.SIGINT, 60), (signal.SIGKILL, 100)]
     for stop, after in stops:
-        process = start("run", *flags(**options, out="broken"))
+        # A shell that runs the tests in the background has turned Ctrl-C off.
+        heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = start("run", *flags(**options, out="broken"), preexec_fn=heed_ctrl_c)
         try:
             wait_for(lambda after=after: logged_rounds("broken") >= after)
         finally:

@@ -169,6 +169,8 @@ def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> 
     options = _server_options({**server, "sites": tuple(rows_by_site)})
     if not (folder / SETUP_RECORD).is_file():
         run_folder.check_unused(folder)
+    if any((folder / _REHEARSAL).glob("*")) and not (folder / _REHEARSAL / _IDENTITY).exists():
+        raise FedtailError(f"{folder / _REHEARSAL} is not fedtail's. Choose another --out.")
 
     reading = site_files.reading_options(spec.source, spec.config)
     if (folder / run_folder.SUMMARY).exists():
@@ -183,9 +185,10 @@ def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> 
             raise FedtailError(
                 f"{folder} holds a run on other data or another split. Choose another --out."
             )
+        scaffold.write_files(work, {Path(_IDENTITY): identity}, replace=True)
         sites = _write_site_data(spec, split, config, rows_by_site, work / "data")
         texts = scaffold.deployment_files(config.to_toml(), options, str(folder.resolve()), sites)
-        scaffold.write_files(work, texts | {Path(_IDENTITY): identity}, replace=True)
+        scaffold.write_files(work, texts, replace=True)
     slugs = list(scaffold.site_slugs(options.sites).values())
     return _Staged(folder, slugs, config.training.rounds)
 

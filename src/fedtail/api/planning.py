@@ -1,6 +1,7 @@
 """Turning the given options into specs and an output folder, with each command's own defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,18 @@ from fedtail import files
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.options import essential, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import DEFAULT_SEEDS
-from fedtail.config.schema import Options, validated
+from fedtail.config.schema import RELEASE_1_RULES, Options, validated
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Monitor, Notice, silent
 from fedtail.methods import registry, release_1
 from fedtail.runs.naming import entry_for, variant_name
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.spec import RunSpec, specs, unused_options, with_window
-from fedtail.store.manifest import earlier_comparison
-from fedtail.store.run_folder import SUMMARY
+from fedtail.store.manifest import earlier_comparison, read_manifest
+from fedtail.store.run_folder import MANIFEST, SUMMARY, check_outside
 from fedtail.store.summary import read_summary
+
+_RUNS = Path("runs")
 
 
 class _Sweep(Options):
@@ -64,6 +67,16 @@ def one_run(
     A run that the same command has begun before, in any release, is the one that goes on.
     `wants_rounds` keeps the default to a method that trains. `suffix` ends a folder's usual name.
     """
+
+    def folder_for(options: GivenOptions) -> Path:
+        return _plan_run(options, command, silent, wants_rounds, suffix)[1]
+
+    return _plan_run(_as_begun(given, folder_for), command, monitor, wants_rounds, suffix)
+
+
+def _plan_run(
+    given: GivenOptions, command: str, monitor: Monitor, wants_rounds: bool, suffix: str
+) -> tuple[RunSpec, Path]:
     inputs = SharedInputs(given.objects, monitor)
     entry = one_method(given, command)
     may_skip_rounds = not (given.methods or wants_rounds) and _says_nothing_of_rounds(given)
@@ -86,6 +99,11 @@ def one_run(
 
 def comparison(given: GivenOptions, monitor: Monitor = silent) -> tuple[list[RunSpec], Path, bool]:
     """Return a comparison's specs, its folder, and whether it selects on validation data."""
+    given = _as_begun(given, lambda options: _plan_comparison(options, silent)[1])
+    return _plan_comparison(given, monitor)
+
+
+def _plan_comparison(given: GivenOptions, monitor: Monitor) -> tuple[list[RunSpec], Path, bool]:
     asked = {
         "seed": (given.seeds or [0])[0],
         "seeds": given.seed_count,
@@ -116,6 +134,33 @@ def comparison(given: GivenOptions, monitor: Monitor = silent) -> tuple[list[Run
         planned = specs(given, methods, seeds, inputs)
     _tell_of_unused_options(given, planned, monitor)
     return planned, folder, sweep.select
+
+
+def _as_begun(given: GivenOptions, folder_for: Callable[[GivenOptions], Path]) -> GivenOptions:
+    """Return the options, under release 1's rules if the command's folder was begun under those."""
+    earlier = given.under_release_1_rules()
+    sources = given.grid["data.source"]
+    if given.out:
+        check_outside(given.out, [*sources, *given.grid.get("data.test_source", ())])
+        return earlier if _follows_release_1(given.out) else given
+    # A folder's name comes from the data, which is only read twice if there may be such a folder.
+    stem = _data_slug(str(Path(str(sources[0])).expanduser().resolve()))
+    if any(map(_follows_release_1, _RUNS.glob(f"{stem}-*"))):
+        with suppress(FedtailError):
+            if _follows_release_1(folder_for(earlier)):
+                return earlier
+    return given
+
+
+def _follows_release_1(folder: Path) -> bool:
+    """Return whether a folder holds a run or a comparison under release 1's rules."""
+    stored = []
+    with suppress(FedtailError):  # A damaged folder is refused where it is used.
+        if (folder / SUMMARY).is_file():
+            stored = [read_summary(folder)["config"]]
+        elif (folder / MANIFEST).is_file():
+            stored = [run.settings for run in read_manifest(folder).runs]
+    return any("data.rules" not in release_1.as_stored(settings) for settings in stored)
 
 
 def _named(method: str, given: GivenOptions) -> GivenMethod:
@@ -172,20 +217,26 @@ def _run_folder(given: GivenOptions, spec: RunSpec, suffix: str) -> Path:
     """Return `--out`, or a name from the configuration, so the same command finds it again."""
     if given.out:
         return given.out
-    name = f"{_data_slug(spec)}-{variant_name(spec)}-seed-{spec.config.seed}{suffix}"
-    return Path("runs") / name
+    stem = _data_slug(spec.config.data.source)
+    return _RUNS / f"{stem}-{variant_name(spec)}-seed-{spec.config.seed}{suffix}"
 
 
 def _comparison_folder(given: GivenOptions, planned: Sequence[RunSpec]) -> Path:
     """Return `--out`, or a name that stays the same when only seeds or methods are added."""
     shared = {
-        key: values for key, values in essential(given.grid).items() if not is_part_option(key)
+        key: values
+        for key, values in essential(given.grid).items()
+        if not is_part_option(key) and key not in RELEASE_1_RULES
     }
     settings = {key: list(map(str, values)) for key, values in shared.items()}
     data = sorted({entry_for(spec).data for spec in planned})
-    name = f"{_data_slug(planned[0])}-compare-{files.digest([settings, data])[:6]}"
-    return given.out or Path("runs") / name
+    config = planned[0].config
+    identity: list[object] = [settings, data]
+    if not config.data.as_in_release_1:
+        identity.append(config.data.rules)
+    name = f"{_data_slug(config.data.source)}-compare-{files.digest(identity)[:6]}"
+    return given.out or _RUNS / name
 
 
-def _data_slug(spec: RunSpec) -> str:
-    return files.slug(Path(spec.config.data.source).stem)
+def _data_slug(source: str) -> str:
+    return files.slug(Path(source).stem)

@@ -14,7 +14,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import texts
 from fedtail.report.tables.table import Table, count, duration
 from fedtail.runs.compare import plan, side_by_side
-from fedtail.runs.prepare import split_for
+from fedtail.runs.prepare import findings_in, split_for
 from fedtail.runs.timing import TimeEstimator
 from fedtail.store.manifest import varying
 from fedtail.store.run_folder import SPLIT
@@ -25,7 +25,8 @@ def partition(
 ) -> tuple[PartitionDescription, list[str]]:
     """Return the split's description and notices. `out` is a file or folder to write it to."""
     given = read_options(config, options)
-    split = split_for(planning.one_spec(given.without_methods(), "partition"))
+    spec = planning.one_spec(given.without_methods(), "partition")
+    split = split_for(spec)
     if "out" in given.explicit and given.out:
         path = given.out if given.out.suffix.lower() == ".csv" else given.out / SPLIT
         text = split_text(split)
@@ -33,7 +34,7 @@ def partition(
             raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write(path, text)
-    return split.census.describe(), texts(split.notices())
+    return split.census.describe(), [*texts(split.notices()), *findings_in(spec, split)]
 
 
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:

@@ -56,6 +56,9 @@ class RunResult(_Shown):
     #: The contents of its `summary.json` as a plain dict, such as `summary["final"]["few"]`.
     summary: Summary
 
+    def __fspath__(self) -> str:
+        return str(self.path)
+
     def to_frame(self, table: str = "scores") -> "pd.DataFrame":
         """Return `scores` or `classes` from the summary, or the log of `rounds` or `clients`."""
         from fedtail.report.formats.data_frames import run_frame

@@ -1,5 +1,7 @@
 """`fedtail.run` and `fedtail.compare`."""
 
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ from fedtail.analysis.stored_runs import read_comparison
 from fedtail.api import planning
 from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.api.watching import Callback, watching
-from fedtail.config.layers import read_options
+from fedtail.config.layers import GivenOptions, read_options
 from fedtail.errors import DivergedError, FedtailError
 from fedtail.events import Notice, Planned
 from fedtail.hardware import one_run_at_a_time
@@ -42,7 +44,7 @@ def run(
 
     Calls from several threads take turns, since they share torch's generator.
     """
-    given = read_options(config, options)
+    given = _given(config, options)
     extra = given.explicit & {"seeds", "select", "ray"}
     if extra:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
@@ -55,7 +57,8 @@ def run(
             summary = execute(spec, folder, monitor, spec.config.running.workers)
             if summary == before and summary["status"] == run_folder.FINISHED:
                 monitor(Notice(f"The run in {folder} had already finished."))
-        if summary != before or not (folder / run_folder.REPORT).exists():
+        run_folder.tidy(folder)
+        if run_folder.lacks_report(folder, summary["status"] == run_folder.FINISHED):
             write_report(folder)
     if summary["status"] == run_folder.DIVERGED:
         raise DivergedError(summary["error"])
@@ -76,12 +79,24 @@ def compare(
     `config` may also name a shipped experiment. The same call resumes, and skips finished runs. A
     run that fails or diverges is shown as such, and does not stop the others.
     """
-    given = read_options(config, options)
+    given = _given(config, options)
     with one_run_at_a_time(), watching(callback, tensorboard) as monitor:
         specs, folder, select = planning.comparison(given, monitor)
         return ComparisonResult(
             carry_out(specs, folder, select, monitor, write_report, given.cluster)
         )
+
+
+def _given(config: object, options: dict[str, Any]) -> GivenOptions:
+    """Return a call's options. Data may stand first, where scikit-learn has it."""
+    if config is None or isinstance(config, str | os.PathLike):
+        return read_options(None if config is None else Path(config), options)
+    if "data" in options or (isinstance(config, Mapping) and "data" in config):
+        raise FedtailError(
+            f"The first argument is a config file or the data, and got a {type(config).__name__}. "
+            "Give options as keywords."
+        )
+    return read_options(None, {"data": config, **options})
 
 
 def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
@@ -93,6 +108,7 @@ def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
         result = ComparisonResult(read_comparison(folder))
     else:
         result = RunResult(folder, read_summary(folder))
+    run_folder.tidy(folder)
     notices = page.write_report(folder, exports=True)
     return result, notices
 

@@ -107,7 +107,7 @@ def partition(
     config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every count as JSON.")] = False,
 ) -> None:
-    """Look at the split without training. With --out, save it for --split-file."""
+    """Check the data and its split, without training. --out saves it for --split-file."""
     from fedtail.api import previews
     from fedtail.cli import output
     from fedtail.report.tables.run_tables import partition_sentence, partition_tables
@@ -183,9 +183,10 @@ def main() -> None:
     except FedtailError as error:
         _fail(str(error), status=2)
     except OSError as error:
-        if error.filename is None:
+        if error.errno is None:
             raise
-        _fail(f"Cannot use {os.fsdecode(error.filename)}: {error.strerror}.", status=2)
+        what = "the output" if error.filename is None else os.fsdecode(error.filename)
+        _fail(f"Cannot use {what}: {error.strerror}.", status=2)
 
 
 def _fail(message: str, status: int) -> NoReturn:

@@ -52,10 +52,11 @@ def predict(
     from fedtail.api import predicting
     from fedtail.cli import output
     from fedtail.config.options import from_flags
+    from fedtail.serving.output_paths import check_predictions_path
 
     loaded = _load(model, class_mix, client, trust_code)
     if out is not None:
-        predicting.check_output(out, source)
+        check_predictions_path(out, source)
     options = from_flags({}, settings or [])
     text, notices = predicting.predictions(loaded, source, id_column or [], options)
     output.notices(notices)
@@ -101,13 +102,11 @@ def export(
     trust_code: Trust = False,
 ) -> None:
     """Write a model as ONNX, with its preprocessing and class names."""
-    from fedtail.api import predicting
     from fedtail.cli import output
 
     loaded = _load(model, class_mix, client, trust_code)
     if out is None:
         out = model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx")
-    predicting.check_output(out)
     loaded.export(out)
     output.say(f"Wrote {out}")
 

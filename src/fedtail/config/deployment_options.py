@@ -6,6 +6,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from fedtail.config.mends import FORMS
 from fedtail.config.schema import (
     FORMAT,
     NOTATION,
@@ -51,15 +52,24 @@ class SiteOptions(Options):
     date_order: Literal["day-first", "month-first"] | None = None
     encoding: str | None = None
     sheet: str | None = None
+    header: bool | None = None
+    #: As in `data`. They come before any that the server gives.
+    rename: Names = ()
+    missing: Names = ()
+    map: Names = ()
+    rescale: Names = ()
 
     def data_options(self, shared: Data) -> Data:
         """Return the run's data options with this site's files, and the way it writes them."""
-        changes = {"source": self.data, "test_source": self.test_data}
+        changes: dict[str, object] = {"source": self.data, "test_source": self.test_data}
         if self.groups is not None:
             changes["group_column"] = None
         for name in NOTATION:
             if getattr(self, name) is not None:
                 changes[name] = getattr(self, name)
+        for name in FORMS:
+            if getattr(self, name):
+                changes[name] = (*getattr(self, name), *(getattr(shared, name) or ()))
         return with_changes(shared, "data", changes)
 
 

@@ -14,7 +14,15 @@ from fedtail.config.presets import (
     SIMULATED_CLIENTS,
     shipped_experiments,
 )
-from fedtail.config.schema import CONFIG_FORMAT, SECTIONS, Cluster, Config, check_format, validated
+from fedtail.config.schema import (
+    CONFIG_FORMAT,
+    RELEASE_1_RULES,
+    SECTIONS,
+    Cluster,
+    Config,
+    check_format,
+    validated,
+)
 from fedtail.errors import FedtailError, listing, unknown
 
 _PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
@@ -75,6 +83,10 @@ class GivenOptions:
     #: Whether the config file says that it is of format 1.
     from_release_1: bool = False
 
+    def under_release_1_rules(self) -> "GivenOptions":
+        """Return the same options, for data and networks that are taken as release 1 took them."""
+        return replace(self, grid=to_grid(RELEASE_1_RULES) | self.grid)
+
     def without_methods(self) -> "GivenOptions":
         """Return the same options with one value for each that has no bearing on the split."""
         grid = {
@@ -103,6 +115,8 @@ def read_options(
         given.setdefault("data.source", [usual_data])
     preset = _single(given, "preset") or None
     if preset is None and "data.source" not in given:
+        if "data" in options:
+            raise FedtailError("data is None. Pass your data, or leave it out to try the digits.")
         preset = DEFAULT_PRESET
     if preset is not None and preset not in PRESETS:
         raise unknown("preset", str(preset), PRESETS)
@@ -114,7 +128,7 @@ def read_options(
         methods = [labelled.get(text, GivenMethod(text, text)) for text in texts]
     grid.pop("method", None)
     out = _single(grid, "out")
-    return GivenOptions(
+    merged = GivenOptions(
         cluster=_cluster(grid),
         seeds=tuple(grid.pop("seed", ())),
         seed_count=_single(grid, "seeds"),
@@ -128,6 +142,7 @@ def read_options(
         stated=stated,
         from_release_1=from_release_1,
     )
+    return merged.under_release_1_rules() if from_release_1 else merged
 
 
 def overlay(lower: Grid, upper: Grid) -> Grid:

@@ -39,7 +39,10 @@ _TOP = ("preset", "method", "seed", "seeds", "select", "out", "ray", "ray_cpus",
 #: Options whose one value is a list, so that only a list of lists makes a grid.
 _LISTS = ("data.tail", "data.test_clients", "exclude.clients", "model.widths")
 #: Lists to which a repeated flag adds.
-_GATHERED = ("data.ignore", "data.keep", "data.categorical", "data.missing")
+_GATHERED = (
+    *("data.ignore", "data.keep", "data.categorical"),
+    *("data.missing", "data.rename", "data.map", "data.rescale"),
+)
 #: Options that say where things are or run, and not what the result is.
 INCIDENTAL = (
     "data.source",

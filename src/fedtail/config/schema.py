@@ -11,10 +11,12 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
+from fedtail.config.mends import FORMS, Mend, names_a_column, parse_mend
 from fedtail.errors import FedtailError, nearest, unknown
 
 Kind = Literal["table", "image", "signal"]
@@ -23,6 +25,9 @@ Kind = Literal["table", "image", "signal"]
 FORMAT = 1
 #: The version of config files. In one of format 1, methods mean what they did in release 1.
 CONFIG_FORMAT = 2
+#: The options under which data and networks are taken as release 1 took them. What that release
+#: stored lacks them, and means these values.
+RELEASE_1_RULES = {"data.rules": 1, "model.rules": 1}
 
 
 def _none(value: object) -> object:
@@ -44,6 +49,7 @@ Count = Annotated[int, Field(ge=1)]
 Side = Annotated[int, Field(ge=8, le=4096)]
 Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
+Release = Annotated[int, Field(ge=1, le=2)]
 
 
 class Options(BaseModel):
@@ -73,17 +79,52 @@ class Data(Options):
     keep: Names = ()
     categorical: Names = ()
     missing: Names | None = None
+    rename: Names | None = None
+    map: Names | None = None
+    rescale: Names | None = None
     exact_names: bool | None = None
     decimal: Literal[".", ","] | None = None
     date_order: Literal["day-first", "month-first"] | None = None
     encoding: str | None = None
     sheet: str | None = None
+    header: bool | None = None
     layout: Literal["class", "client/class"] | None = None
     image_size: Side | None = None
+    #: The release whose rules read, hold out and scale the data.
+    rules: Release = 2
+
+    @field_validator("rename", "map", "rescale")
+    @classmethod
+    def _well_written(
+        cls, items: tuple[str, ...] | None, info: ValidationInfo
+    ) -> tuple[str, ...] | None:
+        for item in items or ():
+            parse_mend(str(info.field_name), item)
+        return items
+
+    @property
+    def as_in_release_1(self) -> bool:
+        return self.rules == 1
+
+    @property
+    def missing_marks(self) -> tuple[str, ...] | None:
+        """The marks for an empty cell in any column, or None if the usual ones apply."""
+        if not self.missing or self.as_in_release_1:
+            return self.missing
+        return tuple(mark for mark in self.missing if not names_a_column(mark)) or None
+
+    @property
+    def mends(self) -> list[Mend]:
+        """What to change in a table, in the order that it is done."""
+        items = {option: getattr(self, option) or () for option in FORMS}
+        items["missing"] = [
+            item for item in items["missing"] if item not in (self.missing_marks or ())
+        ]
+        return [parse_mend(option, item) for option in FORMS for item in items[option]]
 
 
 #: The options of `Data` that say how one file is written, so that the next may differ in them.
-NOTATION = ("decimal", "date_order", "encoding", "sheet")
+NOTATION = ("decimal", "date_order", "encoding", "sheet", "header")
 
 
 class Partition(Options):
@@ -137,6 +178,8 @@ class Model(Options):
     frozen: bool | None = None
     resolution: Side | None = None
     backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+    #: The release whose rules find a network's head and a backbone's features.
+    rules: Release = 2
 
 
 class Training(Options):

@@ -10,7 +10,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 import psutil
@@ -22,10 +21,9 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 3
+_READERS_VERSION = 4
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups")
 _PLAIN = ("kind", "classes", "sites", "white")
-DAMAGED = (OSError, ValueError, KeyError, EOFError, BadZipFile)
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.
 IN_MEMORY_BYTES = min(2 << 30, psutil.virtual_memory().total // 8)
 
@@ -67,9 +65,15 @@ def cached(sources: Iterable[Path], options: object, read: Callable[[], Dataset]
 
 def recalled(identity: object) -> Dataset | None:
     """Return the data set that is stored under `identity`, or None if none is whole."""
-    with suppress(*DAMAGED):
+    with suppress(Exception):  # A damaged file can raise nearly anything.
         return _load(entry(identity, ".npz"))
     return None
+
+
+def forget(identity: object) -> None:
+    """Delete the data set that is stored under `identity`, if there is one."""
+    for suffix in (".npz", ".npy"):
+        entry(identity, suffix).unlink(missing_ok=True)
 
 
 def remembered(identity: object, read: Callable[[], Dataset]) -> Dataset:
@@ -112,4 +116,6 @@ def _load(path: Path) -> Dataset:
     header["notices"] = [Notice(text, NoticeKind(kind)) for text, kind in header["notices"]]
     if "inputs" not in arrays:
         arrays["inputs"] = np.load(path.with_suffix(".npy"), mmap_mode="r")
+    if len(arrays["inputs"]) != len(arrays["labels"]):
+        raise ValueError("The inputs are not those of these labels.")
     return Dataset(**header, **arrays)

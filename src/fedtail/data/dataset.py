@@ -45,6 +45,11 @@ class Column:
     #: How the training data wrote dates such as 01/02/2024, if it had any.
     date_order: str | None = None
 
+    @property
+    def width(self) -> int:
+        """How many of a model's inputs it takes up."""
+        return len(self.categories) if self.categories else 1
+
 
 @dataclass(frozen=True)
 class Form:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fedtail.data.dataset import Array, Column
 from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.table_encoding import Spreader, encode_table, keeps_codes
 
 #: Uniform draws that `augmented` uses for each image: two for the crop and one for the flip.
 AUGMENT_DRAWS = 3
@@ -21,7 +22,7 @@ def storable(
     if preprocessing.kind != "table":
         return inputs
     precision = np.float64 if dtype == torch.float64 else np.float32
-    return preprocessing.encode_table(inputs, columns, precision)
+    return encode_table(preprocessing, inputs, columns, precision)
 
 
 class Feed:
@@ -39,6 +40,7 @@ class Feed:
         self._dtype = dtype
         self._augment = augment
         self._device = device
+        self._spread = Spreader(preprocessing, device) if keeps_codes(preprocessing) else None
         self._stored = (
             stored if isinstance(stored, np.memmap) else torch.from_numpy(stored).to(device)
         )
@@ -61,7 +63,7 @@ class Feed:
         else:
             inputs = torch.from_numpy(np.asarray(self._stored)[rows.cpu().numpy()]).to(self._device)
         if self._kind == "table":
-            return inputs
+            return inputs if self._spread is None else self._spread(inputs)
         if draws is not None:
             inputs = augmented(inputs, draws, self._augment)
         inputs = inputs.to(self._dtype).mul_(self._scale).add_(self._shift)

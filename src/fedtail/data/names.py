@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,12 +45,25 @@ def ordered_names(names: Iterable[str]) -> list[str]:
 
 def unify(counts: Mapping[str, int], exact: bool) -> dict[str, str]:
     """Return the spelling that stands for each: the commonest of those with its key."""
+    apart = _codes_that_look_alike(counts)
+    keys = {name: name if name in apart else key(name, exact) for name in counts}
     chosen: dict[str, str] = {}
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        chosen.setdefault(key(name, exact), name)
+        chosen.setdefault(keys[name], name)
     if not exact and all(re.fullmatch(r"(-?\d+)?", plain) for plain in chosen):
         chosen = {plain: plain for plain in chosen}
-    return {name: chosen[key(name, exact)] for name in counts}
+    return {name: chosen[keys[name]] for name in counts}
+
+
+def _codes_that_look_alike(names: Collection[str]) -> set[str]:
+    """Return names such as 250.0 and 250.00, which differ as diagnosis codes do.
+
+    Where every name is a whole number and several come in both forms, they are only notations.
+    """
+    longer = [name for name in names if re.fullmatch(r"\d+\.00", name) and name[:-1] in names]
+    if len(longer) > 1 and all(re.fullmatch(r"(-?\d+)?", key(name)) for name in names):
+        return set()
+    return {*longer, *(name[:-1] for name in longer)}
 
 
 def encode(

@@ -1,6 +1,5 @@
 """Scaling and encoding, fitted from sums over the clients' training samples."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,7 +8,6 @@ from pydantic import BaseModel
 
 from fedtail.config.schema import Kind
 from fedtail.data.dataset import Array, Column, Dataset, Form
-from fedtail.data.names import positions
 
 _CHUNK_VALUES = 1 << 20
 
@@ -53,16 +51,33 @@ def moments_of(dataset: Dataset, rows: Array) -> Moments:
     )
 
 
-def seen_categories(dataset: Dataset, rows: Array) -> list[list[str]]:
-    """Return the categories of each column that occur in these rows. A number column has none."""
-    seen: list[list[str]] = []
+def sums_within(dataset: Dataset, rows: Array, low: Array, centre: Array, high: Array) -> Array:
+    """Return four sums over the values of each column that lie in its range.
+
+    They are of 1, of the distance from the centre, of its square, and of being neither 0 nor 1.
+    """
+    sums = np.zeros((4, len(centre)))
+    step = max(1, _CHUNK_VALUES // len(centre))
+    for start in range(0, len(rows), step):
+        values = dataset.inputs[rows[start : start + step]]
+        inside = (values >= low) & (values <= high)
+        distances = np.where(inside, values - centre, 0)
+        graded = inside & (values != 0) & (values != 1)
+        sums += [terms.sum(axis=0) for terms in (inside, distances, distances**2, graded)]
+    return sums
+
+
+def category_counts(dataset: Dataset, rows: Array) -> list[dict[str, int]]:
+    """Return how many of these rows have each category of each column. A number column has none."""
+    counted: list[dict[str, int]] = []
     for index, column in enumerate(dataset.columns):
         if column.categories is None:
-            seen.append([])
+            counted.append({})
         else:
-            codes = np.unique(dataset.inputs[rows, index]).astype(np.int64)
-            seen.append([column.categories[code] for code in codes])
-    return seen
+            codes, counts = np.unique(dataset.inputs[rows, index], return_counts=True)
+            names = [column.categories[int(code)] for code in codes]
+            counted.append(dict(zip(names, counts.tolist(), strict=True)))
+    return counted
 
 
 def _moments(kind: Kind, inputs: Array) -> Moments:
@@ -81,7 +96,7 @@ class Preprocessing(BaseModel, frozen=True):
 
     Channels and numeric columns are standardised, except columns of only 0 and 1. An empty cell
     becomes the mean, and a column that had any in training gains a flag for them. Categories are
-    one-hot, and one that training never saw is all zeros.
+    one-hot, and one that is not listed is all zeros.
     """
 
     kind: Kind
@@ -93,6 +108,15 @@ class Preprocessing(BaseModel, frozen=True):
     flagged: tuple[int, ...] = ()
     white: int | None = None
     pixels: bool = True
+    #: For a table whose histograms were summed: each number column's range, by which it is scaled
+    #: and beyond which it is squeezed, and about where its values that are not stray lay.
+    ranges: tuple[tuple[float, float] | None, ...] = ()
+    seen: tuple[tuple[float, float] | None, ...] = ()
+    #: Its stray values such as 9999, each as a column and a narrow span. Such a cell becomes the
+    #: mean, and sets a flag of its own.
+    stand_ins: tuple[tuple[int, float, float], ...] = ()
+    #: Its columns that are empty in most training rows.
+    mostly_empty: tuple[int, ...] = ()
 
     @classmethod
     def fit(cls, form: Form, total: Moments) -> Self:
@@ -116,10 +140,15 @@ class Preprocessing(BaseModel, frozen=True):
         return Form(self.kind, self.raw_shape, self.columns, self.white, self.pixels)
 
     @property
+    def flags(self) -> int:
+        """The number of a table's inputs that follow those of its columns."""
+        return len(self.flagged) + len(self.stand_ins)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of one sample as the model sees it, channels first."""
         if self.kind == "table":
-            return (sum(map(_width, self.columns)) + len(self.flagged),)
+            return (sum(column.width for column in self.columns) + self.flags,)
         if self.kind == "image":
             return (self.raw_shape[-1], *self.raw_shape[:-1])
         return self.raw_shape
@@ -130,28 +159,5 @@ class Preprocessing(BaseModel, frozen=True):
         flags = []
         for index, column in enumerate(self.columns):
             left_as_it_is = (self.mean[index], self.scale[index]) == (0, 1)
-            flags += [column.categories is None and not left_as_it_is] * _width(column)
-        return (*flags, *[False] * len(self.flagged))
-
-    def encode_table(self, values: Array, columns: Iterable[Column], dtype: type) -> Array:
-        """Return model inputs for a table whose categories are positions in `columns`' lists."""
-        encoded: Array = np.empty((len(values), self.shape[0]), dtype)
-        at = 0
-        for index, (fitted, given) in enumerate(zip(self.columns, columns, strict=True)):
-            cells = values[:, index]
-            if fitted.categories is None:
-                encoded[:, at] = np.nan_to_num((cells - self.mean[index]) / self.scale[index])
-                at += 1
-                continue
-            names = fitted.categories
-            places = np.array(positions(given.categories or (), names), np.int64)
-            chosen = places[cells.astype(np.int64)]
-            encoded[:, at : at + len(names)] = chosen[:, None] == np.arange(len(names))
-            at += len(names)
-        encoded[:, at:] = np.isnan(values[:, list(self.flagged)])
-        return encoded
-
-
-def _width(column: Column) -> int:
-    """Return how many of the model's inputs a column takes up."""
-    return len(column.categories) if column.categories else 1
+            flags += [column.categories is None and not left_as_it_is] * column.width
+        return (*flags, *[False] * self.flags)

@@ -50,10 +50,6 @@ class Target:
         """Return the number of each class's samples that were given their class."""
         return self.counts(labels[answers == labels])
 
-    def confusion(self, labels: _Array, answers: _Array) -> _Array:
-        """Return the counts by true class (rows) and answer (columns)."""
-        return self.counts_by_holder(answers, labels, len(self))
-
     @staticmethod
     def probabilities(logits: "Tensor") -> "Tensor":
         """Return each class's probability."""

@@ -1,54 +1,45 @@
 """Before round one: agreeing with the sites on the columns, the classes and the scaling."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from pydantic import BaseModel, TypeAdapter
+from pydantic import BaseModel
 
 from fedtail.config.schema import Config, Data
-from fedtail.data import limits
 from fedtail.data.dataset import Array, Form
 from fedtail.data.join import united
 from fedtail.data.names import Finder
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.read.images.decode import Survey, common_form
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.columns import Profile, decide
+from fedtail.data.read.tables.columns import decide
+from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.split.census import Census
-from fedtail.deployment.checks import check_form, check_keys, counted
 from fedtail.deployment.remote import Exchanges
-from fedtail.deployment.roster import NotFiniteError, RejectedError
+from fedtail.deployment.set_up_checks import SetUpChecks, SiteOutline, outline_in
 from fedtail.deployment.terms import Terms
 from fedtail.deployment.wire import Letter, Outline, Stop, Subject, enclosed
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
 from fedtail.federation.messages import (
     CLASS_COUNTS,
-    COLUMN_SUMS,
     HELD_OUT_COUNTS,
     Describe,
     Reply,
     Request,
-    Scatter,
-    finite,
 )
-from fedtail.federation.set_up import ALLOWED, CATEGORIES, CLASSES, allowed_by_all
+from fedtail.federation.set_up import CLASSES, allowed_by_all
 from fedtail.federation.totals import Clients, Total
 from fedtail.models.frozen import feature_columns
 from fedtail.models.network import Network
-from fedtail.runs.server_setup import fit_preprocessing
 from fedtail.runs.shared_inputs import largest_side
+from fedtail.runs.start.data_check import check_data
+from fedtail.runs.start.server_setup import fit_preprocessing, left_out_of_scaling
 
-_MOST_SAMPLES = 10**9
 _SPLITS = ("validation", "test")
-_NAMES, _NAME_LISTS = TypeAdapter(list[str]), TypeAdapter(list[list[str]])
-
-#: What a site tells of its data's shape: a fixed form, its images' sizes, or its columns.
-SiteOutline = Form | Survey | dict[str, Profile]
 
 
 class SetupRecord(BaseModel, frozen=True):
@@ -82,13 +73,11 @@ class SitesBeforeTraining(Clients):
 
     exchanges: Exchanges
     terms: Terms
-    form: Form | None = None
-    #: The columns or channels in each site's sums. A frozen backbone's come from the first reply.
-    channels: int | None = None
+    checks: SetUpChecks = field(default_factory=SetUpChecks)
 
     def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
         letters = dict.fromkeys(names, self._letter(request))
-        found = self.exchanges.once(letters, partial(self._check, request), len(letters))
+        found = self.exchanges.once(letters, partial(self.checks.check, request), len(letters))
         twins = self.exchanges.roster.duplicates()
         failed = found.failed | dict.fromkeys(twins, "more than one node gives that name")
         if failed:
@@ -104,72 +93,7 @@ class SitesBeforeTraining(Clients):
 
     def _letter(self, request: Request) -> Letter:
         subject = Subject(self.terms.run, 0, request.name)
-        return Letter(subject, enclosed(request), self.terms.model_dump_json(), self.form)
-
-    def _check(self, request: Request, replies: list[Reply]) -> None:
-        (reply,) = replies
-        if not finite(reply.tensors()):
-            raise NotFiniteError
-        if isinstance(request, Outline):
-            check_keys(reply.summed, {}, "outline")
-            _outline_in(reply)
-        elif isinstance(request, Scatter):
-            check_keys(reply.summed, {COLUMN_SUMS: None}, "scatter")
-            check_keys(reply.summed[COLUMN_SUMS], {"scatter": None}, "scatter")
-            scatter = reply.summed[COLUMN_SUMS]["scatter"]
-            check_form(scatter, request.mean, "scatter")
-            if scatter.min() < 0:
-                raise RejectedError("its summary cannot be that of its samples")
-        else:
-            _check_counts(reply)
-            self._check_sums(reply)
-
-    def _check_sums(self, reply: Reply) -> None:
-        check_keys(reply.summed, {COLUMN_SUMS: None} if reply.samples else {}, "summary")
-        if not reply.samples:
-            return
-        sent = reply.summed[COLUMN_SUMS]
-        check_keys(sent, {"values": None, "sums": None}, "summary")
-        self.channels = self.channels or sent["sums"].shape[1]
-        check_form(sent["sums"], torch.zeros(3, self.channels, dtype=torch.float64), "summary")
-        check_form(sent["values"], torch.tensor(0), "summary")
-        values = counted(int(sent["values"]), reply.samples, 2**62, "values")
-        count, _, graded = sent["sums"]
-        if min(count.min(), graded.min()) < 0 or count.max() > values:
-            raise RejectedError("its summary cannot be that of its samples")
-        assert self.form is not None
-        if len(_NAME_LISTS.validate_python(reply.described[CATEGORIES])) < len(self.form.columns):
-            raise RejectedError("it does not list the categories of every column")
-
-
-def _check_counts(reply: Reply) -> None:
-    size = counted(reply.samples, 0, _MOST_SAMPLES, "samples")
-    classes = _NAMES.validate_python(reply.described[CLASSES])
-    _NAMES.validate_python(reply.described.get(ALLOWED, []))
-    counted(len(set(map(str.strip, classes))), len(classes), limits.CLASSES, "classes")
-    held_out = reply.shown[HELD_OUT_COUNTS]
-    if not held_out.keys() <= set(_SPLITS):
-        raise RejectedError("it names a split that there is not")
-    for counts in (*held_out.values(), *reply.shown.get(CLASS_COUNTS, {}).values()):
-        check_form(counts, torch.zeros(len(classes), dtype=torch.int64), "class counts")
-        counted(int(counts.min()), 0, _MOST_SAMPLES, "samples")
-        counted(int(counts.max()), 0, _MOST_SAMPLES, "samples")
-    if CLASS_COUNTS in reply.shown:
-        in_classes = int(reply.shown[CLASS_COUNTS]["training"].sum())
-        counted(in_classes, size, size, "samples in its classes")
-
-
-def _outline_in(reply: Reply) -> SiteOutline:
-    described = reply.described
-    if "form" in described:
-        return Form.of(described["form"])
-    if "images" in described:
-        return Survey(**described["images"])
-    return {str(name): _profile(cells) for name, cells in described["columns"].items()}
-
-
-def _profile(cells: Mapping[str, Any]) -> Profile:
-    return Profile(**{key: counted(n, 0, _MOST_SAMPLES, "cells") for key, n in cells.items()})
+        return Letter(subject, enclosed(request), self.terms.model_dump_json(), self.checks.form)
 
 
 def agree_on_form(
@@ -177,7 +101,7 @@ def agree_on_form(
 ) -> tuple[Form, list[str]]:
     """Return the form that every site's samples will take, and notices."""
     replies = sites.total(Outline(), names, everyone=True).contributors
-    outlines = {name: _outline_in(reply) for name, reply in replies.items()}
+    outlines = {name: outline_in(reply) for name, reply in replies.items()}
     try:
         return _common_form(outlines, sites.terms.config.data, network)
     except FedtailError as error:
@@ -198,6 +122,8 @@ def _common_form(
     if isinstance(first, Survey):
         reading = Reading(options, largest_side=largest_side(network))
         return common_form(outlines.values(), reading), []
+    roles = filter(None, [options.label, options.group_column])
+    check_mends(options.mends, [*roles, *(name for o in outlines.values() for name in o)], outlines)
     columns, notices = decide(outlines, options)
     finders = {name: Finder(profiles) for name, profiles in outlines.items()}
     for column in columns:
@@ -226,26 +152,31 @@ def agree_on_samples(
 ) -> SetupRecord:
     """Return the classes, the counts and the preprocessing of samples in the agreed form."""
     channels = None if network.frozen else form.shape[-1 if form.kind == "image" else 0]
-    sites = SitesBeforeTraining(exchanges, terms, form, channels)
-    described = sites.total(Describe(), names, everyone=True)
-    classes, counts, guessed = _class_counts(described, terms.config)
-    if sites.channels is None or not described.samples:
-        raise FedtailError("No site has any training samples.")
+    checks = SetUpChecks(form, channels)
+    sites = SitesBeforeTraining(exchanges, terms, checks)
+    excluded = [name for name in names if name in left_out_of_scaling(terms.config)]
+    taking_part = [name for name in names if name not in excluded]
+    described = sites.total(Describe(), taking_part, everyone=True)
+    others = sites.total(Describe(), excluded, everyone=True) if excluded else Total()
+    replies = described.contributors | others.contributors
+    classes, counts, guessed = _class_counts([replies[name] for name in names], terms.config)
+    if checks.channels is None or not described.samples:
+        raise FedtailError("No site that takes part has any training samples.")
     if guessed:
         estimate = f"Class counts are estimated from held-out samples for {listing(guessed)}."
         notices = [*notices, estimate]
 
     seen = form
     if network.frozen:
-        columns = feature_columns(sites.channels)
-        seen = Form("table", (sites.channels,), columns, form.white, pixels=False)
+        columns = feature_columns(checks.channels)
+        seen = Form("table", (checks.channels,), columns, form.white, pixels=False)
     held = {
         name: {
             split: int(counts[split][row].sum()) for split in _SPLITS if counts[split][row].any()
         }
         for row, name in enumerate(names)
     }
-    return SetupRecord(
+    record = SetupRecord(
         run=terms.run,
         form=form,
         preprocessing=fit_preprocessing(sites, described, seen, terms.config, network),
@@ -255,15 +186,16 @@ def agree_on_samples(
         totals=np.sum(list(counts.values()), axis=(0, 1)).tolist(),
         tested=counts["test"].sum(axis=0).tolist(),
         notices=list(notices),
-        allowed=tuple(allowed_by_all(described)),
+        allowed=tuple(allowed_by_all(described, others)),
     )
+    findings = check_data(described, record.census(), form.columns, terms.config.data)
+    return record.model_copy(update={"notices": [*notices, *findings]})
 
 
 def _class_counts(
-    described: Total, config: Config
+    replies: Sequence[Reply], config: Config
 ) -> tuple[list[str], dict[str, Array], list[str]]:
     """Return all classes, each side's counts by site and class, and the sites that are guessed."""
-    replies = list(described.contributors.values())
     lists = [reply.described[CLASSES] for reply in replies]
     classes, positions = united(lists, bool(config.data.exact_names))
     if len(classes) < 2:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.table_encoding import stored_width
 from fedtail.deployment.roster import NotFiniteError, RejectedError
 from fedtail.federation.client import ClientHost
 from fedtail.federation.disclosure import Exit, miscounted
@@ -30,6 +31,7 @@ from fedtail.federation.messages import (
     Train,
     Upload,
     finite,
+    listed_values,
     upload_reply,
 )
 from fedtail.federation.workspace import Samples, Workspace
@@ -41,7 +43,9 @@ _SPLITS = ("validation", "test")
 
 def blank_samples(job: Job, preprocessing: Preprocessing, labels: list[int]) -> Samples:
     """Return all-zero samples with these labels, which a job's first clients hold on every side."""
-    shape = preprocessing.shape if preprocessing.kind == "table" else preprocessing.raw_shape
+    shape = preprocessing.raw_shape
+    if preprocessing.kind == "table":
+        shape = (stored_width(preprocessing),)
     inputs = torch.zeros(len(labels), *shape, dtype=float_type(job.training)).numpy()
     rows = np.arange(len(labels))
     names = job.order[:2]
@@ -162,7 +166,7 @@ class Expectation:
         self._check_forms(reply.summed, _for_splits(self._template.summed, sizes), may_vary=False)
         self._check_forms(reply.shown, _for_splits(self._template.shown, sizes), may_vary=False)
         for tensor in reply.tensors():
-            values = tensor._values() if tensor.is_sparse else tensor
+            values = listed_values(tensor)
             if values.numel() and values.min() < 0:
                 raise RejectedError("it sent a count below zero")
         for split, samples in sizes.items():
@@ -174,7 +178,9 @@ class Expectation:
                 if CONFUSION_COUNTS in grouped:
                     tallies.append(grouped[CONFUSION_COUNTS][split])
             for tally in tallies:
-                counted(round(float(tally.sum())), samples, samples, f"{split} samples")
+                counted(
+                    round(float(listed_values(tally).sum())), samples, samples, f"{split} samples"
+                )
         if SCORE_HISTOGRAMS in reply.summed:
             scores = sizes["test"] * len(self._job.task.classes)
             found = int(reply.summed[SCORE_HISTOGRAMS][HISTOGRAM_BINS].sum())

@@ -31,6 +31,7 @@ _SITE_HELP = """\
 #   out:   where it keeps its state, its predictions and the log of what it sent
 #   allow: what may leave besides the model, sizes, summaries for scaling and confusion counts.
 #          A run does without "score histograms" and other optional items that a site removes.
+#   rename, missing, map, rescale: optional lists that mend this site's table as it is read
 #   code:  parts and models from outside fedtail that the server may ask it to load
 """
 

@@ -28,15 +28,16 @@ from fedtail.deployment.roster import Link, Roster
 from fedtail.deployment.terms import SITES, JobTerms, Terms
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Event, Notice, NoticeKind, Reached, silent
-from fedtail.federation.disclosure import optional_items
+from fedtail.federation.disclosure import TABLE_ITEMS, optional_items
 from fedtail.federation.messages import CROSS_SCORING
+from fedtail.federation.set_up import screens_columns
 from fedtail.hardware import repeatable
 from fedtail.models.network import Network
 from fedtail.runs.recording import RunIdentity, conclude, ended_before, new_summary, recorded
 from fedtail.runs.rounds import RoundRunner
-from fedtail.runs.server_setup import ServerSetup, check_census, set_up_server
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.spec import GridPoint, grid_points, windowed
+from fedtail.runs.start.server_setup import ServerSetup, check_census, set_up_server
 from fedtail.simulation.trial import Trial
 from fedtail.store import run_folder
 from fedtail.store.summary import DataDescription, Summary
@@ -152,6 +153,8 @@ def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) 
     terms = Terms(run=run, config=config)
     record = agreement.agree_on_samples(exchanges, terms, names, form, network, notices)
     withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
+    if not screens_columns(config, form.kind):
+        withheld = [item for item in withheld if item not in TABLE_ITEMS]
     if not withheld:
         return record
     text = f"The run does without what some site's `allow` list lacks: {listing(withheld)}."
@@ -190,9 +193,14 @@ def _described(record: SetupRecord) -> DataDescription:
     sizes = census.counts.sum(axis=1) + held
     form = record.preprocessing.form if record.form.kind == "table" else record.form
     totals = np.array(record.totals)
+    # A fingerprint that release 1 stored must stay the same.
+    later = (
+        set() if record.preprocessing.ranges else {"ranges", "seen", "stand_ins", "mostly_empty"}
+    )
+    scaling = record.preprocessing.model_dump(mode="json", exclude=later)
     warnings = class_warnings(record.classes, census.counts.sum(axis=0), np.array(record.tested))
     return {
-        "fingerprint": files.digest(record.preprocessing.model_dump(mode="json"))[:32],
+        "fingerprint": files.digest(scaling)[:32],
         "split": files.digest([record.counts, record.held])[:32],
         "description": sentences(form, record.classes, totals, census.clients, sizes),
         "notices": [*record.notices, *warnings],

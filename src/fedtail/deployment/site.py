@@ -36,12 +36,12 @@ from fedtail.federation.messages import (
 )
 from fedtail.federation.set_up import SetUpHost
 from fedtail.federation.workspace import Samples, Workspace
-from fedtail.hardware import choose_device, repeatable
+from fedtail.hardware import repeatable
 from fedtail.methods.method import Method
 from fedtail.models.network import find_network
-from fedtail.runs.server_setup import make_job
+from fedtail.runs.start.server_setup import make_job, training_device
 from fedtail.store import checkpoint, run_folder
-from fedtail.store.predictions import held_out_text
+from fedtail.store.predictions import HeldOutAnswers, held_out_text
 
 _JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
 _SETTING_UP = (Outline.name, Describe.name, Scatter.name)
@@ -108,6 +108,7 @@ class _Site:
         (reply,) = self._host.reply(request, [self._name], memories)
         if isinstance(request, Score) and request.final:
             self._write_predictions(request, memories)
+            site_data.drop_copies(self._options, [self._folder.name])
         return reply
 
     def items_in(self, reply: Reply) -> Iterator[tuple[str, str]]:
@@ -130,10 +131,13 @@ class _Site:
             raise RefusalError("it was not told the form of the data")
         split = site_data.site_split(self._options, self._terms.config, form, self._terms.run)
         if isinstance(request, Describe):
+            runs = {path.parent.name for path in self._folder.parent.glob(f"*/{_DATA}")}
+            site_data.drop_copies(self._options, runs - {self._folder.name})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             files.write(self._folder / _DATA, split.dataset.fingerprint)
             files.write(self._folder / run_folder.SPLIT, split_text(split))
-        return next(SetUpHost(split, self._exit).replies(request, [self._name], everyone=True))
+        host = SetUpHost(split, self._exit, self._terms.config)
+        return next(host.replies(request, [self._name], everyone=True))
 
     def _train(self, request: Train) -> Reply:
         before = self._memory_after(request.rounds_trained())
@@ -160,7 +164,9 @@ class _Site:
         labels = self._host.workspace.samples.labels[tested.rows]
         owners = [self._name] * len(tested.rows)
         classes = self._job_terms.classes
-        text = held_out_text(tested.rows, owners, labels, classes, tested.probabilities)
+        text = held_out_text(
+            HeldOutAnswers.of(tested.rows, tested.probabilities), owners, labels, classes
+        )
         files.write(self._folder / run_folder.PREDICTIONS, text)
 
     def _memory_after(self, rounds: int) -> Memory:
@@ -252,5 +258,5 @@ class _Site:
             split.held_out,
             groups=dataset.groups,
         )
-        device = choose_device(self._options.device, config.training.precision)
+        device = training_device(config.changed("running", device=self._options.device), job.method)
         return ClientHost(Workspace(job, samples, device), self._exit)

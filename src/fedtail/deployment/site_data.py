@@ -1,5 +1,6 @@
 """A site's own samples: their outline, and reading and splitting them."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.config.schema import Config
-from fedtail.data.cache import remembered
+from fedtail.config.schema import Config, Data
+from fedtail.data.cache import forget, remembered
 from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
@@ -16,12 +17,14 @@ from fedtail.data.read import paths, sources
 from fedtail.data.read.images.decode import LabelledImages, survey
 from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.columns import summed
+from fedtail.data.read.tables.columns import NEWER_COUNTS, summed
+from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.reader import profiles
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.deployment.records import log
 from fedtail.errors import FedtailError
 from fedtail.events import silent, texts
+from fedtail.federation.messages import COLUMN_SUMMARIES
 from fedtail.runs.shared_inputs import SharedInputs
 
 
@@ -39,7 +42,15 @@ def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
         if images is not None:
             return {"images": asdict(survey(images.pictures))}
     columns, _ = summed({name: profiles(table, reading) for name, table in tables.items()})
-    return {"columns": {name: asdict(profile) for name, profile in columns.items()}}
+    names = [name for table in tables.values() for name in table.cells.fields]
+    check_mends(site.data_options(Data(source="")).mends, names, [site.name])
+    withheld = () if COLUMN_SUMMARIES in site.allow else NEWER_COUNTS
+    return {
+        "columns": {
+            name: {kind: count for kind, count in asdict(profile).items() if kind not in withheld}
+            for name, profile in columns.items()
+        }
+    }
 
 
 def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split:
@@ -59,10 +70,20 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
             log(Path(site.out), line)
         return replace(dataset, sides=split.sides, identity=None)
 
-    dataset = remembered(["site", run, site.name, site.data], read)
+    dataset = remembered(_in_cache(site, run), read)
     assert dataset.sides is not None
     owners = np.zeros(len(dataset.labels), np.int64)
     return Split(dataset, [site.name], owners, dataset.sides, "natural")
+
+
+def drop_copies(site: SiteOptions, runs: Iterable[str]) -> None:
+    """Delete these runs' decoded samples from the cache. A run that goes on reads them again."""
+    for run in runs:
+        forget(_in_cache(site, run))
+
+
+def _in_cache(site: SiteOptions, run: str) -> list[str]:
+    return ["site", run, site.name, site.data]
 
 
 def _read_groups(path: str, samples: int) -> Array:
@@ -80,4 +101,4 @@ def _read_groups(path: str, samples: int) -> Array:
 
 
 def _reading(site: SiteOptions, config: Config, form: Form | None = None) -> Reading:
-    return Reading(site.data_options(config.data), form)
+    return Reading(site.data_options(config.data), form, site=site.name)

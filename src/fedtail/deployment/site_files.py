@@ -30,7 +30,10 @@ def sites_split_alone(split: Split, config: Config) -> bool:
     dataset = split.dataset
     cut = config.partition.imbalance or data.validation_per_class or data.test_clients
     has_sides = dataset.sides is not None and dataset.sides.any()
-    return split.type == "natural" and not (cut or has_sides or dataset.groups is not None)
+    # Only a simulation can see that a class would be held out at every site that has it.
+    has_thin_class = split.counts.sum(axis=0).min() <= 1
+    needs_help = cut or has_sides or has_thin_class or dataset.groups is not None
+    return split.type == "natural" and not needs_help
 
 
 def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
@@ -38,6 +41,9 @@ def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
     options: dict[str, Any] = dict.fromkeys(("client_column", "decimal", "image_size"))
     options |= dict.fromkeys(("ignore", "keep", "categorical", "test_clients"), ())
     options |= dict.fromkeys(("test_source", "split_file", "validation_per_class", "label"))
+    # The dealt files are mended already.
+    options |= dict.fromkeys(("rename", "map", "rescale"))
+    options["missing"] = config.data.missing_marks
     if dataset.kind == "table":
         options["label"] = config.data.label or _LABEL
         options["keep"] = tuple(column.name for column in dataset.columns)

@@ -1,6 +1,8 @@
 """What the server and the sites agree on before round one."""
 
-from pydantic import BaseModel
+from typing import Any
+
+from pydantic import BaseModel, field_validator
 
 from fedtail.config.schema import FORMAT, Config
 from fedtail.data.dataset import Form
@@ -22,6 +24,14 @@ class Terms(BaseModel, frozen=True):
     #: Names the run's folder at each site.
     run: str
     config: Config
+
+    @field_validator("config", mode="before")
+    @classmethod
+    def _with_rules(cls, config: Any) -> Any:
+        """Return the configuration. Release 1 stored no options about its rules."""
+        if not isinstance(config, dict):
+            return config
+        return config | {name: {"rules": 1} | config[name] for name in ("data", "model")}
 
     def method(self) -> Method:
         """Return the method. This imports any outside parts."""

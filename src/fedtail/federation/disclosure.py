@@ -9,6 +9,8 @@ from collections.abc import Collection, Sequence
 from fedtail.errors import FedtailError
 from fedtail.federation.messages import (
     CLASS_COUNTS,
+    COLUMN_HISTOGRAMS,
+    COLUMN_SUMMARIES,
     COLUMN_SUMS,
     CONFUSION_COUNTS,
     CROSS_SCORING,
@@ -29,6 +31,8 @@ from fedtail.methods.method import Method
 
 #: What every method sends, so that no site file lists it.
 _BASICS = frozenset({COLUMN_SUMS, HELD_OUT_COUNTS, TRAINED_MODEL, OUTCOME_COUNTS, CONFUSION_COUNTS})
+#: What only a table's clients send, for its scaling and for the check of the data.
+TABLE_ITEMS = (COLUMN_HISTOGRAMS, COLUMN_SUMMARIES)
 
 
 class RefusalError(FedtailError):
@@ -60,7 +64,7 @@ def required_items(method: Method, tail: Sequence[str]) -> list[str]:
 
 def optional_items(method: Method) -> list[str]:
     """Return what a run uses if every site allows it, and does without otherwise."""
-    items = [SCORE_HISTOGRAMS]
+    items = [*TABLE_ITEMS, SCORE_HISTOGRAMS]
     if _may_be_personal(method):
         items.append(CROSS_SCORING)
     for name, part in method.parts.items():

@@ -16,9 +16,11 @@ from fedtail.federation.messages import (
     SCORE_HISTOGRAMS,
     Reply,
     Score,
+    sparse_counts,
 )
 from fedtail.federation.workspace import Workspace
 from fedtail.methods.views import Tensors
+from fedtail.scoring.confusion import confusion_of, to_tensor
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.histograms import ScoreHistograms, calibration_sums, histogram_cells
 from fedtail.scoring.scores import OutcomeCounts
@@ -56,7 +58,7 @@ def predict(
         owners = np.repeat([job.position.get(name, _NO_OWN_MODEL) for name in rows], sizes)
         probabilities, answers = _under_personal_models(workspace, request, on_device, owners)
     if job.has_global_model or not request.personal:
-        probabilities = job.target.probabilities(workspace.logits(on_device).cpu()).numpy()
+        probabilities = workspace.probabilities(on_device)
 
     start = 0
     for name, held in rows.items():
@@ -99,9 +101,9 @@ def score_reply(
         truth = labels[predictions.rows]
         answers = MOST_PROBABLE(predictions.probabilities)
         for item, counts in _summed_counts(job, request, truth, answers, predictions).items():
-            reply.summed.setdefault(item, {})[split] = torch.from_numpy(counts).double()
+            reply.summed.setdefault(item, {})[split] = counts.double()
         if request.final:
-            confusion = torch.from_numpy(job.target.confusion(truth, answers))
+            confusion = to_tensor(confusion_of(truth, answers, len(job.target)))
             reply.shown.setdefault(CONFUSION_COUNTS, {})[split] = confusion
         if request.final and split == "test" and SCORE_HISTOGRAMS in job.allowed:
             evidence = _histograms(job, request, truth, predictions.probabilities)
@@ -111,31 +113,28 @@ def score_reply(
 
 def _summed_counts(
     job: Job, request: Score, truth: Array, answers: Array, predictions: Predictions
-) -> dict[str, Array]:
+) -> Tensors:
     """Return the counts by item. Without a global model, they are means over the personal ones."""
     target, personal = job.target, predictions.personal_answers
     by_model = answers[None] if job.has_global_model or personal is None else personal
     repeated_truth, all_answers = np.tile(truth, len(by_model)), by_model.ravel()
     outcomes = OutcomeCounts.of(target, repeated_truth, all_answers)
     stacked = np.stack([outcomes.support, outcomes.answered, outcomes.hits])
-    counts = {OUTCOME_COUNTS: stacked / len(by_model)}
+    counts = {OUTCOME_COUNTS: torch.from_numpy(stacked / len(by_model))}
     if request.final:
-        counts[CONFUSION_COUNTS] = target.confusion(repeated_truth, all_answers) / len(by_model)
+        confusion = confusion_of(repeated_truth, all_answers, len(target))
+        counts[CONFUSION_COUNTS] = to_tensor(confusion).double() / len(by_model)
     if personal is not None and CROSS_SCORING in job.allowed:
-        counts[CROSS_SCORING] = np.stack([target.hits(truth, given) for given in personal])
+        hits = [target.hits(truth, given) for given in personal]
+        counts[CROSS_SCORING] = torch.from_numpy(np.stack(hits))
     return counts
 
 
 def _histograms(job: Job, request: Score, truth: Array, probabilities: Array) -> Tensors:
     histograms = ScoreHistograms.of(job.target, truth, probabilities)
-    tensors = {
-        HISTOGRAM_BINS: torch.sparse_coo_tensor(
-            torch.from_numpy(histograms.cells)[None],
-            torch.from_numpy(histograms.counts).int(),
-            (histogram_cells(len(job.target)),),
-            check_invariants=False,
-        )
-    }
+    counts = histograms.counts.astype(np.int32)
+    bins = sparse_counts(histograms.cells, counts, histogram_cells(len(job.target)))
+    tensors = {HISTOGRAM_BINS: bins}
     if request.mix_ratio is not None and request.few is not None:
         ratio, few = request.mix_ratio.numpy(), request.few.numpy()
         sums = calibration_sums(job.target, truth, probabilities, ratio, few)

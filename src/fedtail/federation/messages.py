@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+import torch
+from numpy.typing import NDArray
 from pydantic import ConfigDict
 from torch import Tensor
 
@@ -15,6 +17,8 @@ Grouped = dict[str, Tensors]
 
 # The items that fedtail itself sends. Each has a space in it, which no part's name can have.
 COLUMN_SUMS = "column sums"
+COLUMN_HISTOGRAMS = "column histograms"
+COLUMN_SUMMARIES = "column summaries"
 HELD_OUT_COUNTS = "held-out counts"
 CLASS_COUNTS = "class counts"
 HEAD_GRADIENT = "head gradient"
@@ -58,6 +62,8 @@ class Scatter(Request):
 
     name = "scatter"
     mean: Tensor
+    #: Each column's low end, centre and high end, if sums over the values in between are wanted.
+    usual: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -173,6 +179,18 @@ def upload_reply(client: str, request: Upload, packed: Tensors) -> Reply:
     return Reply(client, summed={TRAINED_MODEL: packed})
 
 
+def sparse_counts(cells: NDArray[Any], counts: NDArray[Any], length: int) -> Tensor:
+    """Return a vector of this length that is zero except at these cells, in the form to send."""
+    indices, values = torch.from_numpy(cells)[None], torch.from_numpy(counts)
+    return torch.sparse_coo_tensor(indices, values, (length,), check_invariants=False)
+
+
+def counted_cells(vector: Tensor) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the cells in rising order and the counts of a `sparse_counts`, or of a sum of them."""
+    sparse = vector.to_sparse().coalesce()
+    return sparse.indices()[0].numpy(), sparse.values().numpy()
+
+
 def flattened(grouped: Grouped) -> list[Tensor]:
     """Return the tensors of all groups."""
     return [tensor for tensors in grouped.values() for tensor in tensors.values()]
@@ -191,4 +209,10 @@ def size(tensors: Iterable[Tensor]) -> int:
 
 def finite(tensors: Iterable[Tensor]) -> bool:
     """Return whether there is no NaN or infinity. Values whose sum overflows count as infinite."""
-    return all(math.isfinite(tensor.sum()) for tensor in tensors if tensor.is_floating_point())
+    floats = (tensor for tensor in tensors if tensor.is_floating_point())
+    return all(math.isfinite(listed_values(tensor).sum()) for tensor in floats)
+
+
+def listed_values(tensor: Tensor) -> Tensor:
+    """Return a tensor's values, without the zeros that a sparse one leaves out."""
+    return tensor._values() if tensor.is_sparse else tensor

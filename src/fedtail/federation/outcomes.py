@@ -19,9 +19,11 @@ from fedtail.federation.messages import (
     Broadcast,
     Personal,
     Score,
+    counted_cells,
 )
 from fedtail.federation.totals import Total
 from fedtail.methods.views import Tensors
+from fedtail.scoring.confusion import Confusion, from_tensor
 from fedtail.scoring.histograms import ScoreEvidence, ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts
 
@@ -35,8 +37,8 @@ class Outcomes:
     #: The hits by class of each client's model in the job's order, or one row for all clients.
     hits_by_model: Array
     #: For the final model: the confusion counts overall, and at each client that holds samples.
-    confusion: Array | None
-    confusion_by_client: dict[str, Array]
+    confusion: Confusion | None
+    confusion_by_client: dict[str, Confusion]
     #: For the final model on test samples, if every site allows histograms.
     evidence: ScoreEvidence | None
 
@@ -115,11 +117,11 @@ def _outcomes(federation: Federation, total: Total, split: str) -> Outcomes:
         hits_by_model = total.sums[CROSS_SCORING][split].numpy()
     confusion = None
     if CONFUSION_COUNTS in total.sums:
-        confusion = total.sums[CONFUSION_COUNTS][split].numpy()
+        confusion = from_tensor(total.sums[CONFUSION_COUNTS][split])
         if federation.job.has_global_model:
             confusion = confusion.astype(np.int64)
     by_client = {
-        name: shown[split].numpy()
+        name: from_tensor(shown[split])
         for name, shown in sorted(total.shown(CONFUSION_COUNTS).items())
         if split in shown and name not in federation.clients.stand_ins
     }
@@ -130,9 +132,8 @@ def _outcomes(federation: Federation, total: Total, split: str) -> Outcomes:
 
 
 def _evidence(sums: Tensors, classes: int) -> ScoreEvidence:
-    bins = sums[HISTOGRAM_BINS].numpy()
-    cells = np.flatnonzero(bins)
-    histograms = ScoreHistograms(classes, cells, bins[cells].astype(np.int64))
+    cells, counts = counted_cells(sums[HISTOGRAM_BINS])
+    histograms = ScoreHistograms(classes, cells, counts.astype(np.int64))
     return ScoreEvidence(histograms, sums[CALIBRATION].numpy() if CALIBRATION in sums else None)
 
 

@@ -1,39 +1,54 @@
-"""Before round one: what clients tell of their data, and the scaling that the server fits to it."""
+"""The clients' half of set-up: what they tell of their data before round one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 import torch
 
-from fedtail.data.dataset import Column, Form
-from fedtail.data.join import united
-from fedtail.data.preprocessing import Moments, Preprocessing, moments_of, seen_categories
+from fedtail.config.schema import Config
+from fedtail.data.dataset import Array
+from fedtail.data.preprocessing import Moments, category_counts, moments_of, sums_within
+from fedtail.data.screening import column_summaries, value_bins
 from fedtail.data.split.assignment import Split
-from fedtail.errors import FedtailError, listing
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.messages import (
     CLASS_COUNTS,
+    COLUMN_HISTOGRAMS,
+    COLUMN_SUMMARIES,
     COLUMN_SUMS,
     HELD_OUT_COUNTS,
+    Describe,
     Reply,
     Request,
     Scatter,
+    sparse_counts,
 )
 from fedtail.federation.totals import Clients, Total
-from fedtail.methods.views import Tensors
 
 #: The entries of `Reply.described`.
-CLASSES, CATEGORIES, ALLOWED = "classes", "categories", "allowed"
+CLASSES, CATEGORIES, CATEGORY_COUNTS, ALLOWED = (
+    "classes",
+    "categories",
+    "category counts",
+    "allowed",
+)
+#: The tensors of the items `COLUMN_HISTOGRAMS` and `COLUMN_SUMMARIES`.
+VALUE_BINS, USUAL_SUMS, SPREAD, LABEL_EVIDENCE = "bins", "sums", "spread", "label"
+
+
+def screens_columns(config: Config, kind: str) -> bool:
+    """Return whether a run looks at its data's columns, as far as the clients allow that."""
+    return kind == "table" and not (config.model.frozen or config.data.as_in_release_1)
 
 
 class SetUpHost(Clients):
     """Replies to `Describe` and `Scatter` for the clients of a split, simulated or real."""
 
-    def __init__(self, split: Split, way_out: Exit) -> None:
+    def __init__(self, split: Split, way_out: Exit, config: Config) -> None:
         self._split = split
         self._exit = way_out
+        self._screens = screens_columns(config, split.dataset.kind)
         self._moments: dict[str, Moments] = {}
 
     @cached_property
@@ -45,6 +60,7 @@ class SetUpHost(Clients):
             if isinstance(request, Scatter):
                 reply = self._scatter(name, request)
             else:
+                assert isinstance(request, Describe)
                 reply = self._describe(name)
             yield self._exit.release(request, reply)
 
@@ -62,20 +78,45 @@ class SetUpHost(Clients):
             counts = self._split.counts[self._position[name]]
             reply.shown[CLASS_COUNTS] = {"training": torch.from_numpy(counts)}
         rows = self._split.shards.get(name)
-        if rows is not None:
-            moments = self._moments_of(name)
-            sums = [moments.count, moments.count * moments.mean, moments.graded]
-            reply.samples = len(rows)
-            reply.described[CATEGORIES] = seen_categories(dataset, rows)
-            reply.summed[COLUMN_SUMS] = {
-                "values": torch.tensor(moments.values),
-                "sums": torch.from_numpy(np.stack(sums)),
-            }
+        if rows is None:
+            return reply
+
+        moments = self._moments_of(name)
+        sums = [moments.count, moments.count * moments.mean, moments.graded]
+        categories = category_counts(dataset, rows)
+        reply.samples = len(rows)
+        reply.described[CATEGORIES] = [list(counted) for counted in categories]
+        reply.summed[COLUMN_SUMS] = {
+            "values": torch.tensor(moments.values),
+            "sums": torch.from_numpy(np.stack(sums)),
+        }
+        if self._screens and self._exit.allows(COLUMN_HISTOGRAMS):
+            size = len(dataset.columns) * value_bins.BINS
+            bins = sparse_counts(*value_bins.count_values(dataset, rows), size)
+            reply.summed[COLUMN_HISTOGRAMS] = {VALUE_BINS: bins}
+            reply.described[CATEGORY_COUNTS] = [list(counted.values()) for counted in categories]
+        if self._screens and self._exit.allows(COLUMN_SUMMARIES):
+            self._add_summaries(reply, rows)
         return reply
+
+    def _add_summaries(self, reply: Reply, rows: Array) -> None:
+        dataset = self._split.dataset
+        values, labels = column_summaries.sample_of(dataset, rows)
+        is_category = np.array([column.categories is not None for column in dataset.columns])
+        evidence = column_summaries.label_evidence(values, labels, is_category)
+        reply.summed[COLUMN_SUMMARIES] = {LABEL_EVIDENCE: torch.from_numpy(evidence)}
+        if self._split.census.has_real_sites:
+            spread = np.where(is_category, 0.0, column_summaries.spread(values))
+            reply.shown[COLUMN_SUMMARIES] = {SPREAD: torch.from_numpy(spread)}
 
     def _scatter(self, name: str, request: Scatter) -> Reply:
         scatter = self._moments_of(name).scatter_about(request.mean.numpy())
-        return Reply(name, summed={COLUMN_SUMS: {"scatter": torch.from_numpy(scatter)}})
+        reply = Reply(name, summed={COLUMN_SUMS: {"scatter": torch.from_numpy(scatter)}})
+        if request.usual is not None:
+            rows = self._split.shards[name]
+            sums = sums_within(self._split.dataset, rows, *request.usual.numpy())
+            reply.summed[COLUMN_HISTOGRAMS] = {USUAL_SUMS: torch.from_numpy(sums)}
+        return reply
 
     def _moments_of(self, name: str) -> Moments:
         if name not in self._moments:
@@ -83,47 +124,8 @@ class SetUpHost(Clients):
         return self._moments[name]
 
 
-def allowed_by_all(described: Total) -> list[str]:
+def allowed_by_all(*described: Total) -> list[str]:
     """Return the optional items that every client allows, given their replies to `Describe`."""
-    first, *others = (reply.described.get(ALLOWED, []) for reply in described.contributors.values())
+    replies = [reply for total in described for reply in total.contributors.values()]
+    first, *others = (reply.described.get(ALLOWED, []) for reply in replies)
     return [item for item in first if all(item in allowed for allowed in others)]
-
-
-def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> Preprocessing:
-    """Return the preprocessing for all clients' training rows, given their replies to `Describe`.
-
-    The scatter takes a second total, about the mean. A sum of raw squares would lose a column such
-    as a timestamp.
-    """
-    training = [reply for reply in described.contributors.values() if reply.samples]
-    sums = _column_sums(described)
-    count, total, graded = sums["sums"].numpy()
-    mean = total / np.maximum(count, 1)
-    names = [reply.client for reply in training]
-    scattered = clients.total(Scatter(torch.from_numpy(mean)), names, everyone=True)
-    scatter = _column_sums(scattered)["scatter"].numpy()
-
-    columns = [
-        _with_categories(column, [reply.described[CATEGORIES][index] for reply in training], exact)
-        for index, column in enumerate(form.columns)
-    ]
-    moments = Moments(int(sums["values"]), count, mean, scatter, graded)
-    return Preprocessing.fit(replace(form, columns=columns), moments)
-
-
-def _column_sums(total: Total) -> Tensors:
-    if total.invalid:
-        raise FedtailError(
-            f"Some values at {listing(total.invalid, 5)} are too large to sum. Rescale them."
-        )
-    return total.sums[COLUMN_SUMS]
-
-
-def _with_categories(column: Column, seen: Sequence[Sequence[str]], exact: bool) -> Column:
-    """Return a column with the categories that any client has, in its own order if it has one."""
-    if column.categories is None:
-        return column
-    if not column.categories:
-        return replace(column, categories=united(seen, exact)[0])
-    anywhere = {name for names in seen for name in names}
-    return replace(column, categories=[name for name in column.categories if name in anywhere])

@@ -9,6 +9,9 @@ import torch
 from fedtail.federation.messages import Grouped, Reply, Request, finite, size
 from fedtail.methods.views import Tensors
 
+#: A sum of sparse tensors with more cells than this is sparse too.
+_LARGEST_DENSE = 1 << 23
+
 
 @dataclass
 class Total:
@@ -31,7 +34,11 @@ class Total:
         sums = self.sums.setdefault(group, {})
         for key, tensor in tensors.items():
             if key not in sums:
-                sums[key] = torch.zeros(tensor.shape, dtype=torch.float64)
+                stays_sparse = tensor.is_sparse and tensor.numel() > _LARGEST_DENSE
+                layout = torch.sparse_coo if stays_sparse else torch.strided
+                sums[key] = torch.zeros(tensor.shape, dtype=torch.float64, layout=layout)
+            if sums[key].is_sparse:
+                tensor = tensor.double().coalesce()
             sums[key].add_(tensor, alpha=weight)
 
     def mean(self, group: str) -> Tensors:

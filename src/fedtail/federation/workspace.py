@@ -1,6 +1,7 @@
 """The samples at one place, and the one model that all the clients there take turns to use."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -42,6 +43,11 @@ class Samples:
     #: A hash of each sample's group.
     groups: Array | None = None
 
+    @property
+    def input_values(self) -> int:
+        """The number of values that the model gets for one sample."""
+        return math.prod(self.preprocessing.shape)
+
     def rows_of(self, client: str, rows: Rows) -> Array:
         """Return a client's training or validation rows."""
         return self.shards[client] if rows == "training" else self.held_out[client][rows]
@@ -67,7 +73,8 @@ class Workspace:
         self.rate = 0.0
         self._broadcast: Broadcast | None = None
         self._tail: Tensor | None = None
-        self._pass_size = min(max(8, _PASS_VALUES // samples.inputs[0].size), _PASS_SAMPLES)
+        widest = max(samples.input_values, len(job.target))
+        self._pass_size = min(max(8, _PASS_VALUES // widest), _PASS_SAMPLES)
         self._extras = {part: job.extras_of(part) for part in job.method.parts}
 
     def receive(self, broadcast: Broadcast) -> None:
@@ -115,6 +122,13 @@ class Workspace:
     def logits(self, rows: Tensor) -> Tensor:
         """Return the received model's logits for these rows."""
         return torch.cat([logits for _, logits in self.passes(rows)])
+
+    def probabilities(self, rows: Tensor) -> Array:
+        """Return the received model's probabilities for these rows."""
+        found = torch.empty(len(rows), len(self.job.target), dtype=self.dtype)
+        for part, (_, logits) in zip(found.split(self._pass_size), self.passes(rows), strict=True):
+            part.copy_(self.job.target.probabilities(logits.cpu()))
+        return found.numpy()
 
     def features(self, rows: Tensor) -> Tensor:
         """Return the received backbone's features for these rows."""

@@ -3,13 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedtail.config.schema import RELEASE_1_RULES
+
 RECIPES = {
     "fedtail": "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"
     "+calibrate(blend=fit, shrinkage=0.2)"
 }
 
-#: Each option that parts have gained since, with the value under which they do as they did.
-OPTIONS: dict[str, Any] = {"calibrate.correction": False, "server-momentum.decay": 0.0}
+#: Each option that has been added since, with the value under which things are as they were.
+OPTIONS: dict[str, Any] = {
+    "calibrate.correction": False,
+    "server-momentum.decay": 0.0,
+    **RELEASE_1_RULES,
+}
 
 
 def as_stored(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,6 +41,10 @@ def cnn(shape: Shape, widths: Sequence[int]) -> tuple[nn.Module, int]:
         layers += [convolution, nn.BatchNorm2d(width), nn.ReLU(inplace=True)]
         channels = width
         size = [(side + 2 - kernel) // stride + 1 for side in size]
+    if min(size) < 1:
+        raise FedtailError(
+            f"Images of {shape[2]}×{shape[1]} are too small for the model cnn. Use --model mlp."
+        )
     if max(size) > _MAP:
         size = [min(side, _MAP) for side in size]
         layers.append(nn.AdaptiveAvgPool2d((size[0], size[1])))

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -53,11 +54,20 @@ def as_features(dataset: Dataset, features: Array, identity: str | None = None) 
     return replace(dataset, kind="table", inputs=features, columns=columns, identity=identity)
 
 
+def _cached_features(path: Path, images: int) -> Array | None:
+    """Return an entry's features, or None unless it has finite ones for so many images."""
+    with suppress(Exception):  # A damaged file can raise nearly anything.
+        features: Array = np.load(path)
+        if features.ndim == 2 and len(features) == images and np.isfinite(features).all():
+            return features
+    return None
+
+
 def with_features(
     dataset: Dataset, pretrained: Pretrained, device: torch.device, monitor: Monitor
 ) -> Dataset:
     """Return the same samples as a table of features."""
-    backbone = pretrained.model_dump(exclude={"name", "revision"})
+    backbone = pretrained.model_dump(exclude={"name", "revision"}, exclude_defaults=True)
     total = len(dataset.labels)
     encoder = None
     found = []
@@ -65,8 +75,9 @@ def with_features(
     for start in range(0, total, _ENTRY_IMAGES):
         images = dataset.inputs[start : start + _ENTRY_IMAGES]
         path = cache.entry(["features", backbone, hash_arrays(images.shape, images)], ".npy")
-        with suppress(*cache.DAMAGED):
-            found.append(np.load(path))
+        known = _cached_features(path, len(images))
+        if known is not None:
+            found.append(known)
             continue
         monitor(Working("Computing features", start, total))
         if encoder is None:

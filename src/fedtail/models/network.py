@@ -47,7 +47,7 @@ class Network:
     def backbone(self, shape: Shape, classes: int, trained: bool = False) -> tuple[nn.Module, int]:
         """Return a backbone and the size of its features. A `trained` one's weights will follow."""
         if self.factory is not None:
-            return user_backbone(self.factory, self.options.name, self.options.head, shape, classes)
+            return user_backbone(self.factory, self.options, shape, classes)
         if self.pretrained is None:
             return build_backbone(self.options, shape)
         if self.frozen:
@@ -88,7 +88,7 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
     _refuse_options(options, "head", "backbone_rate" if frozen else "widths")
     if folder.is_dir():
         name = str(folder.resolve())
-    pretrained = find_pretrained(name, options.resolution)
+    pretrained = find_pretrained(name, options)
     settled = {"name": name, "frozen": frozen, "resolution": pretrained.resolution}
     return Network(options.model_copy(update=settled), pretrained=pretrained)
 

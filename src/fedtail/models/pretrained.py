@@ -2,22 +2,28 @@
 
 import copy
 import hashlib
+import inspect
 import json
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedtail.downloads import download_repository
-from fedtail.errors import FedtailError, first_line, missing_extra
+from fedtail.config.schema import Model
+from fedtail.downloads import download_model
+from fedtail.errors import FedtailError, first_line
 from fedtail.files import file_digest
 from fedtail.models.classifier import channels_first
+from fedtail.models.pixel_scaling import measured_scaling, quiet_transformers
 
 _NEEDED = ("config.json", "model*.safetensors")
 _OPTIONAL = ("preprocessor_config.json", "model.safetensors.index.json")
+#: The entry by which a configuration is known to be timm's.
+_TIMM = "pretrained_cfg"
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
 
@@ -34,6 +40,10 @@ class Pretrained(BaseModel, frozen=True):
     mean: tuple[float, ...]
     deviation: tuple[float, ...]
     resolution: int
+    blue_first: bool = False
+    #: Whether a transformer that has no class token gives the mean of its patches, and one that
+    #: hides patches is shown them all. Release 1 did neither.
+    whole_image: bool = False
 
 
 class Encoder(nn.Module):
@@ -55,49 +65,95 @@ class Encoder(nn.Module):
         pooler = getattr(network, "pooler", None)
         if pooler is not None and any(isinstance(layer, nn.Linear) for layer in pooler.modules()):
             network.pooler = None  # type: ignore[assignment]
+        self._blue_first = pretrained.blue_first
+        self._keywords = _forward_keywords(network, pretrained)
+        has_class_token = any("cls_token" in name for name, _ in network.named_parameters())
+        self._averages_patches = pretrained.whole_image and not has_class_token
 
     def forward(self, images: Tensor) -> Tensor:
         images = channels_first(images)
         if images.shape[2:] != self._size:
             images = F.interpolate(images, self._size, mode="bicubic").clamp(0, 1)
-        outputs = self.network(pixel_values=(images - self.mean) / self.deviation)
+        if self._blue_first:
+            images = images.flip(1)
+        pixels = (images - self.mean) / self.deviation
+        keywords = self._keywords
+        if "noise" in keywords:
+            keywords = keywords | {"noise": keywords["noise"].to(pixels).expand(len(pixels), -1)}
+        outputs = self.network(pixel_values=pixels, **keywords)
         features: Tensor | None = getattr(outputs, "pooler_output", None)
         if features is None:
             hidden = outputs.last_hidden_state
-            features = hidden[:, 0] if hidden.ndim == 3 else hidden.mean(dim=(2, 3))
+            if hidden.ndim == 4:
+                features = hidden.mean(dim=(2, 3))
+            else:
+                features = hidden.mean(dim=1) if self._averages_patches else hidden[:, 0]
         if self.training:  # The same values, with a gradient that is scaled on its way back.
             features = features.detach() + self.rate_share * (features - features.detach())
         return features.flatten(1)
 
 
-def find_pretrained(name: str, resolution: int | None, revision: str | None = None) -> Pretrained:
+def _forward_keywords(network: Any, pretrained: Pretrained) -> dict[str, Any]:
+    """Return what the network must be told to take the whole image at the chosen resolution."""
+    accepted = inspect.signature(network.forward).parameters
+    config = network.config
+    keywords: dict[str, Any] = {}
+    usual_size = getattr(config, "image_size", pretrained.resolution)
+    if "interpolate_pos_encoding" in accepted and usual_size != pretrained.resolution:
+        keywords["interpolate_pos_encoding"] = True
+    if pretrained.whole_image and "noise" in accepted:
+        # A masked autoencoder keeps a share of the patches, in the order of this noise.
+        config.mask_ratio = 0.0
+        keywords["noise"] = torch.arange((pretrained.resolution // config.patch_size) ** 2)
+    return keywords
+
+
+def find_pretrained(name: str, options: Model) -> Pretrained:
     """Return a backbone's description. It is downloaded, unless it is here already."""
-    folder = _folder(name, revision)
-    state = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
-        state.update(bytes.fromhex(file_digest(path)))
+    folder = _folder(name, None)
+    processor_file = folder / "preprocessor_config.json"
     try:
-        config = (folder / "config.json").read_text(encoding="utf-8")
-        processor = {}
-        processor_file = folder / "preprocessor_config.json"
+        text = (folder / "config.json").read_text(encoding="utf-8")
+        config = json.loads(text)
+        processor = _timm_processor(config)
         if processor_file.exists():
             processor = json.loads(processor_file.read_text(encoding="utf-8"))
-        size = processor.get("crop_size") or processor.get("size")
-        if not size:
-            size = json.loads(config).get("image_size")
     except ValueError as error:
         raise FedtailError(f"The configuration of {name} is damaged: {error}") from None
+    size = processor.get("crop_size") or processor.get("size") or config.get("image_size")
     if isinstance(size, dict):
         size = min(filter(None, size.values()))
+    colours = {
+        "mean": processor.get("image_mean") or _IMAGENET_MEAN,
+        "deviation": processor.get("image_std") or _IMAGENET_DEVIATION,
+    }
+    if options.rules > 1 and processor_file.exists():
+        colours = measured_scaling(folder, json.dumps(processor))._asdict()
     return Pretrained(
         name=name,
         revision=None if Path(name).is_absolute() else folder.name,
-        digest=state.hexdigest()[:32],
-        config=config,
-        mean=processor.get("image_mean", _IMAGENET_MEAN),
-        deviation=processor.get("image_std", _IMAGENET_DEVIATION),
-        resolution=resolution or size or 224,
+        digest=_digest(folder),
+        config=text,
+        resolution=options.resolution or size or 224,
+        whole_image=options.rules > 1,
+        **colours,
     )
+
+
+def _timm_processor(config: dict[str, Any]) -> dict[str, Any]:
+    """Return what a model from timm says of its images, under a processor's names."""
+    if _TIMM not in config:
+        return {}
+    said = config[_TIMM]
+    return {"image_mean": said["mean"], "image_std": said["std"], "size": said["input_size"][-1]}
+
+
+def _digest(folder: Path) -> str:
+    """Return a hash of a backbone's weights."""
+    state = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        state.update(bytes.fromhex(file_digest(path)))
+    return state.hexdigest()[:32]
 
 
 def build_encoder(pretrained: Pretrained, weights: bool = True) -> tuple[Encoder, int]:
@@ -118,28 +174,26 @@ def build_encoder(pretrained: Pretrained, weights: bool = True) -> tuple[Encoder
 @lru_cache(maxsize=1)
 def _network(pretrained: Pretrained, weights: bool) -> nn.Module:
     """Return the backbone as transformers builds it. Callers share it, so they must copy it."""
-    try:
-        import transformers
-    except ImportError:
-        raise missing_extra("A pretrained backbone", "pretrained", "transformers") from None
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
+    transformers = quiet_transformers()
+    settings = json.loads(pretrained.config)
+    if _TIMM in settings and not transformers.utils.is_timm_available():
+        raise FedtailError(f"{pretrained.name} is a model of timm's. Run: pip install timm")
     # Whether this is cached must not change the random numbers that follow.
     with torch.random.fork_rng(devices=[]):
         if weights:
-            if (
-                find_pretrained(pretrained.name, None, pretrained.revision).digest
-                != pretrained.digest
-            ):
+            folder = _folder(pretrained.name, pretrained.revision)
+            if _digest(folder) != pretrained.digest:
                 raise FedtailError(
                     f"The weights of {pretrained.name} are not those it was trained with."
                 )
-            folder = _folder(pretrained.name, pretrained.revision)
             model = transformers.AutoModel.from_pretrained(
                 folder, trust_remote_code=False, use_safetensors=True
             )
         else:
-            config = transformers.AutoConfig.for_model(**json.loads(pretrained.config))
+            if _TIMM in settings:
+                config = transformers.TimmWrapperConfig.from_dict(settings)
+            else:
+                config = transformers.AutoConfig.for_model(**settings)
             model = transformers.AutoModel.from_config(config, trust_remote_code=False)
     network: nn.Module = getattr(model, "vision_model", model)
     return network.float()
@@ -150,7 +204,7 @@ def _folder(name: str, revision: str | None) -> Path:
     folder = Path(name)
     if not folder.is_absolute():
         try:
-            folder = download_repository(name, "model", revision, _NEEDED, _OPTIONAL)
+            folder = download_model(name, revision, _NEEDED, _OPTIONAL)
         except Exception as error:  # The client raises its HTTP library's own errors.
             raise FedtailError(
                 f"Could not download {name} from Hugging Face: {first_line(error)}\n"

@@ -2,12 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from fedtail.config.schema import Model
 from fedtail.errors import FedtailError, unknown
 from fedtail.models.catalogue import Shape
 from fedtail.models.classifier import channels_first
@@ -26,6 +28,20 @@ class _Call(NamedTuple):
     output: Any
 
 
+class _HeadReached(Exception):  # noqa: N818
+    """Carries the features out of a forward pass that has more steps after its head."""
+
+    def __init__(self, features: Tensor) -> None:
+        self.features = features
+
+
+class _WayOut(nn.Module):
+    """Stands where such a head was."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        raise _HeadReached(features)
+
+
 class UserBackbone(nn.Module):
     """A user's network, whose output is taken as features."""
 
@@ -37,25 +53,33 @@ class UserBackbone(nn.Module):
         self.network = network
 
     def forward(self, inputs: Tensor) -> Tensor:
-        outputs = self.network(channels_first(inputs))
-        features: Tensor = getattr(outputs, "logits", outputs)
+        try:
+            outputs = self.network(channels_first(inputs))
+        except _HeadReached as reached:
+            return reached.features
+        if isinstance(outputs, Mapping):
+            outputs = outputs.get("logits", outputs)
+        outputs = getattr(outputs, "logits", outputs)
+        # Outputs after the first are for auxiliary losses.
+        features: Tensor = outputs[0] if isinstance(outputs, tuple | list) else outputs
         return features
 
 
 def user_backbone(
-    factory: Factory, name: str, head: str | None, shape: Shape, classes: int
+    factory: Factory, options: Model, shape: Shape, classes: int
 ) -> tuple[nn.Module, int]:
     """Return the user's network without its head, and the size of its features.
 
     The head is the layer so named, or else the linear layer that gives the network's output.
     A network that has no such layer is taken to be a backbone already.
     """
+    name = options.name
     try:
         network = _made(factory, shape, classes)
         if not isinstance(network, nn.Module):
             raise FedtailError(f"{name} returned a {type(network).__name__}, not a module.")
         backbone = UserBackbone(network).float()
-        features = _take_off_head(backbone, name, head, shape, classes)
+        features = _take_off_head(backbone, options, shape, classes)
     except FedtailError:
         raise
     except Exception as error:  # This runs the user's code.
@@ -65,18 +89,22 @@ def user_backbone(
     return backbone.train(), features
 
 
-def _take_off_head(
-    backbone: UserBackbone, name: str, head: str | None, shape: Shape, classes: int
-) -> int:
-    """Remove the head and any final softmax, and return the size of the features."""
+def _take_off_head(backbone: UserBackbone, options: Model, shape: Shape, classes: int) -> int:
+    """Remove the head and any softmax or sigmoid after it, and return the size of the features."""
+    name, head = options.name, options.head
     layers = dict(backbone.network.named_modules())
     if head is not None and head not in layers:
         raise unknown(f"layer of {name}", head, filter(None, layers))
     probe = torch.randn(2, *shape)
     calls, outputs = _traced(backbone, probe)
     if calls and isinstance(layers[calls[-1].layer], nn.Softmax | nn.LogSoftmax):
-        _remove(backbone, calls[-1].layer)
+        _replace(backbone, calls[-1].layer, nn.Identity())
         calls, outputs = _traced(backbone, probe)
+    if options.rules > 1 and isinstance(outputs, Tensor):
+        heads = [call for call in calls if _could_be_head(call, layers, head)]
+        if heads and _is_squashed(heads[-1].output, outputs):
+            _replace(backbone, heads[-1].layer, _WayOut())
+            return int(heads[-1].input.shape[1])
     if not isinstance(outputs, Tensor) or outputs.ndim != 2:
         found = tuple(outputs.shape) if isinstance(outputs, Tensor) else type(outputs).__name__
         raise FedtailError(f"{name} must give one row of logits a sample, and gave {found}.")
@@ -95,11 +123,46 @@ def _take_off_head(
         return outputs.shape[1]
 
     head_input = next((call.input for call in reversed(calls) if call.layer == head), None)
-    _remove(backbone, head)
+    _replace(backbone, head, nn.Identity())
     _, features = _traced(backbone, probe)
     if not _same(head_input, features):
         raise FedtailError(f"The layer {head!r} is not the last step of {name}.")
     return int(features.shape[1])
+
+
+def _could_be_head(call: _Call, layers: Mapping[str, nn.Module], named: str | None) -> bool:
+    """Return whether a call is of the layer so named, or else of a linear one, on features."""
+    is_layer = call.layer == named if named else isinstance(layers[call.layer], nn.Linear)
+    return is_layer and isinstance(call.input, Tensor) and call.input.ndim == 2
+
+
+def _is_squashed(logits: Any, outputs: Tensor) -> bool:
+    """Return whether the outputs are these logits as probabilities, their logarithms, or flat."""
+    if (
+        not isinstance(logits, Tensor)
+        or logits.numel() != outputs.numel()
+        or _same(logits, outputs)
+    ):
+        return False
+    forms = (
+        logits,
+        logits.softmax(-1),
+        logits.log_softmax(-1),
+        logits.sigmoid(),
+        F.logsigmoid(logits),
+    )
+    return any(torch.allclose(form.flatten(), outputs.flatten(), atol=1e-6) for form in forms)
+
+
+def _copy_of(module: nn.Module) -> nn.Module:
+    """Return a deep copy. A weight that a hook derives, as `weight_norm` does, is derived again."""
+    derived = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, derived)
 
 
 def _made(factory: Factory, shape: Shape, classes: int) -> object:
@@ -108,7 +171,7 @@ def _made(factory: Factory, shape: Shape, classes: int) -> object:
     A factory may take the number of classes and one sample's shape, by name or in that order.
     """
     if isinstance(factory, nn.Module):
-        return copy.deepcopy(factory)
+        return _copy_of(factory)
     given: dict[str, object] = {}
     for name, parameter in inspect.signature(factory).parameters.items():
         variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -145,11 +208,11 @@ def _traced(backbone: UserBackbone, probe: Tensor) -> tuple[list[_Call], Any]:
     return sorted(calls, key=lambda call: call.layer in leaves), outputs
 
 
-def _remove(backbone: UserBackbone, name: str) -> None:
-    """Put an identity in a layer's place. PyTorch gives the network itself the empty name."""
+def _replace(backbone: UserBackbone, name: str, stand_in: nn.Module) -> None:
+    """Put a module in a layer's place. PyTorch gives the network itself the empty name."""
     path = f"network.{name}" if name else "network"
     parent, _, child = path.rpartition(".")
-    setattr(backbone.get_submodule(parent), child, nn.Identity())
+    setattr(backbone.get_submodule(parent), child, stand_in)
 
 
 def _same(one: Any, other: Tensor) -> bool:

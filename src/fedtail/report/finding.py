@@ -50,10 +50,14 @@ def run_finding(run: FinishedRun) -> str:
     # Of equally weak classes, the rarest is named.
     weakest = min(reversed(recalls), key=lambda name: recalls[name])
     found, support = found_of_all[weakest]
-    return (
+    unscored = [name for name in run.summary["classes"] if name not in recalls]
+    text = (
         f"{_tail_sentence(run, tail)} Balanced accuracy is {percent(run.final['balanced'])}%. "
         f"The weakest class is {weakest}, with {found:,.0f} of {support:,} found."
     )
+    if unscored:
+        text += f" No score includes {listing(unscored, 5)}, for want of test samples."
+    return text
 
 
 def _tail_sentence(run: FinishedRun, tail: tuple[float, float, float] | None) -> str:

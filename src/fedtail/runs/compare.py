@@ -12,12 +12,13 @@ from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, Planned
-from fedtail.hardware import choose_device, cores, free_memory, repeatable
+from fedtail.hardware import cores, free_memory, repeatable
 from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
 from fedtail.runs.prepare import prepare, split_for
 from fedtail.runs.runner import Runner, RunTask
 from fedtail.runs.spec import RunSpec, with_window
+from fedtail.runs.start.server_setup import training_device
 from fedtail.simulation.pool.workers import Pool
 from fedtail.store import manifest, run_folder
 from fedtail.store.manifest import Entry, Manifest
@@ -47,8 +48,13 @@ class ComparisonPlan:
 
     def pending(self) -> list[PlannedRun]:
         """Return the runs that are still to be done."""
-        done = (run_folder.FINISHED, run_folder.DIVERGED)
-        return [run for run in self.runs if status_of(self.folder, run.entry) not in done]
+        return [
+            run
+            for run in self.runs
+            if not run_folder.is_done(
+                self.folder / run.entry.path, status_of(self.folder, run.entry)
+            )
+        ]
 
     def reporter(self, entry: Entry, report: ReportWriter) -> Callable[[Path], None]:
         """Return the function that writes one run's report.
@@ -112,7 +118,9 @@ def carry_out(
         final.manifest.model_copy(update={"runs": tuple(runs)}).save(folder)
         for entry, _ in final.runs:
             path = folder / entry.path
-            if (path / run_folder.SUMMARY).exists() and not (path / run_folder.REPORT).exists():
+            run_folder.tidy(path)
+            finished = status_of(folder, entry) == run_folder.FINISHED
+            if (path / run_folder.SUMMARY).exists() and run_folder.lacks_report(path, finished):
                 final.reporter(entry, report)(path)
         report(folder)
     return read_comparison(folder)
@@ -172,7 +180,7 @@ def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
 def side_by_side(specs: Sequence[RunSpec]) -> int:
     """Return how many runs to do at once."""
     config = specs[0].config
-    if choose_device(config.running.device, config.training.precision).type != "cpu":
+    if training_device(config, specs[0].method).type != "cpu":
         return 1
     return config.running.workers or max(1, min(cores(), free_memory() // _RUN_BYTES))
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from fedtail import files
-from fedtail.data.dataset import TEST
+from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.description import describe
 from fedtail.data.split.split_file import split_text
-from fedtail.events import Monitor, texts
+from fedtail.events import Monitor, Notice, texts
 from fedtail.federation.loop import RoundRecord
 from fedtail.federation.messages import Broadcast, Score
 from fedtail.hardware import repeatable
@@ -24,8 +24,9 @@ from fedtail.scoring.scores import at_own_mix
 from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import run_folder
-from fedtail.store.predictions import held_out_text
+from fedtail.store.predictions import HeldOutAnswers, held_out_text
 from fedtail.store.summary import DataDescription, Summary
+from fedtail.store.training_hashes import write_training_hashes
 
 
 def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> Summary:
@@ -47,7 +48,8 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
 
     with repeatable():
         prepared = prepare(spec, split, monitor)
-        for notice in notices:
+        data["notices"] += prepared.findings
+        for notice in (*notices, *map(Notice, prepared.findings)):
             monitor(notice)
         with run_folder.locked(folder) as scratch:
             # Another process may have used the folder between the first look and the lock.
@@ -58,6 +60,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
             summary = new_summary(spec.typed, identity, prepared.setup, prepared.runtime, device)
             with recorded(folder, summary, spec.config):
                 files.write(folder / run_folder.SPLIT, split_text(split))
+                write_training_hashes(folder, spec.source, np.flatnonzero(split.sides == TRAIN))
                 scratch.mkdir(exist_ok=True)
                 with closing(prepared.clients(workers, scratch, monitor)) as clients:
                     clients.start()
@@ -91,15 +94,17 @@ def _finish(
     model = runner.finish()
     personal = {} if job.has_global_model else model.personal
     request = Score(Broadcast(runner.state.round, model.shared), personal)
-    probabilities = clients.test_probabilities(request)
-    rows = np.flatnonzero(split.sides == TEST)
-    labels = split.dataset.labels[rows]
-    owners = np.array([*split.clients, ""], object)[split.owners[rows]].tolist()
-    text = held_out_text(rows, owners, labels, job.task.classes, probabilities)
+    by_holder = clients.test_predictions(request)
+    tested = HeldOutAnswers.joined([HeldOutAnswers.of(p.rows, p.probabilities) for p in by_holder])
+    labels = split.dataset.labels[tested.rows]
+    owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
+    text = held_out_text(tested, owners, labels, job.task.classes)
     files.write(folder / run_folder.PREDICTIONS, text)
 
     conclude(folder, summary, prepared.setup, runner, model)
-    if job.has_global_model and summary["final"] is not None:
+    if job.has_global_model and tested.has_every_class and summary["final"] is not None:
         counts = split.census.counts_of(job.order)
         assumed = runner.assumed_mix()
-        summary["final"]["own_mix"] = at_own_mix(job.target, labels, probabilities, assumed, counts)
+        summary["final"]["own_mix"] = at_own_mix(
+            job.target, labels, tested.probabilities, assumed, counts
+        )

@@ -6,16 +6,27 @@ from pathlib import Path
 from fedtail.data.feed import storable
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.split_file import read_split
+from fedtail.data.table_encoding import stored_width
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.job import Job, float_type
 from fedtail.federation.messages import Describe
 from fedtail.federation.set_up import SetUpHost, allowed_by_all
+from fedtail.federation.totals import Total
 from fedtail.federation.workspace import Samples
-from fedtail.hardware import choose_device, free_memory
-from fedtail.runs.server_setup import ServerSetup, check_census, fit_preprocessing, set_up_server
+from fedtail.hardware import free_memory
 from fedtail.runs.spec import RunSpec
+from fedtail.runs.start.data_check import check_data
+from fedtail.runs.start.server_setup import (
+    ServerSetup,
+    check_census,
+    fit_preprocessing,
+    left_out_of_scaling,
+    set_up_server,
+    sizes_of_participants,
+    training_device,
+)
 from fedtail.simulation.simulated_clients import SimulatedClients, with_stand_ins
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
@@ -28,6 +39,8 @@ class Prepared:
     simulator: Simulator
     #: Clients in one stacked step. Zero means the general runtime.
     stack: int
+    #: What the check of the data found.
+    findings: list[str]
 
     @property
     def job(self) -> Job:
@@ -60,8 +73,7 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     """Return a run that is ready. Whatever can be refused is refused before any file is written."""
     config, method, network = spec.config, spec.method, spec.network
     check_census(config, split.census)
-    host = SetUpHost(split, Exit(method))
-    described = host.total(Describe(), list(split.shards))
+    host, described = _described(spec, split)
     preprocessing = fit_preprocessing(host, described, spec.dataset.form, config, network)
     allowed = allowed_by_all(described)
     setup = set_up_server(
@@ -69,20 +81,36 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     )
 
     samples = _samples(split, setup)
-    device = choose_device(config.running.device, config.training.precision)
+    device = training_device(config, method)
     trial = Trial(setup.job, setup.tail, samples, device)
     stack = trial.choose_stack(config.running.runtime, lambda text: monitor(Notice(text)))
     trial.check_serving()
-    return Prepared(setup, split, Simulator(setup.job, samples, device), stack)
+    findings = check_data(described, split.census, spec.dataset.columns, config.data)
+    return Prepared(setup, split, Simulator(setup.job, samples, device), stack, findings)
+
+
+def findings_in(spec: RunSpec, split: Split) -> list[str]:
+    """Return what the check of the data finds, without preparing a run."""
+    if not split.shards:
+        return []
+    _, described = _described(spec, split)
+    return check_data(described, split.census, spec.dataset.columns, spec.config.data)
+
+
+def _described(spec: RunSpec, split: Split) -> tuple[SetUpHost, Total]:
+    """Return the clients before training, and the total of what they tell of their samples."""
+    host = SetUpHost(split, Exit(spec.method), spec.config)
+    names = sizes_of_participants(split.census, left_out_of_scaling(spec.config))
+    return host, host.total(Describe(), list(names))
 
 
 def _samples(split: Split, setup: ServerSetup) -> Samples:
     dataset, preprocessing = split.dataset, setup.preprocessing
-    size = 4 * len(dataset.labels) * preprocessing.shape[0]
+    size = 4 * len(dataset.labels) * stored_width(preprocessing)
     if dataset.kind == "table" and size > free_memory():
         raise FedtailError(
-            f"With a column for each category, the table needs {size / 1e9:,.1f} GB, which is more "
-            "than is free. Leave out the columns with the most categories, with --ignore."
+            f"Training on the table needs {size / 1e9:,.1f} GB, which is more than is free. Leave "
+            "out some columns with --ignore."
         )
     dtype = float_type(setup.job.training)
     inputs = storable(preprocessing, dataset.inputs, dataset.columns, dtype)

@@ -1,7 +1,7 @@
 """What a run's folder records: its summary from start to end, and the model that it leaves."""
 
 import platform
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -13,7 +13,7 @@ from fedtail.config.schema import FORMAT, Config
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
 from fedtail.methods import registry, release_1
 from fedtail.runs.rounds import FinalModel, RoundRunner
-from fedtail.runs.server_setup import ServerSetup
+from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.histograms import ScoreEvidence, confidence_and_accuracy
 from fedtail.scoring.intervals import wilson
@@ -25,6 +25,8 @@ from fedtail.user_code.fingerprints import same_code
 
 #: A smaller gap between a model's confidence and its accuracy draws no warning.
 _OVERCONFIDENCE = 0.1
+#: The options in which a run may differ from one that it extends.
+_LENGTH = ("training.rounds", "scoring.window")
 
 
 @dataclass(frozen=True)
@@ -38,21 +40,42 @@ class RunIdentity:
 
 
 def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
-    """Return this run's summary, if it has ended in that folder. Another run there is refused."""
+    """Return this run's summary, if it has ended in that folder. Another run there is refused.
+
+    A shorter run that this one would pass through goes on from its checkpoint.
+    """
     if not (folder / run_folder.SUMMARY).is_file():
         run_folder.check_unused(folder)
         return None
     stored = read_summary(folder)
-    differences = _differences(stored, identity)
+    extends = _extends(stored, identity)
+    differences = _differences(stored, identity, _LENGTH if extends else ())
     if differences:
         raise FedtailError(
             f"{folder} holds a run with another configuration: {'; '.join(differences[:4])}. "
             "Choose another --out, or delete that folder."
         )
-    return stored if stored["status"] in (run_folder.FINISHED, run_folder.DIVERGED) else None
+    if extends or not run_folder.is_done(folder, stored["status"]):
+        return None
+    return stored
 
 
-def _differences(stored: Summary, identity: RunIdentity) -> list[str]:
+def _extends(stored: Summary, identity: RunIdentity) -> bool:
+    """Return whether this run has more rounds than the stored one, and the same ones until then.
+
+    That takes a constant rate, and no outside part, since one may go by the number of rounds.
+    """
+    config = identity.config
+    return (
+        config.training.rounds > stored["config"]["training.rounds"]
+        and config.training.lr_schedule == "constant"
+        and set(config.parts) <= set(registry.BUILT_IN)
+        and stored["status"] != run_folder.DIVERGED
+        and stored["runtime"] != "flower"
+    )
+
+
+def _differences(stored: Summary, identity: RunIdentity, excused: Collection[str]) -> list[str]:
     there = release_1.OPTIONS | essential(stored["config"])
     differences = []
     if stored["data"]["fingerprint"] != identity.data["fingerprint"]:
@@ -60,7 +83,7 @@ def _differences(stored: Summary, identity: RunIdentity) -> list[str]:
     for key, value in essential(identity.config.flat()).items():
         # An option that an earlier release lacked was unset there.
         differs = there[key] != value if key in there else value and not is_part_option(key)
-        if differs:
+        if differs and key not in excused:
             differences.append(f"{short_name(key)} is {there.get(key)!r} there and {value!r} here")
     if differences:
         return differences
@@ -115,6 +138,10 @@ def new_summary(
 @contextmanager
 def recorded(folder: Path, summary: Summary, config: Config) -> Iterator[None]:
     """Save `summary` before the block and after it. Divergence is recorded and not raised."""
+    if (folder / run_folder.SUMMARY).exists():
+        # What describes an earlier attempt must not outlive a kill of this one.
+        for name in (run_folder.REPORT, run_folder.CARD):
+            (folder / name).unlink(missing_ok=True)
     write_summary(folder, summary)
     try:
         files.write(folder / run_folder.CONFIG, config.to_toml())
@@ -210,5 +237,6 @@ def _metadata(setup: ServerSetup, runner: RoundRunner) -> model_file.ModelMetada
         input_form=None if model_from is None else job.task.form,
         pretrained=setup.network.pretrained,
         images=setup.form if setup.network.frozen else None,
-        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
+        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True)
+        | {"rules": config.data.rules},
     )

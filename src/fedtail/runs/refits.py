@@ -76,7 +76,10 @@ def _test_probabilities(
             federation = Federation(setup.job, setup.tail, state, clients, warn=lambda _: None)
             federation.run_round()
             model = federation.served(final=True)
-        return clients.test_probabilities(Score(Broadcast(1, model)))
+        found = list(clients.test_predictions(Score(Broadcast(1, model))))
+    rows = np.concatenate([predictions.rows for predictions in found])
+    probabilities = np.concatenate([predictions.probabilities for predictions in found])
+    return probabilities[np.argsort(rows)]
 
 
 def _changes(split: Split, saved: Array, without: Array) -> dict[str, ClassChanges]:

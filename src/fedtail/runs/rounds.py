@@ -18,8 +18,9 @@ from fedtail.federation.messages import SCORE_HISTOGRAMS, Broadcast, Score
 from fedtail.federation.outcomes import Outcomes, personal_models, score_model
 from fedtail.federation.totals import Clients
 from fedtail.methods.views import Tensors
-from fedtail.runs.server_setup import ServerSetup
+from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.confusion import to_stored
 from fedtail.scoring.scores import RunScores, personalised, score
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import checkpoint
@@ -91,6 +92,7 @@ class RoundRunner:
             self._resume()
         self._federation = Federation(setup.job, setup.tail, self.state, clients, self.warn)
         self._logs = Logs(folder, setup.job, self.progress.logs)
+        self._move_window()
 
     def finish(self) -> FinalModel:
         """Run the remaining rounds, and return the model to save."""
@@ -182,8 +184,8 @@ class RoundRunner:
             if outcomes.confusion is not None:
                 by_client = outcomes.confusion_by_client
                 progress.confusion[split] = {
-                    "all": outcomes.confusion.tolist(),
-                    "clients": {name: counts.tolist() for name, counts in by_client.items()},
+                    "all": to_stored(outcomes.confusion),
+                    "clients": {name: to_stored(counts) for name, counts in by_client.items()},
                 }
             if outcomes.evidence is not None:
                 write_evidence(self._folder, outcomes.evidence)
@@ -236,6 +238,19 @@ class RoundRunner:
         if self._simulated is not None:
             self._simulated.memory = Memory.from_stored(saved["clients"])
         self._monitor(Reached(str(self._folder), self.state.round, resumed=True))
+
+    def _move_window(self) -> None:
+        """Forget the rounds that have left the settled window, as they do if a run is extended."""
+        config, progress = self._setup.config, self.progress
+        before_window = config.training.rounds - config.scoring.window
+        inside = max(self.state.round - before_window, 0)
+        if all(len(scores) <= inside for scores in progress.window.values()):
+            return
+        progress.window = {
+            split: scores[len(scores) - inside :] for split, scores in progress.window.items()
+        }
+        progress.weights = self._logs.summed_weights(after=before_window)
+        progress.confusion = {}
 
     def _checkpoint(self) -> None:
         began = time.perf_counter()

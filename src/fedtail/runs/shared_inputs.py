@@ -66,7 +66,7 @@ class SharedInputs:
             )
         key = id(source), backbone
         if key not in self._datasets:
-            device = choose_device(config.running.device, "float32")
+            device = choose_device(config.running.device, "float32", heavy=True)
             with threads(config.running.workers):
                 self._datasets[key] = with_features(source, backbone, device, self._monitor)
         return self._datasets[key]

@@ -116,7 +116,8 @@ def unused_options(spec: RunSpec, stated: Iterable[str]) -> list[str]:
     return [
         key
         for key in stated
-        if is_about_rounds(key) or (ignores_model and section_of(key) == "model")
+        if is_about_rounds(key)
+        or (ignores_model and section_of(key) == "model" and key != "model.rules")
     ]
 
 

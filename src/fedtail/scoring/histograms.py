@@ -12,6 +12,7 @@ from fedtail.scoring.decisions import MOST_PROBABLE
 #: Bins are even in asinh(log-odds), which is finest near even odds and reaches float32's ends.
 _LARGEST_LOG_ODDS = 104.0
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 16, 1 << 8, 1 << 21
+_CHUNK_VALUES = 1 << 22
 
 #: The inner edges of the calibration bins, as stated probabilities.
 CALIBRATION_EDGES = np.array([0.02, 0.1, 0.25, 0.5, 0.75, 0.9])
@@ -45,29 +46,47 @@ class ScoreHistograms:
     def of(cls, target: Target, labels: Array, probabilities: Array) -> Self:
         """Count these samples into the bins."""
         bins = bins_per_class(len(target))
-        histograms = 2 * np.arange(len(target)) + target.membership(labels)
-        positions = histograms * bins + _bin_of(probabilities, bins)
-        cells, counts = np.unique(positions, return_counts=True)
-        return cls(len(target), cells, counts)
+
+        def positions(rows: slice) -> Array:
+            histograms = 2 * np.arange(len(target)) + target.membership(labels[rows])
+            found: Array = histograms * bins + _bin_of(probabilities[rows], bins)
+            return found.ravel()
+
+        first, *others = _chunks(probabilities)
+        if not others:
+            return cls(len(target), *np.unique(positions(first), return_counts=True))
+        counts = np.zeros(histogram_cells(len(target)), np.int64)
+        for rows in (first, *others):
+            counts += np.bincount(positions(rows), minlength=len(counts))
+        cells = np.flatnonzero(counts)
+        return cls(len(target), cells, counts[cells])
 
     def roc_curve(self, label: int) -> tuple[Array, Array] | None:
         """Return a class's rates of false alarms and its recalls, if it has cases and non-cases."""
-        from sklearn.metrics import roc_curve
-
         bins = bins_per_class(self.classes)
         start, stop = np.searchsorted(self.cells, [2 * label * bins, 2 * (label + 1) * bins])
         is_case, score = np.divmod(self.cells[start:stop] - 2 * label * bins, bins)
         if is_case.all() or not is_case.any():
             return None
-        false_alarms, recalls, _ = roc_curve(is_case, score, sample_weight=self.counts[start:stop])
+        scores, places = np.unique(-score, return_inverse=True)
+        passed = np.zeros((2, len(scores) + 1))
+        passed[is_case, places + 1] = self.counts[start:stop]
+        false_alarms, recalls = passed.cumsum(axis=1) / passed.sum(axis=1, keepdims=True)
         return false_alarms, recalls
 
     def area_under_roc(self, label: int) -> float | None:
         """Return the chance that a case outranks a non-case, with one bin's ties counting half."""
-        from sklearn.metrics import auc
-
         curve = self.roc_curve(label)
-        return None if curve is None else float(auc(*curve))
+        if curve is None:
+            return None
+        false_alarms, recalls = curve
+        return float(np.diff(false_alarms) @ (recalls[1:] + recalls[:-1]) / 2)
+
+
+def _chunks(probabilities: Array) -> list[slice]:
+    """Return runs of samples whose probabilities are few enough to work on at once."""
+    step = max(1, _CHUNK_VALUES // probabilities.shape[1])
+    return [slice(start, start + step) for start in range(0, max(len(probabilities), 1), step)]
 
 
 def _bin_of(probabilities: Array, bins: int) -> Array:
@@ -88,6 +107,15 @@ def calibration_sums(
     are `PREDICTED_CLASS` and `FEW_CLASSES`. The sums are of 1, of the stated chance, and of whether
     it came true. They are kept by true class, so that a test set can be weighted to the real mix.
     """
+    sums = np.zeros(calibration_shape(len(target)))
+    for rows in _chunks(probabilities):
+        sums += _calibration_sums(target, labels[rows], probabilities[rows], mix_ratio, few)
+    return sums
+
+
+def _calibration_sums(
+    target: Target, labels: Array, probabilities: Array, mix_ratio: Array, few: Array
+) -> Array:
     retargeted = probabilities * mix_ratio
     retargeted /= retargeted.sum(axis=1, keepdims=True)
     members = target.membership(labels)

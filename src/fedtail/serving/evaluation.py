@@ -12,6 +12,7 @@ from fedtail.data.split.partition import class_groups
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
+from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts, areas_under_roc, score
@@ -55,17 +56,17 @@ def evaluation(
     target = Target(classes)
     answers = MOST_PROBABLE(probabilities)
     groups = class_groups(np.array(metadata.training_mix))
-    overall = target.confusion(labels, answers)
+    overall = confusion_of(labels, answers, len(classes))
     by_site = {}
     for position, site in enumerate(dataset.sites):
         at_site = np.asarray(dataset.owners) == position
         if at_site.any():
-            by_site[site] = target.confusion(labels[at_site], answers[at_site]).tolist()
+            by_site[site] = to_stored(confusion_of(labels[at_site], answers[at_site], len(classes)))
     return {
         **score(OutcomeCounts.of(target, labels, answers), classes, groups),
         "auc": areas_under_roc(ScoreHistograms.of(target, labels, probabilities), classes, groups),
         "groups": {name: target.names(np.array(group, int)) for name, group in groups.items()},
-        "confusion": {"all": overall.tolist(), "clients": by_site},
+        "confusion": {"all": to_stored(overall), "clients": by_site},
         "class_mix": dict(mix),
-        "notices": [*texts(dataset.notices), *class_warnings(classes, None, overall.sum(axis=1))],
+        "notices": [*texts(dataset.notices), *class_warnings(classes, None, target.counts(labels))],
     }

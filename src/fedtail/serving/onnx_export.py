@@ -3,8 +3,10 @@
 import copy
 import json
 import logging
+import re
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.data.dataset import Array, Dataset
+from fedtail.data.table_encoding import squeezed
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.frozen import brightest
 from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.serving.exportable_layers import replace_adaptive_max_pools
 from fedtail.serving.served_model import ServedModel
 
 _TOLERANCE = 1e-4
+_NO_BOUND = 1e150
 #: The graph's text input, and the numbers that it is turned into.
 _CATEGORIES = "categories"
 _CODES = "codes"
@@ -36,6 +41,7 @@ class _Graph(nn.Module):
         self.encoder = served.encoder
         self.model = copy.deepcopy(served.model).float()
         self.model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        replace_adaptive_max_pools(self.model)
         self._preprocessing = served.metadata.preprocessing
         self._form = served.form
         self._target = served.target
@@ -68,23 +74,45 @@ class _Graph(nn.Module):
         fitted = self._preprocessing
         slots = [(i, name) for i in self.coded for name in fitted.columns[i].categories or ()]
         pieces = []
+        flags: list[Tensor] = []
         if self.numeric:
-            mean = torch.tensor([fitted.mean[i] for i in self.numeric], dtype=numbers.dtype)
-            scale = torch.tensor([fitted.scale[i] for i in self.numeric], dtype=numbers.dtype)
-            pieces.append(torch.where(numbers.isnan(), 0.0, ((numbers - mean) / scale).float()))
+            scaled, flags = self._numbers(numbers)
+            pieces.append(scaled)
         if slots:
             code_of = {name: code for code, name in enumerate(self.vocabulary)}
             slot_columns = torch.tensor([self.coded.index(i) for i, _ in slots])
             slot_codes = torch.tensor([code_of[name] for _, name in slots])
             pieces.append((codes.index_select(1, slot_columns) == slot_codes).float())
-        if fitted.flagged:
-            flagged = torch.tensor([self.numeric.index(i) for i in fitted.flagged])
-            pieces.append(numbers.index_select(1, flagged).isnan().float())
+        pieces += flags
         # The model has each column's values in the order of the columns, and the flags last.
         columns = [*self.numeric, *(i for i, _ in slots)]
-        columns += [len(fitted.columns) for _ in fitted.flagged]
+        columns += [len(fitted.columns)] * fitted.flags
         order = torch.tensor(np.argsort(columns, kind="stable").tolist())
         return torch.cat(pieces, dim=1).index_select(1, order)
+
+    def _numbers(self, numbers: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return a table's scaled numbers, and its groups of flags."""
+        fitted = self._preprocessing
+        mean = numbers.new_tensor([fitted.mean[i] for i in self.numeric])
+        scale = numbers.new_tensor([fitted.scale[i] for i in self.numeric])
+        scaled = (numbers - mean) / scale
+        if fitted.ranges:
+            ranges = [fitted.ranges[i] or (-_NO_BOUND, _NO_BOUND) for i in self.numeric]
+            low, high = numbers.new_tensor(ranges).unbind(1)
+            scaled = squeezed(numbers, low, high, mean, scale)
+        is_blank = numbers.isnan()
+        flags = []
+        if fitted.flagged:
+            flagged = torch.tensor([self.numeric.index(i) for i in fitted.flagged])
+            flags.append(is_blank.index_select(1, flagged).float())
+        if fitted.stand_ins:
+            places = torch.tensor([self.numeric.index(i) for i, _, _ in fitted.stand_ins])
+            low, high = numbers.new_tensor([span for _, *span in fitted.stand_ins]).unbind(1)
+            cells = numbers.index_select(1, places)
+            flags.append(((cells >= low) & (cells <= high)).float())
+            of_column = (places[:, None] == torch.arange(len(self.numeric))).float()
+            is_blank = is_blank | (flags[-1] @ of_column > 0)
+        return torch.where(is_blank, 0.0, scaled.float()), flags
 
 
 def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
@@ -121,6 +149,8 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
         (probabilities,) = session.run([_PROBABILITIES], fewer)
     except Exception as error:  # The exporter traces the user's code.
         reason = first_line(error.__cause__ or error)
+        if operation := re.search(r"torch\.ops\.aten\.(\w+)", reason):
+            reason = f"ONNX has nothing for its operation {operation[1]}. Use another layer there."
         raise FedtailError(f"This model cannot be exported to ONNX: {reason}") from error
     gap = np.abs(probabilities - served.probabilities(trial)[1:]).max()
     if np.isnan(gap) or gap > _TOLERANCE:
@@ -128,6 +158,12 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
             f"The ONNX graph differs from the model by {gap:.2g}, so it was not saved."
         )
     return content
+
+
+def is_own_export(path: Path) -> bool:
+    """Return whether fedtail wrote an ONNX file, as the keys of its properties show."""
+    content = path.read_bytes()
+    return b"\x0a\x07classes\x12" in content and b"\x0a\x09class_mix\x12" in content
 
 
 def _traced(graph: _Graph, examples: dict[str, Tensor]) -> Any:
@@ -197,7 +233,7 @@ def _properties(served: ServedModel, mix: Mapping[str, float]) -> dict[str, str]
 
 
 def _trial(served: ServedModel) -> Dataset:
-    """Return a few made-up samples. In a table, the last one has no numbers."""
+    """Return a few made-up samples. In a table, the last two have stray values and none."""
     form = served.form
     fitted = served.metadata.preprocessing
     rng = np.random.default_rng(0)
@@ -208,7 +244,10 @@ def _trial(served: ServedModel) -> Dataset:
             if column.categories is not None:
                 values[:, index] = rng.integers(len(column.categories), size=len(values))
             else:
+                values[-2, index] += 100 * fitted.scale[index]
                 values[-1, index] = np.nan
+        for index, low, _ in fitted.stand_ins:
+            values[-2, index] = low
     elif form.pixels:
         values = (values * 255).astype(np.uint8)
     else:

@@ -1,5 +1,6 @@
 """`fedtail.load`: a saved model, ready to predict."""
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,6 @@ import numpy as np
 from fedtail import files
 from fedtail.config.options import to_grid
 from fedtail.config.schema import NOTATION, Data, validated
-from fedtail.data import names
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading
@@ -22,13 +22,17 @@ from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift, shares_of
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.serving.evaluation import evaluation, scored_rows
 from fedtail.serving.onnx_export import to_onnx
+from fedtail.serving.output_paths import check_export_path
 from fedtail.serving.served_model import ServedModel, rebuild
+from fedtail.serving.unusual_rows import row_warnings, unseen_categories
 from fedtail.store import model_file, trust
 from fedtail.store.model_file import PERSONAL, ModelMetadata
 from fedtail.store.summary import read_summary
+from fedtail.store.training_hashes import count_trained_on
 
 #: The options that new data may be read with.
 _READING = {*model_file.READING, *NOTATION}
+_GRAVE = (NoticeKind.SKIPPED_FILES, NoticeKind.DOUBTFUL_CELLS)
 
 
 class Predictor:
@@ -39,7 +43,8 @@ class Predictor:
     `set={"data.decimal": ","}`.
     """
 
-    def __init__(self, served: ServedModel, mix: Array) -> None:
+    def __init__(self, served: ServedModel, mix: Array, folder: Path | None = None) -> None:
+        self._folder = folder
         self._served = served
         self._metadata = served.metadata
         self._mix = mix
@@ -60,12 +65,13 @@ class Predictor:
         return np.array(self._served.target.names(answers), object)
 
     def predict_proba(self, inputs: Any, **options: Any) -> Array:
-        """Return a row of class probabilities for each sample, in order. Unseen categories warn."""
+        """Return a row of class probabilities for each sample, in order.
+
+        It warns of unseen categories, and of rows that are mostly empty or far out of range.
+        """
         dataset = self._read(inputs, options, labelled=False)
-        skipped = [
-            notice.text for notice in dataset.notices if notice.kind is NoticeKind.SKIPPED_FILES
-        ]
-        for text in (*skipped, *self._unseen(dataset)):
+        grave = [notice.text for notice in dataset.notices if notice.kind in _GRAVE]
+        for text in (*grave, *self._doubts(dataset)[1]):
             warnings.warn(text, stacklevel=2)
         return self._served.probabilities(dataset)
 
@@ -81,14 +87,16 @@ class Predictor:
             inputs=dataset.inputs if len(rows) == len(dataset.labels) else dataset.inputs[rows],
             owners=None if dataset.owners is None else dataset.owners[rows],
         )
-        added = map(Notice, [*notices, *self._unseen(dataset)])
+        added = map(Notice, [*notices, *self._doubts(dataset)[1], *self._overlap(dataset)])
         dataset = replace(dataset, notices=[*dataset.notices, *added])
         probabilities = self._served.probabilities(dataset)
         return evaluation(dataset, labels, probabilities, self._metadata, self.class_mix)
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX file that holds the preprocessing, the class mix and the class names."""
-        files.write(Path(path).expanduser(), to_onnx(self._served, self.class_mix))
+        out = Path(path).expanduser()
+        check_export_path(out)
+        files.write(out, to_onnx(self._served, self.class_mix))
 
     def __repr__(self) -> str:
         name = self._metadata.model_from or self._metadata.model.name
@@ -102,31 +110,30 @@ class Predictor:
         for name in given:
             if name not in _READING:
                 raise unknown("option for reading data", name, sorted(_READING))
-        data_options = validated(Data, {"source": "", **self._metadata.reading, **given}, "data")
+        # Release 1 did not store its rules.
+        stored = {"source": "", "rules": 1, **self._metadata.reading}
+        data_options = validated(Data, stored | given, "data")
         reading = Reading(data_options, self._served.form, labelled, carry, cached=False)
         dataset = sources.read(data, reading)
-        if given.get("client_column") and dataset.owners is None:
+        if labelled and given.get("client_column") and dataset.owners is None:
             raise FedtailError(f"The data has no client column {given['client_column']!r}.")
         return dataset
 
-    def _unseen(self, dataset: Dataset) -> list[str]:
-        """Return a notice for each column that has categories which training never saw."""
-        notices = []
-        columns = zip(self._served.form.columns, dataset.columns, strict=True)
-        for index, (fitted, column) in enumerate(columns):
-            known = set(map(names.key, fitted.categories or ()))
-            categories = column.categories or ()
-            new = [code for code, name in enumerate(categories) if names.key(name) not in known]
-            if not new:
-                continue
-            rows = np.isin(dataset.inputs[:, index], new).sum()
-            if rows:
-                unknown_ones = listing((repr(categories[code]) for code in new), 5)
-                notices.append(
-                    f"{fitted.name!r} has categories that training never saw, in {rows:,} of the "
-                    f"rows: {unknown_ones}. They count as none of the known ones."
-                )
-        return notices
+    def _doubts(self, dataset: Dataset) -> tuple[list[str], list[str]]:
+        """Return each row's warning or "", and notices of what is unlike the training data."""
+        fitted = self._metadata.preprocessing
+        by_row, notices = row_warnings(fitted, dataset)
+        return by_row, [*unseen_categories(fitted, dataset), *notices]
+
+    def _overlap(self, dataset: Dataset) -> list[str]:
+        """Return a warning if the run's folder shows that it trained on some of these samples."""
+        known = 0 if self._folder is None else count_trained_on(self._folder, dataset)
+        if not known:
+            return []
+        return [
+            f"Warning: {known:,} of these {len(dataset.inputs):,} samples equal ones that the "
+            "model was trained on, which flatters the scores."
+        ]
 
 
 @dataclass(frozen=True)
@@ -136,6 +143,8 @@ class Predictions:
     #: The input's columns that go through to the output.
     carried: Mapping[str, Sequence[object]]
     probabilities: Array
+    #: Why each prediction is doubtful, or "".
+    warnings: list[str]
     notices: list[str]
 
 
@@ -153,19 +162,21 @@ def predict_file(
     if "prediction" in carry:
         raise FedtailError("The output has its own column 'prediction'. Rename the input's.")
     probabilities = model._served.probabilities(dataset)
-    notices = [*texts(dataset.notices), *model._unseen(dataset)]
-    return Predictions(dataset.carried, probabilities, notices)
+    by_row, notices = model._doubts(dataset)
+    if any(by_row):
+        notices.append("The column `warning` marks those rows.")
+    return Predictions(dataset.carried, probabilities, by_row, [*texts(dataset.notices), *notices])
 
 
 def load(
-    model: str | Path,
+    model: str | os.PathLike[str],
     *,
     client: str | None = None,
     class_mix: str | Mapping[str, float] | None = None,
     network: Any = None,
     trust_code: bool = False,
 ) -> Predictor:
-    """Open a run folder, or its `model.safetensors` alone.
+    """Open a run's result or folder, or its `model.safetensors` alone.
 
     A personalised method such as `fedper` has a model for each client, and `client` picks one.
     Where a method has a global model as well, that is the one without `client`.
@@ -178,7 +189,12 @@ def load(
     with `trust_code`. `network` gives again a network that was passed from Python, or a folder with
     the pretrained backbone.
     """
-    metadata, tensors = model_file.load(model)
+    if not isinstance(model, str | os.PathLike):
+        raise FedtailError(
+            f"load takes a run's result, folder or model file, and got a {type(model).__name__}."
+        )
+    path = Path(model).expanduser()
+    metadata, tensors = model_file.load(path)
     if not trust_code:
         trust.check(metadata, own_network=network is not None)
     if client is not None and client not in metadata.clients:
@@ -187,8 +203,9 @@ def load(
     assumed = _assumed_mix(client, metadata)
     wanted = assumed
     if class_mix is not None:
-        wanted = _wanted_mix(class_mix, metadata, Path(model).expanduser())
-    return Predictor(rebuild(metadata, state, log_shift(assumed, wanted), network), wanted)
+        wanted = _wanted_mix(class_mix, metadata, path)
+    served = rebuild(metadata, state, log_shift(assumed, wanted), network)
+    return Predictor(served, wanted, path if path.is_dir() else path.parent)
 
 
 def _state_for(client: str | None, metadata: ModelMetadata, tensors: Tensors) -> Tensors:

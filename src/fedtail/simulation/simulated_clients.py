@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fedtail.data.dataset import SIDES, TEST, VALIDATION, Array
 from fedtail.data.split.assignment import Split
 from fedtail.federation.disclosure import Exit
+from fedtail.federation.held_out import Predictions
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
     ModelRequest,
@@ -48,15 +48,15 @@ _QUERY_CLIENTS, _QUERY_TASKS = 4, 64
 _QUERIES_AHEAD = 4
 
 
-def rows_to_score_at_once(inputs: Array) -> int:
+def rows_to_score_at_once(inputs: Array, classes: int) -> int:
     """Return how many held-out samples make one task."""
-    return min(max(_SCORE_VALUES // int(inputs[0].size), 64), 8192)
+    return min(max(_SCORE_VALUES // max(int(inputs[0].size), classes // 4), 64), 8192)
 
 
 def with_stand_ins(split: Split, inputs: Array) -> dict[str, dict[str, Array]]:
     """Return every holder's held-out rows. Those that belong to nobody are dealt to stand-ins."""
     held_out = dict(split.held_out)
-    step = rows_to_score_at_once(inputs)
+    step = rows_to_score_at_once(inputs, len(split.dataset.classes))
     for side in (VALIDATION, TEST):
         rows = split.unowned(side)
         for start in range(0, len(rows), step):
@@ -85,7 +85,7 @@ class SimulatedClients(Clients):
         self._stack = stack
         self._scratch = scratch
         self._workers = workers if simulator.device.type == "cpu" else 1
-        self._score_rows = rows_to_score_at_once(samples.inputs)
+        self._score_rows = rows_to_score_at_once(samples.inputs, len(job.target))
         self._pool = Pool(simulator, scratch, notice)
         self._exit = Exit(job.method)
         self._parked: dict[str, tuple[parking.Parked, int]] = {}
@@ -113,18 +113,13 @@ class SimulatedClients(Clients):
         assert isinstance(request, ModelRequest)
         return self._reply(request, names)
 
-    def test_probabilities(self, request: Score) -> Array:
-        """Return each test sample's probabilities, in the order of their rows."""
+    def test_predictions(self, request: Score) -> Iterator[Predictions]:
+        """Yield the predictions for each holder's test samples."""
         holders = [name for name, sizes in self.held_out.items() if "test" in sizes]
         tasks = [PredictTask(group, self._recall(group)) for group in self._by_rows(holders)]
-        found = [
-            by_split["test"]
-            for by_holder in self._pool.map(request, tasks)
-            for by_split in by_holder.values()
-        ]
-        rows = np.concatenate([predictions.rows for predictions in found])
-        probabilities = np.concatenate([predictions.probabilities for predictions in found])
-        return probabilities[np.argsort(rows)]
+        for by_holder in self._pool.map(request, tasks):
+            for by_split in by_holder.values():
+                yield by_split["test"]
 
     def log_likelihoods(self, request: ModelRequest, rows: Array) -> Array:
         """Return ln p(label) for these samples."""

@@ -9,7 +9,7 @@ from fedtail.errors import FedtailError
 from fedtail.federation.job import Job
 from fedtail.federation.loop import RoundRecord, ServerState
 from fedtail.scoring.scores import HEADLINE, PERSONALISED, RunScores
-from fedtail.spreadsheet import to_csv
+from fedtail.spreadsheet import read_csv, to_csv
 from fedtail.store.run_folder import CLIENTS, METRICS
 
 
@@ -57,6 +57,14 @@ class Logs:
         row += [figures["recall"] for figures in scores["per_class"].values()]
         self._append(METRICS, [row])
         return dict(zip(self._headers[METRICS], row, strict=True))
+
+    def summed_weights(self, after: int) -> dict[str, float]:
+        """Return each client's summed share of the average, over the rounds after this one."""
+        weights: dict[str, float] = {}
+        for row in read_csv(self._folder / CLIENTS):
+            if int(row["round"]) > after:
+                weights[row["client"]] = weights.get(row["client"], 0.0) + float(row["weight"])
+        return weights
 
     def sync(self) -> dict[str, int]:
         """Force the rows to disk, and return each file's length."""

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from fedtail import files
 from fedtail.config.options import essential, is_part_option, section_of, short_name
-from fedtail.config.schema import FORMAT
+from fedtail.config.schema import FORMAT, RELEASE_1_RULES
 from fedtail.errors import FedtailError, listing
 from fedtail.store import run_folder
 
@@ -29,6 +29,11 @@ class Entry(BaseModel, frozen=True):
     path: str
     #: Why it could not start, if it never got a folder.
     error: str | None = None
+
+    @field_validator("settings")
+    @classmethod
+    def _with_rules(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | {key: settings.get(key, old) for key, old in RELEASE_1_RULES.items()}
 
     @property
     def variant(self) -> str:

@@ -5,11 +5,12 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
 from fedtail import files
+from fedtail.config.mends import FORMS
 from fedtail.config.schema import FORMAT, Model, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
@@ -23,7 +24,7 @@ from fedtail.store.summary import read_summary
 #: Tensors that each client keeps are stacked under this prefix, in the order of `clients`.
 PERSONAL = "personal."
 _KEY = "fedtail"
-READING = {"label", "client_column", "ignore", "missing", "exact_names", "layout"}
+READING = {"label", "client_column", "ignore", "exact_names", "layout", *FORMS}
 
 
 class ModelMetadata(BaseModel, frozen=True):
@@ -51,6 +52,12 @@ class ModelMetadata(BaseModel, frozen=True):
     images: Form | None = None
     #: The options under which the training data was read, as far as new data needs them.
     reading: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _with_rules(cls, options: Any) -> Any:
+        """Return the model's options. Release 1 stored none about its rules."""
+        return {"rules": 1} | options if isinstance(options, dict) else options
 
 
 def save(path: Path, metadata: ModelMetadata, shared: Tensors, personal: Tensors) -> None:

@@ -1,7 +1,9 @@
 """`predictions.csv`: a run's test samples, with the final model's probabilities."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -9,38 +11,96 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
 from fedtail.scoring.decisions import MOST_PROBABLE
-from fedtail.spreadsheet import protect, to_csv
+from fedtail.spreadsheet import restore, to_csv
+
+#: Of more classes, a run's file gives only the probability of the one that is predicted.
+_MOST_CLASSES = 1000
+
+
+@dataclass(frozen=True)
+class HeldOutAnswers:
+    """What a run's file says of some test samples."""
+
+    rows: Array
+    answers: Array
+    #: Those of every class, or one column with that of the answer.
+    probabilities: Array
+
+    @classmethod
+    def of(cls, rows: Array, probabilities: Array) -> Self:
+        """Return what is kept of these probabilities."""
+        answers = MOST_PROBABLE(probabilities)
+        if probabilities.shape[1] > _MOST_CLASSES:
+            probabilities = np.take_along_axis(probabilities, answers[:, None], axis=1)
+        return cls(rows, answers, probabilities)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """Return the samples of all the parts, in the order of their rows."""
+        rows = np.concatenate([part.rows for part in parts])
+        answers = np.concatenate([part.answers for part in parts])
+        probabilities = np.concatenate([part.probabilities for part in parts])
+        order = np.argsort(rows)
+        return cls(rows[order], answers[order], probabilities[order])
+
+    @property
+    def has_every_class(self) -> bool:
+        return bool(self.probabilities.shape[1] > 1)
 
 
 def prediction_text(
-    leading: Mapping[str, Sequence[object]], classes: Sequence[str], probabilities: Array
+    leading: Mapping[str, Sequence[object]],
+    classes: Sequence[str],
+    probabilities: Array,
+    warnings: Sequence[str],
 ) -> str:
-    """Return CSV text with the leading columns, then `prediction` and `p_<class>`."""
-    answers = Target(classes).names(MOST_PROBABLE(probabilities))
-    header = [*leading, "prediction", *(f"p_{name}" for name in classes)]
-    samples = zip(*leading.values(), answers, probabilities.tolist(), strict=True)
-    rows = ([*cells, *(f"{p:.7g}" for p in by_class)] for *cells, by_class in samples)
-    return to_csv([header]) + to_csv(rows)
+    """Return CSV text with the leading columns, `prediction`, `p_<class>` and any `warning`."""
+    columns = {**leading, "prediction": Target(classes).names(MOST_PROBABLE(probabilities))}
+    trailing = {"warning": warnings} if any(warnings) else {}
+    return _text(columns, [f"p_{name}" for name in classes], probabilities, trailing)
 
 
 def held_out_text(
-    rows: Array, owners: Sequence[str], labels: Array, classes: Sequence[str], probabilities: Array
+    tested: HeldOutAnswers, owners: Sequence[str], labels: Array, classes: Sequence[str]
 ) -> str:
     """Return the text of a run's `predictions.csv`."""
-    names = Target(classes).names(labels)
-    leading = {"sample": rows.tolist(), "client": owners, "label": names}
-    return prediction_text(leading, classes, probabilities)
+    target = Target(classes)
+    columns = {
+        "sample": tested.rows.tolist(),
+        "client": owners,
+        "label": target.names(labels),
+        "prediction": target.names(tested.answers),
+    }
+    titles = [f"p_{name}" for name in classes] if tested.has_every_class else ["probability"]
+    return _text(columns, titles, tested.probabilities, {})
+
+
+def _text(
+    leading: Mapping[str, Sequence[object]],
+    titles: Sequence[str],
+    probabilities: Array,
+    trailing: Mapping[str, Sequence[object]],
+) -> str:
+    rows = (
+        [
+            *(column[row] for column in leading.values()),
+            *(f"{p:.7g}" for p in by_class.tolist()),
+            *(column[row] for column in trailing.values()),
+        ]
+        for row, by_class in enumerate(probabilities)
+    )
+    return to_csv([[*leading, *titles, *trailing]]) + to_csv(rows)
 
 
 def read_predictions(path: Path, classes: Sequence[str]) -> tuple[Array, Array]:
     """Return each sample's true class and its probabilities."""
     import pandas as pd
 
-    position = {protect(name): index for index, name in enumerate(classes)}
+    position = {name: index for index, name in enumerate(classes)}
     try:
         text_columns = dict.fromkeys(("label", "client", "prediction"), str)
         table = pd.read_csv(path, dtype=text_columns, na_filter=False)
-        labels = np.array([position[name] for name in table["label"].tolist()], np.int64)
+        labels = np.array([position[restore(name)] for name in table["label"].tolist()], np.int64)
         return labels, table[[f"p_{name}" for name in classes]].to_numpy(float)
     except (ValueError, KeyError) as error:
         raise FedtailError(f"{path} is damaged: {error}") from None

@@ -27,6 +27,8 @@ RESULTS = "results.csv"
 CARD = "model_card.md"
 HISTOGRAMS = "score_histograms.npz"
 REFITS = "refits.json"
+TRAINING_HASHES = "training_hashes.npy"
+EXPORTS = ".exports.json"
 FIGURES = "figures"
 TABLES = "tables"
 
@@ -39,6 +41,7 @@ FAILED: Final = "failed"
 PENDING: Final = "pending"
 
 _SCRATCH = ".scratch"
+_LOCK = ".lock"
 _OURS = (
     CONFIG,
     SUMMARY,
@@ -50,6 +53,9 @@ _OURS = (
     PREDICTIONS,
     HISTOGRAMS,
     REFITS,
+    TRAINING_HASHES,
+    MANIFEST,
+    EXPORTS,
     RESULTS,
     CARD,
     _SCRATCH,
@@ -79,11 +85,42 @@ def check_unused(folder: Path) -> None:
         if (folder / record).exists():
             raise FedtailError(f"{folder} already holds {what}. Choose another --out.")
     taken = [name for name in (*_OURS, CHECKPOINT.parent) if (folder / name).exists()]
+    if (folder / _LOCK).exists() and (folder / _LOCK).stat().st_size:
+        taken.append(_LOCK)
     if taken:
         raise FedtailError(
             f"{folder} is not a fedtail folder, and its {listing(taken)} would be overwritten. "
             "Choose another --out."
         )
+
+
+def check_outside(out: Path, sources: Iterable[object]) -> None:
+    """Refuse to write into a folder of data, where the next run would read what was written."""
+    if (out / SUMMARY).exists() or (out / MANIFEST).exists():
+        return
+    for source in sources:
+        folder = Path(str(source)).expanduser()
+        if source and folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
+            raise FedtailError(
+                f"{out} lies in the data's folder, so what is written there would be taken for "
+                "data. Choose another --out."
+            )
+
+
+def tidy(folder: Path) -> None:
+    """Delete the half-written files that a killed command left in a folder."""
+    files.remove_partials(folder, _OURS)
+    files.remove_partials(folder / CHECKPOINT.parent, [CHECKPOINT.name])
+
+
+def is_done(folder: Path, status: str) -> bool:
+    """Return whether a run has no work left. A model that was deleted is made again."""
+    return status == DIVERGED or (status == FINISHED and (folder / MODEL).exists())
+
+
+def lacks_report(folder: Path, finished: bool) -> bool:
+    """Return whether a run's report is yet to be written. Only a finished run has a model card."""
+    return not (folder / REPORT).exists() or (finished and not (folder / CARD).exists())
 
 
 @contextmanager
@@ -93,7 +130,7 @@ def locked(folder: Path) -> Iterator[Path]:
     Scratch files can be large, and the system's temporary folder may be in memory. The lock goes
     with the process, however that ends.
     """
-    lock = FileLock(folder / ".lock", timeout=0)
+    lock = FileLock(folder / _LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock.acquire()
@@ -106,8 +143,7 @@ def locked(folder: Path) -> Iterator[Path]:
             f"Cannot write to {folder}: {error.strerror}. Choose another --out."
         ) from None
     try:
-        files.remove_partials(folder)
-        files.remove_partials(folder / CHECKPOINT.parent)
+        tidy(folder)
         yield folder / _SCRATCH
     except OSError as error:
         if error.errno is None or isinstance(error, FileNotFoundError):

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from fedtail import files
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
+from fedtail.scoring.confusion import StoredConfusion
 from fedtail.scoring.scores import AreasUnderRoc, PersonalisedScores, RunScores
 from fedtail.store.run_folder import SUMMARY, read_record
 
@@ -39,8 +40,8 @@ class ValidationScores(TypedDict):
 class ConfusionCounts(TypedDict):
     """True classes are rows. With personal models, `all` is the mean over those models."""
 
-    all: list[list[int | float]]
-    clients: dict[str, list[list[int | float]]]
+    all: StoredConfusion
+    clients: dict[str, StoredConfusion]
 
 
 class Traffic(TypedDict):

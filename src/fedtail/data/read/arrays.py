@@ -45,6 +45,8 @@ def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
                     raise FedtailError(f"{path} has {name} but no {labels_key}.")
                 labels = stored[spelling[labels_key]] if reading.labelled else None
                 found[side] = from_arrays(stored[name], labels, f"{name} in {path}", reading)
+    except MemoryError as error:
+        raise FedtailError(f"{path} is damaged, or too large for this machine: {error}") from None
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise FedtailError(f"Cannot read {path}: {error}") from None
     if not found:
@@ -70,7 +72,16 @@ def from_arrays(samples: Any, labels: Any, where: str, reading: Reading) -> Data
         columns = _numbered_columns(values, form, where)
         return Dataset("table", values.astype(np.float64), columns=columns, **fields)
 
-    if form is None:
+    is_one_row_high = values.ndim == 4 and values.shape[2] == 1 and values.shape[3] not in _CHANNELS
+    if (
+        is_one_row_high
+        and not reading.options.as_in_release_1
+        and (not form or form.kind == "signal")
+    ):
+        # Sensor windows for a 2-D convolution are (sample, channel, 1, time).
+        values = values[:, :, 0].astype(np.float32)
+        are_images = False
+    elif form is None:
         square = values.shape[1] == values.shape[2]
         are_images = values.ndim == 4 or values.dtype == np.uint8 or square
     else:

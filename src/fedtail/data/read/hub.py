@@ -1,6 +1,5 @@
 """Data sets by name, from Hugging Face."""
 
-import glob
 import json
 import re
 from contextlib import suppress
@@ -10,7 +9,7 @@ from fedtail import files
 from fedtail.data.cache import entry
 from fedtail.data.dataset import SIDE_NAMES
 from fedtail.data.read.user_files import UserFile
-from fedtail.downloads import download_repository
+from fedtail.downloads import download_data_file
 from fedtail.errors import FedtailError, first_line, listing, unknown
 
 #: Each name's repository, and the folder in it that holds the Parquet files.
@@ -49,11 +48,7 @@ def download(name: str) -> list[UserFile]:
             names = [f"{subset}/{side}-00000-of-00001.parquet" for side in ("train", "test")]
         else:
             revision, names = _listed(repository, subset)
-        patterns = [glob.escape(file) for file in names]
-        folder = download_repository(repository, "dataset", revision, patterns)
-        for file in names:
-            if not (folder / file).is_file():
-                raise FileNotFoundError(f"{file} did not arrive.")
+        paths = {file: download_data_file(repository, revision, file) for file in names}
     except FedtailError:
         raise
     except Exception as error:  # The client raises its HTTP library's own errors.
@@ -62,7 +57,7 @@ def download(name: str) -> list[UserFile]:
             "Pass a local copy instead, with --data FOLDER. It can hold Parquet files in "
             "the Hugging Face layout, image folders, IDX files, or an official CIFAR archive."
         ) from None
-    return [UserFile(PurePosixPath(file), folder / file) for file in names]
+    return [UserFile(PurePosixPath(file), path) for file, path in paths.items()]
 
 
 def _place(name: str) -> tuple[str, str | None]:
@@ -88,6 +83,8 @@ def _listed(repository: str, subset: str | None) -> tuple[str | None, list[str]]
         if names:
             break
     subsets = sorted({name.partition("/")[0] for name in names if "/" in name} - {*SIDE_NAMES})
+    if any(name.partition("/")[0] in SIDE_NAMES for name in names):
+        subsets = []  # The folders are splits.
     if subset is not None:
         if subset not in subsets:
             raise unknown(f"subset of {repository}", subset, subsets)

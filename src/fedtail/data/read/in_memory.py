@@ -1,7 +1,7 @@
 """Data that is already in memory: DataFrames, arrays, torch data sets, or one of them a client."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.paths import joined_tables
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.frames import from_frame
+from fedtail.data.read.tables.mending import refuse_mends
 from fedtail.data.read.tables.roles import Roles, take_roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError
@@ -30,6 +31,8 @@ _CLIENT = "(client)"
 
 def read_object(data: Any, reading: Reading) -> Dataset:
     """Return a data set from labelled samples, `(samples, labels[, clients])`, or a dict."""
+    if reading.form is not None and reading.form.kind == "table":
+        data = _as_frame_if_records(data, [column.name for column in reading.form.columns])
     if isinstance(data, Mapping):
         return _read_by_client(data, reading)
     found = _recognise(data, "the data", reading)
@@ -43,12 +46,32 @@ def read_object(data: Any, reading: Reading) -> Dataset:
     return joined_tables({"the data": found}, reading)
 
 
+def _as_frame_if_records(data: Any, columns: Sequence[str]) -> Any:
+    """Return a DataFrame for one row as a dict or Series, a list of dicts, or a dict of columns."""
+    import pandas as pd
+
+    def names_columns(record: Any) -> bool:
+        keys = record.keys() if isinstance(record, Mapping | pd.Series) else ()
+        return any(map(names.Finder(columns), map(str, keys)))
+
+    if isinstance(data, list) and data and all(map(names_columns, data)):
+        return pd.DataFrame(data)
+    if not names_columns(data):
+        return data
+    if all(np.ndim(value) == 0 for value in dict(data).values()):
+        return pd.DataFrame([dict(data)])
+    try:
+        return pd.DataFrame(data)
+    except ValueError as error:
+        raise FedtailError(f"Cannot make a table of these columns: {error}") from None
+
+
 def _read_by_client(data: Mapping[Any, Any], reading: Reading) -> Dataset:
     """Return one data set from each client's data."""
     if not data:
         raise FedtailError("The data has no clients.")
     by_client = {
-        str(name): _recognise(samples, f"the data of {name}", reading)
+        str(name): _recognise(samples, f"the data of {name}", replace(reading, site=str(name)))
         for name, samples in data.items()
     }
     tables = {name: found for name, found in by_client.items() if isinstance(found, Roles)}
@@ -78,9 +101,13 @@ def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledIma
             data, labels = data
     if hasattr(data, "columns") and hasattr(data, "to_pandas"):  # Polars and Arrow.
         data = data.to_pandas()
+    if hasattr(data, "toarray"):  # SciPy's sparse matrices.
+        data = data.toarray()
     if hasattr(data, "iloc") and data.ndim == 2:
         return _frame_roles(data, labels, clients, where, reading)
 
+    if reading.form is None:
+        refuse_mends(reading.options, where)
     found = _samples(data, labels, where, reading)
     if clients is None:
         return found
@@ -126,7 +153,7 @@ def _frame_roles(frame: Any, labels: Any, clients: Any, where: str, reading: Rea
         frame = _with_column(frame, _CLIENT, clients, "clients", where)
         columns["client_column"] = _CLIENT
     options = with_changes(reading.options, "data", columns)
-    return take_roles(from_frame(frame, where), replace(reading, options=options))
+    return take_roles(from_frame(frame, where, options), replace(reading, options=options))
 
 
 def _with_column(frame: Any, name: str, values: Any, what: str, where: str) -> Any:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from fedtail.data import names
@@ -15,14 +14,16 @@ from fedtail.data.read.benchmark_sets.digits import read_digits
 from fedtail.data.read.benchmark_sets.idx import find_idx, read_idx
 from fedtail.data.read.benchmark_sets.ptbxl import find_ptbxl, read_ptbxl
 from fedtail.data.read.hub import download, is_hub_name
+from fedtail.data.read.hub_splits import HELD_OUT_NAMES, in_known_splits
 from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.images.folders import images_in_folders
 from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.images.parquet import image_column, images_in_parquet
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.reader import read_cells, read_tables
+from fedtail.data.read.tables.mending import refuse_mends
+from fedtail.data.read.tables.reader import check_table_mends, read_cells, read_tables
 from fedtail.data.read.tables.roles import Roles, take_roles
-from fedtail.data.read.user_files import IMAGE_SUFFIXES, TABLE_SUFFIXES, UserFile, files_in
+from fedtail.data.read.user_files import OTHER_TABLE_SUFFIXES, TABLE_SUFFIXES, UserFile, files_in
 from fedtail.errors import FedtailError, listing
 
 _DOCUMENTS = ("readme", "license", "licence")
@@ -74,6 +75,7 @@ def _refuse_column_flags(source: str, reading: Reading, has_clients: bool = Fals
     """Refuse flags that name columns, for training data that has none."""
     if reading.form is not None:
         return
+    refuse_mends(reading.options, source)
     if reading.options.label is not None:
         raise FedtailError(f"{source} has no columns for --label to name. Leave it out.")
     if reading.options.client_column is not None and not has_clients:
@@ -84,32 +86,42 @@ def _images_or_tables(
     source: str, files: Sequence[UserFile], reading: Reading
 ) -> LabelledImages | list[UserFile]:
     """Return the images that some files hold, or else the tables among them."""
-    images = [file for file in files if file.suffix in IMAGE_SUFFIXES]
-    tables = [
-        file
-        for file in files
-        if file.suffix in TABLE_SUFFIXES and file.stem.lower() not in _DOCUMENTS
-    ]
+    images = [file for file in files if file.is_image]
+    others = [file for file in files if not file.is_image]
+    tables = _tables_among(others)
     parquet = [file for file in tables if file.suffix == ".parquet" and file.archive is None]
     if parquet and image_column(parquet[0].path):
         return images_in_parquet(parquet, reading)
     # A folder of tables may have a plot beside them, and a folder of images a list of them.
     if len(images) > len(tables) and (reading.form is None or reading.form.kind == "image"):
         if tables and reading.options.label is not None and reading.form is None:
+            if len(tables) == 1 and tables[0].archive is None:
+                return tables
             raise FedtailError(
                 f"{source} holds images, whose folders give their classes. To take them from a "
                 f"table instead, pass that file: --data {tables[0].path}"
             )
         _refuse_column_flags(source, reading)
-        others = [file for file in files if file.suffix not in IMAGE_SUFFIXES]
         return images_in_folders(images, others, reading)
     if not tables:
         raise FedtailError(
-            f"Cannot tell what {Path(source)} holds. fedtail reads CSV, TSV, xlsx and Parquet "
-            "tables, folders or zips of tables or images, .npz arrays, IDX files, CIFAR's archives "
-            "and PTB-XL's folder."
+            f"Cannot tell what {Path(source)} holds. fedtail reads tables "
+            f"({listing(TABLE_SUFFIXES + OTHER_TABLE_SUFFIXES, 30)}), folders or zips of tables or "
+            "images, .npz arrays, IDX files, CIFAR's archives and PTB-XL's folder."
         )
     return tables
+
+
+def _tables_among(files: Sequence[UserFile]) -> list[UserFile]:
+    """Return the files that hold tables, less any in a rarer format that copy another."""
+    files = [file for file in files if file.stem.lower() not in _DOCUMENTS]
+    usual = {file.name.parent / file.stem for file in files if file.suffix in TABLE_SUFFIXES}
+    return [
+        file
+        for file in files
+        if file.suffix in TABLE_SUFFIXES
+        or (file.suffix in OTHER_TABLE_SUFFIXES and file.name.parent / file.stem not in usual)
+    ]
 
 
 def table_roles(files: Sequence[UserFile], reading: Reading) -> dict[str, Roles]:
@@ -121,17 +133,29 @@ def table_roles(files: Sequence[UserFile], reading: Reading) -> dict[str, Roles]
         stems = [str(file.name.parent) for file in files]
     if len(set(map(names.key, stems))) < len(stems):
         raise FedtailError(f"Two of these files have one name: {listing(files)}. Remove a copy.")
-    pairs = zip(stems, files, strict=True)
-    return {stem: take_roles(read_cells(file, reading), reading) for stem, file in pairs}
+    tables = {}
+    for stem, file in zip(stems, files, strict=True):
+        site = reading.site or (_site_of(stem, reading) if len(files) > 1 else None)
+        tables[stem] = take_roles(read_cells(file, reading), replace(reading, site=site))
+    return tables
+
+
+def _side_named(name: str, reading: Reading) -> int | None:
+    """Return the side that a table's name stands for, if any."""
+    known = SIDE_NAMES if reading.options.as_in_release_1 else SIDE_NAMES | HELD_OUT_NAMES
+    return known.get(names.key(Path(name).name).partition("-")[0])
+
+
+def _site_of(name: str, reading: Reading) -> str | None:
+    """Return the site of one of several tables: its name, or its folder's if that is a side's."""
+    if _side_named(name, reading) is None:
+        return name
+    return None if Path(name).parent == Path() else str(Path(name).parent)
 
 
 def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = False) -> Dataset:
     """Return one data set. Tables that are named for sides are those sides, and others clients."""
-    sides = {}
-    for name in tables:
-        first_word = names.key(Path(name).name).partition("-")[0]
-        if first_word in SIDE_NAMES:
-            sides[name] = SIDE_NAMES[first_word]
+    sides = {name: side for name in tables if (side := _side_named(name, reading)) is not None}
     several = len(tables) > 1
     all_named = len(sides) == len(tables)
     held_out = [name for name, side in sides.items() if side != TRAIN]
@@ -171,11 +195,18 @@ def _read_table_files(files: Sequence[UserFile], reading: Reading, in_folder: bo
     known = recalled(identity) if reading.cached else None
     if known is not None:
         return known
+    files, notices = in_known_splits(files, reading)
     tables = table_roles(files, reading)
     if len(files) == 1:
         (table,) = tables.values()
         images = images_in_table(table, files[0], reading)
         if images is not None:
+            if reading.form is None:
+                check_table_mends(tables, reading)
             return images.read(reading)
-    read = partial(joined_tables, tables, reading, in_folder)
+
+    def read() -> Dataset:
+        dataset = joined_tables(tables, reading, in_folder)
+        return replace(dataset, notices=[*notices, *dataset.notices])
+
     return remembered(identity, read) if reading.cached else read()

@@ -23,6 +23,8 @@ class Reading:
     largest_side: int = USUAL_SIDE
     #: Whether the result may stay in the cache.
     cached: bool = True
+    #: The site that all the rows are from, if there is one.
+    site: str | None = None
 
     @property
     def exact(self) -> bool:
@@ -31,7 +33,7 @@ class Reading:
     def identity(self) -> object:
         """Return all that a reader's result depends on, besides the files."""
         options = self.options.model_dump(exclude=_NOT_FOR_READING)
-        return [options, repr(self.form), self.labelled, self.largest_side]
+        return [options, repr(self.form), self.labelled, self.largest_side, self.site]
 
 
 _NOT_FOR_READING = {

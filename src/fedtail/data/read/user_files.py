@@ -14,10 +14,17 @@ from fedtail.errors import FedtailError
 from fedtail.files import file_digest
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".pq")
+#: One of these that lies beside one of the above with the same name is taken for a copy.
+OTHER_TABLE_SUFFIXES = (
+    *(".data", ".dat", ".arff", ".jsonl", ".ndjson"),
+    *(".dta", ".sav", ".zsav", ".sas7bdat", ".xpt"),
+)
 IMAGE_SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff"),
-    *(".webp", ".pgm", ".ppm", ".jp2"),
+    *(".webp", ".pgm", ".ppm", ".jp2", ".dcm", ".dicom", ".ima"),
 )
+#: Where a DICOM file says what it is.
+_DICOM_MARK = slice(128, 132)
 
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin")
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, gzip.BadGzipFile, RuntimeError)
@@ -52,6 +59,18 @@ class UserFile:
     def _unpacked_name(self) -> PurePosixPath:
         return self.name.with_suffix("") if self.name.suffix.lower() == ".gz" else self.name
 
+    @property
+    def is_image(self) -> bool:
+        """Whether it is an image. Scanners give DICOM files no ending, or a number."""
+        if self.suffix[1:].strip("0123456789") or self.name.name == "DICOMDIR":
+            return self.suffix in IMAGE_SUFFIXES
+        if self.archive is not None and self.member is not None:
+            stream = self.archive.open(self.member)
+        else:
+            stream = self.path.open("rb")
+        with stream:
+            return is_dicom(stream.read(_DICOM_MARK.stop))
+
     def read(self) -> bytes:
         """Return its content, unpacked if it is gzipped."""
         try:
@@ -80,6 +99,11 @@ class UserFile:
             return self.archive.read(self.member.filename)
         limits.check(self.path.stat().st_size, limits.FILE_BYTES, "bytes", self)
         return self.path.read_bytes()
+
+
+def is_dicom(raw: bytes) -> bool:
+    """Return whether these are the bytes of a DICOM file."""
+    return raw[_DICOM_MARK] == b"DICM"
 
 
 def open_zip(source: Path | bytes, where: object, whole: bool = False) -> zipfile.ZipFile:

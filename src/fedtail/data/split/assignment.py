@@ -26,6 +26,8 @@ from fedtail.seeds import generator
 
 #: With fewer test samples, the 95% interval of a recall can be over 40 points wide.
 _ENOUGH_TO_JUDGE = 20
+#: Up to this many clients may outnumber the samples. Those that get none are skipped.
+_IDLE_CLIENTS = 1000
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ def make_split(
         if not (holds_out and share) or (sides == side).any():
             return
         if dataset.groups is None:
-            holdout.stratified(dataset, sides, side, share, seed)
+            holdout.stratified(dataset, sides, side, share, seed, sees_all, data.as_in_release_1)
         else:
             holdout.by_group(dataset, sides, side, share, seed, sees_all)
 
@@ -166,6 +168,12 @@ def make_split(
     if options.clients is None:
         owners = owners if dataset.owners is None else dataset.owners.copy()
         return Split(dataset, dataset.sites, owners, sides, "natural", remarks)
+    samples = int((sides == TRAIN).sum())
+    if options.clients > max(samples, _IDLE_CLIENTS):
+        raise FedtailError(
+            f"There are {samples:,} training samples for {options.clients:,} clients. "
+            "Lower --clients."
+        )
     kind, table = _spread(_training_counts(dataset, sides), options.clients, options, seed)
     for label, rows in _shuffled_classes(dataset, sides, seed, "deal"):
         holders = np.repeat(np.arange(options.clients), table[:, label])

@@ -42,6 +42,11 @@ class Census:
         """The labels of Many, Medium and Few."""
         return partition.class_groups(self.counts.sum(axis=0))
 
+    @property
+    def has_real_sites(self) -> bool:
+        """Whether the clients are the data's own, so that they may differ in how they record it."""
+        return self.type in ("natural", "file")
+
     def counts_of(self, clients: Sequence[str]) -> Array:
         """Return these clients' rows of `counts`."""
         position = {name: index for index, name in enumerate(self.clients)}

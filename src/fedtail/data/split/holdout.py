@@ -15,16 +15,35 @@ from fedtail.seeds import derive, generator
 _NOBODY_PURPOSE = ""
 
 
-def stratified(dataset: Dataset, sides: Array, side: int, share: float, seed: int) -> None:
-    """Hold out a share of each class. A natural client does so with no knowledge of the others."""
+def stratified(
+    dataset: Dataset,
+    sides: Array,
+    side: int,
+    share: float,
+    seed: int,
+    sees_all: bool = True,
+    keeps_lone_samples: bool = False,
+) -> None:
+    """Hold out a share of each class. A natural client does so with no knowledge of the others.
+
+    A client keeps one sample of a class of which it has several. Its only one is held out with the
+    same chance as any other, or a thinly spread class would never be tested. Where that would leave
+    a class with no training sample, one stays, which takes a data set that `sees_all` sites.
+    """
     owners = np.full(len(sides), NOBODY) if dataset.owners is None else dataset.owners
     strata = dataset.target.strata(dataset.labels)
-    for owner, owned in grouped(np.flatnonzero(sides == TRAIN), owners):
+    training = sides == TRAIN
+    for owner, owned in grouped(np.flatnonzero(training), owners):
         name = _NOBODY_PURPOSE if owner == NOBODY else dataset.sites[owner]
         rng = generator(seed, "hold out", side, name)
         for _, rows in grouped(owned, strata):
-            taken = min(int(share * len(rows) + rng.random()), len(rows) - 1)
+            taken = int(share * len(rows) + rng.random())
+            if len(rows) > 1 or keeps_lone_samples:
+                taken = min(taken, len(rows) - 1)
             sides[rng.permutation(rows)[:taken]] = side
+    if sees_all:
+        for label in np.setdiff1d(strata[training], strata[sides == TRAIN]):
+            sides[np.flatnonzero(training & (strata == label))[0]] = TRAIN
 
 
 def by_group(

@@ -44,7 +44,7 @@ class GeneralTrainer:
         self._velocities: list[Tensor] = []
         if training.momentum:
             self._velocities = list(map(torch.zeros_like, self._parameters.values()))
-        batch_values = workspace.samples.inputs[0].size * training.batch_size
+        batch_values = workspace.samples.input_values * training.batch_size
         self._batches_ahead = max(1, _AHEAD_VALUES // batch_values)
 
     def train(

@@ -37,14 +37,14 @@ def leave_one_out(
     precision = 1 / (spectrum.values + penalty)
     residuals = coordinates - spectrum.means[labels]
     weight = spectrum.means * precision
-    between = spectrum.means @ weight.T
-    apart = between.diagonal()[:, None] + between.diagonal() - 2 * between
+    squares = (spectrum.means * weight).sum(dim=1)
+    apart = squares[labels, None] + squares - 2 * spectrum.means[labels] @ weight.T
 
     # With v_c = φ − μ_c = u + μ_y − μ_c, these are uᵀΣ⁻¹u, uᵀΣ⁻¹v_c and v_cᵀΣ⁻¹v_c.
     length = (residuals.square() @ precision)[:, None]
     along = residuals @ weight.T
     crossed = length + along.gather(1, labels[:, None]) - along
-    distances = 2 * crossed - length + apart[labels]
+    distances = 2 * crossed - length + apart
 
     sizes = spectrum.counts[labels, None]
     stretch = sizes / (sizes - 1).clamp_min(1)

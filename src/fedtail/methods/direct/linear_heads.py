@@ -29,8 +29,8 @@ from fedtail.methods.direct.questions import Named, Steps, ask, prefixed, under
 from fedtail.methods.direct.row_samples import Population, Rows
 from fedtail.methods.views import Client, Tensors
 
-#: About this many rows give held-out scores.
-SCORED_ROWS = 20_000
+#: About this many rows give held-out scores, or fewer if those would have more scores than this.
+_SCORED_ROWS, _SCORES = 20_000, 2_000_000
 #: With groups, each fold costs one matrix of moments, so wide features get fewer folds.
 _FOLDS, _WIDE_FOLDS, _WIDE = 5, 3, 2048
 #: Penalties, in units of the mean eigenvalue.
@@ -120,8 +120,9 @@ def fit_linear(
 
 def scoring_arguments(population: Population, candidates: Tensor) -> Tensors:
     """Return the announcement of the rows to score and of the candidates to score on them."""
-    return population.sample(SCORED_ROWS) | {
-        "weights": loss_weights(population, SCORED_ROWS),
+    budget = min(_SCORED_ROWS, _SCORES // len(population.counts))
+    return population.sample(budget) | {
+        "weights": loss_weights(population, budget),
         "offsets": class_offsets(population),
         "candidates": candidates,
     }

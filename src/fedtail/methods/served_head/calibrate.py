@@ -1,5 +1,6 @@
 """A closed-form head from summed feature statistics: linear discriminant analysis."""
 
+import math
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedtail.errors import listing
-from fedtail.methods.losses import one_hot
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, Server, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
@@ -21,6 +21,7 @@ _ABSENT_MARGIN = 1e4
 #: are dense near 0. No scale is above 1, because training samples cannot justify more confidence.
 BLENDS = (0.0, 0.03, 0.06, 0.12, 0.25, 0.4, 0.6, 0.8, 1.0)
 SCALES = (0.18, 0.25, 0.35, 0.5, 0.7, 1.0)
+_MOST_LOGITS = 1 << 23
 
 
 class Calibrate(Part):
@@ -80,10 +81,10 @@ class Calibrate(Part):
         features, labels = client.features(shared), client.labels[shared]
         if client.announced:
             return {"losses": _candidate_losses(client, features, labels)}
-        members = one_hot(labels, features.new_empty(len(features), len(client.counts)))
+        classes = len(client.counts)
         return {
-            "counts": members.sum(dim=0),
-            "sums": members.T @ features,
+            "counts": labels.bincount(minlength=classes).to(features),
+            "sums": features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features),
             "moments": features.T @ features,
         }
 
@@ -130,8 +131,13 @@ class Calibrate(Part):
 
 
 def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tensor:
-    """Return Σ_i cross-entropy_i/n_y for each blend (rows) and scale (columns)."""
+    """Return Σ_i cross-entropy_i/n_y for each blend (rows) and scale (columns).
+
+    Where samples and classes are both many, it is estimated from every few samples.
+    """
     asked = client.announced
+    stride = math.ceil(max(len(labels), 1) * len(client.counts) / _MOST_LOGITS)
+    features, labels = features[::stride], labels[::stride]
     with torch.no_grad():
         trained = client.head(features).T
     closed_form = F.linear(features, asked["weight"], asked["bias"]).T
@@ -140,7 +146,7 @@ def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tenso
         logits = scales * trained.lerp(closed_form, blend)
         each = F.cross_entropy(logits, labels.expand(len(SCALES), -1), reduction="none")
         losses.append(each @ (1 / asked["counts"][labels]))
-    return torch.stack(losses)
+    return stride * torch.stack(losses)
 
 
 def discriminant(

@@ -22,6 +22,7 @@ from fedtail.report.figures.drawing import (
     shortened,
 )
 from fedtail.report.tables.table import MANY_CLASSES, TITLES
+from fedtail.scoring.confusion import from_stored
 
 Stage = Literal["final", "settled"]
 
@@ -31,6 +32,8 @@ _STEPS = 20
 _RAREST = 10
 #: Cells in a row, up to which a heat map has its figures written in.
 _MOST_WRITTEN = 12
+#: The most rows in a figure of confusions.
+_MOST_BANDS = 200
 
 
 def recall_by_class(lines: Sequence[Series], stage: Stage) -> Picture:
@@ -119,25 +122,31 @@ def gain_by_class(pairs: Sequence[RowPair]) -> Picture:
 def confusion(lines: Sequence[Series]) -> Picture:
     """Return a panel for each method, with what its final model takes each class for."""
     ranked = ranked_classes(lines[0].summaries[0]["partition"])
+    band = math.ceil(len(ranked) / _MOST_BANDS)
+    band_of = {name: rank // band for rank, name in enumerate(ranked)}
+    names = ranked[::band]
     figure, axes = panels(len(lines), 4.8 if len(lines) > 1 else 5.6, sharey=True)
     figure.set_layout_engine("compressed")
     for axis, series in zip(axes, lines, strict=True):
-        counts = np.zeros((len(ranked), len(ranked)))
+        counts = np.zeros((len(names), len(names)))
         for run in series.finished:
-            labels = [run.summary["classes"].index(name) for name in ranked]
-            counts += np.array(run.test_confusion["all"])[np.ix_(labels, labels)]
+            bands = np.array([band_of[name] for name in run.summary["classes"]])
+            cells = from_stored(run.test_confusion["all"], len(bands))
+            np.add.at(counts, (bands[cells.row], bands[cells.col]), cells.data)
         shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(1e-9)
         written = np.where(shares < 0.5, np.nan, shares)
         image = _heat_map(axis, written, "{:.0f}", cmap="Blues", vmin=0, vmax=100)
         axis.set(title=shortened(series.name, 40), xlabel="Predicted class", box_aspect=1)
-        name_ticks(axis, "x", ranked, 20)
-    name_ticks(axes[0], "y", ranked, 20)
+        name_ticks(axis, "x", names, 20)
+    name_ticks(axes[0], "y", names, 20)
     axes[0].set_ylabel("True class")
     figure.colorbar(image, ax=axes, label="% of the true class")
     caption = (
         "What the final model takes each class for. Classes run from the commonest to the rarest, "
         "so colour under the diagonal is rarer classes lost to commoner ones."
     )
+    if band > 1:
+        caption += f" Each row and column joins {band} classes."
     if any(len(series.summaries) > 1 for series in lines):
         caption += " Seeds are added up."
     return Picture("confusion", figure, caption)

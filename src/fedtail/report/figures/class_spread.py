@@ -1,5 +1,7 @@
 """The training data: class totals, and how each class is spread over the clients."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
@@ -7,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
 from fedtail.analysis.run_facts import ranked_classes
 from fedtail.data.dataset import Array
+from fedtail.data.names import positions
 from fedtail.data.split.census import PartitionDescription
 from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, name_ticks, panels, shades
 from fedtail.report.tables.table import TITLES
@@ -15,12 +18,13 @@ _MOST_CLIENT_LABELS = 30
 _GROUP_COLOURS = {"many": GUIDE, "medium": INK, "few": ACCENT}
 #: Only past this imbalance do the short bars leave room for a legend.
 _ROOM_FOR_LEGEND = 2
+_MOST_BARS = 200
 
 
 def partition(described: PartitionDescription, seed: int) -> Picture:
     """Return the samples of each class, in all and at each client."""
     ranked = ranked_classes(described)
-    labels = [described["classes"].index(name) for name in ranked]
+    labels = positions(ranked, described["classes"])
     by_client = np.array(list(described["counts"].values()))
     by_class = by_client[:, labels].T
     height = float(np.clip(1.6 + 0.2 * len(ranked), 2.8, 6.0))
@@ -46,7 +50,11 @@ def _draw_totals(axis: Axes, totals: Array, described: PartitionDescription) -> 
     for group, members in described["groups"].items():
         if members:
             places = np.arange(start, start + len(members))
-            axis.barh(places, totals[places], color=_GROUP_COLOURS[group], label=TITLES[group])
+            style: dict[str, Any] = {"color": _GROUP_COLOURS[group], "label": TITLES[group]}
+            if len(totals) > _MOST_BARS:
+                axis.fill_betweenx(places, totals[places], step="mid", **style)
+            else:
+                axis.barh(places, totals[places], **style)
         start += len(members)
     axis.set(title="All clients", xlabel="Training samples")
     axis.xaxis.set_major_locator(MaxNLocator(3, integer=True))

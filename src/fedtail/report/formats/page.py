@@ -10,6 +10,7 @@ from fedtail import files
 from fedtail.analysis.run_facts import if_finished
 from fedtail.analysis.standings import standings
 from fedtail.analysis.stored_runs import read_comparison
+from fedtail.errors import listing
 from fedtail.report.comparison_report import comparison_document
 from fedtail.report.document import Document
 from fedtail.report.figures.drawing import MISSING_GLYPH, Picture, styled
@@ -21,6 +22,7 @@ from fedtail.report.tables.comparison_tables import result_rows
 from fedtail.report.tables.table import Table
 from fedtail.spreadsheet import to_csv
 from fedtail.store import run_folder
+from fedtail.store.exported_files import ExportedFiles
 from fedtail.store.summary import read_summary
 
 _NO_FIGURES = "To save time, this copy has no figures. Run `fedtail report` on its folder for them."
@@ -45,21 +47,27 @@ def write_report(folder: Path, figures: bool = True, exports: bool = False) -> l
     document = _write_results(folder) if is_comparison else _write_card(folder)
     sections = []
     notices = []
+    exported = ExportedFiles(folder)
     with styled():
         for section in document.sections:
             items = []
             # One figure at a time, since a large grid has a hundred.
             for item in section.contents(figures):
                 if exports and isinstance(item, Table):
-                    _export_table(item, folder / run_folder.TABLES)
+                    _export_table(item, exported)
                 elif exports and isinstance(item, Picture):
-                    notices += _export_picture(item, folder / run_folder.FIGURES)
+                    notices += _export_picture(item, exported)
                 items.append(_embedded(item) if isinstance(item, Picture) else item)
             if items:
                 sections.append((section, items))
     note = "" if figures else _NO_FIGURES
     page = template("page.html.jinja").render(document=document, sections=sections, note=note)
     files.write(folder / run_folder.REPORT, page)
+    if exported.kept:
+        notices.append(
+            f"Left {listing(exported.kept, 5)} alone, as fedtail has no record of writing what is "
+            "there. Move or delete a file to get fedtail's version of it."
+        )
     return list(dict.fromkeys(notices))
 
 
@@ -88,23 +96,22 @@ def _embedded(picture: Picture) -> dict[str, str]:
     return {"address": address, "caption": picture.caption}
 
 
-def _export_table(table: Table, folder: Path) -> None:
+def _export_table(table: Table, exported: ExportedFiles) -> None:
     """Write a table as Markdown, LaTeX and CSV."""
-    folder.mkdir(exist_ok=True)
     stem = files.slug(table.key, _LONGEST_STEM)
-    files.write(folder / f"{stem}.md", markdown(table) + "\n")
-    files.write(folder / f"{stem}.tex", latex(table, stem))
-    files.write(folder / f"{stem}.csv", spreadsheet(table))
+    texts = {"md": markdown(table) + "\n", "tex": latex(table, stem), "csv": spreadsheet(table)}
+    for suffix, text in texts.items():
+        exported.write(f"{run_folder.TABLES}/{stem}.{suffix}", text)
 
 
-def _export_picture(picture: Picture, folder: Path) -> list[str]:
+def _export_picture(picture: Picture, exported: ExportedFiles) -> list[str]:
     """Write a figure as PDF and PNG, and return a notice if some letters have no font."""
-    folder.mkdir(exist_ok=True)
     stem = files.slug(picture.key, _LONGEST_STEM)
     with warnings.catch_warnings(record=True) as missing_glyphs:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", message=MISSING_GLYPH)
         for suffix, options in _IMAGES.items():
-            with files.replacing(folder / f"{stem}.{suffix}") as stream:
-                picture.figure.savefig(stream, format=suffix, **options)
+            stream = io.BytesIO()
+            picture.figure.savefig(stream, format=suffix, **options)
+            exported.write(f"{run_folder.FIGURES}/{stem}.{suffix}", stream.getvalue())
     return [_NO_FONT] if missing_glyphs else []

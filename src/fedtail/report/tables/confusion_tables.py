@@ -4,10 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
 from fedtail.analysis.run_facts import FinishedRun
-from fedtail.data.dataset import Array
 from fedtail.report.tables.table import (
     MANY_CLASSES,
     NOTHING,
@@ -18,6 +15,7 @@ from fedtail.report.tables.table import (
     percent,
     with_interval,
 )
+from fedtail.scoring.confusion import StoredConfusion, from_stored, outcome_counts
 from fedtail.scoring.intervals import mean_share
 from fedtail.scoring.scores import AreasUnderRoc, OutcomeCounts
 from fedtail.store.summary import ConfusionCounts
@@ -30,21 +28,25 @@ _MOST_SITES = 40
 
 @dataclass(frozen=True)
 class Confusions:
-    """A model's confusion counts, with true classes as rows."""
+    """What a model's confusion counts say of each class, overall and at each site."""
 
     classes: Sequence[str]
     #: Many, Medium and Few, each with its classes from the commonest on.
     groups: Mapping[str, Sequence[str]]
-    overall: Array
-    sites: Mapping[str, Array]
+    overall: OutcomeCounts
+    sites: Mapping[str, OutcomeCounts]
 
     @classmethod
     def of(
         cls, classes: Sequence[str], groups: Mapping[str, Sequence[str]], counts: ConfusionCounts
     ) -> Self:
-        """Return stored counts as arrays."""
-        sites = {site: np.array(matrix) for site, matrix in counts["clients"].items()}
-        return cls(classes, groups, np.array(counts["all"]), sites)
+        """Return what stored counts say."""
+
+        def by_class(stored: StoredConfusion) -> OutcomeCounts:
+            return outcome_counts(from_stored(stored, len(classes)))
+
+        sites = {site: by_class(stored) for site, stored in counts["clients"].items()}
+        return cls(classes, groups, by_class(counts["all"]), sites)
 
     @classmethod
     def of_run(cls, run: FinishedRun) -> Self:
@@ -60,7 +62,7 @@ class Confusions:
 
 def class_table(confusions: Confusions, areas: AreasUnderRoc | None = None) -> Table:
     """Return each class's rates over all sites, with its area under the ROC curve if given."""
-    counts = _outcome_counts(confusions.overall)
+    counts = confusions.overall
     header = ["Class", "Group", "Samples", *_RATES]
     if areas:
         header.append("AUC")
@@ -97,7 +99,7 @@ def site_class_table(confusions: Confusions) -> Table:
     """Return the rates of each class that a site has, or that its samples were taken for."""
     rows = []
     for site in _worst_sites(confusions):
-        counts = _outcome_counts(confusions.sites[site])
+        counts = confusions.sites[site]
         for label in confusions.ranked():
             if counts.support[label] or counts.answered[label]:
                 samples = amount(counts.support[label])
@@ -106,37 +108,30 @@ def site_class_table(confusions: Confusions) -> Table:
     return Table("sites-by-class", "By site and class (%)", header, rows, names=2)
 
 
-def balanced_accuracy(matrix: Array) -> float | None:
+def balanced_accuracy(counts: OutcomeCounts) -> float | None:
     """Return the mean recall of the classes that have samples, or None if none has."""
-    counts = _outcome_counts(matrix)
     recall = mean_share(zip(counts.hits.tolist(), counts.support.tolist(), strict=True))
     return None if recall is None else recall[0]
 
 
-def _site_row(confusions: Confusions, site: str, matrix: Array) -> list[str]:
+def _site_row(confusions: Confusions, site: str, counts: OutcomeCounts) -> list[str]:
     """Return a site's weakest class, its samples, and its mean rates over the classes it has."""
-    counts = _outcome_counts(matrix)
     present = [label for label in confusions.ranked() if counts.support[label]]
     # Of equally weak classes, the rarest is named.
     weakest = min(reversed(present), key=lambda label: counts.hits[label] / counts.support[label])
     found = f"{counts.hits[weakest]:,.0f}/{counts.support[weakest]:,.0f}"
     weakest_class = f"{confusions.classes[weakest]} ({found})"
-    return [site, weakest_class, amount(matrix.sum()), *_rates(counts, present)]
+    return [site, weakest_class, amount(counts.support.sum()), *_rates(counts, present)]
 
 
 def _worst_sites(confusions: Confusions) -> list[str]:
     """Return the sites that fit a table, by rising balanced accuracy and then by its interval."""
 
     def recall_with_interval(site: str) -> tuple[float, ...]:
-        counts = _outcome_counts(confusions.sites[site])
+        counts = confusions.sites[site]
         return mean_share(zip(counts.hits, counts.support, strict=True)) or ()
 
     return sorted(confusions.sites, key=recall_with_interval)[:_MOST_SITES]
-
-
-def _outcome_counts(matrix: Array) -> OutcomeCounts:
-    values = matrix.astype(float)
-    return OutcomeCounts(values.sum(axis=1), values.sum(axis=0), np.diag(values))
 
 
 def _rates(counts: OutcomeCounts, labels: list[int]) -> list[str]:

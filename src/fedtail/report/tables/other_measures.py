@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 
-import numpy as np
-
 from fedtail.analysis.run_facts import ranked_classes
 from fedtail.analysis.standings import MethodRow, ScenarioBlock
 from fedtail.analysis.stored_runs import read_curves
@@ -18,6 +16,7 @@ from fedtail.report.tables.table import (
     number,
     percent,
 )
+from fedtail.scoring.confusion import from_stored, outcome_counts
 from fedtail.scoring.intervals import estimate, paired
 from fedtail.scoring.scores import PERSONALISED
 
@@ -94,7 +93,9 @@ def _balanced_at_site(row: MethodRow, site: str) -> NumberCell:
         matrix = run.test_confusion["clients"].get(site)
         if matrix is None:
             continue
-        accuracy = balanced_accuracy(np.array(matrix))
+        accuracy = balanced_accuracy(
+            outcome_counts(from_stored(matrix, len(run.summary["classes"])))
+        )
         if accuracy is not None:
             accuracies.append(accuracy)
     return mean_percent(estimate(accuracies))

@@ -15,8 +15,9 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from fedtail.data import limits
 from fedtail.data.cache import allocate, remembered
 from fedtail.data.dataset import Array, Dataset, Form
+from fedtail.data.read.images.dicom import open_dicom
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.user_files import UserFile
+from fedtail.data.read.user_files import UserFile, is_dicom
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
 
@@ -154,11 +155,12 @@ def _opened(where: object, source: bytes | Image.Image) -> Iterator[Image.Image]
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Odd metadata, or a size that is checked here.
-            image = (
-                source
-                if isinstance(source, Image.Image)
-                else Image.open(io.BytesIO(source), formats=_FORMATS)
-            )
+            if isinstance(source, Image.Image):
+                image = source
+            elif is_dicom(source):
+                image = open_dicom(source, where)
+            else:
+                image = Image.open(io.BytesIO(source), formats=_FORMATS)
             limits.check(image.width * image.height, limits.PIXELS, "pixels", where)
             yield image
     except Image.DecompressionBombError:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fedtail.config.options import separated
+from fedtail.data.read.images.by_name import ImagesNearby
 from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Field, matching
@@ -17,16 +18,21 @@ from fedtail.events import Notice
 #: Distinct texts that are looked at to tell whether a column holds paths.
 _SAMPLE = 100
 _PATH = f"(?i).+({'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_IMAGE_COLUMN = re.compile(r"image|img|file|photo|scan|id$", re.IGNORECASE)
 
 
 def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> LabelledImages | None:
     """Return the table's images, or None if it has no column of paths.
 
-    Paths are read from the table's own folder, then from the working folder.
+    Paths are read from the table's own folder, then from the working folder. A bare name, with or
+    without its ending, is looked for beside and below the table.
     """
     if reading.form is not None and reading.form.kind != "image":
         return None
-    name = _path_column(table, reading)
+    nearby = None
+    if file is not None and file.archive is None and not reading.options.as_in_release_1:
+        nearby = ImagesNearby(file.path.parent)
+    name = _path_column(table, reading, nearby)
     if name is None:
         return None
     homes = [Path()] if file is None else [file.path.parent, Path()]
@@ -35,6 +41,8 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     for row, text in zip(table.cells.rows, paths, strict=True):
         places = (home / Path(text.replace("\\", "/")).expanduser() for home in homes)
         path = next(filter(Path.is_file, places), None)
+        if path is None and nearby is not None:
+            path = nearby.path_of(text)
         if path is None:
             raise FedtailError(
                 f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}. To "
@@ -56,9 +64,12 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     return replace(images, files=[] if file is None else [*image_files, file])
 
 
-def _path_column(table: Roles, reading: Reading) -> str | None:
+def _path_column(table: Roles, reading: Reading, nearby: ImagesNearby | None) -> str | None:
     """Return the one column of image paths that is not ignored, or None."""
     candidates = [name for name in table.others if _holds_paths(table.cells.fields[name])]
+    if not candidates and nearby is not None:
+        fields = table.cells.fields
+        candidates = [name for name in table.others if _names_images(name, fields[name], nearby)]
     ignored: set[str] = set()
     if candidates and reading.form is None:
         ignored = named_columns(reading.options.ignore, table.others, "--ignore")
@@ -77,3 +88,16 @@ def _holds_paths(field: Field) -> bool:
     """Return whether most of a column's first texts end as image files do."""
     sample = field.texts[:_SAMPLE]
     return bool(matching(sample, _PATH).sum() > len(sample) / 2)
+
+
+def _names_images(name: str, field: Field, nearby: ImagesNearby) -> bool:
+    """Return whether a column's texts mostly differ, and most of the first are images' names.
+
+    Plain numbers may match files by chance, so their column must be called an image or an id.
+    """
+    if len(field.texts) <= len(field.codes) / 2:
+        return False
+    sample = field.texts[:_SAMPLE]
+    if not matching(sample, r".*[a-df-zA-DF-Z_].*").any() and not _IMAGE_COLUMN.search(name):
+        return False
+    return sum(text in nearby for text in sample.to_pylist()) > len(sample) / 2

@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from fedtail.config.schema import with_changes
-from fedtail.data.dataset import SIDE_NAMES, TEST, TRAIN
+from fedtail.data.dataset import TEST, TRAIN
+from fedtail.data.read.hub_splits import in_known_splits, side_of
 from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells
@@ -37,26 +38,26 @@ def image_column(path: Path) -> str | None:
 
 def images_in_parquet(files: Sequence[UserFile], reading: Reading) -> LabelledImages:
     """Return the files' images. A test file with no labels is left out."""
-    _check_complete(files)
-    files = sorted(files, key=_side)
+    files, notices = in_known_splits(files, reading)
+    _check_complete(files, reading)
+    files = sorted(files, key=lambda file: side_of(file, reading))
     with _opened(files[0].path) as first:
         schema = first.schema_arrow
     label = reading.options.label or next((name for name in _LABELS if name in schema.names), None)
     reading = replace(reading, options=with_changes(reading.options, "data", {"label": label}))
 
     tables = {}
-    notices = []
     for file in files:
         table = _plain_columns(file.path)
-        if reading.labelled and _side(file) == TEST and _hides_labels(table, label):
+        if reading.labelled and side_of(file, reading) == TEST and _hides_labels(table, label):
             notices.append(Notice(f"Left out {file.name}, whose labels are not published."))
         else:
             tables[file] = table
     home = str(files[0] if len(files) == 1 else files[0].path.parent)
-    cells = _joined_cells(tables, home)
+    cells = _joined_cells(tables, home, reading)
     roles = take_roles(cells, reading)
     kept = np.isin(cells.rows, roles.cells.rows)
-    sides = [np.full(len(table), _side(file), np.int8) for file, table in tables.items()]
+    sides = [np.full(len(table), side_of(file, reading), np.int8) for file, table in tables.items()]
     fields = {**roles.fields, "sides": np.concatenate(sides)[kept]}
 
     classes = None
@@ -91,7 +92,7 @@ def _hides_labels(table: Any, label: str | None) -> bool:
     return label in table.column_names and set(table[label].to_pylist()) <= {-1, None}
 
 
-def _joined_cells(tables: dict[UserFile, Any], where: str) -> Cells:
+def _joined_cells(tables: dict[UserFile, Any], where: str, reading: Reading) -> Cells:
     """Return the rows of all the files as one table."""
     try:
         whole = pa.concat_tables(tables.values())
@@ -101,7 +102,7 @@ def _joined_cells(tables: dict[UserFile, Any], where: str) -> Cells:
         ) from None
     if not whole.num_columns:
         return Cells(where, np.arange(1, whole.num_rows + 1), {})
-    return from_arrow(whole, where)
+    return from_arrow(whole, where, reading.options)
 
 
 @contextmanager
@@ -126,15 +127,9 @@ def _pictures(path: Path) -> Iterator[tuple[str, bytes]]:
             yield f"at {path}, row {row}", (cell or {}).get("bytes") or b""
 
 
-def _side(file: UserFile) -> int:
-    """Return the side that a file's name or folder gives."""
-    words = re.findall("[a-z]+", str(file.name).lower())
-    return next((SIDE_NAMES[word] for word in reversed(words) if word in SIDE_NAMES), TRAIN)
-
-
-def _check_complete(files: Sequence[UserFile]) -> None:
+def _check_complete(files: Sequence[UserFile], reading: Reading) -> None:
     """Refuse the files of several data sets, or only some of the shards of one."""
-    homes = sorted({file.path.parent for file in files if _side(file) == TRAIN})
+    homes = sorted({file.path.parent for file in files if side_of(file, reading) == TRAIN})
     if len(homes) > 1:
         raise FedtailError(f"Several folders hold Parquet files: {listing(homes)}. Pass one.")
     if len(files) == 1:

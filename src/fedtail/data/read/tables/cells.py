@@ -1,10 +1,9 @@
 """A table as text, before anything is made of it. Every kind of table file becomes one."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import numpy as np
@@ -13,14 +12,18 @@ import pyarrow.compute as pc
 
 from fedtail.data import limits
 from fedtail.data.dataset import Array
-from fedtail.data.names import Finder, column_key, key
+from fedtail.data.names import Finder, key
+from fedtail.data.read.tables.header import (
+    HEAD_ROWS,
+    HeaderClues,
+    Row,
+    filled,
+    find_header,
+    first_row_of_data,
+)
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.events import Notice, NoticeKind
 
-#: A row's number in its file, and its cells.
-Row = tuple[int, list[str]]
-#: Rows that are searched for the header.
-HEAD_ROWS = 100
 _CHUNK_CELLS = 1 << 19
 _TOTALS = ("total", "totals", "grand total", "sum")
 
@@ -31,16 +34,18 @@ class Field:
 
     codes: Array
     texts: Any
+    #: Whether the file says that these are categories, even if they look like numbers.
+    is_category: bool = False
     #: What the parsers have worked out about the texts.
     known: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, cells: Any) -> "Field":
+    def of(cls, cells: Any, is_category: bool = False) -> "Field":
         """Return the field that holds an Arrow column's texts, trimmed."""
         trimmed = pc.utf8_trim_whitespace(pc.fill_null(cells, "")).cast(pa.large_string())
         whole = trimmed.combine_chunks() if isinstance(trimmed, pa.ChunkedArray) else trimmed
         encoded = whole.dictionary_encode()
-        return cls(encoded.indices.to_numpy(), encoded.dictionary)
+        return cls(encoded.indices.to_numpy(), encoded.dictionary, is_category)
 
     @cached_property
     def counts(self) -> Array:
@@ -48,8 +53,16 @@ class Field:
 
     def among(self, spellings: Iterable[str]) -> Array:
         """Return which texts are one of these, in any letter case."""
-        lowered = pa.array([text.lower() for text in spellings], self.texts.type)
-        return mask(pc.is_in(pc.utf8_lower(self.texts), lowered))
+        lowered = [text.lower() for text in spellings]
+        found = np.zeros(len(self.texts), bool)
+        short = self.lengths <= max(map(len, lowered), default=0)
+        candidates = pc.utf8_lower(self.texts.filter(short))
+        found[short] = mask(pc.is_in(candidates, pa.array(lowered, self.texts.type)))
+        return found
+
+    @cached_property
+    def lengths(self) -> Array:
+        return np.asarray(pc.utf8_length(self.texts))
 
     def cells(self) -> list[str]:
         """Return the text of every cell."""
@@ -61,8 +74,12 @@ def mask(flags: Any) -> Array:
     return np.array(flags.to_numpy(zero_copy_only=False), bool)
 
 
-def matching(texts: Any, pattern: str) -> Array:
-    """Return which texts match a pattern as a whole."""
+def matching(texts: Any, pattern: str, among: Array | None = None) -> Array:
+    """Return which texts match a pattern as a whole. Those not `among` the marked ones do not."""
+    if among is not None:
+        found = np.zeros(len(texts), bool)
+        found[among] = matching(texts.filter(among), pattern)
+        return found
     return mask(pc.match_substring_regex(texts, f"^(?:{pattern})$"))
 
 
@@ -78,6 +95,9 @@ class Cells:
     #: What separates a text file's cells. None where the file's numbers are typed.
     separator: str | None = None
     notices: Sequence[Notice] = ()
+    has_header: bool = True
+    #: The names that the header gives to more than one column.
+    repeated: Collection[str] = ()
 
     @cached_property
     def find(self) -> Finder:
@@ -86,12 +106,19 @@ class Cells:
     def require(self, name: str, role: str) -> str:
         """Return the file's own spelling of a column that must be there."""
         found = self.find(name)
+        if found in self.repeated:
+            raise FedtailError(
+                f"{self.where} has more than one column named {found!r}. Rename one."
+            )
         if found is not None:
             return found
-        message = f"{self.where}: {unknown(role, name, self.fields)}"
-        if all(text.replace(".", "").isdigit() for text in list(self.fields)[:3]):
-            message += " The first row should name the columns."
-        raise FedtailError(message)
+        if not self.has_header:
+            raise FedtailError(
+                f"{self.where} has no header, so give the {role} by its position, from 1 to "
+                f"{len(self.fields)}. If the first row does name the columns, add --set "
+                "data.header=true."
+            )
+        raise FedtailError(f"{self.where}: {unknown(role, name, self.fields)}")
 
     def example(self, name: str, texts: Array) -> str:
         """Return the start of a message about the first cell with one of the marked texts."""
@@ -106,7 +133,7 @@ class Cells:
             return self
         kept = ~left_out
         fields = {
-            name: Field.of(column.texts.take(column.codes[kept]))
+            name: Field.of(column.texts.take(column.codes[kept]), column.is_category)
             for name, column in self.fields.items()
         }
         noun = "row" if left_out.sum() == 1 else "rows"
@@ -115,65 +142,77 @@ class Cells:
         return replace(self, rows=self.rows[kept], fields=fields, notices=[*self.notices, notice])
 
 
-def named_fields(header: Sequence[str], fields: Iterable[Field], where: str) -> dict[str, Field]:
-    """Return columns by name. A nameless one is called as pandas calls it, or dropped if empty."""
+def named_cells(
+    where: str,
+    rows: Array,
+    header: Sequence[str],
+    fields: Iterable[Field],
+    separator: str | None = None,
+) -> Cells:
+    """Return a table. Nameless and repeated columns are called as pandas calls them.
+
+    A nameless one that is empty is dropped.
+    """
     names = [name.strip() for name in header]
-    repeated = [name for name, count in Counter(names).items() if name and count > 1]
-    if repeated:
-        raise FedtailError(f"{where} has more than one column named {repeated[0]!r}.")
-    named = {}
+    taken = set(names)
+    named: dict[str, Field] = {}
+    repeats: dict[str, str] = {}
     for index, (name, column) in enumerate(zip(names, fields, strict=True)):
-        if name:
+        if name in named:
+            numbered = (f"{name}.{number}" for number in count(1))
+            new = next(other for other in numbered if other not in taken)
+            taken.add(new)
+            repeats[new] = name
+            named[new] = column
+        elif name:
             named[name] = column
         elif not column.among([""]).all():
             named[f"Unnamed: {index}"] = column
-    return named
-
-
-def find_header(head: Sequence[Row], names: Iterable[str]) -> tuple[int, int]:
-    """Return the position of the header among the first rows, and how many of `names` it has."""
-    keys = set(map(column_key, names))
-    filled = [_filled(cells) for _, cells in head]
-    least = max(min(2, max(filled)), max(filled) / 2)
-    matches = [
-        len(keys.intersection(map(column_key, cells))) if count >= least else -1
-        for count, (_, cells) in zip(filled, head, strict=True)
-    ]
-    most = max(matches)
-    return matches.index(most), most
+    notices = []
+    if repeats:
+        renamed = listing(f"{old!r} as {new!r}" for new, old in repeats.items())
+        notices.append(Notice(f"Some columns share a name, so read the later {renamed}."))
+    return Cells(where, rows, named, separator, notices, repeated=set(repeats.values()))
 
 
 def from_rows(
-    rows: Iterator[Row], where: str, names: Iterable[str], separator: str | None = None
+    rows: Iterator[Row], where: str, clues: HeaderClues, separator: str | None = None
 ) -> Cells:
-    """Return the table under the header that has `names`, without titles, notes and empty rows."""
+    """Return the table among these rows, without titles, notes and empty rows."""
     rows = (row for row in rows if any(map(str.strip, row[1])))
     head = list(islice(rows, HEAD_ROWS))
     if not head:
         raise FedtailError(f"{where} is empty.")
-    position, _ = find_header(head, names)
+    start = first_row_of_data(head, clues)
+    position = find_header(head, clues.names)[0] if start is None else start
     above = head[:position]
     _, header = head[position]
-    body = head[position + 1 :]
+    body = head[position + 1 :] if start is None else head[start:]
 
     # A sheet's rows end at their last value, so a later one may be longer than the header.
     ragged = separator is None
     width = max(len(cells) for _, cells in head[position:]) if ragged else len(header)
     limits.check(width, limits.COLUMNS, "columns", where)
-    if ragged:
+    if start is not None:
+        header = [str(number) for number in range(1, width + 1)]
+    elif ragged:
         header = _padded(header, width)
     elif _lacks_index_name(header, body):
         header = ["", *header]
 
     notes: list[int] = []
-    records = _records(chain(body, rows), header, where, ragged, notes)
+    repeated_header = header if start is None else None
+    records = _records(chain(body, rows), len(header), repeated_header, where, ragged, notes)
     numbers, fields = _by_column(records, len(header))
-    notices = []
-    if any(_filled(cells) > 2 for _, cells in above):
+    table = named_cells(where, numbers, header, fields, separator)
+    notices = list(table.notices)
+    if start is not None:
+        notices.append(Notice(f"The file has no header, so its columns are called 1 to {width}."))
+    if any(filled(cells) > 2 for _, cells in above):
         notices.append(_skipped("what stands above the header", [number for number, _ in above]))
     if notes:
         notices.append(_skipped("notes, totals or repeated headers", notes))
-    return Cells(where, numbers, named_fields(header, fields, where), separator, notices)
+    return replace(table, notices=notices, has_header=start is None)
 
 
 def _by_column(records: Iterator[Row], width: int) -> tuple[Array, list[Field]]:
@@ -201,16 +240,20 @@ def _padded(cells: list[str], width: int) -> list[str]:
 
 
 def _records(
-    rows: Iterator[Row], header: list[str], where: str, ragged: bool, notes: list[int]
+    rows: Iterator[Row],
+    width: int,
+    header: list[str] | None,
+    where: str,
+    ragged: bool,
+    notes: list[int],
 ) -> Iterator[Row]:
     """Yield the rows that hold data, at the header's width. Others' numbers go to `notes`."""
-    width = len(header)
     held: list[Row] = []  # Rows that are a footer if no data follows them.
     for row in rows:
         number, cells = row
         if cells == header or (len(cells) == 1 < width and cells[0].startswith("#")):
             notes.append(number)
-        elif _may_be_footer(cells, width):
+        elif may_be_footer(cells, width):
             held.append(row)
         elif len(cells) == width and not held:
             yield row
@@ -223,18 +266,18 @@ def _records(
 def _fitted(row: Row, width: int, where: str, ragged: bool) -> Row:
     """Return a row at the header's width. Only a `ragged` table's rows may be short."""
     number, cells = row
-    if _filled(cells[width:]) or (len(cells) < width and not ragged):
+    if filled(cells[width:]) or (len(cells) < width and not ragged):
         raise FedtailError(
             f"{where}, row {number}: {len(cells)} cells, where the header has {width}."
         )
     return number, _padded(cells[:width], width)
 
 
-def _may_be_footer(cells: list[str], width: int) -> bool:
+def may_be_footer(cells: list[str], width: int) -> bool:
     """Return whether a row looks like a total or a remark."""
     first = cells[0]
     if first[:1] in "TtGgSs" and width > 2 and key(first) in _TOTALS:
-        return _filled(cells) < width
+        return filled(cells) < width
     alone = (width > 2 or len(cells) < width) and not any(cells[1:])
     return alone and " " in first.strip()
 
@@ -245,7 +288,3 @@ def _lacks_index_name(header: list[str], body: Sequence[Row]) -> bool:
     counted = all(cells[0].isdigit() for _, cells in body)
     distinct = len({cells[0] for _, cells in body}) == len(body) > 2
     return longer and counted and distinct and any(cells[-1] for _, cells in body)
-
-
-def _filled(cells: Iterable[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)

@@ -1,6 +1,7 @@
 """Deciding what each column is, from counts that add up over files and sites."""
 
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
@@ -8,14 +9,15 @@ from functools import reduce
 import numpy as np
 import pyarrow as pa
 
+from fedtail.config.mends import mend_flag
 from fedtail.config.options import separated
 from fedtail.config.schema import Data
 from fedtail.data import limits
 from fedtail.data.dataset import Array, Column
 from fedtail.data.names import Finder, column_key
 from fedtail.data.read.tables.cells import Field, matching
-from fedtail.data.read.tables.dates import dates_in
-from fedtail.data.read.tables.numbers import numbers_in
+from fedtail.data.read.tables.dates import dates_in, to_days
+from fedtail.data.read.tables.numbers import likely_values, numbers_in
 from fedtail.errors import FedtailError, listing, nearest, unknown
 from fedtail.events import Notice, texts
 
@@ -30,6 +32,15 @@ FALSE = ("false", "no", "f", "n")
 _FEW = 20
 _INDEX = re.compile(r"unnamed:\d+|indexlevel\d+|level\d+|index|idx|row(num(ber)?|no|name)?|#")
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uu?id|guid|mrn|ssn)|patient|subject)|.*[a-z](Id|ID)")
+_NUMBERED = re.compile(
+    r"(patient|pat|pt|subject|subj|person|participant|encounter|admission|record|case|chart|account)"
+    r"(id|nbr|no|nr|num|number|key|code|#)"
+)
+_IDENTIFIES = "it looks like an identifier or free text; data.keep overrides this"
+#: This many whole numbers that all differ are unlikely to be measurements.
+_MANY = 100
+#: The counts of a `Profile` that release 1 did not send.
+NEWER_COUNTS = ("typed", "padded")
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,9 @@ class Profile:
     #: Distinct values, summed over files, and the most in any one.
     distinct: int
     widest: int
+    #: Cells that the file types as categories, and numbers with a zero in front, as codes have.
+    typed: int = 0
+    padded: int = 0
 
     def __add__(self, other: "Profile") -> "Profile":
         counts = {name: count + getattr(other, name) for name, count in asdict(self).items()}
@@ -57,7 +71,27 @@ class Profile:
 
 def missing_in(field: Field, options: Data) -> Array:
     """Return which of a column's texts stand for an empty cell."""
-    return field.among(["", *(MISSING if options.missing is None else options.missing)])
+    return marked(field, ["", *(options.missing_marks or _usual_marks(options))], options)
+
+
+def _usual_marks(options: Data) -> Sequence[str]:
+    """Return the marks that apply when none is given for all columns. An empty list means none."""
+    return () if options.missing == () else MISSING
+
+
+def marked(field: Field, marks: Sequence[str], options: Data) -> Array:
+    """Return which texts are these marks. 9999 is 9999.0 too, and a day is any time of it."""
+    found = field.among(marks)
+    if options.as_in_release_1:
+        return found
+    for mark in marks:
+        if re.fullmatch(r"[+-]?\d+(\.\d+)?", mark):
+            found |= likely_values(field) == float(mark)
+        elif re.fullmatch(r"\d{4}-\d\d-\d\d", mark):
+            (day,) = to_days(Field.of(pa.array([mark])), None)
+            for order in ("day-first", "month-first"):
+                found |= np.floor(to_days(field, order)) == day
+    return found
 
 
 def profile(field: Field, options: Data) -> Profile:
@@ -74,13 +108,15 @@ def profile(field: Field, options: Data) -> Profile:
         filled=cells_with(filled),
         blank=cells_with(field.among(BLANK)) if has_words else 0,
         numbers=cells_with(numbers.either),
-        whole=cells_with(matching(numbers.bare, r"-?\d{1,18}([.,]00?)?")),
+        whole=cells_with(matching(numbers.bare, r"-?\d{1,18}([.,]00?)?", numbers.unsettled)),
         binary=cells_with(matching(numbers.bare, r"[01]([.,]0+)?")) if has_few_values else 0,
         booleans=cells_with(field.among([*TRUE, *FALSE])) if has_words else 0,
         dates=cells_with(dates_in(field)) if has_words else 0,
         counting=cells_with(filled) if _counts_rows(field) else 0,
         distinct=int(filled.sum()),
         widest=int(filled.sum()),
+        typed=cells_with(filled) if field.is_category else 0,
+        padded=cells_with(matching(field.texts, r"0\d+(\.\d+)?", numbers.unsettled)),
     )
 
 
@@ -88,7 +124,7 @@ def _counts_rows(field: Field) -> bool:
     """Return whether each cell is one more than the cell above it."""
     if len(field.codes) != len(field.texts) or len(field.texts) <= _FEW:
         return False
-    if not matching(field.texts, r"\d{1,18}").all():
+    if not numbers_in(field).unsettled.all() or not matching(field.texts, r"\d{1,18}").all():
         return False
     return bool((np.diff(field.texts.cast(pa.int64()).to_numpy()) == 1).all())
 
@@ -105,24 +141,58 @@ def decide(
     kept = named_columns(options.keep, totals, "data.keep")
     categorical = named_columns(options.categorical, totals, "data.categorical")
     columns = []
+    doubts = []
     left_out: dict[str, list[str]] = {}
     for name in sorted(totals, key=lambda name: (column_key(name), name)):
-        kind = "category" if name in categorical else _kind(totals[name])
+        counts = totals[name]
+        kind = _kind(counts)
+        looks_coded = (
+            kind in ("number", "date") and name not in kept and not options.as_in_release_1
+        )
+        is_padded = looks_coded and kind == "number" and counts.padded > 0
+        if name in categorical or is_padded or (looks_coded and counts.typed):
+            kind = "category"
         if name in ignored:
             reason: str | None = "as asked"
         else:
             asked_for = name in kept or name in categorical
-            reason = _reason_to_leave_out(name, kind, totals[name], asked_for)
+            reason = _reason_to_leave_out(name, kind, counts, asked_for, options)
         if reason is None:
             columns.append(Column(name, () if kind == "category" else None, kind))
         else:
             left_out.setdefault(reason, []).append(repr(name))
+        if name not in (*ignored, *kept, *categorical) and not options.as_in_release_1:
+            doubts += _doubts(name, counts, reason, is_padded, options)
     for reason, names in left_out.items():
         notices.append(Notice(f"Left out {listing(names)}: {reason}."))
     if not columns:
         problem = f"{listing(profiles, 3)} has no column to learn from."
         raise FedtailError(" ".join([problem, *texts(notices)]))
-    return columns, notices
+    return columns, [*notices, *map(Notice, doubts)]
+
+
+def _doubts(
+    name: str, counts: Profile, reason: str | None, is_padded: bool, options: Data
+) -> list[str]:
+    """Return what a user should know of a column that was left out for this reason, or used."""
+    flag = shlex.quote(name)
+    if reason is None and is_padded:
+        return [
+            f"{name!r} has zeros in front, so it is read as codes, as with data.categorical. "
+            "data.keep reads it as numbers."
+        ]
+    if reason is None and counts.whole == counts.distinct == counts.filled >= _MANY:
+        return [
+            f"Warning: no two rows share a {name!r}. If it is an identifier, add --ignore {flag}."
+        ]
+    repeats = counts.filled - counts.distinct
+    is_named_so = _is_named_as_identifier(name, options)
+    if reason == _IDENTIFIES and is_named_so and repeats and options.group_column is None:
+        return [
+            f"Warning: {name!r} repeats in {repeats:,} rows, so one patient may be in both the "
+            f"training and the test rows. If so, add --group-column {flag}."
+        ]
+    return []
 
 
 def named_columns(given: Sequence[str], names: Iterable[str], option: str) -> set[str]:
@@ -172,7 +242,7 @@ def _refuse_misspelling(
     if close:
         raise FedtailError(
             f"{where} has the column {close!r}, where {next(iter(by_name[name]))} has "
-            f"{name!r}. Give them one name, or add an empty column if they differ."
+            f"{name!r}. Add {mend_flag('rename', close, name)}, or an empty column if they differ."
         )
 
 
@@ -190,14 +260,16 @@ def _kind(counts: Profile) -> str:
     return "category"
 
 
-def _reason_to_leave_out(name: str, kind: str, counts: Profile, asked_for: bool) -> str | None:
+def _reason_to_leave_out(
+    name: str, kind: str, counts: Profile, asked_for: bool, options: Data
+) -> str | None:
     """Return why a column should not be learned from, or None if it should."""
     if not counts.filled:
         return "empty"
     if not asked_for and _is_row_index(name, kind, counts):
         return "it looks like a saved row index; data.keep overrides this"
-    if not asked_for and _is_identifier(name, kind, counts):
-        return "it looks like an identifier or free text; data.keep overrides this"
+    if not asked_for and _is_identifier(name, kind, counts, options):
+        return _IDENTIFIES
     if kind == "category" and counts.widest > limits.CATEGORIES:
         return f"more than {limits.CATEGORIES:,} categories"
     return None
@@ -215,14 +287,22 @@ def _is_row_index(name: str, kind: str, counts: Profile) -> bool:
     )
 
 
-def _is_identifier(name: str, kind: str, counts: Profile) -> bool:
+def _is_identifier(name: str, kind: str, counts: Profile, options: Data) -> bool:
     """Return whether a column is mostly distinct text, or is named and filled as an ID is."""
     many = counts.widest > _FEW
     if kind == "category" and many and counts.distinct > counts.filled / 2:
         return True
-    if not _IDENTIFIER.fullmatch(name):
+    if not _is_named_as_identifier(name, options):
         return False
     return _could_name_rows(kind, counts) and (many or counts.distinct == counts.filled)
+
+
+def _is_named_as_identifier(name: str, options: Data) -> bool:
+    if _IDENTIFIER.fullmatch(name):
+        return True
+    return not options.as_in_release_1 and bool(
+        _NUMBERED.fullmatch(re.sub(r"[-.]", "", column_key(name)))
+    )
 
 
 def _could_name_rows(kind: str, counts: Profile) -> bool:

@@ -1,5 +1,6 @@
 """Numbers in either notation: 1,234.5 or 1.234,5."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedtail.data.dataset import Array
-from fedtail.data.read.tables.cells import Cells, Field, matching
+from fedtail.data.read.tables.cells import Cells, Field, mask, matching
 from fedtail.errors import FedtailError
 
 _POINT = r"[+-]?((\d+|[1-9]\d{0,2}(,\d{3})+)(\.\d*)?|\.\d+)([eE][+-]?\d+)?|[+-]?(?i:inf|infinity)"
@@ -31,6 +32,13 @@ class Numbers:
     bare: pa.Array
     point: Array
     comma: Array
+    #: The value of each long, plain fraction, and NaN for the other texts. A measurement with all
+    #: its digits needs no pattern to tell what it is, which saves most of the time.
+    fractions: Array
+
+    @property
+    def unsettled(self) -> Array:
+        return np.isnan(self.fractions)
 
     @property
     def either(self) -> Array:
@@ -46,25 +54,50 @@ def numbers_in(field: Field) -> Numbers:
     """Return which of a column's texts are numbers. It is worked out once."""
     if "numbers" not in field.known:
         bare = field.texts
-        if not matching(bare, _PLAIN).all():
+        fractions = _long_fractions(field)
+        others = np.isnan(fractions)
+        if not matching(bare.filter(others), _PLAIN).all():
             for pattern, replacement in _DRESS:
                 bare = pc.replace_substring_regex(bare, pattern, replacement)
-        field.known["numbers"] = Numbers(bare, matching(bare, _POINT), matching(bare, _COMMA))
+        point = matching(bare, _POINT, others) | ~others
+        field.known["numbers"] = Numbers(bare, point, matching(bare, _COMMA, others), fractions)
     found: Numbers = field.known["numbers"]
     return found
+
+
+def _long_fractions(field: Field) -> Array:
+    """Return `Numbers.fractions`. They are all NaN if any long text is not a plain number."""
+    values = np.full(len(field.texts), np.nan)
+    long = field.lengths > len("-123.456")
+    with suppress(pa.ArrowInvalid):
+        values[long] = field.texts.filter(long).cast(pa.float64()).to_numpy()
+    has_exponent = mask(pc.match_substring(field.texts, "e")) | mask(
+        pc.match_substring(field.texts, "E")
+    )
+    return np.where(has_exponent | (values == np.floor(values)), np.nan, values)
+
+
+def likely_values(field: Field) -> Array:
+    """Return the value of each text, with a decimal point wherever that can be read."""
+    found = numbers_in(field)
+    return np.where(found.point, _values(found, "."), _values(found, ","))
 
 
 def to_numbers(cells: Cells, name: str, decimal: str | None) -> Array:
     """Return the value of each of a column's texts, or NaN where it is no number."""
     field = cells.fields[name]
-    found = numbers_in(field)
-    mark = decimal or _mark(cells, name)
-    valid = found.point if mark == "." else found.comma
+    values = _values(numbers_in(field), decimal or _mark(cells, name))
+    values[mask(pc.ends_with(field.texts, "%"))] /= 100
+    return values
+
+
+def _values(found: Numbers, mark: str) -> Array:
+    """Return the value of each text under this decimal mark, or NaN."""
+    valid = (found.point if mark == "." else found.comma) & found.unsettled
     thousands = "," if mark == "." else "."
     plain = pc.replace_substring(found.bare.filter(valid), thousands, "")
-    values = np.full(len(valid), np.nan)
+    values = found.fractions.copy() if mark == "." else np.full(len(valid), np.nan)
     values[valid] = pc.replace_substring(plain, mark, ".").cast(pa.float64()).to_numpy()
-    values[pc.ends_with(field.texts, "%").to_numpy(zero_copy_only=False)] /= 100
     return values
 
 

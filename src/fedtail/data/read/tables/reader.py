@@ -10,10 +10,13 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells
 from fedtail.data.read.tables.columns import Profile, decide, profile
 from fedtail.data.read.tables.frames import read_parquet_table
+from fedtail.data.read.tables.header import HeaderClues
+from fedtail.data.read.tables.mending import check_mends
+from fedtail.data.read.tables.other_formats import read_other_format
 from fedtail.data.read.tables.roles import Roles, role_names
 from fedtail.data.read.tables.text import read_text
 from fedtail.data.read.tables.values import read_column
-from fedtail.data.read.tables.workbook import read_workbook
+from fedtail.data.read.tables.workbook import OLD_FORMAT, read_workbook
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing, nearest
 from fedtail.events import Notice
@@ -21,18 +24,18 @@ from fedtail.events import Notice
 
 def read_cells(file: UserFile, reading: Reading) -> Cells:
     """Return the table in a file of any format."""
-    raw = file.read()
-    where = str(file)
+    raw, where, options = file.read(), str(file), reading.options
     names = role_names(reading)
     if reading.form is not None:
         names += [column.name for column in reading.form.columns]
-    if raw.startswith(b"\xd0\xcf\x11\xe0"):
-        raise FedtailError(f"{where} is an old or locked Excel file. Save it as a plain .xlsx.")
+    has_header = True if options.header is None and options.as_in_release_1 else options.header
+    clues = HeaderClues(names, has_header)
     if file.suffix in (".parquet", ".pq"):
-        return read_parquet_table(raw, where)
-    if file.suffix in (".xlsx", ".xlsm"):
-        return read_workbook(raw, where, names, reading.options.sheet)
-    return read_text(raw, where, names, reading.options.encoding)
+        return read_parquet_table(raw, where, options)
+    if file.suffix in (".xlsx", ".xlsm") or raw.startswith(OLD_FORMAT):
+        return read_workbook(raw, where, clues, options.sheet)
+    cells = read_other_format(raw, file.suffix, where, options)
+    return read_text(raw, where, clues, options.encoding) if cells is None else cells
 
 
 def profiles(table: Roles, reading: Reading) -> dict[str, Profile]:
@@ -45,6 +48,7 @@ def read_tables(
 ) -> tuple[dict[str, Dataset], list[Notice]]:
     """Return each table under the same columns, which those in `training` decide, and notices."""
     if reading.form is None:
+        check_table_mends(tables, reading)
         found = {tables[name].cells.where: profiles(tables[name], reading) for name in training}
         columns, notices = decide(found, reading.options)
     else:
@@ -54,6 +58,13 @@ def read_tables(
         if reading.form is not None or name not in training:
             _check_columns(table.cells, columns)
     return {name: read_table(table, columns, reading) for name, table in tables.items()}, notices
+
+
+def check_table_mends(tables: Mapping[str, Roles], reading: Reading) -> None:
+    """Refuse a mend that names a column or a site which none of the tables has."""
+    columns = [name for table in tables.values() for name in table.cells.fields]
+    sites = [site for table in tables.values() for site in table.sites]
+    check_mends(reading.options.mends, columns, sites)
 
 
 def read_table(table: Roles, columns: Sequence[Column], reading: Reading) -> Dataset:

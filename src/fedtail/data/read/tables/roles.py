@@ -1,6 +1,6 @@
 """The columns that are not inputs: the label, the client, the group and those carried along."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,9 @@ from fedtail.data.dataset import Array, unlabelled
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.columns import MISSING, missing_in
+from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.numbers import numbers_in
+from fedtail.data.read.tables.one_hot_label import with_one_label_column
 from fedtail.data.read.tables.values import merged_notice
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
@@ -26,6 +28,8 @@ class Roles:
     #: The columns that are left to be inputs.
     others: list[str]
     notices: list[Notice]
+    #: The sites that its rows are from, as far as that is known.
+    sites: Sequence[str]
 
 
 def role_names(reading: Reading) -> list[str]:
@@ -34,12 +38,17 @@ def role_names(reading: Reading) -> list[str]:
     given: list[str | None] = []
     if reading.labelled:
         given += [options.label, options.client_column, options.group_column]
+        given += (options.label or "").split(",") if "," in (options.label or "") else []
     given += reading.carry
+    given += [mend.column for mend in options.mends if mend.option == "rename"]
     return [name for name in given if name]
 
 
 def take_roles(cells: Cells, reading: Reading) -> Roles:
     """Return the table with its labels, clients and groups read, less the rows that lack one."""
+    cells = mended(cells, reading)
+    if reading.labelled and reading.options.label is not None:
+        cells = with_one_label_column(cells, reading.options.label)
     columns = _role_columns(cells, reading) if reading.labelled else {}
     for role, name in columns.items():
         field = cells.fields[name]
@@ -54,22 +63,25 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
         notices += _check_label(cells, columns["label"], reading)
         fields["labels"], fields["classes"], merged = _encoded(cells, columns["label"], reading)
         notices += merged
+    sites = [] if reading.site is None else [reading.site]
     if "client" in columns:
-        fields["owners"], fields["sites"], merged = _encoded(cells, columns["client"], reading)
+        fields["owners"], sites, merged = _encoded(cells, columns["client"], reading)
+        fields["sites"] = sites
         notices += merged
     if "group" in columns:
         field = cells.fields[columns["group"]]
         fields["groups"] = names.hashes(field.texts.to_pylist(), reading.exact)[field.codes]
     others = [name for name in cells.fields if name not in columns.values()]
-    return Roles(cells, fields, others, notices)
+    return Roles(cells, fields, others, notices, sites)
 
 
 def _role_columns(cells: Cells, reading: Reading) -> dict[str, str]:
     """Return each role's column. Data for an existing run or model may lack the client's."""
     options = reading.options
     if options.label is None:
+        has = "has" if cells.has_header else "has no header, so its columns are"
         raise FedtailError(
-            f"Name the label column with --label. {cells.where} has: {listing(cells.fields, 30)}."
+            f"Name the label column with --label. {cells.where} {has}: {listing(cells.fields, 30)}."
         )
     columns = {"label": cells.require(options.label, "label column")}
     client = options.client_column
@@ -96,7 +108,7 @@ def _absent(field: Field, reading: Reading, role: str) -> Array:
     `NA` is a name among names, unless `data.missing` lists it. Among numbers it is a gap.
     """
     missing = missing_in(field, reading.options)
-    if reading.options.missing is not None or role == "group":
+    if reading.options.missing_marks is not None or role == "group":
         return missing
     numbers = numbers_in(field).either
     if numbers.any() and (missing | numbers).all():
@@ -118,7 +130,7 @@ def _check_label(cells: Cells, name: str, reading: Reading) -> list[Notice]:
             "classes. Put its values into ranges first."
         )
     limits.check(distinct, limits.CLASSES, "classes", cells.where)
-    if reading.options.missing is not None:
+    if reading.options.missing_marks is not None:
         return []
     return [
         Notice(

@@ -4,30 +4,43 @@ import codecs
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import chardet
 
-from fedtail.data.read.tables.cells import HEAD_ROWS, Cells, Row, find_header, from_rows
+from fedtail.data.read.tables.cells import Cells, from_rows
+from fedtail.data.read.tables.clean_csv import read_if_clean
+from fedtail.data.read.tables.header import (
+    HEAD_ROWS,
+    HeaderClues,
+    Row,
+    find_header,
+    first_row_of_data,
+)
 from fedtail.errors import FedtailError
 from fedtail.events import Notice
 
 #: Other code pages cannot be told from Windows-1252 by a few letters, so they must be named.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ARROW_ENCODINGS = ("ascii", "utf-8", "utf-8-sig")
 _SEPARATORS = ",;\t|"
 _LONGEST_CELL = 1 << 30
 
 
-def read_text(raw: bytes, where: str, names: Sequence[str], encoding: str | None) -> Cells:
-    """Return a text file's table. `names` are columns that tell its header from a title."""
+def read_text(raw: bytes, where: str, clues: HeaderClues, encoding: str | None) -> Cells:
+    """Return a text file's table."""
     chosen = encoding or _encoding(raw)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     try:
-        separator = _separator(raw, chosen, where, names)
-        cells = from_rows(_rows(raw, chosen, separator, where), where, names, separator)
+        separator = _separator(raw, chosen, where, clues)
+        cells = None
+        if chosen in _ARROW_ENCODINGS:
+            cells = read_if_clean(raw, _head(raw, chosen, separator), where, clues, separator)
+        if cells is None:
+            cells = from_rows(_rows(raw, chosen, separator, where), where, clues, separator)
     except (UnicodeError, LookupError) as error:
         raise FedtailError(
             f"Cannot read {where} as {chosen} ({error}). Save it as UTF-8, or name its encoding "
@@ -47,15 +60,19 @@ def _encoding(raw: bytes) -> str:
     return codecs.lookup(detected["encoding"] or "utf-8").name
 
 
-def _separator(raw: bytes, encoding: str, where: str, names: Sequence[str]) -> str:
-    """Return the separator that finds most of `names` in the header and that suits the rows."""
+def _separator(raw: bytes, encoding: str, where: str, clues: HeaderClues) -> str:
+    """Return the separator that finds most names in the header and that suits the rows."""
     if b"\0\0\0\0" in raw[:4096] or raw.startswith(b"PK\3\4"):
         raise FedtailError(f"{where} is not a text file. Give it the ending of its real format.")
-    merits = {separator: _merit(raw, encoding, separator, names) for separator in _SEPARATORS}
+    merits = {separator: _merit(raw, encoding, separator, clues) for separator in _SEPARATORS}
     best = max(merits, key=merits.__getitem__)
     if merits[best].splits_header:
         return best
-    if _merit(raw, encoding, " ", names).names_found > merits[best].names_found:
+    spaces = _merit(raw, encoding, " ", clues)
+    if spaces.names_found > merits[best].names_found:
+        return " "
+    is_grid = spaces.splits_header and spaces.agreement == 1
+    if is_grid and first_row_of_data(_head(raw, encoding, " "), clues) is not None:
         return " "
     return best
 
@@ -70,16 +87,21 @@ class _Merit(NamedTuple):
     width: int
 
 
-def _merit(raw: bytes, encoding: str, separator: str, names: Sequence[str]) -> _Merit:
+def _merit(raw: bytes, encoding: str, separator: str, clues: HeaderClues) -> _Merit:
     """Return how well a separator fits the first rows."""
-    rows = (row for row in _rows(raw, encoding, separator, None) if any(map(str.strip, row[1])))
-    head = list(islice(rows, HEAD_ROWS))
+    head = _head(raw, encoding, separator)
     if not head:
         return _Merit(0, False, 0, 0)
-    position, names_found = find_header(head, names)
+    position, names_found = find_header(head, clues.names)
     widths = [len(cells) for _, cells in head[position:]]
     width = widths[0]
     return _Merit(names_found, width > 1, widths.count(width) / len(widths), width)
+
+
+def _head(raw: bytes, encoding: str, separator: str) -> list[Row]:
+    """Return the first rows that are not empty."""
+    rows = (row for row in _rows(raw, encoding, separator, None) if any(map(str.strip, row[1])))
+    return list(islice(rows, HEAD_ROWS))
 
 
 def _rows(raw: bytes, encoding: str, separator: str, where: str | None) -> Iterator[Row]:
@@ -98,6 +120,8 @@ def _rows(raw: bytes, encoding: str, separator: str, where: str | None) -> Itera
 
     number = 1
     for cells in csv.reader(recorded(), delimiter=separator, skipinitialspace=True):
+        if separator == " " and cells and not cells[-1]:
+            cells.pop()
         if len(lines) > 1 and where is not None:
             try:
                 next(csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True))

@@ -12,7 +12,7 @@ from fedtail.data.read.tables.columns import BLANK, FALSE, TRUE, missing_in
 from fedtail.data.read.tables.dates import date_order, has_short_years, to_days
 from fedtail.data.read.tables.numbers import to_numbers
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Notice
+from fedtail.events import Notice, NoticeKind
 
 _LARGEST = 1e100
 
@@ -46,6 +46,10 @@ def read_column(cells: Cells, column: Column, options: Data) -> tuple[Array, Col
             values[field.among(word for word in TRUE if len(word) >= shortest)] = 1
             values[field.among(word for word in FALSE if len(word) >= shortest)] = 0
     values[missing] = np.nan
+    if column.type == "boolean":
+        others = np.isnan(values) & ~missing & ~field.among(BLANK)
+        notices += _notice_of_other_words(field, others, column.name)
+        missing = missing | others
     _check_values(cells, name, values, missing, "date" if column.type == "date" else "number")
     return values[field.codes], column, notices
 
@@ -63,6 +67,18 @@ def _read_categories(
         text = f"In {column.name!r}, {quoted} all count as missing. data.missing sets the marks."
         notices.append(Notice(text))
     return codes.astype(np.float64), replace(column, categories=categories), notices
+
+
+def _notice_of_other_words(field: Field, others: Array, name: str) -> list[Notice]:
+    """Return a notice of the words in a column that held only yes and no in training, if any."""
+    if not others.any():
+        return []
+    words = listing(map(repr, field.texts.filter(others).to_pylist()), 5)
+    text = (
+        f"{name!r} has categories that training never saw, in {field.counts[others].sum():,} of "
+        f"the rows: {words}. They count as empty cells."
+    )
+    return [Notice(text, NoticeKind.DOUBTFUL_CELLS)]
 
 
 def _check_values(cells: Cells, name: str, values: Array, missing: Array, noun: str) -> None:

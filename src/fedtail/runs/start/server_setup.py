@@ -13,14 +13,15 @@ from fedtail.data.split.census import Census
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.job import Job, parameter_shapes
 from fedtail.federation.loop import ServerState
-from fedtail.federation.set_up import fit_scaling
 from fedtail.federation.totals import Clients, Total
+from fedtail.hardware import choose_device
 from fedtail.methods.method import Method
 from fedtail.methods.tail import Tail, choose_tail
 from fedtail.methods.views import InputForm, Task
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.models.frozen import brightest
 from fedtail.models.network import Network
+from fedtail.runs.start.scaling import fit_scaling
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,17 @@ def fit_preprocessing(
     )
 
 
+def training_device(config: Config, method: Method) -> torch.device:
+    """Return the device that a run trains on.
+
+    A perceptron's step is too short to cover the cost of launching it on a GPU, and a fit with no
+    rounds is many small sums, so `auto` leaves those on the CPU.
+    """
+    is_perceptron = config.model.name in ("linear", "mlp") or bool(config.model.frozen)
+    heavy = method.trains_in_rounds and not is_perceptron
+    return choose_device(config.running.device, config.training.precision, heavy)
+
+
 def check_census(config: Config, census: Census) -> None:
     """Refuse a split that lacks a side which the run needs."""
     if not census.counts.any():
@@ -78,7 +90,7 @@ def set_up_server(
 ) -> ServerSetup:
     """Return the job and the tail. `allowed` are the optional items that every client allows."""
     _check_needs(config, method, census, form, preprocessing)
-    sizes = _sizes_of_participants(census, config.exclude.clients)
+    sizes = sizes_of_participants(census, config.exclude.clients)
     counts = None
     if method.needing("class counts"):
         counts = census.counts_of(list(sizes)).sum(axis=0).tolist()
@@ -154,7 +166,13 @@ def _check_needs(
         raise FedtailError(f"The audit judges rounds of training, and {method.text} has none.")
 
 
-def _sizes_of_participants(census: Census, excluded: Sequence[str]) -> dict[str, int]:
+def left_out_of_scaling(config: Config) -> Sequence[str]:
+    """Return the clients whose samples must not shape the scaling or the lists of categories."""
+    return () if config.data.as_in_release_1 else config.exclude.clients
+
+
+def sizes_of_participants(census: Census, excluded: Sequence[str]) -> dict[str, int]:
+    """Return the number of training samples of each client that takes part."""
     sizes = dict(zip(census.clients, census.counts.sum(axis=1).tolist(), strict=True))
     for name in excluded:
         if name not in sizes:

@@ -1,0 +1,78 @@
+"""Finding a table's header among its first rows, or seeing that it has none."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from fedtail.data.names import column_key
+
+#: A row's number in its file, and its cells.
+Row = tuple[int, list[str]]
+#: Rows that are searched for the header.
+HEAD_ROWS = 100
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_EMPTY = ("", "?", "na", "nan")
+
+
+@dataclass(frozen=True)
+class HeaderClues:
+    """What is known of a header before a file is opened."""
+
+    #: Columns that it should have, which tell it from a title.
+    names: Sequence[str]
+    #: Whether there is one. None leaves that to the look of the first row.
+    exists: bool | None
+
+
+def filled(cells: Iterable[str]) -> int:
+    """Return how many cells are not blank."""
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def find_header(head: Sequence[Row], names: Iterable[str]) -> tuple[int, int]:
+    """Return the position of the header among the first rows, and how many of `names` it has."""
+    keys = set(map(column_key, names))
+    counts = [filled(cells) for _, cells in head]
+    least = max(min(2, max(counts)), max(counts) / 2)
+    matches = [
+        len(keys.intersection(map(column_key, cells))) if count >= least else -1
+        for count, (_, cells) in zip(counts, head, strict=True)
+    ]
+    most = max(matches)
+    return matches.index(most), most
+
+
+def first_row_of_data(head: Sequence[Row], clues: HeaderClues) -> int | None:
+    """Return where the data starts in a table that has no header, or None if it has one."""
+    start, _ = find_header(head, ())
+    if clues.exists is not None:
+        return None if clues.exists else start
+    position, found = find_header(head, clues.names)
+    words = [name for name in clues.names if not _NUMBER.fullmatch(name)]
+    if words and find_header(head, words)[1]:
+        return None
+    # Years or wavelengths can be a model's column names.
+    if found > 1 and found >= 0.9 * filled(head[position][1]) and position == start:
+        return None
+    first, *below = ([cell.strip() for cell in cells] for _, cells in head[start:])
+    if not below:
+        # One row for a model whose columns go by position.
+        return start if len(clues.names) > 1 and not words else None
+    return start if _looks_like_data(first, below) else None
+
+
+def _looks_like_data(first: list[str], below: Sequence[list[str]]) -> bool:
+    """Return whether each cell of a row is like the cells under it."""
+    counted = [cell for cell in first if cell]
+    if any(counted == [str(n + start) for n in range(len(counted))] for start in (0, 1)):
+        return False  # pandas writes such a header for columns that have no names.
+    numeric = repeated = 0
+    for index, cell in enumerate(first):
+        column = [row[index] for row in below if index < len(row)]
+        values = [text for text in column if text.lower() not in _EMPTY]
+        if values and sum(bool(_NUMBER.fullmatch(text)) for text in values) > len(values) / 2:
+            if not (_NUMBER.fullmatch(cell) or cell.lower() in _EMPTY):
+                return False
+            numeric += bool(cell)
+        repeated += cell in column
+    return numeric > 0 or repeated > 0.7 * len(first)

@@ -1,0 +1,110 @@
+"""Warnings about columns as a whole: stray values, and inputs that give the label away."""
+
+import shlex
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedtail.config.mends import mend_flag
+from fedtail.data.dataset import Array, Column
+from fedtail.data.screening.column_summaries import (
+    CHANGES,
+    CHANGES_BY_CHANCE,
+    SIBLING_ROWS,
+    TWO_CLASS_ROWS,
+)
+from fedtail.data.screening.usual_values import UsualValues
+from fedtail.data.screening.value_bins import Histogram
+from fedtail.errors import listing
+
+#: An input gives the label away if it leaves no more than this share of the label's changes.
+_CHANGES_LEFT = 0.02
+_ENOUGH_EVIDENCE = 15
+#: In a column of fewer bins, gaps are usual, unless they are this many times the rest's range.
+_SPREAD_BINS, _VAST_GAP = 8, 100
+_LAST_DAY = 3e6
+
+
+def shown(value: float, column: Column, exact: bool = False) -> str:
+    """Return a value as a message gives it: a date, or a number of three digits unless `exact`."""
+    if column.type == "date" and abs(value) < _LAST_DAY:
+        return str(np.datetime64(int(value), "D"))
+    if exact:
+        return f"{value + 0:.10g}"
+    return f"{float(f'{value:.3g}') + 0:,.10g}"
+
+
+def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None]) -> list[str]:
+    """Return a warning for each likely mark of a missing value, and one for other strays."""
+    marked: dict[str, list[tuple[Column, int]]] = {}
+    far = []
+    for column, values in zip(columns, usual, strict=True):
+        if values is None:
+            continue
+        for strays in (values.below, values.above):
+            marks = {place: strays.mark(place) for place in range(len(strays))}
+            for place, mark in marks.items():
+                if mark is not None:
+                    text = shown(mark, column, exact=True)
+                    marked.setdefault(text, []).append((column, int(strays.counts[place])))
+            if None in marks.values() and _are_doubtful(column, strays, values.body):
+                far.append(_far_values(column, strays, values.body))
+    findings = [_mark_finding(text, found) for text, found in marked.items()]
+    if far:
+        findings.append(
+            f"Warning: some values lie far from all the others: {listing(far, 6)}. The scaling "
+            "goes without them. Correct any slips, or give --set data.missing=COLUMN=VALUE."
+        )
+    return findings
+
+
+def _are_doubtful(column: Column, strays: Histogram, body: Histogram) -> bool:
+    """Return whether values beyond a wide gap are worth a warning."""
+    gap = max(strays.lows[0] - body.highs[-1], body.lows[0] - strays.highs[-1])
+    is_telling = len(body) >= _SPREAD_BINS or gap > _VAST_GAP * body.width
+    return column.type == "date" or (len(strays) <= len(body) and is_telling)
+
+
+def _mark_finding(mark: str, found: Sequence[tuple[Column, int]]) -> str:
+    places = listing((f"{column.name!r} ({_rows(rows)})" for column, rows in found), 8)
+    flag = mend_flag("missing", found[0][0].name, mark)
+    others = ", and the same for each other column" if len(found) > 1 else ""
+    return (
+        f"Warning: {mark} stands apart from the other values in {places}, so it is not taken "
+        f"as a measurement. If it marks a missing value, add {flag}{others}."
+    )
+
+
+def _far_values(column: Column, strays: Histogram, body: Histogram) -> str:
+    farthest = strays.highs[-1] if strays.lows[0] > body.lows[0] else strays.lows[0]
+    rest = f"{shown(body.lows[0], column)} to {shown(body.highs[-1], column)}"
+    rows = _rows(int(strays.counts.sum()))
+    return f"{column.name!r} ({rows} out to about {shown(farthest, column)}, the rest {rest})"
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count:,} rows"
+
+
+def giveaway_findings(columns: Sequence[Column], evidence: Array) -> list[str]:
+    """Return warnings of inputs that give the label away, from the summed `label_evidence`."""
+    names = np.array([column.name for column in columns], object)
+    by_chance = evidence[CHANGES_BY_CHANCE]
+    alone = (by_chance >= _ENOUGH_EVIDENCE) & (evidence[CHANGES] <= _CHANGES_LEFT * by_chance)
+    findings = []
+    if alone.any():
+        findings.append(
+            f"Warning: the label can be read off {listing(map(repr, names[alone]))}. An input that "
+            "is only known once the label is makes the scores meaningless. If so, add --ignore "
+            f"{shlex.quote(names[alone][0])}."
+        )
+    rows = evidence[TWO_CLASS_ROWS, 0]
+    siblings = evidence[SIBLING_ROWS] > 0
+    is_everywhere = rows >= _ENOUGH_EVIDENCE and evidence[SIBLING_ROWS].max() >= 0.8 * rows
+    if is_everywhere and (siblings & ~alone).sum() > 1:
+        findings.append(
+            f"Warning: {listing(map(repr, names[siblings]))} give the label away, since each row "
+            "has a 1 in exactly one of them or in the label. To make one class of each, list them "
+            "all with commas in --label. Otherwise --ignore them."
+        )
+    return findings

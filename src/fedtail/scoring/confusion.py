@@ -1,0 +1,73 @@
+"""Confusion counts, with true classes as rows. Of many classes, only cells in use are kept."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.sparse import coo_array
+from torch import Tensor
+from typing_extensions import TypedDict
+
+from fedtail.data.dataset import Array
+from fedtail.scoring.scores import OutcomeCounts
+
+#: Up to this many classes, the counts are sent and stored as a full matrix.
+_MOST_IN_FULL = 128
+
+#: A SciPy sparse array.
+Confusion = Any
+
+
+class ListedCells(TypedDict):
+    """The cells that are not zero."""
+
+    rows: list[int]
+    columns: list[int]
+    counts: list[int | float]
+
+
+StoredConfusion = list[list[int | float]] | ListedCells
+
+
+def confusion_of(labels: Array, answers: Array, classes: int) -> Confusion:
+    """Return the counts of these samples."""
+    counts = coo_array((np.ones(len(labels), np.int64), (labels, answers)), (classes, classes))
+    counts.sum_duplicates()
+    return counts
+
+
+def to_tensor(counts: Confusion) -> Tensor:
+    """Return the counts as a client sends them."""
+    if counts.shape[0] <= _MOST_IN_FULL:
+        return torch.from_numpy(counts.toarray())
+    places = torch.from_numpy(np.stack([counts.row, counts.col])).long()
+    values = torch.from_numpy(counts.data)
+    return torch.sparse_coo_tensor(places, values, counts.shape, check_invariants=False)
+
+
+def from_tensor(tensor: Tensor) -> Confusion:
+    """Return the counts in what `to_tensor` gives, or in a sum of those."""
+    sparse = tensor.to_sparse().coalesce()
+    return coo_array((sparse.values().numpy(), tuple(sparse.indices().numpy())), tensor.shape)
+
+
+def to_stored(counts: Confusion) -> StoredConfusion:
+    """Return the counts as plain values."""
+    if counts.shape[0] <= _MOST_IN_FULL:
+        matrix: list[list[int | float]] = counts.toarray().tolist()
+        return matrix
+    rows, columns = counts.row.tolist(), counts.col.tolist()
+    return {"rows": rows, "columns": columns, "counts": counts.data.tolist()}
+
+
+def from_stored(stored: StoredConfusion, classes: int) -> Confusion:
+    """Return the counts that `to_stored` was given."""
+    if isinstance(stored, list):
+        return coo_array(np.array(stored))
+    return coo_array((stored["counts"], (stored["rows"], stored["columns"])), (classes, classes))
+
+
+def outcome_counts(counts: Confusion) -> OutcomeCounts:
+    """Return each class's samples, answers and hits."""
+    values = counts.astype(float)
+    return OutcomeCounts(values.sum(axis=1), values.sum(axis=0), values.diagonal())
