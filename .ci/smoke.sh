@@ -27,10 +27,16 @@ PYTHON
 
 roles=(--label y --client-column site)
 fedtail run --data t.csv "${roles[@]}" --out direct
-fedtail run --data t.parquet "${roles[@]}" --method crepa+ci --rounds 3 --out paper
+fedtail run --data t.parquet "${roles[@]}" --method crepa+ci --rounds 3 --folds 2 --subgroup seen --out paper
 fedtail partition --data t.dta "${roles[@]}" --set data.missing=marker=9999
-fedtail predict direct t.xlsx --out predictions.csv
+fedtail predict direct t.xlsx --coverage 0.8 --calibrated --out predictions.csv
 fedtail evaluate direct t.parquet --json |
   python -c "import json, sys; assert json.load(sys.stdin)['balanced'] > 0.9"
 fedtail compare --method fedtail --method direct --rounds 2 --seeds 1 --out digits
+fedtail explain paper
 fedtail report paper
+python -c "
+import fedtail, pandas
+table = pandas.read_csv('t.csv')
+labels = table.pop('y')
+assert fedtail.FedtailClassifier().fit(table, labels).score(table, labels) > 0.9"

@@ -21,6 +21,12 @@ def _in_a_fresh_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def _without_waiting_for_the_disk(monkeypatch):
+    """No test cuts the power, and forcing each file to disk can take longer than a small run."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def _seeded():
     import torch
 

@@ -260,3 +260,9 @@ def command(*arguments):
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def rates(scores):
+    """Each class's scores, without those that need histograms."""
+    counted = ("support", "recall", "precision", "specificity")
+    return {name: {key: own[key] for key in counted} for name, own in scores["per_class"].items()}

@@ -8,15 +8,17 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 if _TYPE_CHECKING:
+    from fedtail.api.estimator import FedtailClassifier
     from fedtail.api.training import compare, run
     from fedtail.errors import FedtailError
     from fedtail.methods.part import Part
     from fedtail.methods.views import Batch, Client, Server, Step, Task
-    from fedtail.serving.predictor import load
+    from fedtail.serving.opening import load
 
 __all__ = [
     "Batch",
     "Client",
+    "FedtailClassifier",
     "FedtailError",
     "Part",
     "Server",
@@ -29,8 +31,9 @@ __all__ = [
 
 _HOMES = {
     "compare": "api.training",
-    "load": "serving.predictor",
+    "load": "serving.opening",
     "run": "api.training",
+    "FedtailClassifier": "api.estimator",
     "FedtailError": "errors",
     "Part": "methods.part",
 }

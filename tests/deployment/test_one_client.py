@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from sites import NAMES, TABLE, DirectLink, consortium, edit, logged, serve
-from support import PATIENTS, command, flags, rows, run, summary, weights
+from support import PATIENTS, command, flags, rates, rows, run, summary, weights
 
 import fedtail
 from fedtail import FedtailError
@@ -34,7 +34,7 @@ def simulated(method, **options):
 def assert_same_result(deployed, expected):
     torch.testing.assert_close(weights("out"), weights(expected.path), rtol=0, atol=0)
     # Retargeting to every client's mix takes all test samples in one place.
-    assert deployed["final"] == expected.summary["final"] | {"own_mix": None}
+    assert deployed["final"] == expected.summary["final"] | {"own_mix": None, "corrected": None}
     for key in ("settled", "best", "validation", "confusion", "class_mix", "warnings", "bytes"):
         assert deployed[key] == expected.summary[key], key
 
@@ -78,7 +78,7 @@ def test_one_release_1_site_file_keeps_every_site_s_histograms_at_home():
     as_in_release_1(files[:1])
     deployed = serve(DirectLink(files))
     assert deployed["final"]["auc"] is None
-    assert deployed["final"]["per_class"] == simulated("fedtail").summary["final"]["per_class"]
+    assert deployed["final"]["per_class"] == rates(simulated("fedtail").summary["final"])
     assert "lacks: score histograms" in " ".join(deployed["data"]["notices"])
     for site in Path("d/sites").glob("*/sent.csv"):
         assert {row["item"] for row in rows(site)}.isdisjoint(NEW_ITEMS)
@@ -88,7 +88,7 @@ def test_one_release_1_site_file_keeps_every_site_s_histograms_at_home():
 def test_release_1_site_files_send_personal_models_only_at_the_end(method):
     files = as_in_release_1(consortium(method, "--test-client", "south"))
     deployed, expected = serve(DirectLink(files)), simulated(method, test_client="south")
-    assert deployed["final"]["per_class"] == expected.summary["final"]["per_class"]
+    assert deployed["final"]["per_class"] == rates(expected.summary["final"])
     sent = rows("d/sites/north/sent.csv")
     assert {row["round"] for row in sent if row["item"] == "personal tensors"} == {"4"}
     assert {row["item"] for row in rows("d/sites/south/sent.csv")}.isdisjoint(NEW_ITEMS)

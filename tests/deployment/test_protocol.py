@@ -75,7 +75,7 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_queries_wait_for_scorin
         (1, "train"),
         *((2, name) for name in ("train", *scored)),
         *((3, name) for name in ("train", "upload", *scored)),
-        *((4, name) for name in ("train", *scored)),
+        *((4, name) for name in ("train", *scored, "shuffle")),
     ]
     (dropped,) = [row["client"] for row in rows("out/clients.csv") if row["dropped"] == "1"]
     assert {site for _, request, site in link.asked if request == "upload"} == {*NAMES} - {dropped}

@@ -13,6 +13,7 @@ from support import (
     blobs,
     command,
     patients,
+    rates,
     rows,
     summary,
     weights,
@@ -48,7 +49,7 @@ def test_the_saved_model_gives_the_final_scores_and_so_does_onnx(kind):
     final = result.summary["final"]
     assert final["balanced"] > 0.8
     for stage in ("settled", "best"):
-        assert result.summary[stage]["per_class"] == final["per_class"]
+        assert result.summary[stage]["per_class"] == rates(final)
     assert [row["round"] for row in rows("r/metrics.csv")] == ["1"]
 
     model = fedtail.load("r")

@@ -10,7 +10,7 @@ from scipy import stats
 from support import blobs, command, rows, snapshot, summary
 
 import fedtail
-from fedtail.runs import refits
+from fedtail.runs.explaining import refits
 from fedtail.scoring.intervals import margin_of, mean_difference
 
 USUAL = {"a": 120, "b": 60, "c": 50}

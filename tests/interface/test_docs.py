@@ -119,6 +119,7 @@ def test_a_grid_s_interval_is_over_the_seeds_that_have_every_setting(monkeypatch
     assert (found.mean, found.margin) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_tutorial():
     page = DOCS / "tutorial.md"
     exec(blocks(page, "python")[0], {})
@@ -127,14 +128,19 @@ def test_the_tutorial():
     for line in "".join(blocks(page, "sh")).splitlines():
         code, printed[line.split()[1]], errors = command(*shlex.split(line)[1:])
         assert code == 0, errors
-    assert "direct has the highest recall of the rare classes" in printed["compare"]
-    assert all(site in printed["explain"] for site in ("north", "south", "east"))
-    flagged, risks = (
-        [float(row["p_sarcoidosis"]) for row in rows(name)] for name in ("flagged.csv", "risks.csv")
-    )
-    assert len(risks) == 5
-    assert all(risk < flag for risk, flag in zip(risks, flagged, strict=True))
-    assert Path("final/tables/classes.tex").exists()
+    assert "With the same class correction" in printed["compare"]
+    assert all(name in printed["explain"] for name in ("north", "south", "east", "marker_2"))
+    flagged, risks = pd.read_csv("flagged.csv"), pd.read_csv("risks.csv")
+    is_case = pd.read_csv("new_patients.csv")["diagnosis"] == "sarcoidosis"
+    assert (flagged["prediction"][is_case] == "sarcoidosis").mean() > 0.7
+    assert risks["p_sarcoidosis"].mean() == pytest.approx(0.03, abs=0.015)
+    assert 0 < risks["candidates"].str.contains("|", regex=False).mean() < 0.5
+    assert Path("final/tables/operating-points.tex").exists()
+
+
+def test_the_evidence_page_s_example(capsys):
+    exec(blocks(DOCS / "evidence.md", "python")[0], {})
+    assert float(capsys.readouterr().out) > 0.9
 
 
 def test_the_direct_page_s_example():
@@ -168,6 +174,7 @@ def test_the_readme_s_own_data_example():
     assert len(rows("predictions.csv")) == 3
 
 
+@pytest.mark.slow
 def test_a_study_records_its_runs_and_then_skips_them():
     study = [sys.executable, TESTS.parent / "benchmarks/accuracy", "digits", "--seed", "0"]
     header, *lines = (TESTS.parent / "benchmarks/results/digits.csv").read_text().splitlines()

@@ -13,7 +13,6 @@ from support import PATIENTS, command, compare, patients, rows, run, weights
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.report.figures.calibration import reliability
 from fedtail.report.formats.markup import escaped
 from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
 from fedtail.scoring.intervals import mean_share, wilson
@@ -180,14 +179,6 @@ def test_a_failing_site_comes_first():
     ]
 
 
-def test_reliability_by_hand():
-    """Each of two bins has five samples of each class, and those of the first came true."""
-    samples, stated, came_true = [[5, 5], [5, 5]], [[1, 4], [1, 4]], [[5, 5], [0, 0]]
-    found = reliability(np.array([samples, stated, came_true]), np.array([1.0, 3.0]))
-    assert (*found.stated, *found.observed) == pytest.approx((0.2, 0.8, 0.25, 0.25))
-    assert found.gap == pytest.approx(0.3)
-
-
 def test_the_model_card_and_the_report(reports):
     table = TABLE.replace({"diagnosis": {"rare": "<b>a|b</b>"}})
     result = run(data=table, method="fedtail", **PATIENTS)
@@ -200,9 +191,7 @@ def test_the_model_card_and_the_report(reports):
         r"| \<b\>a\|b\</b\> | Few |",
     ):
         assert text in card
-    assert "Calibration at the training data" in (result.path / "report.html").read_text(
-        encoding="utf-8"
-    )
+    assert "Risks on the test samples" in (result.path / "report.html").read_text(encoding="utf-8")
     assert escaped("_a_ b_c [x](y)\n#") == r"\_a\_ b_c \[x\](y) \#"
 
 

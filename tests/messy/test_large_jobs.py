@@ -17,6 +17,7 @@ from fedtail.federation.totals import Total
 from fedtail.hardware import choose_device
 from fedtail.scoring import histograms
 from fedtail.scoring.confusion import from_stored
+from fedtail.scoring.evidence import ScoreEvidence
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -62,9 +63,11 @@ def test_scores_are_counted_alike_in_chunks(monkeypatch):
     target, labels, stated = Target("abc"), rng.integers(0, 3, 50), rng.dirichlet([1] * 3, 50)
 
     def counted():
-        found = histograms.ScoreHistograms.of(target, labels, stated)
-        sums = histograms.calibration_sums(target, labels, stated, np.ones(3), np.arange(3) > 1)
-        return np.concatenate([found.cells, found.counts, sums.ravel()])
+        found = ScoreEvidence.of(
+            target, labels, labels, stated, np.arange(1, 4), np.arange(50) // 2
+        )
+        counts = [found.scores.counts, found.risks.cells, found.bundled.risks.ravel()]
+        return np.concatenate([found.scores.cells, *counts])
 
     whole = counted()
     monkeypatch.setattr(histograms, "_CHUNK_VALUES", 30)

@@ -102,6 +102,7 @@ def test_an_excluded_site_leaves_no_trace_in_the_model():
     options = {**ROLES, "set": {"exclude.clients": "west"}}
     one, other = (run(data=data, **options).path / "model.safetensors" for data in (table, changed))
     assert one.read_bytes() == other.read_bytes()
+    assert fedtail.load(one.parent, coverage=0.5).promises
 
 
 def test_the_model_holds_no_category_of_very_few_rows():

@@ -106,6 +106,7 @@ def test_latex_keeps_two_hyphens_apart_in_a_way_that_lualatex_respects():
     assert r"a-\kern0pt{}-b & 1 \\" in latex(Table("t", "T", ["x", "y"], [["a--b", "1"]]), "t")
 
 
+@pytest.mark.slow
 def test_a_report_of_100_classes_and_1000_clients():
     labels = np.repeat(np.arange(100), 60)
     inputs = np.random.default_rng(0).normal(size=(6000, 4)) + labels[:, None]

@@ -9,7 +9,7 @@ import fedtail
 from fedtail.analysis.effects import ClientEffects, Effects, Spread
 from fedtail.analysis.standings import MethodRow, ScenarioBlock, standings
 from fedtail.analysis.stored_runs import StoredRun
-from fedtail.report.finding import clients_finding, comparison_finding
+from fedtail.report.finding import clients_finding
 from fedtail.report.formats.markup import spreadsheet
 from fedtail.report.tables import other_measures
 from fedtail.report.tables.table import (
@@ -21,6 +21,7 @@ from fedtail.report.tables.table import (
     span,
     with_interval,
 )
+from fedtail.report.verdict import comparison_finding
 from fedtail.scoring.intervals import Estimate
 from fedtail.store.manifest import Entry
 

@@ -125,7 +125,7 @@ def test_planted_clients_rank_last_and_first(method, seed):
 def test_a_dropped_sole_source_gets_a_warning(reports):
     sites = {"n": {"a": 40, "b": 20}, "s": {"a": 30, "b": 9}, "only": {"a": 5, "c": 10}}
     result = run(**blobs(sites), method="random-drop(period=1)", rounds=9, audit_every=3)
-    warning, *_, meaning = explain(result.path)
+    warning, *_, meaning, _ = explain(result.path)
     assert warning.text.startswith(
         "Warning: only holds 8 of the 8 training samples of c, and was dropped."
     )
@@ -134,6 +134,6 @@ def test_a_dropped_sole_source_gets_a_warning(reports):
 
 
 def test_a_run_without_effects_says_how_to_get_them():
-    assert "+influence(drop=0)" in explain(run().path)[-1]
+    assert "+influence(drop=0)" in explain(run().path)[-2]
     compare(method=["fedavg", "influence"])
     assert explain(Path("c"))[0].startswith("influence, seed 0")

@@ -35,6 +35,7 @@ def test_the_grids_have_the_papers_sizes():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_each_runs_for_a_round_at_reduced_size(name):
     signals = name.startswith("ptbxl")

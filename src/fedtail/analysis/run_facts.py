@@ -1,13 +1,17 @@
 """What a run's summary says of it: its results once it has finished, its parts and its split."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.methods.presentation import built_in_slots
-from fedtail.scoring.scores import RunScores
+from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.promises import HeldOutScores
+from fedtail.scoring.scores import ClassScores, RunScores
+from fedtail.store.evidence_file import held_out_scores, read_evidence
 from fedtail.store.run_folder import FINISHED, SUMMARY
 from fedtail.store.summary import BestScores, ConfusionCounts, FinalScores, Summary, Traffic
 
@@ -26,6 +30,30 @@ class FinishedRun:
     @property
     def final(self) -> FinalScores:
         return self._filled("final", self.summary["final"])
+
+    @cached_property
+    def evidence(self) -> ScoreEvidence | None:
+        return read_evidence(self.folder, self.summary)
+
+    @cached_property
+    def per_class(self) -> dict[str, ClassScores]:
+        """Each class's final scores. Those that release 1 did not store are worked out now."""
+        if "auroc" in self.final:
+            return self.final["per_class"]
+        partition = self.summary["partition"]
+        labels = {name: label for label, name in enumerate(partition["classes"])}
+        groups = {key: [labels[n] for n in names] for key, names in partition["groups"].items()}
+        return ranking_scores(self.evidence, self.final["per_class"], groups)["per_class"]
+
+    @cached_property
+    def held_out(self) -> HeldOutScores | None:
+        """What the saved model chooses thresholds by."""
+        return None if self.evidence is None else held_out_scores(self.evidence, self.summary)
+
+    @property
+    def folds(self) -> int:
+        """The number of folds that gave the scores, or 0 if a test set did."""
+        return len(self.summary.get("folds", ()))
 
     @property
     def settled(self) -> RunScores:

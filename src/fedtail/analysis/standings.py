@@ -9,7 +9,7 @@ from typing import Any
 from fedtail.analysis.run_facts import FinishedRun, if_finished, intervention_of
 from fedtail.analysis.stored_runs import Comparison, StoredRun
 from fedtail.config.options import essential, section_of, short_name
-from fedtail.scoring.intervals import Estimate, estimate, paired
+from fedtail.scoring.intervals import Estimate, estimate, over_folds, paired
 from fedtail.store.manifest import Entry, is_scenario, varying
 from fedtail.store.run_folder import FINISHED
 
@@ -62,8 +62,23 @@ class MethodRow:
         return estimate(self.by_seed(*keys).values())
 
     def above(self, other: "MethodRow", *keys: str) -> Estimate | None:
-        """Return a figure's difference from another row's, paired by seed."""
-        return paired(self.by_seed(*keys), other.by_seed(*keys))
+        """Return a figure's difference from another row's, paired by seed, and by any folds."""
+        gain = paired(self.by_seed(*keys), other.by_seed(*keys))
+        here, there = self._by_fold(*keys), other._by_fold(*keys)
+        differences = [score - there[fold] for fold, score in here.items() if fold in there]
+        if gain is None or len(differences) < 2:
+            return gain
+        return over_folds(gain, differences, self.settings["data.folds"])
+
+    def _by_fold(self, *keys: str) -> dict[tuple[int, int], float]:
+        """Return a figure for each finished seed's folds that have it."""
+        return {
+            (run.entry.seed, fold): score
+            for run in self.runs
+            if run.status == FINISHED
+            for fold, score in enumerate(run.fold_scores(*keys))
+            if score is not None
+        }
 
 
 #: A row, and the one that it is compared with.

@@ -40,12 +40,20 @@ class StoredRun:
 
     def score(self, *keys: str) -> float | None:
         """Return the figure at a path in the summary, such as `("settled", "few")`, or None."""
-        value: Any = self.summary
-        for key in keys:
-            if value is None:
-                return None
-            value = value.get(key)
-        return None if value is None else float(value)
+        return _figure_at(self.summary, keys)
+
+    def fold_scores(self, *keys: str) -> list[float | None]:
+        """Return that figure in each of the run's folds, if it has any."""
+        folds = [] if self.summary is None else self.summary.get("folds", [])
+        return [_figure_at(fold, keys) for fold in folds]
+
+
+def _figure_at(record: Any, keys: tuple[str, ...]) -> float | None:
+    for key in keys:
+        if record is None:
+            return None
+        record = record.get(key)
+    return None if record is None else float(record)
 
 
 @dataclass(frozen=True)

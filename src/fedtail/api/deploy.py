@@ -20,6 +20,7 @@ from fedtail.data import names
 from fedtail.data.dataset import Array
 from fedtail.data.read import sources
 from fedtail.data.split.assignment import Split
+from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.deployment import scaffold, site_files
 from fedtail.deployment.processes import CONNECTION, Programs
 from fedtail.deployment.records import EventReader, log_event
@@ -190,7 +191,7 @@ def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> 
         texts = scaffold.deployment_files(config.to_toml(), options, str(folder.resolve()), sites)
         scaffold.write_files(work, texts, replace=True)
     slugs = list(scaffold.site_slugs(options.sites).values())
-    return _Staged(folder, slugs, config.training.rounds)
+    return _Staged(folder, slugs, config.rounds_in_all)
 
 
 def _rows_by_site(split: Split) -> dict[str, Array]:
@@ -215,6 +216,9 @@ def _write_site_data(
     consent = consent_for(spec.method, config)
     consent["allow"] = list(dict.fromkeys([CLASS_COUNTS, *consent["allow"]]))
     slugs = scaffold.site_slugs(tuple(rows_by_site))
+    folds = np.full(len(split.sides), NO_FOLD)
+    if config.data.folds:
+        folds = folds_of(split, spec.config)
     sites = {}
     for name, rows in rows_by_site.items():
         path = site_files.deal(spec.source, rows, sides, config.data.label, folder / slugs[name])
@@ -224,10 +228,13 @@ def _write_site_data(
             "device": config.running.device,
             **consent,
         }
+        as_read = site_files.in_order_read(spec.source, rows, sides)
         if config.data.group_column is not None:
-            stem = folder / slugs[name]
-            groups = site_files.deal_groups(spec.source, rows, split.sides, stem)
+            groups = site_files.deal_groups(spec.source, as_read, folder / slugs[name])
             sites[name]["groups"] = f"../{folder.name}/{groups.name}"
+        if config.data.folds or config.data.subgroups:
+            dealt = site_files.deal_scoring(spec.source, as_read, folds, folder / slugs[name])
+            sites[name]["dealt"] = f"../{folder.name}/{dealt.name}"
     return sites
 
 

@@ -13,15 +13,25 @@ from fedtail.events import Monitor, Notice, silent
 from fedtail.methods import presentation
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.report.tables.explanation import Passage, explanation
+from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
-from fedtail.runs.refits import MOST_REFITS, clients_to_refit, refit_without_each
+from fedtail.report.tables.table import Table
+from fedtail.runs.explaining.importance import (
+    MOST_CLASSES,
+    MOST_INPUTS,
+    can_be_shuffled,
+    shuffle_in_simulation,
+)
+from fedtail.runs.explaining.refits import MOST_REFITS, clients_to_refit, refit_without_each
+from fedtail.runs.spec import RunSpec
 from fedtail.store import model_file, run_folder, trust
+from fedtail.store.importance_file import read_importance
 from fedtail.store.refit_file import read_refits
 from fedtail.store.summary import Summary, read_summary
 
 
 def explain(folder: Path, data: str | None = None, trust_code: bool = False) -> list[Passage]:
-    """Return a run's account of its clients, or for a comparison each method's first seed's.
+    """Return a run's account of its clients and inputs, or that of each method's first seed.
 
     `data` says where a run's data is now, if it has to be fitted again.
     """
@@ -30,8 +40,10 @@ def explain(folder: Path, data: str | None = None, trust_code: bool = False) -> 
             return _explain_comparison(folder, data, trust_code, monitor)
         summary = read_summary(folder)
         if can_be_refitted(summary):
-            return _explain_by_refits(folder, summary, data, trust_code, monitor)
-        return explanation(read_effects(folder, summary), summary)
+            passages = _explain_by_refits(folder, summary, data, trust_code, monitor)
+        else:
+            passages = explanation(read_effects(folder, summary), summary)
+        return [*passages, *_explain_inputs(folder, summary, data, trust_code, monitor)]
 
 
 def _explain_comparison(
@@ -46,11 +58,15 @@ def _explain_comparison(
         explained.add(run.entry.variant)
         heading = f"{run.entry.label}, seed {run.entry.seed} ({run.folder})"
         effects = read_effects(run.folder, run.summary)
+        account: list[Passage] = []
         if can_be_refitted(run.summary):
-            account = _explain_by_refits(run.folder, run.summary, data, trust_code, monitor)
-            passages += [heading, *account]
+            account += _explain_by_refits(run.folder, run.summary, data, trust_code, monitor)
         elif effects.ranked_by:
-            passages += [heading, *explanation(effects, run.summary)]
+            account += explanation(effects, run.summary)
+        inputs = _explain_inputs(run.folder, run.summary, data, trust_code, monitor)
+        account += [passage for passage in inputs if isinstance(passage, Table)]
+        if account:
+            passages += [heading, *account]
     if not passages:
         raise FedtailError(
             f"No run in {folder} estimated client effects. "
@@ -84,6 +100,50 @@ def _explain_by_refits(
             f"Only the {MOST_REFITS} clients with the largest share of some class were left out."
         )
     return passages
+
+
+def _explain_inputs(
+    folder: Path, summary: Summary, data: str | None, trust_code: bool, monitor: Monitor
+) -> list[Passage]:
+    """Return which inputs matter for each class, measuring that if the folder lacks it."""
+    if not (summary["status"] == run_folder.FINISHED and (folder / run_folder.MODEL).exists()):
+        return []
+    if read_importance(folder) is None:
+        try:
+            _check_inputs_can_be_shuffled(folder, summary)
+            spec = _trusted_spec(folder, data, trust_code)
+            shuffle_in_simulation(spec, folder, summary, monitor)
+        except FedtailError as obstacle:
+            return [Notice(f"Which inputs matter is not shown. {obstacle}")]
+        training.write_report(folder)
+    importance = read_importance(folder)
+    if importance is None or not importance.losses:
+        return [
+            "No client with a model of its own has test samples whose inputs could be shuffled."
+        ]
+    return [importance_table(importance, summary)]
+
+
+def _check_inputs_can_be_shuffled(folder: Path, summary: Summary) -> None:
+    metadata, _ = model_file.load(folder)
+    if metadata.images or not can_be_shuffled(metadata.preprocessing, metadata.classes):
+        raise FedtailError(
+            f"That takes a table or signals with 2 to {MOST_INPUTS} columns or channels, and up to "
+            f"{MOST_CLASSES} classes."
+        )
+    if summary["runtime"] == "flower":
+        raise FedtailError("A deployment measures it if every site allows “input importance”.")
+
+
+def _trusted_spec(folder: Path, data: str | None, trust_code: bool) -> RunSpec:
+    """Return a stored run's spec, with its data read again. Its own code takes `trust_code`."""
+    given = read_options(folder / run_folder.CONFIG, {"data": data})
+    if is_placeholder(given.grid["data.source"][0]):
+        raise FedtailError("The data came from Python. Save it as Parquet, and add --data FILE.")
+    named = [*(entry.method for entry in given.methods), *given.grid.get("model.name", ())]
+    if not trust_code and any(":" in str(name) for name in named):
+        raise FedtailError("That runs the code which this run names. Add --trust-code.")
+    return planning.one_spec(given, "explain")
 
 
 def _obstacle(summary: Summary, data: str | None) -> str | None:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
-from fedtail.report.tables.table import TITLES, Table, amount, percent
-from fedtail.scoring.scores import HEADLINE
+from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
+from fedtail.report.tables.evidence_tables import candidates_table, ranking_table
+from fedtail.report.tables.table import Table, amount, headline_titles, percent
 from fedtail.serving.predictor import Predictor, predict_file
 from fedtail.store.predictions import prediction_text
 
@@ -16,22 +16,32 @@ def predictions(
     """Return the predictions as CSV text, and notices about the input."""
     predicted = predict_file(model, source, carry, options)
     text = prediction_text(
-        predicted.carried, model.classes, predicted.probabilities, predicted.warnings
+        predicted.carried,
+        model.classes,
+        predicted.answers,
+        predicted.candidates,
+        predicted.probabilities,
+        predicted.warnings,
     )
     return text, predicted.notices
 
 
 def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
-    """Return what `Predictor.evaluate` found: overall, by class, and by site if there are any."""
-    confusions = Confusions.of(list(scores["per_class"]), scores["groups"], scores["confusion"])
+    """Return what `Predictor.evaluate` found: overall, by class, and by any sites and subgroups."""
+    per_class, subgroups = scores["per_class"], scores.get("subgroups")
+    confusions = Confusions.of(
+        list(per_class), scores["groups"], scores["confusion"], per_class, subgroups
+    )
+    titles = headline_titles(scores["groups"])
     row: list[str] = [
         amount(confusions.overall.support.sum()),
-        *(percent(scores[key]) for key in HEADLINE),
+        *(percent(scores[key]) for key in titles),
     ]
     tables = [
-        Table("scores", "Scores (%)", ["Samples", *TITLES.values()], [row], names=0),
-        class_table(confusions, scores["auc"]),
+        Table("scores", "Scores (%)", ["Samples", *titles.values()], [row], names=0),
+        *outcome_tables(confusions),
+        ranking_table(confusions),
     ]
-    if confusions.sites:
-        tables.append(site_table(confusions))
-    return tables
+    if "candidates" in scores:
+        tables.append(candidates_table(scores["candidates"], confusions))
+    return [table for table in tables if table.rows]

@@ -11,12 +11,14 @@ from rich.console import Console
 from fedtail.analysis.run_facts import if_finished, personalised_scores_matter
 from fedtail.analysis.standings import standings
 from fedtail.analysis.stored_runs import Comparison
-from fedtail.report.finding import comparison_finding, run_finding, unfinished_finding
+from fedtail.report.finding import run_finding, unfinished_finding
 from fedtail.report.formats import terminal
 from fedtail.report.formats.markup import template
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
-from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
+from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
+from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.table import MANY_CLASSES, Table
+from fedtail.report.verdict import comparison_finding
 from fedtail.store.summary import Summary
 
 if TYPE_CHECKING:
@@ -70,14 +72,12 @@ class RunResult(_Shown):
         if run is None:
             return []
         confusions = Confusions.of_run(run)
-        tables = [run_tables.score_table(run)]
+        tables = [run_tables.score_table(run), *outcome_tables(confusions, every_class=False)]
         if len(confusions.classes) <= MANY_CLASSES:
-            tables.append(class_table(confusions))
-        if confusions.sites:
-            tables.append(site_table(confusions))
+            tables += [ranking_table(confusions), operating_table(run, confusions, brief=True)]
         if personalised_scores_matter(self.summary):
             tables.append(run_tables.personalised_table(run))
-        return tables
+        return [table for table in tables if table.rows]
 
     def _finding(self) -> str:
         run = if_finished(self.path, self.summary)
@@ -111,6 +111,8 @@ class ComparisonResult(_Shown):
         for block in standings(self._comparison):
             tables += comparison_tables.headline_tables(block)
             runs = [run for row in block.rows for run in row.finished]
+            if any(run.summary["personal"] for run in runs):
+                tables.append(other_measures.corrected_table(block.scored_rows))
             if any(personalised_scores_matter(run.summary) for run in runs):
                 tables.append(other_measures.personalised_table(block.rows))
         return tables

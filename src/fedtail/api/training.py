@@ -53,7 +53,7 @@ def run(
             watched = callback is not None or tensorboard is not None
             spec, folder = planning.one_run(given, "run", monitor, wants_rounds=watched)
             before = read_summary(folder) if (folder / run_folder.SUMMARY).is_file() else None
-            monitor(Planned(1, spec.config.training.rounds))
+            monitor(Planned(1, spec.config.rounds_in_all))
             summary = execute(spec, folder, monitor, spec.config.running.workers)
             if summary == before and summary["status"] == run_folder.FINISHED:
                 monitor(Notice(f"The run in {folder} had already finished."))

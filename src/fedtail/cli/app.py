@@ -144,7 +144,7 @@ def explain(
     ] = None,
     trust_code: model_commands.Trust = False,
 ) -> None:
-    """Show which clients help which classes. A run with no rounds is refitted without each."""
+    """Show which clients and which inputs each class depends on."""
     from fedtail.api.explain import explain
     from fedtail.cli import output
 

@@ -21,6 +21,19 @@ Mix = Annotated[
         help="Retarget to balanced, training, client:NAME, or shares such as a=0.98,b=0.02.",
     ),
 ]
+Calibrated = Annotated[
+    bool, typer.Option("--calibrated", help="Give risks, corrected by the held-out scores.")
+]
+Sensitivity = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CLASS=SHARE", help="Find this share of a class's cases, such as ill=0.9."
+    ),
+]
+Coverage = Annotated[
+    float | None,
+    typer.Option(metavar="SHARE", help="Add candidates that hold each class at this rate."),
+]
 Client = Annotated[str | None, typer.Option(metavar="NAME", help="Whose personal model to use.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the model names.")]
 Settings = Annotated[
@@ -44,6 +57,9 @@ def predict(
         list[str] | None, typer.Option(metavar="COLUMN", help="A column to copy to the output.")
     ] = None,
     class_mix: Mix = None,
+    calibrated: Calibrated = False,
+    sensitivity: Sensitivity = None,
+    coverage: Coverage = None,
     client: Client = None,
     trust_code: Trust = False,
     settings: Settings = None,
@@ -54,7 +70,7 @@ def predict(
     from fedtail.config.options import from_flags
     from fedtail.serving.output_paths import check_predictions_path
 
-    loaded = _load(model, class_mix, client, trust_code)
+    loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
     if out is not None:
         check_predictions_path(out, source)
     options = from_flags({}, settings or [])
@@ -72,8 +88,18 @@ def evaluate(
     data: Annotated[str, typer.Argument(help="Labelled data, in any form that run takes.")],
     label: Column = None,
     client_column: Column = None,
+    group_column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Rows that share it count as related in intervals."),
+    ] = None,
+    subgroup: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="Also score by its values or ranges.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
     class_mix: Mix = None,
+    calibrated: Calibrated = False,
+    sensitivity: Sensitivity = None,
+    coverage: Coverage = None,
     client: Client = None,
     trust_code: Trust = False,
     settings: Settings = None,
@@ -83,8 +109,10 @@ def evaluate(
     from fedtail.cli import output
     from fedtail.config.options import from_flags
 
-    options = from_flags({"label": label, "client_column": client_column}, settings or [])
-    scores = _load(model, class_mix, client, trust_code).evaluate(data, **options)
+    roles = {"label": label, "client_column": client_column, "group_column": group_column}
+    options = from_flags({**roles, "subgroup": subgroup}, settings or [])
+    loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
+    scores = loaded.evaluate(data, **options)
     output.notices(scores["notices"])
     if as_json:
         print(json.dumps(scores))
@@ -98,25 +126,45 @@ def export(
         Path | None, typer.Option(metavar="FILE.onnx", help="By default, beside the model.")
     ] = None,
     class_mix: Mix = None,
+    calibrated: Calibrated = False,
+    sensitivity: Sensitivity = None,
+    coverage: Coverage = None,
     client: Client = None,
     trust_code: Trust = False,
 ) -> None:
     """Write a model as ONNX, with its preprocessing and class names."""
     from fedtail.cli import output
 
-    loaded = _load(model, class_mix, client, trust_code)
+    loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
     if out is None:
         out = model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx")
     loaded.export(out)
     output.say(f"Wrote {out}")
 
 
-def _load(model: Path, mix: str | None, client: str | None, trust_code: bool) -> "Predictor":
-    """Return a saved model, after saying which class mix it assumes."""
+def _load(
+    model: Path,
+    mix: str | None,
+    calibrated: bool,
+    sensitivity: list[str] | None,
+    coverage: float | None,
+    client: str | None,
+    trust_code: bool,
+) -> "Predictor":
+    """Return a saved model, after saying which class mix it assumes and what it promises."""
     from fedtail.cli import output
     from fedtail.report.tables.run_tables import mix_sentence
-    from fedtail.serving.predictor import load
+    from fedtail.serving.opening import load
 
-    loaded = load(model, client=client, class_mix=mix, trust_code=trust_code)
-    output.say(mix_sentence(loaded.class_mix), stderr=True)
+    loaded = load(
+        model,
+        client=client,
+        class_mix=mix,
+        trust_code=trust_code,
+        calibrated=calibrated,
+        sensitivity=",".join(sensitivity) if sensitivity else None,
+        coverage=coverage,
+    )
+    for text in (mix_sentence(loaded.class_mix), *loaded.promises):
+        output.say(text, stderr=True)
     return loaded

@@ -39,6 +39,8 @@ class SiteOptions(Options):
     test_data: str | None = None
     #: A `.npy` file with a whole number for each sample's group, in place of the group column.
     groups: str | None = None
+    #: In a rehearsal, a `.npz` file with each sample's fold and subgroups in the simulation.
+    dealt: str | None = None
     #: The folder for its state, its logs and its per-sample files.
     out: str
     #: What may leave, beyond what every method sends.
@@ -64,6 +66,8 @@ class SiteOptions(Options):
         changes: dict[str, object] = {"source": self.data, "test_source": self.test_data}
         if self.groups is not None:
             changes["group_column"] = None
+        if self.dealt is not None:
+            changes["subgroups"] = None
         for name in NOTATION:
             if getattr(self, name) is not None:
                 changes[name] = getattr(self, name)
@@ -86,7 +90,7 @@ def read_site(path: Path) -> SiteOptions:
     site = validated(SiteOptions, tree, "site")
     folder = path.resolve().parent
     absolute = {}
-    for name in ("data", "test_data", "groups", "out"):
+    for name in ("data", "test_data", "groups", "dealt", "out"):
         given = getattr(site, name)
         if given:
             absolute[name] = str(folder / Path(given).expanduser())

@@ -46,6 +46,7 @@ _REPLACES = {
         "data.validation",
         "data.validation_per_class",
         "data.test_clients",
+        "data.folds",
     ),
 }
 

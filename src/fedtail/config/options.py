@@ -19,11 +19,12 @@ SHORT = {
     "data": "data.source",
     "test_data": "data.test_source",
     "test_client": "data.test_clients",
+    "subgroup": "data.subgroups",
     "model": "model.name",
     **{
         name: f"{section}.{name}"
         for section, names in {
-            "data": "label client_column group_column ignore split_file validation tail",
+            "data": "label client_column group_column ignore split_file validation folds tail",
             "partition": "clients imbalance local_imbalance alpha",
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",
@@ -40,7 +41,7 @@ _TOP = ("preset", "method", "seed", "seeds", "select", "out", "ray", "ray_cpus",
 _LISTS = ("data.tail", "data.test_clients", "exclude.clients", "model.widths")
 #: Lists to which a repeated flag adds.
 _GATHERED = (
-    *("data.ignore", "data.keep", "data.categorical"),
+    *("data.ignore", "data.keep", "data.categorical", "data.subgroups"),
     *("data.missing", "data.rename", "data.map", "data.rescale"),
 )
 #: Options that say where things are or run, and not what the result is.

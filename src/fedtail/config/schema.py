@@ -73,6 +73,10 @@ class Data(Options):
     test_share: float = Field(0.2, gt=0, lt=1)
     validation: float = Field(0.0, ge=0, lt=1)
     validation_per_class: Count | None = None
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    #: Set in the run of one of the `folds`, whose samples it tests on. It counts from 1.
+    fold: Count | None = None
+    subgroups: Names | None = None
     tail: Names = ("few",)
 
     ignore: Names = ()
@@ -101,6 +105,24 @@ class Data(Options):
         for item in items or ():
             parse_mend(str(info.field_name), item)
         return items
+
+    @model_validator(mode="after")
+    def _folds_are_the_test(self) -> Self:
+        if self.fold is not None and self.fold > (self.folds or 0):
+            raise ValueError("fold must be one of those that --folds gives")
+        if self.folds and (self.test_source or self.test_clients):
+            raise ValueError(
+                "--folds tests on every sample, so it cannot go with --test-data or --test-client. "
+                "Score other data afterwards, with fedtail evaluate"
+            )
+        return self
+
+    @property
+    def fold_numbers(self) -> range:
+        """The folds whose runs give this one its scores. Most runs have none."""
+        if self.folds is None or self.fold is not None:
+            return range(0)
+        return range(1, self.folds + 1)
 
     @property
     def as_in_release_1(self) -> bool:
@@ -248,6 +270,15 @@ class Config(Options):
     scoring: Scoring = Scoring()
     running: Running = Running()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+    @property
+    def fits(self) -> int:
+        """How many models the run trains: one for each fold, and the one that it saves."""
+        return len(self.data.fold_numbers) + 1
+
+    @property
+    def rounds_in_all(self) -> int:
+        return self.fits * self.training.rounds
 
     def changed(self, section: str, **options: Any) -> "Config":
         """Return the configuration with some of one section's options changed and checked."""

@@ -21,7 +21,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 4
+_READERS_VERSION = 5
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups")
 _PLAIN = ("kind", "classes", "sites", "white")
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.
@@ -100,6 +100,8 @@ def _store(path: Path, dataset: Dataset) -> None:
     header["notices"] = [[notice.text, notice.kind] for notice in dataset.notices]
     arrays = {name: getattr(dataset, name) for name in _ARRAYS}
     arrays = {name: array for name, array in arrays.items() if array is not None}
+    header["subgroups"] = list(dataset.subgroups)
+    arrays |= {f"subgroup_{at}": values for at, values in enumerate(dataset.subgroups.values())}
     if dataset.inputs.nbytes > IN_MEMORY_BYTES:
         with files.replacing(path.with_suffix(".npy")) as stream:
             np.save(stream, arrays.pop("inputs"))
@@ -112,6 +114,8 @@ def _load(path: Path) -> Dataset:
     with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
         header = json.loads(stored["header"].tobytes())
         arrays = {name: stored[name] for name in _ARRAYS if name in stored}
+        columns = enumerate(header["subgroups"])
+        header["subgroups"] = {column: stored[f"subgroup_{at}"] for at, column in columns}
     header["columns"] = [Column(**column) for column in header["columns"]]
     header["notices"] = [Notice(text, NoticeKind(kind)) for text, kind in header["notices"]]
     if "inputs" not in arrays:

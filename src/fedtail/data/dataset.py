@@ -97,6 +97,8 @@ class Dataset:
     identity: str | None = None
     #: Text that goes from the input to the predictions unchanged.
     carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: For each column that scores are broken down by, every sample's value as text.
+    subgroups: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def target(self) -> Target:

@@ -76,6 +76,11 @@ def join(parts: Sequence[Dataset], exact: bool) -> Dataset:
         columns=columns,
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
         carried=carried,
+        subgroups={
+            name: np.concatenate([part.subgroups[name] for part in parts])
+            for name in first.subgroups
+            if all(name in part.subgroups for part in parts)
+        },
     )
 
 

@@ -154,6 +154,18 @@ class Preprocessing(BaseModel, frozen=True):
         return self.raw_shape
 
     @property
+    def spans(self) -> dict[str, list[int]]:
+        """The model's inputs that each of a table's columns makes, or each channel of a signal."""
+        if self.kind == "signal":
+            return {f"channel {index + 1}": [index] for index in range(self.raw_shape[0])}
+        owners = [index for index, column in enumerate(self.columns) for _ in range(column.width)]
+        owners += [*self.flagged, *(index for index, _, _ in self.stand_ins)]
+        spans: dict[str, list[int]] = {column.name: [] for column in self.columns}
+        for position, index in enumerate(owners):
+            spans[self.columns[index].name].append(position)
+        return spans
+
+    @property
     def standardised(self) -> tuple[bool, ...]:
         """For a table: whether each of the model's inputs is a scaled number, and not a 0 or 1."""
         flags = []

@@ -18,6 +18,7 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import decide
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.split.census import Census
+from fedtail.data.subgroups import Subgrouping, subgroupings
 from fedtail.deployment.remote import Exchanges
 from fedtail.deployment.set_up_checks import SetUpChecks, SiteOutline, outline_in
 from fedtail.deployment.terms import Terms
@@ -27,6 +28,7 @@ from fedtail.events import texts
 from fedtail.federation.messages import (
     CLASS_COUNTS,
     HELD_OUT_COUNTS,
+    SUBGROUP_COUNTS,
     Describe,
     Reply,
     Request,
@@ -58,13 +60,14 @@ class SetupRecord(BaseModel, frozen=True):
     notices: list[str]
     #: The optional items that every site allows.
     allowed: tuple[str, ...] = ()
+    subgroups: tuple[Subgrouping, ...] = ()
 
     def census(self) -> Census:
         """Return the sites' training counts."""
         validation = sum(sizes.get("validation", 0) for sizes in self.held.values())
-        test = sum(sizes.get("test", 0) for sizes in self.held.values())
+        tested = np.array(self.tested)
         counts = np.array(list(self.counts.values()))
-        return Census(self.classes, list(self.counts), counts, "natural", validation, test)
+        return Census(self.classes, list(self.counts), counts, "natural", validation, tested)
 
 
 @dataclass
@@ -176,6 +179,7 @@ def agree_on_samples(
         }
         for row, name in enumerate(names)
     }
+    counted = [reply.described.get(SUBGROUP_COUNTS, {}) for reply in replies.values()]
     record = SetupRecord(
         run=terms.run,
         form=form,
@@ -187,6 +191,7 @@ def agree_on_samples(
         tested=counts["test"].sum(axis=0).tolist(),
         notices=list(notices),
         allowed=tuple(allowed_by_all(described, others)),
+        subgroups=tuple(subgroupings(counted, terms.config.data)),
     )
     findings = check_data(described, record.census(), form.columns, terms.config.data)
     return record.model_copy(update={"notices": [*notices, *findings]})

@@ -1,5 +1,6 @@
 """Whether a site's reply has the shapes, the counts and the finite values that it must have."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -13,14 +14,16 @@ from fedtail.data.table_encoding import stored_width
 from fedtail.deployment.roster import NotFiniteError, RejectedError
 from fedtail.federation.client import ClientHost
 from fedtail.federation.disclosure import Exit, miscounted
-from fedtail.federation.held_out import HISTOGRAM_BINS
+from fedtail.federation.held_out import OUTCOMES, RISKS, SCORES
 from fedtail.federation.job import Job, float_type
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
+    BUNDLED_COUNTS,
     CONFUSION_COUNTS,
     OUTCOME_COUNTS,
     PERSONAL_TENSORS,
     SCORE_HISTOGRAMS,
+    SUBGROUP_COUNTS,
     Grouped,
     ModelRequest,
     Personal,
@@ -56,6 +59,7 @@ def blank_samples(job: Job, preprocessing: Preprocessing, labels: list[int]) -> 
         shards=dict.fromkeys(names, rows),
         held_out={name: dict.fromkeys(_SPLITS, rows) for name in names},
         groups=rows.astype(np.uint64) if job.task.form.grouped else None,
+        subgroups=defaultdict(lambda: np.full(len(labels), "")),
     )
 
 
@@ -182,16 +186,33 @@ class Expectation:
                     round(float(listed_values(tally).sum())), samples, samples, f"{split} samples"
                 )
         if SCORE_HISTOGRAMS in reply.summed:
-            scores = sizes["test"] * len(self._job.task.classes)
-            found = int(reply.summed[SCORE_HISTOGRAMS][HISTOGRAM_BINS].sum())
-            counted(found, scores, scores, "scores in its histograms")
+            self._check_histograms(reply.summed, sizes["test"])
+        for by_subgroup in reply.summed.get(SUBGROUP_COUNTS, {}).values():
+            _check_parts(by_subgroup, sizes["test"], "subgroups")
+
+    def _check_histograms(self, summed: Grouped, samples: int) -> None:
+        scores = samples * len(self._job.task.classes)
+        for item in summed.keys() & {SCORE_HISTOGRAMS, BUNDLED_COUNTS}:
+            for key in (SCORES, RISKS):
+                counted(int(summed[item][key].sum()), scores, scores, "scores in its histograms")
+        if BUNDLED_COUNTS in summed:
+            _check_parts(summed[BUNDLED_COUNTS][OUTCOMES], samples, "groups")
+
+
+def _check_parts(outcomes: Tensor, samples: int, what: str) -> None:
+    """Reject outcome counts, part by part, that cannot be those of so many test samples."""
+    support, answered, hits = outcomes
+    if (hits > torch.minimum(support, answered)).any():
+        raise RejectedError("it counts more hits than samples")
+    for tally in (support, answered):
+        counted(int(tally.sum()), samples, samples, f"test samples in its {what}")
 
 
 def _for_splits(template: Grouped, splits: Mapping[str, int]) -> Grouped:
     """Return a blank client's scores as those of a holder that has only these splits."""
     kept = {}
     for group, tensors in template.items():
-        if group != SCORE_HISTOGRAMS:
+        if group not in (SCORE_HISTOGRAMS, BUNDLED_COUNTS, SUBGROUP_COUNTS):
             kept[group] = {split: tensors[split] for split in splits}
         elif "test" in splits:
             kept[group] = tensors

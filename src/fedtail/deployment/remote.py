@@ -9,7 +9,7 @@ from fedtail.deployment.checks import BlankClient, Expectation
 from fedtail.deployment.records import EXCHANGES, append_rows
 from fedtail.deployment.roster import Check, Collected, RejectedError, Roster
 from fedtail.deployment.terms import JobTerms
-from fedtail.deployment.wire import Letter, Subject, enclosed
+from fedtail.deployment.wire import Close, Letter, Subject, enclosed
 from fedtail.errors import DivergedError, RunStoppedError, listing
 from fedtail.federation.job import Job
 from fedtail.federation.messages import ModelRequest, Reply, Request, Train, Upload
@@ -118,6 +118,13 @@ class RemoteClients(Clients):
         if isinstance(request, Train):
             self._uploads = {} if may_drop else {name: both[1] for name, both in found.items()}
         return (replies[0] for replies in found.values())
+
+    def close(self) -> None:
+        """Tell the sites that the run is over. One that misses it tidies up at its next run."""
+        letter = Letter(
+            Subject(self._run, self._job.training.rounds, Close.name), enclosed(Close())
+        )
+        self._exchanges.once(dict.fromkeys(self._job.order, letter), lambda _: None, 0)
 
     def _exchange(
         self, number: int, requests: Sequence[Request], names: Sequence[str], everyone: bool

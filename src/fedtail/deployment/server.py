@@ -17,7 +17,7 @@ from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.schema import FORMAT, Config, Kind
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names
-from fedtail.data.split.assignment import class_warnings
+from fedtail.data.split.assignment import census_warnings
 from fedtail.data.split.holdout import named_sites
 from fedtail.deployment import agreement
 from fedtail.deployment.agreement import SetupRecord, SitesBeforeTraining
@@ -27,19 +27,28 @@ from fedtail.deployment.remote import Exchanges, RemoteClients
 from fedtail.deployment.roster import Link, Roster
 from fedtail.deployment.terms import SITES, JobTerms, Terms
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Event, Notice, NoticeKind, Reached, silent
+from fedtail.events import Event, Monitor, Notice, NoticeKind, Reached, silent
 from fedtail.federation.disclosure import TABLE_ITEMS, optional_items
-from fedtail.federation.messages import CROSS_SCORING
+from fedtail.federation.messages import BUNDLED_COUNTS, CROSS_SCORING, INPUT_IMPORTANCE
 from fedtail.federation.set_up import screens_columns
 from fedtail.hardware import repeatable
 from fedtail.models.network import Network
-from fedtail.runs.recording import RunIdentity, conclude, ended_before, new_summary, recorded
+from fedtail.runs.conclusion import conclude
+from fedtail.runs.cross_validation import OutOfFold, finished_fold, only_progress
+from fedtail.runs.explaining.importance import (
+    can_be_shuffled,
+    loss_sums,
+    save_losses,
+    summed_over_folds,
+)
+from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.spec import GridPoint, grid_points, windowed
 from fedtail.runs.start.server_setup import ServerSetup, check_census, set_up_server
 from fedtail.simulation.trial import Trial
 from fedtail.store import run_folder
+from fedtail.store.run_folder import fold_folders
 from fedtail.store.summary import DataDescription, Summary
 
 SETUP_RECORD = "deployment.json"
@@ -76,6 +85,15 @@ class DeploymentSpec:
         values = {**point.values, "data.source": SITES, "data.client_column": None}
         return cls(replace(point, values=values), seed, SharedInputs({}, silent))
 
+    def of_fold(self, number: int) -> Self:
+        """Return the run of one of this one's folds."""
+        point = replace(
+            self.point,
+            values={**self.point.values, "data.fold": number},
+            provisional=self.point.provisional.changed("data", fold=number),
+        )
+        return replace(self, point=point)
+
     def configured(self, kind: Kind = "table") -> tuple[Config, Network]:
         """Return the configuration and the network for a kind of data."""
         config, network = self.point.configured(kind, True, self.seed, self.inputs)
@@ -84,8 +102,17 @@ class DeploymentSpec:
 
 def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path) -> Summary:
     """Start, resume or skip a deployed run, and return its summary."""
-    began = time.perf_counter()
     monitor = partial(_log, folder)
+    roster = Roster(link, options, lambda text: monitor(Notice(text)))
+    return _serve(spec, options, roster, folder, monitor)
+
+
+def _serve(
+    spec: DeploymentSpec, options: ServerOptions, roster: Roster, folder: Path, log: Monitor
+) -> Summary:
+    """Serve a run or one of its folds. `log` writes to the whole run's folder."""
+    began = time.perf_counter()
+    monitor = log if spec.point.provisional.data.fold is None else only_progress(log)
 
     def notice(text: str) -> None:
         monitor(Notice(text))
@@ -93,11 +120,11 @@ def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path
     if not (folder / SETUP_RECORD).is_file():
         run_folder.check_unused(folder)
     with run_folder.locked(folder), repeatable():
-        exchanges = Exchanges(Roster(link, options, notice), options, folder, notice)
+        exchanges = Exchanges(roster, options, folder, lambda text: log(Notice(text)))
         record = _earlier_record(folder, options) or _set_up(spec, options, exchanges)
         setup = _server_setup(spec, record)
         code = setup.job.method.fingerprints | setup.network.fingerprints
-        identity = RunIdentity(setup.config, _described(record), code)
+        identity = RunIdentity(setup.config, _described(record, setup.config), code)
         earlier = ended_before(folder, identity)
         if earlier is not None:
             notice(f"The run in {folder} had already ended.")
@@ -114,11 +141,45 @@ def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path
             notice(line)
         summary = new_summary(spec.point.entry.method, identity, setup, "flower", None)
         with recorded(folder, summary, setup.config):
+            spent = time.perf_counter() - began
+            finished = [
+                finished_fold(path, _serve(spec.of_fold(number), options, roster, path, log))
+                for number, path in fold_folders(folder, setup.config.data.fold_numbers).items()
+            ]
+            folds = OutOfFold.if_any(finished, setup)
             clients = RemoteClients(setup.job, _job_terms(setup, record), record.held, exchanges)
-            runner = RoundRunner(setup, clients, folder, monitor, began)
+            scorer = None if folds is None else folds.outcomes
+            began = time.perf_counter() - spent
+            runner = RoundRunner(setup, clients, folder, monitor, began, scorer=scorer)
             summary["resumed_from"] = runner.resumed_from
-            conclude(folder, summary, setup, runner, runner.finish())
+            _finish(setup, clients, runner, folds, folder, summary)
     return summary
+
+
+def _finish(
+    setup: ServerSetup,
+    clients: RemoteClients,
+    runner: RoundRunner,
+    folds: OutOfFold | None,
+    folder: Path,
+    summary: Summary,
+) -> None:
+    """Train to the end. The inputs are shuffled now, since `explain` cannot reach the sites."""
+    model = runner.finish()
+    sums = None
+    if folds is not None:
+        clients.close()
+        sums = summed_over_folds(folds.folds)
+    elif INPUT_IMPORTANCE in setup.job.allowed and _has_inputs_to_shuffle(setup):
+        # A site's own model stays there, and so do the others'.
+        sums = loss_sums(setup, clients, replace(model, personal={}))
+    conclude(folder, summary, setup, runner, model, folds)
+    if sums is not None:
+        save_losses(folder, list(setup.preprocessing.spans), setup.census.classes, sums)
+
+
+def _has_inputs_to_shuffle(setup: ServerSetup) -> bool:
+    return not setup.network.frozen and can_be_shuffled(setup.preprocessing, setup.census.classes)
 
 
 def _log(folder: Path, event: Event) -> None:
@@ -155,6 +216,10 @@ def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) 
     withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
     if not screens_columns(config, form.kind):
         withheld = [item for item in withheld if item not in TABLE_ITEMS]
+    if config.data.group_column is None:
+        withheld = [item for item in withheld if item != BUNDLED_COUNTS]
+    if network.frozen or not can_be_shuffled(record.preprocessing, record.classes):
+        withheld = [item for item in withheld if item != INPUT_IMPORTANCE]
     if not withheld:
         return record
     text = f"The run does without what some site's `allow` list lacks: {listing(withheld)}."
@@ -169,7 +234,14 @@ def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> ServerSetup:
     check_census(config, census)
     method = spec.point.method
     return set_up_server(
-        config, method, network, census, record.form, record.preprocessing, record.allowed
+        config,
+        method,
+        network,
+        census,
+        record.form,
+        record.preprocessing,
+        record.allowed,
+        record.subgroups,
     )
 
 
@@ -187,7 +259,7 @@ def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
     )
 
 
-def _described(record: SetupRecord) -> DataDescription:
+def _described(record: SetupRecord, config: Config) -> DataDescription:
     census = record.census()
     held = [sum(sizes.values()) for sizes in record.held.values()]
     sizes = census.counts.sum(axis=1) + held
@@ -198,7 +270,7 @@ def _described(record: SetupRecord) -> DataDescription:
         set() if record.preprocessing.ranges else {"ranges", "seen", "stand_ins", "mostly_empty"}
     )
     scaling = record.preprocessing.model_dump(mode="json", exclude=later)
-    warnings = class_warnings(record.classes, census.counts.sum(axis=0), np.array(record.tested))
+    warnings = census_warnings(census, config.data.folds is None and not config.data.test_clients)
     return {
         "fingerprint": files.digest(scaling)[:32],
         "split": files.digest([record.counts, record.held])[:32],

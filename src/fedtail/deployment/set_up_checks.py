@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter
+from pydantic import PositiveInt, TypeAdapter
 
 from fedtail.data import limits
 from fedtail.data.dataset import Form
@@ -21,6 +21,7 @@ from fedtail.federation.messages import (
     COLUMN_SUMMARIES,
     COLUMN_SUMS,
     HELD_OUT_COUNTS,
+    SUBGROUP_COUNTS,
     Grouped,
     Reply,
     Request,
@@ -43,6 +44,7 @@ _MOST_SAMPLES = 10**9
 _SPLITS = ("validation", "test")
 _NAMES, _NAME_LISTS = TypeAdapter(list[str]), TypeAdapter(list[list[str]])
 _COUNT_LISTS = TypeAdapter(list[list[int]])
+_VALUE_COUNTS = TypeAdapter(dict[str, dict[str, PositiveInt]])
 _IMPOSSIBLE = "its summary cannot be that of its samples"
 
 #: What a site tells of its data's shape: a fixed form, its images' sizes, or its columns.
@@ -124,6 +126,7 @@ def _check_counts(reply: Reply) -> None:
     size = counted(reply.samples, 0, _MOST_SAMPLES, "samples")
     classes = _NAMES.validate_python(reply.described[CLASSES])
     _NAMES.validate_python(reply.described.get(ALLOWED, []))
+    _VALUE_COUNTS.validate_python(reply.described.get(SUBGROUP_COUNTS, {}), strict=True)
     counted(len(set(map(str.strip, classes))), len(classes), limits.CLASSES, "classes")
     held_out = reply.shown[HELD_OUT_COUNTS]
     if not held_out.keys() <= set(_SPLITS):

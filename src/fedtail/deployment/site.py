@@ -9,26 +9,30 @@ from typing import Any
 
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
+from fedtail.data.dataset import UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.join import united
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
+from fedtail.data.subgroups import value_counts
 from fedtail.deployment import site_data, wire
 from fedtail.deployment.records import log, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
-from fedtail.deployment.wire import Letter, Outline, Response, Stop
+from fedtail.deployment.wire import Close, Letter, Outline, Response, Stop
 from fedtail.errors import FedtailError, listing
 from fedtail.federation.client import ClientHost
 from fedtail.federation.disclosure import Exit, RefusalError, part_item, required_items
 from fedtail.federation.job import float_type
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
+    SUBGROUP_COUNTS,
     Describe,
     ModelRequest,
     Reply,
     Request,
     Scatter,
     Score,
+    Shuffle,
     Train,
     Upload,
     size,
@@ -93,6 +97,9 @@ class _Site:
         if isinstance(request, Stop):
             log(Path(self._options.out), f"Error: the server will not start. {request.reason}")
             return Reply(self._name)
+        if isinstance(request, Close):
+            site_data.drop_copies(self._options, [self._folder.name])
+            return Reply(self._name)
         way_out = self._exit
         if isinstance(request, Outline):
             outline = site_data.outline(self._options, self._terms.config)
@@ -108,6 +115,7 @@ class _Site:
         (reply,) = self._host.reply(request, [self._name], memories)
         if isinstance(request, Score) and request.final:
             self._write_predictions(request, memories)
+        if isinstance(request, Shuffle) or (isinstance(request, Score) and request.final):
             site_data.drop_copies(self._options, [self._folder.name])
         return reply
 
@@ -137,7 +145,13 @@ class _Site:
             files.write(self._folder / _DATA, split.dataset.fingerprint)
             files.write(self._folder / run_folder.SPLIT, split_text(split))
         host = SetUpHost(split, self._exit, self._terms.config)
-        return next(host.replies(request, [self._name], everyone=True))
+        reply = next(host.replies(request, [self._name], everyone=True))
+        if isinstance(request, Describe) and self._terms.config.data.subgroups:
+            # A simulation's server counts these itself, since some of its samples are nobody's.
+            reply.described[SUBGROUP_COUNTS] = value_counts(
+                split.dataset.subgroups, split.sides != UNUSED
+            )
+        return reply
 
     def _train(self, request: Train) -> Reply:
         before = self._memory_after(request.rounds_trained())
@@ -213,9 +227,7 @@ class _Site:
     def _exit(self) -> Exit:
         """The way out. It is checked for every letter, so a site can withdraw during a run."""
         config, allow = self._terms.config, self._options.allow
-        lacking = [
-            item for item in required_items(self._method, config.data.tail) if item not in allow
-        ]
+        lacking = [item for item in required_items(self._method, config.data) if item not in allow]
         if lacking:
             raise RefusalError(
                 f"{config.method} discloses more than its `allow` list has: {listing(lacking)}"
@@ -257,6 +269,7 @@ class _Site:
             split.shards,
             split.held_out,
             groups=dataset.groups,
+            subgroups=dataset.subgroups,
         )
         device = training_device(config.changed("running", device=self._options.device), job.method)
         return ClientHost(Workspace(job, samples, device), self._exit)

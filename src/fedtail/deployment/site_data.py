@@ -21,7 +21,10 @@ from fedtail.data.read.tables.columns import NEWER_COUNTS, summed
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.reader import profiles
 from fedtail.data.split.assignment import Split, make_split
+from fedtail.data.split.folds import folds_of
+from fedtail.data.subgroups import check_subgroups
 from fedtail.deployment.records import log
+from fedtail.deployment.site_files import read_dealt
 from fedtail.errors import FedtailError
 from fedtail.events import silent, texts
 from fedtail.federation.messages import COLUMN_SUMMARIES
@@ -62,10 +65,19 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
         source = at_site(sources.with_test_data(source, reading, {}), site.name)
         if site.groups is not None:
             source = replace(source, groups=_read_groups(site.groups, len(source.labels)))
+        folds = None
+        if site.dealt is not None:
+            folds, subgroups = read_dealt(Path(site.dealt))
+            source = replace(source, subgroups=subgroups)
+        check_subgroups(source.subgroups, config.data)
         inputs = SharedInputs({}, silent)
         here = config.changed("running", device=site.device)
         dataset = inputs.trainable(source, inputs.network(config.model), here)
         split = make_split(dataset, config, sees_all=False, holds_out=site.hold_out)
+        if config.data.fold is not None and folds is not None:
+            split = split.testing_on(folds == config.data.fold)
+        elif config.data.fold is not None and site.hold_out:
+            split = split.testing_on(folds_of(split, config, sees_all=False) == config.data.fold)
         for line in (*describe(source), *texts([*source.notices, *split.remarks])):
             log(Path(site.out), line)
         return replace(dataset, sides=split.sides, identity=None)

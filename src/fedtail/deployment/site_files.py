@@ -66,14 +66,35 @@ def deal(dataset: Dataset, rows: Array, sides: Array | None, label: str | None, 
     return stem
 
 
-def deal_groups(dataset: Dataset, rows: Array, sides: Array, stem: Path) -> Path:
-    """Write these rows' groups in the order that `deal`'s files give, and return the path."""
-    assert dataset.groups is not None
+def in_order_read(dataset: Dataset, rows: Array, sides: Array | None) -> Array:
+    """Return these rows in the order that a site reads them from `deal`'s files."""
+    if sides is None:
+        return rows
     # A folder's tables are read in the order of their names, and an `.npz` file's arrays by side.
     order = np.array(SIDES)[sides[rows]] if dataset.kind == "table" else sides[rows]
+    return rows[np.argsort(order, kind="stable")]
+
+
+def deal_groups(dataset: Dataset, rows: Array, stem: Path) -> Path:
+    """Write these rows' groups, and return the path."""
+    assert dataset.groups is not None
     path = stem.with_name(f"{stem.name}-groups.npy")
-    np.save(path, dataset.groups[rows[np.argsort(order, kind="stable")]])
+    np.save(path, dataset.groups[rows])
     return path
+
+
+def deal_scoring(dataset: Dataset, rows: Array, folds: Array, stem: Path) -> Path:
+    """Write these rows' folds and subgroups, and return the path for the site's `dealt`."""
+    path = stem.with_name(f"{stem.name}-scoring.npz")
+    values = [texts[rows] for texts in dataset.subgroups.values()]
+    np.savez(path, folds=folds[rows], columns=list(dataset.subgroups), values=values)
+    return path
+
+
+def read_dealt(path: Path) -> tuple[Array, dict[str, Array]]:
+    """Return the folds and the subgroups that `deal_scoring` wrote."""
+    with np.load(path, allow_pickle=False) as stored:
+        return stored["folds"], dict(zip(stored["columns"].tolist(), stored["values"], strict=True))
 
 
 def _write_arrays(dataset: Dataset, by_side: dict[int, Array], path: Path) -> None:

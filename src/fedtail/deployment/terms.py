@@ -62,5 +62,5 @@ def outside_code(config: Config) -> list[str]:
 
 def consent_for(method: Method, config: Config) -> dict[str, list[str]]:
     """Return the `allow` and `code` lists of a site that agrees to all that this run can use."""
-    allow = [*required_items(method, config.data.tail), *optional_items(method)]
+    allow = [*required_items(method, config.data), *optional_items(method)]
     return {"allow": allow, "code": outside_code(config)}

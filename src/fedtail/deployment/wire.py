@@ -27,8 +27,15 @@ class Stop(Request):
     reason: str
 
 
+@dataclass(frozen=True)
+class Close(Request):
+    """The run is over, and did not end with a scoring. Drop your decoded samples."""
+
+    name = "close"
+
+
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-_KINDS: dict[str, type[Request]] = REQUESTS | {kind.name: kind for kind in (Outline, Stop)}
+_KINDS: dict[str, type[Request]] = REQUESTS | {kind.name: kind for kind in (Outline, Stop, Close)}
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,10 @@ from fedtail.federation.messages import (
     Query,
     Reply,
     Score,
+    Shuffle,
     Train,
 )
+from fedtail.federation.shuffling import shuffle_reply
 from fedtail.federation.training.schedule import Schedule, Scheduler
 from fedtail.federation.training.trainer import GeneralTrainer, Trainer
 from fedtail.federation.workspace import Workspace
@@ -100,13 +102,15 @@ class ClientHost:
         """Return these clients' replies to anything but training. Some may have no memory."""
         self.workspace.receive(request.broadcast)
         if isinstance(request, Score):
-            labels = self.workspace.samples.labels
+            samples = self.workspace.samples
             replies = [
-                held_out.score_reply(self._job, request, name, labels, by_split)
+                held_out.score_reply(self._job, request, name, samples, by_split)
                 for name, by_split in self.predict(request, names, memories).items()
             ]
         elif isinstance(request, Query):
             replies = [self._answer(request, name, self._recall(name, memories)) for name in names]
+        elif isinstance(request, Shuffle):
+            replies = [self._shuffle(request, name, memories) for name in names]
         elif isinstance(request, Personal):
             replies = [self._personal(request, name, memories) for name in names]
         else:
@@ -175,6 +179,14 @@ class ClientHost:
     def _answer(self, request: Query, name: str, memory: Memory) -> Reply:
         answer = self._sent("answer", request.part, name, memory, {}, request.rows)
         return self._believable(Reply(name, summed={request.part: answer}), request.rows)
+
+    def _shuffle(self, request: Shuffle, name: str, memories: Mapping[str, Memory]) -> Reply:
+        if request.personal:
+            position = self._job.position[name]
+            self.workspace.load({key: stack[position] for key, stack in request.personal.items()})
+        elif not self._job.has_global_model:
+            self.workspace.load(self._kept(request, name, memories[name]))
+        return shuffle_reply(self.workspace, request, name)
 
     def _kept(self, request: ModelRequest, name: str, memory: Memory) -> Tensors:
         """Return the model tensors that a client keeps. With no rounds, it fits them now."""

@@ -4,10 +4,12 @@ Items are named as in a site file's `allow` list. Whatever a release newly sends
 so that an older site file discloses no more than it did.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
+from fedtail.config.schema import Data
 from fedtail.errors import FedtailError
 from fedtail.federation.messages import (
+    BUNDLED_COUNTS,
     CLASS_COUNTS,
     COLUMN_HISTOGRAMS,
     COLUMN_SUMMARIES,
@@ -16,9 +18,11 @@ from fedtail.federation.messages import (
     CROSS_SCORING,
     HEAD_GRADIENT,
     HELD_OUT_COUNTS,
+    INPUT_IMPORTANCE,
     OUTCOME_COUNTS,
     PERSONAL_TENSORS,
     SCORE_HISTOGRAMS,
+    SUBGROUP_COUNTS,
     TRAINED_MODEL,
     VALIDATION_ANSWERS,
     Query,
@@ -44,10 +48,10 @@ def part_item(part: str, key: str) -> str:
     return f"{part}: {key}"
 
 
-def required_items(method: Method, tail: Sequence[str]) -> list[str]:
-    """Return what a site must allow for this method to run. `tail` is the option's value."""
-    items = []
-    tail_is_counted = method.needing("tail") and list(tail) == ["few"]
+def required_items(method: Method, options: Data) -> list[str]:
+    """Return what a site must allow for this method to run with these options."""
+    items = [SUBGROUP_COUNTS] if options.subgroups else []
+    tail_is_counted = method.needing("tail") and list(options.tail) == ["few"]
     if tail_is_counted or method.needing("class counts"):
         items.append(CLASS_COUNTS)
     if method.needing("head gradient"):
@@ -64,7 +68,7 @@ def required_items(method: Method, tail: Sequence[str]) -> list[str]:
 
 def optional_items(method: Method) -> list[str]:
     """Return what a run uses if every site allows it, and does without otherwise."""
-    items = [*TABLE_ITEMS, SCORE_HISTOGRAMS]
+    items = [*TABLE_ITEMS, SCORE_HISTOGRAMS, BUNDLED_COUNTS, INPUT_IMPORTANCE]
     if _may_be_personal(method):
         items.append(CROSS_SCORING)
     for name, part in method.parts.items():

@@ -8,24 +8,30 @@ import torch
 from torch import Tensor
 
 from fedtail.data.dataset import Array
+from fedtail.data.subgroups import Subgrouping
 from fedtail.federation.job import Job
 from fedtail.federation.messages import (
+    BUNDLED_COUNTS,
     CONFUSION_COUNTS,
     CROSS_SCORING,
     OUTCOME_COUNTS,
     SCORE_HISTOGRAMS,
+    SUBGROUP_COUNTS,
+    Grouped,
     Reply,
     Score,
     sparse_counts,
 )
-from fedtail.federation.workspace import Workspace
+from fedtail.federation.workspace import Samples, Workspace
 from fedtail.methods.views import Tensors
 from fedtail.scoring.confusion import confusion_of, to_tensor
 from fedtail.scoring.decisions import MOST_PROBABLE
-from fedtail.scoring.histograms import ScoreHistograms, calibration_sums, histogram_cells
-from fedtail.scoring.scores import OutcomeCounts
+from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.histograms import ScoreHistograms
+from fedtail.scoring.scores import OutcomeCounts, counts_by_holder
 
-HISTOGRAM_BINS, CALIBRATION = "bins", "calibration"
+#: The tensors of the items `SCORE_HISTOGRAMS` and `BUNDLED_COUNTS`.
+SCORES, RISKS, OUTCOMES = "scores", "risks", "outcomes"
 _NO_OWN_MODEL = -1
 
 
@@ -58,7 +64,7 @@ def predict(
         owners = np.repeat([job.position.get(name, _NO_OWN_MODEL) for name in rows], sizes)
         probabilities, answers = _under_personal_models(workspace, request, on_device, owners)
     if job.has_global_model or not request.personal:
-        probabilities = workspace.probabilities(on_device)
+        probabilities = workspace.probabilities(on_device, _shift(request, 0))
 
     start = 0
     for name, held in rows.items():
@@ -81,7 +87,7 @@ def _under_personal_models(
         workspace.load({name: stack[index] for name, stack in request.personal.items()})
         with torch.no_grad():
             logits = workspace.logits(rows) if features is None else workspace.model.head(features)
-        probabilities = job.target.probabilities(logits.cpu())
+        probabilities = job.target.probabilities(logits.cpu() + _shift(request, index))
         shares = (owners == index) + (owners == _NO_OWN_MODEL) / models
         mixed = mixed + torch.from_numpy(shares).to(probabilities)[:, None] * probabilities
         answers.append(MOST_PROBABLE(probabilities))
@@ -90,24 +96,32 @@ def _under_personal_models(
     return mixed.numpy(), torch.stack(answers).numpy()
 
 
+def _shift(request: Score, model: int) -> Tensor | float:
+    return 0.0 if request.shift is None else request.shift[model]
+
+
 def score_reply(
-    job: Job, request: Score, holder: str, labels: Array, by_split: Mapping[str, Predictions]
+    job: Job, request: Score, holder: str, samples: Samples, by_split: Mapping[str, Predictions]
 ) -> Reply:
-    """Return a holder's counts. `labels` are those of all the workspace's rows."""
+    """Return a holder's counts."""
     reply = Reply(holder)
     for split, predictions in by_split.items():
         if not np.isfinite(predictions.probabilities).all():
             return Reply(holder, summed={OUTCOME_COUNTS: {split: torch.tensor(torch.nan)}})
-        truth = labels[predictions.rows]
+        truth = samples.labels[predictions.rows]
         answers = MOST_PROBABLE(predictions.probabilities)
         for item, counts in _summed_counts(job, request, truth, answers, predictions).items():
             reply.summed.setdefault(item, {})[split] = counts.double()
         if request.final:
             confusion = to_tensor(confusion_of(truth, answers, len(job.target)))
             reply.shown.setdefault(CONFUSION_COUNTS, {})[split] = confusion
-        if request.final and split == "test" and SCORE_HISTOGRAMS in job.allowed:
-            evidence = _histograms(job, request, truth, predictions.probabilities)
-            reply.summed[SCORE_HISTOGRAMS] = evidence
+        if split == "test" and request.mix_ratio is not None:
+            reply.summed |= _evidence(job, request.mix_ratio, samples, predictions, answers)
+        if split == "test" and request.subgroups:
+            reply.summed[SUBGROUP_COUNTS] = {
+                by.column: _by_subgroup(job, by, samples, predictions.rows, answers)
+                for by in request.subgroups
+            }
     return reply
 
 
@@ -130,13 +144,33 @@ def _summed_counts(
     return counts
 
 
-def _histograms(job: Job, request: Score, truth: Array, probabilities: Array) -> Tensors:
-    histograms = ScoreHistograms.of(job.target, truth, probabilities)
-    counts = histograms.counts.astype(np.int32)
-    bins = sparse_counts(histograms.cells, counts, histogram_cells(len(job.target)))
-    tensors = {HISTOGRAM_BINS: bins}
-    if request.mix_ratio is not None and request.few is not None:
-        ratio, few = request.mix_ratio.numpy(), request.few.numpy()
-        sums = calibration_sums(job.target, truth, probabilities, ratio, few)
-        tensors[CALIBRATION] = torch.from_numpy(sums)
-    return tensors
+def _evidence(
+    job: Job, mix_ratio: Tensor, samples: Samples, tested: Predictions, answers: Array
+) -> Grouped:
+    """Return the histograms of the test samples, and their counts by bundle if they have groups."""
+    groups = None
+    if samples.groups is not None and BUNDLED_COUNTS in job.allowed:
+        groups = samples.groups[tested.rows]
+    truth = samples.labels[tested.rows]
+    evidence = ScoreEvidence.of(
+        job.target, truth, answers, tested.probabilities, mix_ratio.numpy(), groups
+    )
+    sent = {SCORE_HISTOGRAMS: {SCORES: _listed(evidence.scores), RISKS: _listed(evidence.risks)}}
+    bundled = evidence.bundled
+    if bundled is not None:
+        counts = {OUTCOMES: bundled.outcomes, SCORES: bundled.scores, RISKS: bundled.risks}
+        sent[BUNDLED_COUNTS] = {key: torch.from_numpy(array) for key, array in counts.items()}
+    return sent
+
+
+def _listed(histograms: ScoreHistograms) -> Tensor:
+    return sparse_counts(histograms.cells, histograms.counts.astype(np.int32), histograms.size)
+
+
+def _by_subgroup(
+    job: Job, by: Subgrouping, samples: Samples, rows: Array, answers: Array
+) -> Tensor:
+    """Return the outcome counts of each of a column's subgroups."""
+    members = by.positions(samples.subgroups[by.column][rows])
+    counts = counts_by_holder(job.target, samples.labels[rows], answers, members, len(by.titles))
+    return torch.from_numpy(counts)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import ConfigDict
 from torch import Tensor
 
+from fedtail.data.subgroups import Subgrouping
 from fedtail.methods.views import Rows, Tensors
 
 #: Tensors under the name of the part that they belong to, or of one of the items below.
@@ -26,6 +27,9 @@ TRAINED_MODEL = "trained model"
 OUTCOME_COUNTS = "outcome counts"
 CONFUSION_COUNTS = "confusion counts"
 SCORE_HISTOGRAMS = "score histograms"
+BUNDLED_COUNTS = "counts by group"
+SUBGROUP_COUNTS = "subgroup counts"
+INPUT_IMPORTANCE = "input importance"
 PERSONAL_TENSORS = "personal tensors"
 CROSS_SCORING = "personal models scored at other sites"
 VALIDATION_ANSWERS = "validation rows"
@@ -143,13 +147,26 @@ class Score(ModelRequest):
     personal: Tensors = field(default_factory=dict)
     #: Whether this is the saved model, for which confusion counts and histograms are wanted too.
     final: bool = False
-    #: For calibration: the training mix over the model's own, and True for the Few classes.
+    #: For the final model: what makes risks of its probabilities, and the subgroups to count by.
     mix_ratio: Tensor | None = None
-    few: Tensor | None = None
+    subgroups: list[Subgrouping] = field(default_factory=list)
+    #: What to add to the logits, with a row for each personal model or one for the global model.
+    shift: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Shuffle(ModelRequest):
+    """Shuffle each input among your test samples, and sum what their classes lose by it."""
+
+    name = "shuffle"
+    #: The share of each class's samples to use.
+    rates: Tensor
+    #: As in `Score`.
+    personal: Tensors = field(default_factory=dict)
 
 
 REQUESTS: dict[str, type[Request]] = {
-    kind.name: kind for kind in (Describe, Scatter, Train, Upload, Query, Personal, Score)
+    kind.name: kind for kind in (Describe, Scatter, Train, Upload, Query, Personal, Score, Shuffle)
 }
 
 

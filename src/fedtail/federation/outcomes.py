@@ -8,23 +8,28 @@ from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.errors import DivergedError
-from fedtail.federation.held_out import CALIBRATION, HISTOGRAM_BINS
+from fedtail.federation.held_out import OUTCOMES, RISKS, SCORES
 from fedtail.federation.loop import Federation
 from fedtail.federation.messages import (
+    BUNDLED_COUNTS,
     CONFUSION_COUNTS,
     CROSS_SCORING,
     OUTCOME_COUNTS,
     PERSONAL_TENSORS,
     SCORE_HISTOGRAMS,
+    SUBGROUP_COUNTS,
     Broadcast,
+    Grouped,
     Personal,
     Score,
     counted_cells,
 )
 from fedtail.federation.totals import Total
 from fedtail.methods.views import Tensors
+from fedtail.scoring.bundles import BundledCounts
 from fedtail.scoring.confusion import Confusion, from_tensor
-from fedtail.scoring.histograms import ScoreEvidence, ScoreHistograms
+from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts
 
 
@@ -41,6 +46,8 @@ class Outcomes:
     confusion_by_client: dict[str, Confusion]
     #: For the final model on test samples, if every site allows histograms.
     evidence: ScoreEvidence | None
+    #: For the final model on test samples: the outcome counts in each column's subgroups.
+    subgroups: dict[str, Array]
 
 
 def personal_models(federation: Federation, broadcast: Broadcast, everyone: bool) -> Tensors | None:
@@ -127,14 +134,25 @@ def _outcomes(federation: Federation, total: Total, split: str) -> Outcomes:
     }
     evidence = None
     if split == "test" and SCORE_HISTOGRAMS in total.sums:
-        evidence = _evidence(total.sums[SCORE_HISTOGRAMS], len(counts.hits))
-    return Outcomes(counts, hits_by_model, confusion, by_client, evidence)
+        evidence = _evidence(total.sums, len(counts.hits))
+    by_column = total.sums.get(SUBGROUP_COUNTS, {}) if split == "test" else {}
+    subgroups = {column: summed.numpy() for column, summed in by_column.items()}
+    return Outcomes(counts, hits_by_model, confusion, by_client, evidence, subgroups)
 
 
-def _evidence(sums: Tensors, classes: int) -> ScoreEvidence:
-    cells, counts = counted_cells(sums[HISTOGRAM_BINS])
-    histograms = ScoreHistograms(classes, cells, counts.astype(np.int64))
-    return ScoreEvidence(histograms, sums[CALIBRATION].numpy() if CALIBRATION in sums else None)
+def _evidence(sums: Grouped, classes: int) -> ScoreEvidence:
+    def histograms(key: str) -> ScoreHistograms:
+        vector = sums[SCORE_HISTOGRAMS][key]
+        cells, counts = counted_cells(vector)
+        return ScoreHistograms(
+            classes, len(vector) // (2 * classes), cells, counts.astype(np.int64)
+        )
+
+    bundled = None
+    if BUNDLED_COUNTS in sums:
+        counts = (sums[BUNDLED_COUNTS][key].long().numpy() for key in (OUTCOMES, SCORES, RISKS))
+        bundled = BundledCounts(*counts)
+    return ScoreEvidence(histograms(SCORES), histograms(RISKS), bundled)
 
 
 def _predicts_nan(broadcast: Broadcast) -> DivergedError:

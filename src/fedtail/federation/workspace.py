@@ -42,6 +42,8 @@ class Samples:
     stand_ins: frozenset[str] = frozenset()
     #: A hash of each sample's group.
     groups: Array | None = None
+    #: As in `Dataset`.
+    subgroups: Mapping[str, Array] = field(default_factory=dict)
 
     @property
     def input_values(self) -> int:
@@ -74,7 +76,7 @@ class Workspace:
         self._broadcast: Broadcast | None = None
         self._tail: Tensor | None = None
         widest = max(samples.input_values, len(job.target))
-        self._pass_size = min(max(8, _PASS_VALUES // widest), _PASS_SAMPLES)
+        self.pass_size = min(max(8, _PASS_VALUES // widest), _PASS_SAMPLES)
         self._extras = {part: job.extras_of(part) for part in job.method.parts}
 
     def receive(self, broadcast: Broadcast) -> None:
@@ -114,20 +116,24 @@ class Workspace:
 
     def passes(self, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield the received model's features and logits for these rows, a few at a time."""
-        for chunk in rows.split(self._pass_size):
-            with torch.no_grad(), self.autocast():
-                features, logits = self.model(self.feed.batch(chunk))
-            yield features.to(self.dtype), logits.to(self.dtype)
+        for chunk in rows.split(self.pass_size):
+            yield self.forward(self.feed.batch(chunk))
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the received model's features and logits for one pass of inputs."""
+        with torch.no_grad(), self.autocast():
+            features, logits = self.model(inputs)
+        return features.to(self.dtype), logits.to(self.dtype)
 
     def logits(self, rows: Tensor) -> Tensor:
         """Return the received model's logits for these rows."""
         return torch.cat([logits for _, logits in self.passes(rows)])
 
-    def probabilities(self, rows: Tensor) -> Array:
-        """Return the received model's probabilities for these rows."""
+    def probabilities(self, rows: Tensor, shift: Tensor | float = 0.0) -> Array:
+        """Return the received model's probabilities for these rows, with its logits shifted."""
         found = torch.empty(len(rows), len(self.job.target), dtype=self.dtype)
-        for part, (_, logits) in zip(found.split(self._pass_size), self.passes(rows), strict=True):
-            part.copy_(self.job.target.probabilities(logits.cpu()))
+        for part, (_, logits) in zip(found.split(self.pass_size), self.passes(rows), strict=True):
+            part.copy_(self.job.target.probabilities(logits.cpu() + shift))
         return found.numpy()
 
     def features(self, rows: Tensor) -> Tensor:

@@ -13,9 +13,10 @@ from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, styles
-from fedtail.report.finding import block_finding, comparison_finding, ranking, with_clients_finding
+from fedtail.report.finding import with_clients_finding
 from fedtail.report.run_report import client_items, data_items
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
+from fedtail.report.verdict import block_finding, comparison_finding, ranking
 from fedtail.store.manifest import varying
 
 #: Lines that one panel can hold. Other figures show every method.

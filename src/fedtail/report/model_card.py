@@ -8,8 +8,11 @@ from fedtail.errors import listing
 from fedtail.methods.presentation import working_parts
 from fedtail.report.formats.markup import escaped, markdown
 from fedtail.report.tables import run_tables
-from fedtail.report.tables.confusion_tables import Confusions, class_table, site_table
+from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
+from fedtail.report.tables.evidence_tables import operating_table, ranking_table
+from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.table import Table
+from fedtail.store.importance_file import read_importance
 from fedtail.store.summary import Summary
 
 _ALWAYS_SENT = "its number of samples, and a summary for scaling"
@@ -24,12 +27,13 @@ def model_card(run: FinishedRun) -> str:
     """Return the card as Markdown."""
     summary = run.summary
     data = [*summary["data"]["description"], run_tables.partition_sentence(summary["partition"])]
+    scores = "\n\n".join(map(markdown, _score_tables(run)))
     sections = {
         "Data": _bullets(data),
         "Exclusions and warnings": _bullets(_exclusions_and_warnings(summary) or ["None."]),
         "Method": _bullets(_method(run)),
         "Disclosures": _bullets(_disclosures(summary)),
-        "Scores on test data": "\n\n".join(map(markdown, _score_tables(run))),
+        "Scores out of fold" if run.folds else "Scores on test data": scores,
         "Limits": _LIMITS,
     }
     body = "\n\n".join(f"## {heading}\n\n{text}" for heading, text in sections.items())
@@ -67,14 +71,16 @@ def _disclosures(summary: Summary) -> list[str]:
 
 
 def _score_tables(run: FinishedRun) -> list[Table]:
-    """Return the scores overall and by class, and by site and personalised where they apply."""
+    """Return the scores overall and by class, and whatever other evidence the run has."""
     confusions = Confusions.of_run(run)
-    tables = [run_tables.score_table(run), class_table(confusions)]
-    if confusions.sites:
-        tables.append(site_table(confusions))
+    tables = [run_tables.score_table(run), *outcome_tables(confusions), ranking_table(confusions)]
+    tables.append(operating_table(run, confusions))
+    importance = read_importance(run.folder)
+    if importance is not None:
+        tables.append(importance_table(importance, run.summary))
     if run.summary.get("personal_models"):
         tables.append(run_tables.personalised_table(run))
-    return tables
+    return [table for table in tables if table.rows]
 
 
 def _bullets(lines: Iterable[str]) -> str:

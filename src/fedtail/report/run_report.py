@@ -16,26 +16,32 @@ from fedtail.report.figures import (
     roc,
 )
 from fedtail.report.figures.drawing import Series, styles
+from fedtail.report.figures.input_importance import input_importance
 from fedtail.report.finding import run_finding, unfinished_finding, with_clients_finding
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import (
     Confusions,
     class_table,
+    outcome_tables,
     site_class_table,
-    site_table,
 )
+from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.explanation import client_account, sole_source_warnings
+from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
-from fedtail.store.evidence_file import read_evidence
+from fedtail.store.importance_file import read_importance
 from fedtail.store.refit_file import read_refits
 from fedtail.store.run_folder import REFITS
 from fedtail.store.summary import Summary
 
 _NO_HISTOGRAMS = (
-    "There are no ROC curves and no calibration figure, since the sites sent no score histograms: "
-    "those need “score histograms” under allow in each site's file."
+    "There are no ROC curves, operating points or calibration figure, since the sites sent no "
+    "score histograms: those need “score histograms” under allow in each site's file."
 )
-_NO_REFITS = "For a simulated run, fedtail explain shows what changes without each client."
+_NO_REFITS = (
+    "For a simulated run, fedtail explain shows what changes without each client, and which "
+    "inputs matter."
+)
 
 
 def run_document(folder: Path, summary: Summary) -> Document:
@@ -61,8 +67,10 @@ def run_document(folder: Path, summary: Summary) -> Document:
             Section("Scores", [*cautions, *_score_items(run, lines)]),
             data,
             Section("Classes", _class_items(run, confusions, lines)),
-            clients,
+            Section("Decisions", [operating_table(run, confusions)]),
             Section("Probabilities as risks", _risk_items(run)),
+            Section("Inputs", _input_items(run)),
+            clients,
             Section("Other measures", _other_items(run, confusions, lines), folded=True),
             settings,
         ]
@@ -111,26 +119,27 @@ def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
 
 def _class_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
     """Return the figures and tables that go class by class."""
-    areas = run.final["auc"]
-    items: list[Item] = [
-        partial(class_figures.recall_by_class, lines, "final"),
-        class_table(confusions, areas),
-    ]
-    if confusions.sites:
-        items.append(site_table(confusions))
-    items.append(partial(class_figures.confusion, lines))
-    if areas is None and read_evidence(run.folder, run.summary) is None:
-        items.append(_NO_HISTOGRAMS)
-    else:
-        items.append(partial(roc.roc, lines))
-    return items
+    items: list[Item] = []
+    if confusions.positive is None:
+        items.append(partial(class_figures.recall_by_class, lines, "final"))
+    items += [*outcome_tables(confusions), partial(class_figures.confusion, lines)]
+    if run.evidence is None:
+        return [*items, _NO_HISTOGRAMS]
+    return [*items, ranking_table(confusions), partial(roc.roc, lines)]
 
 
 def _risk_items(run: FinishedRun) -> list[Item]:
-    return [
-        run_tables.mix_sentence(run.summary["class_mix"]),
-        partial(calibration.calibration, run.folder, run.summary),
-    ]
+    mix = run_tables.mix_sentence(run.summary["class_mix"])
+    return [mix, partial(calibration.calibration, run)]
+
+
+def _input_items(run: FinishedRun) -> list[Item]:
+    """Return which inputs matter, if that has been measured."""
+    importance = read_importance(run.folder)
+    if importance is None:
+        return []
+    figure = partial(input_importance, importance, run.summary)
+    return [figure, importance_table(importance, run.summary)]
 
 
 def _other_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
@@ -138,6 +147,8 @@ def _other_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) 
     items: list[Item] = [run_tables.personalised_table(run)]
     if has_rounds(run.summary):
         items.insert(0, partial(curves.traffic, lines))
+    if confusions.positive is not None:
+        items.append(class_table(confusions))
     if confusions.sites:
         items.append(site_class_table(confusions))
     return items

@@ -26,6 +26,7 @@ from fedtail.runs.prepare import split_for
 from fedtail.runs.runner import Runner, RunTask, failed
 from fedtail.runs.spec import RunSpec
 from fedtail.store import model_file, run_folder, trust
+from fedtail.store.sample_hashes import hashes_of
 
 #: How often Ray starts a run again after its worker or node is lost.
 _RETRIES = 3
@@ -167,7 +168,7 @@ def _bring_home(result: _NodeResult, spec: RunSpec, folder: Path, monitor: Monit
             monitor(replace(event, run=str(folder)))
         else:
             monitor(event)
-    monitor(Reached(str(folder), spec.config.training.rounds))
+    monitor(Reached(str(folder), spec.config.rounds_in_all))
 
 
 def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
@@ -180,7 +181,7 @@ def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
     for code in (*spec.method.parts.values(), spec.network.factory):
         _send_source_of(code)
     source = replace(spec.source, inputs=np.array(spec.source.inputs[:0]))
-    return replace(spec, source=source, dataset=source)
+    return replace(spec, source=source, dataset=source, source_hashes=hashes_of(spec.source))
 
 
 def _send_source_of(code: object) -> None:
@@ -223,7 +224,7 @@ def _read(folder: Path) -> Files:
     contents = {}
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
-        if path.is_file() and not name.startswith("."):
+        if path.is_file() and not any(part.startswith(".") for part in name.split("/")):
             contents[name] = path.read_bytes()
     return contents
 
@@ -236,9 +237,14 @@ def _write(folder: Path, contents: Files) -> None:
     if contents and not (folder / run_folder.SUMMARY).exists():
         started = json.loads(contents[run_folder.SUMMARY]) | {"status": run_folder.INTERRUPTED}
         files.write_json(folder / run_folder.SUMMARY, started)
-    for name in sorted(contents, key=lambda name: (name == run_folder.SUMMARY, "/" in name)):
-        (folder / name).parent.mkdir(exist_ok=True)
+    for name in sorted(contents, key=_order_of_writing):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
         files.write(folder / name, contents[name])
+
+
+def _order_of_writing(name: str) -> tuple[bool, bool, int]:
+    """Return a key under which checkpoints follow their logs, and summaries all that they cover."""
+    return name == run_folder.SUMMARY, Path(name).name == run_folder.SUMMARY, name.count("/")
 
 
 @contextmanager

@@ -139,7 +139,7 @@ def _run_all(
         return {}
     if len(pending) < len(plan.runs):
         monitor(Notice(f"Skipping {len(plan.runs) - len(pending)} runs that are already done."))
-    monitor(Planned(len(pending), sum(spec.config.training.rounds for _, spec in pending)))
+    monitor(Planned(len(pending), sum(spec.config.rounds_in_all for _, spec in pending)))
     errors: dict[str, str | None] = {}
     with connected(cluster) if cluster else nullcontext():
         # Runs that exclude another run's most dropped clients have to wait for it.

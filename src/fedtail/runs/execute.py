@@ -2,31 +2,35 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from fedtail import files
-from fedtail.data.dataset import TEST, TRAIN
+from fedtail.data.dataset import TEST, TRAIN, Array
 from fedtail.data.description import describe
 from fedtail.data.split.split_file import split_text
 from fedtail.events import Monitor, Notice, texts
 from fedtail.federation.loop import RoundRecord
-from fedtail.federation.messages import Broadcast, Score
+from fedtail.federation.messages import OUTCOME_COUNTS, Broadcast, Score
 from fedtail.hardware import repeatable
+from fedtail.runs.conclusion import conclude, save_model
+from fedtail.runs.cross_validation import OutOfFold, finished_fold, fold_runs, only_progress
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, split_for
-from fedtail.runs.recording import RunIdentity, conclude, ended_before, new_summary, recorded
+from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
-from fedtail.scoring.scores import at_own_mix
+from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, ratios
 from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import run_folder
-from fedtail.store.predictions import HeldOutAnswers, held_out_text
+from fedtail.store.predictions import HeldOutAnswers, held_out_text, out_of_fold_text
+from fedtail.store.sample_hashes import hashes_of, write_hashes
 from fedtail.store.summary import DataDescription, Summary
-from fedtail.store.training_hashes import write_training_hashes
 
 
 def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> Summary:
@@ -60,17 +64,59 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
             summary = new_summary(spec.typed, identity, prepared.setup, prepared.runtime, device)
             with recorded(folder, summary, spec.config):
                 files.write(folder / run_folder.SPLIT, split_text(split))
-                write_training_hashes(folder, spec.source, np.flatnonzero(split.sides == TRAIN))
+                hashes = (
+                    hashes_of(spec.source) if spec.source_hashes is None else spec.source_hashes
+                )
+                write_hashes(folder, hashes, split.sides == TRAIN, split.sides == TEST)
                 scratch.mkdir(exist_ok=True)
+                spent = time.perf_counter() - began
+                finished = [
+                    finished_fold(path, execute(fold, path, only_progress(monitor), workers))
+                    for fold, path in fold_runs(spec, folder)
+                ]
+                folds = OutOfFold.if_any(finished, prepared.setup)
                 with closing(prepared.clients(workers, scratch, monitor)) as clients:
-                    clients.start()
-                    exact = None
-                    if spec.config.scoring.audit_every:
-                        exact = partial(_audit, prepared, clients)
-                    runner = RoundRunner(prepared.setup, clients, folder, monitor, began, exact)
+                    runner = _runner(prepared, clients, folder, monitor, spent, folds)
                     summary["resumed_from"] = runner.resumed_from
-                    _finish(prepared, clients, runner, folder, summary)
+                    if folds is None:
+                        _finish(prepared, clients, runner, folder, summary)
+                    else:
+                        _finish_with_folds(folds, runner, folder, summary)
     return summary
+
+
+def fit_only(spec: RunSpec, folder: Path, monitor: Monitor) -> None:
+    """Train on all samples and write the model to a scratch folder. Nothing is scored."""
+    # This is the model that a cross-validated run saves, without its folds.
+    spec = spec.changed("data", folds=2)
+    with repeatable():
+        prepared = prepare(spec, split_for(spec), monitor)
+        for finding in prepared.findings:
+            monitor(Notice(finding))
+        with closing(prepared.clients(spec.config.running.workers, folder, monitor)) as clients:
+            clients.start()
+            runner = RoundRunner(
+                prepared.setup, clients, folder, monitor, time.perf_counter(), scorer=lambda *_: {}
+            )
+            save_model(folder, prepared.setup, runner, runner.finish(), held_out=None)
+
+
+def _runner(
+    prepared: Prepared,
+    clients: SimulatedClients,
+    folder: Path,
+    monitor: Monitor,
+    spent: float,
+    folds: OutOfFold | None,
+) -> RoundRunner:
+    """Return the runner of a run that has `spent` so many seconds on getting ready."""
+    began = time.perf_counter() - spent
+    clients.start()
+    exact = None
+    if prepared.setup.config.scoring.audit_every:
+        exact = partial(_audit, prepared, clients)
+    scorer = None if folds is None else folds.outcomes
+    return RoundRunner(prepared.setup, clients, folder, monitor, began, exact, scorer)
 
 
 def _audit(
@@ -101,10 +147,36 @@ def _finish(
     text = held_out_text(tested, owners, labels, job.task.classes)
     files.write(folder / run_folder.PREDICTIONS, text)
 
-    conclude(folder, summary, prepared.setup, runner, model)
-    if job.has_global_model and tested.has_every_class and summary["final"] is not None:
+    conclude(folder, summary, prepared.setup, runner, model, folds=None)
+    final = summary["final"]
+    assert final is not None
+    assumed = runner.assumed_mixes()
+    recalls = [scores["recall"] for scores in final["per_class"].values()]
+    if np.ptp(assumed):
+        recalls = _recalls_if_balanced(clients, request, assumed)
+    final["corrected"] = by_class(recalls, job.task.classes, split.census.groups)
+    if job.has_global_model and tested.has_every_class:
         counts = split.census.counts_of(job.order)
-        assumed = runner.assumed_mix()
-        summary["final"]["own_mix"] = at_own_mix(
-            job.target, labels, tested.probabilities, assumed, counts
-        )
+        final["own_mix"] = at_own_mix(job.target, labels, tested.probabilities, assumed[0], counts)
+
+
+def _recalls_if_balanced(
+    clients: SimulatedClients, request: Score, assumed: Array
+) -> list[float | None]:
+    """Return each class's recall when every model is retargeted to equally common classes."""
+    shifted = replace(request, shift=torch.from_numpy(-np.log(assumed)).float())
+    total = clients.total(shifted, list(clients.held_out))
+    counts = OutcomeCounts(*total.sums[OUTCOME_COUNTS]["test"].numpy())
+    return ratios(*counts.rate("recall"))
+
+
+def _finish_with_folds(
+    folds: OutOfFold, runner: RoundRunner, folder: Path, summary: Summary
+) -> None:
+    """Train the model to save. Its predictions, like its scores, are those of the folds."""
+    model = runner.finish()
+    paths = [fold.folder / run_folder.PREDICTIONS for fold in folds.folds]
+    files.write(folder / run_folder.PREDICTIONS, out_of_fold_text(dict(enumerate(paths, 1))))
+    conclude(folder, summary, folds.setup, runner, model, folds)
+    assert summary["final"] is not None
+    summary["final"]["corrected"] = folds.corrected()

@@ -3,9 +3,15 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from fedtail.config.schema import Config
+from fedtail.data.dataset import UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.split.assignment import Split, make_split
+from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.data.split.split_file import read_split
+from fedtail.data.subgroups import subgroupings, value_counts
 from fedtail.data.table_encoding import stored_width
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
@@ -66,7 +72,21 @@ def split_for(spec: RunSpec) -> Split:
         split = read_split(Path(file), spec.dataset)
     else:
         split = make_split(spec.dataset, spec.config)
+    if spec.config.data.folds is not None:
+        split = _in_fold(split, spec.config)
     return split.pooled() if spec.method.needing("pooled data") else split
+
+
+def _in_fold(split: Split, config: Config) -> Split:
+    """Return the split of a fold's run. That of the saved model stays as it is."""
+    folds = folds_of(split, config)
+    filled = len(np.unique(folds[folds != NO_FOLD]))
+    if filled != config.data.folds:
+        raise FedtailError(
+            f"The samples or their groups fill only {filled} of {config.data.folds} folds. Lower "
+            "--folds."
+        )
+    return split if config.data.fold is None else split.testing_on(folds == config.data.fold)
 
 
 def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
@@ -76,8 +96,10 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     host, described = _described(spec, split)
     preprocessing = fit_preprocessing(host, described, spec.dataset.form, config, network)
     allowed = allowed_by_all(described)
+    counted = value_counts(spec.dataset.subgroups, split.sides != UNUSED)
+    subgroups = subgroupings([counted], config.data)
     setup = set_up_server(
-        config, method, network, split.census, spec.source.form, preprocessing, allowed
+        config, method, network, split.census, spec.source.form, preprocessing, allowed, subgroups
     )
 
     samples = _samples(split, setup)
@@ -123,4 +145,5 @@ def _samples(split: Split, setup: ServerSetup) -> Samples:
         held_out=held_out,
         stand_ins=frozenset(held_out.keys() - split.held_out.keys()),
         groups=dataset.groups,
+        subgroups=dataset.subgroups,
     )

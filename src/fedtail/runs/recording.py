@@ -1,4 +1,4 @@
-"""What a run's folder records: its summary from start to end, and the model that it leaves."""
+"""What a run's folder records: which run it holds, and its summary from start to end."""
 
 import platform
 from collections.abc import Collection, Iterator, Mapping
@@ -12,19 +12,11 @@ from fedtail.config.options import essential, is_part_option, short_name
 from fedtail.config.schema import FORMAT, Config
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
 from fedtail.methods import registry, release_1
-from fedtail.runs.rounds import FinalModel, RoundRunner
 from fedtail.runs.start.server_setup import ServerSetup
-from fedtail.scoring.class_mix import shares_of
-from fedtail.scoring.histograms import ScoreEvidence, confidence_and_accuracy
-from fedtail.scoring.intervals import wilson
-from fedtail.scoring.scores import areas_under_roc, settled
-from fedtail.store import model_file, run_folder, trust
-from fedtail.store.evidence_file import read_evidence
+from fedtail.store import run_folder
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
 from fedtail.user_code.fingerprints import same_code
 
-#: A smaller gap between a model's confidence and its accuracy draws no warning.
-_OVERCONFIDENCE = 0.1
 #: The options in which a run may differ from one that it extends.
 _LENGTH = ("training.rounds", "scoring.window")
 
@@ -157,86 +149,3 @@ def recorded(folder: Path, summary: Summary, config: Config) -> Iterator[None]:
             write_summary(folder, summary)
         raise
     write_summary(folder, summary)
-
-
-def conclude(
-    folder: Path, summary: Summary, setup: ServerSetup, runner: RoundRunner, model: FinalModel
-) -> None:
-    """Write the model, and fill in the summary of the finished run."""
-    census, progress, state = setup.census, runner.progress, runner.state
-    metadata = _metadata(setup, runner)
-    model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
-    trust.remember(metadata)
-
-    if setup.job.has_global_model:
-        summary["class_mix"] = dict(zip(census.classes, runner.assumed_mix().tolist(), strict=True))
-    evidence = read_evidence(folder, summary)
-    areas = None
-    if evidence is not None:
-        areas = areas_under_roc(evidence.histograms, census.classes, census.groups)
-        _warn_if_overconfident(evidence, setup, runner)
-    tested = progress.window["test"]
-    summary["final"] = {**tested[-1], "auc": areas, "own_mix": None}
-    summary["settled"] = settled(tested)
-    summary["best"] = progress.best
-    if "validation" in progress.window:
-        validated = progress.window["validation"]
-        summary["validation"] = {"final": validated[-1], "settled": settled(validated)}
-    summary["confusion"] = progress.confusion
-    summary["warnings"] = progress.warnings
-    summary["partial_totals"] = progress.partial_totals
-    summary["bytes"] = {"up": state.bytes_up, "down": state.bytes_down}
-    summary["samples_trained"] = state.samples
-    summary["seconds"] = runner.seconds()
-    summary["status"] = run_folder.FINISHED
-
-
-def _warn_if_overconfident(
-    evidence: ScoreEvidence, setup: ServerSetup, runner: RoundRunner
-) -> None:
-    """Warn of a model that is far surer on the test samples than it is right."""
-    if evidence.calibration is None:
-        return
-    stated, right, samples = confidence_and_accuracy(evidence.calibration, runner.training_mix())
-    if stated - wilson(min(right, 1.0) * samples, samples)[1] < _OVERCONFIDENCE:
-        return
-    text = (
-        f"On the test samples the model is {stated:.0%} sure of its answers on average, and right "
-        f"in {right:.0%}, so its probabilities are not risks."
-    )
-    if setup.job.method.trains_in_rounds:
-        text += (
-            " It has probably learned its training samples by heart. Try --method "
-            f"{registry.DEFAULT_WITHOUT_ROUNDS}, or fewer --rounds."
-        )
-    runner.warn(text)
-
-
-def _metadata(setup: ServerSetup, runner: RoundRunner) -> model_file.ModelMetadata:
-    job, config = setup.job, setup.config
-    global_mix = None
-    if not job.has_personal_models:
-        mixes = [runner.assumed_mix()]
-    elif job.has_global_model:
-        global_mix = runner.assumed_mix().tolist()
-        mixes = list(shares_of(setup.census.counts_of(job.order)))
-    else:
-        mixes = [runner.assumed_mix({name: 1.0}) for name in job.order]
-    model_from = next(iter(job.method.using("whole_model")), None)
-    return model_file.ModelMetadata(
-        classes=job.task.classes,
-        clients=tuple(job.order),
-        preprocessing=setup.preprocessing,
-        model=config.model,
-        parts=job.method.options,
-        class_mix=[mix.tolist() for mix in mixes],
-        global_mix=global_mix,
-        training_mix=runner.training_mix().tolist(),
-        head_from=next(iter(job.method.choosing_head()), None),
-        model_from=model_from,
-        input_form=None if model_from is None else job.task.form,
-        pretrained=setup.network.pretrained,
-        images=setup.form if setup.network.frozen else None,
-        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True)
-        | {"rules": config.data.rules},
-    )

@@ -1,7 +1,7 @@
 """A run's rounds: when to score, when to checkpoint, and how to pick up again."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,13 +21,13 @@ from fedtail.methods.views import Tensors
 from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.confusion import to_stored
-from fedtail.scoring.scores import RunScores, personalised, score
+from fedtail.scoring.scores import RunScores, SubgroupCounts, by_subgroup, personalised, score
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import checkpoint
 from fedtail.store.evidence_file import write_evidence
 from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
-from fedtail.store.summary import BestScores, ConfusionCounts, PartialTotal
+from fedtail.store.summary import BestScores, ConfusionCounts, PartialTotal, RoundCounts
 
 #: A round is followed by a checkpoint unless that would take more than this share of the time.
 _CHECKPOINT_SHARE = 0.03
@@ -35,6 +35,8 @@ _TIMED_WORK = ("train", "scoring", "checkpoints", "total")
 
 #: Gives a round's exact effects, as columns of `clients.csv`.
 Audit = Callable[[RoundRecord], Mapping[str, Mapping[str, float]]]
+#: In place of asking the clients: gives a round's outcomes by split, told whether it is the last.
+Scorer = Callable[[int, bool], Mapping[str, Outcomes]]
 
 
 @dataclass
@@ -53,6 +55,9 @@ class Progress:
     logs: dict[str, int] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
     partial_totals: list[PartialTotal] = field(default_factory=list)
+    subgroups: dict[str, dict[str, SubgroupCounts]] = field(default_factory=dict)
+    #: Only in the run of one fold.
+    counts_by_round: dict[str, dict[str, RoundCounts]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,13 @@ class RoundRunner:
         monitor: Monitor,
         began: float,
         audit: Audit | None = None,
+        scorer: Scorer | None = None,
     ) -> None:
         self._setup = setup
         self._folder = folder
         self._monitor = monitor
         self._audit = audit
+        self._scorer = scorer
         self._last_tick = began
         self._next_checkpoint = 0.0
         # Real sites save their own memory after every round, so the server must keep in step.
@@ -136,6 +143,13 @@ class RoundRunner:
         mixes = torch.from_numpy(trained_mix), torch.from_numpy(self.training_mix())
         return self._setup.job.method.served_mix(*mixes).numpy()
 
+    def assumed_mixes(self) -> Array:
+        """Return the class mix of each model that is scored: the global one, or the clients'."""
+        job = self._setup.job
+        if job.has_global_model:
+            return self.assumed_mix()[None]
+        return np.array([self.assumed_mix({name: 1.0}) for name in job.order])
+
     def _next_round(self) -> Tensors | None:
         """Run one round, and return its served model if it was scored."""
         config, state, progress = self._setup.config, self.state, self.progress
@@ -171,7 +185,10 @@ class RoundRunner:
 
     def _score(self, served: Tensors, in_window: bool, is_last: bool) -> None:
         progress = self.progress
-        by_split = score_model(self._federation, self._score_request(served, is_last))
+        if self._scorer is None:
+            by_split = score_model(self._federation, self._score_request(served, is_last))
+        else:
+            by_split = dict(self._scorer(self.state.round, is_last))
         is_whole = not self._record_partial_totals()
         for split, outcomes in by_split.items():
             scores = self._scores_of(outcomes)
@@ -181,6 +198,13 @@ class RoundRunner:
                 progress.window.setdefault(split, []).append(scores)
             if is_whole and split == "test" and _beats(scores, progress.best):
                 progress.best = {"round": self.state.round, "chosen_on": "test data", **scores}
+            if is_whole and self._setup.config.data.fold is not None:
+                counted = progress.counts_by_round.setdefault(str(self.state.round), {})
+                counted[split] = _plain_counts(outcomes, self._setup.job.order)
+            for by in self._setup.subgroups:
+                if by.column in outcomes.subgroups:
+                    counts = outcomes.subgroups[by.column]
+                    progress.subgroups[by.column] = by_subgroup(by.titles, counts)
             if outcomes.confusion is not None:
                 by_client = outcomes.confusion_by_client
                 progress.confusion[split] = {
@@ -191,13 +215,24 @@ class RoundRunner:
                 write_evidence(self._folder, outcomes.evidence)
 
     def _score_request(self, served: Tensors, is_last: bool) -> Score:
-        job, census = self._setup.job, self._setup.census
         request = Score(Broadcast(self.state.round, served), final=is_last)
-        if not (is_last and job.has_global_model and SCORE_HISTOGRAMS in job.allowed):
-            return request
-        few = np.isin(np.arange(len(census.classes)), census.groups["few"])
-        mix_ratio = self.training_mix() / self.assumed_mix()
-        return replace(request, mix_ratio=torch.from_numpy(mix_ratio), few=torch.from_numpy(few))
+        if is_last:
+            request = replace(request, subgroups=list(self._setup.subgroups))
+        if is_last and SCORE_HISTOGRAMS in self._setup.job.allowed:
+            request = replace(request, mix_ratio=torch.from_numpy(self._mix_ratio()))
+        return request
+
+    def _mix_ratio(self) -> Array:
+        """Return what retargets the model to the class mix of the samples that the run scores."""
+        assumed = self.assumed_mixes()
+        if not np.allclose(assumed, assumed[0]):
+            # Each personal model assumes its own client's mix, and gives risks there as it is.
+            return np.ones(assumed.shape[1])
+        scored_mix = shares_of(self._setup.census.tested)
+        if self._setup.config.data.fold is not None:
+            scored_mix = self.training_mix()
+        ratio: Array = scored_mix / assumed[0]
+        return ratio
 
     def _scores_of(self, outcomes: Outcomes) -> RunScores:
         census = self._setup.census
@@ -269,6 +304,14 @@ class RoundRunner:
         began = time.perf_counter()
         yield
         self.progress.seconds[work] += time.perf_counter() - began
+
+
+def _plain_counts(outcomes: Outcomes, order: Sequence[str]) -> RoundCounts:
+    counts, hits = outcomes.counts, outcomes.hits_by_model.tolist()
+    return {
+        "outcomes": [counts.support.tolist(), counts.answered.tolist(), counts.hits.tolist()],
+        "hits_by_model": dict(zip(order, hits, strict=True)) if len(hits) > 1 else {},
+    }
 
 
 def _beats(scores: RunScores, best: RunScores | None) -> bool:

@@ -65,6 +65,8 @@ class RunSpec:
     fingerprints: dict[str, str]
     #: The clients, owners and sides of `--split-file`, for a machine that lacks the file.
     listed_split: tuple[Sequence[str], Array, Array] | None = None
+    #: A hash of each sample of `source`, for a machine that gets only `dataset`.
+    source_hashes: Array | None = None
 
     def changed(self, section: str, **options: Any) -> "RunSpec":
         """Return the same run with other options in one section."""

@@ -54,7 +54,8 @@ class TimeEstimator:
         pace = self._paces[key]
         samples = int(split.counts.sum()) * training.epochs * training.participation
         scored = scoring.window + (training.rounds - scoring.window) // scoring.eval_every
-        return training.rounds * (pace.server + samples * pace.sample) + scored * pace.scoring
+        one_fit = training.rounds * (pace.server + samples * pace.sample) + scored * pace.scoring
+        return config.fits * one_fit
 
 
 def _measure(prepared: Prepared) -> _Pace:

@@ -28,11 +28,11 @@ def log_shift(assumed: Array, wanted: Array) -> Array:
 
 def given_mix(mix: str | Mapping[str, float], classes: Sequence[str]) -> Array:
     """Return shares from a mapping, or from text such as `healthy=0.98,ill=0.02`. Counts work."""
-    pairs: list[tuple[str, Any]]
-    if isinstance(mix, str):
-        pairs = _named_values(mix)
-    else:
-        pairs = [(str(name), value) for name, value in mix.items()]
+    pairs = named_values(mix)
+    if pairs is None:
+        raise unknown(
+            "class mix", str(mix), ["balanced", "training", f"{CLIENT}NAME", "A=0.9,B=0.1"]
+        )
     shares = {}
     for name, value in pairs:
         if name not in classes:
@@ -54,16 +54,19 @@ def given_mix(mix: str | Mapping[str, float], classes: Sequence[str]) -> Array:
     return np.array([shares[name] / total for name in classes])
 
 
-def _named_values(mix: str) -> list[tuple[str, str]]:
-    """Return the name and the value of each `name=value`. A class's name may hold a comma."""
+def named_values(given: str | Mapping[Any, Any]) -> list[tuple[str, Any]] | None:
+    """Return the name and the value of each `name=value`, or None for text of another form.
+
+    A class's name may hold a comma.
+    """
+    if not isinstance(given, str):
+        return [(str(name), value) for name, value in given.items()]
     pairs = []
     unfinished = []
-    for piece in mix.split(","):
+    for piece in given.split(","):
         unfinished.append(piece)
         if "=" in piece:
             name, _, value = ",".join(unfinished).rpartition("=")
             pairs.append((name.strip(), value))
             unfinished.clear()
-    if unfinished:
-        raise unknown("class mix", mix, ["balanced", "training", f"{CLIENT}NAME", "A=0.9,B=0.1"])
-    return pairs
+    return None if unfinished else pairs

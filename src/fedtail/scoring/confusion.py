@@ -1,5 +1,8 @@
 """Confusion counts, with true classes as rows. Of many classes, only cells in use are kept."""
 
+import operator
+from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -34,6 +37,11 @@ def confusion_of(labels: Array, answers: Array, classes: int) -> Confusion:
     counts = coo_array((np.ones(len(labels), np.int64), (labels, answers)), (classes, classes))
     counts.sum_duplicates()
     return counts
+
+
+def summed(parts: Sequence[Confusion]) -> Confusion:
+    """Return the counts of all the parts' samples."""
+    return reduce(operator.add, parts).tocoo()
 
 
 def to_tensor(counts: Confusion) -> Tensor:

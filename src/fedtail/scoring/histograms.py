@@ -1,34 +1,72 @@
-"""Histograms of held-out scores. They add up over clients, and give ROC curves and calibration."""
+"""Histograms of held-out scores. They add up over clients and over folds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
-from fedtail.scoring.decisions import MOST_PROBABLE
 
 #: Bins are even in asinh(log-odds), which is finest near even odds and reaches float32's ends.
-_LARGEST_LOG_ODDS = 104.0
+_LARGEST_PLACE = float(np.arcsinh(104.0))
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 16, 1 << 8, 1 << 21
+#: Risks are only ever averaged, which takes fewer bins than ranking does.
+_MOST_RISK_BINS = 1 << 11
 _CHUNK_VALUES = 1 << 22
 
-#: The inner edges of the calibration bins, as stated probabilities.
-CALIBRATION_EDGES = np.array([0.02, 0.1, 0.25, 0.5, 0.75, 0.9])
-#: Positions along the first two axes of the calibration sums.
-AS_SAVED, AT_TRAINING_MIX = 0, 1
-PREDICTED_CLASS, FEW_CLASSES = 0, 1
 
-
-def bins_per_class(classes: int) -> int:
-    """Return the number of bins in one histogram, which falls as the classes grow many."""
+def score_bins(classes: int) -> int:
+    """Return the number of bins in one histogram of scores, which falls as classes grow many."""
     return min(max(_BINS_IN_ALL // classes, _FEWEST_BINS), _MOST_BINS)
 
 
-def histogram_cells(classes: int) -> int:
-    """Return the number of bins in all the histograms of a task."""
-    return classes * 2 * bins_per_class(classes)
+def risk_bins(classes: int) -> int:
+    """Return the number of bins in one histogram of risks."""
+    return min(score_bins(classes), _MOST_RISK_BINS)
+
+
+@dataclass(frozen=True)
+class ClassHistogram:
+    """How one class's probability is spread, from the highest bin down."""
+
+    #: The bins that are listed, out of `bins`.
+    places: Array
+    bins: int
+    #: The samples of other classes in each, and those of the class.
+    others: Array
+    cases: Array
+
+    @property
+    def counts(self) -> Array:
+        """Return both counts, as (is a case, bin)."""
+        return np.stack([self.others, self.cases])
+
+    @property
+    def has_both(self) -> bool:
+        """Return whether there are cases as well as other samples."""
+        return bool(self.cases.any() and self.others.any())
+
+    @property
+    def log_odds(self) -> Array:
+        """Return the log-odds in the middle of each bin."""
+        return _log_odds_at(self.places + 0.5, self.bins)
+
+    @property
+    def middles(self) -> Array:
+        """Return the probability in the middle of each bin."""
+        return _probability(self.log_odds)
+
+    @property
+    def floors(self) -> Array:
+        """Return the lowest probability that each bin holds."""
+        return np.where(self.places > 0, _probability(_log_odds_at(self.places, self.bins)), 0.0)
+
+    def roc_curve(self) -> tuple[Array, Array]:
+        """Return the rates of false alarms and the recalls, from (0, 0) on."""
+        passed = np.pad(self.counts, ((0, 0), (1, 0))).cumsum(axis=1)
+        false_alarms, recalls = passed / passed[:, -1:]
+        return false_alarms, recalls
 
 
 @dataclass(frozen=True)
@@ -39,128 +77,89 @@ class ScoreHistograms:
     """
 
     classes: int
+    bins: int
     cells: Array
     counts: Array
 
     @classmethod
-    def of(cls, target: Target, labels: Array, probabilities: Array) -> Self:
-        """Count these samples into the bins."""
-        bins = bins_per_class(len(target))
+    def of(
+        cls,
+        target: Target,
+        labels: Array,
+        probabilities: Array,
+        bins: int,
+        mix_ratio: Array | None = None,
+    ) -> Self:
+        """Count these samples into the bins, after retargeting them by any `mix_ratio`."""
 
         def positions(rows: slice) -> Array:
-            histograms = 2 * np.arange(len(target)) + target.membership(labels[rows])
-            found: Array = histograms * bins + _bin_of(probabilities[rows], bins)
-            return found.ravel()
+            return cells_of(target, labels[rows], probabilities[rows], bins, mix_ratio).ravel()
 
-        first, *others = _chunks(probabilities)
+        first, *others = chunks(probabilities)
         if not others:
-            return cls(len(target), *np.unique(positions(first), return_counts=True))
-        counts = np.zeros(histogram_cells(len(target)), np.int64)
+            return cls(len(target), bins, *np.unique(positions(first), return_counts=True))
+        counts = np.zeros(2 * len(target) * bins, np.int64)
         for rows in (first, *others):
             counts += np.bincount(positions(rows), minlength=len(counts))
         cells = np.flatnonzero(counts)
-        return cls(len(target), cells, counts[cells])
+        return cls(len(target), bins, cells, counts[cells])
 
-    def roc_curve(self, label: int) -> tuple[Array, Array] | None:
-        """Return a class's rates of false alarms and its recalls, if it has cases and non-cases."""
-        bins = bins_per_class(self.classes)
-        start, stop = np.searchsorted(self.cells, [2 * label * bins, 2 * (label + 1) * bins])
-        is_case, score = np.divmod(self.cells[start:stop] - 2 * label * bins, bins)
-        if is_case.all() or not is_case.any():
-            return None
-        scores, places = np.unique(-score, return_inverse=True)
-        passed = np.zeros((2, len(scores) + 1))
-        passed[is_case, places + 1] = self.counts[start:stop]
-        false_alarms, recalls = passed.cumsum(axis=1) / passed.sum(axis=1, keepdims=True)
-        return false_alarms, recalls
+    @property
+    def size(self) -> int:
+        """Return the number of cells, with the empty ones."""
+        return 2 * self.classes * self.bins
 
-    def area_under_roc(self, label: int) -> float | None:
-        """Return the chance that a case outranks a non-case, with one bin's ties counting half."""
-        curve = self.roc_curve(label)
-        if curve is None:
-            return None
-        false_alarms, recalls = curve
-        return float(np.diff(false_alarms) @ (recalls[1:] + recalls[:-1]) / 2)
+    def __add__(self, other: Self) -> Self:
+        cells = np.concatenate([self.cells, other.cells])
+        return self._gathered(cells, np.concatenate([self.counts, other.counts]))
+
+    def coarsened(self, most_bins: int) -> Self:
+        """Return the histograms with neighbouring bins joined into the lowest of them."""
+        width = -(-self.bins // most_bins)
+        return self._gathered(self.cells - self.cells % self.bins % width, self.counts)
+
+    def of_class(self, label: int) -> ClassHistogram:
+        """Return one class's two histograms."""
+        first = 2 * label * self.bins
+        start, stop = np.searchsorted(self.cells, [first, first + 2 * self.bins])
+        is_case, places = np.divmod(self.cells[start:stop] - first, self.bins)
+        falling, position = np.unique(-places, return_inverse=True)
+        counts = np.zeros((2, len(falling)))
+        counts[is_case, position] = self.counts[start:stop]
+        return ClassHistogram(-falling, self.bins, *counts)
+
+    def _gathered(self, cells: Array, counts: Array) -> Self:
+        distinct, position = np.unique(cells, return_inverse=True)
+        return replace(self, cells=distinct, counts=np.bincount(position, counts).astype(np.int64))
 
 
-def _chunks(probabilities: Array) -> list[slice]:
+def chunks(probabilities: Array) -> list[slice]:
     """Return runs of samples whose probabilities are few enough to work on at once."""
     step = max(1, _CHUNK_VALUES // probabilities.shape[1])
     return [slice(start, start + step) for start in range(0, max(len(probabilities), 1), step)]
 
 
-def _bin_of(probabilities: Array, bins: int) -> Array:
+def cells_of(
+    target: Target, labels: Array, probabilities: Array, bins: int, mix_ratio: Array | None
+) -> Array:
+    """Return the cell that each probability falls in, as (sample, class)."""
     stated = probabilities.astype(np.float64)
+    if mix_ratio is not None:
+        stated *= mix_ratio
+        stated /= stated.sum(axis=1, keepdims=True)
     with np.errstate(divide="ignore"):
         log_odds = np.log(stated) - np.log1p(-stated)
-    place = np.arcsinh(log_odds) / np.arcsinh(_LARGEST_LOG_ODDS)
-    positions: Array = ((place + 1) / 2 * bins).clip(0, bins - 1).astype(np.int64)
-    return positions
+    place = (np.arcsinh(log_odds) / _LARGEST_PLACE + 1) / 2 * bins
+    histograms = 2 * np.arange(len(target)) + target.membership(labels)
+    cells: Array = histograms * bins + place.clip(0, bins - 1).astype(np.int64)
+    return cells
 
 
-def calibration_sums(
-    target: Target, labels: Array, probabilities: Array, mix_ratio: Array, few: Array
-) -> Array:
-    """Return the sums behind a reliability diagram, as (version, panel, sum, true class, bin).
-
-    The versions are `AS_SAVED` and `AT_TRAINING_MIX`, which multiplies by `mix_ratio`. The panels
-    are `PREDICTED_CLASS` and `FEW_CLASSES`. The sums are of 1, of the stated chance, and of whether
-    it came true. They are kept by true class, so that a test set can be weighted to the real mix.
-    """
-    sums = np.zeros(calibration_shape(len(target)))
-    for rows in _chunks(probabilities):
-        sums += _calibration_sums(target, labels[rows], probabilities[rows], mix_ratio, few)
-    return sums
+def _log_odds_at(places: Array, bins: int) -> Array:
+    log_odds: Array = np.sinh((2 * places / bins - 1) * _LARGEST_PLACE)
+    return log_odds
 
 
-def _calibration_sums(
-    target: Target, labels: Array, probabilities: Array, mix_ratio: Array, few: Array
-) -> Array:
-    retargeted = probabilities * mix_ratio
-    retargeted /= retargeted.sum(axis=1, keepdims=True)
-    members = target.membership(labels)
-    versions = []
-    for stated in (probabilities.astype(np.float64), retargeted):
-        answered = np.arange(len(labels))[:, None], MOST_PROBABLE(stated)[:, None]
-        predicted = _binned_sums(target, labels, stated[answered], members[answered])
-        rare = _binned_sums(target, labels, stated[:, few], members[:, few])
-        versions.append([predicted, rare])
-    return np.array(versions)
-
-
-def calibration_shape(classes: int) -> tuple[int, ...]:
-    """Return the shape of `calibration_sums`."""
-    return 2, 2, 3, classes, len(CALIBRATION_EDGES) + 1
-
-
-def confidence_and_accuracy(sums: Array, training_mix: Array) -> tuple[float, float, float]:
-    """Return the mean stated chance of the predicted class, and how often it is the true one.
-
-    Both are at the training mix, from `calibration_sums`. The third value is the number of equally
-    weighted samples that they are worth.
-    """
-    samples, stated, came_true = sums[AT_TRAINING_MIX, PREDICTED_CLASS].sum(axis=2)
-    weights = training_mix / samples.clip(1)
-    total = max(float(weights @ samples), 1e-300)
-    worth = total**2 / max(float(weights**2 @ samples), 1e-300)
-    return float(weights @ stated) / total, float(weights @ came_true) / total, max(worth, 1.0)
-
-
-def _binned_sums(target: Target, labels: Array, stated: Array, came_true: Array) -> Array:
-    bins = len(CALIBRATION_EDGES) + 1
-    places = np.searchsorted(CALIBRATION_EDGES, stated, side="right")
-    cells = (target.strata(labels)[:, None] * bins + places).ravel()
-    sums = [
-        np.bincount(cells, values.ravel(), minlength=len(target) * bins)
-        for values in (np.ones_like(stated), stated, came_true)
-    ]
-    return np.reshape(sums, (3, len(target), bins))
-
-
-@dataclass(frozen=True)
-class ScoreEvidence:
-    """What is known of the final model's probabilities on the test samples."""
-
-    histograms: ScoreHistograms
-    #: From `calibration_sums`. Personal models have none, since each assumes its own class mix.
-    calibration: Array | None
+def _probability(log_odds: Array) -> Array:
+    probabilities: Array = 1 / (1 + np.exp(-log_odds))
+    return probabilities

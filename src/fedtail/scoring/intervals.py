@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ class Estimate:
     #: Half the width of the 95% Student-t interval. One seed gives none.
     margin: float | None
     seeds: int
+    #: The folds of each seed, where the interval is over those.
+    folds: int | None = None
 
 
 def estimate(values: Iterable[float]) -> Estimate | None:
@@ -36,6 +38,24 @@ def estimate(values: Iterable[float]) -> Estimate | None:
 def paired(values: Mapping[int, float], baseline: Mapping[int, float]) -> Estimate | None:
     """Return the difference from the baseline, over the seeds that both have."""
     return estimate(value - baseline[seed] for seed, value in values.items() if seed in baseline)
+
+
+def over_folds(gain: Estimate, differences: Sequence[float], folds: int) -> Estimate:
+    """Return a gain with the interval that its values in each fold of each seed give.
+
+    Folds share most of their training samples, so the variance has Nadeau and Bengio's correction.
+    """
+    repeats = len(differences)
+    error = statistics.stdev(differences) * math.sqrt(1 / repeats + 1 / (folds - 1))
+    return Estimate(gain.mean, margin_of(error, repeats), gain.seeds, folds)
+
+
+def on_logit_scale(share: float, error: float, units: int) -> tuple[float, float]:
+    """Return the 95% interval of a figure between 0 and 1, which is even in its log-odds."""
+    from scipy.special import expit, logit
+
+    margin = margin_of(error / (share * (1 - share)), units)
+    return float(expit(logit(share) - margin)), float(expit(logit(share) + margin))
 
 
 def wilson(hits: float, trials: float) -> tuple[float, float]:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Self, TypeVar, cast
+from functools import cached_property
+from typing import Any, Literal, NotRequired, Self, TypeVar, cast, get_args
 
 import numpy as np
 from typing_extensions import TypedDict
@@ -11,7 +12,6 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.decisions import MOST_PROBABLE
-from fedtail.scoring.histograms import ScoreHistograms
 
 Headline = Literal["many", "medium", "few", "balanced", "accuracy"]
 HEADLINE: tuple[Headline, ...] = ("many", "medium", "few", "balanced", "accuracy")
@@ -19,6 +19,10 @@ PERSONALISED: tuple[Literal["mean", "worst", "balanced"], ...] = ("mean", "worst
 
 #: The labels of Many, Medium and Few, each from the commonest on.
 Groups = Mapping[str, Sequence[int]]
+
+#: The shares that a class's outcomes give. `clearance` is the negative predictive value.
+Rate = Literal["recall", "precision", "false_alarms", "specificity", "clearance"]
+RATES: tuple[Rate, ...] = get_args(Rate)
 
 _LAST_CLASSES = 10
 #: Clients × test samples × classes, past which `at_own_mix` would take longer than it is worth.
@@ -30,6 +34,14 @@ class ClassScores(TypedDict):
     recall: float | None
     precision: float | None
     specificity: float | None
+    #: The rest are only in a final model's scores, and need score histograms.
+    auroc: NotRequired[float | None]
+    auprc: NotRequired[float | None]
+    brier: NotRequired[float | None]
+    #: The 95% interval of each of those three.
+    intervals: NotRequired[dict[str, list[float]]]
+    #: Where samples have groups: by what factor those raise the variance of each of `RATES`.
+    design_effects: NotRequired[dict[str, float]]
 
 
 class GroupMeans(TypedDict):
@@ -61,8 +73,18 @@ class RunScores(Scores):
     personalised: PersonalisedScores
 
 
-class AreasUnderRoc(GroupMeans):
+class ByClass(GroupMeans):
+    """A figure of each class, beside its means."""
+
     per_class: dict[str, float | None]
+
+
+class SubgroupCounts(TypedDict):
+    """The `OutcomeCounts` of one subgroup's samples."""
+
+    support: list[int]
+    answered: list[int]
+    hits: list[int]
 
 
 @dataclass(frozen=True)
@@ -78,15 +100,60 @@ class OutcomeCounts:
         """Count one model's answers."""
         return cls(target.counts(labels), target.counts(answers), target.hits(labels, answers))
 
+    @classmethod
+    def from_plain(cls, plain: SubgroupCounts) -> Self:
+        """Return the counts that a summary holds."""
+        return cls(np.array(plain["support"]), np.array(plain["answered"]), np.array(plain["hits"]))
+
+    def rate(self, name: Rate) -> tuple[Array, Array]:
+        """Return each class's events and trials for one of the rates."""
+        return self._rates[name]
+
+    @cached_property
+    def _rates(self) -> dict[Rate, tuple[Array, Array]]:
+        samples = self.support.sum(axis=0)
+        others = samples - self.support
+        false_alarms = self.answered - self.hits
+        cleared = others - false_alarms
+        return {
+            "recall": (self.hits, self.support),
+            "precision": (self.hits, self.answered),
+            "false_alarms": (false_alarms, others),
+            "specificity": (cleared, others),
+            "clearance": (cleared, samples - self.answered),
+        }
+
+
+def counts_by_holder(
+    target: Target, labels: Array, answers: Array, holders: Array, holder_count: int
+) -> Array:
+    """Return the outcomes in each part of some samples, as (field of the counts, part, class)."""
+    is_hit = answers == labels
+    return np.stack(
+        [
+            target.counts_by_holder(labels, holders, holder_count),
+            target.counts_by_holder(answers, holders, holder_count),
+            target.counts_by_holder(labels[is_hit], holders[is_hit], holder_count),
+        ]
+    )
+
+
+def by_subgroup(titles: Sequence[str], counts: Array) -> dict[str, SubgroupCounts]:
+    """Return what `counts_by_holder` gives as plain values, for the subgroups that have samples."""
+    support, answered, hits = counts.round().astype(int).tolist()
+    return {
+        title: {"support": support[at], "answered": answered[at], "hits": hits[at]}
+        for at, title in enumerate(titles)
+        if any(support[at])
+    }
+
 
 def score(counts: OutcomeCounts, classes: Sequence[str], groups: Groups) -> Scores:
     """Return the scores that these counts give."""
     samples = counts.support.sum()
-    others = samples - counts.support
-    false_alarms = counts.answered - counts.hits
-    recall = _ratios(counts.hits, counts.support)
-    precision = _ratios(counts.hits, counts.answered)
-    specificity = _ratios(others - false_alarms, others)
+    recall = ratios(*counts.rate("recall"))
+    precision = ratios(*counts.rate("precision"))
+    specificity = ratios(*counts.rate("specificity"))
     by_falling_count = [label for members in groups.values() for label in members]
     return {
         **_group_means(recall, groups),
@@ -112,7 +179,7 @@ def personalised(hits: Array, support: Array, training_counts: Array) -> Persona
     tested = support > 0
     recalls = hits[:, tested] / support[tested]
     weights = training_counts[:, tested]
-    accuracies = _ratios((recalls * weights).sum(axis=1), weights.sum(axis=1))
+    accuracies = ratios((recalls * weights).sum(axis=1), weights.sum(axis=1))
     known = [accuracy for accuracy in accuracies if accuracy is not None]
     return {
         "mean": _mean(known),
@@ -132,12 +199,9 @@ def at_own_mix(
     return personalised(np.array(hits), target.counts(labels), training_counts)
 
 
-def areas_under_roc(
-    histograms: ScoreHistograms, classes: Sequence[str], groups: Groups
-) -> AreasUnderRoc:
-    """Return each class's one-against-rest AUC, and its mean in each group."""
-    areas = [histograms.area_under_roc(label) for label in range(len(classes))]
-    return {**_group_means(areas, groups), "per_class": dict(zip(classes, areas, strict=True))}
+def by_class(values: Sequence[float | None], classes: Sequence[str], groups: Groups) -> ByClass:
+    """Return a figure of each class, with its mean in each group."""
+    return {**_group_means(values, groups), "per_class": dict(zip(classes, values, strict=True))}
 
 
 _Figures = TypeVar("_Figures")
@@ -164,7 +228,8 @@ def _group_means(values: Sequence[float | None], groups: Groups) -> GroupMeans:
     }
 
 
-def _ratios(tops: Array, bottoms: Array) -> list[float | None]:
+def ratios(tops: Array, bottoms: Array) -> list[float | None]:
+    """Return each quotient, or None where there is nothing to divide by."""
     pairs = zip(tops.tolist(), bottoms.tolist(), strict=True)
     return [top / bottom if bottom else None for top, bottom in pairs]
 

@@ -1,22 +1,34 @@
 """A saved model's scores on new labelled data."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from fedtail.config.schema import Data
 from fedtail.data import names
 from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.split.assignment import class_warnings
 from fedtail.data.split.partition import class_groups
+from fedtail.data.subgroups import subgroupings, value_counts
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
+from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.confusion import confusion_of, to_stored
-from fedtail.scoring.decisions import MOST_PROBABLE
-from fedtail.scoring.histograms import ScoreHistograms
-from fedtail.scoring.scores import OutcomeCounts, areas_under_roc, score
+from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.scores import (
+    OutcomeCounts,
+    SubgroupCounts,
+    by_subgroup,
+    counts_by_holder,
+    ratios,
+    score,
+)
+from fedtail.serving.served_model import Outputs
 from fedtail.store.model_file import ModelMetadata
+
+#: A class mix may give a class no share, which leaves nothing to retarget.
+_LEAST_SHARE = 1e-30
 
 
 def scored_rows(dataset: Dataset, metadata: ModelMetadata) -> tuple[Array, Array, list[str]]:
@@ -47,14 +59,15 @@ def scored_rows(dataset: Dataset, metadata: ModelMetadata) -> tuple[Array, Array
 def evaluation(
     dataset: Dataset,
     labels: Array,
-    probabilities: Array,
+    outputs: Outputs,
     metadata: ModelMetadata,
-    mix: Mapping[str, float],
+    mix: Array,
+    options: Data,
 ) -> dict[str, Any]:
     """Return a run's `final` fields, with the confusion counts, groups, class mix and notices."""
     classes = metadata.classes
     target = Target(classes)
-    answers = MOST_PROBABLE(probabilities)
+    probabilities, answers = outputs.probabilities.numpy(), outputs.answers.numpy()
     groups = class_groups(np.array(metadata.training_mix))
     overall = confusion_of(labels, answers, len(classes))
     by_site = {}
@@ -62,11 +75,43 @@ def evaluation(
         at_site = np.asarray(dataset.owners) == position
         if at_site.any():
             by_site[site] = to_stored(confusion_of(labels[at_site], answers[at_site], len(classes)))
-    return {
-        **score(OutcomeCounts.of(target, labels, answers), classes, groups),
-        "auc": areas_under_roc(ScoreHistograms.of(target, labels, probabilities), classes, groups),
+    scores = score(OutcomeCounts.of(target, labels, answers), classes, groups)
+    mix_ratio = shares_of(target.counts(labels)) / mix.clip(_LEAST_SHARE)
+    evidence = ScoreEvidence.of(target, labels, answers, probabilities, mix_ratio, dataset.groups)
+    found = {
+        **scores,
+        **ranking_scores(evidence, scores["per_class"], groups),
         "groups": {name: target.names(np.array(group, int)) for name, group in groups.items()},
         "confusion": {"all": to_stored(overall), "clients": by_site},
-        "class_mix": dict(mix),
+        "class_mix": dict(zip(classes, mix.tolist(), strict=True)),
         "notices": [*texts(dataset.notices), *class_warnings(classes, None, target.counts(labels))],
+    }
+    if dataset.subgroups:
+        found["subgroups"] = _by_subgroup(dataset, target, labels, answers, options)
+    if outputs.candidates is not None:
+        found["candidates"] = _candidate_scores(target, labels, outputs.candidates.numpy())
+    return found
+
+
+def _by_subgroup(
+    dataset: Dataset, target: Target, labels: Array, answers: Array, options: Data
+) -> dict[str, dict[str, SubgroupCounts]]:
+    """Return the outcome counts by column, and then by its value or range."""
+    by_column = {}
+    for by in subgroupings([value_counts(dataset.subgroups, np.arange(len(labels)))], options):
+        members = by.positions(dataset.subgroups[by.column])
+        counts = counts_by_holder(target, labels, answers, members, len(by.titles))
+        by_column[by.column] = by_subgroup(by.titles, counts)
+    return by_column
+
+
+def _candidate_scores(target: Target, labels: Array, candidates: Array) -> dict[str, Any]:
+    """Return the sets' mean size, the share that has several classes, and each class's coverage."""
+    sizes = candidates.sum(axis=1)
+    covered = target.counts(labels[candidates[np.arange(len(labels)), labels]])
+    coverage = ratios(covered, target.counts(labels))
+    return {
+        "mean_size": float(sizes.mean()),
+        "referred": float((sizes > 1).mean()),
+        "coverage": dict(zip(target.classes, coverage, strict=True)),
     }

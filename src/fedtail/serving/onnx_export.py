@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from fedtail.data.dataset import Array, Dataset
 from fedtail.data.table_encoding import squeezed
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.frozen import brightest
-from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.serving.exportable_layers import replace_adaptive_max_pools
 from fedtail.serving.served_model import ServedModel
 
@@ -30,6 +29,7 @@ _PROBABILITIES = "probabilities"
 #: The answer as a label, and the output that gives its class name.
 _ANSWER = "chosen"
 _PREDICTION = "prediction"
+_CANDIDATES = "candidates"
 _ML_DOMAIN = "ai.onnx.ml"
 
 
@@ -44,15 +44,14 @@ class _Graph(nn.Module):
         replace_adaptive_max_pools(self.model)
         self._preprocessing = served.metadata.preprocessing
         self._form = served.form
-        self._target = served.target
-        self._shift = served.shift.float()
+        self._outputs_for = served.outputs_for
         columns = self._preprocessing.columns
         self.numeric = [i for i, column in enumerate(columns) if column.categories is None]
         self.coded = [i for i, column in enumerate(columns) if column.categories is not None]
         self.vocabulary = sorted({name for column in columns for name in column.categories or ()})
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each sample's probabilities, and its answer as a label."""
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Return each sample's probabilities, its answer as a label, and any candidates."""
         values = inputs[0]
         if self._form.kind == "image":
             values = values.float().permute(0, 3, 1, 2)
@@ -66,8 +65,7 @@ class _Graph(nn.Module):
             scale = torch.tensor(self._preprocessing.scale).view(by_channel)
             scaled = (values - mean) / scale
         _, logits = self.model(scaled)
-        probabilities = self._target.probabilities(logits + self._shift)
-        return probabilities, MOST_PROBABLE(probabilities)
+        return tuple(output for output in self._outputs_for(logits) if output is not None)
 
     def _table(self, numbers: Tensor, codes: Tensor) -> Tensor:
         """Return a table's scaled numbers, one-hot categories and flags for missing values."""
@@ -115,7 +113,7 @@ class _Graph(nn.Module):
         return torch.where(is_blank, 0.0, scaled.float()), flags
 
 
-def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
+def to_onnx(served: ServedModel, mix: Mapping[str, float], promises: Sequence[str]) -> bytes:
     """Return the model as the content of an ONNX file.
 
     The graph is run on made-up samples, and refused unless it agrees with the model.
@@ -135,13 +133,16 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float]) -> bytes:
             examples[_CODES] = torch.zeros(array.shape, dtype=torch.int64)
         else:
             examples[name] = torch.from_numpy(array)
+    outputs = [_PROBABILITIES, _ANSWER]
+    if served.decision.floors is not None:
+        outputs.append(_CANDIDATES)
     try:
-        model = _traced(graph, examples)
+        model = _traced(graph, examples, outputs)
         if graph.coded:
             _take_categories_as_text(onnx, model, graph.vocabulary)
         _give_class_names(onnx, model, list(served.metadata.classes))
         model.opset_import.append(onnx.helper.make_opsetid(_ML_DOMAIN, 2))
-        onnx.helper.set_model_props(model, _properties(served, mix))
+        onnx.helper.set_model_props(model, _properties(served, mix, promises))
         content: bytes = model.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         # Another number of samples than was traced shows that the batch size is free.
@@ -166,7 +167,7 @@ def is_own_export(path: Path) -> bool:
     return b"\x0a\x07classes\x12" in content and b"\x0a\x09class_mix\x12" in content
 
 
-def _traced(graph: _Graph, examples: dict[str, Tensor]) -> Any:
+def _traced(graph: _Graph, examples: dict[str, Tensor], outputs: list[str]) -> Any:
     """Return the graph as an ONNX model that takes any number of samples."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     batch = torch.export.Dim("sample")
@@ -176,7 +177,7 @@ def _traced(graph: _Graph, examples: dict[str, Tensor]) -> Any:
             graph,
             tuple(examples.values()),
             input_names=list(examples),
-            output_names=[_PROBABILITIES, _ANSWER],
+            output_names=outputs,
             dynamic_shapes=(tuple({0: batch} for _ in examples),),
             dynamo=True,
             verbose=False,
@@ -216,15 +217,18 @@ def _give_class_names(onnx: Any, model: Any, classes: list[str]) -> None:
     )
     model.graph.node.append(lookup)
     names = onnx.helper.make_tensor_value_info(_PREDICTION, onnx.TensorProto.STRING, ["sample"])
-    model.graph.output[-1].CopyFrom(names)
+    model.graph.output[1].CopyFrom(names)
 
 
-def _properties(served: ServedModel, mix: Mapping[str, float]) -> dict[str, str]:
+def _properties(
+    served: ServedModel, mix: Mapping[str, float], promises: Sequence[str]
+) -> dict[str, str]:
     """Return what the file says of its inputs and outputs, each as JSON."""
     columns = served.form.columns
     properties = {
         "classes": served.metadata.classes,
         "class_mix": mix,
+        "promises": promises,
         "numbers": [{"name": c.name, "type": c.type} for c in columns if c.categories is None],
         "categories": [{"name": c.name, "values": c.categories} for c in columns if c.categories],
         "white": served.form.white,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +21,23 @@ from fedtail.models.classifier import HEAD_WEIGHT, Classifier
 from fedtail.models.frozen import as_features, encoded
 from fedtail.models.network import Network, find_network
 from fedtail.models.pretrained import Encoder, build_encoder
+from fedtail.scoring.decisions import MOST_PROBABLE, Decision
+from fedtail.scoring.risks import Calibration
 from fedtail.store.model_file import ModelMetadata
 
 _PASS_VALUES = 1 << 20
 _CHUNK_VALUES = 1 << 24
 _CPU = torch.device("cpu")
+
+
+class Outputs(NamedTuple):
+    """What a model makes of some samples."""
+
+    probabilities: Tensor
+    #: As labels.
+    answers: Tensor
+    #: Under a promise of coverage: whether each class is among a sample's candidates.
+    candidates: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -38,6 +50,9 @@ class ServedModel:
     model: Classifier
     #: What retargeting adds to the logits.
     shift: Tensor
+    decision: Decision = MOST_PROBABLE
+    #: The correction of risks, and what retargets the logits to the class mix that it takes.
+    calibration: tuple[Calibration, Tensor] | None = None
 
     @property
     def form(self) -> Form:
@@ -49,13 +64,32 @@ class ServedModel:
 
     def probabilities(self, dataset: Dataset) -> Array:
         """Return a row of class probabilities for each sample."""
+        return self.outputs(dataset).probabilities.numpy()
+
+    def outputs(self, dataset: Dataset) -> Outputs:
+        """Return the probabilities and the decisions for these samples."""
         logits = self._logits(dataset)
         overflows = (~logits.isfinite()).nonzero()
         if len(overflows):
             raise FedtailError(
                 f"Sample {int(overflows[0, 0])} is so far out of range that the model overflows."
             )
-        return self.target.probabilities(logits + self.shift).numpy()
+        return self.outputs_for(logits)
+
+    def outputs_for(self, logits: Tensor) -> Outputs:
+        """Return what follows from the network's logits. It can be traced into ONNX."""
+        adjusted = logits
+        if self.calibration is not None:
+            correction, to_its_mix = self.calibration
+            adjusted = correction.log_risks(logits + to_its_mix.to(logits)) - to_its_mix.to(logits)
+        probabilities = self.target.probabilities(adjusted + self.shift.to(logits))
+        if self.decision == MOST_PROBABLE:
+            return Outputs(probabilities, self.decision(probabilities), None)
+        scores = self.target.probabilities(logits)
+        candidates = None
+        if self.decision.floors is not None:
+            candidates = self.decision.candidates(probabilities, scores)
+        return Outputs(probabilities, self.decision(probabilities, scores), candidates)
 
     def _logits(self, dataset: Dataset) -> Tensor:
         """Return the logits before retargeting, with only a chunk of the samples in memory."""

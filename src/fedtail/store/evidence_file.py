@@ -1,6 +1,5 @@
-"""`score_histograms.npz`: the final model's score histograms and calibration sums."""
+"""`score_histograms.npz`: the final model's histograms on test samples."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from zipfile import BadZipFile
 
@@ -10,19 +9,28 @@ from fedtail import files
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
+from fedtail.scoring.bundles import BundledCounts
 from fedtail.scoring.class_mix import shares_of
-from fedtail.scoring.histograms import ScoreEvidence, ScoreHistograms, calibration_sums
+from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.histograms import ScoreHistograms
+from fedtail.scoring.promises import HeldOutScores, ScoredBy
 from fedtail.store.predictions import read_predictions
 from fedtail.store.run_folder import HISTOGRAMS, PREDICTIONS
 from fedtail.store.summary import Summary
 
+_BUNDLED = ("outcomes", "scores", "risks")
+
 
 def write_evidence(folder: Path, evidence: ScoreEvidence) -> None:
     """Replace the folder's file."""
-    histograms = evidence.histograms
-    arrays: dict[str, Array] = {"cells": histograms.cells, "counts": histograms.counts}
-    if evidence.calibration is not None:
-        arrays["calibration"] = evidence.calibration
+    arrays: dict[str, Array] = {}
+    for name, histograms in (("scores", evidence.scores), ("risks", evidence.risks)):
+        arrays[f"{name}_bins"] = np.array(histograms.bins)
+        arrays[f"{name}_cells"] = histograms.cells
+        arrays[f"{name}_counts"] = histograms.counts
+    if evidence.bundled is not None:
+        arrays |= {f"bundled_{name}": getattr(evidence.bundled, name) for name in _BUNDLED}
     with files.replacing(folder / HISTOGRAMS) as stream:
         np.savez_compressed(stream, **arrays)  # type: ignore[arg-type]
 
@@ -31,32 +39,47 @@ def read_evidence(folder: Path, summary: Summary) -> ScoreEvidence | None:
     """Return a run's evidence, or None for a deployment whose sites sent no histograms."""
     path = folder / HISTOGRAMS
     if path.is_file():
-        return _read(path, summary["classes"])
+        return _read(path, len(summary["classes"]))
     if (folder / PREDICTIONS).is_file():
         return _from_predictions(folder / PREDICTIONS, summary)
     return None
 
 
-def _read(path: Path, classes: Sequence[str]) -> ScoreEvidence:
+def held_out_scores(evidence: ScoreEvidence, summary: Summary) -> HeldOutScores:
+    """Return what a run's model keeps of its evidence."""
+    scored_by: ScoredBy = "saved model"
+    if summary["personal"]:
+        scored_by = "personal models"
+    elif summary.get("folds"):
+        scored_by = "folds"
+    return HeldOutScores.of(evidence, scored_by)
+
+
+def _read(path: Path, classes: int) -> ScoreEvidence:
     try:
         with np.load(path) as stored:
-            histograms = ScoreHistograms(len(classes), stored["cells"], stored["counts"])
-            return ScoreEvidence(histograms, stored.get("calibration"))
+            scores, risks = (
+                ScoreHistograms(
+                    classes,
+                    int(stored[f"{name}_bins"]),
+                    stored[f"{name}_cells"],
+                    stored[f"{name}_counts"],
+                )
+                for name in ("scores", "risks")
+            )
+            bundled = None
+            if "bundled_scores" in stored:
+                bundled = BundledCounts(*(stored[f"bundled_{name}"] for name in _BUNDLED))
+            return ScoreEvidence(scores, risks, bundled)
     except (ValueError, KeyError, EOFError, BadZipFile) as error:
         raise FedtailError(f"{path} is damaged: {error}") from None
 
 
 def _from_predictions(path: Path, summary: Summary) -> ScoreEvidence:
     """Count the evidence from `predictions.csv`, which is all that release 1 stored."""
-    classes, partition = summary["classes"], summary["partition"]
-    target = Target(classes)
-    labels, probabilities = read_predictions(path, classes)
-    histograms = ScoreHistograms.of(target, labels, probabilities)
-    if summary["class_mix"] is None:
-        return ScoreEvidence(histograms, None)
-    training_mix = shares_of(np.sum(list(partition["counts"].values()), axis=0))
-    mix_ratio = training_mix / np.array(list(summary["class_mix"].values()))
-    few = np.isin(classes, partition["groups"]["few"])
-    return ScoreEvidence(
-        histograms, calibration_sums(target, labels, probabilities, mix_ratio, few)
-    )
+    target = Target(summary["classes"])
+    labels, probabilities = read_predictions(path, target.classes)
+    mix_ratio = np.ones(len(target))
+    if summary["class_mix"] is not None:
+        mix_ratio = shares_of(target.counts(labels)) / list(summary["class_mix"].values())
+    return ScoreEvidence.of(target, labels, MOST_PROBABLE(probabilities), probabilities, mix_ratio)

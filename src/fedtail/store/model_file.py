@@ -18,6 +18,7 @@ from fedtail.errors import FedtailError, first_line
 from fedtail.methods.views import InputForm, Tensors
 from fedtail.models.classifier import EXTRAS
 from fedtail.models.pretrained import Pretrained
+from fedtail.scoring.promises import HeldOutScores
 from fedtail.store.run_folder import MODEL, SUMMARY
 from fedtail.store.summary import read_summary
 
@@ -52,6 +53,9 @@ class ModelMetadata(BaseModel, frozen=True):
     images: Form | None = None
     #: The options under which the training data was read, as far as new data needs them.
     reading: dict[str, Any] = Field(default_factory=dict)
+    #: What thresholds and calibrated risks come from. None without score histograms, and
+    #: where clients were excluded.
+    held_out: HeldOutScores | None = None
 
     @field_validator("model", mode="before")
     @classmethod
@@ -69,6 +73,13 @@ def save(path: Path, metadata: ModelMetadata, shared: Tensors, personal: Tensors
         if not name.removeprefix(PERSONAL).startswith(EXTRAS)
     }
     files.write(path, safetensors.torch.save(dense, {_KEY: metadata.model_dump_json()}))
+
+
+def split_personal(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """Return a file's tensors as `save` was given them: the shared ones, and the personal ones."""
+    shared = {name: tensor for name, tensor in tensors.items() if not name.startswith(PERSONAL)}
+    stacks = {name.removeprefix(PERSONAL): tensors[name] for name in tensors if name not in shared}
+    return shared, stacks
 
 
 def load(given: str | Path) -> tuple[ModelMetadata, Tensors]:

@@ -11,7 +11,7 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
 from fedtail.scoring.decisions import MOST_PROBABLE
-from fedtail.spreadsheet import restore, to_csv
+from fedtail.spreadsheet import read_csv, restore, to_csv
 
 #: Of more classes, a run's file gives only the probability of the one that is predicted.
 _MOST_CLASSES = 1000
@@ -51,13 +51,21 @@ class HeldOutAnswers:
 def prediction_text(
     leading: Mapping[str, Sequence[object]],
     classes: Sequence[str],
+    answers: Array,
+    candidates: Sequence[Sequence[str]] | None,
     probabilities: Array,
     warnings: Sequence[str],
 ) -> str:
-    """Return CSV text with the leading columns, `prediction`, `p_<class>` and any `warning`."""
-    columns = {**leading, "prediction": Target(classes).names(MOST_PROBABLE(probabilities))}
+    """Return CSV text: `leading`, `prediction`, any `candidates`, `p_<class>`, any `warning`."""
+    columns = {**leading, "prediction": Target(classes).names(answers)}
+    if candidates is not None:
+        columns["candidates"] = ["|".join(map(_without_bare_bars, names)) for names in candidates]
     trailing = {"warning": warnings} if any(warnings) else {}
     return _text(columns, [f"p_{name}" for name in classes], probabilities, trailing)
+
+
+def _without_bare_bars(name: str) -> str:
+    return name.replace("|", r"\|")
 
 
 def held_out_text(
@@ -73,6 +81,13 @@ def held_out_text(
     }
     titles = [f"p_{name}" for name in classes] if tested.has_every_class else ["probability"]
     return _text(columns, titles, tested.probabilities, {})
+
+
+def out_of_fold_text(paths: Mapping[int, Path]) -> str:
+    """Return the rows of the folds' own files in order of sample, each with its `fold`."""
+    rows = [row | {"fold": str(fold)} for fold, path in paths.items() for row in read_csv(path)]
+    rows.sort(key=lambda row: int(row["sample"]))
+    return to_csv([list(rows[0]), *(list(row.values()) for row in rows)])
 
 
 def _text(

@@ -39,7 +39,7 @@ class Refits(BaseModel, frozen=True):
 
 def read_refits(folder: Path) -> Refits:
     """Return the refits that a finished run has so far, which may be none."""
-    model = files.file_digest(folder / run_folder.MODEL)[:32]
+    model = run_folder.model_digest(folder)
     path = folder / run_folder.REFITS
     if not path.exists():
         return Refits(model=model)

@@ -27,6 +27,9 @@ RESULTS = "results.csv"
 CARD = "model_card.md"
 HISTOGRAMS = "score_histograms.npz"
 REFITS = "refits.json"
+IMPORTANCE = "importance.json"
+TEST_HASHES = "test_hashes.npy"
+FOLDS = "folds"
 TRAINING_HASHES = "training_hashes.npy"
 EXPORTS = ".exports.json"
 FIGURES = "figures"
@@ -53,7 +56,9 @@ _OURS = (
     PREDICTIONS,
     HISTOGRAMS,
     REFITS,
+    IMPORTANCE,
     TRAINING_HASHES,
+    TEST_HASHES,
     MANIFEST,
     EXPORTS,
     RESULTS,
@@ -105,6 +110,16 @@ def check_outside(out: Path, sources: Iterable[object]) -> None:
                 f"{out} lies in the data's folder, so what is written there would be taken for "
                 "data. Choose another --out."
             )
+
+
+def fold_folders(folder: Path, numbers: Iterable[int]) -> dict[int, Path]:
+    """Return the folder of each fold's own run."""
+    return {number: folder / FOLDS / f"fold-{number}" for number in numbers}
+
+
+def model_digest(folder: Path) -> str:
+    """Return what tells a folder's model from an earlier one, of which other files may speak."""
+    return files.file_digest(folder / MODEL)[:32]
 
 
 def tidy(folder: Path) -> None:

@@ -10,17 +10,22 @@ from fedtail import files
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.scoring.confusion import StoredConfusion
-from fedtail.scoring.scores import AreasUnderRoc, PersonalisedScores, RunScores
+from fedtail.scoring.scores import ByClass, PersonalisedScores, RunScores, SubgroupCounts
 from fedtail.store.run_folder import SUMMARY, read_record
 
 Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
 
 
 class FinalScores(RunScores):
-    """The saved model's scores on test data."""
+    """The saved model's scores on test data, or with folds those of every sample out of fold."""
 
-    #: None where the sites did not allow score histograms.
-    auc: AreasUnderRoc | None
+    #: As in `RankingScores`. None where the sites did not allow score histograms.
+    auc: ByClass | None
+    auroc: NotRequired[float | None]
+    auprc: NotRequired[float | None]
+    brier: NotRequired[float | None]
+    #: Recalls after retargeting every model to balanced classes. Only a simulation has them.
+    corrected: NotRequired[ByClass | None]
     #: When each client retargets the model to its own class mix. Only a simulation has them.
     own_mix: PersonalisedScores | None
 
@@ -65,6 +70,24 @@ class PartialTotal(TypedDict):
     missing: list[str]
 
 
+class RoundCounts(TypedDict):
+    """What one round's scoring counted on one split."""
+
+    #: Each class's samples, answers and hits.
+    outcomes: list[list[float]]
+    #: With personal models, each one's hits by class.
+    hits_by_model: dict[str, list[float]]
+
+
+class FoldScores(TypedDict):
+    """One fold of a cross-validation. The rest is in its own run folder."""
+
+    final: FinalScores
+    settled: RunScores
+    bytes: Traffic
+    seconds: float
+
+
 @with_config(ConfigDict(extra="allow"))
 class Summary(TypedDict):
     """A run's record. The fields that may be None are filled when it finishes."""
@@ -95,6 +118,12 @@ class Summary(TypedDict):
     validation: ValidationScores | None
     #: By split.
     confusion: dict[str, ConfusionCounts] | None
+    #: By column, and then by its value or range.
+    subgroups: NotRequired[dict[str, dict[str, SubgroupCounts]]]
+    #: In a cross-validated run.
+    folds: NotRequired[list[FoldScores]]
+    #: In the run of one fold: by round and then by split.
+    counts_by_round: NotRequired[dict[str, dict[str, RoundCounts]]]
     #: What the method's parts warned of.
     warnings: NotRequired[list[str]]
     #: Scores that rest on these are in `metrics.csv`, but not in `settled` or `best`.

@@ -44,5 +44,7 @@ _NOT_FOR_READING = {
     "test_share",
     "validation",
     "validation_per_class",
+    "folds",
+    "fold",
     "tail",
 }

@@ -17,6 +17,7 @@ from fedtail.data.read.hub import HUB_SETS, is_hub_name
 from fedtail.data.read.in_memory import read_object
 from fedtail.data.read.paths import read_named
 from fedtail.data.read.reading import USUAL_SIDE, Reading
+from fedtail.data.subgroups import check_subgroups
 from fedtail.errors import FedtailError, listing, nearest
 
 NAMED = ("digits", *HUB_SETS)
@@ -74,7 +75,9 @@ def load(
     limits.check(len(dataset.classes), limits.CLASSES, "classes", "The data")
     if options.group_column is not None and dataset.groups is None:
         raise FedtailError(f"{options.source} has no columns for --group-column to name.")
-    return with_test_data(dataset, reading, given)
+    dataset = with_test_data(dataset, reading, given)
+    check_subgroups(dataset.subgroups, options)
+    return dataset
 
 
 def with_test_data(dataset: Dataset, reading: Reading, given: Mapping[str, Any]) -> Dataset:

@@ -61,8 +61,10 @@ class Split:
     @cached_property
     def census(self) -> Census:
         validation = int((self.sides == VALIDATION).sum())
-        test = int((self.sides == TEST).sum())
-        return Census(self.dataset.classes, self.clients, self.counts, self.type, validation, test)
+        tested = self.dataset.target.counts(self.dataset.labels[self.sides == TEST])
+        return Census(
+            self.dataset.classes, self.clients, self.counts, self.type, validation, tested
+        )
 
     @cached_property
     def shards(self) -> dict[str, Array]:
@@ -86,6 +88,10 @@ class Split:
         rows = np.flatnonzero((self.sides == side) & (self.owners != NOBODY))
         return {self.clients[owner]: owned for owner, owned in holdout.grouped(rows, self.owners)}
 
+    def testing_on(self, rows: Array) -> "Split":
+        """Return the same split with the marked samples, such as a fold's, on the test side."""
+        return replace(self, sides=np.where(rows, TEST, self.sides).astype(self.sides.dtype))
+
     def pooled(self) -> "Split":
         """Return the same split with all training samples at one client. Test ones stay put."""
         clients = [*(name for name in self.clients if name != POOLED), POOLED]
@@ -103,8 +109,9 @@ class Split:
         empty = [name for name in self.clients if name not in holders]
         if empty:
             texts.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
-        tested = dataset.target.counts(dataset.labels[self.sides == TEST])
-        texts += class_warnings(dataset.classes, self.counts.sum(axis=0), tested)
+        tested = self.census.tested
+        has_own_test_set = dataset.sides is not None and (dataset.sides == TEST).any()
+        texts += census_warnings(self.census, not has_own_test_set and self.type != "file")
         hashes = dataset.sample_hashes
         twins = int(np.isin(hashes[self.sides == TEST], hashes[self.sides == TRAIN]).sum())
         if twins:
@@ -113,6 +120,17 @@ class Split:
                 "training samples, which flatters the scores if they are copies of one record."
             )
         return [*dataset.notices, *self.remarks, *map(Notice, texts)]
+
+
+def census_warnings(census: Census, could_fold: bool) -> list[str]:
+    """Return sentences about classes with too few samples. With no test side, folds test on all."""
+    trained = census.counts.sum(axis=0)
+    if not census.test:
+        return class_warnings(census.classes, None, trained)
+    texts = class_warnings(census.classes, trained, census.tested)
+    if could_fold and ((census.tested < _ENOUGH_TO_JUDGE) & (trained > census.tested)).any():
+        texts.append("To score those classes on all their samples, add --folds 5.")
+    return texts
 
 
 def class_warnings(classes: Sequence[str], trained: Array | None, tested: Array) -> list[str]:
@@ -149,11 +167,14 @@ def make_split(
         else:
             holdout.by_group(dataset, sides, side, share, seed, sees_all)
 
-    if data.test_clients:
+    remarks = []
+    if data.folds:
+        remarks += _set_test_samples_aside(sides)
+    elif data.test_clients:
         holdout.by_client(dataset, sides, data.test_clients, sees_all)
     elif data.test_source is None:
         hold_out(TEST, data.test_share)
-    remarks = holdout.keep_groups_apart(dataset, sides)
+    remarks += holdout.keep_groups_apart(dataset, sides)
     if data.validation_per_class:
         _hold_out_balanced(dataset, sides, data.validation_per_class, seed)
     if options.imbalance is not None:
@@ -182,6 +203,16 @@ def make_split(
     digits = len(str(options.clients - 1))
     names = [f"c{index:0{digits}}" for index in range(options.clients)]
     return Split(dataset, names, owners, sides, kind, remarks)
+
+
+def _set_test_samples_aside(sides: Array) -> list[Notice]:
+    """Leave a source's own test samples out of a cross-validation, and say so."""
+    own = sides == TEST
+    if not own.any():
+        return []
+    sides[own] = UNUSED
+    text = f"The folds leave the data's own {own.sum():,} test samples for fedtail evaluate."
+    return [Notice(text)]
 
 
 def _hold_out_balanced(dataset: Dataset, sides: Array, per_class: int, seed: int) -> None:

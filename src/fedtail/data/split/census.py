@@ -35,7 +35,12 @@ class Census:
     #: The benchmark's type (1, 2 or 3), or `natural`, `file` or `pooled`.
     type: int | str
     validation: int
-    test: int
+    #: Test samples by class.
+    tested: Array
+
+    @property
+    def test(self) -> int:
+        return int(self.tested.sum())
 
     @cached_property
     def groups(self) -> dict[str, list[int]]:

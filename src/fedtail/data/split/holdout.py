@@ -30,11 +30,9 @@ def stratified(
     same chance as any other, or a thinly spread class would never be tested. Where that would leave
     a class with no training sample, one stays, which takes a data set that `sees_all` sites.
     """
-    owners = np.full(len(sides), NOBODY) if dataset.owners is None else dataset.owners
     strata = dataset.target.strata(dataset.labels)
     training = sides == TRAIN
-    for owner, owned in grouped(np.flatnonzero(training), owners):
-        name = _NOBODY_PURPOSE if owner == NOBODY else dataset.sites[owner]
+    for name, owned in by_site(dataset, np.flatnonzero(training)):
         rng = generator(seed, "hold out", side, name)
         for _, rows in grouped(owned, strata):
             taken = int(share * len(rows) + rng.random())
@@ -58,7 +56,7 @@ def by_group(
     assert groups is not None
     strata = dataset.target.strata(dataset.labels)
     training = sides == TRAIN
-    chosen = training & _group_falls(groups, side, share, seed)
+    chosen = training & (group_draws(groups, seed, side) < share)
     if sees_all:
         for label in np.setdiff1d(strata[chosen], strata[training & ~chosen]):
             if not (strata[training & ~chosen] == label).any():
@@ -66,13 +64,13 @@ def by_group(
     sides[chosen] = side
 
 
-def _group_falls(groups: Array, side: int, share: float, seed: int) -> Array:
-    """Return which samples' groups fall on this side, by SplitMix64's mixing function."""
-    mixed = groups ^ np.uint64(derive(seed, "groups", side))
+def group_draws(groups: Array, seed: int, purpose: int | str) -> Array:
+    """Return a draw from 0 to 1 for each sample's group, by SplitMix64's mixing function."""
+    mixed = groups ^ np.uint64(derive(seed, "groups", purpose))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
-    falls: Array = mixed / 2.0**64 < share
-    return falls
+    draws: Array = mixed / 2.0**64
+    return draws
 
 
 def named_sites(asked: Sequence[str], sites: Sequence[str], sees_all: bool = True) -> list[int]:
@@ -107,6 +105,13 @@ def keep_groups_apart(dataset: Dataset, sides: Array) -> list[Notice]:
     sides[leaking] = UNUSED
     text = f"Left out {leaking.sum():,} training samples whose group is also among the held-out."
     return [Notice(text)]
+
+
+def by_site(dataset: Dataset, rows: Array) -> Iterator[tuple[str, Array]]:
+    """Yield each natural client's name with those of the rows that are its own."""
+    owners = np.full(len(dataset.labels), NOBODY) if dataset.owners is None else dataset.owners
+    for owner, owned in grouped(rows, owners):
+        yield _NOBODY_PURPOSE if owner == NOBODY else dataset.sites[owner], owned
 
 
 def grouped(rows: Array, keys: Array) -> Iterator[tuple[int, Array]]:

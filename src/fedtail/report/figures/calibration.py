@@ -1,80 +1,87 @@
-"""Whether probabilities are right as risks, where classes are as common as in the training data."""
-
-from dataclasses import dataclass
-from pathlib import Path
+"""Whether probabilities are right as risks, up to the highest ones."""
 
 import numpy as np
+from matplotlib.axes import Axes
+from scipy.special import expit, logit
 
-from fedtail.data.dataset import Array
-from fedtail.data.split.census import PartitionDescription
-from fedtail.report.figures.drawing import ACCENT, INK, Picture, Style, diagonal, legend, panels
-from fedtail.scoring.class_mix import shares_of
-from fedtail.scoring.histograms import AS_SAVED, AT_TRAINING_MIX, FEW_CLASSES, PREDICTED_CLASS
-from fedtail.store.evidence_file import read_evidence
-from fedtail.store.summary import Summary
+from fedtail.analysis.run_facts import FinishedRun, ranked_classes
+from fedtail.report.figures.drawing import ACCENT, INK, Picture, diagonal, legend, panels, shortened
+from fedtail.scoring.histograms import ClassHistogram
+from fedtail.scoring.intervals import wilson
+from fedtail.scoring.risks import fit_line, reliability
 
-#: A bin with fewer predictions is too noisy to draw.
-_LEAST_PREDICTIONS = 10
-_PANELS = {PREDICTED_CLASS: "The predicted class", FEW_CLASSES: "Each of the Few classes"}
-_VERSIONS = {
-    AS_SAVED: ("As saved", Style(ACCENT, marker="o")),
-    AT_TRAINING_MIX: ("With --class-mix training", Style(INK, marker="s")),
-}
+#: Where the ranges of risk meet.
+_EDGES = np.array([0.01, 0.05, 0.15, 0.3, 0.5, 0.75])
+_TICKS = [0, 1, 5, 15, 30, 50, 75, 100]
 
 
-@dataclass(frozen=True)
-class Reliability:
-    """The mean stated and observed chance in each bin that has enough predictions."""
-
-    stated: Array
-    observed: Array
-    #: The weighted mean distance between the two, over all bins.
-    gap: float
-
-
-def reliability(sums: Array, class_weights: Array) -> Reliability:
-    """Return one panel's points, from its calibration sums as (sum, true class, bin)."""
-    predictions = sums[0].sum(axis=0)
-    weight, stated, came_true = class_weights @ sums
-    drawn = (predictions >= _LEAST_PREDICTIONS) & (weight > 0)
-    gap = float(np.abs(stated - came_true).sum() / weight.sum())
-    return Reliability(stated[drawn] / weight[drawn], came_true[drawn] / weight[drawn], gap)
-
-
-def calibration(folder: Path, summary: Summary) -> Picture | None:
-    """Return stated against observed chances, or None for a run without calibration sums."""
-    evidence = read_evidence(folder, summary)
-    if evidence is None or evidence.calibration is None:
+def calibration(run: FinishedRun) -> Picture | None:
+    """Return stated against observed risks, or None for a run without histograms."""
+    if run.evidence is None:
         return None
-    sums = evidence.calibration
-    class_weights = _weights_to_training_mix(sums, summary["partition"])
-
-    figure, axes = panels(len(_PANELS), 3.6, sharex=True, sharey=True)
+    label_of = {name: label for label, name in enumerate(run.summary["classes"])}
+    shown = _panel_classes(run)
+    figure, axes = panels(len(shown), 3.7, sharex=True, sharey=True)
     handles = {}
-    gaps = {}
-    for axis, (panel, title) in zip(axes, _PANELS.items(), strict=True):
-        for version, (name, style) in _VERSIONS.items():
-            points = reliability(sums[version, panel], class_weights)
-            (handles[name],) = axis.plot(100 * points.stated, 100 * points.observed, **style.point)
-            if panel == PREDICTED_CLASS:
-                gaps[version] = 100 * points.gap
+    for axis, (title, names) in zip(axes, shown.items(), strict=True):
+        histograms = [run.evidence.risks.of_class(label_of[name]) for name in names]
+        handles["Retargeted, with 95% intervals"] = _draw_ranges(axis, histograms)
+        if len(names) == 1 and not run.summary["personal"]:
+            slope, intercept = fit_line(histograms[0])
+            stated = np.linspace(0.01, 0.999, 100) ** 2
+            corrected = expit(slope * logit(stated) + intercept)
+            (line,) = axis.plot(100 * stated, 100 * corrected, color=ACCENT, linestyle="dashed")
+            handles["The curve that --calibrated corrects by"] = line
         diagonal(axis)
-        axis.set(title=title, xlabel="Stated probability (%)")
-    axes[0].set_ylabel("How often it was true (%)")
+        _stretch_low_risks(axis)
+        axis.set(title=shortened(title, 28), xlabel="Stated risk (%)", box_aspect=1)
+    axes[0].set_ylabel("Share that were cases (%)")
     legend(figure, handles)
     caption = (
-        "Calibration at the training data's prevalence. Points under the diagonal overstate the "
-        f"chance. For the predicted class, the mean gap is {gaps[AS_SAVED]:.1f} points as saved "
-        f"and {gaps[AT_TRAINING_MIX]:.1f} when retargeted."
+        "Risks on the test samples, after retargeting to their class mix. Each point is a range of "
+        "risk, with its cases and its predictions. Points under the diagonal overstate the risk. "
+        "The intervals take samples to be independent, and the axes stretch low risks."
     )
     return Picture("calibration", figure, caption)
 
 
-def _weights_to_training_mix(sums: Array, partition: PartitionDescription) -> Array:
-    """Return the weight of one test sample of each class, since the test set may be balanced."""
-    training_mix = shares_of(np.sum(list(partition["counts"].values()), axis=0))
-    # Each test sample has exactly one predicted class.
-    predictions, _, _ = sums[AS_SAVED, PREDICTED_CLASS]
-    test_samples = predictions.sum(axis=1)
-    weights: Array = training_mix / test_samples.clip(1)
-    return weights
+def _panel_classes(run: FinishedRun) -> dict[str, list[str]]:
+    """Return each panel's title with the classes whose risks it pools."""
+    ranked = ranked_classes(run.summary["partition"])
+    if len(ranked) == 2:
+        return {ranked[-1]: ranked[-1:]}
+    shown = {"All classes": ranked}
+    few = run.summary["partition"]["groups"]["few"]
+    if len(few) > 1:
+        shown["The Few classes"] = few
+    return shown | {f"The rarest: {ranked[-1]}": ranked[-1:]}
+
+
+def _draw_ranges(axis: Axes, histograms: list[ClassHistogram]) -> object:
+    """Draw a point for every range that has predictions, however few, and return their mark."""
+    sums = reliability(histograms, _EDGES)
+    samples, stated, cases = sums[:, sums[0] > 0]
+    across, up = 100 * stated / samples, 100 * cases / samples
+    low, high = 100 * np.array(list(map(wilson, cases, samples))).T
+    axis.vlines(across, low, high, color=INK, linewidth=1)
+    (points,) = axis.plot(across, up, "o", color=INK)
+    for x, y, found, total in zip(across, up, cases, samples, strict=True):
+        is_right = x > 100 * _EDGES[-1]
+        axis.annotate(
+            f"{found:,.0f}/{total:,.0f}",
+            (x, y),
+            (-5 if is_right else 5, 0),
+            textcoords="offset points",
+            ha="right" if is_right else "left",
+            va="center",
+            fontsize=8,
+            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.7, "pad": 0.5},
+        )
+    return points
+
+
+def _stretch_low_risks(axis: Axes) -> None:
+    functions = (lambda x: np.sign(x) * np.sqrt(np.abs(x)), lambda x: np.sign(x) * x**2)
+    axis.set_xscale("function", functions=functions)
+    axis.set_yscale("function", functions=functions)
+    axis.set(xticks=_TICKS, yticks=_TICKS, xlim=(-0.15, 106), ylim=(-0.15, 106))

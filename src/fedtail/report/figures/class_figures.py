@@ -14,12 +14,14 @@ from fedtail.data.dataset import Array
 from fedtail.data.split.census import PartitionDescription
 from fedtail.report.figures.drawing import (
     GUIDE,
+    MOST_WRITTEN,
     Picture,
     Series,
     legend,
     name_ticks,
     panels,
     shortened,
+    write_in_cells,
 )
 from fedtail.report.tables.table import MANY_CLASSES, TITLES
 from fedtail.scoring.confusion import from_stored
@@ -30,8 +32,6 @@ Stage = Literal["final", "settled"]
 _STEPS = 20
 #: With many classes, this many of the rarest get a panel of their own.
 _RAREST = 10
-#: Cells in a row, up to which a heat map has its figures written in.
-_MOST_WRITTEN = 12
 #: The most rows in a figure of confusions.
 _MOST_BANDS = 200
 
@@ -107,7 +107,8 @@ def gain_by_class(pairs: Sequence[RowPair]) -> Picture:
 
     figure, (axis,) = panels(1, 1.7 + 0.27 * len(pairs))
     most = max(1.0, np.abs(np.nan_to_num(points)).max())
-    image = _heat_map(axis, points, "{:+z.0f}", cmap="PuOr", vmin=-most, vmax=most)
+    image = _heat_map(axis, points, cmap="PuOr", vmin=-most, vmax=most)
+    write_in_cells(axis, points, "{:+z.0f}", np.abs(points) > 0.6 * most)
     names = [f"{shortened(row.name, 26)} − {shortened(other.name, 14)}" for row, other in pairs]
     axis.set_yticks(range(len(pairs)), names, fontsize=9)
     name_ticks(axis, "x", ranked, 30)
@@ -135,7 +136,8 @@ def confusion(lines: Sequence[Series]) -> Picture:
             np.add.at(counts, (bands[cells.row], bands[cells.col]), cells.data)
         shares = 100 * counts / counts.sum(axis=1, keepdims=True).clip(1e-9)
         written = np.where(shares < 0.5, np.nan, shares)
-        image = _heat_map(axis, written, "{:.0f}", cmap="Blues", vmin=0, vmax=100)
+        image = _heat_map(axis, written, cmap="Blues", vmin=0, vmax=100)
+        write_in_cells(axis, np.where(counts < 0.5, np.nan, counts), "{:,.0f}", shares > 60)
         axis.set(title=shortened(series.name, 40), xlabel="Predicted class", box_aspect=1)
         name_ticks(axis, "x", names, 20)
     name_ticks(axes[0], "y", names, 20)
@@ -145,6 +147,8 @@ def confusion(lines: Sequence[Series]) -> Picture:
         "What the final model takes each class for. Classes run from the commonest to the rarest, "
         "so colour under the diagonal is rarer classes lost to commoner ones."
     )
+    if len(names) <= MOST_WRITTEN:
+        caption += " The figures count samples."
     if band > 1:
         caption += f" Each row and column joins {band} classes."
     if any(len(series.summaries) > 1 for series in lines):
@@ -152,19 +156,7 @@ def confusion(lines: Sequence[Series]) -> Picture:
     return Picture("confusion", figure, caption)
 
 
-def _heat_map(
-    axis: Axes, values: Array, form: str, cmap: str, vmin: float, vmax: float
-) -> AxesImage:
-    """Draw values as colours, write them in where they fit, and return the image."""
-    image = axis.imshow(
-        values, aspect="auto", interpolation="none", cmap=cmap, vmin=vmin, vmax=vmax
-    )
+def _heat_map(axis: Axes, values: Array, cmap: str, vmin: float, vmax: float) -> AxesImage:
+    """Draw values as colours, and return the image."""
     axis.spines[:].set_visible(True)
-    if values.shape[1] > _MOST_WRITTEN:
-        return image
-    centred = {"ha": "center", "va": "center", "in_layout": False}
-    for (row, column), value in np.ndenumerate(values):
-        if not np.isnan(value):
-            colour = "white" if abs(value) > 0.6 * vmax else "black"
-            axis.text(column, row, form.format(value), centred, color=colour, fontsize=8)
-    return image
+    return axis.imshow(values, aspect="auto", interpolation="none", cmap=cmap, vmin=vmin, vmax=vmax)

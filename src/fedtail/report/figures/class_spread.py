@@ -11,7 +11,16 @@ from fedtail.analysis.run_facts import ranked_classes
 from fedtail.data.dataset import Array
 from fedtail.data.names import positions
 from fedtail.data.split.census import PartitionDescription
-from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, name_ticks, panels, shades
+from fedtail.report.figures.drawing import (
+    ACCENT,
+    GUIDE,
+    INK,
+    Picture,
+    name_ticks,
+    panels,
+    shades,
+    write_in_cells,
+)
 from fedtail.report.tables.table import TITLES
 
 _MOST_CLIENT_LABELS = 30
@@ -36,6 +45,8 @@ def partition(described: PartitionDescription, seed: int) -> Picture:
     norm = LogNorm(1, max(10, by_class.max()))
     held = np.ma.masked_equal(by_class, 0)
     image = grid.imshow(held, aspect="auto", norm=norm, cmap=shades(), interpolation="none")
+    is_dark = by_class > max(10, by_class.max()) ** 0.4
+    write_in_cells(grid, np.where(by_class, by_class, np.nan), "{:,.0f}", is_dark)
     grid.set(title="Each client", xlabel="Client")
     name_ticks(grid, "x", list(described["counts"]), _MOST_CLIENT_LABELS)
     scale = figure.colorbar(image, ax=grid, label="Samples", format=StrMethodFormatter("{x:,.0f}"))

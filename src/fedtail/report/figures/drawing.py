@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -17,6 +18,7 @@ from matplotlib.colors import Colormap, ListedColormap
 from matplotlib.figure import Figure
 
 from fedtail.analysis.run_facts import FinishedRun
+from fedtail.data.dataset import Array
 from fedtail.methods.presentation import FIXED_LOOKS
 from fedtail.store.summary import Summary
 
@@ -40,6 +42,8 @@ _MORE_FONTS = (
 MISSING_GLYPH = r"Glyph \d+ .*missing"
 _WIDTH = 9
 _MOST_LABELS = 25
+#: Cells in a row, up to which a heat map has its figures written in.
+MOST_WRITTEN = 12
 #: Points that an axis spans at least, so that noise does not look like a trend.
 _LEAST_SPAN = 6
 
@@ -161,6 +165,17 @@ def legend(figure: Figure, handles: dict[str, Any]) -> None:
     rows = math.ceil(len(labels) / columns)
     figure.set_figheight(figure.get_figheight() + 0.24 * rows)
     figure.legend(marks, labels, loc="outside lower center", ncols=columns)
+
+
+def write_in_cells(axis: Axes, values: Array, form: str, is_dark: Array) -> None:
+    """Write a heat map's figures into its cells, if they fit. NaN leaves a cell blank."""
+    if values.shape[1] > MOST_WRITTEN or len(values) > _MOST_LABELS:
+        return
+    centred = {"ha": "center", "va": "center", "in_layout": False}
+    for (row, column), value in np.ndenumerate(values):
+        if not np.isnan(value):
+            colour = "white" if is_dark[row, column] else "black"
+            axis.text(column, row, form.format(value), centred, color=colour, fontsize=8)
 
 
 def diagonal(axis: Axes) -> None:

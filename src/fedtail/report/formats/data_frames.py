@@ -10,7 +10,7 @@ from fedtail.analysis.stored_runs import Comparison
 from fedtail.config.options import short_name
 from fedtail.errors import unknown
 from fedtail.report.tables.comparison_tables import result_rows
-from fedtail.scoring.scores import HEADLINE, Scores
+from fedtail.scoring.scores import HEADLINE, ClassScores, Scores
 from fedtail.spreadsheet import read_csv
 from fedtail.store import run_folder
 from fedtail.store.summary import Summary
@@ -33,7 +33,7 @@ def run_frame(folder: Path, summary: Summary, table: str) -> pd.DataFrame:
             continue
         for group, members in summary["partition"]["groups"].items():
             for name in members:
-                figures = scores["per_class"][name]
+                figures = _flat(scores["per_class"][name])
                 rows.append({"stage": stage, "class": name, "group": group, **figures})
     return pd.DataFrame(rows)
 
@@ -59,6 +59,14 @@ def comparison_frame(comparison: Comparison, table: str) -> pd.DataFrame:
                 frame = run_frame(run.folder, run.summary, table)
                 frames.append(place.merge(frame, "cross", suffixes=("_setting", None)))
     return pd.concat(frames or [pd.DataFrame()], ignore_index=True)
+
+
+def _flat(scores: ClassScores) -> dict[str, object]:
+    """Return a class's figures, with each interval's ends as figures of their own."""
+    figures = {key: value for key, value in scores.items() if not isinstance(value, dict)}
+    for measure, (low, high) in scores.get("intervals", {}).items():
+        figures |= {f"{measure}_low": low, f"{measure}_high": high}
+    return figures
 
 
 def _stages(summary: Summary) -> dict[str, Scores]:

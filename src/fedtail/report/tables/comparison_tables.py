@@ -126,7 +126,8 @@ def _score_table(block: ScenarioBlock) -> Table:
         if any(run.summary["personal"] for run in row.finished):
             notes.append(f"{row.name}: means over the clients' own models.")
     window = count(max(row.settings["scoring.window"] for row in block.rows), "round")
-    title = f"{heading(block)}: test scores (%), mean of the last {window}"
+    kind = "scores out of fold" if block.rows[0].settings.get("data.folds") else "test scores"
+    title = f"{heading(block)}: {kind} (%), mean of the last {window}"
     return Table("scores", title, ["Method", *TITLES.values(), "Seeds"], cells, notes)
 
 
@@ -134,15 +135,21 @@ def _difference_table(key: str, against: str, pairs: Sequence[RowPair]) -> Table
     """Return the settled scores of each pair's first row, less those of its second."""
     cells = []
     seed_counts = []
+    folded = None
     for row, other in pairs:
         changes = {score: row.above(other, "settled", score) for score in HEADLINE}
         cells.append([row.name, *map(difference, changes.values())])
         balanced = changes["balanced"]
         seed_counts.append(balanced.seeds if balanced else 0)
+        if balanced is not None and balanced.folds:
+            folded = balanced
     least = min(seed_counts)
     most = max(seed_counts)
     seeds = count(most, "seed") if least == most else f"{least} to {most} seeds"
     interval = "± gives the 95% interval." if most > 1 else "An interval needs two or more."
+    if folded is not None:
+        seeds += f" of {folded.folds} folds"
+        interval = "± gives the 95% interval, which allows for the folds' shared training samples."
     notes = [f"Paired over {seeds}. {interval}"]
     return Table(key, f"Points above {against}", ["Method", *TITLES.values()], cells, notes)
 

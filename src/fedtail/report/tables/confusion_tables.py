@@ -1,6 +1,6 @@
-"""Recall, precision and false alarms with their intervals, by class and by site."""
+"""Recall, precision and false alarms with their intervals, by class, site and subgroup."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -12,33 +12,50 @@ from fedtail.report.tables.table import (
     Table,
     amount,
     count,
-    percent,
     with_interval,
 )
 from fedtail.scoring.confusion import StoredConfusion, from_stored, outcome_counts
 from fedtail.scoring.intervals import mean_share
-from fedtail.scoring.scores import AreasUnderRoc, OutcomeCounts
+from fedtail.scoring.scores import ClassScores, OutcomeCounts, Rate, SubgroupCounts
 from fedtail.store.summary import ConfusionCounts
 
-_RATES = ["Recall", "Precision", "False alarms"]
-_INTERVALS = "Brackets give 95% intervals, which take the test samples to be independent."
+_RATES: dict[Rate, str] = {
+    "recall": "Recall",
+    "precision": "Precision",
+    "false_alarms": "False alarms",
+}
+_TWO_CLASS_RATES: dict[Rate, str] = {
+    "recall": "Sensitivity",
+    "specificity": "Specificity",
+    "precision": "PPV",
+    "clearance": "NPV",
+}
 _FALSE_ALARMS = "False alarms are the share of other classes' samples that were given the class."
 _MOST_SITES = 40
 
 
 @dataclass(frozen=True)
 class Confusions:
-    """What a model's confusion counts say of each class, overall and at each site."""
+    """What a model's counts say of each class: overall, at each site, and in each subgroup."""
 
     classes: Sequence[str]
     #: Many, Medium and Few, each with its classes from the commonest on.
     groups: Mapping[str, Sequence[str]]
     overall: OutcomeCounts
     sites: Mapping[str, OutcomeCounts]
+    #: The classes' other scores, where they are known.
+    per_class: Mapping[str, ClassScores]
+    #: By column, and then by its value or range.
+    subgroups: Mapping[str, Mapping[str, OutcomeCounts]]
 
     @classmethod
     def of(
-        cls, classes: Sequence[str], groups: Mapping[str, Sequence[str]], counts: ConfusionCounts
+        cls,
+        classes: Sequence[str],
+        groups: Mapping[str, Sequence[str]],
+        counts: ConfusionCounts,
+        per_class: Mapping[str, ClassScores] | None = None,
+        subgroups: Mapping[str, Mapping[str, SubgroupCounts]] | None = None,
     ) -> Self:
         """Return what stored counts say."""
 
@@ -46,13 +63,43 @@ class Confusions:
             return outcome_counts(from_stored(stored, len(classes)))
 
         sites = {site: by_class(stored) for site, stored in counts["clients"].items()}
-        return cls(classes, groups, by_class(counts["all"]), sites)
+        by_column = {
+            column: {title: OutcomeCounts.from_plain(plain) for title, plain in parts.items()}
+            for column, parts in (subgroups or {}).items()
+        }
+        return cls(classes, groups, by_class(counts["all"]), sites, per_class or {}, by_column)
 
     @classmethod
     def of_run(cls, run: FinishedRun) -> Self:
         """Return the final model's counts on test data."""
-        groups = run.summary["partition"]["groups"]
-        return cls.of(run.summary["classes"], groups, run.test_confusion)
+        summary = run.summary
+        groups, subgroups = summary["partition"]["groups"], summary.get("subgroups")
+        return cls.of(summary["classes"], groups, run.test_confusion, run.per_class, subgroups)
+
+    @property
+    def positive(self) -> int | None:
+        """Return the label of the rarer class, if there are just two."""
+        return self.ranked()[-1] if len(self.classes) == 2 else None
+
+    @property
+    def intervals_note(self) -> str:
+        if any("design_effects" in scores for scores in self.per_class.values()):
+            return "Brackets give 95% intervals, which allow for samples that share a group."
+        return "Brackets give 95% intervals, which take the test samples to be independent."
+
+    def share(
+        self, counts: OutcomeCounts, rate: Rate, labels: Sequence[int]
+    ) -> tuple[float, float, float] | None:
+        """Return a rate's mean over these classes, with its interval. Groups make that wider."""
+        events, trials = counts.rate(rate)
+        worth = []
+        for label in labels:
+            effect = 1.0
+            if self.per_class:
+                effects = self.per_class[self.classes[label]].get("design_effects", {})
+                effect = min(effects.get(rate, 1.0), max(trials[label], 1.0))
+            worth.append((float(events[label] / effect), float(trials[label] / effect)))
+        return mean_share(worth)
 
     def ranked(self, *groups: str) -> list[int]:
         """Return the labels in these groups, or else in all, from the commonest on."""
@@ -60,39 +107,92 @@ class Confusions:
         return [label_of[name] for group in groups or self.groups for name in self.groups[group]]
 
 
-def class_table(confusions: Confusions, areas: AreasUnderRoc | None = None) -> Table:
-    """Return each class's rates over all sites, with its area under the ROC curve if given."""
+def outcome_tables(confusions: Confusions, every_class: bool = True) -> list[Table]:
+    """Return the rates by class, by site and by subgroup, as far as there are any."""
+    tables = []
+    if confusions.positive is not None:
+        sites = {site: confusions.sites[site] for site in _worst_sites(confusions)}
+        tables.append(_two_class_table(confusions, "sites", "Site", sites))
+    else:
+        if every_class or len(confusions.classes) <= MANY_CLASSES:
+            tables.append(class_table(confusions))
+        if confusions.sites:
+            tables.append(site_table(confusions))
+    for number, (column, parts) in enumerate(confusions.subgroups.items(), start=1):
+        key = f"subgroups-{number}-{column}"
+        if confusions.positive is None:
+            tables.append(_parts_table(confusions, key, column, parts, []))
+        else:
+            tables.append(_two_class_table(confusions, key, column, parts))
+    return tables
+
+
+def class_table(confusions: Confusions) -> Table:
+    """Return each class's rates over all sites."""
     counts = confusions.overall
-    header = ["Class", "Group", "Samples", *_RATES]
-    if areas:
-        header.append("AUC")
+    header = ["Class", "Group", "Samples", *_RATES.values()]
     rows = []
     for group in confusions.groups:
         for label in confusions.ranked(group):
+            rates = _rates(confusions, counts, [label])
             name = confusions.classes[label]
-            row = [name, TITLES[group], amount(counts.support[label]), *_rates(counts, [label])]
-            if areas:
-                row.append(percent(areas["per_class"][name]))
-            rows.append(row)
+            rows.append([name, TITLES[group], amount(counts.support[label]), *rates])
     title = "By class (%)"
     if len(rows) > MANY_CLASSES:
         title = "By class, rarest first (%)"
         rows.reverse()
-    return Table("classes", title, header, rows, [f"{_INTERVALS} {_FALSE_ALARMS}"], names=2)
+    notes = [f"{confusions.intervals_note} {_FALSE_ALARMS}"]
+    return Table("classes", title, header, rows, notes, names=2)
 
 
 def site_table(confusions: Confusions) -> Table:
     """Return the sites from the worst on, so that a long list never hides one that fails."""
-    rows = [_site_row(confusions, "All sites", confusions.overall)]
-    for site in _worst_sites(confusions):
-        rows.append(_site_row(confusions, site, confusions.sites[site]))
-    notes = [
-        "Each figure is a mean over the classes that the site has, so recall is balanced accuracy."
-    ]
-    if len(confusions.sites) > _MOST_SITES:
-        notes.append(f"The worst {_MOST_SITES} of {count(len(confusions.sites), 'site')}.")
-    header = ["Site", "Weakest class", "Samples", *_RATES]
-    return Table("sites", "By site (%)", header, rows, notes, names=2)
+    sites = {site: confusions.sites[site] for site in _worst_sites(confusions)}
+    return _parts_table(confusions, "sites", "Site", sites, _sites_left_out(confusions))
+
+
+def _parts_table(
+    confusions: Confusions,
+    key: str,
+    what: str,
+    parts: Mapping[str, OutcomeCounts],
+    notes: list[str],
+) -> Table:
+    """Return the mean rates of all samples, and then of each site or subgroup."""
+    everyone = "All sites" if key == "sites" else "All"
+    rows = [_part_row(confusions, everyone, confusions.overall)]
+    rows += [_part_row(confusions, name, counts) for name, counts in parts.items()]
+    means = "Each figure is a mean over the classes in that row, so recall is balanced accuracy."
+    header = [what, "Weakest class", "Samples", *_RATES.values()]
+    title = "By site (%)" if key == "sites" else f"By {what} (%)"
+    return Table(key, title, header, rows, [means, *notes], names=2)
+
+
+def _two_class_table(
+    confusions: Confusions, key: str, what: str, parts: Mapping[str, OutcomeCounts]
+) -> Table:
+    """Return sensitivity, specificity and the predictive values, overall and in each part."""
+    label = confusions.positive
+    assert label is not None
+    name = confusions.classes[label]
+    rows = []
+    for title, counts in (("All", confusions.overall), *parts.items()):
+        cases, others = amount(counts.support[label]), amount(counts.support[1 - label])
+        rows.append([title, cases, others, *_rates(confusions, counts, [label], _TWO_CLASS_RATES)])
+    header = [what if parts else "", "Cases", "Others", *_TWO_CLASS_RATES.values()]
+    if key != "sites":
+        return Table(key, f"Finding {name}, by {what} (%)", header, rows)
+    note = (
+        f"{confusions.intervals_note} The positive and negative predictive values (PPV, NPV) hold "
+        "only where cases are as common as in that row."
+    )
+    return Table(key, f"Finding {name} (%)", header, rows, [note, *_sites_left_out(confusions)])
+
+
+def _sites_left_out(confusions: Confusions) -> list[str]:
+    if len(confusions.sites) <= _MOST_SITES:
+        return []
+    return [f"The worst {_MOST_SITES} of {count(len(confusions.sites), 'site')}."]
 
 
 def site_class_table(confusions: Confusions) -> Table:
@@ -103,8 +203,10 @@ def site_class_table(confusions: Confusions) -> Table:
         for label in confusions.ranked():
             if counts.support[label] or counts.answered[label]:
                 samples = amount(counts.support[label])
-                rows.append([site, confusions.classes[label], samples, *_rates(counts, [label])])
-    header = ["Site", "Class", "Samples", *_RATES]
+                rows.append(
+                    [site, confusions.classes[label], samples, *_rates(confusions, counts, [label])]
+                )
+    header = ["Site", "Class", "Samples", *_RATES.values()]
     return Table("sites-by-class", "By site and class (%)", header, rows, names=2)
 
 
@@ -114,14 +216,15 @@ def balanced_accuracy(counts: OutcomeCounts) -> float | None:
     return None if recall is None else recall[0]
 
 
-def _site_row(confusions: Confusions, site: str, counts: OutcomeCounts) -> list[str]:
-    """Return a site's weakest class, its samples, and its mean rates over the classes it has."""
+def _part_row(confusions: Confusions, name: str, counts: OutcomeCounts) -> list[str]:
+    """Return some samples' weakest class, their number, and mean rates over their classes."""
     present = [label for label in confusions.ranked() if counts.support[label]]
     # Of equally weak classes, the rarest is named.
     weakest = min(reversed(present), key=lambda label: counts.hits[label] / counts.support[label])
     found = f"{counts.hits[weakest]:,.0f}/{counts.support[weakest]:,.0f}"
     weakest_class = f"{confusions.classes[weakest]} ({found})"
-    return [site, weakest_class, amount(counts.support.sum()), *_rates(counts, present)]
+    rates = _rates(confusions, counts, present)
+    return [name, weakest_class, amount(counts.support.sum()), *rates]
 
 
 def _worst_sites(confusions: Confusions) -> list[str]:
@@ -134,16 +237,9 @@ def _worst_sites(confusions: Confusions) -> list[str]:
     return sorted(confusions.sites, key=recall_with_interval)[:_MOST_SITES]
 
 
-def _rates(counts: OutcomeCounts, labels: list[int]) -> list[str]:
-    """Return the cells of recall, precision and false alarms, as means over these classes."""
-    false_alarms = counts.answered - counts.hits
-    other_samples = counts.support.sum() - counts.support
-    cells: list[str] = []
-    for events, trials in (
-        (counts.hits, counts.support),
-        (counts.hits, counts.answered),
-        (false_alarms, other_samples),
-    ):
-        rate = mean_share(zip(events[labels].tolist(), trials[labels].tolist(), strict=True))
-        cells.append(NOTHING if rate is None else with_interval(*rate))
-    return cells
+def _rates(
+    confusions: Confusions, counts: OutcomeCounts, labels: list[int], rates: Iterable[Rate] = _RATES
+) -> list[str]:
+    """Return a cell for each rate, as its mean over these classes."""
+    shares = (confusions.share(counts, rate, labels) for rate in rates)
+    return [NOTHING if share is None else with_interval(*share) for share in shares]

@@ -9,6 +9,7 @@ from fedtail.report.tables.confusion_tables import balanced_accuracy
 from fedtail.report.tables.run_tables import PERSONAL_HEADER, PERSONAL_METHOD
 from fedtail.report.tables.table import (
     NOTHING,
+    TITLES,
     NumberCell,
     Table,
     difference,
@@ -31,7 +32,8 @@ def detail_tables(block: ScenarioBlock) -> list[Table]:
     rows = block.scored_rows
     if not rows:
         return []
-    tables = [_last_classes_table(rows), _area_table(rows), personalised_table(rows)]
+    tables = [_last_classes_table(rows), _area_table(rows), corrected_table(rows)]
+    tables.append(personalised_table(rows))
     sites = list(rows[0].finished[0].test_confusion["clients"])
     if sites:
         tables.append(_site_table(rows, sites))
@@ -48,6 +50,14 @@ def personalised_table(rows: Sequence[MethodRow]) -> Table:
     measures.append(("Its worst", ("final", "own_mix", "worst")))
     notes = [PERSONAL_METHOD, "Own mix: the final model, retargeted to each client's class mix."]
     return _mean_table("personalised", "Settled personalised accuracy (%)", rows, measures, notes)
+
+
+def corrected_table(rows: Sequence[MethodRow]) -> Table:
+    """Return the recalls when every method gets the same correction for the classes' sizes."""
+    keys = ("many", "medium", "few", "balanced")
+    measures = [(TITLES[key], ("final", "corrected", key)) for key in keys]
+    note = "Each final model, a client's own too, as --class-mix balanced would serve it."
+    return _mean_table("corrected", "With the same class correction (%)", rows, measures, [note])
 
 
 def _mean_table(
@@ -73,8 +83,9 @@ def _last_classes_table(rows: Sequence[MethodRow]) -> Table:
 def _area_table(rows: Sequence[MethodRow]) -> Table:
     """Return the area under the ROC curve, by group of classes."""
     groups = {"Many": "many", "Medium": "medium", "Few": "few", "All classes": "balanced"}
-    measures = [(title, ("final", "auc", key)) for title, key in groups.items()]
-    note = "Each class against the rest, then the mean in each group."
+    measures: list[_Measure] = [(title, ("final", "auc", key)) for title, key in groups.items()]
+    measures += [("AUPRC", ("final", "auprc"))]
+    note = "Each class against the rest, then the mean in each group. AUPRC is over all classes."
     return _mean_table("auc", "Area under the ROC curve, final model (%)", rows, measures, [note])
 
 

@@ -17,10 +17,11 @@ from fedtail.report.tables.table import (
     byte_size,
     count,
     duration,
+    headline_titles,
     number,
     percent,
 )
-from fedtail.scoring.scores import HEADLINE, PERSONALISED, PersonalisedScores, Scores
+from fedtail.scoring.scores import PERSONALISED, PersonalisedScores, Scores
 from fedtail.store.summary import Summary
 
 _SPLIT_TYPES: dict[int | str, str] = {
@@ -49,12 +50,14 @@ def run_title(summary: Summary) -> str:
 def partition_sentence(partition: PartitionDescription) -> str:
     """Return what kind of split this is, and how large."""
     samples = sum(sum(counts) for counts in partition["counts"].values())
+    held_out = f"{partition['test']:,} test and {partition['validation']:,} validation samples."
+    if not partition["test"]:
+        held_out = "Each training sample is scored out of fold."
     return (
         f"{_SPLIT_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
         f"{count(len(partition['classes']), 'class')} at "
         f"{count(len(partition['counts']), 'client')}, "
-        f"global imbalance {partition['global_imbalance'] or 1:.4g}. "
-        f"{partition['test']:,} test and {partition['validation']:,} validation samples."
+        f"global imbalance {partition['global_imbalance'] or 1:.4g}. {held_out}"
     )
 
 
@@ -63,10 +66,16 @@ def cost_sentence(run: FinishedRun) -> str:
     work = "Fitted"
     if has_rounds(run.summary):
         work = count(run.summary["config"]["training.rounds"], "round")
-    return (
+    text = (
         f"{work} in {duration(run.seconds)}. Clients sent {byte_size(run.traffic['up'])} "
         f"and received {byte_size(run.traffic['down'])}."
     )
+    if not run.folds:
+        return text
+    folds = run.summary["folds"]
+    seconds = duration(sum(fold["seconds"] for fold in folds))
+    traffic = byte_size(sum(fold["bytes"]["up"] + fold["bytes"]["down"] for fold in folds))
+    return f"{text} The {run.folds} folds took {seconds} and {traffic} more."
 
 
 def mix_sentence(mix: Mapping[str, float] | None) -> str:
@@ -76,7 +85,7 @@ def mix_sentence(mix: Mapping[str, float] | None) -> str:
     if max(mix.values()) == min(mix.values()):
         return (
             "Class mix in force: balanced. The probabilities assume equally common classes, so "
-            "they are not real-world risks. For those, use --class-mix training or your own shares."
+            "they are not real-world risks. For those, use --calibrated or --class-mix."
         )
     commonest_first = sorted(mix, key=lambda name: -mix[name])
     shares = listing(f"{name} {100 * mix[name]:.3g}%" for name in commonest_first)
@@ -108,6 +117,12 @@ def score_table(run: FinishedRun) -> Table:
     validation = summary["validation"]
     stages: dict[str, Scores] = {"Final (the saved model)": run.final}
     notes = []
+    if run.folds:
+        stages = {"Final, out of fold": run.final}
+        notes.append(
+            f"Each sample was scored by a model that was fitted without its fold, of {run.folds}. "
+            "The saved model is fitted on all of them."
+        )
     if has_rounds(summary):
         window = count(summary["config"]["scoring.window"], "round")
         stages[f"Settled (last {window})"] = run.settled
@@ -117,12 +132,13 @@ def score_table(run: FinishedRun) -> Table:
         notes.append("* Chosen on test data, so it flatters the method.")
     elif validation is not None:
         stages["On validation"] = validation["final"]
-    rows = [[name, *(percent(scores[key]) for key in HEADLINE)] for name, scores in stages.items()]
+    titles = headline_titles(summary["partition"]["groups"])
+    rows = [[name, *(percent(scores[key]) for key in titles)] for name, scores in stages.items()]
 
     if summary["personal"]:
         notes.append(PERSONAL_NOTE)
     title = f"{run_title(summary)}, seed {summary['seed']} (%)"
-    return Table("scores", title, ["", *TITLES.values()], rows, notes)
+    return Table("scores", title, ["", *titles.values()], rows, notes)
 
 
 def personalised_table(run: FinishedRun) -> Table:

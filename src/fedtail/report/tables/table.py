@@ -1,10 +1,11 @@
 """A table, which is drawn in many formats, its cells of numbers, and the wording of amounts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
 from fedtail.scoring.intervals import Estimate
+from fedtail.scoring.scores import HEADLINE, Headline
 
 TITLES = {
     "many": "Many",
@@ -70,6 +71,18 @@ class NumberCell(str):
 NOTHING = NumberCell("–")
 
 
+def headline_titles(groups: Mapping[str, Sequence[str]]) -> dict[Headline, str]:
+    """Return the headline scores' titles. Of two classes, the rarer one is that to be found."""
+    if [len(members) for members in groups.values()] != [1, 0, 1]:
+        return {key: TITLES[key] for key in HEADLINE}
+    return {
+        "few": "Sensitivity",
+        "many": "Specificity",
+        "balanced": TITLES["balanced"],
+        "accuracy": TITLES["accuracy"],
+    }
+
+
 def number(value: float, decimals: int = 0, signed: bool = False) -> NumberCell:
     """Return a cell with one number."""
     rounded = Rounded(value, decimals, signed)
@@ -92,11 +105,11 @@ def mean_percent(share: Estimate | None) -> NumberCell:
     return NOTHING if share is None else percent(share.mean)
 
 
-def difference(change: Estimate | None) -> NumberCell:
+def difference(change: Estimate | None, signed: bool = True) -> NumberCell:
     """Return points, with half the width of their interval: "+1.8 ±0.9"."""
     if change is None:
         return NOTHING
-    points = Rounded(100 * change.mean, 1, signed=True)
+    points = Rounded(100 * change.mean, 1, signed)
     if change.margin is None:
         return NumberCell(str(points), points)
     margin = Rounded(100 * change.margin, 1)
@@ -130,6 +143,12 @@ def count(how_many: int, noun: str) -> str:
         return f"1 {noun}"
     ending = "es" if noun.endswith("s") else "s"
     return f"{how_many:,} {noun}{ending}"
+
+
+def repeats(change: Estimate) -> str:
+    """Return what an interval is over: "4 seeds", "2 seeds of 5 folds"."""
+    seeds = count(change.seeds, "seed")
+    return seeds if change.folds is None else f"{seeds} of {change.folds} folds"
 
 
 def duration(seconds: float) -> str:

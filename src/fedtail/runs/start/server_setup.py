@@ -10,6 +10,7 @@ from fedtail.config.schema import Config
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.census import Census
+from fedtail.data.subgroups import Subgrouping
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.job import Job, parameter_shapes
 from fedtail.federation.loop import ServerState
@@ -34,6 +35,7 @@ class ServerSetup:
     preprocessing: Preprocessing
     job: Job
     tail: Tail
+    subgroups: Sequence[Subgrouping]
 
     def initial_state(self) -> ServerState:
         """Return the server's state before round one."""
@@ -73,7 +75,11 @@ def check_census(config: Config, census: Census) -> None:
     """Refuse a split that lacks a side which the run needs."""
     if not census.counts.any():
         raise FedtailError("No client has any training samples.")
-    if not census.test:
+    if config.data.fold and not census.test:
+        raise FedtailError(f"Fold {config.data.fold} has no samples. Lower --folds.")
+    if config.data.folds and config.scoring.audit_every:
+        raise FedtailError("The audit needs a test set, so it cannot go with --folds.")
+    if not (census.test or config.data.folds):
         raise FedtailError("No sample is left for testing. Each class needs two samples or more.")
     if config.data.validation and not census.validation:
         raise FedtailError("No sample fell into the validation split. Raise --validation.")
@@ -87,6 +93,7 @@ def set_up_server(
     form: Form,
     preprocessing: Preprocessing,
     allowed: Collection[str],
+    subgroups: Sequence[Subgrouping],
 ) -> ServerSetup:
     """Return the job and the tail. `allowed` are the optional items that every client allows."""
     _check_needs(config, method, census, form, preprocessing)
@@ -109,7 +116,7 @@ def set_up_server(
     totals = census.counts.sum(axis=0).tolist()
     few = census.groups["few"]
     tail = choose_tail(config.data.tail, census.classes, totals, few, method, audited)
-    return ServerSetup(config, network, census, form, preprocessing, job, tail)
+    return ServerSetup(config, network, census, form, preprocessing, job, tail, subgroups)
 
 
 def make_job(

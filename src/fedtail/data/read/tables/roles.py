@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fedtail.config.options import separated
 from fedtail.data import limits, names
 from fedtail.data.dataset import Array, unlabelled
 from fedtail.data.read.reading import Reading
@@ -12,7 +13,7 @@ from fedtail.data.read.tables.columns import MISSING, missing_in
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.numbers import numbers_in
 from fedtail.data.read.tables.one_hot_label import with_one_label_column
-from fedtail.data.read.tables.values import merged_notice
+from fedtail.data.read.tables.values import merged_notice, subgroup_values
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
 
@@ -71,6 +72,11 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     if "group" in columns:
         field = cells.fields[columns["group"]]
         fields["groups"] = names.hashes(field.texts.to_pylist(), reading.exact)[field.codes]
+    if reading.labelled:
+        asked = separated(reading.options.subgroups or (), cells.find)
+        fields["subgroups"] = {
+            name: subgroup_values(cells, name, reading.options) for name in asked
+        }
     others = [name for name in cells.fields if name not in columns.values()]
     return Roles(cells, fields, others, notices, sites)
 

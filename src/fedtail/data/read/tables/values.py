@@ -1,6 +1,7 @@
 """From a column's text to the numbers that a model is given."""
 
 from dataclasses import replace
+from decimal import ROUND_FLOOR, Context
 
 import numpy as np
 
@@ -9,12 +10,14 @@ from fedtail.data import names
 from fedtail.data.dataset import Array, Column
 from fedtail.data.read.tables.cells import Cells, Field
 from fedtail.data.read.tables.columns import BLANK, FALSE, TRUE, missing_in
-from fedtail.data.read.tables.dates import date_order, has_short_years, to_days
-from fedtail.data.read.tables.numbers import to_numbers
+from fedtail.data.read.tables.dates import date_order, dates_in, has_short_years, to_days
+from fedtail.data.read.tables.numbers import numbers_in, to_numbers
+from fedtail.data.subgroups import holds_codes
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, NoticeKind
 
 _LARGEST = 1e100
+_FOUR_DIGITS = Context(prec=4, rounding=ROUND_FLOOR)
 
 
 def read_column(cells: Cells, column: Column, options: Data) -> tuple[Array, Column, list[Notice]]:
@@ -52,6 +55,27 @@ def read_column(cells: Cells, column: Column, options: Data) -> tuple[Array, Col
         missing = missing | others
     _check_values(cells, name, values, missing, "date" if column.type == "date" else "number")
     return values[field.codes], column, notices
+
+
+def subgroup_values(cells: Cells, column: str, options: Data) -> Array:
+    """Return each cell as text: a number rounded down to four digits, or a date's year."""
+    name = cells.require(column, "subgroup column")
+    field = cells.fields[name]
+    missing = missing_in(field, options)
+    filled = ~(missing | field.among(BLANK))
+    is_coded = field.is_category or holds_codes(column, options) or not filled.any()
+    if not is_coded and numbers_in(field).either[filled].all():
+        numbers = to_numbers(cells, name, options.decimal).tolist()
+        texts = [f"{float(_FOUR_DIGITS.create_decimal(repr(n))):.12g}" for n in numbers]
+        missing = ~(filled & np.isfinite(numbers))
+    elif not is_coded and dates_in(field)[filled].all():
+        days = to_days(field, options.date_order or date_order(cells, name, None))
+        texts = np.floor(days).astype("datetime64[D]").astype("datetime64[Y]").astype(str).tolist()
+        missing = ~filled
+    else:
+        texts = field.texts.to_pylist()
+    values: Array = np.where(missing, "", texts)[field.codes]
+    return values
 
 
 def _read_categories(

@@ -1,4 +1,4 @@
-"""`training_hashes.npy`: short hashes of the training samples, by which `evaluate` knows them."""
+"""Short hashes of a run's training and test samples, by which `evaluate` knows them."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,26 +8,27 @@ import numpy as np
 from fedtail import files
 from fedtail.data import names
 from fedtail.data.dataset import Array, Dataset
-from fedtail.store.run_folder import TRAINING_HASHES
+from fedtail.store.run_folder import TEST_HASHES, TRAINING_HASHES
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
 
 
-def write_training_hashes(folder: Path, dataset: Dataset, rows: Array) -> None:
-    """Replace the folder's file with the hashes of these rows."""
-    with files.replacing(folder / TRAINING_HASHES) as stream:
-        np.save(stream, np.unique(_hashes(dataset)[rows]))
+def write_hashes(folder: Path, hashes: Array, trained: Array, tested: Array) -> None:
+    """Replace the folder's two files with the hashes of these rows."""
+    for name, rows in ((TRAINING_HASHES, trained), (TEST_HASHES, tested)):
+        with files.replacing(folder / name) as stream:
+            np.save(stream, np.unique(hashes[rows]))
 
 
-def count_trained_on(folder: Path, dataset: Dataset) -> int:
-    """Return how many samples equal a training sample. It is 0 if the folder cannot tell."""
+def count_known(path: Path, dataset: Dataset) -> int:
+    """Return how many samples equal one in a file of hashes. It is 0 if the file cannot tell."""
     with suppress(OSError, ValueError, EOFError):
-        return int(np.isin(_hashes(dataset), np.load(folder / TRAINING_HASHES)).sum())
+        return int(np.isin(hashes_of(dataset), np.load(path)).sum())
     return 0
 
 
-def _hashes(dataset: Dataset) -> Array:
+def hashes_of(dataset: Dataset) -> Array:
     """Return a hash of each sample that does not depend on the others in its file."""
     if dataset.kind != "table":
         return dataset.sample_hashes

@@ -5,15 +5,15 @@ from pathlib import Path
 
 import numpy as np
 
-from fedtail.data.dataset import TEST, Array
+from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.split.assignment import Split
-from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Working, silent
 from fedtail.federation.loop import Federation
 from fedtail.federation.messages import Broadcast, Score
 from fedtail.hardware import repeatable
 from fedtail.methods.views import Tensors
-from fedtail.runs.prepare import prepare, split_for
+from fedtail.runs.explaining.tested_runs import tested_runs
+from fedtail.runs.prepare import prepare
 from fedtail.runs.spec import RunSpec
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.intervals import mean_difference
@@ -29,22 +29,30 @@ LEAST_PROBABILITY = 1e-4
 
 def refit_without_each(spec: RunSpec, folder: Path, summary: Summary, monitor: Monitor) -> Refits:
     """Return a finished run's refits. Each is saved when it is done, and never done again."""
-    split = split_for(spec)
-    stored = summary["data"]
-    if (spec.dataset.fingerprint, split.fingerprint) != (stored["fingerprint"], stored["split"]):
-        raise FedtailError(f"{spec.config.data.source} is not the data that the run was fitted on.")
+    runs = tested_runs(spec, folder, summary)
     with repeatable(), run_folder.locked(folder) as scratch:
         scratch.mkdir(exist_ok=True)
         refits = read_refits(folder)
-        saved = _test_probabilities(spec, split, scratch, model_file.load(folder)[1])
+        rows = np.concatenate([np.flatnonzero(run.split.sides == TEST) for run in runs])
+        saved = np.concatenate(
+            [
+                _test_probabilities(run.spec, run.split, scratch, model_file.load(run.folder)[1])
+                for run in runs
+            ]
+        )
         wanted = clients_to_refit(summary)
         for done, client in enumerate(wanted):
             if client in refits.without:
                 continue
             monitor(Working("Refitting", done, len(wanted), unit="client"))
             excluded = (*spec.config.exclude.clients, client)
-            without = _test_probabilities(spec.changed("exclude", clients=excluded), split, scratch)
-            refits.without[client] = _changes(split, saved, without)
+            without = [
+                _test_probabilities(
+                    run.spec.changed("exclude", clients=excluded), run.split, scratch
+                )
+                for run in runs
+            ]
+            refits.without[client] = _changes(spec.dataset, rows, saved, np.concatenate(without))
             refits.save(folder)
     return refits
 
@@ -82,10 +90,10 @@ def _test_probabilities(
     return probabilities[np.argsort(rows)]
 
 
-def _changes(split: Split, saved: Array, without: Array) -> dict[str, ClassChanges]:
+def _changes(
+    dataset: Dataset, rows: Array, saved: Array, without: Array
+) -> dict[str, ClassChanges]:
     """Return each class's changes from the saved model's probabilities to the refitted one's."""
-    dataset = split.dataset
-    rows = np.flatnonzero(split.sides == TEST)
     labels = dataset.labels[rows]
     groups = rows if dataset.groups is None else dataset.groups[rows]
 

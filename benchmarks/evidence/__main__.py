@@ -1,0 +1,33 @@
+"""Whether promises are kept, intervals cover, and calibration helps. See docs/evidence.md.
+
+python benchmarks/evidence STUDY [--tables FOLDER]
+"""
+
+import argparse
+from pathlib import Path
+
+import pandas as pd
+from made_up_patients import intervals, promises
+from unseen_rows import covertype, risks
+
+RESULTS = Path(__file__).resolve().parent.parent / "results"
+SIMULATED = {"intervals": intervals, "promises": promises}
+ON_TABLES = {"covertype": covertype, "risks": risks}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=[*SIMULATED, *ON_TABLES])
+    parser.add_argument("--tables", type=Path, help="the folder of the pooling study's tables")
+    given = parser.parse_args()
+    if given.study in SIMULATED:
+        rows = SIMULATED[given.study]()
+    elif given.tables is None:
+        parser.error(f"{given.study} needs --tables")
+    else:
+        rows = ON_TABLES[given.study](given.tables)
+    pd.DataFrame(rows).round(6).to_csv(RESULTS / f"evidence-{given.study}.csv", index=False)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""The tables of docs/evidence.md, from the studies in benchmarks/evidence."""
+
+import pandas as pd
+
+from fedtail.scoring.intervals import estimate
+from pages.reading import RESULTS, markdown
+
+
+def _study(name: str) -> pd.DataFrame:
+    return pd.read_csv(RESULTS / f"evidence-{name}.csv")
+
+
+def _mean(shares: pd.Series) -> str:
+    found = estimate(shares.dropna().tolist())
+    return f"{100 * found.mean:.1f} ±{100 * found.margin:.1f}"
+
+
+def intervals() -> str:
+    measures = ["auroc", "auprc", "brier", "recall", "recall if independent"]
+    rows = [
+        [
+            f"{row['patients']:,.0f}",
+            f"{row['share']:.0%}",
+            f"{row['visits']:.0f}",
+            f"{100 * row['true']:.0f}",
+            *(f"{100 * row[measure]:.1f}" for measure in measures),
+        ]
+        for _, row in _study("intervals").iterrows()
+    ]
+    header = ["Patients", "Cases", "Visits", "True AUROC", "AUROC", "AUPRC", "Brier", "Recall"]
+    return markdown([*header, "Recall, ignoring groups"], rows, names=0)
+
+
+def promises() -> str:
+    columns = ["sensitivity", "rare", "middle", "common"]
+    rows = [
+        [name.capitalize(), *(_mean(own[c]) for c in columns), own["sensitivity"].isna().sum()]
+        for name, own in _study("promises").groupby("setting", sort=False)
+    ]
+    header = ["Scored on", "Sensitivity, 2% class", "Its coverage", "18% class", "80% class"]
+    return markdown([*header, "Refused"], rows)
+
+
+def covertype() -> str:
+    found = _study("covertype").sort_values(["cases", "seed"], ascending=False)
+    columns = ["sensitivity", "false_alarms", "coverage"]
+    rows = [
+        [name, f"{own['cases'].mean():,.0f}", *(_mean(own[column]) for column in columns)]
+        for name, own in found.groupby("class", sort=False)
+    ]
+    table = markdown(["Class", "Unseen cases", "Sensitivity", "False alarms", "Coverage"], rows)
+    return (
+        f"{table}\nA set has {found['size'].mean():.2f} classes on average, and "
+        f"{found['referred'].mean():.0%} of the rows are referred. AUROC differs from\n"
+        f"scikit-learn's by at most {found['auroc_error'].max():.5f}, and AUPRC by "
+        f"{found['auprc_error'].max():.5f}.\n"
+    )
+
+
+def risks() -> str:
+    rows = []
+    for method, own in _study("risks").groupby("method", sort=False):
+        row = [f"`{method}`"]
+        for score in ("brier", "log_loss"):
+            before, after = (own[own["calibrated"] == flag][score].to_numpy() for flag in (0, 1))
+            row += [f"{before.mean():.3f} → {after.mean():.3f}", f"{(after < before).sum()}"]
+        rows.append(row)
+    return markdown(["", "Brier", "Tables improved", "Log loss", "Tables improved"], rows)
+
+
+TABLES = {f"evidence-{make.__name__}": make for make in (intervals, promises, covertype, risks)}

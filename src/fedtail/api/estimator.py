@@ -1,0 +1,186 @@
+"""`fedtail.FedtailClassifier`: a scikit-learn estimator."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import (
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
+
+from fedtail.api import planning, training
+from fedtail.config.layers import read_options
+from fedtail.data import names
+from fedtail.data.dataset import Array
+from fedtail.errors import FedtailError, RunStoppedError, listing
+from fedtail.events import Event, Notice, NoticeKind
+from fedtail.hardware import one_run_at_a_time
+from fedtail.runs.execute import execute, fit_only
+from fedtail.serving.opening import load
+from fedtail.serving.predictor import Predictor
+
+_USUAL_FOLDS = 5
+
+
+class InputError(FedtailError, ValueError):
+    """Bad input, as both fedtail's callers and scikit-learn's expect it."""
+
+
+class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """A classifier that is trained across clients, on all the samples that it is given.
+
+    `method` is as in `fedtail.run`, and `options` holds any other of its keywords, such as
+    `{"rounds": 20}`. By default the probabilities assume equally common classes, as with
+    `class_weight="balanced"`. `class_mix`, `calibrated` and `sensitivity` are as in `fedtail.load`.
+
+    Nothing stays on disk unless `out` names a run folder. That, `calibrated` and `sensitivity` need
+    held-out scores, which come from five folds unless `options` gives another number of `folds`.
+
+    After `fit`, `model_` is what `fedtail.load` returns, and `notices_` lists what was left out of
+    the data or is doubtful in it.
+    """
+
+    def __init__(
+        self,
+        method: str | None = None,
+        *,
+        class_mix: str | Mapping[Any, float] | None = None,
+        calibrated: bool = False,
+        sensitivity: Mapping[Any, float] | None = None,
+        options: Mapping[str, Any] | None = None,
+        out: str | Path | None = None,
+        random_state: Any = 0,
+    ) -> None:
+        self.method = method
+        self.class_mix = class_mix
+        self.calibrated = calibrated
+        self.sensitivity = sensitivity
+        self.options = options
+        self.out = out
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, clients: Any = None) -> Self:  # noqa: N803
+        """Train on a DataFrame or an array. `clients` names each sample's client, if any."""
+        samples = self._checked(X, reset=True)
+        if y is None:
+            raise InputError("This estimator requires y to be passed, but the target y is None.")
+        labels = column_or_1d(y, warn=True)
+        check_consistent_length(samples, labels, clients)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError("The data has only one class. Training needs two classes or more.")
+        class_names = np.array([str(label) for label in self.classes_], object)
+        if hasattr(samples, "columns") and getattr(y, "name", None) in samples.columns:
+            raise InputError(f"X has the column {y.name!r}, which is the label. Leave it out.")
+
+        data = [samples, class_names[codes]]
+        if clients is not None:
+            data.append(column_or_1d(clients))
+        self.notices_: list[str] = []
+        try:
+            with one_run_at_a_time(), tempfile.TemporaryDirectory() as scratch:
+                self.model_ = self._trained(tuple(data), Path(scratch))
+        except RunStoppedError:
+            raise
+        except FedtailError as error:
+            raise InputError(str(error)) from None
+        self._columns = _columns_of(class_names.tolist(), self.model_)
+        return self
+
+    def predict_proba(self, X: Any) -> Array:  # noqa: N803
+        """Return a row of probabilities for each sample, in the order of `classes_`."""
+        check_is_fitted(self)
+        probabilities = self.model_.predict_proba(self._checked(X, reset=False))
+        return probabilities[:, self._columns]
+
+    def predict(self, X: Any) -> Array:  # noqa: N803
+        """Return each sample's class, in the type that the labels had."""
+        check_is_fitted(self)
+        answers = self.model_.predict(self._checked(X, reset=False))
+        in_order = [self.model_.classes[column] for column in self._columns]
+        labels: Array = self.classes_[np.array(names.positions(answers, in_order), int)]
+        return labels
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_columns")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
+        return tags
+
+    def _checked(self, samples: Any, reset: bool) -> Any:
+        """Return a DataFrame as it is, since it may hold text and dates, or else an array."""
+        if hasattr(samples, "columns") and (reset or hasattr(self, "feature_names_in_")):
+            validate_data(self, samples, reset=reset, skip_check_array=True)
+            if hasattr(self, "feature_names_in_"):
+                return samples
+        checks = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": "allow-nan"}
+        checked = validate_data(self, samples, reset=reset, **checks)
+        if not reset and hasattr(self, "feature_names_in_"):
+            import pandas as pd
+
+            return pd.DataFrame(checked, columns=self.feature_names_in_)
+        return checked
+
+    def _trained(self, data: tuple[Any, ...], scratch: Path) -> Predictor:
+        """Train with the estimator's parameters, and return the model."""
+        options = {"method": self.method, "seed": self._seed(), **(self.options or {})}
+        if len(data) == 2:
+            options = {"clients": 1, **options}
+        is_scored = self.out or self.calibrated or self.sensitivity or options.get("folds")
+        if is_scored:
+            options = {"folds": _USUAL_FOLDS, **options}
+        given = read_options(None, {**options, "data": data, "out": self.out or scratch})
+        spec, folder = planning.one_run(given, "fit", self._note, wants_rounds=False)
+        if spec.source.kind == "table" and "training.precision" not in given.stated:
+            # In single precision, a row's last digits would depend on its place among the others.
+            spec = spec.changed("training", precision="float64")
+        if is_scored:
+            error = execute(spec, folder, self._note, spec.config.running.workers)["error"]
+            if self.out:
+                training.write_report(folder)
+            if error:
+                raise RunStoppedError(error)
+        else:
+            fit_only(spec, folder, self._note)
+        return load(
+            folder,
+            class_mix=self.class_mix,
+            calibrated=self.calibrated,
+            sensitivity=self.sensitivity,
+            network=given.objects.get(spec.config.model.name),
+        )
+
+    def _seed(self) -> int:
+        if isinstance(self.random_state, int | np.integer):
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(2**31 - 1))
+
+    def _note(self, event: Event) -> None:
+        if not isinstance(event, Notice) or event.kind is NoticeKind.ROUTINE:
+            return
+        if event.text not in self.notices_:
+            self.notices_.append(event.text)
+
+
+def _columns_of(class_names: list[str], model: Predictor) -> list[int]:
+    """Return each class's place among the model's, which has its own order and spelling."""
+    columns = names.positions(class_names, model.classes)
+    if sorted(columns) != list(range(len(model.classes))):
+        raise InputError(
+            f"The labels {listing(map(repr, class_names))} were read as the classes "
+            f"{listing(map(repr, model.classes))}. Rename those that are empty, or that differ "
+            "only in letter case or spacing."
+        )
+    return columns

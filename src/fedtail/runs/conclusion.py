@@ -1,0 +1,128 @@
+"""The end of a run: the model that it saves, and the scores in its summary."""
+
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+
+from fedtail.methods import registry
+from fedtail.runs.cross_validation import OutOfFold
+from fedtail.runs.rounds import FinalModel, RoundRunner
+from fedtail.runs.start.server_setup import ServerSetup
+from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.intervals import wilson
+from fedtail.scoring.promises import HeldOutScores
+from fedtail.scoring.risks import reliability
+from fedtail.scoring.scores import settled
+from fedtail.store import model_file, run_folder, trust
+from fedtail.store.evidence_file import held_out_scores, read_evidence
+from fedtail.store.summary import FinalScores, Summary
+
+#: A smaller gap between a model's confidence and its accuracy draws no warning.
+_OVERCONFIDENCE = 0.1
+
+
+def conclude(
+    folder: Path,
+    summary: Summary,
+    setup: ServerSetup,
+    runner: RoundRunner,
+    model: FinalModel,
+    folds: OutOfFold | None,
+) -> None:
+    """Write the model, and fill in the summary of the finished run."""
+    census, progress, state = setup.census, runner.progress, runner.state
+    if setup.job.has_global_model:
+        summary["class_mix"] = dict(zip(census.classes, runner.assumed_mix().tolist(), strict=True))
+    if folds is not None:
+        summary["folds"] = folds.scores()
+        for fold in folds.folds:
+            progress.partial_totals += fold.summary["partial_totals"]
+    evidence = read_evidence(folder, summary)
+    held_out = None
+    # An excluded client's test samples are among the evidence, and must leave no trace in the file.
+    if evidence is not None and not setup.config.exclude.clients:
+        held_out = held_out_scores(evidence, summary)
+    if evidence is not None and setup.job.has_global_model:
+        _warn_if_overconfident(evidence, setup, runner)
+    save_model(folder, setup, runner, model, held_out)
+
+    tested = progress.window["test"]
+    ranking = ranking_scores(evidence, tested[-1]["per_class"], census.groups)
+    summary["final"] = cast(
+        FinalScores, {**tested[-1], **ranking, "own_mix": None, "corrected": None}
+    )
+    summary["settled"] = settled(tested)
+    summary["best"] = progress.best
+    if "validation" in progress.window:
+        validated = progress.window["validation"]
+        summary["validation"] = {"final": validated[-1], "settled": settled(validated)}
+    summary["confusion"] = progress.confusion
+    if progress.subgroups:
+        summary["subgroups"] = progress.subgroups
+    if progress.counts_by_round:
+        summary["counts_by_round"] = progress.counts_by_round
+    summary["warnings"] = progress.warnings
+    summary["partial_totals"] = progress.partial_totals
+    summary["bytes"] = {"up": state.bytes_up, "down": state.bytes_down}
+    summary["samples_trained"] = state.samples
+    summary["seconds"] = runner.seconds()
+    summary["status"] = run_folder.FINISHED
+
+
+def save_model(
+    folder: Path,
+    setup: ServerSetup,
+    runner: RoundRunner,
+    model: FinalModel,
+    held_out: HeldOutScores | None,
+) -> None:
+    """Write the model with all that is needed to use it."""
+    job, config = setup.job, setup.config
+    mixes = runner.assumed_mixes()
+    global_mix = None
+    if job.has_global_model and job.has_personal_models:
+        global_mix = mixes[0].tolist()
+        mixes = shares_of(setup.census.counts_of(job.order))
+    model_from = next(iter(job.method.using("whole_model")), None)
+    metadata = model_file.ModelMetadata(
+        classes=job.task.classes,
+        clients=tuple(job.order),
+        preprocessing=setup.preprocessing,
+        model=config.model,
+        parts=job.method.options,
+        class_mix=mixes.tolist(),
+        global_mix=global_mix,
+        training_mix=runner.training_mix().tolist(),
+        head_from=next(iter(job.method.choosing_head()), None),
+        model_from=model_from,
+        input_form=None if model_from is None else job.task.form,
+        pretrained=setup.network.pretrained,
+        images=setup.form if setup.network.frozen else None,
+        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True)
+        | {"rules": config.data.rules},
+        held_out=held_out,
+    )
+    model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
+    trust.remember(metadata)
+
+
+def _warn_if_overconfident(
+    evidence: ScoreEvidence, setup: ServerSetup, runner: RoundRunner
+) -> None:
+    """Warn of a model whose risks above a half are far higher than how often they come true."""
+    risks = [evidence.risks.of_class(label) for label in range(evidence.risks.classes)]
+    samples, stated, right = reliability(risks, np.array([0.5]))[:, 1]
+    if not samples or stated / samples - wilson(right, samples)[1] < _OVERCONFIDENCE:
+        return
+    text = (
+        f"On the test samples the model is {stated / samples:.0%} sure of its confident answers on "
+        f"average, and right in {right / samples:.0%}, so its probabilities are not risks."
+    )
+    if setup.job.method.trains_in_rounds:
+        text += (
+            " It has probably learned its training samples by heart. Try --method "
+            f"{registry.DEFAULT_WITHOUT_ROUNDS}, or fewer --rounds."
+        )
+    runner.warn(text)

@@ -1,0 +1,140 @@
+"""Cross-validation: each fold is a run of its own, and their counts add up to one run's scores."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from fedtail.analysis.run_facts import FinishedRun
+from fedtail.data.dataset import Array
+from fedtail.errors import DivergedError
+from fedtail.events import Event, Monitor, Reached
+from fedtail.federation.outcomes import Outcomes
+from fedtail.runs.spec import RunSpec
+from fedtail.runs.start.server_setup import ServerSetup
+from fedtail.scoring.confusion import Confusion, from_stored, summed
+from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.scores import ByClass, OutcomeCounts, by_class, ratios
+from fedtail.store.evidence_file import read_evidence
+from fedtail.store.run_folder import DIVERGED, fold_folders
+from fedtail.store.summary import FoldScores, RoundCounts, Summary
+
+
+def fold_runs(spec: RunSpec, folder: Path) -> list[tuple[RunSpec, Path]]:
+    """Return the spec and the folder of each of a run's folds. Most runs have none."""
+    folders = fold_folders(folder, spec.config.data.fold_numbers)
+    return [(spec.changed("data", fold=number), path) for number, path in folders.items()]
+
+
+def only_progress(monitor: Monitor) -> Monitor:
+    """Return the monitor for a fold. What else it has to say, the whole run says once."""
+
+    def pass_on(event: Event) -> None:
+        if isinstance(event, Reached):
+            monitor(event)
+
+    return pass_on
+
+
+def finished_fold(folder: Path, summary: Summary) -> FinishedRun:
+    """Return a fold's run. One that diverged leaves the whole run without scores."""
+    if summary["status"] == DIVERGED:
+        raise DivergedError(f"In fold {summary['config']['data.fold']}: {summary['error']}")
+    return FinishedRun(folder, summary)
+
+
+@dataclass(frozen=True)
+class OutOfFold:
+    """The finished folds of a run."""
+
+    folds: Sequence[FinishedRun]
+    setup: ServerSetup
+
+    @classmethod
+    def if_any(cls, folds: Sequence[FinishedRun], setup: ServerSetup) -> Self | None:
+        """Return the folds, or None for a run that has a test set instead."""
+        return cls(folds, setup) if folds else None
+
+    def outcomes(self, round_number: int, is_last: bool) -> dict[str, Outcomes]:
+        """Return a round's outcomes by split. There are none if some fold lacked a site then."""
+        scored = [fold.summary["counts_by_round"].get(str(round_number), {}) for fold in self.folds]
+        return {
+            split: self._outcomes(split, [by_split[split] for by_split in scored], is_last)
+            for split in scored[0]
+            if all(split in by_split for by_split in scored)
+        }
+
+    def scores(self) -> list[FoldScores]:
+        """Return what the whole run's summary keeps of each fold."""
+        return [
+            {
+                "final": fold.final,
+                "settled": fold.settled,
+                "bytes": fold.traffic,
+                "seconds": fold.seconds,
+            }
+            for fold in self.folds
+        ]
+
+    def corrected(self) -> ByClass | None:
+        """Return the recalls of all folds after retargeting, if they have those."""
+        census = self.setup.census
+        hits, support = np.zeros((2, len(census.classes)))
+        for fold in self.folds:
+            recalls = fold.final.get("corrected")
+            if recalls is None:
+                return None
+            samples = np.array([scores["support"] for scores in fold.final["per_class"].values()])
+            hits += samples * [recall or 0.0 for recall in recalls["per_class"].values()]
+            support += samples
+        return by_class(ratios(hits, support), census.classes, census.groups)
+
+    def _outcomes(self, split: str, counted: Sequence[RoundCounts], is_last: bool) -> Outcomes:
+        counts = OutcomeCounts(*np.sum([fold["outcomes"] for fold in counted], axis=0))
+        hits_by_model = counts.hits[None]
+        if counted[0]["hits_by_model"]:
+            none = [0.0] * len(counts.hits)
+            hits_by_model = np.array(
+                [
+                    np.sum([fold["hits_by_model"].get(name, none) for fold in counted], axis=0)
+                    for name in self.setup.job.order
+                ]
+            )
+        if not is_last:
+            return Outcomes(counts, hits_by_model, None, {}, None, {})
+        confusion, by_client = self._confusions(split)
+        if split != "test":
+            return Outcomes(counts, hits_by_model, confusion, by_client, None, {})
+        evidence, subgroups = self._evidence(), self._subgroups()
+        return Outcomes(counts, hits_by_model, confusion, by_client, evidence, subgroups)
+
+    def _confusions(self, split: str) -> tuple[Confusion, dict[str, Confusion]]:
+        classes = len(self.setup.census.classes)
+        overall = []
+        by_client: dict[str, list[Confusion]] = {}
+        for fold in self.folds:
+            stored = (fold.summary["confusion"] or {})[split]
+            overall.append(from_stored(stored["all"], classes))
+            for name, counts in stored["clients"].items():
+                by_client.setdefault(name, []).append(from_stored(counts, classes))
+        return summed(overall), {name: summed(by_client[name]) for name in sorted(by_client)}
+
+    def _evidence(self) -> ScoreEvidence | None:
+        found = [read_evidence(fold.folder, fold.summary) for fold in self.folds]
+        if any(evidence is None for evidence in found):
+            return None
+        return reduce(operator.add, found)
+
+    def _subgroups(self) -> dict[str, Array]:
+        by_column = {}
+        for by in self.setup.subgroups:
+            counts = np.zeros((3, len(by.titles), len(self.setup.census.classes)))
+            for fold in self.folds:
+                for title, counted in fold.summary["subgroups"][by.column].items():
+                    counts[:, by.titles.index(title)] += astuple(OutcomeCounts.from_plain(counted))
+            by_column[by.column] = counts
+        return by_column

@@ -1,0 +1,1 @@
+"""What a finished run's model owes to each client and to each input."""

@@ -1,0 +1,30 @@
+"""The runs that gave a finished run its scores, ready to be simulated again."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedtail.data.split.assignment import Split
+from fedtail.errors import FedtailError
+from fedtail.runs.cross_validation import fold_runs
+from fedtail.runs.prepare import split_for
+from fedtail.runs.spec import RunSpec
+from fedtail.store.summary import Summary
+
+
+@dataclass(frozen=True)
+class TestedRun:
+    """A run with test samples of its own."""
+
+    spec: RunSpec
+    split: Split
+    folder: Path
+
+
+def tested_runs(spec: RunSpec, folder: Path, summary: Summary) -> list[TestedRun]:
+    """Return a run's folds, or else the run itself. Other data than it had is refused."""
+    split = split_for(spec)
+    stored = summary["data"]
+    if (spec.dataset.fingerprint, split.fingerprint) != (stored["fingerprint"], stored["split"]):
+        raise FedtailError(f"{spec.config.data.source} is not the data that the run was fitted on.")
+    folds = [TestedRun(fold, split_for(fold), path) for fold, path in fold_runs(spec, folder)]
+    return folds or [TestedRun(spec, split, folder)]

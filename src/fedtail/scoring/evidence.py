@@ -1,0 +1,121 @@
+"""All that is known of a model's probabilities on held-out samples. Every piece of it is a sum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, NotRequired, Self
+
+from typing_extensions import TypedDict
+
+from fedtail.data.dataset import Array
+from fedtail.data.targets import Target
+from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts, rate_effect
+from fedtail.scoring.histograms import ScoreHistograms, risk_bins, score_bins
+from fedtail.scoring.ranking import auprc, auroc, brier, with_bounds
+from fedtail.scoring.scores import RATES, ByClass, ClassScores, Groups, by_class
+
+MeasureName = Literal["auroc", "auprc", "brier"]
+MEASURES: tuple[MeasureName, ...] = ("auroc", "auprc", "brier")
+
+
+class RankingScores(TypedDict):
+    """What histograms add to a model's scores. Each is None if the sites sent none."""
+
+    #: Each class's AUROC, and its mean in each group.
+    auc: ByClass | None
+    #: Means over the classes.
+    auroc: NotRequired[float | None]
+    auprc: NotRequired[float | None]
+    brier: NotRequired[float | None]
+    per_class: dict[str, ClassScores]
+
+
+@dataclass(frozen=True)
+class ScoreEvidence:
+    """Histograms of a model's probabilities, as it gives them and as risks."""
+
+    scores: ScoreHistograms
+    #: After retargeting to the class mix of the held-out samples.
+    risks: ScoreHistograms
+    #: None where the samples have no groups, or the sites did not allow counts by group.
+    bundled: BundledCounts | None = None
+
+    @classmethod
+    def of(
+        cls,
+        target: Target,
+        labels: Array,
+        answers: Array,
+        probabilities: Array,
+        mix_ratio: Array,
+        groups: Array | None = None,
+    ) -> Self:
+        """Count these samples. Multiplying by `mix_ratio` makes risks of the probabilities."""
+        classes = len(target)
+        scores = ScoreHistograms.of(target, labels, probabilities, score_bins(classes))
+        risks = ScoreHistograms.of(target, labels, probabilities, risk_bins(classes), mix_ratio)
+        if groups is None or classes > MOST_CLASSES:
+            return cls(scores, risks)
+        bundled = BundledCounts.of(target, labels, groups, answers, probabilities, mix_ratio)
+        return cls(scores, risks, bundled)
+
+    def __add__(self, other: Self) -> Self:
+        bundled = None
+        if self.bundled is not None and other.bundled is not None:
+            bundled = self.bundled + other.bundled
+        return type(self)(self.scores + other.scores, self.risks + other.risks, bundled)
+
+
+def ranking_scores(
+    evidence: ScoreEvidence | None, per_class: Mapping[str, ClassScores], groups: Groups
+) -> RankingScores:
+    """Return the classes' scores with AUROC, AUPRC and the Brier score, and the means of those."""
+    if evidence is None:
+        return {
+            "auc": None,
+            "auroc": None,
+            "auprc": None,
+            "brier": None,
+            "per_class": {**per_class},
+        }
+    measured = {
+        name: _with_measures(scores, evidence, label)
+        for label, (name, scores) in enumerate(per_class.items())
+    }
+    if evidence.bundled is not None:
+        _add_design_effects(list(measured.values()), evidence.bundled)
+
+    def summarised(measure: MeasureName) -> ByClass:
+        return by_class([scores[measure] for scores in measured.values()], list(measured), groups)
+
+    return {
+        "auc": summarised("auroc"),
+        "auroc": summarised("auroc")["balanced"],
+        "auprc": summarised("auprc")["balanced"],
+        "brier": summarised("brier")["balanced"],
+        "per_class": measured,
+    }
+
+
+def _with_measures(scores: ClassScores, evidence: ScoreEvidence, label: int) -> ClassScores:
+    """Return one class's scores with the three measures, which need cases and other samples."""
+    measured: ClassScores = {**scores, "auroc": None, "auprc": None, "brier": None}
+    ranked, risks = evidence.scores.of_class(label), evidence.risks.of_class(label)
+    if not ranked.has_both:
+        return measured
+    bundled_scores = bundled_risks = None
+    if evidence.bundled is not None:
+        bundled_scores = evidence.bundled.scores[:, label]
+        bundled_risks = evidence.bundled.risks[:, label]
+    intervals = measured["intervals"] = {}
+    measured["auroc"], intervals["auroc"] = with_bounds(auroc, ranked, bundled_scores)
+    measured["auprc"], intervals["auprc"] = with_bounds(auprc, ranked, bundled_scores)
+    measured["brier"], intervals["brier"] = with_bounds(brier, risks, bundled_risks)
+    return measured
+
+
+def _add_design_effects(per_class: list[ClassScores], bundled: BundledCounts) -> None:
+    for rate in RATES:
+        for scores, events, trials in zip(
+            per_class, *bundled.outcome_counts.rate(rate), strict=True
+        ):
+            scores.setdefault("design_effects", {})[rate] = rate_effect(events, trials)

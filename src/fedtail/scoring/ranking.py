@@ -1,0 +1,85 @@
+"""AUROC, AUPRC and the Brier score of one class against the rest, with their intervals.
+
+Each is a smooth function of a histogram's counts. Its derivative by a count is the influence of one
+sample there, and the sum of squared influences is its variance (for AUROC, DeLong's).
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fedtail.data.dataset import Array
+from fedtail.scoring.bundles import design_effect, over_all_bundles
+from fedtail.scoring.histograms import ClassHistogram
+from fedtail.scoring.intervals import on_logit_scale, wilson
+
+#: A few cases that all rank high hide the rare one that does not. AUROC's variance therefore counts
+#: half a case more, of any rank, and ranks that are spread evenly have a variance of 1/12.
+_UNSEEN_RANK = 0.5 / 12
+
+
+class Linearised(NamedTuple):
+    """A score, and how one sample moves it, as (is a case, bin)."""
+
+    value: float
+    influence: Array
+    #: What is added to its variance, over the squared number of cases.
+    unseen: float = 0.0
+
+
+Measure = Callable[[ClassHistogram], Linearised]
+
+
+def auroc(histogram: ClassHistogram) -> Linearised:
+    """Return the chance that a case outranks another sample, with one bin's ties counting half."""
+    false_alarms, recalls = histogram.roc_curve()
+    cases_above = (recalls[1:] + recalls[:-1]) / 2
+    others_below = 1 - (false_alarms[1:] + false_alarms[:-1]) / 2
+    value = float(np.diff(false_alarms) @ cases_above)
+    influence = np.stack([cases_above, others_below]) - value
+    return Linearised(value, influence / histogram.counts.sum(axis=1, keepdims=True), _UNSEEN_RANK)
+
+
+def auprc(histogram: ClassHistogram) -> Linearised:
+    """Return the average precision: the mean over cases of the precision at that case's score."""
+    false_alarms, found = histogram.counts.cumsum(axis=1)
+    flagged = found + false_alarms
+    precision = found / flagged
+    shares = histogram.cases / found[-1]
+    value = float(shares @ precision)
+
+    def from_here_down(terms: Array) -> Array:
+        return terms[::-1].cumsum()[::-1]
+
+    of_other = -from_here_down(shares * precision / flagged)
+    of_case = (precision - value) / found[-1] + from_here_down(shares * (1 - precision) / flagged)
+    return Linearised(value, np.stack([of_other, of_case]))
+
+
+def brier(histogram: ClassHistogram) -> Linearised:
+    """Return the mean squared distance between the stated chance and the outcome."""
+    stated = histogram.middles
+    errors = np.stack([stated**2, (1 - stated) ** 2])
+    samples = histogram.counts.sum()
+    value = float((histogram.counts * errors).sum() / samples)
+    return Linearised(value, (errors - value) / samples)
+
+
+def with_bounds(
+    measure: Measure, histogram: ClassHistogram, bundled: Array | None
+) -> tuple[float, list[float]]:
+    """Return a score and its 95% interval. `bundled` is the histogram by bundle of groups."""
+    value, influence, unseen = measure(histogram)
+    variance = float((histogram.counts * influence**2).sum())
+    rarer = int(histogram.counts.sum(axis=1).argmin())
+    cases = int(histogram.counts[rarer].sum())
+    effect = 1.0
+    if bundled is not None:
+        coarse, by_bundle = over_all_bundles(bundled)
+        effect = design_effect(by_bundle, measure(coarse).influence, by_bundle[:, rarer].sum(1))
+    worth = cases / effect
+    if not 1e-9 < value < 1 - 1e-9 or cases < 2:
+        return value, list(wilson(min(value, 1.0) * worth, worth))
+    variance = variance * effect * cases / (cases - 1) + unseen / worth**2
+    return value, list(on_logit_scale(value, variance**0.5, cases))

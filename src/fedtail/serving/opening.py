@@ -1,0 +1,143 @@
+"""`fedtail.load`: opening a saved model, at the class mix and with the promises asked for."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedtail.data.dataset import Array
+from fedtail.errors import FedtailError, listing, unknown
+from fedtail.methods.views import Tensors
+from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift, shares_of
+from fedtail.scoring.promises import HeldOutScores
+from fedtail.serving.predictor import Predictor
+from fedtail.serving.promised_decisions import Sensitivity, promised_decision
+from fedtail.serving.served_model import rebuild
+from fedtail.store import model_file, trust
+from fedtail.store.evidence_file import held_out_scores, read_evidence
+from fedtail.store.model_file import ModelMetadata
+from fedtail.store.run_folder import SUMMARY
+from fedtail.store.summary import read_summary
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    client: str | None = None,
+    class_mix: str | Mapping[str, float] | None = None,
+    network: Any = None,
+    trust_code: bool = False,
+    calibrated: bool = False,
+    sensitivity: Sensitivity | None = None,
+    coverage: float | None = None,
+) -> Predictor:
+    """Open a run's result or folder, or its `model.safetensors` alone.
+
+    A personalised method such as `fedper` has a model for each client, and `client` picks one.
+    Where a method has a global model as well, that is the one without `client`.
+
+    `class_mix` retargets the probabilities and predictions to other class shares: "balanced",
+    "training", "client:NAME" for that client's own, or a share for each class. Without it the
+    model keeps the mix that it was trained to.
+
+    `calibrated` corrects the probabilities by how they did on held-out samples. They are then risks
+    at the training mix, or at `class_mix`.
+
+    `sensitivity={"ill": 0.9}` predicts that class often enough to find this share of its cases.
+    `coverage=0.9` gives `predict_candidates` sets that hold the true class at this rate, for every
+    class. `promises` says what they cost and assume.
+
+    A model whose network or head is your own code loads where you trained it, and elsewhere only
+    with `trust_code`. `network` gives again a network that was passed from Python, or a folder with
+    the pretrained backbone.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise FedtailError(
+            f"load takes a run's result, folder or model file, and got a {type(model).__name__}."
+        )
+    path = Path(model).expanduser()
+    metadata, tensors = model_file.load(path)
+    if not trust_code:
+        trust.check(metadata, own_network=network is not None)
+    if client is not None and client not in metadata.clients:
+        raise unknown("client", client, metadata.clients)
+    state = _state_for(client, metadata, tensors)
+    assumed = _assumed_mix(client, metadata)
+    wanted = assumed
+    if class_mix is not None or calibrated:
+        wanted = _wanted_mix("training" if class_mix is None else class_mix, metadata, path)
+    served = rebuild(metadata, state, log_shift(assumed, wanted), network)
+    promises: list[str] = []
+    if calibrated:
+        correction = _held_out(metadata, path, client).calibration
+        if correction is None:
+            raise FedtailError("Personal models cannot be calibrated, as their scores are pooled.")
+        to_its_mix = torch.from_numpy(log_shift(assumed, np.array(correction.mix)))
+        served = replace(served, calibration=(correction, to_its_mix))
+    if sensitivity is not None or coverage is not None:
+        held_out = _held_out(metadata, path, client)
+        decision, promises = promised_decision(held_out, metadata.classes, sensitivity, coverage)
+        served = replace(served, decision=decision)
+    return Predictor(served, wanted, path if path.is_dir() else path.parent, promises)
+
+
+def _held_out(metadata: ModelMetadata, path: Path, client: str | None) -> HeldOutScores:
+    """Return the model's scores on held-out samples. Where the file has none, the folder may."""
+    if client is not None and metadata.global_mix is not None:
+        raise FedtailError("The held-out scores are the global model's, so leave out --client.")
+    if metadata.held_out is not None:
+        return metadata.held_out
+    if (path / SUMMARY).is_file():
+        summary = read_summary(path)
+        evidence = read_evidence(path, summary)
+        if evidence is not None:
+            return held_out_scores(evidence, summary)
+    raise FedtailError(
+        "This model has no held-out scores to choose thresholds or calibrate risks by. For a model "
+        "from release 1, or one with excluded clients, give its run's folder. A deployment needs "
+        "“score histograms” under allow in each site's file."
+    )
+
+
+def _state_for(client: str | None, metadata: ModelMetadata, tensors: Tensors) -> Tensors:
+    """Return the shared weights, with the client's personal ones if the model has any."""
+    state, personal = model_file.split_personal(tensors)
+    if not personal or (client is None and metadata.global_mix is not None):
+        return state
+    if client is None:
+        raise FedtailError(
+            f"This run has a model for each client. Choose one: {listing(metadata.clients)}."
+        )
+    position = metadata.clients.index(client)
+    return state | {name: stack[position] for name, stack in personal.items()}
+
+
+def _assumed_mix(client: str | None, metadata: ModelMetadata) -> Array:
+    """Return the class shares that the global model, or a client's own, was trained to."""
+    if client is None and metadata.global_mix is not None:
+        return np.array(metadata.global_mix)
+    if client is not None and len(metadata.class_mix) > 1:
+        return np.array(metadata.class_mix[metadata.clients.index(client)])
+    return np.array(metadata.class_mix[0])
+
+
+def _wanted_mix(mix: str | Mapping[str, float], metadata: ModelMetadata, model: Path) -> Array:
+    """Return the class shares that `load`'s `class_mix` stands for."""
+    if mix == "balanced":
+        return shares_of([1] * len(metadata.classes))
+    if mix == "training":
+        return np.array(metadata.training_mix)
+    if not (isinstance(mix, str) and mix.startswith(CLIENT)):
+        return given_mix(mix, metadata.classes)
+    # A model file gets passed around, so it does not hold each client's class counts.
+    if not model.is_dir():
+        raise FedtailError("Clients' class mixes are in the run folder. Give that, or the shares.")
+    counts = read_summary(model)["partition"]["counts"]
+    client = mix.removeprefix(CLIENT)
+    if client not in counts:
+        raise unknown("client", client, counts)
+    return shares_of(counts[client])
