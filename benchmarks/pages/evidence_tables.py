@@ -52,8 +52,8 @@ def covertype() -> str:
     return (
         f"{table}\nA set has {found['size'].mean():.2f} classes on average, and "
         f"{found['referred'].mean():.0%} of the rows are referred. AUROC differs from\n"
-        f"scikit-learn's by at most {found['auroc_error'].max():.5f}, and AUPRC by "
-        f"{found['auprc_error'].max():.5f}.\n"
+        f"scikit-learn's by at most {found['auroc_error'].max():.6f}, and AUPRC by "
+        f"{found['auprc_error'].max():.6f}.\n"
     )
 
 

@@ -131,6 +131,16 @@ def test_two_classes_get_a_diagnostic_test_s_words():
     assert "Site Cases Others Sensitivity Specificity PPV NPV" in said
 
 
+def test_a_lead_that_no_correction_changes_is_stated_once():
+    sites = {name: {"well": 100, "ill": 25} for name in "ns"}
+    small = "direct(features=32, forest=false)"
+    methods = [small, f"{small}+local"]
+    result = fedtail.compare(**blobs(sites), method=methods, seeds=2, workers=1, out="c")
+    said = " ".join(repr(result).split())
+    assert "Both have the same class correction." in said
+    assert said.count("(95% interval") == 1
+
+
 def test_a_comparison_names_a_gain_that_is_only_a_threshold_and_corrects_sites_alone():
     sites = {name: {"well": 400, "ill": 25} for name in "ns"}
     options = {**blobs(sites, spread=1.2), "model": "linear", "rounds": 9, "seeds": 2, "workers": 1}

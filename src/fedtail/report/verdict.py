@@ -129,6 +129,9 @@ def _against_sites_alone(ranked: Ranking) -> list[str]:
     gain = shared[0].above(rival, *path)
     if gain is None:
         return []
+    is_already_stated = ranked.rows[:2] == [shared[0], rival]
+    if is_already_stated and gain == shared[0].above(rival, "settled", ranked.score):
+        return ["Both have the same class correction."]
     return [f"With the same class correction for both, {shared[0].name} is {_lead(gain, rival)}."]
 
 

@@ -23,6 +23,8 @@ from fedtail.report.figures.drawing import (
 )
 from fedtail.report.tables.table import TITLES, byte_unit, count
 
+#: Past this ratio between two runs' traffic, a linear axis hides the cheaper one's curve.
+_WIDEST_LINEAR_RATIO = 20
 _RECALL = "Mean recall on test data (%)"
 _MOST_COLUMNS = 4
 
@@ -75,10 +77,11 @@ def each_against(pairs: Sequence[tuple[Series, Series]], score: str) -> Picture:
 
 def traffic(lines: Sequence[Series]) -> Picture | None:
     """Return two scores against the bytes sent, or None if nothing was sent."""
-    most_sent = max(run.bytes_both_ways for series in lines for run in series.finished)
-    if not most_sent:
+    totals = [run.bytes_both_ways for series in lines for run in series.finished]
+    sent = [total for total in totals if total]
+    if not sent:
         return None
-    unit, bytes_per_unit = byte_unit(most_sent)
+    unit, bytes_per_unit = byte_unit(max(sent))
     scores = ("few", "balanced")
     figure, axes = panels(len(scores), 3.0, sharex=True)
     handles = {}
@@ -91,6 +94,12 @@ def traffic(lines: Sequence[Series]) -> Picture | None:
     for axis, score in zip(axes, scores, strict=True):
         axis.set(title=TITLES[score], xlabel=f"Sent so far, both ways ({unit})")
         percent_axis(axis)
+        if max(sent) > _WIDEST_LINEAR_RATIO * min(sent):
+            # Linear up to the cheapest run's total, so that zero has a place, and then logarithmic.
+            least, most = min(sent) / bytes_per_unit, max(sent) / bytes_per_unit
+            axis.set_xscale("symlog", linthresh=least)
+            axis.set_xlim(-0.1 * least, 1.5 * most)
+            axis.xaxis.set_major_formatter("{x:g}")
     axes[0].set_ylabel(_RECALL)
     legend(figure, handles)
     caption = (

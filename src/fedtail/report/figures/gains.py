@@ -36,8 +36,8 @@ def gains(key: str, pairs: Sequence[RowPair], styles: Mapping[str, Style], again
     axes[0].set_yticks(range(len(pairs)), [shortened(row.name, 36) for row, _ in pairs], fontsize=9)
     axes[0].set_ylim(len(pairs) - 0.4, -0.6)
     caption = (
-        f"Points above {against}, paired by seed. Bars are 95% intervals, which need two seeds or "
-        "more. A bar that crosses zero may be noise."
+        f"Points above {against}, paired by seed and by any folds. Bars are 95% intervals, which "
+        "need folds or a second seed. A bar that crosses zero may be noise."
     )
     return Picture(key, figure, caption)
 

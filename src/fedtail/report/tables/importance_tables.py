@@ -34,8 +34,10 @@ def importance_table(importance: Importance, summary: Summary) -> Table:
             points = difference(Estimate(loss.mean, loss.margin, 1), signed=False)
             rows.append([name, column, points])
     header = ["Class", "Input", "Points lost"]
-    notes = [MEANING, "After a class's first input, only those that stand out from noise follow."]
-    return Table("importance", "What each class rests on", header, rows, notes, names=2)
+    shown = (
+        f"After a class's first input, up to {_MOST_INPUTS - 1} follow that stand out from noise."
+    )
+    return Table("importance", "What each class rests on", header, rows, [MEANING, shown], names=2)
 
 
 def _is_clear(loss: Loss) -> bool:

@@ -34,11 +34,11 @@ _SHOWN: dict[_Measure, tuple[str, int, int]] = {
     "log_likelihood": ("log-likelihood without each client (nats)", 1, 2),
 }
 _MEANING = (
-    "Each change compares the saved model with one that is fitted without that client, on the same "
-    "test samples, the client's own included. Below zero, the class needs the client. ± gives 95% "
-    "intervals for the choice of test samples, with groups kept whole. The sentences name only "
-    "changes that hold after allowing for the number of clients and classes. If you exclude a "
-    "client on this evidence, the test scores will flatter the result."
+    "Each change compares a fit with and a fit without that client, on the same test samples, the "
+    "client's own included. Below zero, the class needs the client. ± gives 95% intervals for the "
+    "choice of test samples, with groups kept whole. The sentences name only changes that hold "
+    "after allowing for the number of clients and classes. If you exclude a client on this "
+    "evidence, the test scores will flatter the result."
 )
 
 
