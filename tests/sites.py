@@ -9,7 +9,7 @@ from support import command, patients
 from fedtail.api.deploy import run_server
 from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.deployment import identity
-from fedtail.deployment.site import handle
+from fedtail.deployment.at_site.site import handle
 from fedtail.store import codec
 
 TABLE = patients(240)

@@ -17,7 +17,7 @@ from export import export
 from measure import machine, matrix_rate, watch
 from platformdirs import user_cache_path
 
-from fedtail.deployment import processes
+from fedtail.deployment.hosting import processes
 from fedtail.hardware import cores
 
 HERE = Path(__file__).resolve().parent

@@ -27,7 +27,7 @@ from support import (
     weights,
 )
 
-from fedtail.deployment.processes import CONNECTION, HOST, Programs, free_port
+from fedtail.deployment.hosting.processes import CONNECTION, HOST, Programs, free_port
 
 pytest.importorskip("flwr")
 

@@ -11,7 +11,7 @@ from support import COMMAND, assert_same_run, blobs, compare, flags, rows, start
 
 import fedtail
 from fedtail.api.previews import partition
-from fedtail.deployment.processes import Programs
+from fedtail.deployment.hosting.processes import Programs
 
 pytest.importorskip("ray")
 

@@ -15,7 +15,7 @@ PLAIN_WORDS = {
     ("cli/deploy_commands.py", "local"),
     ("cli/flags.py", "local"),
     ("data/split/census.py", "pooled"),
-    ("deployment/processes.py", "local"),
+    ("deployment/hosting/processes.py", "local"),
     ("runs/cluster.py", "local"),
 }
 

@@ -21,8 +21,9 @@ from fedtail.data.dataset import Array
 from fedtail.data.read import sources
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.folds import NO_FOLD, folds_of
-from fedtail.deployment import scaffold, site_files
-from fedtail.deployment.processes import CONNECTION, Programs
+from fedtail.deployment.at_site import site_files
+from fedtail.deployment.hosting import scaffold
+from fedtail.deployment.hosting.processes import CONNECTION, Programs
 from fedtail.deployment.records import EventReader, log_event
 from fedtail.deployment.roster import Link
 from fedtail.deployment.server import SETUP_RECORD, DeploymentSpec, serve

@@ -8,9 +8,9 @@ from flwr.app import Context, Message
 
 from fedtail.config.deployment_options import ServerOptions, SiteOptions, read_site
 from fedtail.config.schema import validated
+from fedtail.deployment.hosting.grid_link import GridLink, unwrapped, wrapped
 from fedtail.deployment.identity import WHO, WORK, identify
 from fedtail.errors import FedtailError
-from fedtail.flower.link import GridLink, unwrapped, wrapped
 
 if TYPE_CHECKING:
     from flwr.clientapp import ClientApp
@@ -59,7 +59,7 @@ def client_app() -> "ClientApp":
 
     @app.query(WORK)
     def _(message: Message, context: Context) -> Message:
-        from fedtail.deployment.site import handle
+        from fedtail.deployment.at_site.site import handle
 
         reply = handle(_site(context), unwrapped(message))
         return Message(wrapped(reply), reply_to=message)

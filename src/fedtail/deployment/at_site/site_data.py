@@ -23,8 +23,8 @@ from fedtail.data.read.tables.reader import profiles
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
 from fedtail.data.subgroups import check_subgroups
+from fedtail.deployment.at_site.site_files import read_dealt
 from fedtail.deployment.records import log
-from fedtail.deployment.site_files import read_dealt
 from fedtail.errors import FedtailError
 from fedtail.events import silent, texts
 from fedtail.federation.messages import COLUMN_SUMMARIES

@@ -15,7 +15,8 @@ from fedtail.data.join import united
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
 from fedtail.data.subgroups import value_counts
-from fedtail.deployment import site_data, wire
+from fedtail.deployment import wire
+from fedtail.deployment.at_site import site_data
 from fedtail.deployment.records import log, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
 from fedtail.deployment.wire import Close, Letter, Outline, Response, Stop

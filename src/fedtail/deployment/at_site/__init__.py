@@ -1,0 +1,1 @@
+"""What runs at a site: its data, its conditions, and its replies."""

@@ -1,0 +1,1 @@
+"""Putting a deployment on Flower: its files, keys, programs and connections."""
