@@ -1,6 +1,7 @@
 """Real site code behind a link in this process, with faults that a test can plant."""
 
 import itertools
+from collections import defaultdict
 from pathlib import Path
 
 import tomli_w
@@ -9,7 +10,7 @@ from support import command, patients
 from fedtail.api.deploy import run_server
 from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.deployment import identity
-from fedtail.deployment.at_site.site import handle
+from fedtail.deployment.at_site.site import Site
 from fedtail.store import codec
 
 TABLE = patients(240)
@@ -19,16 +20,21 @@ NAMES = ("north", "south", "zürich")
 class DirectLink:
     """`faults[site](subject, work)` gives that site's response; `work()` gives the honest one.
 
-    A reply of None never comes, until the test puts it into `ready`.
+    A reply of None never comes, until the test puts it into `ready`. Sites that are not `warm`
+    start afresh for each letter, as under a stock SuperNode.
     """
 
-    def __init__(self, files):
+    def __init__(self, files, warm=True):
         self.sites = dict(enumerate(map(Path, files)))
+        self.owners, self._warm, self._hosts = {}, warm, defaultdict(Site)
         self.faults, self.ready, self.asked = {}, {}, []
         self._tickets = map(str, itertools.count())
 
     def nodes(self):
         return list(self.sites)
+
+    def owner(self, node):
+        return self.owners.get(node)
 
     def send(self, node, kind, content, seconds):
         site, self.ticket = read_site(self.sites[node]), next(self._tickets)
@@ -38,7 +44,8 @@ class DirectLink:
         request = codec.loads(content, "")["subject"]
         self.asked.append((request["round"], request["request"], site.name))
         fault = self.faults.get(site.name, lambda request, work: work())
-        reply = fault(request, lambda: codec.loads(handle(site, content), ""))
+        host = self._hosts[node] if self._warm else Site()
+        reply = fault(request, lambda: codec.loads(host.handle(site, content), ""))
         if reply is not None:
             self.ready[self.ticket] = codec.dumps(reply) if isinstance(reply, dict) else reply
         return self.ticket
@@ -63,8 +70,9 @@ def consortium(method, *flags, table=TABLE):
 
 
 def edit(file, **changes):
-    given = read_site(file).model_dump(exclude_none=True)
-    file.write_text(tomli_w.dumps(given | changes), encoding="utf-8")
+    given = read_site(file).model_dump() | changes
+    stated = {key: value for key, value in given.items() if value is not None}
+    file.write_text(tomli_w.dumps(stated), encoding="utf-8")
 
 
 def serve(link, out="out", **options):

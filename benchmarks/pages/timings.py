@@ -3,8 +3,6 @@
 import json
 from functools import partial
 
-import pandas as pd
-
 from fedtail.report.tables.table import percent
 from pages.reading import RESULTS, markdown
 
@@ -49,20 +47,22 @@ def direct_scaling() -> str:
 
 
 def deployment() -> str:
-    found = pd.read_csv(RESULTS / "deployment.csv")
+    found = json.loads((RESULTS / "deployment.json").read_text())
     rows = [
         [
-            f"`{method}`",
-            number or "set-up",
-            ", ".join(own["request"]),
-            f"{own['seconds'].sum():.0f}",
-            *(f"{own[way].sum() / 1e3:,.0f}" for way in ("bytes_down", "bytes_up")),
+            f"`{run['method']}`" + (", release 1" if run["release_1"] else ""),
+            run["rounds"] or "–",
+            run["exchanges"],
+            f"{run['median']:.2f}",
+            f"{run['seconds']:.0f}",
+            *(f"{run[way] / 1e6:,.0f}" for way in ("bytes_down", "bytes_up")),
+            "yes" if run["same_weights"] else "no",
         ]
-        for (method, number), own in found.groupby(["method", "round"], sort=False)
+        for run in found["runs"]
     ]
-    return markdown(
-        ["Method", "Round", "Exchanges", "Seconds", "kB to sites", "kB from sites"], rows
-    )
+    header = ["Method", "Rounds", "Exchanges", "Median, s", "In all, s", "MB to sites"]
+    table = markdown([*header, "MB from sites", "Simulator's weights"], rows)
+    return f"{table}\nA site that is connected and idle uses {found['idle_share']:.1%} of a core.\n"
 
 
 TABLES = {"scaling": scaling, "direct-scaling": direct_scaling, "deployment": deployment} | {

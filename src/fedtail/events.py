@@ -38,6 +38,19 @@ class Working:
 
 
 @dataclass(frozen=True)
+class Connected:
+    """A deployment's sites have come or gone."""
+
+    here: list[str]
+    away: list[str]
+
+    @property
+    def text(self) -> str:
+        here = f"Connected: {', '.join(self.here) or 'no site'}."
+        return f"{here} Not connected: {', '.join(self.away)}." if self.away else here
+
+
+@dataclass(frozen=True)
 class Planned:
     """Training is about to start."""
 
@@ -69,7 +82,7 @@ class Failed:
     reason: str
 
 
-Event = Notice | Working | Planned | Reached | Scored | Failed
+Event = Notice | Connected | Working | Planned | Reached | Scored | Failed
 Monitor = Callable[[Event], None]
 
 

@@ -40,6 +40,13 @@ def write(path: Path, content: str | bytes) -> None:
         stream.write(content.encode() if isinstance(content, str) else content)
 
 
+def write_secret(path: Path, content: bytes) -> None:
+    """Replace a file atomically by one that only its owner can read."""
+    with replacing(path) as stream:
+        Path(stream.name).chmod(0o600)
+        stream.write(content)
+
+
 def write_json(path: Path, content: object) -> None:
     """Replace a JSON file atomically. Lists of numbers stay on one line."""
     text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)

@@ -7,7 +7,7 @@ import torch
 from sites import TABLE, DirectLink, consortium, edit, serve
 from support import PATIENTS, command, rows, run, weights
 
-from fedtail.api import deploy
+from fedtail.api import deploy, rehearsal
 from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.config.layers import read_options
 from fedtail.errors import RunStoppedError
@@ -27,7 +27,7 @@ def test_a_rehearsal_with_groups_gives_the_simulator_s_model_in_few_exchanges():
     given = read_options(
         None, {"data": TABLE, "method": SMALL, "out": "out", **PATIENTS, **options}
     )
-    folder = deploy._stage(given, {}, lambda _: None).folder
+    folder = rehearsal.stage(given, {}, lambda _: None).folder
     files = sorted(folder.glob("rehearsal/sites/*.toml"))
     server = ServerOptions(sites=[read_site(file).name for file in files], timeout=0.01)
     config = folder / "rehearsal/app/fedtail_app/config.toml"

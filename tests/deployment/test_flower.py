@@ -4,20 +4,23 @@ import json
 import shlex
 import shutil
 import ssl
-import time
+import sys
 import urllib.error
 import urllib.request
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
-from sites import TABLE
+from real_sites import PATIENCE, Consortium, logged
+from sites import NAMES, TABLE
 from support import (
     PATIENTS,
     TESTS,
     blobs,
     blocks,
+    command,
     flags,
     rows,
     run,
@@ -27,49 +30,65 @@ from support import (
     weights,
 )
 
+from fedtail.config.deployment_options import Address
+from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.processes import CONNECTION, HOST, Programs, free_port
+from fedtail.errors import RunStoppedError
+from fedtail.events import silent
 
 pytest.importorskip("flwr")
+pytestmark = pytest.mark.slow
 
-GUIDE = blocks(TESTS.parent / "docs/deployment.md", "sh")
-PATIENCE = 900
+from fedtail.deployment.hosting.coordinator import Coordinator  # noqa: E402
+
+REHEARSE, INIT, SERVE, ADMIT, *_ = blocks(TESTS.parent / "docs/deployment.md", "sh")
+KEY, CHECK, JOIN, *_ = blocks(TESTS.parent / "docs/site.md", "sh")
+#: The command, as if the installed Flower were a version that fedtail has not been tested with.
+ON_UNTESTED_FLOWER = [
+    sys.executable,
+    "-c",
+    "from fedtail.deployment.hosting import processes; processes._TESTED_FLOWER = 'none';"
+    "from fedtail.cli.app import main; main()",
+]
 
 
-@pytest.mark.slow
+def same_weights(folder, expected):
+    torch.testing.assert_close(weights(folder), weights(expected.path), rtol=0, atol=0)
+
+
 def test_the_rehearsal_ends_with_the_simulator_s_weights_and_stops_its_programs():
-    process = start(*shlex.split(GUIDE[0])[1:])
+    process = start(*shlex.split(REHEARSE)[1:])
     wait_for(
         lambda: Path("rehearsed/exchanges.csv").exists() or process.poll() is not None, PATIENCE
     )
-    programs = psutil.Process(process.pid).children()
+    programs = psutil.Process(process.pid).children(recursive=True)
     _, errors = process.communicate()
     assert process.returncode == 0, errors
-    assert len(programs) == 4
-    assert not any(program.is_running() for program in programs)
-    expected = run(clients=2, rounds=1, epochs=2, runtime="general")
-    torch.testing.assert_close(weights("rehearsed"), weights(expected.path), rtol=0, atol=0)
+    assert len(programs) >= 4
+    wait_for(lambda: not any(program.is_running() for program in programs))
+    same_weights("rehearsed", run(clients=2, rounds=5, epochs=2, runtime="general"))
 
 
-@pytest.mark.slow
 def test_direct_s_rehearsal_gives_the_simulator_s_model_in_thirty_exchanges():
     options = blobs({"north": {"a": 60, "b": 9}, "south": {"a": 40, "b": 14}}, spread=2)
     process = start("deploy", "local", *flags(**options, method="direct", out="rehearsed"))
     _, errors = process.communicate()
     assert process.returncode == 0, errors
     assert len(rows("rehearsed/exchanges.csv")) <= 30
-    expected = run(**options, method="direct")
-    torch.testing.assert_close(weights("rehearsed"), weights(expected.path), rtol=0, atol=0)
+    same_weights("rehearsed", run(**options, method="direct"))
 
 
-@pytest.mark.slow
+def start_stock_node(programs, name, node_config):
+    addresses = ["--superlink", f"{HOST}:{programs.port}", "--port", str(free_port())]
+    programs.start(name, "flower-supernode", "--insecure", *addresses, "--node-config", node_config)
+
+
 def test_an_ordinary_app_runs_under_the_wrapper():
     shutil.copytree(TESTS / "tutorial_app", "app")
     with Programs(Path()) as programs:
         programs.start_superlink()
         for index in range(2):
-            addresses = ["--superlink", f"{HOST}:{programs.port}", "--port", str(free_port())]
-            given = ["--node-config", f"partition-id={index}"]
-            programs.start(f"node-{index}", "flower-supernode", "--insecure", *addresses, *given)
+            start_stock_node(programs, f"node-{index}", f"partition-id={index}")
         out = ["--run-config", f'out="{Path("found.json").resolve()}"']
         programs.start("run", "flwr", "run", "app", CONNECTION, "--stream", *out).wait(PATIENCE)
     losses, records = json.loads(Path("found.json").read_text())
@@ -78,74 +97,149 @@ def test_an_ordinary_app_runs_under_the_wrapper():
     assert records[2]["weight"] != pytest.approx(0.5)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not all(map(shutil.which, ("nginx", "openssl", "ssh-keygen"))), reason="tools")
-def test_the_guide_with_a_stranger_a_killed_site_and_a_killed_server():
-    quiet, init, certificate, link, proxy, key, register, node, submit = GUIDE[1:10]
-    names, port = ("north", "south"), free_port()
-    variables = f"SERVER={HOST} LISTEN={HOST} NAME=IP:{HOST} PORT={port} PRIVATE={free_port()}"
-
+def test_release_1_s_app_and_site_file_run_on_flower_s_own_programs():
+    shutil.copytree(TESTS / "release/format-1-runs/d", "d")
+    config = Path("d/app/fedtail_app/config.toml")
+    options = 'method = "fedavg"\nrounds = 1\nlabel = "diagnosis"\ndata = "<sites>"'
+    config.write_text(f"format = 1\n{options}")
+    north = TABLE[TABLE["site"] == "north"]
+    north.drop(columns="site").to_csv("d/sites/north.csv", index=False)
+    Path("run.toml").write_text(f"out = '{Path('out').resolve()}'\nsites = '[\"north\"]'")
     with Programs(Path()) as programs:
+        programs.start_superlink()
+        start_stock_node(programs, "north", 'site="d/sites/north.toml"')
+        submit = ["flwr", "run", "d/app", CONNECTION, "--stream", "--run-config", "run.toml"]
+        programs.start("run", *submit).wait(PATIENCE)
+    expected = run(config=config, data=north, rounds=1, runtime="general", **PATIENTS)
+    same_weights("out", expected)
 
-        def begin(name, block, site=""):
-            script = f"{variables} SITE={site} LOCAL={free_port()}\n{quiet}{block}"
-            return programs.start(name, "bash", "-ec", script)
 
-        def until_it_works(name, block, site=""):
-            return begin(name, f"until (\n{block}); do sleep 5; done", site)
+def test_the_guide_with_a_killed_site_and_a_killed_server():
+    port = free_port()
+    sites = {name: Programs(Path(name), {"SITE": name}) for name in NAMES}
+    server = Programs(Path("server"), {"ADDRESS": f"{HOST}:{port}"})
 
-        def exchanged(request, number):
-            found = (
-                rows("deployment/run/exchanges.csv")
-                if Path("deployment/run/exchanges.csv").exists()
-                else []
-            )
-            return any((row["request"], row["round"]) == (request, str(number)) for row in found)
+    def begin(machine, block):
+        return machine.start("command", "bash", "-ec", block)
 
-        for block in (init.rstrip() + " --set scoring.window=1 --timeout 150", certificate):
-            assert begin("step", block).wait() == 0, programs.log("step").read_text()
-        begin("link", link)
-        begin("proxy", proxy)
-        for name in (*names, "stranger"):
-            assert begin("step", key, name).wait() == 0
-        for name in names:
-            TABLE[TABLE["site"] == name].drop(columns="site").to_csv(
-                f"deployment/sites/{name}.csv", index=False
-            )
-            assert until_it_works("step", register, name).wait(PATIENCE) == 0
-            until_it_works(name, node, name)
+    def finish(machine, block):
+        assert begin(machine, block).wait(PATIENCE) == 0, machine.log("command").read_text()
 
-        assert begin("stranger", node, "stranger").wait(PATIENCE) != 0
-        assert "305" in programs.log("stranger").read_text()
-        trusted = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile="ca.crt"))
+    def reach_round(number):
+        wait_for(lambda: f"Finished round {number}." in logged("server/deployment/run"), PATIENCE)
+
+    with server, sites["north"], sites["south"], sites["zürich"]:
+        finish(server, INIT)
+        server.start("server", "bash", "-ec", SERVE)
+        for name, site in sites.items():
+            Path(name).mkdir()
+            shutil.copy(f"server/deployment/sites/{name}.toml", name)
+            own = TABLE[TABLE["site"] == name].drop(columns="site")
+            own.to_csv(f"{name}/{name}.csv", index=False)
+            finish(site, KEY)
+            shutil.copy(f"{name}/{name}.pub", "server")
+        finish(server, ADMIT)
+        wait_for(lambda: server.log("server").read_text().count("Admitted") == 3, PATIENCE)
+        wait_for(lambda: "Listening" in server.log("server").read_text(), PATIENCE)
+        finish(sites["north"], CHECK)
+        assert "admits this key" in sites["north"].log("command").read_text()
+        assert not Path("north/north/sent.csv").exists()
+        for site in sites.values():
+            begin(site, JOIN)
+
+        # Two sites of three would be enough, so the model shows whether it was waited for.
+        reach_round(3)
+        sites["south"].stop("command", at_once=True)
+        begin(sites["south"], JOIN)
+        reach_round(8)
+        # Only the command itself, which leaves Flower's programs behind.
+        server.running.pop("server").kill()
+        finish(server, SERVE)
+
+    assert "left out" not in logged("server/deployment/run")
+    assert summary("server/deployment/run")["resumed_from"] >= 8
+    expected = run(data=TABLE, method="fedtail", rounds=20, runtime="general", **PATIENTS)
+    same_weights("server/deployment/run", expected)
+    assert summary("server/deployment/run")["settled"] == expected.summary["settled"]
+
+
+def test_a_stranger_a_submitted_run_and_a_revoked_site_are_refused():
+    with Consortium(NAMES[:2], "--method", "fedavg", "--rounds", "100000") as consortium:
+        shutil.copytree("deployment/sites", "stranger", ignore=shutil.ignore_patterns("*.key"))
+        command("deploy", "key", "stranger/north.toml")
+        server = consortium.start_server()
+        for name in consortium.names:
+            consortium.start_site(name)
+        wait_for(lambda: "Finished round 2." in logged("deployment/run"), PATIENCE)
+
+        code, _, errors = command("deploy", "check", "stranger/north.toml")
+        assert (code, "has not admitted this site's key" in errors) == (2, True)
+        assert "admits this key" in command("deploy", "check", "deployment/sites/south.toml")[1]
+
+        authority = Path("deployment/tls/authority.crt").resolve()
+        trusted = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=authority))
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trusted)
-        for path in (
-            "v1/control/start-run",
-            "v1/fleet/../control/start-run",
-            "v1/fleet/%2e%2e/control/start-run",
-        ):
+        for path in ("v1/control/start-run", "v1/fleet/../control/start-run"):
             with pytest.raises(urllib.error.HTTPError, match="403"):
-                opener.open(f"https://{HOST}:{port}/{path}", b"")
+                opener.open(f"https://{consortium.address}/{path}", b"")
+        with Programs(Path("outsider")) as outsider:
+            outsider.flower_home.mkdir(parents=True)
+            (outsider.flower_home / "config.toml").write_text(
+                f"[superlink.gate]\naddress = '{consortium.address}'\n"
+                f"root-certificates = '{authority}'"
+            )
+            assert outsider.start("run", "flwr", "run", "../deployment/app", "gate").wait() != 0
+            assert "Successfully started" not in outsider.log("run").read_text()
 
-        begin("run", submit)
-        wait_for(lambda: exchanged("train", 1), PATIENCE)
-        # Round 2 goes out at once, and a site needs seconds to start on it.
-        wait_for(lambda: "Finished round 1" in Path("deployment/run/deployment.log").read_text())
-        time.sleep(1)
-        programs.stop("south", at_once=True)
-        until_it_works("south", node, "south")
-        wait_for(
-            lambda: "Finished round 2" in Path("deployment/run/deployment.log").read_text(),
-            PATIENCE,
-        )
+        assert command("deploy", "revoke", "south")[0] == 0
+        wait_for(lambda: "or has revoked it" in logged("deployment/sites/south"), PATIENCE)
+        wait_for(lambda: "Connected: north. Not connected: south." in logged("deployment/run"))
+        assert "Revoked south's key" in consortium.programs.log("server").read_text()
+        assert server.poll() is None
 
-        programs.stop("link", "run", at_once=True)
-        begin("link", link)
-        until_it_works("run", submit)
-        wait_for(lambda: summary("deployment/run")["status"] == "finished", PATIENCE)
 
-    assert "left out south" in Path("deployment/run/deployment.log").read_text()
-    assert summary("deployment/run")["resumed_from"] == 2
-    both = TABLE[TABLE["site"].isin(names)]
-    expected = run(data=both, method="fedgrab", rounds=3, runtime="general", **PATIENTS)
-    torch.testing.assert_close(weights("deployment/run"), weights(expected.path), rtol=0, atol=0)
+FOREIGN_SERVER = """
+import json, pathlib, time
+from flwr.app import Message, RecordDict
+from flwr.serverapp import ServerApp
+
+app = ServerApp()
+
+@app.main()
+def main(grid, context):
+    while len(nodes := list(grid.get_node_ids())) < 2:
+        time.sleep(0.5)
+    replies = grid.send_and_receive([Message(RecordDict(), node, "query.who") for node in nodes])
+    reasons = [reply.error.reason for reply in replies]
+    pathlib.Path({path!r}).write_text(json.dumps(reasons))
+"""
+
+
+class ForeignApp(scaffold.App):
+    def files(self):
+        here = Path.cwd()
+        ours = super().files()
+        client = Path("app/fedtail_app/client.py")
+        return ours | {
+            Path("app/fedtail_app/server.py"): FOREIGN_SERVER.format(path=str(here / "told.json")),
+            client: f"open({str(here / 'ran')!r}, 'w')\n{ours[client]}",
+        }
+
+
+def test_no_site_runs_a_foreign_app_and_one_on_untested_flower_still_trains():
+    with Consortium(NAMES[:2], "--method", "fedavg", "--rounds", "1") as consortium:
+        consortium.start_site("north")
+        consortium.start_site("south", ON_UNTESTED_FLOWER)
+        folder = Path("deployment")
+        app = replace(ForeignApp.read(folder), out=str(Path("nothing").resolve()))
+        with Coordinator.opened(folder, silent) as coordinator, pytest.raises(RunStoppedError):
+            coordinator.run(app, Address.of(consortium.address))
+        told = json.loads(Path("told.json").read_text())
+        assert ["runs only fedtail's own app" in reason for reason in told] == [True, True]
+        assert not Path("ran").exists()
+        assert not list(Path("deployment/sites/north").rglob("*.py"))
+        assert "runs Flower's own SuperNode" in logged("deployment/sites/south")
+
+        assert consortium.start_server().wait(PATIENCE) == 0
+    both = TABLE[TABLE["site"].isin(consortium.names)]
+    same_weights("deployment/run", run(data=both, rounds=1, runtime="general", **PATIENTS))

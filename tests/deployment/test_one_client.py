@@ -79,7 +79,7 @@ def test_one_release_1_site_file_keeps_every_site_s_histograms_at_home():
     deployed = serve(DirectLink(files))
     assert deployed["final"]["auc"] is None
     assert deployed["final"]["per_class"] == rates(simulated("fedtail").summary["final"])
-    assert "lacks: score histograms" in " ".join(deployed["data"]["notices"])
+    assert "does not allow: score histograms" in " ".join(deployed["data"]["notices"])
     for site in Path("d/sites").glob("*/sent.csv"):
         assert {row["item"] for row in rows(site)}.isdisjoint(NEW_ITEMS)
 
@@ -165,7 +165,9 @@ def test_a_fault_in_the_last_round_stops_the_run_which_then_resumes(
 
 @pytest.mark.parametrize("request_name", ["query", "score"])
 def test_an_earlier_round_records_who_was_there_and_stays_out_of_the_settled_scores(request_name):
-    deployed = serve(fail(DirectLink(consortium("calibrate")), "south", 2, request_name, "dead"))
+    # A round's scoring goes out with the next round's training.
+    letter = (3, "train") if request_name == "score" else (2, request_name)
+    deployed = serve(fail(DirectLink(consortium("calibrate")), "south", *letter, "dead"))
     others = sorted({*NAMES} - {"south"})
     assert deployed["partial_totals"] == [
         {"round": 2, "request": request_name, "contributors": others, "missing": ["south"]}

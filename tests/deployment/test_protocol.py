@@ -14,9 +14,10 @@ from support import PATIENTS, command, rows, run, summary, weights
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.api import deploy
+from fedtail.api import deploy, rehearsal
 from fedtail.config.layers import read_options
 from fedtail.deployment import roster
+from fedtail.deployment.outliers import oversized_site
 from fedtail.errors import DivergedError, RunStoppedError
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
@@ -40,9 +41,14 @@ def simulated(method, **options):
         ("gcl+fedper", {}),
     ],
 )
-def test_it_ends_with_the_simulator_s_weights(method, options):
+@pytest.mark.parametrize("warm", [True, False])
+def test_it_ends_with_the_simulator_s_weights(method, options, warm):
     flags = [word for k, v in options.items() for word in (f"--{k.replace('_', '-')}", v)]
-    deployed, expected = serve(DirectLink(consortium(method, *flags))), simulated(method, **options)
+    deployed = serve(DirectLink(consortium(method, *flags), warm))
+    expected = simulated(method, **options)
+    by_round = ["round", "split", "balanced", "bytes_up", "bytes_down"]
+    ours, theirs = (pd.read_csv(Path(folder, "metrics.csv")) for folder in ("out", expected.path))
+    pd.testing.assert_frame_equal(ours[by_round], theirs[by_round])
     same_weights("out", expected.path)
     assert (
         deployed["confusion"]["test"]["clients"] == expected.summary["confusion"]["test"]["clients"]
@@ -61,22 +67,24 @@ def test_the_run_folder_works_and_samples_stay_at_the_sites(reports):
     sent = {(row["request"], row["item"]) for row in rows("d/sites/north/sent.csv")}
     assert {
         ("summarise", "class counts"),
-        ("train", "trained model"),
+        ("upload", "trained model"),
+        ("score", "outcome counts"),
         ("query", "calibrate: sums"),
     } <= sent
 
 
-def test_only_a_round_that_drops_takes_two_exchanges_and_queries_wait_for_scoring():
+def test_only_a_round_that_drops_takes_two_exchanges_and_scoring_rides_with_training():
     link = DirectLink(consortium("fedtail+ci", "--set", "scoring.window=3"))
     serve(link)
-    scored = ["query", "query", "score"]
+    queries = ["query", "query"]
     assert [(int(row["round"]), row["request"]) for row in rows("out/exchanges.csv")] == [
         *((0, name) for name in ("outline", "summarise", "scatter")),
         (1, "train"),
-        *((2, name) for name in ("train", *scored)),
-        *((3, name) for name in ("train", "upload", *scored)),
-        *((4, name) for name in ("train", *scored, "shuffle")),
+        *((2, name) for name in ("train", *queries)),
+        *((3, name) for name in ("train", "upload", *queries)),
+        *((4, name) for name in ("train", *queries, "score", "shuffle")),
     ]
+    assert [row["round"] for row in rows("out/metrics.csv")] == ["2", "3", "4"]
     (dropped,) = [row["client"] for row in rows("out/clients.csv") if row["dropped"] == "1"]
     assert {site for _, request, site in link.asked if request == "upload"} == {*NAMES} - {dropped}
 
@@ -139,9 +147,22 @@ REPLY = ("replies", 0)
             "its counts cannot be",
         ),
         (
-            "score",
-            replaced(*REPLY, "summed", "outcome counts", "test", by=lambda counts: 2 * counts),
+            "train",
+            replaced(
+                "replies", 2, "summed", "outcome counts", "test", by=lambda counts: 2 * counts
+            ),
             "it counts",
+        ),
+        ("train", replaced(*MODEL, by=lambda m: m * 1e30), "its update is"),
+        (
+            "train",
+            replaced(*REPLY, "shown", "head gradient", "head.weight", by=lambda g: g * 1e4),
+            "its head gradient is",
+        ),
+        (
+            "query",
+            replaced(*REPLY, "summed", "calibrate", "sums", by=lambda sums: sums * 1e6),
+            "its calibrate (sums) is",
         ),
     ],
 )
@@ -192,17 +213,44 @@ def test_a_site_that_dies_between_the_phases_rejoins_as_a_new_node_with_its_stat
         link.sites[9] = link.sites.pop(node)
         return None
 
-    whole = serve(DirectLink(files), "whole")
+    serve(DirectLink(files), "whole")
     victim = next(r["client"] for r in rows("whole/clients.csv")[3:6] if r["dropped"] == "0")
     link.faults[victim] = dying
-    assert serve(link, min_sites=1)["status"] == whole["status"]
-    assert f"Round 2, upload: left out {victim}, because its node has gone" in logged()
-    assert took_part(victim) == [True, False, True, True]
-    # Where its model is needed, it is asked again and has it on disk.
-    link = DirectLink(files)
-    link.faults[victim] = dying
-    serve(link, "patient")
-    same_weights("patient", "whole")
+    serve(link, min_sites=1)
+    assert f"Not connected: {victim}." in logged()
+    same_weights("out", "whole")
+
+
+def test_a_site_that_stays_away_is_waited_for_once_and_then_left_out():
+    link = DirectLink(consortium("fedavg"))
+    south = link.sites[1]
+
+    def leaving(request, work):
+        if request["round"] != 2:
+            return work()
+        del link.sites[1]
+        return None
+
+    def north(request, work):
+        if request["round"] == 4:
+            link.sites[9] = south
+        return work()
+
+    link.faults = {"south": leaving, "north": north}
+    serve(link)
+    assert "Round 2, train: left out south, because its node has gone" in logged()
+    assert "Round 3, train: left out south, because it is not connected" in logged()
+    assert took_part("south")[:3] == [True, False, False]
+
+
+def test_a_letter_that_is_lost_without_a_trace_is_found_out_and_sent_again(monkeypatch):
+    monkeypatch.setattr(roster, "_PROBE_SECONDS", 0.002)
+    link = DirectLink(consortium("fedgrab"))
+    lost = iter([True])
+    link.faults["south"] = lambda r, work: None if r["round"] == 2 and next(lost, 0) else work()
+    serve(link)
+    assert link.asked.count((2, "train", "south")) == 2
+    same_weights("out", simulated("fedgrab").path)
 
 
 def test_too_few_sites_stop_the_run_and_a_restarted_server_resumes_exactly():
@@ -217,8 +265,11 @@ def test_too_few_sites_stop_the_run_and_a_restarted_server_resumes_exactly():
     assert summary("out")["status"] == "interrupted"
     link = DirectLink(files[::-1])
     assert serve(link)["resumed_from"] == 2
-    assert link.asked[0][:2] == (3, "train")
-    same_weights("out", simulated("fedgrab+crepa+ci").path)
+    # Round 2's scoring was lost with round 3's training.
+    assert link.asked[0][:2] == (2, "score")
+    expected = simulated("fedgrab+crepa+ci")
+    same_weights("out", expected.path)
+    assert rows("out/metrics.csv") == rows(expected.path / "metrics.csv")
 
 
 def test_divergence_at_every_site_is_divergence():
@@ -238,6 +289,56 @@ def test_a_second_node_with_a_site_s_name():
     serve(link)
     assert "A second node says it is north" in logged()
     same_weights("out", simulated("fedavg").path)
+
+
+def test_a_node_can_only_be_the_site_that_its_key_was_admitted_for():
+    link = DirectLink(consortium("fedavg"))
+    link.owners = {0: "north", 1: "north"}
+    with pytest.raises(FedtailError, match="south cannot take part: it is not connected"):
+        serve(link)
+    assert "has north's key, and says it is 'south'" in logged()
+
+
+@pytest.mark.parametrize("factor", [1e4, 1e30])
+def test_a_small_site_s_huge_update_is_left_out_as_if_it_had_not_come(factor):
+    large = pd.concat([TABLE[TABLE["site"] != "south"]] * 10)
+    table = pd.concat([large, TABLE[TABLE["site"] == "south"][:16]])
+    files = consortium("fedavg", table=table)
+    models = []
+
+    def honest(request, work):
+        response = work()
+        if request["request"] == "train":
+            models.append(reduce(getitem, MODEL, response))
+        return response
+
+    # Another site's model from round 1 is close to the one that this site started from.
+    exaggerate = replaced(*MODEL, by=lambda new: models[0] + factor * (new - models[0]))
+    for out, change in (("poisoned", exaggerate), ("silent", lambda _: b"junk")):
+        link = DirectLink(files)
+        link.faults = {"north": honest, "south": changed("train", change)}
+        serve(link, out)
+    assert "Round 2, train: left out south, because its update is" in logged("poisoned")
+    assert logged("poisoned").count("left out") == 1
+    same_weights("poisoned", "silent")
+
+
+def test_a_size_far_from_the_others_is_refused_unless_the_server_is_told_to_expect_it():
+    def inflate(response):
+        reply = response["replies"][0]
+        reply["samples"] *= 10**6
+        reply["shown"]["class counts"]["training"] *= 10**6
+        for tensor in reply["summed"]["column sums"].values():
+            tensor *= 10**6
+        return response
+
+    link = DirectLink(consortium("fedtail"))
+    link.faults["south"] = changed("summarise", inflate, number=0)
+    with pytest.raises(FedtailError, match=r"south cannot take part: it counts 6.,000,000 train"):
+        serve(link)
+    assert oversized_site({"a": 2001, "b": 1, "c": 1}, 1000) == "a"
+    assert oversized_site({"a": 2001, "b": 1, "c": 1}, 2000) is None
+    assert oversized_site({"a": 2001, "held out": 0}, 1000) is None
 
 
 def test_a_site_whose_columns_differ_is_told_before_round_one():
@@ -320,7 +421,9 @@ def test_sites_with_image_folders_of_other_sizes_and_classes():
 )
 def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
     options = options | {"method": "fedtail", "rounds": 2, "device": "cpu"}
-    folder = deploy._stage(read_options(None, options | {"out": "out"}), {}, lambda _: None).folder
+    folder = rehearsal.stage(
+        read_options(None, options | {"out": "out"}), {}, lambda _: None
+    ).folder
     files = sorted(folder.glob("rehearsal/sites/*.toml"))
     names = fedtail.run(**options, runtime="general", out="simulated").summary["partition"][
         "counts"
@@ -340,6 +443,11 @@ def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
     [
         ([], "Name the sites"),
         (["--site", "a", "--site", "A"], "same name"),
+        (["--site", ""], "cannot be a site's name"),
+        (["--site", "a", "--site", " "], "cannot be a site's name"),
+        (["--site", "a\nb"], "cannot be a site's name"),
+        (["--site", "a", "--address", "https://a"], "Write HOST:PORT"),
+        (["--site", "a", "--address", "a:70000"], "Write HOST:PORT"),
         (["--site", "a", "--min-sites", "2"], "there are 1 sites"),
         (["--site", "a", "--preset", "fashion"], "leave out --clients"),
         (["--site", "a", "--method", "pooled"], "cannot be pooled"),

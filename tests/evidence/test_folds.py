@@ -14,7 +14,7 @@ from support import PATIENTS, assert_same_run, blobs, command, flags, rows, run,
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.api import deploy
+from fedtail.api import rehearsal
 from fedtail.config.layers import read_options
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Dataset
@@ -169,7 +169,7 @@ def test_a_rehearsal_with_shared_patients_and_an_ignored_subgroup_is_the_simulat
     TABLE.to_csv("all.csv", index=False)
     options = {"data": "all.csv", "method": "fedavg", "rounds": 1, "folds": 2, **PATIENTS}
     options |= {"group_column": "patient_id", "subgroup": "town", "ignore": "town"}
-    deploy._stage(read_options(None, {**options, "out": "d"}), {}, silent)
+    rehearsal.stage(read_options(None, {**options, "out": "d"}), {}, silent)
     Path("d/rehearsal/app").rename("d/app")
     serve(DirectLink(sorted(Path("d/rehearsal/sites").glob("*.toml"))))
     simulated = run(**options, runtime="general")

@@ -32,7 +32,7 @@ def block(**few):
     def one(label, seed, score):
         entry = Entry(label=label, method=label, seed=seed, settings={}, data="", code={}, path="")
         summary = {"status": "diverged" if score is None else "finished", "settled": {"few": score}}
-        return StoredRun(entry, Path(), summary | {"partition": {"type": label}})
+        return StoredRun(entry, Path(), summary | {"partition": {"type": label}, "personal": False})
 
     first, *others = (
         MethodRow(label, {}, [one(label, *seed) for seed in enumerate(own)])

@@ -1,66 +1,42 @@
-"""`fedtail deploy init` and `fedtail deploy local`, and what the server app runs."""
+"""A deployment at its server: making it, keeping its list of sites, and serving its run."""
 
-import shutil
-import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tomli_w
 
 from fedtail.api import planning, training
 from fedtail.api.results import RunResult
-from fedtail.config.deployment_options import ServerOptions
+from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
-from fedtail.config.options import section_of
-from fedtail.config.schema import CONFIG_FORMAT, Config, Data, Partition, validated
+from fedtail.config.options import section_of, separated
+from fedtail.config.schema import CONFIG_FORMAT, Config, Data, validated
 from fedtail.data import names
-from fedtail.data.dataset import Array
+from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
-from fedtail.data.split.assignment import Split
-from fedtail.data.split.folds import NO_FOLD, folds_of
-from fedtail.deployment.at_site import site_files
 from fedtail.deployment.hosting import scaffold
-from fedtail.deployment.hosting.processes import CONNECTION, Programs
-from fedtail.deployment.records import EventReader, log_event
+from fedtail.deployment.hosting.processes import AUTHORITY, flower_version
+from fedtail.deployment.hosting.scaffold import App
+from fedtail.deployment.hosting.vetting import CONFIG
+from fedtail.deployment.records import log_event
 from fedtail.deployment.roster import Link
-from fedtail.deployment.server import SETUP_RECORD, DeploymentSpec, serve
-from fedtail.deployment.terms import SITES, consent_for
-from fedtail.errors import DivergedError, FedtailError, RunStoppedError
-from fedtail.events import Failed, Monitor, Notice, NoticeKind, Planned
-from fedtail.federation.messages import CLASS_COUNTS
-from fedtail.hardware import free_memory, repeatable
+from fedtail.deployment.server import DeploymentSpec, serve
+from fedtail.deployment.terms import SITES, consent_for, explained_items
+from fedtail.errors import DivergedError, FedtailError, unknown
+from fedtail.events import Failed, Planned
 from fedtail.report.formats.terminal import ProgressBar
-from fedtail.runs.exclusion import with_exclusions
-from fedtail.runs.prepare import prepare, split_for
-from fedtail.runs.spec import RunSpec
 from fedtail.store import run_folder
-from fedtail.store.summary import Summary, read_summary
+from fedtail.store.summary import Summary
 
-_REHEARSAL, _IDENTITY = "rehearsal", "identity"
-#: A site's programs and the process that it starts for a request.
-_SITE_BYTES = 600 << 20
-_FOLLOW_SECONDS = 0.3
-
-
-@dataclass(frozen=True)
-class _Staged:
-    """A rehearsal whose files are written."""
-
-    folder: Path
-    #: The stem of each site's files.
-    slugs: list[str]
-    rounds: int
+USUAL_FOLDER = Path("deployment")
 
 
 def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -> Summary:
     """Serve a run. Whatever stops it is also in the folder's log, since Flower may not show it."""
     try:
-        given = read_options(config, {})
-        spec = DeploymentSpec.of(given, planning.one_method(given, "deploy"))
-        summary = serve(spec, options, link, folder)
+        summary = serve(_spec_in(config), options, link, folder)
         training.write_report(folder)
         if summary["status"] == run_folder.DIVERGED:
             raise DivergedError(summary["error"])
@@ -70,66 +46,180 @@ def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -
     return summary
 
 
-def init(config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]) -> list[Path]:
-    """Write the app and the sites' files, and return their paths. Sites may come from the data."""
+def init(
+    config: str | None,
+    options: Mapping[str, Any],
+    server: Mapping[str, Any],
+    address: str | None = None,
+) -> list[Path]:
+    """Write the app, the sites' files and with an address the certificates. Return what to read.
+
+    The sites and the columns may come from the data.
+    """
     given = read_options(config, options, usual_data=SITES)
     entry = planning.one_method(given, "deploy init")
     spec = DeploymentSpec.of(given, entry)
-    sites = server.get("sites") or _sites_in_data(given)
+    provisional, _ = spec.configured()
+    sample = None if server.get("sites") else _data_given(given)
+    sites = server.get("sites") or (sample.sites if sample else ())
     if not sites:
         raise FedtailError("Name the sites with --site NAME, once for each.")
-    checked = _server_options({**server, "sites": tuple(sites)})
-    folder = given.out or Path("deployment")
-    provisional, _ = spec.configured()
-    consent = consent_for(spec.point.method, provisional)
-    texts = scaffold.deployment_files(
-        _config_text(given, entry, provisional.seed),
-        checked,
-        str((folder / "run").resolve()),
-        dict.fromkeys(sites, consent),
-    )
+    folder = given.out or USUAL_FOLDER
+    text = _config_text(given, entry, provisional.seed)
+    checked = server_options({**server, "sites": tuple(sites)})
+    texts = App(text, checked, str((folder / scaffold.RUN).resolve())).files()
+
+    entries = _agreed(provisional, sample)
+    if address is not None:
+        at = Address.of(address)
+        texts[Path(scaffold.SERVER_FILE)] = scaffold.server_text(at, entries)
+        scaffold.check_free(folder, texts)
+        entries |= certified(folder, at)
+    texts |= _site_files(folder, spec, checked.sites, entries)
     scaffold.write_files(folder, texts)
     return [folder / path for path in texts if path.suffix == ".toml"]
 
 
-def rehearse(
-    config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]
+def add_site(folder: Path, name: str) -> Path:
+    """Put another site on the list for later runs, and return the path of its file."""
+    app = App.read(folder)
+    address, agreed = scaffold.read_server(folder)
+    options = server_options({**dict(app.options), "sites": (*app.options.sites, name)})
+    spec = _spec_in(folder / scaffold.APP / CONFIG)
+    ((path, text),) = _site_files(folder, spec, [name], agreed | certified(folder, address)).items()
+    if not (folder / path).exists():
+        scaffold.write_files(folder, {path: text})
+    scaffold.write_files(folder, replace(app, options=options).files(), replace=True)
+    return folder / path
+
+
+def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[str, str]:
+    """Let the holders of these public keys connect, and return each site's fingerprint."""
+    flower_version()
+    from fedtail.deployment.hosting import admissions, credentials
+
+    sites = App.read(folder).options.sites
+    keys = [credentials.read_public_key(path) for path in paths]
+    if site is not None:
+        keys = [replace(key, site=site) for key in keys]
+    for path, key in zip(paths, keys, strict=True):
+        if key.site not in sites:
+            raise FedtailError(
+                f"{path} is for {key.site!r}, which is not one of this deployment's sites. Name "
+                "its site with --site, or add that one with fedtail deploy add."
+            )
+    if len({key.site for key in keys}) < len(keys):
+        raise FedtailError("Two of these keys are for one site, which can have only one.")
+    for key in keys:
+        admissions.admit(folder, key)
+    return {key.site: key.fingerprint for key in keys}
+
+
+def revoke_site(folder: Path, name: str) -> None:
+    """Delete a site's key, and take it off the list for later runs."""
+    flower_version()
+    from fedtail.deployment.hosting import admissions
+
+    app = App.read(folder)
+    if name not in app.options.sites:
+        raise unknown("site", name, app.options.sites)
+    admissions.revoke(folder, name)
+    others = tuple(site for site in app.options.sites if site != name)
+    options = app.options.model_copy(update={"sites": others})
+    scaffold.write_files(folder, replace(app, options=options).files(), replace=True)
+
+
+def host(
+    folder: Path, out: Path | None, listen: str | None, server: Mapping[str, Any]
 ) -> RunResult:
-    """Run on real Flower programs on loopback, with each client as a site of its own."""
-    given = read_options(config, options)
-    with ProgressBar() as monitor:
-        staged = _stage(given, server, monitor)
-        folder = staged.folder
-        work = folder / _REHEARSAL
-        events = EventReader(folder)
-        starting = f"Starting a SuperLink and {len(staged.slugs)} SuperNodes on loopback."
-        monitor(Notice(starting, NoticeKind.ROUTINE))
-        monitor(Planned(1, staged.rounds))
-        with Programs(work) as programs:
-            programs.start_superlink()
-            for slug in staged.slugs:
-                programs.start_site(f"site-{slug}", work / scaffold.SITE_FILES / f"{slug}.toml")
-            programs.start("run", "flwr", "run", scaffold.APP, CONNECTION, "--stream")
-            failure = _follow(programs, events, monitor)
-    if failure is not None:
-        logs = work / scaffold.SITE_FILES
-        raise RunStoppedError(f"{failure.reason} The sites' logs are under {logs}.")
-    started = (folder / run_folder.SUMMARY).exists()
-    if not started or read_summary(folder)["status"] != run_folder.FINISHED:
-        raise RunStoppedError(f"Flower ended before the run did. Its logs are in {work}.")
-    shutil.rmtree(work / "data")
-    return RunResult(folder, read_summary(folder))
+    """Open the server to its admitted sites, and start or resume its run when they are there."""
+    flower_version()
+    from fedtail.deployment.hosting.coordinator import Coordinator
+
+    app = App.read(folder)
+    address, _ = scaffold.read_server(folder)
+    changes = {option: value for option, value in server.items() if value is not None}
+    options = server_options({**dict(app.options), **changes, "wait_for_all": True})
+    out = out or folder / scaffold.RUN
+    app = App(app.config, options, str(out.resolve()))
+    config, _ = _spec_in(folder / scaffold.APP / CONFIG).configured()
+    with ProgressBar() as monitor, Coordinator.opened(folder, monitor) as coordinator:
+        monitor(Planned(1, config.rounds_in_all))
+        summary = coordinator.run(app, Address.of(listen) if listen else address.to_listen_on())
+    return RunResult(out, summary)
 
 
-def _sites_in_data(given: GivenOptions) -> list[str]:
+def server_options(given: Mapping[str, Any]) -> ServerOptions:
+    """Return the server's checked options. Those that are None take their defaults."""
+    named = {option: value for option, value in given.items() if value is not None}
+    options = validated(ServerOptions, named, "deploy")
+    if not options.sites:
+        raise FedtailError("The deployment has no sites. Add them with fedtail deploy add.")
+    for name in options.sites:
+        if not names.key(name) or name != name.strip() or len(name.splitlines()) > 1:
+            raise FedtailError(
+                f"{name!r} cannot be a site's name. Give one line of text, with no space around it."
+            )
+    if len(set(map(names.key, options.sites))) < len(options.sites):
+        raise FedtailError("Two sites have the same name. Give each its own.")
+    if (options.min_sites or 0) > len(options.sites):
+        raise FedtailError(
+            f"--min-sites is {options.min_sites}, and there are {len(options.sites)} sites."
+        )
+    return options
+
+
+def certified(folder: Path, address: Address) -> dict[str, str]:
+    """Make the certificates if there are none, and return the entries that sites connect by."""
+    flower_version()
+    from fedtail.deployment.hosting.credentials import write_certificates
+
+    tls = folder / scaffold.TLS
+    if not (tls / AUTHORITY).exists():
+        write_certificates(tls, address.host)
+    return {"server": str(address), "authority": (tls / AUTHORITY).read_text(encoding="utf-8-sig")}
+
+
+def _spec_in(config: Path) -> DeploymentSpec:
+    given = read_options(config, {})
+    return DeploymentSpec.of(given, planning.one_method(given, "deploy"))
+
+
+def _site_files(
+    folder: Path, spec: DeploymentSpec, sites: Sequence[str], entries: Mapping[str, Any]
+) -> dict[Path, str]:
+    method = spec.point.method
+    entries = {**entries, **consent_for(method, spec.configured()[0])}
+    texts: dict[Path, str] = {}
+    for name, stem in scaffold.site_stems(folder, sites).items():
+        texts |= scaffold.site_file(name, stem, entries, explained_items(method))
+    return texts
+
+
+def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
+    """Return what each site's file states of the run's table."""
+    data = config.data
+    agreed: dict[str, Any] = {}
+    if data.label is not None:
+        agreed["label"] = data.label
+    if sample is not None and sample.kind == "table":
+        inputs = [column.name for column in sample.columns]
+        subgroups = separated(data.subgroups or (), sample.subgroups.__contains__)
+        agreed["columns"] = list(dict.fromkeys([*inputs, *subgroups]))
+    if data.rename:
+        agreed["rename"] = list(data.rename)
+    return agreed
+
+
+def _data_given(given: GivenOptions) -> Dataset | None:
     if given.grid["data.source"] == [SITES]:
-        return []
+        return None
     reading = {
         key.removeprefix("data."): values[0]
         for key, values in given.grid.items()
         if section_of(key) == "data"
     }
-    return list(sources.load(validated(Data, reading, "data")).sites)
+    return sources.load(validated(Data, reading, "data"))
 
 
 def _config_text(given: GivenOptions, entry: GivenMethod, seed: int) -> str:
@@ -142,113 +232,3 @@ def _config_text(given: GivenOptions, entry: GivenMethod, seed: int) -> str:
         if section != "running" and key != "data.client_column":
             tree.setdefault(section, {})[option] = value
     return tomli_w.dumps(tree)
-
-
-def _server_options(given: Mapping[str, Any]) -> ServerOptions:
-    named = {option: value for option, value in given.items() if value is not None}
-    options = validated(ServerOptions, named, "deploy")
-    if len(set(map(names.key, options.sites))) < len(options.sites):
-        raise FedtailError("Two sites have the same name. Give each its own.")
-    if (options.min_sites or 0) > len(options.sites):
-        raise FedtailError(
-            f"--min-sites is {options.min_sites}, and there are {len(options.sites)} sites."
-        )
-    return options
-
-
-def _stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> _Staged:
-    """Check the run as a simulation would, and write the app and each site's files."""
-    spec, folder = planning.one_run(
-        given, "deploy local", monitor, wants_rounds=True, suffix="-deployed"
-    )
-    split = split_for(spec)
-    spec = with_exclusions(spec, split, monitor)
-    if spec.config.scoring.audit_every or spec.method.needing("pooled data"):
-        raise FedtailError("An audit and pooled training need all samples in one place. Use run.")
-    with repeatable():
-        prepare(spec.changed("running", runtime="general"), split, monitor)
-    rows_by_site = _rows_by_site(split)
-    options = _server_options({**server, "sites": tuple(rows_by_site)})
-    if not (folder / SETUP_RECORD).is_file():
-        run_folder.check_unused(folder)
-    if any((folder / _REHEARSAL).glob("*")) and not (folder / _REHEARSAL / _IDENTITY).exists():
-        raise FedtailError(f"{folder / _REHEARSAL} is not fedtail's. Choose another --out.")
-
-    reading = site_files.reading_options(spec.source, spec.config)
-    if (folder / run_folder.SUMMARY).exists():
-        # Release 1's rehearsals did without the groups, and go on so.
-        reading["group_column"] = read_summary(folder)["config"]["data.group_column"]
-    config = spec.config.changed("data", source=SITES, **reading)
-    config = config.changed("partition", **dict(Partition()))
-    work = folder / _REHEARSAL
-    identity = f"{spec.dataset.fingerprint} {split.fingerprint}"
-    with run_folder.locked(folder):
-        if (folder / run_folder.SUMMARY).exists() and (work / _IDENTITY).read_text() != identity:
-            raise FedtailError(
-                f"{folder} holds a run on other data or another split. Choose another --out."
-            )
-        scaffold.write_files(work, {Path(_IDENTITY): identity}, replace=True)
-        sites = _write_site_data(spec, split, config, rows_by_site, work / "data")
-        texts = scaffold.deployment_files(config.to_toml(), options, str(folder.resolve()), sites)
-        scaffold.write_files(work, texts, replace=True)
-    slugs = list(scaffold.site_slugs(options.sites).values())
-    return _Staged(folder, slugs, config.rounds_in_all)
-
-
-def _rows_by_site(split: Split) -> dict[str, Array]:
-    owners = site_files.site_owners(split)
-    by_site = {name: np.flatnonzero(owners == at) for at, name in enumerate(split.clients)}
-    by_site = {name: rows for name, rows in by_site.items() if len(rows)}
-    if len(by_site) * _SITE_BYTES > free_memory():
-        raise FedtailError(
-            f"{len(by_site):,} sites need more memory than is free. Rehearse with fewer --clients."
-        )
-    return by_site
-
-
-def _write_site_data(
-    spec: RunSpec, split: Split, config: Config, rows_by_site: Mapping[str, Array], folder: Path
-) -> dict[str, dict[str, Any]]:
-    """Write each site's samples, and return the entries of its file. `config` is the sites'."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(mode=0o700, parents=True)
-    split_alone = site_files.sites_split_alone(split, spec.config)
-    sides = None if split_alone else split.sides
-    consent = consent_for(spec.method, config)
-    consent["allow"] = list(dict.fromkeys([CLASS_COUNTS, *consent["allow"]]))
-    slugs = scaffold.site_slugs(tuple(rows_by_site))
-    folds = np.full(len(split.sides), NO_FOLD)
-    if config.data.folds:
-        folds = folds_of(split, spec.config)
-    sites = {}
-    for name, rows in rows_by_site.items():
-        path = site_files.deal(spec.source, rows, sides, config.data.label, folder / slugs[name])
-        sites[name] = {
-            "data": f"../{folder.name}/{path.name}",
-            "hold_out": split_alone,
-            "device": config.running.device,
-            **consent,
-        }
-        as_read = site_files.in_order_read(spec.source, rows, sides)
-        if config.data.group_column is not None:
-            groups = site_files.deal_groups(spec.source, as_read, folder / slugs[name])
-            sites[name]["groups"] = f"../{folder.name}/{groups.name}"
-        if config.data.folds or config.data.subgroups:
-            dealt = site_files.deal_scoring(spec.source, as_read, folds, folder / slugs[name])
-            sites[name]["dealt"] = f"../{folder.name}/{dealt.name}"
-    return sites
-
-
-def _follow(programs: Programs, events: EventReader, monitor: Monitor) -> Failed | None:
-    """Show the server's events until a program ends, and return its failure if it had one."""
-    failure = None
-    ended = False
-    while not ended:
-        ended = any(program.poll() is not None for program in programs.running.values())
-        time.sleep(_FOLLOW_SECONDS)
-        for event in events.new_events():
-            if isinstance(event, Failed):
-                failure = event
-            else:
-                monitor(event)
-    return failure

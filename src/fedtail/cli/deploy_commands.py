@@ -1,6 +1,8 @@
 """`fedtail deploy`."""
 
 import signal
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -9,15 +11,25 @@ from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
 
 app = typer.Typer(no_args_is_help=True, help="Train across real sites, on Flower.")
 
+_AT_SERVER, _AT_SITE = "At the server", "At a site"
+_USUAL_FOLDER = Path("deployment")
+
 Timeout = Annotated[
     str | None, typer.Option(metavar="SECONDS", help="How long to wait for sites' answers; 600.")
 ]
 MinSites = Annotated[
     str | None, typer.Option(metavar="N", help="Answers that a round needs; over half by default.")
 ]
+SizeRatio = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="Refuse a site with N times all the others' samples; 1000."),
+]
+Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that deploy init wrote.")]
+SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
+SiteFile = Annotated[Path, typer.Argument(metavar="SITE.toml", help="The site's file.")]
 
 
-@app.command()
+@app.command(rich_help_panel=_AT_SERVER)
 @with_shared_flags
 def init(
     options: dict[str, Any],
@@ -26,35 +38,143 @@ def init(
         list[str] | None,
         typer.Option(metavar="NAME", help="A site, once for each. Or give --data."),
     ] = None,
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Where the sites reach the server.")
+    ] = None,
     timeout: Timeout = None,
     min_sites: MinSites = None,
+    size_ratio: SizeRatio = None,
 ) -> None:
-    """Write a Flower app, and a configuration for each site."""
+    """Write the run's Flower app, the server's certificate, and a file for each site."""
     from fedtail.api import deploy
     from fedtail.cli import output
 
-    server_options = {"sites": site, "timeout": timeout, "min_sites": min_sites}
-    for path in deploy.init(config, options, server_options):
+    server = {"sites": site, "timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
+    for path in deploy.init(config, options, server, address):
         output.say(f"Wrote {path}")
-    output.say("Give each site its file, to fill in `data`. docs/deployment.md has the next steps.")
+    if address is None:
+        output.say("These files are for Flower's own programs. For deploy server, add --address.")
+    else:
+        output.say("Send each site its file. Then admit their keys, and start the server.")
 
 
-@app.command()
+@app.command(rich_help_panel=_AT_SERVER)
+def admit(
+    keys: Annotated[list[Path], typer.Argument(metavar="KEY.pub...", help="Sites' public keys.")],
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose key it is, if it does not say.")
+    ] = None,
+    folder: Folder = _USUAL_FOLDER,
+) -> None:
+    """Let sites connect with these keys, in place of any that they had."""
+    from fedtail.api import deploy
+    from fedtail.cli import output
+
+    for name, fingerprint in deploy.admit_keys(folder, keys, site).items():
+        output.say(f"Admitted {name}. Confirm with the site that its key is {fingerprint}")
+
+
+@app.command(rich_help_panel=_AT_SERVER)
+def server(
+    folder: Folder = _USUAL_FOLDER,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder; run, in the deployment's.")
+    ] = None,
+    listen: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="If not on the address's own port.")
+    ] = None,
+    timeout: Timeout = None,
+    min_sites: MinSites = None,
+    size_ratio: SizeRatio = None,
+) -> None:
+    """Wait for the sites and train. The same command resumes."""
+    from fedtail.api import deploy
+    from fedtail.cli import output
+
+    _stop_as_on_ctrl_c()
+    options = {"timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
+    with resumable():
+        output.result(deploy.host(folder, out, listen, options))
+
+
+@app.command(rich_help_panel=_AT_SERVER)
+def add(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
+    """Add a site to later runs, and write its file."""
+    from fedtail.api import deploy
+    from fedtail.cli import output
+
+    output.say(f"Send {name} its file, {deploy.add_site(folder, name)}, and admit its key.")
+    output.say("A run keeps the sites that it began with, so start a new one with server --out.")
+
+
+@app.command(rich_help_panel=_AT_SERVER)
+def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
+    """Shut a site out at once, and leave it out of later runs."""
+    from fedtail.api import deploy
+    from fedtail.cli import output
+
+    deploy.revoke_site(folder, name)
+    output.say(f"Revoked {name}. A run that began with it cannot finish without it.")
+    output.say("Start a new one with server --out.")
+
+
+@app.command(rich_help_panel=_AT_SITE)
+def key(file: SiteFile) -> None:
+    """Make the site's key, and the public half to send to the server."""
+    from fedtail.api import joining
+    from fedtail.cli import output
+
+    public, fingerprint = joining.make_key(file)
+    output.say(f"Send {public} to the server's operator, who should see {fingerprint}")
+
+
+@app.command(rich_help_panel=_AT_SITE)
+def check(
+    file: SiteFile,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The label, if the file has none.")
+    ] = None,
+) -> None:
+    """Read the site's data, list what would leave, and test the connection. None of it is sent."""
+    from fedtail.api import joining
+    from fedtail.cli import output
+
+    for line in joining.preview(file, label):
+        output.say(line)
+    output.say(joining.try_connection(file))
+
+
+@app.command(rich_help_panel=_AT_SITE)
+def site(file: SiteFile) -> None:
+    """Take part in the server's runs until stopped. It reconnects by itself."""
+    from fedtail.api import joining
+
+    _stop_as_on_ctrl_c()
+    with suppress(KeyboardInterrupt):
+        joining.take_part(file)
+
+
+@app.command(rich_help_panel="On one machine")
 @with_shared_flags
 def local(
     options: dict[str, Any],
     config: ConfigFile = None,
     timeout: Timeout = None,
     min_sites: MinSites = None,
+    size_ratio: SizeRatio = None,
 ) -> None:
-    """Rehearse on this machine, with a real SuperLink and a SuperNode for each client."""
-    from fedtail.api import deploy
+    """Rehearse with a real server, and a real site for each client."""
+    from fedtail.api import rehearsal
     from fedtail.cli import output
 
-    # Flower's programs must be stopped however this one is asked to end.
+    _stop_as_on_ctrl_c()
+    server = {"timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
+    with resumable():
+        output.result(rehearsal.rehearse(config, options, server))
+
+
+def _stop_as_on_ctrl_c() -> None:
+    """Make every request to end this process tidy up, since it has programs or a connection."""
     for name in ("SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.default_int_handler)
-    server_options = {"timeout": timeout, "min_sites": min_sites}
-    with resumable():
-        output.result(deploy.rehearse(config, options, server_options))

@@ -1,8 +1,13 @@
 """The options of a deployment's server, and of each of its sites."""
 
+import ipaddress
+import json
+import re
 import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field
 
@@ -20,6 +25,39 @@ from fedtail.config.schema import (
 )
 from fedtail.errors import FedtailError
 
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
+
+
+@dataclass(frozen=True)
+class Address:
+    """A host's name or number, and a port."""
+
+    host: str
+    port: int
+
+    @classmethod
+    def of(cls, text: str) -> Self:
+        """Return the address that is written as HOST:PORT."""
+        match = _ADDRESS.fullmatch(text.strip())
+        if match is None or not 0 < int(match["port"]) < 65536:
+            raise FedtailError(
+                f"{text!r} is not an address. Write HOST:PORT, such as study.example.org:8443."
+            )
+        return cls(match["ipv6"] or match["host"], int(match["port"]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def to_listen_on(self) -> "Address":
+        """Return where a server must listen to be reached at this address."""
+        try:
+            number = ipaddress.ip_address("127.0.0.1" if self.host == "localhost" else self.host)
+        except ValueError:
+            return Address("0.0.0.0", self.port)
+        if number.is_loopback:
+            return Address(str(number), self.port)
+        return Address("::" if number.version == 6 else "0.0.0.0", self.port)
+
 
 class ServerOptions(Options):
     """Which sites take part, and how long the server waits for them."""
@@ -29,6 +67,22 @@ class ServerOptions(Options):
     timeout: float = Field(600.0, gt=0)
     #: A request needs this many good answers. Unset means more than half of those asked.
     min_sites: Count | None = None
+    #: A site is not believed if it has more than this many times the samples of all the others.
+    size_ratio: float = Field(1000.0, ge=1)
+    #: Whether a new run waits for its sites to connect, however long that takes.
+    wait_for_all: bool = False
+
+    @classmethod
+    def from_run_config(cls, given: Mapping[str, Any]) -> Self:
+        """Return the options in a Flower app's run config. Release 1's lacks the later ones."""
+        options = {
+            "sites": json.loads(str(given["sites"])),
+            "timeout": given["timeout"],
+            "min_sites": given["min-sites"] or None,
+        }
+        for key in given.keys() & {"size-ratio", "wait-for-all"}:
+            options[key.replace("-", "_")] = given[key]
+        return validated(cls, options, "deploy")
 
 
 class SiteOptions(Options):
@@ -43,6 +97,16 @@ class SiteOptions(Options):
     dealt: str | None = None
     #: The folder for its state, its logs and its per-sample files.
     out: str
+    #: The label that a run must have, and the only columns that it may use.
+    label: str | None = None
+    columns: Names | None = None
+    #: No class or category with fewer samples is described.
+    min_count: Count | None = None
+    #: For `deploy site`: the server's address, the certificate that vouches for it, and the
+    #: site's private key. Without a certificate, it trusts the public authorities.
+    server: str | None = None
+    authority: str | None = None
+    key: str | None = None
     #: What may leave, beyond what every method sends.
     allow: Names = ()
     #: Parts and models from outside fedtail that the server may ask for.
@@ -73,7 +137,9 @@ class SiteOptions(Options):
                 changes[name] = getattr(self, name)
         for name in FORMS:
             if getattr(self, name):
-                changes[name] = (*getattr(self, name), *(getattr(shared, name) or ()))
+                own = getattr(self, name)
+                others = [item for item in getattr(shared, name) or () if item not in own]
+                changes[name] = (*own, *others)
         return with_changes(shared, "data", changes)
 
 
@@ -90,7 +156,7 @@ def read_site(path: Path) -> SiteOptions:
     site = validated(SiteOptions, tree, "site")
     folder = path.resolve().parent
     absolute = {}
-    for name in ("data", "test_data", "groups", "dealt", "out"):
+    for name in ("data", "test_data", "groups", "dealt", "out", "key"):
         given = getattr(site, name)
         if given:
             absolute[name] = str(folder / Path(given).expanduser())

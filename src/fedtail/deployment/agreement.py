@@ -19,6 +19,7 @@ from fedtail.data.read.tables.columns import decide
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.split.census import Census
 from fedtail.data.subgroups import Subgrouping, subgroupings
+from fedtail.deployment.outliers import oversized_site
 from fedtail.deployment.remote import Exchanges
 from fedtail.deployment.set_up_checks import SetUpChecks, SiteOutline, outline_in
 from fedtail.deployment.terms import Terms
@@ -33,7 +34,7 @@ from fedtail.federation.messages import (
     Reply,
     Request,
 )
-from fedtail.federation.set_up import CLASSES, allowed_by_all
+from fedtail.federation.set_up import CLASSES, MIN_COUNT, allowed_by_all
 from fedtail.federation.totals import Clients, Total
 from fedtail.models.frozen import feature_columns
 from fedtail.models.network import Network
@@ -106,15 +107,14 @@ def agree_on_form(
     replies = sites.total(Outline(), names, everyone=True).contributors
     outlines = {name: outline_in(reply) for name, reply in replies.items()}
     try:
-        return _common_form(outlines, sites.terms.config.data, network)
+        return form_of(outlines, sites.terms.config.data, network)
     except FedtailError as error:
         sites.call_off(names, str(error))
         raise
 
 
-def _common_form(
-    outlines: Mapping[str, Any], options: Data, network: Network
-) -> tuple[Form, list[str]]:
+def form_of(outlines: Mapping[str, Any], options: Data, network: Network) -> tuple[Form, list[str]]:
+    """Return the form that suits all these sites' outlines, and notices."""
     kinds = {name: _kind_of(outline) for name, outline in outlines.items()}
     if len(set(kinds.values())) > 1:
         holdings = listing(f"{name} has {kind}" for name, kind in kinds.items())
@@ -162,12 +162,14 @@ def agree_on_samples(
     described = sites.total(Describe(), taking_part, everyone=True)
     others = sites.total(Describe(), excluded, everyone=True) if excluded else Total()
     replies = described.contributors | others.contributors
+    _check_sizes(replies, exchanges.options.size_ratio)
     classes, counts, guessed = _class_counts([replies[name] for name in names], terms.config)
     if checks.channels is None or not described.samples:
         raise FedtailError("No site that takes part has any training samples.")
     if guessed:
         estimate = f"Class counts are estimated from held-out samples for {listing(guessed)}."
         notices = [*notices, estimate]
+    notices = [*notices, *_minimum_notices(replies)]
 
     seen = form
     if network.frozen:
@@ -195,6 +197,24 @@ def agree_on_samples(
     )
     findings = check_data(described, record.census(), form.columns, terms.config.data)
     return record.model_copy(update={"notices": [*notices, *findings]})
+
+
+def _check_sizes(replies: Mapping[str, Reply], ratio: float) -> None:
+    sizes = {name: reply.samples for name, reply in replies.items()}
+    site = oversized_site(sizes, ratio)
+    if site is not None:
+        raise FedtailError(
+            f"The site {site} cannot take part: it counts {sizes[site]:,} training samples, over "
+            f"{ratio:,g} times all the others together. If that is right, raise --size-ratio."
+        )
+
+
+def _minimum_notices(replies: Mapping[str, Reply]) -> list[str]:
+    return [
+        f"{name} leaves out classes and categories of under {reply.described[MIN_COUNT]} samples."
+        for name, reply in replies.items()
+        if MIN_COUNT in reply.described
+    ]
 
 
 def _class_counts(

@@ -9,15 +9,16 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fedtail.events import Failed, Notice, Reached
+from fedtail.events import Connected, Failed, Notice, Reached
 from fedtail.spreadsheet import to_csv
 
 LOG, SENT, EXCHANGES, EVENTS = "deployment.log", "sent.csv", "exchanges.csv", "events.jsonl"
 _SENT_HEADER = ("time", "run", "round", "request", "item", "content")
 
-ServerEvent = Notice | Reached | Failed
+ServerEvent = Notice | Connected | Reached | Failed
 _EVENT_TYPES: dict[str, type[ServerEvent]] = {
     "notice": Notice,
+    "connected": Connected,
     "reached": Reached,
     "failed": Failed,
 }
@@ -32,7 +33,7 @@ def log(folder: Path, text: str) -> None:
 
 def log_event(folder: Path, event: ServerEvent) -> None:
     """Log what happened at the server: in words for people, and as JSON for programs."""
-    if isinstance(event, Notice):
+    if isinstance(event, Notice | Connected):
         log(folder, event.text)
     elif isinstance(event, Reached):
         log(folder, f"{'Resuming after' if event.resumed else 'Finished'} round {event.round}.")

@@ -1,11 +1,15 @@
 """`Clients` for real sites, and the retries behind it."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.deployment.checks import BlankClient, Expectation
+from fedtail.deployment.outliers import oversized_replies
 from fedtail.deployment.records import EXCHANGES, append_rows
 from fedtail.deployment.roster import Check, Collected, RejectedError, Roster
 from fedtail.deployment.terms import JobTerms
@@ -14,10 +18,14 @@ from fedtail.errors import DivergedError, RunStoppedError, listing
 from fedtail.federation.job import Job
 from fedtail.federation.messages import ModelRequest, Reply, Request, Train, Upload
 from fedtail.federation.totals import Clients
+from fedtail.methods.views import Tensors
 
 _HEADER = ("round", "request", "asked", "answered", "seconds", "bytes_down", "bytes_up")
 #: How often a letter goes out before too few answers stop the run.
 _TRIES = 3
+
+#: Given each site's replies, returns the sites that are too far from the others, and why.
+Compare = Callable[[Mapping[str, list[Reply]]], Mapping[str, str]]
 
 
 class Exchanges:
@@ -27,7 +35,7 @@ class Exchanges:
         self, roster: Roster, options: ServerOptions, folder: Path, notice: Callable[[str], None]
     ) -> None:
         self.roster = roster
-        self._options = options
+        self.options = options
         self._path = folder / EXCHANGES
         self._notice = notice
         self._has_met_sites = False
@@ -43,38 +51,62 @@ class Exchanges:
         return found
 
     def enough(
-        self, letters: Mapping[str, Letter], check: Check, everyone: bool
+        self,
+        letters: Mapping[str, Letter],
+        check: Check,
+        compare: Compare,
+        counted: Collection[str],
+        everyone: bool,
     ) -> dict[str, list[Reply]]:
-        """Return the good replies, in the order of `letters`. Each site without any is named."""
+        """Return the good replies, in the order of `letters`. Each site without any is named.
+
+        The minimum of answers must come from the `counted` sites.
+        """
         subject = next(iter(letters.values())).subject
-        least = len(letters)
+        least = len(counted)
         if not everyone:
-            least = min(least, self._options.min_sites or len(letters) // 2 + 1)
+            least = min(least, self.options.min_sites or len(counted) // 2 + 1)
         good: dict[str, list[Reply]] = {}
+        answered = 0
         for _ in range(_TRIES):
             missing = {name: letter for name, letter in letters.items() if name not in good}
             # After a restart no site is known yet, and all deserve the wait.
-            needed = least - len(good) if self._has_met_sites else len(missing)
+            needed = least - answered if self._has_met_sites else len(missing)
             found = self.once(missing, check, needed)
             self._has_met_sites = True
             good |= found.good
+            for name, reason in compare(good).items():
+                found.failed[name] = reason
+                del good[name]
+            answered = sum(name in good for name in counted)
             for name, reason in sorted(found.failed.items()):
                 where = f"Round {subject.round}, {subject.request}"
                 outcome = "no answer from" if everyone else "left out"
                 self._notice(f"{where}: {outcome} {name}, because {reason}.")
-            if len(good) >= least:
+            if answered >= least:
                 return {name: good[name] for name in letters if name in good}
             if not good and found.not_finite == found.failed.keys():
                 raise DivergedError(
                     f"In round {subject.round}, every site sent NaN or infinity. Try a lower --lr."
                 )
-        absent = listing(name for name in letters if name not in good)
+        absent = listing(name for name in counted if name not in good)
         why = " The saved model and its scores need every site." if everyone else ""
         raise RunStoppedError(
-            f"In round {subject.round}, {len(good)} of {len(letters)} sites answered, and {least} "
+            f"In round {subject.round}, {answered} of {len(counted)} sites answered, and {least} "
             f"must.{why} Missing: {absent}. Start the run again when they are back: it resumes "
             "from the last round."
         )
+
+
+@dataclass
+class _Errand:
+    """Requests for some sites, and each site's replies once they have come."""
+
+    round: int
+    requests: Sequence[Request]
+    names: Sequence[str]
+    everyone: bool
+    replies: dict[str, list[Reply]] = field(default_factory=dict)
 
 
 class RemoteClients(Clients):
@@ -100,6 +132,15 @@ class RemoteClients(Clients):
         self._informed: set[str] = set()
         #: The models that came with this round's reports.
         self._uploads: dict[str, Reply] = {}
+        #: The model that was last sent to be trained, which updates are measured from.
+        self._start: Tensors = {}
+        self._postponed: Callable[[], None] | None = None
+        #: An errand that waits for the postponed work's first request, to take it along.
+        self._carrier: _Errand | None = None
+
+    def postpone(self, work: Callable[[], None]) -> None:
+        """Do some work just before the next request, so that its first one goes out with that."""
+        self._postponed = work
 
     def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
         if isinstance(request, Upload):
@@ -110,6 +151,8 @@ class RemoteClients(Clients):
         assert isinstance(request, ModelRequest)
         number = request.broadcast.round
         requests: list[Request] = [request]
+        if isinstance(request, Train):
+            self._start = request.broadcast.model
         method = self._job.method
         may_drop = any(part.drops(number) for part in method.parts.values())
         if isinstance(request, Train) and not may_drop:
@@ -131,22 +174,54 @@ class RemoteClients(Clients):
     ) -> dict[str, list[Reply]]:
         if not names:
             return {}
-        expectations = [
-            Expectation(request, self._job, self.held_out, self._blanks) for request in requests
-        ]
+        errand = _Errand(number, requests, names, everyone)
+        if self._carrier is not None:
+            carrier, self._carrier = self._carrier, None
+            self._send(carrier, errand)
+        elif self._postponed is not None:
+            work, self._postponed = self._postponed, None
+            self._carrier = errand
+            work()
+            if self._carrier is errand:
+                self._carrier = None
+                self._send(errand)
+        else:
+            self._send(errand)
+        return errand.replies
+
+    def _send(self, main: _Errand, *riders: _Errand) -> None:
+        """Send each site one letter for all its errands. The riders take whoever answers."""
+        subject = Subject(self._run, main.round, main.requests[0].name)
+        contents: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
+        expected: dict[str, list[Expectation]] = defaultdict(list)
+        for errand in (main, *riders):
+            enclosures = enclosed(*errand.requests)
+            expectations = [
+                Expectation(request, self._job, self.held_out, self._blanks)
+                for request in errand.requests
+            ]
+            for name in errand.names:
+                contents[name] += enclosures
+                expected[name] += expectations
 
         def check(replies: list[Reply]) -> None:
-            if len(replies) != len(expectations):
+            if not replies or len(replies) != len(expected[replies[0].client]):
                 raise RejectedError("it did not reply to each request")
-            for expectation, reply in zip(expectations, replies, strict=True):
+            for expectation, reply in zip(expected[replies[0].client], replies, strict=True):
                 expectation.check(reply)
 
-        subject = Subject(self._run, number, requests[0].name)
-        contents = enclosed(*requests)
+        def compare(by_site: Mapping[str, list[Reply]]) -> Mapping[str, str]:
+            replies = (reply for own in by_site.values() for reply in own)
+            return oversized_replies(self._job, self._start, replies)
+
         letters = {
-            name: Letter(subject, contents, None if name in self._informed else self._terms)
-            for name in names
+            name: Letter(subject, own, None if name in self._informed else self._terms)
+            for name, own in contents.items()
         }
-        found = self._exchanges.enough(letters, check, everyone)
+        found = self._exchanges.enough(letters, check, compare, main.names, main.everyone)
         self._informed |= found.keys()
-        return found
+        for errand in (main, *riders):
+            count = len(errand.requests)
+            for name in errand.names:
+                if name in found:
+                    errand.replies[name], found[name] = found[name][:count], found[name][count:]

@@ -13,9 +13,18 @@ from fedtail.deployment import wire
 from fedtail.deployment.identity import WHO, WORK, question
 from fedtail.deployment.wire import Letter, Response
 from fedtail.errors import FedtailError
+from fedtail.events import Connected, Monitor, Notice
 from fedtail.federation.messages import Reply
 
-_POLL_SECONDS = 0.25
+#: The server looks for answers more rarely the longer it has waited, between these pauses.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_PAUSE_PER_SECOND_WAITED = 0.1
+#: After this long without an answer, a node is asked a question to see if its letter was lost.
+_PROBE_SECONDS = 30
+#: A node that gave no name is asked again after this long.
+_NAMELESS_SECONDS = 10
+#: How often a letter is sent within one time-out, if the way to its site keeps failing.
+_MOST_SENDS = 4
 #: A node that has not answered after this many time-outs is asked again.
 _FORGET_AFTER = 3
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError)
@@ -28,11 +37,17 @@ class Link(Protocol):
     def nodes(self) -> Iterable[int]:
         """Return the nodes that are connected. One that has just died may still be among them."""
 
+    def owner(self, node: int) -> str | None:
+        """Return the site that a node's key was admitted for, if that is known."""
+
     def send(self, node: int, kind: str, content: bytes, seconds: float) -> str:
         """Send a message that lapses after some seconds, and return its ticket."""
 
     def receive(self, tickets: Sequence[str]) -> Mapping[str, bytes | str]:
-        """Return the answers that have come, each once. Text says why there will be none."""
+        """Return the answers that have come, each once, and a node's in the order asked.
+
+        Text says why there will be none.
+        """
 
 
 class RejectedError(Exception):
@@ -66,60 +81,89 @@ class _Unanswered:
 class Roster:
     """Sites go by their configured names, since a node's id changes when it restarts."""
 
-    def __init__(self, link: Link, options: ServerOptions, notice: Callable[[str], None]) -> None:
+    def __init__(self, link: Link, options: ServerOptions, monitor: Monitor) -> None:
         self._link = link
         self._options = options
-        self._notice = notice
+        self._monitor = monitor
         self._open: dict[str, _Unanswered] = {}
         #: The name that each node gave, in order of arrival. None for one that is not taken.
         self._claims: dict[int, str | None] = {}
         #: The node that stands for each site.
         self._holders: dict[str, int] = {}
         self._failing: set[int] = set()
-        #: Nodes that gave no name. They are asked again with the next letters.
-        self._nameless: set[int] = set()
+        #: When each node failed to give a name.
+        self._nameless: dict[int, float] = {}
         #: Sites whose node cannot take part, and why.
         self._turned_away: dict[str, str] = {}
+        #: The sites that answered their last letter.
+        self._dependable: set[str] = set()
+        self._said: set[str] = set()
+
+    def wait_for_all(self) -> None:
+        """Return once every site is connected."""
+        self._show_connected()
+        while True:
+            self._poll()
+            if self._holders.keys() >= set(self._options.sites):
+                return
+            time.sleep(_LONGEST_PAUSE)
 
     def ask(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
         """Send each site its letter, and return the replies that pass the check.
 
-        It waits for every site that is there and free, and for others only while fewer than
-        `needed` have answered. Late replies are thrown away, and their sites are then free again.
+        It waits for every site that is there and free, and for one that has only just dropped out,
+        whose letter it sends again. It waits for others only while fewer than `needed` have
+        answered. Late replies are thrown away, and their sites are then free again.
         """
         found = Collected()
-        deadline = time.monotonic() + self._options.timeout
+        began = time.monotonic()
         waiting: dict[str, str] = {}
         unsent = set(letters)
-        while self._nameless:
-            self._claims.pop(self._nameless.pop(), None)
+        sends: Counter[str] = Counter()
+        lost: dict[str, str] = {}
+        self._forget_nameless(before=began)
         while True:
             for ticket, answer in self._poll().items():
-                if ticket in waiting:
-                    name = waiting.pop(ticket)
+                name = waiting.pop(ticket, None)
+                if name is None:
+                    continue
+                if isinstance(answer, bytes):
                     self._take(name, letters[name], answer, check, found)
-            busy = {message.node for message in self._open.values()}
-            for name in sorted(unsent & self._holders.keys()):
-                if self._holders[name] not in busy:
-                    content = wire.encode(letters[name])
-                    waiting[self._send(self._holders[name], WORK, content)] = name
-                    found.bytes_down += len(content)
-                    unsent.remove(name)
-            hopes_for_more = unsent - self._turned_away.keys() and len(found.good) < needed
-            if not (waiting or hopes_for_more) or time.monotonic() > deadline:
+                elif needed and sends[name] < _MOST_SENDS:
+                    lost[name] = answer
+                    unsent.add(name)
+                else:
+                    found.failed[name] = answer
+            for name in sorted(unsent & self._free_sites()):
+                content = wire.encode(letters[name])
+                waiting[self._send(self._holders[name], WORK, content)] = name
+                found.bytes_down += len(content)
+                sends[name] += 1
+                unsent.remove(name)
+            awaited = unsent - self._turned_away.keys()
+            if len(found.good) >= needed:
+                awaited &= self._dependable if needed else set()
+            waited = time.monotonic() - began
+            if not (waiting or awaited) or waited > self._options.timeout:
                 break
-            time.sleep(_POLL_SECONDS)
+            pause = _PAUSE_PER_SECOND_WAITED * waited
+            time.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
         for ticket, name in waiting.items():
             found.failed[name] = f"it did not answer within {self._options.timeout:g} s"
             self._failing.add(self._open[ticket].node)
         for name in unsent:
-            found.failed[name] = self._why_unsent(name)
+            found.failed[name] = lost.get(name) or self._why_unsent(name)
+        self._dependable = (self._dependable - found.failed.keys()) | found.good.keys()
         return found
 
     def duplicates(self) -> list[str]:
         """Return the names that more than one node gives."""
         claims = Counter(name for name in self._claims.values() if name is not None)
         return sorted(name for name, nodes in claims.items() if nodes > 1)
+
+    def _free_sites(self) -> set[str]:
+        busy = {message.node for message in self._open.values() if message.kind == WORK}
+        return {name for name, node in self._holders.items() if node not in busy}
 
     def _why_unsent(self, name: str) -> str:
         if name in self._turned_away:
@@ -129,11 +173,8 @@ class Roster:
         return "it is not connected"
 
     def _take(
-        self, name: str, letter: Letter, answer: bytes | str, check: Check, found: Collected
+        self, name: str, letter: Letter, answer: bytes, check: Check, found: Collected
     ) -> None:
-        if isinstance(answer, str):
-            found.failed[name] = answer
-            return
         found.bytes_up += len(answer)
         try:
             replies = _replies_in(wire.decode(Response, answer), name, letter)
@@ -155,25 +196,54 @@ class Roster:
         """Bring the roster up to date, and return the answers to letters."""
         answers = dict(self._link.receive(list(self._open))) if self._open else {}
         nodes = set(self._link.nodes())
-        too_old = time.monotonic() - _FORGET_AFTER * self._options.timeout
-        for ticket, message in list(self._open.items()):
-            if ticket not in answers and (message.node not in nodes or message.sent_at < too_old):
-                answers[ticket] = "its node has gone"
-            if ticket not in answers:
-                continue
-            del self._open[ticket]
+        answers = self._never_coming(answers, nodes) | answers
+        for ticket in [ticket for ticket in self._open if ticket in answers]:
+            message = self._open.pop(ticket)
             if isinstance(answers[ticket], str):
                 self._failing.add(message.node)
             else:
                 self._failing.discard(message.node)
-            if message.kind == WHO:
-                self._meet(message.node, answers.pop(ticket))
+            if message.kind == WHO and self._claims.get(message.node) is None:
+                self._meet(message.node, answers[ticket])
         self._claims = {node: name for node, name in self._claims.items() if node in nodes}
-        being_asked = {message.node for message in self._open.values()}
-        for node in nodes - self._claims.keys() - being_asked:
-            self._send(node, WHO, question())
+        self._forget_nameless(before=time.monotonic() - _NAMELESS_SECONDS)
+        for node in nodes:
+            if self._needs_question(node):
+                self._send(node, WHO, question())
         self._choose_holders()
         return answers
+
+    def _never_coming(
+        self, answers: Mapping[str, bytes | str], nodes: set[int]
+    ) -> dict[str, bytes | str]:
+        """Return the open messages that can have no answer now, with the reason."""
+        too_old = time.monotonic() - _FORGET_AFTER * self._options.timeout
+        answered_later: set[int] = set()
+        reasons: dict[str, bytes | str] = {}
+        for ticket, message in reversed(self._open.items()):
+            if isinstance(answers.get(ticket), bytes):
+                answered_later.add(message.node)
+            elif message.node not in nodes or message.sent_at < too_old:
+                reasons[ticket] = "its node has gone"
+            elif message.node in answered_later:
+                reasons[ticket] = "the request or its reply was lost on the way"
+        return reasons
+
+    def _needs_question(self, node: int) -> bool:
+        """Return whether a node is new, or has been silent for long. Probes come ever more rarely.
+
+        A node answers in order, so its answer to a probe shows that an earlier message was lost.
+        """
+        sent = [message.sent_at for message in self._open.values() if message.node == node]
+        if not sent:
+            return node not in self._claims
+        return time.monotonic() - sent[-1] > max(_PROBE_SECONDS, sent[-1] - sent[0])
+
+    def _forget_nameless(self, before: float) -> None:
+        for node, failed_at in list(self._nameless.items()):
+            if failed_at <= before:
+                del self._nameless[node]
+                self._claims.pop(node, None)
 
     def _choose_holders(self) -> None:
         """Let the first node to give a name keep it for as long as it answers."""
@@ -187,23 +257,41 @@ class Roster:
         for node in sorted(claims, key=rank):
             holders.setdefault(claims[node], node)
         self._holders = holders
+        if holders.keys() != before.keys():
+            self._show_connected()
+
+    def _show_connected(self) -> None:
+        sites = self._options.sites
+        here = [name for name in sites if name in self._holders]
+        away = [name for name in sites if name not in self._holders]
+        self._monitor(Connected(here, away))
+
+    def _notice(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._monitor(Notice(text))
 
     def _meet(self, node: int, answer: bytes | str) -> None:
         self._claims[node] = None
+        self._nameless.pop(node, None)
+        owner = self._link.owner(node)
         try:
             told = json.loads(answer)
             name = str(told["name"])[:200]
             theirs = str(told["version"])[:40]
         except (ValueError, TypeError, LookupError):
             why = answer if isinstance(answer, str) else "its reply is not fedtail's"
-            self._notice(f"Node {node} did not say which site it is: {why}.")
-            self._nameless.add(node)
+            self._notice(f"Node {owner or node} did not say which site it is: {why}.")
+            self._nameless[node] = time.monotonic()
             return
         ours = version("fedtail")
-        if name not in self._options.sites:
+        if owner is not None and name != owner:
+            self._notice(f"Ignoring a node that has {owner}'s key, and says it is {name!r}.")
+        elif name not in self._options.sites:
             self._notice(f"Ignoring the site {name!r}, which is not in this run's list of sites.")
         elif theirs != ours:
             self._turned_away[name] = f"it runs fedtail {theirs}, and the server runs {ours}"
+            self._notice(f"The site {name} cannot take part: {self._turned_away[name]}.")
         else:
             if name in self._holders and self._holders[name] not in self._failing:
                 self._notice(

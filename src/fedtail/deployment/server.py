@@ -27,7 +27,7 @@ from fedtail.deployment.remote import Exchanges, RemoteClients
 from fedtail.deployment.roster import Link, Roster
 from fedtail.deployment.terms import SITES, JobTerms, Terms
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Event, Monitor, Notice, NoticeKind, Reached, silent
+from fedtail.events import Connected, Event, Monitor, Notice, NoticeKind, Reached, silent
 from fedtail.federation.disclosure import TABLE_ITEMS, optional_items
 from fedtail.federation.messages import BUNDLED_COUNTS, CROSS_SCORING, INPUT_IMPORTANCE
 from fedtail.federation.set_up import screens_columns
@@ -103,7 +103,7 @@ class DeploymentSpec:
 def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path) -> Summary:
     """Start, resume or skip a deployed run, and return its summary."""
     monitor = partial(_log, folder)
-    roster = Roster(link, options, lambda text: monitor(Notice(text)))
+    roster = Roster(link, options, monitor)
     return _serve(spec, options, roster, folder, monitor)
 
 
@@ -183,7 +183,7 @@ def _has_inputs_to_shuffle(setup: ServerSetup) -> bool:
 
 
 def _log(folder: Path, event: Event) -> None:
-    if isinstance(event, Notice | Reached):
+    if isinstance(event, Notice | Connected | Reached):
         log_event(folder, event)
 
 
@@ -197,7 +197,7 @@ def _earlier_record(folder: Path, options: ServerOptions) -> SetupRecord | None:
         raise FedtailError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
     if set(record.counts) != set(options.sites):
         raise FedtailError(
-            f"{folder} holds a run with the sites {listing(record.counts)}. Choose another folder."
+            f"{folder} holds a run with the sites {listing(record.counts)}. Choose another --out."
         )
     return record
 
@@ -208,6 +208,8 @@ def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) 
     names = ordered_names(options.sites)
     config, network = spec.configured()
     named_sites(config.data.test_clients, options.sites)
+    if options.wait_for_all:
+        exchanges.roster.wait_for_all()
     sites = SitesBeforeTraining(exchanges, Terms(run=run, config=config))
     form, notices = agreement.agree_on_form(sites, names, network)
     config, network = spec.configured(form.kind)
@@ -222,7 +224,7 @@ def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) 
         withheld = [item for item in withheld if item != INPUT_IMPORTANCE]
     if not withheld:
         return record
-    text = f"The run does without what some site's `allow` list lacks: {listing(withheld)}."
+    text = f"The run does without what some site does not allow: {listing(withheld)}."
     if CROSS_SCORING in withheld:
         text += " Each personal model is scored on its own site's samples only."
     return record.model_copy(update={"notices": [*record.notices, text]})

@@ -35,6 +35,7 @@ from fedtail.federation.set_up import (
     CATEGORY_COUNTS,
     CLASSES,
     LABEL_EVIDENCE,
+    MIN_COUNT,
     SPREAD,
     USUAL_SUMS,
     VALUE_BINS,
@@ -126,6 +127,7 @@ def _check_counts(reply: Reply) -> None:
     size = counted(reply.samples, 0, _MOST_SAMPLES, "samples")
     classes = _NAMES.validate_python(reply.described[CLASSES])
     _NAMES.validate_python(reply.described.get(ALLOWED, []))
+    counted(reply.described.get(MIN_COUNT, 1), 1, _MOST_SAMPLES, "as its minimum")
     _VALUE_COUNTS.validate_python(reply.described.get(SUBGROUP_COUNTS, {}), strict=True)
     counted(len(set(map(str.strip, classes))), len(classes), limits.CLASSES, "classes")
     held_out = reply.shown[HELD_OUT_COUNTS]

@@ -7,7 +7,7 @@ from pydantic import BaseModel, field_validator
 from fedtail.config.schema import FORMAT, Config
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
-from fedtail.federation.disclosure import optional_items, required_items
+from fedtail.federation.disclosure import meanings, optional_items, required_items
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose
 from fedtail.methods.syntax import parse
@@ -64,3 +64,12 @@ def consent_for(method: Method, config: Config) -> dict[str, list[str]]:
     """Return the `allow` and `code` lists of a site that agrees to all that this run can use."""
     allow = [*required_items(method, config.data), *optional_items(method)]
     return {"allow": allow, "code": outside_code(config)}
+
+
+def explained_items(method: Method) -> dict[str, str]:
+    """Return the comment that a site's file has on each item."""
+    optional = optional_items(method)
+    return {
+        item: f"{'Optional' if item in optional else 'Needed'}: {meaning}."
+        for item, meaning in meanings(method).items()
+    }

@@ -4,7 +4,9 @@ Items are named as in a site file's `allow` list. Whatever a release newly sends
 so that an older site file discloses no more than it did.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+
+from torch import Tensor
 
 from fedtail.config.schema import Data
 from fedtail.errors import FedtailError
@@ -37,6 +39,22 @@ from fedtail.methods.method import Method
 _BASICS = frozenset({COLUMN_SUMS, HELD_OUT_COUNTS, TRAINED_MODEL, OUTCOME_COUNTS, CONFUSION_COUNTS})
 #: What only a table's clients send, for its scaling and for the check of the data.
 TABLE_ITEMS = (COLUMN_HISTOGRAMS, COLUMN_SUMMARIES)
+#: The optional items that describe nothing smaller than a whole class.
+_WHOLE_CLASSES = (INPUT_IMPORTANCE, CROSS_SCORING)
+#: What each of fedtail's own items in an `allow` list is. Parts explain theirs in `discloses`.
+_MEANINGS = {
+    CLASS_COUNTS: "how many training samples it has of each class",
+    HEAD_GRADIENT: "the change in the model's last layer, which shows much of its class mix",
+    PERSONAL_TENSORS: "its own model, at the end",
+    VALIDATION_ANSWERS: "the method's sums over its validation samples too",
+    SUBGROUP_COUNTS: "its samples and outcomes by subgroup, however few those are",
+    COLUMN_HISTOGRAMS: "counts of each column's values and categories, which can show single ones",
+    COLUMN_SUMMARIES: "three percentiles of each column, and how the label changes along it",
+    SCORE_HISTOGRAMS: "histograms of its test samples' scores, which can show single ones",
+    BUNDLED_COUNTS: "outcomes for 64 bundles of groups, of which one may be a single patient",
+    INPUT_IMPORTANCE: "for each class, what its test samples lose when an input is shuffled",
+    CROSS_SCORING: "its own model goes to the other sites, and it scores theirs",
+}
 
 
 class RefusalError(FedtailError):
@@ -77,28 +95,54 @@ def optional_items(method: Method) -> list[str]:
     return items
 
 
-def miscounted(method: Method, reply: Reply, samples: int) -> str | None:
-    """Return the item, if any, whose counts cannot be those of a client with so many samples."""
+def meanings(method: Method) -> dict[str, str]:
+    """Return what each item is that a site may allow: fedtail's own, and the method's."""
+    found = dict(_MEANINGS)
+    for name, part in method.parts.items():
+        found |= {part_item(name, key): text for key, text in part.discloses().items()}
+    return found
+
+
+def too_detailed(method: Method) -> list[str]:
+    """Return the optional items that a site with a minimum count does without."""
+    return [item for item in optional_items(method) if item not in _WHOLE_CLASSES]
+
+
+def _sample_counts(method: Method, reply: Reply) -> Iterator[tuple[str, Tensor]]:
+    """Yield each item of a reply that counts samples, with its counts."""
     for name, part in method.using("sample_counts").items():
         sent = reply.summed.get(name, {}) | reply.shown.get(name, {})
         for key in part.sample_counts() & sent.keys():
-            if sent[key].min() < 0 or sent[key].sum() > samples:
-                return part_item(name, key)
+            yield part_item(name, key), sent[key]
+
+
+def miscounted(method: Method, reply: Reply, samples: int) -> str | None:
+    """Return the item, if any, whose counts cannot be those of a client with so many samples."""
+    for item, counts in _sample_counts(method, reply):
+        if counts.min() < 0 or counts.sum() > samples:
+            return item
     return None
 
 
 class Exit:
     """Lets a reply leave only if all that it holds is declared by the method and allowed."""
 
-    def __init__(self, method: Method, allowed: Collection[str] | None = None) -> None:
+    def __init__(
+        self, method: Method, allowed: Collection[str] | None = None, min_count: int | None = None
+    ) -> None:
         """A simulated client has no list of what is `allowed`, and sends whatever is declared."""
         self._declared = {name: set(part.discloses()) for name, part in method.parts.items()}
         self._allowed = None if allowed is None else _BASICS | set(allowed)
+        self._method = method
+        self.min_count = min_count
+        self._withheld = [] if min_count is None else too_detailed(method)
         #: The items that the method can do without, and that may leave.
         self.optional = list(filter(self.allows, optional_items(method)))
 
     def allows(self, item: str) -> bool:
         """Return whether an item may leave."""
+        if item in self._withheld:
+            return False
         return self._allowed is None or item in self._allowed
 
     def release(self, request: Request, reply: Reply) -> Reply:
@@ -109,6 +153,10 @@ class Exit:
             self._check(group, tensors, "tally" if isinstance(request, Train) else "answer")
         for group, tensors in reply.shown.items():
             self._check(group, tensors, "report")
+        if self.min_count is not None:
+            for item, counts in _sample_counts(self._method, reply):
+                if ((counts > 0) & (counts < self.min_count)).any():
+                    raise RefusalError(f"{item} would describe fewer samples than its `min_count`")
         return reply
 
     def _check(self, group: str, keys: Collection[str], hook: str) -> None:

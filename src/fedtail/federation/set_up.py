@@ -33,6 +33,7 @@ CLASSES, CATEGORIES, CATEGORY_COUNTS, ALLOWED = (
     "category counts",
     "allowed",
 )
+MIN_COUNT = "minimum count"
 #: The tensors of the items `COLUMN_HISTOGRAMS` and `COLUMN_SUMMARIES`.
 VALUE_BINS, USUAL_SUMS, SPREAD, LABEL_EVIDENCE = "bins", "sums", "spread", "label"
 
@@ -74,6 +75,8 @@ class SetUpHost(Clients):
         reply.described[CLASSES] = list(dataset.classes)
         if self._exit.optional:
             reply.described[ALLOWED] = self._exit.optional
+        if self._exit.min_count is not None:
+            reply.described[MIN_COUNT] = self._exit.min_count
         if self._exit.allows(CLASS_COUNTS):
             counts = self._split.counts[self._position[name]]
             reply.shown[CLASS_COUNTS] = {"training": torch.from_numpy(counts)}

@@ -1,7 +1,7 @@
 """The one way to add up over clients: uploads, tallies, answers, scores and set-up statistics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -65,6 +65,10 @@ class Clients(ABC):
 
         With `everyone`, a client that cannot reply stops the run.
         """
+
+    def postpone(self, work: Callable[[], None]) -> None:
+        """Do work that asks clients: now, or with the next request where that saves a trip."""
+        work()
 
     def total(
         self,

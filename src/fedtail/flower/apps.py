@@ -1,14 +1,13 @@
 """The ServerApp and the ClientApp."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flwr.app import Context, Message
 
 from fedtail.config.deployment_options import ServerOptions, SiteOptions, read_site
-from fedtail.config.schema import validated
 from fedtail.deployment.hosting.grid_link import GridLink, unwrapped, wrapped
+from fedtail.deployment.hosting.processes import flower_is_tested
 from fedtail.deployment.identity import WHO, WORK, identify
 from fedtail.errors import FedtailError
 
@@ -21,7 +20,7 @@ def server_app(config: str | Path) -> "ServerApp":
     """Return the server of the run that a fedtail config describes.
 
     Flower's run config gives `out` (an absolute folder), `sites` (a JSON list of names), `timeout`
-    (seconds) and `min-sites` (0 for more than half).
+    (seconds) and `min-sites` (0 for more than half), and perhaps `size-ratio` and `wait-for-all`.
     """
     from flwr.serverapp import Grid, ServerApp
 
@@ -35,13 +34,11 @@ def server_app(config: str | Path) -> "ServerApp":
         folder = Path(str(given["out"]))
         if not folder.is_absolute():
             raise FedtailError(f"`out` must be an absolute path on the server, and is {folder}.")
-        options = {
-            "sites": json.loads(str(given["sites"])),
-            "timeout": given["timeout"],
-            "min_sites": given["min-sites"] or None,
-        }
-        server_options = validated(ServerOptions, options, "deploy")
-        run_server(Path(config), server_options, GridLink(grid), folder)
+        if flower_is_tested():
+            from fedtail.deployment.hosting.internals import hasten_pulls
+
+            hasten_pulls()
+        run_server(Path(config), ServerOptions.from_run_config(given), GridLink(grid), folder)
 
     return app
 
@@ -59,9 +56,9 @@ def client_app() -> "ClientApp":
 
     @app.query(WORK)
     def _(message: Message, context: Context) -> Message:
-        from fedtail.deployment.at_site.site import handle
+        from fedtail.deployment.at_site.site import Site
 
-        reply = handle(_site(context), unwrapped(message))
+        reply = Site().handle(_site(context), unwrapped(message))
         return Message(wrapped(reply), reply_to=message)
 
     return app

@@ -95,6 +95,8 @@ class RoundRunner:
         self.state = setup.initial_state()
         self.progress = Progress()
         self.resumed_from: int | None = None
+        #: The served model of the last round, while its scoring waits for the next request.
+        self._unscored: Tensors | None = None
         if (folder / CHECKPOINT).exists():
             self._resume()
         self._federation = Federation(setup.job, setup.tail, self.state, clients, self.warn)
@@ -105,6 +107,7 @@ class RoundRunner:
         """Run the remaining rounds, and return the model to save."""
         state, federation = self.state, self._federation
         served = None
+        self._score_postponed()
         while state.round < self._setup.config.training.rounds:
             served = self._next_round()
         if served is None:
@@ -167,23 +170,35 @@ class RoundRunner:
         self._record_partial_totals()
 
         is_last = state.round == config.training.rounds
-        in_window = state.round > config.training.rounds - config.scoring.window
-        if in_window:
+        if self._is_in_window():
             for name, weight in record.weights.items():
                 progress.weights[name] = progress.weights.get(name, 0.0) + weight
         served = None
-        if in_window or state.round % config.scoring.eval_every == 0:
+        if self._is_in_window() or state.round % config.scoring.eval_every == 0:
             with self._timed("train"):
                 served = self._federation.served(final=is_last)
             with self._timed("scoring"):
-                self._score(served, in_window, is_last)
+                if is_last or self._scorer is not None or self._federation.partial_totals:
+                    self._score(served, is_last)
+                else:
+                    self._unscored = served
+                    self._federation.clients.postpone(self._score_postponed)
         if is_last or self._simulated is None or time.perf_counter() >= self._next_checkpoint:
             with self._timed("train"), self._timed("checkpoints"):
                 self._checkpoint()
         self._monitor(Reached(str(self._folder), state.round))
         return served
 
-    def _score(self, served: Tensors, in_window: bool, is_last: bool) -> None:
+    def _is_in_window(self) -> bool:
+        config = self._setup.config
+        return self.state.round > config.training.rounds - config.scoring.window
+
+    def _score_postponed(self) -> None:
+        if self._unscored is not None:
+            served, self._unscored = self._unscored, None
+            self._score(served, is_last=False)
+
+    def _score(self, served: Tensors, is_last: bool) -> None:
         progress = self.progress
         if self._scorer is None:
             by_split = score_model(self._federation, self._score_request(served, is_last))
@@ -194,7 +209,7 @@ class RoundRunner:
             scores = self._scores_of(outcomes)
             row = self._logs.add_scores(self.state, split, scores)
             self._monitor(Scored(str(self._folder), row))
-            if is_whole and in_window:
+            if is_whole and self._is_in_window():
                 progress.window.setdefault(split, []).append(scores)
             if is_whole and split == "test" and _beats(scores, progress.best):
                 progress.best = {"round": self.state.round, "chosen_on": "test data", **scores}
@@ -270,6 +285,7 @@ class RoundRunner:
         self.state = ServerState(**saved["server"])
         self.progress = Progress(**saved["progress"])
         self.resumed_from = self.state.round
+        self._unscored = saved.get("unscored")
         if self._simulated is not None:
             self._simulated.memory = Memory.from_stored(saved["clients"])
         self._monitor(Reached(str(self._folder), self.state.round, resumed=True))
@@ -296,6 +312,8 @@ class RoundRunner:
             "progress": vars(self.progress),
             "clients": {} if self._simulated is None else self._simulated.memory.stored(),
         }
+        if self._unscored is not None:
+            state["unscored"] = {name: tensor.clone() for name, tensor in self._unscored.items()}
         checkpoint.save(self._folder / CHECKPOINT, state)
         self._next_checkpoint = began + (time.perf_counter() - began) / _CHECKPOINT_SHARE
 

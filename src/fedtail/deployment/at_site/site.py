@@ -1,4 +1,4 @@
-"""A real site. Each letter may come to a new process, so what it remembers is on disk."""
+"""A real site. A letter may come to a new process, so all that it must remember is on disk."""
 
 import re
 import traceback
@@ -17,6 +17,7 @@ from fedtail.data.split.split_file import split_text
 from fedtail.data.subgroups import value_counts
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
+from fedtail.deployment.at_site.conditions import check_agreed
 from fedtail.deployment.records import log, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
 from fedtail.deployment.wire import Close, Letter, Outline, Response, Stop
@@ -50,29 +51,47 @@ from fedtail.store.predictions import HeldOutAnswers, held_out_text
 
 _JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
 _SETTING_UP = (Outline.name, Describe.name, Scatter.name)
+#: The request that an item left for, the item, and its content.
+_Sent = tuple[str | None, str, str]
 
 
-def handle(options: SiteOptions, content: bytes) -> bytes:
-    """Return the response to one letter. What it holds is logged before it leaves."""
-    subject = None
-    try:
-        letter = wire.decode(Letter, content)
-        subject = letter.subject
-        with repeatable():
-            site = _Site(options, letter)
-            response = Response(options.name, subject, [*map(site.reply, _opened(letter))])
-            sent = [item for reply in response.replies for item in site.items_in(reply)]
-    except Exception as error:
-        reason = error if isinstance(error, FedtailError) else traceback.format_exc()
-        log(Path(options.out), f"Error: {reason}")
-        told = (
-            str(error) if isinstance(error, RefusalError) else "it failed, and its own log says why"
-        )
-        response = Response(options.name, subject, error=told)
-        sent = [("error", told)]
-    about = [subject.run, subject.round, subject.request] if subject else [None] * 3
-    log_sent(Path(options.out), [[*about, item, text] for item, text in sent])
-    return wire.encode(response)
+class Site:
+    """Answers letters, and keeps the present run's samples and model in memory between them."""
+
+    def __init__(self) -> None:
+        self._run: _SiteRun | None = None
+
+    def handle(self, options: SiteOptions, content: bytes) -> bytes:
+        """Return the response to one letter. What it holds is logged before it leaves."""
+        subject = None
+        try:
+            letter = wire.decode(Letter, content)
+            subject = letter.subject
+            with repeatable():
+                replies, sent = self._replies(options, letter)
+            response = Response(options.name, subject, replies)
+        except Exception as error:
+            self._run = None
+            reason = error if isinstance(error, FedtailError) else traceback.format_exc()
+            log(Path(options.out), f"Error: {reason}")
+            told = "it failed, and its own log says why"
+            if isinstance(error, RefusalError):
+                told = str(error)
+            response = Response(options.name, subject, error=told)
+            sent = [(subject.request if subject else None, "error", told)]
+        about = [subject.run, subject.round] if subject else [None, None]
+        log_sent(Path(options.out), [[*about, *row] for row in sent])
+        return wire.encode(response)
+
+    def _replies(self, options: SiteOptions, letter: Letter) -> tuple[list[Reply], list[_Sent]]:
+        if self._run is None or not self._run.goes_on_with(options, letter):
+            self._run = _SiteRun(options, letter)
+        replies = []
+        sent: list[_Sent] = []
+        for request in _opened(letter):
+            replies.append(self._run.reply(request))
+            sent += [(request.name, *item) for item in self._run.items_in(replies[-1])]
+        return replies, sent
 
 
 def _opened(letter: Letter) -> list[Request]:
@@ -82,8 +101,8 @@ def _opened(letter: Letter) -> list[Request]:
         raise RefusalError("it does not know this request") from None
 
 
-class _Site:
-    """Hosts the one client for the length of a letter."""
+class _SiteRun:
+    """Hosts the one client for a letter of set-up, or for any of a run's later letters."""
 
     def __init__(self, options: SiteOptions, letter: Letter) -> None:
         if not re.fullmatch("[0-9a-f]{8,64}", letter.subject.run):
@@ -91,7 +110,15 @@ class _Site:
         self._options = options
         self._name = options.name
         self._letter = letter
+        self._is_setting_up = letter.subject.request in _SETTING_UP
         self._folder = Path(options.out, letter.subject.run)
+
+    def goes_on_with(self, options: SiteOptions, letter: Letter) -> bool:
+        """Return whether all that it has read still holds for another letter."""
+        if self._is_setting_up or letter.subject.request in _SETTING_UP:
+            return False
+        is_same = letter.subject.run == self._folder.name and options == self._options
+        return is_same and (self._folder / _JOB_TERMS).exists()
 
     def reply(self, request: Request) -> Reply:
         """Carry out one request."""
@@ -101,6 +128,8 @@ class _Site:
         if isinstance(request, Close):
             site_data.drop_copies(self._options, [self._folder.name])
             return Reply(self._name)
+        if (request.name in _SETTING_UP) != self._is_setting_up:
+            raise RefusalError("it does not know this request")
         way_out = self._exit
         if isinstance(request, Outline):
             outline = site_data.outline(self._options, self._terms.config)
@@ -183,6 +212,7 @@ class _Site:
             HeldOutAnswers.of(tested.rows, tested.probabilities), owners, labels, classes
         )
         files.write(self._folder / run_folder.PREDICTIONS, text)
+        log(Path(self._options.out), f"Scored the final model. Its answers are in {self._folder}.")
 
     def _memory_after(self, rounds: int) -> Memory:
         """Return the client's memory after a round, as a stack of one.
@@ -202,7 +232,7 @@ class _Site:
 
     @cached_property
     def _terms(self) -> Terms:
-        if self._letter.subject.request in _SETTING_UP:
+        if self._is_setting_up:
             return Terms.model_validate_json(self._letter.terms or "")
         return self._job_terms
 
@@ -226,14 +256,16 @@ class _Site:
 
     @cached_property
     def _exit(self) -> Exit:
-        """The way out. It is checked for every letter, so a site can withdraw during a run."""
+        """The way out. A change in the file renews it, so a site can withdraw during a run."""
         config, allow = self._terms.config, self._options.allow
+        form = self._letter.form if self._is_setting_up else self._job_terms.form
+        check_agreed(self._options, config.data, form)
         lacking = [item for item in required_items(self._method, config.data) if item not in allow]
         if lacking:
             raise RefusalError(
                 f"{config.method} discloses more than its `allow` list has: {listing(lacking)}"
             )
-        return Exit(self._method, allow)
+        return Exit(self._method, allow, self._options.min_count)
 
     @cached_property
     def _split(self) -> Split:
@@ -245,8 +277,6 @@ class _Site:
 
     @cached_property
     def _host(self) -> ClientHost:
-        if self._letter.subject.request in _SETTING_UP:
-            raise RefusalError("it does not know this request")
         terms, split = self._job_terms, self._split
         config, dataset, preprocessing = terms.config, split.dataset, terms.preprocessing
         network = find_network(config.model, {})

@@ -1,32 +1,36 @@
 """A site's own samples: their outline, and reading and splitting them."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedtail.config.deployment_options import SiteOptions
+from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
 from fedtail.data.cache import forget, remembered
 from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
+from fedtail.data.names import Finder
 from fedtail.data.read import paths, sources
 from fedtail.data.read.images.decode import LabelledImages, survey
 from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.columns import NEWER_COUNTS, summed
+from fedtail.data.read.tables.columns import NEWER_COUNTS, Profile, summed
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.reader import profiles
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
 from fedtail.data.subgroups import check_subgroups
+from fedtail.deployment.at_site.conditions import without_small_counts
 from fedtail.deployment.at_site.site_files import read_dealt
 from fedtail.deployment.records import log
-from fedtail.errors import FedtailError
+from fedtail.errors import FedtailError, listing
 from fedtail.events import silent, texts
+from fedtail.federation.disclosure import RefusalError
 from fedtail.federation.messages import COLUMN_SUMMARIES
 from fedtail.runs.shared_inputs import SharedInputs
 
@@ -47,6 +51,8 @@ def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
     columns, _ = summed({name: profiles(table, reading) for name, table in tables.items()})
     names = [name for table in tables.values() for name in table.cells.fields]
     check_mends(site.data_options(Data(source="")).mends, names, [site.name])
+    if site.columns is not None:
+        columns = _agreed_columns(site, config.data, columns, names)
     withheld = () if COLUMN_SUMMARIES in site.allow else NEWER_COUNTS
     return {
         "columns": {
@@ -54,6 +60,21 @@ def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
             for name, profile in columns.items()
         }
     }
+
+
+def _agreed_columns(
+    site: SiteOptions, options: Data, found: dict[str, Profile], in_table: list[str]
+) -> dict[str, Profile]:
+    """Return the profiles of the listed columns. Those that the run ignores get blank ones."""
+    absent = [name for name in site.columns or () if not Finder(in_table)(name)]
+    if absent:
+        raise RefusalError(f"its table lacks {listing(absent)}, which its `columns` list has")
+    is_listed = Finder(site.columns or ())
+    agreed = {name: profile for name, profile in found.items() if is_listed(name)}
+    for name in separated(options.ignore, is_listed):
+        if not is_listed(name):
+            agreed[name] = Profile(*[0] * len(fields(Profile)))
+    return agreed
 
 
 def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split:
@@ -83,6 +104,8 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
         return replace(dataset, sides=split.sides, identity=None)
 
     dataset = remembered(_in_cache(site, run), read)
+    if site.min_count is not None:
+        dataset = without_small_counts(dataset, site.min_count)
     assert dataset.sides is not None
     owners = np.zeros(len(dataset.labels), np.int64)
     return Split(dataset, [site.name], owners, dataset.sides, "natural")

@@ -7,8 +7,9 @@ import socket
 import subprocess
 import sysconfig
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Self
 
@@ -20,14 +21,33 @@ from fedtail.errors import RunStoppedError, missing_extra
 
 HOST = "127.0.0.1"
 CONNECTION = "local"
+#: The files in a folder of certificates.
+AUTHORITY, CERTIFICATE, SERVER_KEY = "authority.crt", "server.crt", "server.key"
 #: Flower reports usage, looks for updates and installs packages unless it is told not to.
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
+#: The versions whose private code `internals.py` has been tested with.
+_TESTED_FLOWER = "1.42."
+#: The id and starting time of each program, for a later start to end what a kill left behind.
+_STARTED = "programs.json"
 _START_SECONDS = 120
 _STOP_SECONDS = 5
+
+
+def flower_version() -> str:
+    """Return the installed version of Flower, or raise if there is none."""
+    try:
+        return version("flwr")
+    except PackageNotFoundError:
+        raise missing_extra("A deployment", "flower", "flwr") from None
+
+
+def flower_is_tested() -> bool:
+    """Return whether `internals.py` may be used with the installed Flower."""
+    return flower_version().startswith(_TESTED_FLOWER)
 
 
 def free_port() -> int:
@@ -40,24 +60,34 @@ def free_port() -> int:
 class Programs:
     """Each program's output goes to a log in `folder`. Leaving the block ends them all."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Mapping[str, str] | None = None,
+        first_on_path: Path | None = None,
+    ) -> None:
+        """`settings` are environment variables, and `first_on_path` is a folder of modules."""
+        flower_version()
         self._folder = folder.resolve()
+        self.flower_home = self._folder / "flower"
         self.port = free_port()
         self.running: dict[str, subprocess.Popen[bytes]] = {}
+        self._started: list[tuple[int, float]] = []
         path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
         # The working folder is where users' own parts are found.
-        modules = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path.cwd())]))
-        settings = {
+        modules = [first_on_path, os.environ.get("PYTHONPATH"), Path.cwd()]
+        unproxied = ",".join(filter(None, [HOST, os.environ.get("no_proxy")]))
+        own = {
             "PATH": path,
-            "PYTHONPATH": modules,
-            "FLWR_HOME": str(self._folder / "flower"),
+            "PYTHONPATH": os.pathsep.join(str(folder) for folder in modules if folder),
+            "FLWR_HOME": str(self.flower_home),
+            # Flower would otherwise log each of the many requests a second.
+            "FLWR_LOG_LEVEL": os.environ.get("FLWR_LOG_LEVEL", "WARNING"),
             "OMP_NUM_THREADS": "1",
-            "NO_PROXY": HOST,
-            "no_proxy": HOST,
+            "NO_PROXY": unproxied,
+            "no_proxy": unproxied,
         }
-        self._environment = os.environ | QUIET | settings
-        if shutil.which("flower-superlink", path=path) is None:
-            raise missing_extra("A deployment", "flower", "flwr")
+        self._environment = os.environ | QUIET | own | dict(settings or {})
 
     def __enter__(self) -> Self:
         return self
@@ -68,10 +98,9 @@ class Programs:
     def start(self, name: str, *command: str) -> subprocess.Popen[bytes]:
         """Start a program under this name, and return its process."""
         self._folder.mkdir(parents=True, exist_ok=True)
-        program = shutil.which(command[0], path=self._environment["PATH"]) or command[0]
         with self.log(name).open("ab") as output:
             self.running[name] = subprocess.Popen(
-                [program, *command[1:]],
+                self._located(*command),
                 env=self._environment,
                 cwd=self._folder,
                 stdin=subprocess.DEVNULL,
@@ -79,26 +108,57 @@ class Programs:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # So that Ctrl-C reaches only this process.
             )
+        pid = self.running[name].pid
+        self._started.append((pid, psutil.Process(pid).create_time()))
+        files.write_json(self._folder / _STARTED, self._started)
         return self.running[name]
+
+    def output_of(self, *command: str) -> str:
+        """Run a short command to its end, and return what it printed."""
+        return subprocess.run(
+            self._located(*command),
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            check=False,
+        ).stdout
+
+    def end_leftovers(self) -> None:
+        """End the programs that a killed process started here. The caller holds the folder."""
+        path = self._folder / _STARTED
+        for pid, began in json.loads(path.read_bytes()) if path.exists() else []:
+            with suppress(psutil.Error):
+                if psutil.Process(pid).create_time() == began:
+                    _end_all(_family(pid), psutil.Process.kill)
+
+    def _located(self, program: str, *arguments: str) -> list[str]:
+        return [shutil.which(program, path=self._environment["PATH"]) or program, *arguments]
 
     def log(self, name: str) -> Path:
         return self._folder / f"{name}.log"
 
-    def start_superlink(self) -> None:
-        """Start the SuperLink, make it Flower's default connection, and wait until it listens."""
-        address = ["--host", HOST, "--port", str(self.port)]
-        self.start(
-            "superlink",
-            "flower-superlink",
-            "--insecure",
-            *address,
-            "--disable-runtime-dependency-installation",
-        )
-        home = Path(self._environment["FLWR_HOME"])
-        home.mkdir(exist_ok=True)
-        connection = {"address": f"{HOST}:{self.port}", "insecure": True}
+    def start_superlink(self, tls: Path | None = None) -> None:
+        """Start the SuperLink, make it Flower's default connection, and wait until it listens.
+
+        With a folder of certificates, it uses TLS and takes only registered nodes.
+        """
+        flags = [f"--host={HOST}", f"--port={self.port}", "--insecure"]
+        connection: dict[str, object] = {"address": f"{HOST}:{self.port}", "insecure": True}
+        if tls is not None:
+            authority = (tls / AUTHORITY).resolve()
+            flags[-1:] = [
+                "--enable-supernode-auth",
+                f"--ssl-ca-certfile={authority}",
+                f"--ssl-certfile={authority.with_name(CERTIFICATE)}",
+                f"--ssl-keyfile={authority.with_name(SERVER_KEY)}",
+            ]
+            connection |= {"insecure": False, "root-certificates": str(authority)}
+        flags.append("--disable-runtime-dependency-installation")
+        self.start("superlink", "flower-superlink", *flags)
+        self.flower_home.mkdir(exist_ok=True)
         files.write(
-            home / "config.toml",
+            self.flower_home / "config.toml",
             tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: connection}}),
         )
         self.wait_for_port("superlink")
@@ -112,23 +172,6 @@ class Programs:
             time.sleep(0.2)
         raise RunStoppedError(f"Flower did not start. Its output is in {self.log(name)}.")
 
-    def start_site(self, name: str, configuration: Path) -> None:
-        """Start a SuperNode for the site that a file describes."""
-        # Flower's parser takes no quotes inside a value, and a whole path may hold some.
-        relative = Path(os.path.relpath(configuration.resolve(), self._folder))
-        quoted = json.dumps(relative.as_posix())
-        addresses = [
-            "--superlink",
-            f"{HOST}:{self.port}",
-            "--host",
-            HOST,
-            "--port",
-            str(free_port()),
-        ]
-        self.start(
-            name, "flower-supernode", "--insecure", *addresses, "--node-config", f"site={quoted}"
-        )
-
     def stop(self, *names: str, at_once: bool = False) -> None:
         """End these programs and whatever they have started."""
         family: list[psutil.Process] = []
@@ -136,11 +179,15 @@ class Programs:
             started = self.running.pop(name)
             if started.poll() is None:
                 with suppress(psutil.Error):
-                    parent = psutil.Process(started.pid)
-                    family += [parent, *parent.children(recursive=True)]
+                    family += _family(started.pid)
         if not at_once:
             family = _end_all(family, psutil.Process.terminate)
         _end_all(family, psutil.Process.kill)
+
+
+def _family(pid: int) -> list[psutil.Process]:
+    parent = psutil.Process(pid)
+    return [parent, *parent.children(recursive=True)]
 
 
 def _end_all(

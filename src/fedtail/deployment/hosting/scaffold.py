@@ -1,99 +1,187 @@
-"""Writing a Flower app, and a configuration for each site."""
+"""A deployment's folder: its Flower app, and a file for each site."""
 
+import itertools
 import json
-from collections.abc import Mapping
+import textwrap
+import tomllib
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tomli_w
 
 from fedtail import files
-from fedtail.config.deployment_options import ServerOptions
-from fedtail.config.schema import FORMAT
+from fedtail.config.deployment_options import Address, ServerOptions, read_site
+from fedtail.config.schema import FORMAT, check_format
+from fedtail.deployment.hosting.vetting import COMPONENTS, CONFIG, MODULES, PROJECT
 from fedtail.errors import FedtailError
 
-APP = "app"
-SITE_FILES = "sites"
-PACKAGE = "fedtail_app"
-CONFIG = "config.toml"
-
-_MODULES = {
-    "__init__.py": '"""A fedtail run as a Flower app."""\n',
-    "server.py": (
-        "from pathlib import Path\n\nfrom fedtail.flower import server_app\n\n"
-        f'app = server_app(Path(__file__).with_name("{CONFIG}"))\n'
-    ),
-    "client.py": "from fedtail.flower import client_app\n\napp = client_app()\n",
+APP, SITE_FILES, KEYS, TLS, RUN = "app", "sites", "keys", "tls", "run"
+SERVER_FILE = "server.toml"
+_LONGEST_STEM = 48
+_HEADER = "This file stays at the site. Relative paths start from its folder."
+#: The comment above each key of a site's file.
+_HELP = {
+    "data": "The site's own table, folder or .npz file.",
+    "out": "Where it keeps its state, its predictions and the log of what it sent.",
+    "label": "It refuses a run that predicts another column.",
+    "columns": "The only columns that a run may learn from. fedtail deploy check lists them all.",
+    "min_count": "Classes and categories with fewer samples are left out, and so is any item "
+    "below that could show fewer.",
+    "rename": "This, missing, map and rescale are lists that mend the table as it is read.",
+    "allow": "What may leave besides the model, sizes, sums for scaling and confusion counts. "
+    "A run does without an optional item that is removed, and is refused without another.",
+    "code": "Parts and models from outside fedtail that the server may ask it to load.",
+    "server": "The server's address. The site only calls out, and opens no port.",
+    "key": "Its private key, from fedtail deploy key. That never leaves the site.",
+    "authority": "It trusts only a server that this certificate vouches for.",
 }
-_SITE_HELP = """\
-# This file stays at the site. Relative paths start from its folder.
-#   data:  the site's own table, folder or .npz file
-#   out:   where it keeps its state, its predictions and the log of what it sent
-#   allow: what may leave besides the model, sizes, summaries for scaling and confusion counts.
-#          A run does without "score histograms" and other optional items that a site removes.
-#   rename, missing, map, rescale: optional lists that mend this site's table as it is read
-#   code:  parts and models from outside fedtail that the server may ask it to load
-"""
+#: Shown as a comment where a key has no value.
+_EXAMPLES = {"columns": ["age", "sex"], "min_count": 5, "rename": ["OLD=NEW"]}
 
 
-def site_slugs(names: tuple[str, ...]) -> dict[str, str]:
-    """Return a file name for each site. Names that would share one are numbered."""
-    slugs = [files.slug(name).lower() for name in names]
-    return {
-        name: slug if slugs.count(slug) == 1 else f"{slug}.{index}"
-        for index, (name, slug) in enumerate(zip(names, slugs, strict=True))
-    }
+@dataclass(frozen=True)
+class App:
+    """A run as a Flower app."""
 
+    #: The run's configuration as text.
+    config: str
+    options: ServerOptions
+    #: The run folder's absolute path on the server.
+    out: str
 
-def deployment_files(
-    config: str, options: ServerOptions, out: str, sites: Mapping[str, Mapping[str, Any]]
-) -> dict[Path, str]:
-    """Return each file's relative path and text. `config` is the run's configuration as text."""
-    run_config = {
-        "out": out,
-        "sites": json.dumps(options.sites, ensure_ascii=False),
-        "timeout": options.timeout,
-        "min-sites": options.min_sites or 0,
-    }
-    project = {
-        "build-system": {"requires": ["hatchling"], "build-backend": "hatchling.build"},
-        "project": {
-            "name": "fedtail-app",
-            "version": "1.0.0",
-            "description": "A fedtail run",
-            "dependencies": [],
-        },
-        "tool": {
-            "hatch": {"build": {"targets": {"wheel": {"packages": ["."]}}}},
-            "flwr": {
-                "app": {
-                    "publisher": "fedtail",
-                    "components": {
-                        "serverapp": f"{PACKAGE}.server:app",
-                        "clientapp": f"{PACKAGE}.client:app",
-                    },
-                    "config": run_config,
-                }
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        """Return the app in a deployment's folder."""
+        path = folder / APP / PROJECT
+        if not path.is_file():
+            raise FedtailError(f"{folder} holds no deployment. Make one with fedtail deploy init.")
+        try:
+            given = _read_toml(path)["tool"]["flwr"]["app"]["config"]
+            options, out = ServerOptions.from_run_config(given), given["out"]
+        except KeyError as error:
+            raise FedtailError(f"{path} lacks {error}.") from None
+        return cls((folder / APP / CONFIG).read_text(encoding="utf-8-sig"), options, out)
+
+    def files(self) -> dict[Path, str]:
+        """Return each file's text, by its path in the deployment's folder."""
+        options = self.options
+        run_config = {
+            "out": self.out,
+            "sites": json.dumps(options.sites, ensure_ascii=False),
+            "timeout": options.timeout,
+            "min-sites": options.min_sites or 0,
+            "size-ratio": options.size_ratio,
+            "wait-for-all": options.wait_for_all,
+        }
+        app = {"publisher": "fedtail", "components": COMPONENTS, "config": run_config}
+        project = {
+            "build-system": {"requires": ["hatchling"], "build-backend": "hatchling.build"},
+            "project": {
+                "name": "fedtail-app",
+                "version": "1.0.0",
+                "description": "A fedtail run",
+                "dependencies": [],
             },
-        },
-    }
-    texts = {Path(APP, PACKAGE, name): text for name, text in (_MODULES | {CONFIG: config}).items()}
-    texts[Path(APP, "pyproject.toml")] = tomli_w.dumps(project)
-    for name, slug in site_slugs(options.sites).items():
-        site = {"format": FORMAT, "name": name, "data": f"{slug}.csv", "out": slug, **sites[name]}
-        texts[Path(SITE_FILES, f"{slug}.toml")] = _SITE_HELP + tomli_w.dumps(site)
-    return texts
+            "tool": {
+                "hatch": {"build": {"targets": {"wheel": {"packages": ["."]}}}},
+                "flwr": {"app": app},
+            },
+        }
+        texts = MODULES | {CONFIG: self.config, PROJECT: tomli_w.dumps(project)}
+        return {Path(APP, name): text for name, text in texts.items()}
+
+
+def server_text(address: Address, agreed: Mapping[str, Any]) -> str:
+    """Return the server's own file: its address, and what the files of later sites must state."""
+    return tomli_w.dumps({"format": FORMAT, "address": str(address), "sites": dict(agreed)})
+
+
+def read_server(folder: Path) -> tuple[Address, dict[str, Any]]:
+    """Return what `server_text` was given."""
+    path = folder / SERVER_FILE
+    if not path.is_file():
+        raise FedtailError(
+            f"{folder} has no address or certificate. Run fedtail deploy init with --address."
+        )
+    tree = _read_toml(path)
+    check_format(tree.get("format", FORMAT), path)
+    return Address.of(str(tree.get("address", ""))), tree.get("sites", {})
+
+
+def new_stem(name: str, taken: Collection[str]) -> str:
+    """Return a file name for a site that keeps its letters, in any script, and is not taken."""
+    letters = [
+        letter if unicodedata.category(letter)[0] in "LMN" or letter in "+_" else " "
+        for letter in unicodedata.normalize("NFC", name).lower()
+    ]
+    stem = "-".join("".join(letters).split())[:_LONGEST_STEM] or "site"
+    numbered = (f"{stem}-{number}" for number in itertools.count(2))
+    return next(free for free in itertools.chain([stem], numbered) if free not in taken)
+
+
+def site_stems(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Return each site's file name. One that has a file in the folder keeps it, and its state."""
+    stems = {read_site(path).name: path.stem for path in (folder / SITE_FILES).glob("*.toml")}
+    for name in names:
+        if name not in stems:
+            stems[name] = new_stem(name, stems.values())
+    return {name: stems[name] for name in names}
+
+
+def site_file(
+    name: str, stem: str, entries: Mapping[str, Any], meanings: Mapping[str, str]
+) -> dict[Path, str]:
+    """Return a site's file by its path. `meanings` explains each item of its `allow` list."""
+    values = {"data": f"{stem}.csv", "out": stem, **entries}
+    if "server" in values:
+        values["key"] = f"{stem}.key"
+    blocks = [_comment(_HEADER) + tomli_w.dumps({"format": FORMAT, "name": name})]
+    for key in _HELP | values:
+        if key == "allow":
+            items = (_allowed_item(item, meanings[item]) for item in values[key])
+            line = f"allow = [\n{''.join(items)}]\n"
+        elif key in values:
+            line = tomli_w.dumps({key: values[key]}, multiline_strings=key == "authority")
+        elif key in _EXAMPLES:
+            line = f"# {key} = {json.dumps(_EXAMPLES[key])}\n"
+        else:
+            continue
+        blocks.append(_comment(_HELP.get(key, "")) + line)
+    return {Path(SITE_FILES, f"{stem}.toml"): "\n".join(blocks)}
 
 
 def write_files(folder: Path, texts: Mapping[Path, str], replace: bool = False) -> None:
     """Write the files. Without `replace`, write none if one of them exists with other content."""
     if not replace:
-        for path, text in texts.items():
-            target = folder / path
-            if target.exists() and target.read_bytes() != text.encode():
-                raise FedtailError(
-                    f"{target} exists and holds something else. Choose another --out."
-                )
+        check_free(folder, texts)
     for path, text in texts.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         files.write(folder / path, text)
+
+
+def check_free(folder: Path, texts: Mapping[Path, str]) -> None:
+    """Raise if one of the files exists with other content."""
+    for path, text in texts.items():
+        target = folder / path
+        if target.exists() and target.read_bytes() != text.encode():
+            raise FedtailError(f"{target} exists and holds something else. Choose another --out.")
+
+
+def _allowed_item(item: str, meaning: str) -> str:
+    quoted = tomli_w.dumps({"item": item}).removeprefix("item = ").rstrip()
+    return f"{_comment(meaning, '    ')}    {quoted},\n"
+
+
+def _comment(text: str, indent: str = "") -> str:
+    printable = "".join(letter if letter.isprintable() else " " for letter in text)
+    return "".join(f"{indent}# {line}\n" for line in textwrap.wrap(printable, 92))
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise FedtailError(f"Cannot read {path}: {error}") from None

@@ -85,6 +85,9 @@ class Direct(Part):
             "blend_losses": "its summed held-out loss for each blend of heads",
         }
 
+    def sample_counts(self) -> set[str]:
+        return {"fold_counts"}
+
     def optional_disclosures(self) -> set[str]:
         return {HISTOGRAMS, SPLIT_COUNTS}
 

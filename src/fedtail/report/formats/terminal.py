@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fedtail.events import Event, Notice, NoticeKind, Planned, Reached, Working
+from fedtail.events import Connected, Event, Notice, NoticeKind, Planned, Reached, Working
 from fedtail.report.tables.table import Table, count, duration
 
 #: Without a terminal to draw a bar on, progress is a line this often.
@@ -95,6 +95,8 @@ class ProgressBar:
         """Show an event. Scores and failures are for others to report, and are passed over."""
         if isinstance(event, Notice):
             self._show_once(event)
+        elif isinstance(event, Connected):
+            self._console.print(plain(event.text), soft_wrap=True)
         elif isinstance(event, Working):
             self._show_work(event)
         elif isinstance(event, Planned):

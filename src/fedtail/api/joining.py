@@ -1,0 +1,91 @@
+"""A deployment at a site: making its key, checking what it would send, and taking part."""
+
+import os
+from pathlib import Path
+from typing import NoReturn
+
+from fedtail import files
+from fedtail.config.deployment_options import Address, SiteOptions, read_site
+from fedtail.deployment.hosting.processes import QUIET, flower_is_tested, flower_version
+from fedtail.deployment.records import log
+from fedtail.errors import FedtailError
+
+
+def make_key(path: Path) -> tuple[Path, str]:
+    """Make the site's key unless it has one. Return the public key's path and fingerprint."""
+    site = _connectable(path)
+    from fedtail.deployment.hosting.credentials import make_site_key
+
+    key = make_site_key(Path(str(site.key)), site.name)
+    public = Path(str(site.key)).with_suffix(".pub")
+    files.write(public, key.line)
+    return public, key.fingerprint
+
+
+def preview(path: Path, label: str | None) -> list[str]:
+    """Read the site's data, and return a list of what would leave."""
+    from fedtail.api import planning
+    from fedtail.config.layers import read_options
+    from fedtail.deployment.at_site.preview import what_would_leave
+    from fedtail.deployment.server import DeploymentSpec
+    from fedtail.deployment.terms import SITES
+
+    site = read_site(path)
+    given = read_options(None, {"label": site.label or label}, usual_data=SITES)
+    return what_would_leave(site, DeploymentSpec.of(given, planning.one_method(given, "deploy")))
+
+
+def try_connection(path: Path) -> str:
+    """Return a sentence if the site could join its server, and raise if not. It does not join."""
+    if read_site(path).server is None:
+        return "Its file names no `server`, so the connection was not tested."
+    site = _connectable(path)
+    if not flower_is_tested():
+        return f"The connection cannot be tested with Flower {flower_version()}."
+    from fedtail.deployment.hosting.node import connection_problem
+
+    problem = connection_problem(site)
+    if problem is not None:
+        raise FedtailError(f"The site cannot join the server at {site.server}: {problem}.")
+    return f"The server at {site.server} answers, has the right certificate, and admits this key."
+
+
+def take_part(path: Path) -> NoReturn:
+    """Answer the server's runs until the process is stopped."""
+    site = _connectable(path)
+    from fedtail.deployment.hosting.credentials import read_site_key
+    from fedtail.store.run_folder import locked
+
+    read_site_key(Path(str(site.key)))
+    with locked(Path(site.out)):
+        if flower_is_tested():
+            from fedtail.deployment.hosting.node import WarmNode
+
+            WarmNode(path).run()
+        from fedtail.deployment.hosting.stock_node import run_stock_node
+
+        log(
+            Path(site.out),
+            f"fedtail is not tested with Flower {flower_version()}, so this site runs Flower's own "
+            "SuperNode. That takes seconds more for each request, and unpacks an app before the "
+            "site checks it.",
+        )
+        run_stock_node(path)
+
+
+def _connectable(path: Path) -> SiteOptions:
+    """Return a site's options, if it has all that a connection needs."""
+    flower_version()
+    os.environ.update(QUIET)
+    site = read_site(path)
+    if site.server is None or site.key is None:
+        raise FedtailError(
+            f"{path} needs lines for `server` and `key`. Ask the server's operator for a file from "
+            "fedtail deploy init --address."
+        )
+    Address.of(site.server)
+    from fedtail.deployment.hosting.credentials import check_authority
+
+    if site.authority is not None:
+        check_authority(site.authority, path)
+    return site

@@ -1,0 +1,169 @@
+"""`fedtail deploy local`: a deployment on this machine, with each client as a site of its own."""
+
+import shutil
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedtail.api import planning
+from fedtail.api.deploy import certified, server_options
+from fedtail.api.results import RunResult
+from fedtail.config.deployment_options import Address
+from fedtail.config.layers import GivenOptions, read_options
+from fedtail.config.schema import Config, Partition
+from fedtail.data.dataset import Array
+from fedtail.data.split.assignment import Split
+from fedtail.data.split.folds import NO_FOLD, folds_of
+from fedtail.deployment.at_site import site_files
+from fedtail.deployment.hosting import scaffold
+from fedtail.deployment.hosting.processes import HOST, flower_version, free_port
+from fedtail.deployment.server import SETUP_RECORD
+from fedtail.deployment.terms import SITES, consent_for, explained_items
+from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.events import Monitor, Notice, NoticeKind, Planned
+from fedtail.federation.messages import CLASS_COUNTS
+from fedtail.hardware import free_memory, repeatable
+from fedtail.report.formats.terminal import ProgressBar
+from fedtail.runs.exclusion import with_exclusions
+from fedtail.runs.prepare import prepare, split_for
+from fedtail.runs.spec import RunSpec
+from fedtail.store import run_folder
+from fedtail.store.summary import read_summary
+
+_REHEARSAL, _IDENTITY = "rehearsal", "identity"
+#: The memory that a site's process takes.
+_SITE_BYTES = 600 << 20
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A rehearsal whose files are written."""
+
+    folder: Path
+    app: scaffold.App
+    address: Address
+    #: The stem of each site's files.
+    stems: dict[str, str]
+    rounds: int
+
+
+def rehearse(
+    config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]
+) -> RunResult:
+    """Run a server and its sites on loopback, as `deploy server` and `deploy site` would."""
+    flower_version()
+    from fedtail.deployment.hosting import admissions, credentials
+    from fedtail.deployment.hosting.coordinator import Coordinator
+
+    given = read_options(config, options)
+    with ProgressBar() as monitor:
+        staged = stage(given, server, monitor)
+        work = staged.folder / _REHEARSAL
+        sites = work / scaffold.SITE_FILES
+        starting = f"Starting a server and {len(staged.stems)} sites on loopback."
+        monitor(Notice(starting, NoticeKind.ROUTINE))
+        monitor(Planned(1, staged.rounds))
+        with Coordinator.opened(work, monitor) as coordinator:
+            for name, stem in staged.stems.items():
+                admissions.admit(work, credentials.make_site_key(sites / f"{stem}.key", name))
+                command = ["-m", "fedtail", "deploy", "site", str(sites.resolve() / f"{stem}.toml")]
+                coordinator.programs.start(f"site-{stem}", sys.executable, *command)
+            try:
+                summary = coordinator.run(staged.app, staged.address)
+            except RunStoppedError as error:
+                raise RunStoppedError(f"{error} The sites' logs are under {sites}.") from None
+    shutil.rmtree(work / "data")
+    return RunResult(staged.folder, summary)
+
+
+def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> Staged:
+    """Check the run as a simulation would, and write the app and each site's files."""
+    spec, folder = planning.one_run(
+        given, "deploy local", monitor, wants_rounds=True, suffix="-deployed"
+    )
+    split = split_for(spec)
+    spec = with_exclusions(spec, split, monitor)
+    if spec.config.scoring.audit_every or spec.method.needing("pooled data"):
+        raise FedtailError("An audit and pooled training need all samples in one place. Use run.")
+    with repeatable():
+        prepare(spec.changed("running", runtime="general"), split, monitor)
+    rows_by_site = _rows_by_site(split)
+    options = server_options({**server, "sites": tuple(rows_by_site)})
+    if not (folder / SETUP_RECORD).is_file():
+        run_folder.check_unused(folder)
+    if any((folder / _REHEARSAL).glob("*")) and not (folder / _REHEARSAL / _IDENTITY).exists():
+        raise FedtailError(f"{folder / _REHEARSAL} is not fedtail's. Choose another --out.")
+
+    reading = site_files.reading_options(spec.source, spec.config)
+    if (folder / run_folder.SUMMARY).exists():
+        # Release 1's rehearsals did without the groups, and go on so.
+        reading["group_column"] = read_summary(folder)["config"]["data.group_column"]
+    config = spec.config.changed("data", source=SITES, **reading)
+    config = config.changed("partition", **dict(Partition()))
+    work = folder / _REHEARSAL
+    identity = f"{spec.dataset.fingerprint} {split.fingerprint}"
+    with run_folder.locked(folder):
+        if (folder / run_folder.SUMMARY).exists() and (work / _IDENTITY).read_text() != identity:
+            raise FedtailError(
+                f"{folder} holds a run on other data or another split. Choose another --out."
+            )
+        scaffold.write_files(work, {Path(_IDENTITY): identity}, replace=True)
+        stems = scaffold.site_stems(work, options.sites)
+        rows_by_stem = {stems[name]: rows for name, rows in rows_by_site.items()}
+        entries = _write_site_data(spec, split, config, rows_by_stem, work / "data")
+        address = Address(HOST, free_port())
+        connection = certified(work, address)
+        app = scaffold.App(config.to_toml(), options, str(folder.resolve()))
+        texts = app.files()
+        for name, stem in stems.items():
+            own = entries[stem] | connection
+            texts |= scaffold.site_file(name, stem, own, explained_items(spec.method))
+        scaffold.write_files(work, texts, replace=True)
+    return Staged(folder, app, address, stems, config.rounds_in_all)
+
+
+def _rows_by_site(split: Split) -> dict[str, Array]:
+    owners = site_files.site_owners(split)
+    by_site = {name: np.flatnonzero(owners == at) for at, name in enumerate(split.clients)}
+    by_site = {name: rows for name, rows in by_site.items() if len(rows)}
+    if len(by_site) * _SITE_BYTES > free_memory():
+        raise FedtailError(
+            f"{len(by_site):,} sites need more memory than is free. Rehearse with fewer --clients."
+        )
+    return by_site
+
+
+def _write_site_data(
+    spec: RunSpec, split: Split, config: Config, rows_by_stem: Mapping[str, Array], folder: Path
+) -> dict[str, dict[str, Any]]:
+    """Write each site's samples, and return the entries of its file. `config` is the sites'."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(mode=0o700, parents=True)
+    split_alone = site_files.sites_split_alone(split, spec.config)
+    sides = None if split_alone else split.sides
+    consent = consent_for(spec.method, config)
+    consent["allow"] = list(dict.fromkeys([CLASS_COUNTS, *consent["allow"]]))
+    folds = np.full(len(split.sides), NO_FOLD)
+    if config.data.folds:
+        folds = folds_of(split, spec.config)
+    sites = {}
+    for stem, rows in rows_by_stem.items():
+        path = site_files.deal(spec.source, rows, sides, config.data.label, folder / stem)
+        sites[stem] = {
+            "data": f"../{folder.name}/{path.name}",
+            "hold_out": split_alone,
+            "device": config.running.device,
+            **consent,
+        }
+        as_read = site_files.in_order_read(spec.source, rows, sides)
+        if config.data.group_column is not None:
+            groups = site_files.deal_groups(spec.source, as_read, folder / stem)
+            sites[stem]["groups"] = f"../{folder.name}/{groups.name}"
+        if config.data.folds or config.data.subgroups:
+            dealt = site_files.deal_scoring(spec.source, as_read, folds, folder / stem)
+            sites[stem]["dealt"] = f"../{folder.name}/{dealt.name}"
+    return sites

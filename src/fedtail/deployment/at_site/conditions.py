@@ -1,0 +1,88 @@
+"""What a site's file demands of a run: its label, its columns and its minimum count."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedtail.config.deployment_options import SiteOptions
+from fedtail.config.options import separated
+from fedtail.config.schema import Data
+from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
+from fedtail.data.names import Finder, column_key
+from fedtail.errors import listing
+from fedtail.federation.disclosure import RefusalError
+
+
+def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
+    """Refuse a run that is not the one that the site's file describes."""
+    if site.label is not None and column_key(options.label or "") != column_key(site.label):
+        raise RefusalError(f"its file has the label {site.label!r}, and the run {options.label!r}")
+    if site.label is not None or site.columns is not None:
+        # A new name could pass any column off as an agreed one.
+        renames = [item for item in options.rename or () if item not in site.rename]
+        if renames:
+            raise RefusalError(f"its `rename` list does not have {listing(renames)}")
+    if site.columns is not None:
+        find = Finder(site.columns)
+        wanted = separated(options.subgroups or (), find)
+        if site.label is None and options.label is not None:
+            wanted += separated([options.label], find)
+        if form is not None:
+            wanted += [column.name for column in form.columns]
+        unlisted = [name for name in wanted if not find(name)]
+        if unlisted:
+            raise RefusalError(f"its `columns` list does not have {listing(unlisted)}")
+    if site.min_count is not None:
+        for flag, given in (("--folds", options.folds), ("--subgroup", options.subgroups)):
+            if given:
+                raise RefusalError(f"{flag} can describe fewer samples than its `min_count`")
+
+
+def without_small_counts(dataset: Dataset, least: int) -> Dataset:
+    """Return the samples less the classes and categories that fewer than `least` have.
+
+    A class is judged on each side of the split by itself, and its rows there become unused. A
+    category is judged on the training side, and becomes an empty cell. A group counts once.
+    """
+    assert dataset.sides is not None
+    sides = dataset.sides.copy()
+    for side in (TRAIN, VALIDATION, TEST):
+        is_here = sides == side
+        counts = _cases(dataset, dataset.labels, is_here, len(dataset.classes))
+        sides[is_here & (counts[dataset.labels] < least)] = UNUSED
+    if (sides == UNUSED).all():
+        raise RefusalError("none of its classes reaches its `min_count`")
+
+    kept = np.unique(dataset.labels[sides != UNUSED])
+    # Nothing reads an unused row's label, so any class will do for it.
+    positions = np.zeros(len(dataset.classes), np.int64)
+    positions[kept] = np.arange(len(kept))
+    classes = [dataset.classes[position] for position in kept]
+    dataset = replace(dataset, sides=sides, labels=positions[dataset.labels], classes=classes)
+    return _without_rare_categories(dataset, least)
+
+
+def _without_rare_categories(dataset: Dataset, least: int) -> Dataset:
+    if all(column.categories is None for column in dataset.columns):
+        return dataset
+    inputs = np.array(dataset.inputs)
+    columns = list(dataset.columns)
+    for index, column in enumerate(columns):
+        if column.categories is None:
+            continue
+        codes = inputs[:, index].astype(np.int64)
+        counts = _cases(dataset, codes, np.asarray(dataset.sides == TRAIN), len(column.categories))
+        names = np.where(counts < least, "", np.array(column.categories))
+        categories, positions = np.unique(names, return_inverse=True)
+        inputs[:, index] = positions[codes]
+        columns[index] = replace(column, categories=categories.tolist())
+    return replace(dataset, inputs=inputs, columns=columns)
+
+
+def _cases(dataset: Dataset, codes: Array, chosen: Array, length: int) -> Array:
+    """Return how many of the chosen rows have each code, or how many of their groups."""
+    codes = codes[chosen]
+    if dataset.groups is not None:
+        pairs = np.stack([codes, dataset.groups[chosen].astype(np.int64)])
+        codes = np.unique(pairs, axis=1)[0]
+    return np.bincount(codes, minlength=length)

@@ -1,0 +1,149 @@
+"""A site's node that stays warm: it connects, answers, and connects again whenever it must."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import httpx
+from flwr.app import Error, Message
+
+from fedtail import files
+from fedtail.config.deployment_options import SiteOptions, read_site
+from fedtail.deployment.at_site.site import Site
+from fedtail.deployment.hosting.credentials import read_site_key
+from fedtail.deployment.hosting.grid_link import unwrapped, wrapped
+from fedtail.deployment.hosting.internals import (
+    CONNECTION_ERRORS,
+    HEARTBEAT_SECONDS,
+    NodeConnection,
+)
+from fedtail.deployment.hosting.vetting import ForeignAppError, check_bundle
+from fedtail.deployment.identity import WHO, WORK, identify
+from fedtail.deployment.records import log
+from fedtail.errors import FedtailError
+
+#: The id that the server last gave it. After a kill, it frees the site's place at once.
+_NODE_ID = "node-id"
+#: It asks for messages more rarely the longer it has had none, between these pauses.
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.08, 3.0
+_PAUSE_PER_IDLE_SECOND = 0.1
+_RECONNECT_SECONDS = 5
+#: Flower's code for an app that fails.
+_APP_ERROR = 2
+_NOT_ADMITTED = "it has not admitted this site's key, or has revoked it"
+
+
+def connection_problem(site: SiteOptions) -> str | None:
+    """Return why the site could not join its server, or None. It does not join."""
+    try:
+        return None if _connection(site).is_admitted() else _NOT_ADMITTED
+    except CONNECTION_ERRORS as error:
+        return _in_words(error)
+
+
+class WarmNode:
+    """The node of the site in a file. The file is read again for each message."""
+
+    def __init__(self, path: Path) -> None:
+        site = read_site(path)
+        self._path = path
+        self._server = site.server
+        self._out = Path(site.out)
+        self._connection = _connection(site)
+        self._site = Site()
+        #: Flower's run whose app has passed the check.
+        self._trusted_run: int | None = None
+        self._last_said = ""
+        self._online = threading.Event()
+
+    def run(self) -> NoReturn:
+        """Serve until the process is stopped."""
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
+        try:
+            while True:
+                problem = self._stay_connected()
+                self._site = Site()
+                self._say(f"Not connected to {self._server}: {problem}. It keeps trying.")
+                time.sleep(_RECONNECT_SECONDS)
+        finally:
+            if self._online.is_set():
+                self._leave()
+
+    def _stay_connected(self) -> str:
+        """Join, answer messages for as long as that works, and return what ended it."""
+        try:
+            if not self._connection.is_admitted():
+                return _NOT_ADMITTED
+            self._leave()
+            files.write(self._out / _NODE_ID, str(self._connection.join()))
+            self._online.set()
+            self._say(f"Connected to {self._server}.")
+            self._answer_messages()
+        except CONNECTION_ERRORS as error:
+            self._online.clear()
+            return _in_words(error)
+
+    def _leave(self) -> None:
+        with suppress(FileNotFoundError, ValueError):
+            self._connection.leave(int((self._out / _NODE_ID).read_text()))
+
+    def _send_heartbeats(self) -> None:
+        while self._online.wait():
+            self._connection.send_heartbeat()
+            time.sleep(HEARTBEAT_SECONDS / 3)
+
+    def _answer_messages(self) -> NoReturn:
+        idle_since = time.monotonic()
+        while True:
+            message = self._connection.next_message()
+            if message is not None:
+                self._connection.send(self._reply(message))
+                idle_since = time.monotonic()
+            pause = _PAUSE_PER_IDLE_SECOND * (time.monotonic() - idle_since)
+            time.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+    def _reply(self, message: Message) -> Message:
+        try:
+            answer = self._handler(message)(read_site(self._path), unwrapped(message))
+        except (FedtailError, ValueError) as error:
+            self._say(f"Error: {error}")
+            told = str(error) if isinstance(error, ForeignAppError) else "Its own log says why."
+            return Message(Error(_APP_ERROR, told), reply_to=message)
+        return Message(wrapped(answer), reply_to=message)
+
+    def _handler(self, message: Message) -> Callable[[SiteOptions, bytes], bytes]:
+        """Return the installed code that answers a message, if it comes from fedtail's own app."""
+        run = message.metadata.run_id
+        if run != self._trusted_run:
+            check_bundle(self._connection.app_bundle(run))
+            self._trusted_run = run
+        if message.metadata.message_type == f"query.{WHO}":
+            return identify
+        if message.metadata.message_type == f"query.{WORK}":
+            return self._site.handle
+        raise ForeignAppError("sends other messages")
+
+    def _say(self, text: str) -> None:
+        if text != self._last_said:
+            log(self._out, text)
+        self._last_said = text
+
+
+def _connection(site: SiteOptions) -> NodeConnection:
+    assert site.server is not None
+    assert site.key is not None
+    return NodeConnection(site.server, site.authority, read_site_key(Path(site.key)))
+
+
+def _in_words(error: Exception) -> str:
+    if not isinstance(error, httpx.HTTPStatusError):
+        return str(error).rstrip(".") or "it does not answer"
+    if error.response.status_code == httpx.codes.UNAUTHORIZED:
+        return (
+            "it rejects this site's signature. It may have restarted or revoked the key, or this "
+            "machine's clock may be wrong"
+        )
+    return f"it answers {error.response.status_code} {error.response.text[:200]}".rstrip(". ")

@@ -1,0 +1,292 @@
+"""A deployment's files, keys, gate and link, without Flower's programs."""
+
+import http.client
+import io
+import shutil
+import ssl
+import subprocess
+import threading
+import tomllib
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from sites import TABLE, edit
+from support import TESTS, command, snapshot, wait_for
+
+from fedtail import FedtailError
+from fedtail.config.deployment_options import Address, read_site
+from fedtail.deployment.hosting import scaffold, vetting
+from fedtail.deployment.hosting.processes import HOST, Programs, free_port
+
+pytest.importorskip("flwr")
+
+from flwr.cli.build import build_fab_from_disk
+
+from fedtail.deployment.hosting import admissions, credentials, grid_link
+from fedtail.deployment.hosting.gate import open_gate
+
+RELEASE_1 = TESTS / "release/format-1-runs/d"
+
+
+def init(*names, flags=()):
+    sites = [word for name in names for word in ("--site", name)]
+    code, _, errors = command("deploy", "init", *sites, "--address", f"{HOST}:9", *flags)
+    assert code == 0, errors
+
+
+def with_keys(*names):
+    init(*names)
+    for name in names:
+        assert command("deploy", "key", f"deployment/sites/{name}.toml")[0] == 0
+
+
+def contents():
+    return {path: content for path, (content, _) in snapshot("deployment").items()}
+
+
+def admitted():
+    return [key.site for key in admissions.admitted(Path("deployment"))]
+
+
+def test_sites_get_readable_files_in_any_script():
+    names = ["北京 协和", "Москва", "दिल्ली", "St. Mary's", "st/marys", "St-Marys", "../..", 'a"\\b']
+    init(*names)
+    found = {read_site(path).name: path.stem for path in Path("deployment/sites").iterdir()}
+    stems = ["北京-协和", "москва", "दिल्ली", "st-mary-s", "st-marys", "st-marys-2", "site", "a-b"]
+    assert found == dict(zip(names, stems, strict=True))
+
+
+@given(st.text(min_size=1), st.text())
+def test_any_text_stays_text_in_a_site_s_file(name, item):
+    stem = scaffold.new_stem(name, ["site"])
+    entries = {"label": name, "allow": [item]}
+    ((path, text),) = scaffold.site_file(name, stem, entries, {item: item}).items()
+    found = tomllib.loads(text)
+    assert (found["name"], found["label"], found["allow"]) == (name, name, [item])
+    assert path.parent == Path("sites")
+
+
+def test_a_site_s_file_states_the_table_and_explains_each_item():
+    TABLE.to_csv("t.csv", index=False)
+    init(flags=["--data", "t.csv", "--label", "diagnosis", "--client-column", "site"])
+    path = Path("deployment/sites/zürich.toml")
+    site = read_site(path)
+    assert (site.label, site.server) == ("diagnosis", f"{HOST}:9")
+    assert site.columns == ("lung volume", "marker", "smoker", "town", "visit")
+    lines = [line.strip() for line in path.read_text(encoding="utf-8").splitlines()]
+    above = {item: lines[lines.index(f'"{item}",') - 1] for item in site.allow}
+    assert above["class counts"] == "# Needed: how many training samples it has of each class."
+    assert all(line.startswith(("# Needed: ", "# Optional: ")) for line in above.values())
+
+
+def test_init_and_key_can_be_repeated_and_never_replace_a_secret():
+    with_keys("north")
+    before = contents()
+    with_keys("north")
+    assert command("deploy", "init", "--site", "north", "--address", "other:1")[0] == 2
+    assert contents() == before
+    for secret in ("deployment/tls/server.key", "deployment/sites/north.key"):
+        assert Path(secret).stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.skipif(not shutil.which("ssh-keygen"), reason="needs ssh-keygen")
+def test_keys_and_fingerprints_are_openssh_s():
+    init("north")
+    subprocess.run(
+        ["ssh-keygen", "-q", "-t", "ecdsa", "-b", "384", "-N", "", "-f", "k"], check=True
+    )
+    listed = subprocess.run(["ssh-keygen", "-lf", "k.pub"], capture_output=True, text=True).stdout
+    assert "Name its site with --site" in command("deploy", "admit", "k.pub")[2]
+    assert listed.split()[1] in command("deploy", "admit", "k.pub", "--site", "north")[1]
+    assert credentials.make_site_key(Path("k"), "north").fingerprint == listed.split()[1]
+
+
+def test_sites_are_admitted_added_and_revoked():
+    with_keys("north", "south")
+    mailed = Path("deployment/sites/north.pub").read_text().replace("\n", "\r\n\r\n")
+    Path("mailed.txt").write_text(mailed, encoding="utf-8-sig")
+    assert command("deploy", "admit", "mailed.txt", "deployment/sites/south.pub")[0] == 0
+    assert command("deploy", "add", "東")[0] == 0
+    east, north = (read_site(Path(f"deployment/sites/{stem}.toml")) for stem in ("東", "north"))
+    assert (east.authority, east.allow) == (north.authority, north.allow)
+    command("deploy", "key", "deployment/sites/東.toml")
+    assert command("deploy", "admit", "deployment/sites/東.pub")[0] == 0
+    assert command("deploy", "revoke", "south")[0] == 0
+    assert admitted() == ["north", "東"]
+    assert scaffold.App.read(Path("deployment")).options.sites == ("north", "東")
+
+    Path("deployment/sites/north.key").unlink()
+    fingerprint = command("deploy", "key", "deployment/sites/north.toml")[1].split()[-1]
+    command("deploy", "admit", "deployment/sites/north.pub")
+    assert admitted() == ["north", "東"]
+    assert next(iter(admissions.admitted(Path("deployment")))).fingerprint == fingerprint
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["admit", "deployment/sites/north.key"], "must never leave its site"),
+        (["admit", "deployment/sites/north.toml"], "is not an ECDSA public key"),
+        (["admit", "deployment/sites/north.pub", "--site", "south"], "already north's"),
+        (["admit", "nothing.pub"], "nothing.pub"),
+        (["revoke", "nort"], "north"),
+        (["add", "NORTH"], "same name"),
+        (["server", "--folder", "nowhere"], "holds no deployment"),
+        (["server", "--folder", RELEASE_1], "init with --address"),
+        (["server", "--listen", "8443"], "Write HOST:PORT"),
+        (["site", RELEASE_1 / "sites/north.toml"], "needs lines for `server` and `key`"),
+        (["site", "deployment/sites/south.toml"], "Make it with fedtail deploy key"),
+        (["site", "deployment/sites/west.toml"], "is not a certificate"),
+    ],
+)
+def test_mistakes_get_a_clear_error(arguments, message):
+    init("north", "south", "west")
+    command("deploy", "key", "deployment/sites/north.toml")
+    command("deploy", "admit", "deployment/sites/north.pub")
+    edit(Path("deployment/sites/west.toml"), authority="ca.crt")
+    code, _, errors = command("deploy", *arguments)
+    assert (code, message in errors, admitted()) == (2, True, ["north"]), errors
+
+
+@pytest.mark.parametrize(
+    ("address", "listening"),
+    [
+        ("study.example.org:8443", "0.0.0.0:8443"),
+        ("10.0.0.7:1", "0.0.0.0:1"),
+        ("localhost:2", "127.0.0.1:2"),
+        ("[::1]:3", "[::1]:3"),
+        ("[2001:db8::1]:4", "[::]:4"),
+    ],
+)
+def test_where_a_server_listens(address, listening):
+    assert str(Address.of(address).to_listen_on()) == listening
+
+
+def bundle(changes):
+    """Release 1's app as Flower bundles it, with some files' text changed."""
+    with zipfile.ZipFile(io.BytesIO(build_fab_from_disk(RELEASE_1 / "app"))) as archive:
+        contents = {name: archive.read(name).decode() for name in archive.namelist()}
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name in contents.keys() | changes.keys():
+            archive.writestr(name, changes.get(name, str)(contents.get(name, "")))
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "reason"),
+    [
+        ("fedtail_app/client.py", lambda text: text + "print()", "differs in fedtail_app/client"),
+        ("fedtail.py", str, "has the file 'fedtail.py'"),
+        ("fedtail_app/client.pyc", str, "has the file"),
+        ("pyproject.toml", lambda text: text.replace("fedtail_app.client", "os"), "other code"),
+        ("pyproject.toml", lambda text: text.replace("= []", '= ["x"]'), "other code"),
+        ("pyproject.toml", lambda _: "tool = 1", "no sound pyproject"),
+        ("fedtail_app/config.toml", lambda _: " " * 2**21, "too large"),
+    ],
+)
+def test_only_fedtail_s_own_app_passes(name, change, reason):
+    vetting.check_bundle(bundle({"fedtail_app/server.py": lambda own: own.replace("\n", "\r\n")}))
+    with pytest.raises(vetting.ForeignAppError, match=reason):
+        vetting.check_bundle(bundle({name: change}))
+
+
+@pytest.fixture
+def gate():
+    """A function that posts through the gate, and the paths that reached the server behind it."""
+    reached = []
+
+    class Echo(BaseHTTPRequestHandler):
+        def do_POST(self):
+            reached.append(self.path)
+            body = self.rfile.read(int(self.headers["content-length"]))
+            self.send_response(201)
+            self.end_headers()
+            self.wfile.write(body + self.headers["signature"].encode())
+
+    tls = Path("tls")
+    credentials.write_certificates(tls, HOST)
+    behind = ThreadingHTTPServer((HOST, 0), Echo)
+    own = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    own.load_cert_chain(tls / "server.crt", tls / "server.key")
+    behind.socket = own.wrap_socket(behind.socket, server_side=True)
+    threading.Thread(target=behind.serve_forever, daemon=True).start()
+    trusting = ssl.create_default_context(cafile=tls / "authority.crt")
+    trusting.verify_flags |= ssl.VERIFY_X509_STRICT
+    listen = Address(HOST, free_port())
+
+    def post(path, body=b"sent ", method="POST"):
+        connection = http.client.HTTPSConnection(HOST, listen.port, context=trusting)
+        connection.request(method, path, body, {"signature": "signed"})
+        response = connection.getresponse()
+        return response.status, response.read()
+
+    places = (listen, tls, Address(HOST, behind.server_port), tls / "authority.crt")
+    with open_gate(*places):
+        with pytest.raises(FedtailError, match="Cannot listen"), open_gate(*places):
+            pass
+        yield post, reached
+    behind.shutdown()
+
+
+def test_the_gate_passes_only_the_sites_requests(gate):
+    post, reached = gate
+    assert post("/v1/fleet/pull-messages") == (201, b"sent signed")
+    for path in (
+        "/v1/control/start-run",
+        "/v1/runtime/acquire-task",
+        "/v1/fleet/../control/start-run",
+        "/v1/fleet/%2e%2e/control/start-run",
+        "/v1/fleet/..%2fcontrol%2fstart-run",
+        "//v1/control/start-run",
+        "/docs",
+    ):
+        assert post(path)[0] == 403, path
+    assert post("/v1/fleet/pull-messages", method="GET")[0] == 403
+    assert post("/v1/fleet/push-object", bytes((16 << 20) + 1))[0] == 413
+    assert reached == ["/v1/fleet/pull-messages"]
+
+
+def test_a_stalled_upload_holds_up_no_other_site(monkeypatch):
+    """Flower's pull does not return while a reply is still arriving."""
+    arrived = threading.Event()
+
+    def pull_messages(tickets):
+        if "stalled" in tickets:
+            arrived.wait()
+        return [
+            SimpleNamespace(
+                metadata=SimpleNamespace(reply_to_message_id=ticket),
+                content=grid_link.wrapped(ticket.encode() * 10**6),
+                has_error=lambda: False,
+            )
+            for ticket in tickets
+        ]
+
+    monkeypatch.setattr(grid_link, "Message", lambda content, node, *_, **__: node)
+    grid = SimpleNamespace(push_messages=lambda nodes: nodes, pull_messages=pull_messages)
+    link = grid_link.GridLink(grid)
+    tickets = [link.send(node, "work", b"", 1) for node in ("stalled", "ok")]
+    try:
+        assert wait_for(lambda: link.receive(tickets)) == {"ok": b"ok" * 10**6}
+        assert link.receive(["stalled"]) == {}
+    finally:
+        arrived.set()
+    assert wait_for(lambda: link.receive(["stalled"])) == {"stalled": b"stalled" * 10**6}
+
+
+def test_a_later_start_ends_what_a_killed_one_left_and_nothing_else():
+    left = Programs(Path("work")).start("left", "sleep", "600")
+    with Programs(Path("other")) as other:
+        bystander = other.start("bystander", "sleep", "600")
+        Programs(Path("work")).end_leftovers()
+        assert left.poll() is not None
+        # The same process id with another starting time is another process.
+        Path("work/programs.json").write_text(f"[[{bystander.pid}, 1.0]]")
+        Programs(Path("work")).end_leftovers()
+        assert bystander.poll() is None
