@@ -54,7 +54,7 @@ def rehearsal(table: Path, method: str, rounds: int | None, source: Path | None)
         "rounds": rounds,
         "seconds": round(seconds, 1),
         "exchanges": len(exchanges),
-        "median": exchanges["seconds"].median(),
+        "median": round(float(exchanges["seconds"].median()), 3),
         "bytes_down": int(exchanges["bytes_down"].sum()),
         "bytes_up": int(exchanges["bytes_up"].sum()),
         "same_weights": all(ours[name].equal(theirs[name]) for name in theirs),
