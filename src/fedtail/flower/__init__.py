@@ -15,7 +15,7 @@ __all__ = ["TailStrategy", "client_app", "server_app"]
 
 
 def __getattr__(name: str) -> object:
-    # A site starts a process for every message, and some of those need no torch.
+    # A stock SuperNode starts a process for every message, and some need no torch.
     if name == "TailStrategy":
         from fedtail.flower.strategy import TailStrategy
 
