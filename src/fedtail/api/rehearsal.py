@@ -119,9 +119,9 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         connection = certified(work, address)
         app = scaffold.App(config.to_toml(), options, str(folder.resolve()))
         texts = app.files()
+        comments = explained_items(spec.method)
         for name, stem in stems.items():
-            own = entries[stem] | connection
-            texts |= scaffold.site_file(name, stem, own, explained_items(spec.method))
+            texts |= scaffold.site_file(name, stem, entries[stem] | connection, comments)
         scaffold.write_files(work, texts, replace=True)
     return Staged(folder, app, address, stems, config.rounds_in_all)
 

@@ -137,9 +137,9 @@ class SiteOptions(Options):
                 changes[name] = getattr(self, name)
         for name in FORMS:
             if getattr(self, name):
-                own = getattr(self, name)
-                others = [item for item in getattr(shared, name) or () if item not in own]
-                changes[name] = (*own, *others)
+                site_mends = getattr(self, name)
+                run_mends = [item for item in getattr(shared, name) or () if item not in site_mends]
+                changes[name] = (*site_mends, *run_mends)
         return with_changes(shared, "data", changes)
 
 

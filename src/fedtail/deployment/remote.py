@@ -4,6 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -211,12 +212,12 @@ class RemoteClients(Clients):
                 expectation.check(reply)
 
         def compare(by_site: Mapping[str, list[Reply]]) -> Mapping[str, str]:
-            replies = (reply for own in by_site.values() for reply in own)
+            replies = chain.from_iterable(by_site.values())
             return oversized_replies(self._job, self._start, replies)
 
         letters = {
-            name: Letter(subject, own, None if name in self._informed else self._terms)
-            for name, own in contents.items()
+            name: Letter(subject, requests, None if name in self._informed else self._terms)
+            for name, requests in contents.items()
         }
         found = self._exchanges.enough(letters, check, compare, main.names, main.everyone)
         self._informed |= found.keys()
@@ -224,4 +225,5 @@ class RemoteClients(Clients):
             count = len(errand.requests)
             for name in errand.names:
                 if name in found:
-                    errand.replies[name], found[name] = found[name][:count], found[name][count:]
+                    errand.replies[name] = found[name][:count]
+                    found[name] = found[name][count:]

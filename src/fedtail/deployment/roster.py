@@ -141,8 +141,10 @@ class Roster:
                 sends[name] += 1
                 unsent.remove(name)
             awaited = unsent - self._turned_away.keys()
-            if len(found.good) >= needed:
-                awaited &= self._dependable if needed else set()
+            if not needed:
+                awaited = set()
+            elif len(found.good) >= needed:
+                awaited &= self._dependable
             waited = time.monotonic() - began
             if not (waiting or awaited) or waited > self._options.timeout:
                 break

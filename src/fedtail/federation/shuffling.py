@@ -42,8 +42,8 @@ def _losses(workspace: Workspace, rows: Array, donors: Array, spans: list[list[i
     losses = np.zeros((len(rows), len(spans)))
     for start in range(0, len(rows), workspace.pass_size):
         chunk = slice(start, start + workspace.pass_size)
-        own = torch.from_numpy(rows[chunk]).to(workspace.device)
-        inputs, labels = workspace.feed.batch(own), workspace.labels[own]
+        batch_rows = torch.from_numpy(rows[chunk]).to(workspace.device)
+        inputs, labels = workspace.feed.batch(batch_rows), workspace.labels[batch_rows]
         given = workspace.feed.batch(torch.from_numpy(donors[chunk]).to(workspace.device))
         before = _chance_of(workspace, inputs, labels)
         for index, span in enumerate(spans):

@@ -87,9 +87,10 @@ def ranking_scores(
     def summarised(measure: MeasureName) -> ByClass:
         return by_class([scores[measure] for scores in measured.values()], list(measured), groups)
 
+    areas = summarised("auroc")
     return {
-        "auc": summarised("auroc"),
-        "auroc": summarised("auroc")["balanced"],
+        "auc": areas,
+        "auroc": areas["balanced"],
         "auprc": summarised("auprc")["balanced"],
         "brier": summarised("brier")["balanced"],
         "per_class": measured,

@@ -207,11 +207,11 @@ def make_split(
 
 def _set_test_samples_aside(sides: Array) -> list[Notice]:
     """Leave a source's own test samples out of a cross-validation, and say so."""
-    own = sides == TEST
-    if not own.any():
+    is_tested = sides == TEST
+    if not is_tested.any():
         return []
-    sides[own] = UNUSED
-    text = f"The folds leave the data's own {own.sum():,} test samples for fedtail evaluate."
+    sides[is_tested] = UNUSED
+    text = f"The folds leave the data's own {is_tested.sum():,} test samples for fedtail evaluate."
     return [Notice(text)]
 
 

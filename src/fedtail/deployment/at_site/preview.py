@@ -71,9 +71,10 @@ def _allowed(site: SiteOptions, method: Method, described: Reply) -> Iterator[st
     every_part = {name: part() for name, part in BUILT_IN.items()}
     parts = Method(every_part | dict(method.parts))
     known = meanings(parts)
+    withheld = [] if site.min_count is None else too_detailed(parts)
     for item in site.allow:
         meaning = known.get(item, "see its comment in the site's file")
-        if site.min_count is not None and item in too_detailed(parts):
+        if item in withheld:
             meaning = "not sent, because of `min_count`"
         elif item == CLASS_COUNTS:
             counts = described.shown[CLASS_COUNTS]["training"].tolist()

@@ -34,10 +34,14 @@ def admit(folder: Path, key: PublicKey) -> None:
     for other in keys:
         if other.key == key.key and other.site != key.site:
             raise FedtailError(f"That key is already {other.site}'s. Each site needs its own.")
-    own = [path for other, path in keys.items() if other.site == key.site]
-    stem = new_stem(key.site, [path.stem for path in keys.values()])
-    (folder / KEYS).mkdir(exist_ok=True)
-    files.write(own[0] if own else folder / KEYS / f"{stem}.pub", key.line)
+    earlier_files = [path for other, path in keys.items() if other.site == key.site]
+    if earlier_files:
+        target = earlier_files[0]
+    else:
+        stem = new_stem(key.site, [path.stem for path in keys.values()])
+        target = folder / KEYS / f"{stem}.pub"
+    target.parent.mkdir(exist_ok=True)
+    files.write(target, key.line)
 
 
 def revoke(folder: Path, site: str) -> None:

@@ -77,7 +77,7 @@ class Programs:
         # The working folder is where users' own parts are found.
         modules = [first_on_path, os.environ.get("PYTHONPATH"), Path.cwd()]
         unproxied = ",".join(filter(None, [HOST, os.environ.get("no_proxy")]))
-        own = {
+        usual_settings = {
             "PATH": path,
             "PYTHONPATH": os.pathsep.join(str(folder) for folder in modules if folder),
             "FLWR_HOME": str(self.flower_home),
@@ -87,7 +87,7 @@ class Programs:
             "NO_PROXY": unproxied,
             "no_proxy": unproxied,
         }
-        self._environment = os.environ | QUIET | own | dict(settings or {})
+        self._environment = os.environ | QUIET | usual_settings | dict(settings or {})
 
     def __enter__(self) -> Self:
         return self
