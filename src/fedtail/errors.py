@@ -16,6 +16,10 @@ class DivergedError(RunStoppedError):
     """Training produced NaN or infinity and cannot recover."""
 
 
+class RefusalError(FedtailError):
+    """A site's reason that the server may be told. Other errors can quote data, and stay there."""
+
+
 def missing_extra(feature: str, extra: str, packages: str) -> FedtailError:
     """Return the error for a feature whose optional packages are not installed."""
     return FedtailError(f"{feature} needs fedtail's `{extra}` extra. Run: pip install {packages}")

@@ -47,6 +47,16 @@ def write_secret(path: Path, content: bytes) -> None:
         stream.write(content)
 
 
+def sync_folder(folder: Path) -> None:
+    """Make a folder's present entries outlast a power cut. Windows has no call for that."""
+    if os.name == "posix":
+        handle = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+
+
 def write_json(path: Path, content: object) -> None:
     """Replace a JSON file atomically. Lists of numbers stay on one line."""
     text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtail.analysis.run_facts import client_sizes, knows_clients
 from fedtail.data.split.census import PartitionDescription
 from fedtail.seeds import generator
 from fedtail.spreadsheet import read_csv
@@ -79,7 +80,7 @@ def read_effects(folder: Path, summary: Summary) -> Effects:
     class_columns = {name: f"effect_{name}" for name in summary["classes"]}
     columns = ["effect", "exact_effect", "shapley", *class_columns.values()]
     clients = [
-        _client_effects(name, sum(partition["counts"][name]), logged, columns)
+        _client_effects(name, client_sizes(partition)[name] or 0, logged, columns)
         for name, logged in _grouped(rows, "client").items()
     ]
     present = {column for client in clients for column in client.columns}
@@ -98,7 +99,7 @@ def read_effects(folder: Path, summary: Summary) -> Effects:
         ranked_by=ranked_by,
         classes={name: column for name, column in class_columns.items() if column in present},
         agreement=_agreement(rows, sizes, summary["seed"]),
-        sole_sources=_sole_sources(clients, partition),
+        sole_sources=_sole_sources(clients, partition) if knows_clients(partition) else [],
     )
 
 

@@ -99,6 +99,8 @@ def has_rounds(summary: Summary) -> bool:
 
 def can_be_refitted(summary: Summary) -> bool:
     """Return whether a run has ended with one model, of a method that is quick to fit again."""
+    if "privacy" in summary:
+        return False
     return summary["status"] == FINISHED and not has_rounds(summary) and not summary["personal"]
 
 
@@ -126,6 +128,18 @@ def is_pooled(partition: PartitionDescription) -> bool:
 def ranked_classes(partition: PartitionDescription) -> list[str]:
     """Return the classes from the commonest to the rarest."""
     return [name for members in partition["groups"].values() for name in members]
+
+
+def client_sizes(partition: PartitionDescription) -> dict[str, int | None]:
+    """Return each client's number of training samples, or None where privacy hides it."""
+    if "sizes" in partition:
+        return partition["sizes"]
+    return {client: sum(counts) for client, counts in partition["counts"].items()}
+
+
+def knows_clients(partition: PartitionDescription) -> bool:
+    """Return whether each client's class counts are known, as they are without secure sums."""
+    return "sizes" not in partition
 
 
 def tail_samples(partition: PartitionDescription) -> dict[str, int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedtail import files
 from fedtail.analysis.run_facts import FinishedRun, if_finished, intervention_of
 from fedtail.analysis.stored_runs import Comparison, StoredRun
 from fedtail.config.options import essential, section_of, short_name
@@ -124,6 +125,8 @@ def shown(key: str, value: Any) -> str:
         return "none"
     if isinstance(value, list):
         return ",".join(map(str, value))
+    if key == "privacy.declared":
+        return f"declared ({files.digest(value)[:6]})"
     if key in (*PATHS, "model.name") and value:
         return "/".join(Path(value).parts[-2:])
     if isinstance(value, float):

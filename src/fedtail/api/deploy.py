@@ -9,6 +9,7 @@ import tomli_w
 
 from fedtail.api import planning, training
 from fedtail.api.results import RunResult
+from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
 from fedtail.config.options import section_of, separated
@@ -16,6 +17,7 @@ from fedtail.config.schema import CONFIG_FORMAT, Config, Data, validated
 from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
+from fedtail.deployment.agreement import key_roster
 from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.processes import AUTHORITY, flower_version
 from fedtail.deployment.hosting.scaffold import App
@@ -23,9 +25,11 @@ from fedtail.deployment.hosting.vetting import CONFIG
 from fedtail.deployment.records import log_event
 from fedtail.deployment.roster import Link
 from fedtail.deployment.server import DeploymentSpec, serve
+from fedtail.deployment.signing_keys import signing_key_in
 from fedtail.deployment.terms import SITES, consent_for, explained_items
 from fedtail.errors import DivergedError, FedtailError, unknown
 from fedtail.events import Failed, Planned
+from fedtail.privacy.key_roster import KeyRoster, check_cohort
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.store import run_folder
 from fedtail.store.summary import Summary
@@ -67,6 +71,10 @@ def init(
     folder = given.out or USUAL_FOLDER
     text = _config_text(given, entry, provisional.seed)
     checked = server_options({**server, "sites": tuple(sites)})
+    if spec.point.method.secure:
+        check_cohort(len(checked.sites))
+        if address is None:
+            raise FedtailError("A secure deployment needs --address, so that sites can make keys.")
     texts = App(text, checked, str((folder / scaffold.RUN).resolve())).files()
 
     entries = _agreed(provisional, sample)
@@ -89,7 +97,7 @@ def add_site(folder: Path, name: str) -> Path:
     ((path, text),) = _site_files(folder, spec, [name], agreed | certified(folder, address)).items()
     if not (folder / path).exists():
         scaffold.write_files(folder, {path: text})
-    scaffold.write_files(folder, replace(app, options=options).files(), replace=True)
+    _store(folder, replace(app, options=options), _signing_keys(app))
     return folder / path
 
 
@@ -98,7 +106,8 @@ def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[st
     flower_version()
     from fedtail.deployment.hosting import admissions, credentials
 
-    sites = App.read(folder).options.sites
+    app = App.read(folder)
+    sites = app.options.sites
     keys = [credentials.read_public_key(path) for path in paths]
     if site is not None:
         keys = [replace(key, site=site) for key in keys]
@@ -110,8 +119,13 @@ def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[st
             )
     if len({key.site for key in keys}) < len(keys):
         raise FedtailError("Two of these keys are for one site, which can have only one.")
+    signing = {}
+    if _spec_in(folder / scaffold.APP / CONFIG).point.method.secure:
+        signing = {key.site: signing_key_in(path) for key, path in zip(keys, paths, strict=True)}
     for key in keys:
         admissions.admit(folder, key)
+    if signing:
+        _store(folder, app, _signing_keys(app) | signing)
     return {key.site: key.fingerprint for key in keys}
 
 
@@ -126,7 +140,29 @@ def revoke_site(folder: Path, name: str) -> None:
     admissions.revoke(folder, name)
     others = tuple(site for site in app.options.sites if site != name)
     options = app.options.model_copy(update={"sites": others})
-    scaffold.write_files(folder, replace(app, options=options).files(), replace=True)
+    keys = {site: key for site, key in _signing_keys(app).items() if site != name}
+    _store(folder, replace(app, options=options), keys)
+
+
+def roster_of(folder: Path) -> KeyRoster | None:
+    """Return a secure deployment's roster, once it has every site's key."""
+    app = App.read(folder)
+    keys = _signing_keys(app)
+    return KeyRoster(keys) if keys and keys.keys() == set(app.options.sites) else None
+
+
+def _signing_keys(app: App) -> dict[str, str]:
+    return dict(KeyRoster.parse(app.options.roster or "{}").keys)
+
+
+def _store(folder: Path, app: App, signing_keys: Mapping[str, str]) -> None:
+    """Write the app with these keys as its roster, and a copy of that for the sites."""
+    texts = {}
+    if signing_keys:
+        roster = KeyRoster(signing_keys).text
+        app = replace(app, options=app.options.model_copy(update={"roster": roster}))
+        texts[Path(scaffold.ROSTER_FILE)] = roster
+    scaffold.write_files(folder, app.files() | texts, replace=True)
 
 
 def host(
@@ -143,6 +179,8 @@ def host(
     out = out or folder / scaffold.RUN
     app = App(app.config, options, str(out.resolve()))
     config, _ = _spec_in(folder / scaffold.APP / CONFIG).configured()
+    if config.privacy.secure:
+        key_roster(options)
     with ProgressBar() as monitor, Coordinator.opened(folder, monitor) as coordinator:
         monitor(Planned(1, config.rounds_in_all))
         summary = coordinator.run(app, Address.of(listen) if listen else address.to_listen_on())
@@ -206,6 +244,8 @@ def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
         inputs = [column.name for column in sample.columns]
         subgroups = separated(data.subgroups or (), sample.subgroups.__contains__)
         agreed["columns"] = list(dict.fromkeys([*inputs, *subgroups]))
+    if config.privacy.declared is not None and read_schema(config.privacy.declared).columns:
+        agreed["columns"] = list(read_schema(config.privacy.declared).columns)
     if data.rename:
         agreed["rename"] = list(data.rename)
     return agreed

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedtail.analysis.effects import read_effects
-from fedtail.analysis.run_facts import can_be_refitted
+from fedtail.analysis.run_facts import can_be_refitted, has_rounds
 from fedtail.analysis.stored_runs import read_comparison
 from fedtail.api import planning, training
 from fedtail.config.layers import read_options
@@ -39,7 +39,12 @@ def explain(folder: Path, data: str | None = None, trust_code: bool = False) -> 
         if (folder / run_folder.MANIFEST).is_file():
             return _explain_comparison(folder, data, trust_code, monitor)
         summary = read_summary(folder)
-        if can_be_refitted(summary):
+        if "epsilon" in summary.get("privacy", {}):
+            return ["A private run cannot be explained: each further fit or scoring adds to ε."]
+        passages: list[Passage]
+        if "privacy" in summary and not has_rounds(summary):
+            passages = ["Under --secure no site is left out, since two totals would give it away."]
+        elif can_be_refitted(summary):
             passages = _explain_by_refits(folder, summary, data, trust_code, monitor)
         else:
             passages = explanation(read_effects(folder, summary), summary)
@@ -54,6 +59,8 @@ def _explain_comparison(
     passages: list[Passage] = []
     for run in read_comparison(folder).runs:
         if run.summary is None or run.entry.variant in explained:
+            continue
+        if "epsilon" in run.summary.get("privacy", {}):
             continue
         explained.add(run.entry.variant)
         heading = f"{run.entry.label}, seed {run.entry.seed} ({run.folder})"

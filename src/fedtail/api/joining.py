@@ -1,6 +1,7 @@
 """A deployment at a site: making its key, checking what it would send, and taking part."""
 
 import os
+import re
 from pathlib import Path
 from typing import NoReturn
 
@@ -8,7 +9,9 @@ from fedtail import files
 from fedtail.config.deployment_options import Address, SiteOptions, read_site
 from fedtail.deployment.hosting.processes import QUIET, flower_is_tested, flower_version
 from fedtail.deployment.records import log
+from fedtail.deployment.signing_keys import make_identity, public_line, read_identity
 from fedtail.errors import FedtailError
+from fedtail.privacy.key_roster import KeyRoster, check_cohort, public_text
 
 
 def make_key(path: Path) -> tuple[Path, str]:
@@ -18,8 +21,29 @@ def make_key(path: Path) -> tuple[Path, str]:
 
     key = make_site_key(Path(str(site.key)), site.name)
     public = Path(str(site.key)).with_suffix(".pub")
-    files.write(public, key.line)
+    lines = key.line
+    if site.identity is not None:
+        lines += public_line(make_identity(Path(site.identity)), site.name)
+    files.write(public, lines)
     return public, key.fingerprint
+
+
+def pin_roster(path: Path, roster_file: Path) -> KeyRoster:
+    """Write a roster's hash into the site's file, if the roster has the site's own key."""
+    site = read_site(path)
+    try:
+        roster = KeyRoster.parse(roster_file.read_text(encoding="utf-8-sig"))
+    except ValueError:
+        raise FedtailError(f"{roster_file} is not a roster from fedtail deploy admit.") from None
+    check_cohort(len(roster.keys))
+    if site.identity is None:
+        raise FedtailError(f"{path} needs a line for `identity`. Add it, and run deploy key.")
+    if roster.keys.get(site.name) != public_text(read_identity(Path(site.identity))):
+        raise FedtailError(f"{roster_file} does not have this site's key under {site.name!r}.")
+    line = f'roster = "{roster.digest}"'.encode()
+    content, replaced = re.subn(rb"(?m)^[ \t]*roster[ \t]*=[^\r\n]*", line, path.read_bytes())
+    files.write(path, content if replaced else b"%b\n%b\n" % (content, line))
+    return roster
 
 
 def preview(path: Path, label: str | None) -> list[str]:

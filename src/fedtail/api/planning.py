@@ -47,7 +47,13 @@ def one_method(given: GivenOptions, command: str) -> GivenMethod:
             raise FedtailError(message)
     if given.methods:
         return given.methods[0]
+    if _asks_for_epsilon(given):
+        return _named(registry.DEFAULT_WITHOUT_ROUNDS, given)
     return _named(registry.DEFAULT_METHOD, given)
+
+
+def _asks_for_epsilon(given: GivenOptions) -> bool:
+    return any(str(value).lower() != "none" for value in given.grid.get("privacy.epsilon", ()))
 
 
 def one_spec(given: GivenOptions, command: str) -> RunSpec:
@@ -116,7 +122,10 @@ def _plan_comparison(given: GivenOptions, monitor: Monitor) -> tuple[list[RunSpe
             raise FedtailError("Give several --seed values or --seeds, and not both.")
         seeds = given.seeds
     inputs = SharedInputs(given.objects, monitor)
-    methods = given.methods or [_named(name, given) for name in registry.DEFAULT_COMPARISON]
+    usual: Sequence[str] = registry.DEFAULT_COMPARISON
+    if _asks_for_epsilon(given):
+        usual = [registry.DEFAULT_WITHOUT_ROUNDS]
+    methods = given.methods or [_named(name, given) for name in usual]
     planned = specs(given, methods, seeds, inputs)
     folder = _comparison_folder(given, planned)
 

@@ -1,4 +1,4 @@
-"""Looking before training: the partition, and a comparison's runs with their cost."""
+"""Looking before training: the partition, a draft schema, and a comparison's runs and cost."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +8,7 @@ from fedtail import files
 from fedtail.analysis.standings import describe
 from fedtail.api import planning
 from fedtail.config.layers import read_options
+from fedtail.data.declaring import draft_text, drafted
 from fedtail.data.split.census import PartitionDescription
 from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
@@ -29,12 +30,24 @@ def partition(
     split = split_for(spec)
     if "out" in given.explicit and given.out:
         path = given.out if given.out.suffix.lower() == ".csv" else given.out / SPLIT
-        text = split_text(split)
-        if path.exists() and path.read_bytes() != text.encode():
-            raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        files.write(path, text)
+        _write_new(path, split_text(split))
     return split.census.describe(), [*texts(split.notices()), *findings_in(spec, split)]
+
+
+def draft_schema(config: str | Path | None, options: Mapping[str, Any]) -> Path:
+    """Write a schema that suits the data, for people to review, and return its path."""
+    given = read_options(config, options)
+    text = draft_text(drafted(planning.one_spec(given.without_methods(), "schema").source))
+    path = given.out if "out" in given.explicit and given.out else Path("schema.toml")
+    _write_new(path, text)
+    return path
+
+
+def _write_new(path: Path, text: str) -> None:
+    if path.exists() and path.read_bytes() != text.encode():
+        raise FedtailError(f"{path} exists and holds something else. Choose another --out.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    files.write(path, text)
 
 
 def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:

@@ -21,12 +21,14 @@ from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.deployment.at_site import site_files
 from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.processes import HOST, flower_version, free_port
-from fedtail.deployment.server import SETUP_RECORD
+from fedtail.deployment.server import SETUP_RECORD, check_declared
+from fedtail.deployment.signing_keys import make_identity
 from fedtail.deployment.terms import SITES, consent_for, explained_items
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Monitor, Notice, NoticeKind, Planned
 from fedtail.federation.messages import CLASS_COUNTS
 from fedtail.hardware import free_memory, repeatable
+from fedtail.privacy.key_roster import KeyRoster, public_text
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import prepare, split_for
@@ -35,6 +37,10 @@ from fedtail.store import run_folder
 from fedtail.store.summary import read_summary
 
 _REHEARSAL, _IDENTITY = "rehearsal", "identity"
+_NOT_COVERED = (
+    "This folder holds what real sites keep to themselves: their keys, exact logs and per-sample "
+    "files. The run's privacy statement does not cover it.\n"
+)
 #: The memory that a site's process takes.
 _SITE_BYTES = 600 << 20
 
@@ -85,6 +91,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
     spec, folder = planning.one_run(
         given, "deploy local", monitor, wants_rounds=True, suffix="-deployed"
     )
+    check_declared(spec.config)
     split = split_for(spec)
     spec = with_exclusions(spec, split, monitor)
     if spec.config.scoring.audit_every or spec.method.needing("pooled data"):
@@ -117,13 +124,26 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         entries = _write_site_data(spec, split, config, rows_by_stem, work / "data")
         address = Address(HOST, free_port())
         connection = certified(work, address)
+        if spec.method.secure:
+            roster = _roster(work / scaffold.SITE_FILES, stems)
+            options = options.model_copy(update={"roster": roster.text})
+            connection["roster"] = roster.digest
         app = scaffold.App(config.to_toml(), options, str(folder.resolve()))
         texts = app.files()
+        if spec.method.secure or spec.method.private:
+            texts[Path("not-covered.txt")] = _NOT_COVERED
         comments = explained_items(spec.method)
         for name, stem in stems.items():
             texts |= scaffold.site_file(name, stem, entries[stem] | connection, comments)
         scaffold.write_files(work, texts, replace=True)
     return Staged(folder, app, address, stems, config.rounds_in_all)
+
+
+def _roster(folder: Path, stems: Mapping[str, str]) -> KeyRoster:
+    """Make each site's signing key unless it has one, and return their roster."""
+    folder.mkdir(exist_ok=True)
+    keys = {name: make_identity(folder / f"{stem}.identity") for name, stem in stems.items()}
+    return KeyRoster({name: public_text(key) for name, key in keys.items()})
 
 
 def _rows_by_site(split: Split) -> dict[str, Array]:

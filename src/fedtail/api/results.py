@@ -17,6 +17,7 @@ from fedtail.report.formats.markup import template
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
+from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables
 from fedtail.report.tables.table import MANY_CLASSES, Table
 from fedtail.report.verdict import comparison_finding
 from fedtail.store.summary import Summary
@@ -71,8 +72,11 @@ class RunResult(_Shown):
         run = if_finished(self.path, self.summary)
         if run is None:
             return []
+        tables = [run_tables.score_table(run), *noise_tables(run)]
+        if has_noisy_scores(self.summary):
+            return tables
         confusions = Confusions.of_run(run)
-        tables = [run_tables.score_table(run), *outcome_tables(confusions, every_class=False)]
+        tables += outcome_tables(confusions, every_class=False)
         if len(confusions.classes) <= MANY_CLASSES:
             tables += [ranking_table(confusions), operating_table(run, confusions, brief=True)]
         if personalised_scores_matter(self.summary):

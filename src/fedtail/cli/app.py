@@ -122,6 +122,17 @@ def partition(
 
 
 @app.command()
+@with_shared_flags
+def schema(options: dict[str, Any], config: ConfigFile = None) -> None:
+    """Draft the classes, columns and ranges that --epsilon needs, for people to review."""
+    from fedtail.api import previews
+    from fedtail.cli import output
+
+    path = previews.draft_schema(config, options)
+    output.say(f"Wrote {path}. It comes from the data, so review it before giving it to --schema.")
+
+
+@app.command()
 def report(folder: Folder) -> None:
     """Rebuild report.html, and write its figures and tables as files for a paper."""
     from fedtail.api import training

@@ -72,6 +72,7 @@ def admit(
 
     for name, fingerprint in deploy.admit_keys(folder, keys, site).items():
         output.say(f"Admitted {name}. Confirm with the site that its key is {fingerprint}")
+    _tell_of_roster(folder)
 
 
 @app.command(rich_help_panel=_AT_SERVER)
@@ -116,6 +117,7 @@ def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
     deploy.revoke_site(folder, name)
     output.say(f"Revoked {name}. A run that began with it cannot finish without it.")
     output.say("Start a new one with server --out.")
+    _tell_of_roster(folder)
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -126,6 +128,20 @@ def key(file: SiteFile) -> None:
 
     public, fingerprint = joining.make_key(file)
     output.say(f"Send {public} to the server's operator, who should see {fingerprint}")
+
+
+@app.command(rich_help_panel=_AT_SITE)
+def pin(
+    file: SiteFile,
+    roster: Annotated[Path, typer.Argument(metavar="ROSTER.json", help="From the server.")],
+) -> None:
+    """Agree to secure runs with the sites of this roster, and with no others."""
+    from fedtail.api import joining
+    from fedtail.cli import output
+
+    pinned = joining.pin_roster(file, roster)
+    output.say(f"Pinned the roster of {', '.join(pinned.keys)}. Its hash is {pinned.digest}")
+    output.say("Before any run, compare that with every other site, and not through the server.")
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -171,6 +187,15 @@ def local(
     server = {"timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
     with resumable():
         output.result(rehearsal.rehearse(config, options, server))
+
+
+def _tell_of_roster(folder: Path) -> None:
+    from fedtail.api import deploy
+    from fedtail.cli import output
+    from fedtail.deployment.hosting.scaffold import ROSTER_FILE
+
+    if deploy.roster_of(folder) is not None:
+        output.say(f"Send every site {folder / ROSTER_FILE}, for fedtail deploy pin.")
 
 
 def _stop_as_on_ctrl_c() -> None:

@@ -11,7 +11,8 @@ import typer
 from fedtail.config.presets import PRESETS
 
 #: Each help panel's flags, as name: (placeholder, help). All values reach validation as text.
-_PANELS = {
+#: A flag with no placeholder takes no value.
+_PANELS: dict[str, dict[str, tuple[str | None, str]]] = {
     "Data": {
         "preset": ("NAME", f"One of {', '.join(PRESETS)}. With no --data either, digits."),
         "data": (
@@ -53,6 +54,12 @@ _PANELS = {
         "weight_decay": ("W", "The clients' weight decay."),
         "seed": ("N", "The seed, or the first of --seeds."),
     },
+    "Privacy": {
+        "secure": (None, "Mask what each site sends, so that the server learns only totals."),
+        "epsilon": ("E", "Differential privacy for direct, by record or by --group-column."),
+        "delta": ("D", "The δ that goes with --epsilon; 1e-5."),
+        "schema": ("FILE", "For --epsilon: the classes, columns and ranges. See `fedtail schema`."),
+    },
     "Running": {
         "runtime": ("NAME", "auto, general or batched."),
         "workers": ("N", "Processes to use. Results do not depend on it."),
@@ -67,8 +74,11 @@ _PANELS = {
 _SIMULATING = ("runtime", "workers", "audit_every")
 #: Flags that a command's help leaves out. It still takes them, so that the flags of a run can be
 #: pasted, and it says why if it has to refuse one.
+_NOT_OF_THE_DATA = {*_PANELS["Training"], *_PANELS["Privacy"], *_PANELS["Running"], "tail"}
 _UNLISTED = {
-    "partition": {*_PANELS["Training"], *_PANELS["Running"], "tail"} - {"seed", "out", "set"},
+    "partition": _NOT_OF_THE_DATA - {"seed", "out", "set"},
+    "schema": {name for flags in _PANELS.values() for name in flags}
+    - {"data", "label", "client_column", "group_column", "ignore", "out", "set"},
     "local": {*_SIMULATING},
     "init": {*_SIMULATING, *_PANELS["Partition"], "device", "split_file", "test_data"},
 }
@@ -91,9 +101,13 @@ def with_shared_flags(command: Command) -> Command:
             inspect.Parameter.KEYWORD_ONLY,
             default=None,
             annotation=Annotated[
-                list[str] | None,
+                list[str] | None if metavar else bool | None,
                 typer.Option(
-                    metavar=metavar, help=text, rich_help_panel=panel, hidden=name in unlisted
+                    "--" + name.replace("_", "-"),
+                    metavar=metavar,
+                    help=text,
+                    rich_help_panel=panel,
+                    hidden=name in unlisted,
                 ),
             ],
         )
@@ -105,6 +119,7 @@ def with_shared_flags(command: Command) -> Command:
         from fedtail.config.options import from_flags  # Help does not wait for pydantic.
 
         flags = {parameter.name: given.pop(parameter.name) for parameter in shared}
+        flags = {name: ["true"] if value is True else value for name, value in flags.items()}
         settings = flags.pop("set") or []
         command(options=from_flags(flags, settings), **given)
 

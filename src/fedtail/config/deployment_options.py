@@ -17,6 +17,8 @@ from fedtail.config.schema import (
     NOTATION,
     Count,
     Data,
+    Delta,
+    Epsilon,
     Names,
     Options,
     check_format,
@@ -71,6 +73,8 @@ class ServerOptions(Options):
     size_ratio: float = Field(1000.0, ge=1)
     #: Whether a new run waits for its sites to connect, however long that takes.
     wait_for_all: bool = False
+    #: For a secure run: the text of the roster, once every site's key is admitted.
+    roster: str | None = None
 
     @classmethod
     def from_run_config(cls, given: Mapping[str, Any]) -> Self:
@@ -80,7 +84,7 @@ class ServerOptions(Options):
             "timeout": given["timeout"],
             "min_sites": given["min-sites"] or None,
         }
-        for key in given.keys() & {"size-ratio", "wait-for-all"}:
+        for key in given.keys() & {"size-ratio", "wait-for-all", "roster"}:
             options[key.replace("-", "_")] = given[key]
         return validated(cls, options, "deploy")
 
@@ -107,6 +111,16 @@ class SiteOptions(Options):
     server: str | None = None
     authority: str | None = None
     key: str | None = None
+    #: Whether it refuses a run that is not secure. For one that is, its private signing key and
+    #: the SHA-256 of the roster that it has agreed to.
+    secure: bool = False
+    identity: str | None = None
+    roster: str | None = None
+    #: The most ε that all its runs may add up to at this δ. With a limit, every run needs an ε.
+    epsilon_limit: Epsilon | None = None
+    delta: Delta | None = None
+    #: The column whose rows a private run must protect together.
+    group_column: str | None = None
     #: What may leave, beyond what every method sends.
     allow: Names = ()
     #: Parts and models from outside fedtail that the server may ask for.
@@ -156,7 +170,7 @@ def read_site(path: Path) -> SiteOptions:
     site = validated(SiteOptions, tree, "site")
     folder = path.resolve().parent
     absolute = {}
-    for name in ("data", "test_data", "groups", "dealt", "out", "key"):
+    for name in ("data", "test_data", "groups", "dealt", "out", "key", "identity"):
         given = getattr(site, name)
         if given:
             absolute[name] = str(folder / Path(given).expanduser())

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedtail.config.declared import read_schema
 from fedtail.config.options import Grid, is_part_option, section_of, set_aside, short_name, to_grid
 from fedtail.config.presets import (
     DEFAULT_PRESET,
@@ -25,7 +26,8 @@ from fedtail.config.schema import (
 )
 from fedtail.errors import FedtailError, listing, unknown
 
-_PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in")
+_SCHEMA = "privacy.declared"
+_PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in", _SCHEMA)
 
 _CLIENTS = "partition.clients"
 _ALPHA = "partition.alpha"
@@ -93,7 +95,7 @@ class GivenOptions:
         grid = {
             key: values if section_of(key) in ("data", "partition") else values[:1]
             for key, values in self.grid.items()
-            if not is_part_option(key) and section_of(key) != "model"
+            if not is_part_option(key) and section_of(key) not in ("model", "privacy")
         }
         return replace(self, grid=grid, methods=(), overrides={})
 
@@ -109,7 +111,7 @@ def read_options(
         from_file, methods, file_format = _read_file(file)
     from_release_1 = file_format == 1
     options, objects = set_aside(options)
-    overrides = to_grid(options)
+    overrides = _with_schemas(to_grid(options))
     given = overlay(from_file, overrides)
     stated = frozenset(given)
     if usual_data is not None and "preset" not in given:
@@ -284,4 +286,11 @@ def _anchored(grid: Grid, folder: Path) -> Grid:
     for key in _PATHS:
         if key in grid:
             grid[key] = [anchor(value) for value in grid[key]]
+    return _with_schemas(grid)
+
+
+def _with_schemas(grid: Grid) -> Grid:
+    """Return the grid with each schema in place of its file, so that it travels with the run."""
+    if _SCHEMA in grid:
+        grid[_SCHEMA] = [read_schema(str(given)).text for given in grid[_SCHEMA]]
     return grid

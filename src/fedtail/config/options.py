@@ -21,6 +21,7 @@ SHORT = {
     "test_client": "data.test_clients",
     "subgroup": "data.subgroups",
     "model": "model.name",
+    "schema": "privacy.declared",
     **{
         name: f"{section}.{name}"
         for section, names in {
@@ -29,6 +30,7 @@ SHORT = {
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",
             "scoring": "eval_every audit_every",
+            "privacy": "secure epsilon delta",
             "running": "runtime workers device",
         }.items()
         for name in names.split()

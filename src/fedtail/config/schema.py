@@ -28,6 +28,7 @@ CONFIG_FORMAT = 2
 #: The options under which data and networks are taken as release 1 took them. What that release
 #: stored lacks them, and means these values.
 RELEASE_1_RULES = {"data.rules": 1, "model.rules": 1}
+USUAL_DELTA = 1e-5
 
 
 def _none(value: object) -> object:
@@ -49,6 +50,8 @@ Count = Annotated[int, Field(ge=1)]
 Side = Annotated[int, Field(ge=8, le=4096)]
 Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
+Epsilon = Annotated[float, Field(ge=0.001, le=1000)]
+Delta = Annotated[float, Field(ge=1e-15, le=0.01)]
 Release = Annotated[int, Field(ge=1, le=2)]
 
 
@@ -228,6 +231,25 @@ class Scoring(Options):
     tail_level: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
+class Privacy(Options):
+    """Whether totals are masked, and how much they may reveal of one record or patient."""
+
+    secure: bool | None = None
+    epsilon: Annotated[Epsilon | None, BeforeValidator(_none)] = None
+    delta: Delta | None = None
+    #: A schema's file. Once that is read, the schema itself as JSON.
+    declared: str | None = None
+
+    @field_validator("secure")
+    @classmethod
+    def _false_is_unset(cls, value: bool | None) -> bool | None:
+        return value or None
+
+    @property
+    def delta_in_force(self) -> float:
+        return self.delta or USUAL_DELTA
+
+
 class Running(Options):
     """Where the work is done."""
 
@@ -268,6 +290,7 @@ class Config(Options):
     model: Model
     training: Training
     scoring: Scoring = Scoring()
+    privacy: Privacy = Privacy()
     running: Running = Running()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
@@ -312,6 +335,7 @@ SECTIONS: dict[str, type[Options]] = {
     "model": Model,
     "training": Training,
     "scoring": Scoring,
+    "privacy": Privacy,
     "running": Running,
 }
 

@@ -63,6 +63,11 @@ class Form:
     #: Whether images are bytes, as files give them, and not floats on the user's own scale.
     pixels: bool = True
 
+    @property
+    def channels(self) -> int:
+        """How many columns or channels there are to scale."""
+        return self.shape[-1 if self.kind == "image" else 0]
+
     @classmethod
     def of(cls, plain: Mapping[str, Any]) -> "Form":
         """Return the form that `dataclasses.asdict` made these values of."""
@@ -99,6 +104,8 @@ class Dataset:
     carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: For each column that scores are broken down by, every sample's value as text.
     subgroups: Mapping[str, Array] = field(default_factory=dict)
+    #: Under a declared schema: a hash of each sample's group, or else of the sample.
+    units: Array | None = None
 
     @property
     def target(self) -> Target:

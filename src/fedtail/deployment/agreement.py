@@ -6,69 +6,56 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
 
+from fedtail.config.declared import Schema
+from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config, Data
+from fedtail.data import declaring
 from fedtail.data.dataset import Array, Form
 from fedtail.data.join import united
-from fedtail.data.names import Finder
-from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.names import Finder, positions
 from fedtail.data.read.images.decode import Survey, common_form
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import decide
 from fedtail.data.read.tables.mending import check_mends
-from fedtail.data.split.census import Census
-from fedtail.data.subgroups import Subgrouping, subgroupings
+from fedtail.data.split.census import ALL_SITES
+from fedtail.data.subgroups import subgroupings
 from fedtail.deployment.outliers import oversized_site
+from fedtail.deployment.pooled_outline import pooled_outlines
 from fedtail.deployment.remote import Exchanges
 from fedtail.deployment.set_up_checks import SetUpChecks, SiteOutline, outline_in
+from fedtail.deployment.setup_record import SetupRecord
 from fedtail.deployment.terms import Terms
-from fedtail.deployment.wire import Letter, Outline, Stop, Subject, enclosed
+from fedtail.deployment.wire import FIRST_GREETING, Letter, Outline, Stop, Subject, enclosed
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
 from fedtail.federation.messages import (
     CLASS_COUNTS,
+    CLASS_COUNTS_BY_SITE,
     HELD_OUT_COUNTS,
     SUBGROUP_COUNTS,
     Describe,
     Reply,
     Request,
 )
+from fedtail.federation.protected.masked import Greet, unwrapped
+from fedtail.federation.protected.pooled_description import describe_securely
+from fedtail.federation.protected.secure_clients import SecureClients, SlotsFor, scatter_slots
 from fedtail.federation.set_up import CLASSES, MIN_COUNT, allowed_by_all
 from fedtail.federation.totals import Clients, Total
-from fedtail.models.frozen import feature_columns
 from fedtail.models.network import Network
+from fedtail.privacy.key_roster import KeyRoster, check_cohort
 from fedtail.runs.shared_inputs import largest_side
 from fedtail.runs.start.data_check import check_data
+from fedtail.runs.start.protected_start import (
+    declared_scaling,
+    form_in_training,
+    headcount_slots,
+    noisy_counts,
+)
 from fedtail.runs.start.server_setup import fit_preprocessing, left_out_of_scaling
 
 _SPLITS = ("validation", "test")
-
-
-class SetupRecord(BaseModel, frozen=True):
-    """What the sites told. The server keeps it, so that it can resume without asking again."""
-
-    run: str
-    form: Form
-    preprocessing: Preprocessing
-    classes: tuple[str, ...]
-    #: Training samples by site and class, and held-out samples by site and split.
-    counts: dict[str, list[int]]
-    held: dict[str, dict[str, int]]
-    #: All samples by class, and the test ones.
-    totals: list[int]
-    tested: list[int]
-    notices: list[str]
-    #: The optional items that every site allows.
-    allowed: tuple[str, ...] = ()
-    subgroups: tuple[Subgrouping, ...] = ()
-
-    def census(self) -> Census:
-        """Return the sites' training counts."""
-        validation = sum(sizes.get("validation", 0) for sizes in self.held.values())
-        tested = np.array(self.tested)
-        counts = np.array(list(self.counts.values()))
-        return Census(self.classes, list(self.counts), counts, "natural", validation, tested)
 
 
 @dataclass
@@ -91,12 +78,17 @@ class SitesBeforeTraining(Clients):
             )
         return (found.good[name][0] for name in names)
 
+    def secured(self, slots_for: SlotsFor = scatter_slots) -> SecureClients:
+        """Return the sites under masks, in a session of their own."""
+        return SecureClients(self, key_roster(self.exchanges.options), slots_for)
+
     def call_off(self, names: Sequence[str], reason: str) -> None:
         """Tell the sites why the run will not start."""
         self.exchanges.once(dict.fromkeys(names, self._letter(Stop(reason))), lambda _: None, 0)
 
     def _letter(self, request: Request) -> Letter:
-        subject = Subject(self.terms.run, 0, request.name)
+        name = FIRST_GREETING if isinstance(request, Greet) else unwrapped(request).name
+        subject = Subject(self.terms.run, 0, name)
         return Letter(subject, enclosed(request), self.terms.model_dump_json(), self.checks.form)
 
 
@@ -104,8 +96,11 @@ def agree_on_form(
     sites: SitesBeforeTraining, names: Sequence[str], network: Network
 ) -> tuple[Form, list[str]]:
     """Return the form that every site's samples will take, and notices."""
-    replies = sites.total(Outline(), names, everyone=True).contributors
-    outlines = {name: outline_in(reply) for name, reply in replies.items()}
+    if sites.terms.config.privacy.secure:
+        outlines = pooled_outlines(sites.secured())
+    else:
+        replies = sites.total(Outline(), names, everyone=True).contributors
+        outlines = {name: outline_in(reply) for name, reply in replies.items()}
     try:
         return form_of(outlines, sites.terms.config.data, network)
     except FedtailError as error:
@@ -154,49 +149,108 @@ def agree_on_samples(
     notices: Sequence[str],
 ) -> SetupRecord:
     """Return the classes, the counts and the preprocessing of samples in the agreed form."""
-    channels = None if network.frozen else form.shape[-1 if form.kind == "image" else 0]
-    checks = SetUpChecks(form, channels)
+    config = terms.config
+    checks = SetUpChecks(form, None if network.frozen else form.channels)
     sites = SitesBeforeTraining(exchanges, terms, checks)
-    excluded = [name for name in names if name in left_out_of_scaling(terms.config)]
-    taking_part = [name for name in names if name not in excluded]
-    described = sites.total(Describe(), taking_part, everyone=True)
-    others = sites.total(Describe(), excluded, everyone=True) if excluded else Total()
-    replies = described.contributors | others.contributors
-    _check_sizes(replies, exchanges.options.size_ratio)
-    classes, counts, guessed = _class_counts([replies[name] for name in names], terms.config)
-    if checks.channels is None or not described.samples:
+    seen = form_in_training(form, network)
+    clients: Clients = sites
+    others = Total()
+    if config.privacy.secure:
+        clients = sites.secured()
+        pooled = describe_securely(clients, seen, config)
+        described, by_site = pooled.total, pooled.sites
+        notices = [*notices, *pooled.notices]
+        replies = described.contributors
+    else:
+        excluded = [name for name in names if name in left_out_of_scaling(config)]
+        taking_part = [name for name in names if name not in excluded]
+        described = sites.total(Describe(), taking_part, everyone=True)
+        if excluded:
+            others = sites.total(Describe(), excluded, everyone=True)
+        by_site = described.contributors | others.contributors
+        replies = {name: by_site[name] for name in names}
+    _check_sizes(by_site, exchanges.options.size_ratio)
+    classes, counts, guessed = _class_counts(list(replies.values()), config)
+    if not described.samples:
         raise FedtailError("No site that takes part has any training samples.")
     if guessed:
         estimate = f"Class counts are estimated from held-out samples for {listing(guessed)}."
         notices = [*notices, estimate]
-    notices = [*notices, *_minimum_notices(replies)]
+    notices = [*notices, *_minimum_notices(by_site)]
 
-    seen = form
-    if network.frozen:
-        columns = feature_columns(checks.channels)
-        seen = Form("table", (checks.channels,), columns, form.white, pixels=False)
     held = {
         name: {
             split: int(counts[split][row].sum()) for split in _SPLITS if counts[split][row].any()
         }
-        for row, name in enumerate(names)
+        for row, name in enumerate(replies)
     }
     counted = [reply.described.get(SUBGROUP_COUNTS, {}) for reply in replies.values()]
     record = SetupRecord(
         run=terms.run,
         form=form,
-        preprocessing=fit_preprocessing(sites, described, seen, terms.config, network),
+        preprocessing=fit_preprocessing(clients, described, seen, config, network),
         classes=tuple(classes),
-        counts=dict(zip(names, counts["training"].tolist(), strict=True)),
+        counts=dict(zip(replies, counts["training"].tolist(), strict=True)),
         held=held,
         totals=np.sum(list(counts.values()), axis=(0, 1)).tolist(),
         tested=counts["test"].sum(axis=0).tolist(),
         notices=list(notices),
         allowed=tuple(allowed_by_all(described, others)),
-        subgroups=tuple(subgroupings(counted, terms.config.data)),
+        subgroups=tuple(subgroupings(counted, config.data)),
     )
-    findings = check_data(described, record.census(), form.columns, terms.config.data)
+    if config.privacy.secure:
+        record = _with_sites(record, {name: by_site[name] for name in names})
+    findings = check_data(described, record.census(), form.columns, config.data)
     return record.model_copy(update={"notices": [*notices, *findings]})
+
+
+def _with_sites(record: SetupRecord, clear: Mapping[str, Reply]) -> SetupRecord:
+    """Return a secure run's record with the sites' sizes, and class counts if all show them."""
+    sizes = {name: reply.samples for name, reply in clear.items()}
+    if not all(CLASS_COUNTS_BY_SITE in reply.described for reply in clear.values()):
+        return record.model_copy(update={"sizes": sizes})
+    counts = {}
+    for name, reply in clear.items():
+        told = reply.described[CLASS_COUNTS_BY_SITE]
+        labels = positions(told, record.classes)
+        by_class = np.bincount(labels, list(told.values()), len(record.classes))
+        counts[name] = by_class.astype(int).tolist()
+    return record.model_copy(update={"sizes": sizes, "counts": counts})
+
+
+def agree_privately(
+    exchanges: Exchanges, terms: Terms, names: Sequence[str], schema: Schema, network: Network
+) -> SetupRecord:
+    """Return a private run's record, which holds only the schema and the noisy class counts."""
+    form, classes = declaring.form_of(schema), len(schema.classes)
+    preprocessing = declared_scaling(schema, network)
+    sites = SitesBeforeTraining(exchanges, terms, SetUpChecks(form, classes=classes))
+    is_secure = terms.config.privacy.secure
+    clients = sites.secured(partial(headcount_slots, classes)) if is_secure else sites
+    counts = noisy_counts(clients, names).tolist()
+    return SetupRecord(
+        run=terms.run,
+        form=form,
+        preprocessing=preprocessing,
+        classes=schema.classes,
+        counts={ALL_SITES: counts},
+        held={},
+        totals=counts,
+        tested=[0] * classes,
+        notices=[],
+        sizes=dict.fromkeys(names),
+    )
+
+
+def key_roster(options: ServerOptions) -> KeyRoster:
+    """Return the roster of a secure run."""
+    check_cohort(len(options.sites))
+    roster = KeyRoster.parse(options.roster or "{}")
+    if roster.keys.keys() != set(options.sites):
+        raise FedtailError(
+            "A secure run needs every site's signing key. Admit them with fedtail deploy admit."
+        )
+    return roster
 
 
 def _check_sizes(replies: Mapping[str, Reply], ratio: float) -> None:
@@ -222,7 +276,7 @@ def _class_counts(
 ) -> tuple[list[str], dict[str, Array], list[str]]:
     """Return all classes, each side's counts by site and class, and the sites that are guessed."""
     lists = [reply.described[CLASSES] for reply in replies]
-    classes, positions = united(lists, bool(config.data.exact_names))
+    classes, places = united(lists, bool(config.data.exact_names))
     if len(classes) < 2:
         raise FedtailError(
             f"The sites have only the class {classes[0]!r}. Training needs two or more."
@@ -230,7 +284,7 @@ def _class_counts(
     shape = len(replies), len(classes)
     counts = {side: np.zeros(shape, np.int64) for side in ("training", *_SPLITS)}
     guessed = []
-    for row, (reply, labels) in enumerate(zip(replies, positions, strict=True)):
+    for row, (reply, labels) in enumerate(zip(replies, places, strict=True)):
         for side, told in (
             reply.shown[HELD_OUT_COUNTS] | reply.shown.get(CLASS_COUNTS, {})
         ).items():

@@ -1,22 +1,17 @@
 """Whether a site's reply has the shapes, the counts and the finite values that it must have."""
 
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fedtail.data.preprocessing import Preprocessing
-from fedtail.data.table_encoding import stored_width
 from fedtail.deployment.roster import NotFiniteError, RejectedError
-from fedtail.federation.client import ClientHost
-from fedtail.federation.disclosure import Exit, miscounted
+from fedtail.federation.blanks import BlankClient, for_splits
+from fedtail.federation.disclosure import miscounted
 from fedtail.federation.held_out import OUTCOMES, RISKS, SCORES
-from fedtail.federation.job import Job, float_type
-from fedtail.federation.memory import Memory
+from fedtail.federation.job import Job
 from fedtail.federation.messages import (
     BUNDLED_COUNTS,
     CONFUSION_COUNTS,
@@ -25,63 +20,19 @@ from fedtail.federation.messages import (
     SCORE_HISTOGRAMS,
     SUBGROUP_COUNTS,
     Grouped,
-    ModelRequest,
     Personal,
     Query,
     Reply,
     Request,
     Score,
     Train,
-    Upload,
     finite,
     listed_values,
-    upload_reply,
 )
-from fedtail.federation.workspace import Samples, Workspace
 
+MOST_SAMPLES = 10**9
 #: A part that resamples may train on up to this many times a site's samples.
 _MOST_RESAMPLED = 1000
-_SPLITS = ("validation", "test")
-
-
-def blank_samples(job: Job, preprocessing: Preprocessing, labels: list[int]) -> Samples:
-    """Return all-zero samples with these labels, which a job's first clients hold on every side."""
-    shape = preprocessing.raw_shape
-    if preprocessing.kind == "table":
-        shape = (stored_width(preprocessing),)
-    inputs = torch.zeros(len(labels), *shape, dtype=float_type(job.training)).numpy()
-    rows = np.arange(len(labels))
-    names = job.order[:2]
-    return Samples(
-        preprocessing,
-        inputs,
-        np.array(labels),
-        shards=dict.fromkeys(names, rows),
-        held_out={name: dict.fromkeys(_SPLITS, rows) for name in names},
-        groups=rows.astype(np.uint64) if job.task.form.grouped else None,
-        subgroups=defaultdict(lambda: np.full(len(labels), "")),
-    )
-
-
-class BlankClient:
-    """The one client on blank samples. Only the shapes of its replies are ever used."""
-
-    def __init__(self, job: Job, preprocessing: Preprocessing, labels: list[int]) -> None:
-        samples = blank_samples(job, preprocessing, labels)
-        self._job = job
-        self._host = ClientHost(Workspace(job, samples, torch.device("cpu")), Exit(job.method))
-
-    def reply(self, request: Request) -> Reply:
-        """Return a reply of the right form, without training."""
-        name, workspace = self._job.order[0], self._host.workspace
-        if isinstance(request, Upload):
-            return upload_reply(name, request, self._job.packing.pack(workspace.received))
-        assert isinstance(request, ModelRequest)
-        memory = Memory.initial(self._job)
-        if isinstance(request, Train):
-            workspace.receive(request.broadcast)
-            return self._host.report(name, workspace.received, memory, steps_taken=1)
-        return self._host.reply(request, [name], {name: memory})[0]
 
 
 class Expectation:
@@ -167,8 +118,8 @@ class Expectation:
 
     def _check_scores(self, reply: Reply) -> None:
         sizes = self._held_out[reply.client]
-        self._check_forms(reply.summed, _for_splits(self._template.summed, sizes), may_vary=False)
-        self._check_forms(reply.shown, _for_splits(self._template.shown, sizes), may_vary=False)
+        self._check_forms(reply.summed, for_splits(self._template.summed, sizes), may_vary=False)
+        self._check_forms(reply.shown, for_splits(self._template.shown, sizes), may_vary=False)
         for tensor in reply.tensors():
             values = listed_values(tensor)
             if values.numel() and values.min() < 0:
@@ -206,17 +157,6 @@ def _check_parts(outcomes: Tensor, samples: int, what: str) -> None:
         raise RejectedError("it counts more hits than samples")
     for tally in (support, answered):
         counted(int(tally.sum()), samples, samples, f"test samples in its {what}")
-
-
-def _for_splits(template: Grouped, splits: Mapping[str, int]) -> Grouped:
-    """Return a blank client's scores as those of a holder that has only these splits."""
-    kept = {}
-    for group, tensors in template.items():
-        if group not in (SCORE_HISTOGRAMS, BUNDLED_COUNTS, SUBGROUP_COUNTS):
-            kept[group] = {split: tensors[split] for split in splits}
-        elif "test" in splits:
-            kept[group] = tensors
-    return kept
 
 
 def check_keys(found: Mapping[str, Any], template: Mapping[str, Any], what: str) -> None:

@@ -39,7 +39,7 @@ def oversized_replies(job: Job, model: Tensors, replies: Iterable[Reply]) -> dic
     """
     lengths: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
     for reply in replies:
-        if reply.client in job.task.sizes:
+        if reply.client in job.task.sizes and not job.method.secure:
             for item, length in _lengths_in(reply, job, model):
                 lengths[item][reply.client] = length
 

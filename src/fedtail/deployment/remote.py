@@ -4,20 +4,24 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fedtail.config.deployment_options import ServerOptions
-from fedtail.deployment.checks import BlankClient, Expectation
+from fedtail.deployment.checks import Expectation
+from fedtail.deployment.masked_checks import check_masked
 from fedtail.deployment.outliers import oversized_replies
 from fedtail.deployment.records import EXCHANGES, append_rows
 from fedtail.deployment.roster import Check, Collected, RejectedError, Roster
 from fedtail.deployment.terms import JobTerms
 from fedtail.deployment.wire import Close, Letter, Subject, enclosed
 from fedtail.errors import DivergedError, RunStoppedError, listing
+from fedtail.federation.blanks import BlankClient
 from fedtail.federation.job import Job
 from fedtail.federation.messages import ModelRequest, Reply, Request, Train, Upload
+from fedtail.federation.protected.masked import Greet, Masked, unwrapped
 from fedtail.federation.totals import Clients
 from fedtail.methods.views import Tensors
 
@@ -40,6 +44,9 @@ class Exchanges:
         self._path = folder / EXCHANGES
         self._notice = notice
         self._has_met_sites = False
+        self.why_everyone = "The saved model and its scores need every site."
+        if options.roster is not None:
+            self.why_everyone = "A secure sum needs every site."
 
     def once(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
         """Send each site its letter, and wait for absent ones until `needed` have answered."""
@@ -91,7 +98,7 @@ class Exchanges:
                     f"In round {subject.round}, every site sent NaN or infinity. Try a lower --lr."
                 )
         absent = listing(name for name in counted if name not in good)
-        why = " The saved model and its scores need every site." if everyone else ""
+        why = f" {self.why_everyone}" if everyone else ""
         raise RunStoppedError(
             f"In round {subject.round}, {answered} of {len(counted)} sites answered, and {least} "
             f"must.{why} Missing: {absent}. Start the run again when they are back: it resumes "
@@ -135,6 +142,8 @@ class RemoteClients(Clients):
         self._uploads: dict[str, Reply] = {}
         #: The model that was last sent to be trained, which updates are measured from.
         self._start: Tensors = {}
+        #: The round of the last masked request.
+        self._round = 0
         self._postponed: Callable[[], None] | None = None
         #: An errand that waits for the postponed work's first request, to take it along.
         self._carrier: _Errand | None = None
@@ -144,6 +153,12 @@ class RemoteClients(Clients):
         self._postponed = work
 
     def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
+        if isinstance(request, Greet | Masked):
+            inner = unwrapped(request)
+            if isinstance(inner, Upload | ModelRequest):
+                self._round = inner.round if isinstance(inner, Upload) else inner.broadcast.round
+            found = self._exchange(self._round, [request], names, everyone)
+            return (reply for (reply,) in found.values())
         if isinstance(request, Upload):
             if self._uploads:
                 return (self._uploads.pop(name) for name in names)
@@ -190,17 +205,21 @@ class RemoteClients(Clients):
             self._send(errand)
         return errand.replies
 
+    def _expectation(self, request: Request) -> Callable[[Reply], None]:
+        job = self._job
+        if isinstance(request, Greet | Masked):
+            reporters = job.method.using("report")
+            return partial(check_masked, request, reporters=reporters, classes=len(job.target))
+        return Expectation(request, job, self.held_out, self._blanks).check
+
     def _send(self, main: _Errand, *riders: _Errand) -> None:
         """Send each site one letter for all its errands. The riders take whoever answers."""
-        subject = Subject(self._run, main.round, main.requests[0].name)
+        subject = Subject(self._run, main.round, unwrapped(main.requests[0]).name)
         contents: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
-        expected: dict[str, list[Expectation]] = defaultdict(list)
+        expected: dict[str, list[Callable[[Reply], None]]] = defaultdict(list)
         for errand in (main, *riders):
             enclosures = enclosed(*errand.requests)
-            expectations = [
-                Expectation(request, self._job, self.held_out, self._blanks)
-                for request in errand.requests
-            ]
+            expectations = list(map(self._expectation, errand.requests))
             for name in errand.names:
                 contents[name] += enclosures
                 expected[name] += expectations
@@ -209,9 +228,11 @@ class RemoteClients(Clients):
             if not replies or len(replies) != len(expected[replies[0].client]):
                 raise RejectedError("it did not reply to each request")
             for expectation, reply in zip(expected[replies[0].client], replies, strict=True):
-                expectation.check(reply)
+                expectation(reply)
 
         def compare(by_site: Mapping[str, list[Reply]]) -> Mapping[str, str]:
+            if self._job.method.private:
+                return {}
             replies = chain.from_iterable(by_site.values())
             return oversized_replies(self._job, self._start, replies)
 

@@ -12,25 +12,30 @@ import torch
 from pydantic import ValidationError
 
 from fedtail import files
+from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.schema import FORMAT, Config, Kind
+from fedtail.data import declaring
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import census_warnings
 from fedtail.data.split.holdout import named_sites
 from fedtail.deployment import agreement
-from fedtail.deployment.agreement import SetupRecord, SitesBeforeTraining
-from fedtail.deployment.checks import blank_samples
+from fedtail.deployment.agreement import SitesBeforeTraining, key_roster
 from fedtail.deployment.records import log_event
 from fedtail.deployment.remote import Exchanges, RemoteClients
 from fedtail.deployment.roster import Link, Roster
+from fedtail.deployment.setup_record import SetupRecord
 from fedtail.deployment.terms import SITES, JobTerms, Terms
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Connected, Event, Monitor, Notice, NoticeKind, Reached, silent
+from fedtail.federation.blanks import blank_samples
 from fedtail.federation.disclosure import TABLE_ITEMS, optional_items
 from fedtail.federation.messages import BUNDLED_COUNTS, CROSS_SCORING, INPUT_IMPORTANCE
+from fedtail.federation.protected.secure_clients import SecureClients, job_slots
 from fedtail.federation.set_up import screens_columns
+from fedtail.federation.totals import Clients
 from fedtail.hardware import repeatable
 from fedtail.models.network import Network
 from fedtail.runs.conclusion import conclude
@@ -41,7 +46,7 @@ from fedtail.runs.explaining.importance import (
     save_losses,
     summed_over_folds,
 )
-from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded
+from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded, state_privacy
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.spec import GridPoint, grid_points, windowed
@@ -82,6 +87,7 @@ class DeploymentSpec:
             )
         if point.method.needing("pooled data"):
             raise FedtailError("Real sites keep their own samples, so they cannot be pooled.")
+        check_declared(point.provisional)
         values = {**point.values, "data.source": SITES, "data.client_column": None}
         return cls(replace(point, values=values), seed, SharedInputs({}, silent))
 
@@ -98,6 +104,18 @@ class DeploymentSpec:
         """Return the configuration and the network for a kind of data."""
         config, network = self.point.configured(kind, True, self.seed, self.inputs)
         return windowed(config, self.point.method.cycle), network
+
+
+def check_declared(config: Config) -> None:
+    """Refuse a private deployment with no schema, and a schema that would go unused."""
+    privacy = config.privacy
+    if privacy.epsilon is not None and privacy.declared is None:
+        raise FedtailError(
+            "At real sites, --epsilon needs --schema, since ε would not cover what is found in the "
+            "data. fedtail schema drafts one for people to review."
+        )
+    if privacy.epsilon is None and privacy.declared is not None:
+        raise FedtailError("At real sites, --schema goes only with --epsilon.")
 
 
 def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path) -> Summary:
@@ -140,6 +158,7 @@ def _serve(
         for line in identity.data["notices"]:
             notice(line)
         summary = new_summary(spec.point.entry.method, identity, setup, "flower", None)
+        state_privacy(summary, monitor)
         with recorded(folder, summary, setup.config):
             spent = time.perf_counter() - began
             finished = [
@@ -147,18 +166,25 @@ def _serve(
                 for number, path in fold_folders(folder, setup.config.data.fold_numbers).items()
             ]
             folds = OutOfFold.if_any(finished, setup)
-            clients = RemoteClients(setup.job, _job_terms(setup, record), record.held, exchanges)
+            terms = _job_terms(setup, record)
+            sites = RemoteClients(setup.job, terms, record.held_by_site(), exchanges)
+            clients: Clients = sites
+            if setup.job.method.secure:
+                slots_for = job_slots(setup.job, setup.preprocessing, sites)
+                clients = SecureClients(sites, key_roster(options), slots_for)
             scorer = None if folds is None else folds.outcomes
             began = time.perf_counter() - spent
             runner = RoundRunner(setup, clients, folder, monitor, began, scorer=scorer)
             summary["resumed_from"] = runner.resumed_from
             _finish(setup, clients, runner, folds, folder, summary)
+            if folds is not None or setup.job.method.secure:
+                sites.close()
     return summary
 
 
 def _finish(
     setup: ServerSetup,
-    clients: RemoteClients,
+    clients: Clients,
     runner: RoundRunner,
     folds: OutOfFold | None,
     folder: Path,
@@ -168,7 +194,6 @@ def _finish(
     model = runner.finish()
     sums = None
     if folds is not None:
-        clients.close()
         sums = summed_over_folds(folds.folds)
     elif INPUT_IMPORTANCE in setup.job.allowed and _has_inputs_to_shuffle(setup):
         # A site's own model stays there, and so do the others'.
@@ -195,9 +220,9 @@ def _earlier_record(folder: Path, options: ServerOptions) -> SetupRecord | None:
         record = SetupRecord.model_validate(run_folder.read_record(path, ["run"]))
     except ValidationError as error:
         raise FedtailError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
-    if set(record.counts) != set(options.sites):
+    if set(record.sites) != set(options.sites):
         raise FedtailError(
-            f"{folder} holds a run with the sites {listing(record.counts)}. Choose another --out."
+            f"{folder} holds a run with the sites {listing(record.sites)}. Choose another --out."
         )
     return record
 
@@ -208,8 +233,15 @@ def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) 
     names = ordered_names(options.sites)
     config, network = spec.configured()
     named_sites(config.data.test_clients, options.sites)
+    if config.privacy.secure:
+        key_roster(options)
     if options.wait_for_all:
         exchanges.roster.wait_for_all()
+    if config.privacy.declared is not None:
+        schema = read_schema(config.privacy.declared)
+        config, network = spec.configured(declaring.form_of(schema).kind)
+        terms = Terms(run=run, config=config)
+        return agreement.agree_privately(exchanges, terms, names, schema, network)
     sites = SitesBeforeTraining(exchanges, Terms(run=run, config=config))
     form, notices = agreement.agree_on_form(sites, names, network)
     config, network = spec.configured(form.kind)
@@ -233,8 +265,9 @@ def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) 
 def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> ServerSetup:
     config, network = spec.configured(record.form.kind)
     census = record.census()
-    check_census(config, census)
     method = spec.point.method
+    if not method.private:
+        check_census(config, census)
     return set_up_server(
         config,
         method,
@@ -263,8 +296,10 @@ def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
 
 def _described(record: SetupRecord, config: Config) -> DataDescription:
     census = record.census()
-    held = [sum(sizes.values()) for sizes in record.held.values()]
-    sizes = census.counts.sum(axis=1) + held
+    sizes = None
+    if record.sizes is None:
+        held = [sum(sizes.values()) for sizes in record.held.values()]
+        sizes = census.counts.sum(axis=1) + held
     form = record.preprocessing.form if record.form.kind == "table" else record.form
     totals = np.array(record.totals)
     # A fingerprint that release 1 stored must stay the same.
@@ -273,9 +308,15 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
     )
     scaling = record.preprocessing.model_dump(mode="json", exclude=later)
     warnings = census_warnings(census, config.data.folds is None and not config.data.test_clients)
+    description = sentences(form, record.classes, totals, census.clients, sizes)
+    if config.privacy.epsilon is not None:
+        description[0] = (
+            "Classes and columns are as declared. Counts are of training units, with noise."
+        )
+        warnings = []
     return {
         "fingerprint": files.digest(scaling)[:32],
         "split": files.digest([record.counts, record.held])[:32],
-        "description": sentences(form, record.classes, totals, census.clients, sizes),
+        "description": description,
         "notices": [*record.notices, *warnings],
     }

@@ -12,7 +12,8 @@ from fedtail.data.dataset import Form
 from fedtail.data.read.images.decode import Survey
 from fedtail.data.read.tables.columns import Profile
 from fedtail.data.screening.value_bins import BINS
-from fedtail.deployment.checks import check_form, check_keys, counted
+from fedtail.deployment.checks import MOST_SAMPLES, check_form, check_keys, counted
+from fedtail.deployment.masked_checks import check_masked
 from fedtail.deployment.roster import NotFiniteError, RejectedError
 from fedtail.deployment.wire import Outline
 from fedtail.federation.messages import (
@@ -23,12 +24,14 @@ from fedtail.federation.messages import (
     HELD_OUT_COUNTS,
     SUBGROUP_COUNTS,
     Grouped,
+    Headcount,
     Reply,
     Request,
     Scatter,
     finite,
     listed_values,
 )
+from fedtail.federation.protected.masked import Greet, Masked
 from fedtail.federation.set_up import (
     ALLOWED,
     CATEGORIES,
@@ -41,7 +44,6 @@ from fedtail.federation.set_up import (
     VALUE_BINS,
 )
 
-_MOST_SAMPLES = 10**9
 _SPLITS = ("validation", "test")
 _NAMES, _NAME_LISTS = TypeAdapter(list[str]), TypeAdapter(list[list[str]])
 _COUNT_LISTS = TypeAdapter(list[list[int]])
@@ -59,13 +61,20 @@ class SetUpChecks:
     form: Form | None = None
     #: The columns or channels in each site's sums. A frozen backbone's come from the first reply.
     channels: int | None = None
+    #: The number of a private run's classes.
+    classes: int = 0
 
     def check(self, request: Request, replies: list[Reply]) -> None:
         """Raise `RejectedError` unless a site's one reply can be an honest client's."""
         (reply,) = replies
         if not finite(reply.tensors()):
             raise NotFiniteError
-        if isinstance(request, Outline):
+        if isinstance(request, Greet | Masked):
+            check_masked(request, reply)
+        elif isinstance(request, Headcount):
+            counts = torch.zeros(self.classes, dtype=torch.float64)
+            _check_forms(reply.summed, {CLASS_COUNTS: {"training": counts}}, "count")
+        elif isinstance(request, Outline):
             check_keys(reply.summed, {}, "outline")
             outline_in(reply)
         elif isinstance(request, Scatter):
@@ -124,10 +133,10 @@ def _check_forms(found: Grouped, template: Grouped, what: str) -> None:
 
 
 def _check_counts(reply: Reply) -> None:
-    size = counted(reply.samples, 0, _MOST_SAMPLES, "samples")
+    size = counted(reply.samples, 0, MOST_SAMPLES, "samples")
     classes = _NAMES.validate_python(reply.described[CLASSES])
     _NAMES.validate_python(reply.described.get(ALLOWED, []))
-    counted(reply.described.get(MIN_COUNT, 1), 1, _MOST_SAMPLES, "as its minimum")
+    counted(reply.described.get(MIN_COUNT, 1), 1, MOST_SAMPLES, "as its minimum")
     _VALUE_COUNTS.validate_python(reply.described.get(SUBGROUP_COUNTS, {}), strict=True)
     counted(len(set(map(str.strip, classes))), len(classes), limits.CLASSES, "classes")
     held_out = reply.shown[HELD_OUT_COUNTS]
@@ -135,8 +144,8 @@ def _check_counts(reply: Reply) -> None:
         raise RejectedError("it names a split that there is not")
     for counts in (*held_out.values(), *reply.shown.get(CLASS_COUNTS, {}).values()):
         check_form(counts, torch.zeros(len(classes), dtype=torch.int64), "class counts")
-        counted(int(counts.min()), 0, _MOST_SAMPLES, "samples")
-        counted(int(counts.max()), 0, _MOST_SAMPLES, "samples")
+        counted(int(counts.min()), 0, MOST_SAMPLES, "samples")
+        counted(int(counts.max()), 0, MOST_SAMPLES, "samples")
     if CLASS_COUNTS in reply.shown:
         in_classes = int(reply.shown[CLASS_COUNTS]["training"].sum())
         counted(in_classes, size, size, "samples in its classes")
@@ -153,4 +162,4 @@ def outline_in(reply: Reply) -> SiteOutline:
 
 
 def _profile(cells: Mapping[str, Any]) -> Profile:
-    return Profile(**{key: counted(n, 0, _MOST_SAMPLES, "cells") for key, n in cells.items()})
+    return Profile(**{key: counted(n, 0, MOST_SAMPLES, "cells") for key, n in cells.items()})

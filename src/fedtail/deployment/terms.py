@@ -60,10 +60,18 @@ def outside_code(config: Config) -> list[str]:
     return sorted(outside_parts | outside_model)
 
 
-def consent_for(method: Method, config: Config) -> dict[str, list[str]]:
-    """Return the `allow` and `code` lists of a site that agrees to all that this run can use."""
+def consent_for(method: Method, config: Config) -> dict[str, Any]:
+    """Return the entries of a site that agrees to all this run can use, and to no less privacy."""
     allow = [*required_items(method, config.data), *optional_items(method)]
-    return {"allow": allow, "code": outside_code(config)}
+    entries: dict[str, Any] = {"allow": allow, "code": outside_code(config)}
+    if method.secure:
+        entries["secure"] = True
+    if method.private:
+        entries["epsilon_limit"] = config.privacy.epsilon
+        entries["delta"] = config.privacy.delta_in_force
+    if method.private and config.data.group_column is not None:
+        entries["group_column"] = config.data.group_column
+    return entries
 
 
 def explained_items(method: Method) -> dict[str, str]:

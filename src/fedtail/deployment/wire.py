@@ -1,7 +1,7 @@
 """Requests and replies as they cross the network. Each is checked against its type on arrival."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from fedtail.data.dataset import Form
 from fedtail.federation.messages import REQUESTS, Message, Reply, Request
+from fedtail.federation.protected.masked import Greet, Masked
 from fedtail.store import codec
 
 
@@ -35,7 +36,9 @@ class Close(Request):
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-_KINDS: dict[str, type[Request]] = REQUESTS | {kind.name: kind for kind in (Outline, Stop, Close)}
+_KINDS = REQUESTS | {kind.name: kind for kind in (Outline, Stop, Close, Greet, Masked)}
+#: Names the letter that greets sites before training. The job's own greeting has its usual name.
+FIRST_GREETING = "first greeting"
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ class Letter(Message):
 
     def opened(self) -> list[Request]:
         """Return the requests. Raises ValueError or KeyError for one that is not known."""
-        return [_adapter(_KINDS[name]).validate_python(fields) for name, fields in self.requests]
+        return [_opened(name, fields) for name, fields in self.requests]
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,20 @@ class Response(Message):
 
 def enclosed(*requests: Request) -> list[tuple[str, dict[str, Any]]]:
     """Return requests in the form that a `Letter` holds."""
-    return [(request.name, _adapter(type(request)).dump_python(request)) for request in requests]
+    return list(map(_enclosed, requests))
+
+
+def _enclosed(request: Request) -> tuple[str, dict[str, Any]]:
+    if isinstance(request, Masked):
+        request = replace(request, inner=_enclosed(request.inner))
+    return request.name, _adapter(type(request)).dump_python(request)
+
+
+def _opened(name: str, fields: dict[str, Any]) -> Request:
+    request: Request = _adapter(_KINDS[name]).validate_python(fields)
+    if isinstance(request, Masked):
+        return replace(request, inner=_opened(*request.inner))
+    return request
 
 
 def encode(message: Letter | Response) -> bytes:

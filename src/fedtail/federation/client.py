@@ -16,6 +16,7 @@ from fedtail.federation.messages import (
     Broadcast,
     Grouped,
     ModelRequest,
+    NoisyScore,
     Personal,
     Query,
     Reply,
@@ -109,6 +110,8 @@ class ClientHost:
             ]
         elif isinstance(request, Query):
             replies = [self._answer(request, name, self._recall(name, memories)) for name in names]
+        elif isinstance(request, NoisyScore):
+            replies = [held_out.bounded_score_reply(self.workspace, name) for name in names]
         elif isinstance(request, Shuffle):
             replies = [self._shuffle(request, name, memories) for name in names]
         elif isinstance(request, Personal):

@@ -9,10 +9,11 @@ from collections.abc import Collection, Iterator
 from torch import Tensor
 
 from fedtail.config.schema import Data
-from fedtail.errors import FedtailError
+from fedtail.errors import RefusalError
 from fedtail.federation.messages import (
     BUNDLED_COUNTS,
     CLASS_COUNTS,
+    CLASS_COUNTS_BY_SITE,
     COLUMN_HISTOGRAMS,
     COLUMN_SUMMARIES,
     COLUMN_SUMS,
@@ -24,6 +25,7 @@ from fedtail.federation.messages import (
     OUTCOME_COUNTS,
     PERSONAL_TENSORS,
     SCORE_HISTOGRAMS,
+    SCORES_BY_SITE,
     SUBGROUP_COUNTS,
     TRAINED_MODEL,
     VALIDATION_ANSWERS,
@@ -54,11 +56,9 @@ _MEANINGS = {
     BUNDLED_COUNTS: "outcomes for 64 bundles of groups, of which one may be a single patient",
     INPUT_IMPORTANCE: "for each class, what its test samples lose when an input is shuffled",
     CROSS_SCORING: "its own model goes to the other sites, and it scores theirs",
+    CLASS_COUNTS_BY_SITE: "in a secure run, its own class counts, unmasked",
+    SCORES_BY_SITE: "in a secure run, its own confusion counts, unmasked",
 }
-
-
-class RefusalError(FedtailError):
-    """A reason that the server may be told. Other errors can quote data, and stay at the site."""
 
 
 def part_item(part: str, key: str) -> str:
@@ -70,7 +70,7 @@ def required_items(method: Method, options: Data) -> list[str]:
     """Return what a site must allow for this method to run with these options."""
     items = [SUBGROUP_COUNTS] if options.subgroups else []
     tail_is_counted = method.needing("tail") and list(options.tail) == ["few"]
-    if tail_is_counted or method.needing("class counts"):
+    if tail_is_counted or method.needing("class counts") or method.secure:
         items.append(CLASS_COUNTS)
     if method.needing("head gradient"):
         items.append(HEAD_GRADIENT)
@@ -86,6 +86,8 @@ def required_items(method: Method, options: Data) -> list[str]:
 
 def optional_items(method: Method) -> list[str]:
     """Return what a run uses if every site allows it, and does without otherwise."""
+    if method.private:
+        return []
     items = [*TABLE_ITEMS, SCORE_HISTOGRAMS, BUNDLED_COUNTS, INPUT_IMPORTANCE]
     if _may_be_personal(method):
         items.append(CROSS_SCORING)
@@ -144,6 +146,15 @@ class Exit:
         if item in self._withheld:
             return False
         return self._allowed is None or item in self._allowed
+
+    @property
+    def reporters(self) -> list[str]:
+        """The parts that send the server something of each client."""
+        return list(self._method.using("report"))
+
+    def names(self, item: str) -> bool:
+        """Return whether a site's file lists an item. A simulated client's lists none."""
+        return self._allowed is not None and item in self._allowed
 
     def release(self, request: Request, reply: Reply) -> Reply:
         """Return the reply, or refuse it as a whole."""

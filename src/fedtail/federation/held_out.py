@@ -24,6 +24,7 @@ from fedtail.federation.messages import (
 )
 from fedtail.federation.workspace import Samples, Workspace
 from fedtail.methods.views import Tensors
+from fedtail.privacy.accounting import ERROR_SCALE, unit_weights
 from fedtail.scoring.confusion import confusion_of, to_tensor
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.evidence import ScoreEvidence
@@ -123,6 +124,29 @@ def score_reply(
                 for by in request.subgroups
             }
     return reply
+
+
+def bounded_score_reply(workspace: Workspace, holder: str) -> Reply:
+    """Return each class's hits, misses and false alarms, which a unit moves by at most 1.
+
+    A wrong answer is both a miss and a false alarm, so it adds `ERROR_SCALE` to each.
+    """
+    samples, classes = workspace.samples, len(workspace.job.target)
+    rows = samples.held_out[holder]["test"]
+    truth = samples.labels[rows]
+    answers = truth
+    if len(rows):
+        answers = MOST_PROBABLE(
+            workspace.probabilities(torch.from_numpy(rows).to(workspace.device))
+        )
+    weights = unit_weights(None if samples.groups is None else samples.groups[rows], len(rows))
+    errors = ERROR_SCALE * weights * (answers != truth)
+    counts = [
+        np.bincount(truth, weights * (answers == truth), classes),
+        np.bincount(truth, errors, classes),
+        np.bincount(answers, errors, classes),
+    ]
+    return Reply(holder, summed={OUTCOME_COUNTS: {"test": torch.tensor(np.stack(counts)).double()}})
 
 
 def _summed_counts(

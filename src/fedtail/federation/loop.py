@@ -289,6 +289,8 @@ class Federation:
             if name not in job.position:
                 raise unknown(f"client in a query of {part}", name, job.order)
         wanted = set(asked)
+        if job.method.secure and not wanted.issuperset(set(names) - self.clients.stand_ins):
+            raise FedtailError(f"{part} asks only some sites, and under --secure all must answer.")
         return [name for name in names if name in wanted]
 
 

@@ -33,6 +33,8 @@ INPUT_IMPORTANCE = "input importance"
 PERSONAL_TENSORS = "personal tensors"
 CROSS_SCORING = "personal models scored at other sites"
 VALIDATION_ANSWERS = "validation rows"
+CLASS_COUNTS_BY_SITE = "class counts by site"
+SCORES_BY_SITE = "scores by site"
 
 
 class Message:
@@ -58,6 +60,13 @@ class Describe(Request):
     """Before training: name your classes and categories, and count and sum your samples."""
 
     name = "summarise"
+
+
+@dataclass(frozen=True)
+class Headcount(Request):
+    """In place of `Describe` in a private run: count each class's training units."""
+
+    name = "count"
 
 
 @dataclass(frozen=True)
@@ -155,6 +164,13 @@ class Score(ModelRequest):
 
 
 @dataclass(frozen=True)
+class NoisyScore(ModelRequest):
+    """In place of `Score` at a private run's real sites: count outcomes by test unit."""
+
+    name = "noisy score"
+
+
+@dataclass(frozen=True)
 class Shuffle(ModelRequest):
     """Shuffle each input among your test samples, and sum what their classes lose by it."""
 
@@ -166,7 +182,11 @@ class Shuffle(ModelRequest):
 
 
 REQUESTS: dict[str, type[Request]] = {
-    kind.name: kind for kind in (Describe, Scatter, Train, Upload, Query, Personal, Score, Shuffle)
+    kind.name: kind
+    for kind in (
+        *(Describe, Headcount, Scatter, Train, Upload),
+        *(Query, Personal, Score, NoisyScore, Shuffle),
+    )
 }
 
 

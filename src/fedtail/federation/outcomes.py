@@ -20,12 +20,14 @@ from fedtail.federation.messages import (
     SUBGROUP_COUNTS,
     Broadcast,
     Grouped,
+    NoisyScore,
     Personal,
     Score,
     counted_cells,
 )
 from fedtail.federation.totals import Total
 from fedtail.methods.views import Tensors
+from fedtail.privacy.accounting import ERROR_SCALE
 from fedtail.scoring.bundles import BundledCounts
 from fedtail.scoring.confusion import Confusion, from_tensor
 from fedtail.scoring.evidence import ScoreEvidence
@@ -98,6 +100,17 @@ def score_model(federation: Federation, request: Score) -> dict[str, Outcomes]:
     scored = total.sums.get(OUTCOME_COUNTS, {})
     splits = [split for split in ("validation", "test") if split in scored]
     return {split: _outcomes(federation, total, split) for split in splits}
+
+
+def score_with_noise(federation: Federation, broadcast: Broadcast) -> dict[str, Outcomes]:
+    """Return a private model's outcomes on the test units, from the sites' one release of them."""
+    request = NoisyScore(broadcast)
+    total = federation.clients.total(request, federation.job.order, everyone=True)
+    federation.account(request, total)
+    hits, *errors = total.sums[OUTCOME_COUNTS]["test"].numpy().clip(0)
+    misses, false_alarms = np.array(errors) / ERROR_SCALE
+    counts = OutcomeCounts(hits + misses, hits + false_alarms, hits)
+    return {"test": Outcomes(counts, hits[None], None, {}, None, {})}
 
 
 def _score_each_at_home(federation: Federation, request: Score) -> Total:

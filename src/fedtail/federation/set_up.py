@@ -19,12 +19,14 @@ from fedtail.federation.messages import (
     COLUMN_SUMS,
     HELD_OUT_COUNTS,
     Describe,
+    Headcount,
     Reply,
     Request,
     Scatter,
     sparse_counts,
 )
 from fedtail.federation.totals import Clients, Total
+from fedtail.privacy.accounting import unit_weights
 
 #: The entries of `Reply.described`.
 CLASSES, CATEGORIES, CATEGORY_COUNTS, ALLOWED = (
@@ -44,7 +46,7 @@ def screens_columns(config: Config, kind: str) -> bool:
 
 
 class SetUpHost(Clients):
-    """Replies to `Describe` and `Scatter` for the clients of a split, simulated or real."""
+    """Replies to the requests before training for the clients of a split, simulated or real."""
 
     def __init__(self, split: Split, way_out: Exit, config: Config) -> None:
         self._split = split
@@ -60,6 +62,8 @@ class SetUpHost(Clients):
         for name in names:
             if isinstance(request, Scatter):
                 reply = self._scatter(name, request)
+            elif isinstance(request, Headcount):
+                reply = self._headcount(name)
             else:
                 assert isinstance(request, Describe)
                 reply = self._describe(name)
@@ -111,6 +115,13 @@ class SetUpHost(Clients):
         if self._split.census.has_real_sites:
             spread = np.where(is_category, 0.0, column_summaries.spread(values))
             reply.shown[COLUMN_SUMMARIES] = {SPREAD: torch.from_numpy(spread)}
+
+    def _headcount(self, name: str) -> Reply:
+        dataset = self._split.dataset
+        rows = self._split.shards.get(name, np.zeros(0, np.int64))
+        weights = unit_weights(None if dataset.groups is None else dataset.groups[rows], len(rows))
+        counts = np.bincount(dataset.labels[rows], weights, len(dataset.classes))
+        return Reply(name, summed={CLASS_COUNTS: {"training": torch.from_numpy(counts)}})
 
     def _scatter(self, name: str, request: Scatter) -> Reply:
         scatter = self._moments_of(name).scatter_about(request.mean.numpy())

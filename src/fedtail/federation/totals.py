@@ -59,6 +59,11 @@ class Clients(ABC):
     #: Names in `held_out` that stand for a benchmark's samples, which are no client's.
     stand_ins: frozenset[str] = frozenset()
 
+    @property
+    def hosts(self) -> "Clients":
+        """The clients themselves, under any masks and noise."""
+        return self
+
     @abstractmethod
     def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
         """Return these clients' replies in order, less any that failed.

@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtail.methods.views import Server
+from fedtail.methods.views import Server, Tensors
+from fedtail.models.classifier import HEAD_WEIGHT
 
-_GLOBAL = "global gradient"
+GLOBAL_GRADIENT = "global gradient"
 
 
 def unit_rows(matrix: Tensor) -> Tensor:
@@ -23,14 +24,18 @@ def row_cosines(server: Server, reference: Tensor | None = None) -> Tensor:
     """Return each row's cosine between G_k and `reference` or G_g, as (client, class)."""
     gradients = head_gradients(server)
     if reference is None:
-        reference = server.state.get(_GLOBAL, torch.zeros_like(gradients[0]))
+        reference = server.state.get(GLOBAL_GRADIENT, torch.zeros_like(gradients[0]))
     return (unit_rows(gradients) * unit_rows(reference)).sum(dim=-1)
 
 
-def remember_global_gradient(server: Server) -> None:
+def remember_global_gradient(server: Server, average: Tensors) -> None:
     """Set G_g ← Σ_k p_k·G_k, with the shares that this round's average used."""
+    if not server.head_gradients:
+        # Under secure sums no G_k is known, and this is the same up to rounding.
+        server.state[GLOBAL_GRADIENT] = (server.model[HEAD_WEIGHT] - average[HEAD_WEIGHT]).double()
+        return
     shares = torch.tensor(list(server.weights.values()), dtype=torch.float64)
-    server.state[_GLOBAL] = torch.tensordot(shares, head_gradients(server), dims=1)
+    server.state[GLOBAL_GRADIENT] = torch.tensordot(shares, head_gradients(server), dims=1)
 
 
 def standardised(values: Tensor) -> Tensor:

@@ -9,11 +9,12 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from fedtail.config.options import is_part_option
-from fedtail.config.schema import validated
+from fedtail.config.options import is_part_option, section_of
+from fedtail.config.schema import Privacy, validated
 from fedtail.errors import FedtailError
 from fedtail.methods import registry, release_1
 from fedtail.methods.part import Need, Part, Slot, overrides
+from fedtail.methods.protection import protected_parts
 from fedtail.methods.syntax import parse
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.user_code.fingerprints import fingerprint
@@ -38,6 +39,9 @@ class Method:
     """Parts by name, in the order of their slots. There is always a weights part."""
 
     parts: Mapping[str, Part]
+    #: Whether the parts are in their form for `--secure`, and for `--epsilon`.
+    secure: bool = False
+    private: bool = False
     _users: dict[str, dict[str, Part]] = field(default_factory=dict, compare=False, repr=False)
 
     @property
@@ -140,7 +144,14 @@ def compose(
     reason = _conflict(method)
     if reason is not None:
         raise FedtailError(f"The method {text!r} cannot run: {reason}.")
-    return method
+    privacy = _privacy_in(settings or {})
+    protected = protected_parts(method.parts, privacy)
+    return Method(protected, secure=bool(privacy.secure), private=privacy.epsilon is not None)
+
+
+def _privacy_in(settings: Mapping[str, Any]) -> Privacy:
+    keys = [key for key in settings if section_of(key) == "privacy"]
+    return validated(Privacy, {key.rpartition(".")[2]: settings[key] for key in keys}, "privacy")
 
 
 def options_for(part: str, settings: Mapping[str, Any]) -> dict[str, Any]:

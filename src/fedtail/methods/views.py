@@ -27,6 +27,8 @@ class InputForm:
     mirrors: bool = False
     #: Whether samples come in groups, such as a patient's.
     grouped: bool = False
+    #: Whether they are scaled by a declared schema, for a private model.
+    declared: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Task:
     form: InputForm = InputForm("table", ())
     #: Whether the method's loss corrects the class prior.
     balanced_loss: bool = False
+    #: Under `--epsilon`: the noise's deviation in a total that has the whole budget.
+    noise: float = 0.0
 
 
 @dataclass(frozen=True)

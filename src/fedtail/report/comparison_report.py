@@ -13,9 +13,11 @@ from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, styles
+from fedtail.report.figures.privacy_cost import recall_by_epsilon
 from fedtail.report.finding import with_clients_finding
 from fedtail.report.run_report import client_items, data_items
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
+from fedtail.report.tables.privacy_tables import statement
 from fedtail.report.verdict import block_finding, comparison_finding, ranking
 from fedtail.store.manifest import varying
 
@@ -50,6 +52,7 @@ def comparison_document(comparison: Comparison, blocks: Sequence[ScenarioBlock])
     sections = [
         Section("Scores", opening),
         Section("Sweeps", sweep_figures),
+        Section("Privacy", _statements(blocks)),
         *details,
         Section("Settings", [run_tables.settings_table(_shared(settings))], folded=True),
     ]
@@ -72,6 +75,12 @@ def _cautions(blocks: Sequence[ScenarioBlock]) -> list[str]:
             for run in row.finished:
                 sentences += [f"{row.name}. {text}" for text in run_tables.cautions(run.summary)]
     return list(dict.fromkeys(sentences))
+
+
+def _statements(blocks: Sequence[ScenarioBlock]) -> list[str]:
+    """Return the rows' privacy statements. What several say is said once."""
+    rows = [row for block in blocks for row in block.scored_rows]
+    return list(dict.fromkeys(text for row in rows for text in statement(row.finished[0].summary)))
 
 
 def _folded_section(number: int, block: ScenarioBlock, looks: Styles) -> Section:
@@ -100,6 +109,7 @@ def _score_items(block: ScenarioBlock, looks: Styles) -> list[Item]:
         items.append(partial(gains.gains, "gains", pairs, looks, baseline))
     if block.scored_rows:
         items.append(partial(gains.trade_off, block.scored_rows, looks))
+        items.append(partial(recall_by_epsilon, block.scored_rows))
     return items
 
 

@@ -4,6 +4,7 @@ from fedtail.analysis.effects import Effects
 from fedtail.analysis.run_facts import FinishedRun, ranked_classes
 from fedtail.errors import listing
 from fedtail.report.tables.confusion_tables import Confusions
+from fedtail.report.tables.privacy_tables import has_noisy_scores, noisy_finding
 from fedtail.report.tables.table import percent
 from fedtail.scoring.scores import Rate
 from fedtail.store.summary import Summary
@@ -19,6 +20,8 @@ def unfinished_finding(summary: Summary) -> str:
 
 def run_finding(run: FinishedRun) -> str:
     """Return how well the final model finds the rare classes, and which class is its weakest."""
+    if has_noisy_scores(run.summary):
+        return noisy_finding(run)
     confusions = Confusions.of_run(run)
     if confusions.positive is not None and confusions.overall.support.all():
         return _two_class_finding(run, confusions, confusions.positive)

@@ -11,6 +11,7 @@ from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
+from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
 from fedtail.report.tables.table import Table
 from fedtail.store.importance_file import read_importance
 from fedtail.store.summary import Summary
@@ -18,20 +19,26 @@ from fedtail.store.summary import Summary
 _ALWAYS_SENT = "its number of samples, and a summary for scaling"
 _LIMITS = (
     "These scores come from one seed and one split. They hold for data like the test samples, and "
-    "say nothing of other sites. fedtail adds no differential privacy or secure aggregation, so "
-    "the weights may reveal something of the training data."
+    "say nothing of other sites."
+)
+_NO_PRIVACY = (
+    "The run had no differential privacy or secure sums, so the weights may reveal something of "
+    "the training data."
 )
 
 
 def model_card(run: FinishedRun) -> str:
     """Return the card as Markdown."""
     summary = run.summary
-    data = [*summary["data"]["description"], run_tables.partition_sentence(summary["partition"])]
+    data = list(summary["data"]["description"])
+    if not has_noisy_scores(summary):
+        data.append(run_tables.partition_sentence(summary["partition"]))
     scores = "\n\n".join(map(markdown, _score_tables(run)))
     sections = {
         "Data": _bullets(data),
         "Exclusions and warnings": _bullets(_exclusions_and_warnings(summary) or ["None."]),
         "Method": _bullets(_method(run)),
+        "Privacy": _bullets(statement(summary) or [_NO_PRIVACY]),
         "Disclosures": _bullets(_disclosures(summary)),
         "Scores out of fold" if run.folds else "Scores on test data": scores,
         "Limits": _LIMITS,
@@ -66,14 +73,19 @@ def _method(run: FinishedRun) -> list[str]:
 def _disclosures(summary: Summary) -> list[str]:
     """Return what left the clients."""
     by_part = [f"Under {part}: {'; '.join(sent)}." for part, sent in summary["disclosures"].items()]
+    if "epsilon" in summary.get("privacy", {}):
+        return by_part
     model = "its model each round, " if has_rounds(summary) else ""
     return [f"Every client sent {model}{_ALWAYS_SENT}.", *by_part]
 
 
 def _score_tables(run: FinishedRun) -> list[Table]:
     """Return the scores overall and by class, and whatever other evidence the run has."""
+    tables = [run_tables.score_table(run), *noise_tables(run)]
+    if has_noisy_scores(run.summary):
+        return tables
     confusions = Confusions.of_run(run)
-    tables = [run_tables.score_table(run), *outcome_tables(confusions), ranking_table(confusions)]
+    tables += [*outcome_tables(confusions), ranking_table(confusions)]
     tables.append(operating_table(run, confusions))
     importance = read_importance(run.folder)
     if importance is not None:

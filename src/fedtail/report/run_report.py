@@ -28,6 +28,11 @@ from fedtail.report.tables.confusion_tables import (
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.explanation import client_account, sole_source_warnings
 from fedtail.report.tables.importance_tables import importance_table
+from fedtail.report.tables.privacy_tables import (
+    has_noisy_scores,
+    noise_tables,
+    statement,
+)
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
 from fedtail.store.importance_file import read_importance
 from fedtail.store.refit_file import read_refits
@@ -50,6 +55,7 @@ def run_document(folder: Path, summary: Summary) -> Document:
     lines = [Series(method, styles([method])[method], [folder], [summary])]
     effects = read_effects(folder, summary)
     cautions = run_tables.cautions(summary)
+    privacy = Section("Privacy", statement(summary))
     data = Section("Data", data_items(summary))
     clients = _client_section(folder, summary, effects)
     options = run_tables.settings_table(summary["config"], has_rounds(summary))
@@ -59,11 +65,20 @@ def run_document(folder: Path, summary: Summary) -> Document:
     if run is None:
         finding = unfinished_finding(summary)
         so_far = Section("Scores so far", [*cautions, partial(curves.curves, lines)])
-        sections = [so_far, data, clients, settings]
+        sections = [privacy, so_far, data, clients, settings]
+    elif has_noisy_scores(summary):
+        finding = run_finding(run)
+        scores = [
+            *cautions,
+            *_score_items(run, lines),
+            run_tables.mix_sentence(summary["class_mix"]),
+        ]
+        sections = [privacy, Section("Scores", scores), data, settings]
     else:
         finding = run_finding(run)
         confusions = Confusions.of_run(run)
         sections = [
+            privacy,
             Section("Scores", [*cautions, *_score_items(run, lines)]),
             data,
             Section("Classes", _class_items(run, confusions, lines)),
@@ -85,6 +100,8 @@ def client_items(effects: Effects, summary: Summary) -> list[Item]:
 
 def data_items(summary: Summary) -> list[Item]:
     """Return what the data is, how it is split, and what was noticed in reading it."""
+    if has_noisy_scores(summary):
+        return [" ".join(summary["data"]["description"])]
     return [
         " ".join(summary["data"]["description"]),
         run_tables.partition_sentence(summary["partition"]),
@@ -105,13 +122,16 @@ def _client_section(folder: Path, summary: Summary, effects: Effects) -> Section
 
 def _refit_section(folder: Path, summary: Summary) -> Section:
     """Return the section on the clients of a run with no rounds."""
+    if "privacy" in summary:
+        return Section("Clients", [])
     if not (can_be_refitted(summary) and (folder / REFITS).exists()):
         return Section("Clients", [*counted_dependences(summary), _NO_REFITS], folded=True)
     return Section("Clients", [*refit_account(read_refits(folder), summary)])
 
 
 def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
-    items: list[Item] = [run_tables.score_table(run), run_tables.cost_sentence(run)]
+    items: list[Item] = [run_tables.score_table(run), *noise_tables(run)]
+    items.append(run_tables.cost_sentence(run))
     if has_rounds(run.summary):
         items.append(partial(curves.curves, lines))
     return items

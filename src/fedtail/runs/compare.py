@@ -75,6 +75,8 @@ def plan(specs: Sequence[RunSpec], folder: Path, select: bool) -> ComparisonPlan
         by_path[entry.path] = PlannedRun(entry, windowed)
     runs = list(by_path.values())
     entries, notices = manifest.grown(earlier, [run.entry for run in runs], folder)
+    if select and any(spec.method.private for spec in specs):
+        raise FedtailError("--epsilon cannot go with --select: every run that is tried adds to ε.")
     if select:
         for spec in _one_seed_of_each(runs):
             if not (split_for(spec).sides == VALIDATION).any():

@@ -42,7 +42,8 @@ def conclude(
     evidence = read_evidence(folder, summary)
     held_out = None
     # An excluded client's test samples are among the evidence, and must leave no trace in the file.
-    if evidence is not None and not setup.config.exclude.clients:
+    # Nor may a private model hold exact scores.
+    if evidence is not None and not (setup.config.exclude.clients or setup.job.method.private):
         held_out = held_out_scores(evidence, summary)
     if evidence is not None and setup.job.has_global_model:
         _warn_if_overconfident(evidence, setup, runner)

@@ -21,7 +21,7 @@ from fedtail.runs.conclusion import conclude, save_model
 from fedtail.runs.cross_validation import OutOfFold, finished_fold, fold_runs, only_progress
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, split_for
-from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded
+from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded, state_privacy
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
 from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, ratios
@@ -48,6 +48,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
     identity = RunIdentity(spec.config, data, spec.fingerprints)
     earlier = ended_before(folder, identity)
     if earlier is not None:
+        state_privacy(earlier, monitor)
         return earlier
 
     with repeatable():
@@ -62,6 +63,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
                 return earlier
             device = str(prepared.simulator.device)
             summary = new_summary(spec.typed, identity, prepared.setup, prepared.runtime, device)
+            state_privacy(summary, monitor)
             with recorded(folder, summary, spec.config):
                 files.write(folder / run_folder.SPLIT, split_text(split))
                 hashes = (
@@ -96,7 +98,12 @@ def fit_only(spec: RunSpec, folder: Path, monitor: Monitor) -> None:
         with closing(prepared.clients(spec.config.running.workers, folder, monitor)) as clients:
             clients.start()
             runner = RoundRunner(
-                prepared.setup, clients, folder, monitor, time.perf_counter(), scorer=lambda *_: {}
+                prepared.setup,
+                prepared.as_the_server_sees(clients),
+                folder,
+                monitor,
+                time.perf_counter(),
+                scorer=lambda *_: {},
             )
             save_model(folder, prepared.setup, runner, runner.finish(), held_out=None)
 
@@ -116,7 +123,8 @@ def _runner(
     if prepared.setup.config.scoring.audit_every:
         exact = partial(_audit, prepared, clients)
     scorer = None if folds is None else folds.outcomes
-    return RoundRunner(prepared.setup, clients, folder, monitor, began, exact, scorer)
+    seen = prepared.as_the_server_sees(clients)
+    return RoundRunner(prepared.setup, seen, folder, monitor, began, exact, scorer)
 
 
 def _audit(
@@ -155,7 +163,7 @@ def _finish(
     if np.ptp(assumed):
         recalls = _recalls_if_balanced(clients, request, assumed)
     final["corrected"] = by_class(recalls, job.task.classes, split.census.groups)
-    if job.has_global_model and tested.has_every_class:
+    if job.has_global_model and tested.has_every_class and not job.method.secure:
         counts = split.census.counts_of(job.order)
         final["own_mix"] = at_own_mix(job.target, labels, tested.probabilities, assumed[0], counts)
 

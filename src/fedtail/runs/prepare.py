@@ -1,13 +1,15 @@
 """From a spec to a job that is ready to simulate: the split, the scaling and the trial."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from fedtail.config.schema import Config
-from fedtail.data.dataset import UNUSED
+from fedtail.data.dataset import UNUSED, Array
 from fedtail.data.feed import storable
+from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.data.split.split_file import read_split
@@ -17,13 +19,16 @@ from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.job import Job, float_type
-from fedtail.federation.messages import Describe
+from fedtail.federation.messages import BUNDLED_COUNTS, SCORE_HISTOGRAMS, Describe
+from fedtail.federation.protected.pooled_description import describe_securely
+from fedtail.federation.protected.secure_clients import SecureClients, job_slots, scatter_slots
 from fedtail.federation.set_up import SetUpHost, allowed_by_all
-from fedtail.federation.totals import Total
+from fedtail.federation.totals import Clients
 from fedtail.federation.workspace import Samples
 from fedtail.hardware import free_memory
 from fedtail.runs.spec import RunSpec
 from fedtail.runs.start.data_check import check_data
+from fedtail.runs.start.protected_start import declared_scaling, headcount_slots, noisy_counts
 from fedtail.runs.start.server_setup import (
     ServerSetup,
     check_census,
@@ -33,6 +38,7 @@ from fedtail.runs.start.server_setup import (
     sizes_of_participants,
     training_device,
 )
+from fedtail.simulation.protected_sites import protected
 from fedtail.simulation.simulated_clients import SimulatedClients, with_stand_ins
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
@@ -61,6 +67,24 @@ class Prepared:
         return SimulatedClients(
             self.simulator, self.stack, workers, scratch, lambda text: monitor(Notice(text))
         )
+
+    def as_the_server_sees(self, clients: SimulatedClients) -> Clients:
+        """Return the clients under whatever masks and noise the run has."""
+        job, setup = self.job, self.setup
+        if not (job.method.secure or job.method.private):
+            return clients
+        slots_for = job_slots(job, setup.preprocessing, clients)
+        return protected(clients, job.order, setup.config, job.method, slots_for)
+
+
+@dataclass(frozen=True)
+class _Start:
+    """What the server has learned from the clients before training."""
+
+    preprocessing: Preprocessing
+    allowed: list[str]
+    findings: list[str]
+    released_counts: Array | None = None
 
 
 def split_for(spec: RunSpec) -> Split:
@@ -93,13 +117,20 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     """Return a run that is ready. Whatever can be refused is refused before any file is written."""
     config, method, network = spec.config, spec.method, spec.network
     check_census(config, split.census)
-    host, described = _described(spec, split)
-    preprocessing = fit_preprocessing(host, described, spec.dataset.form, config, network)
-    allowed = allowed_by_all(described)
+    start = _private_start(spec, split) if method.private else _start(spec, split)
+    census = split.census.with_totals_only() if method.secure else split.census
     counted = value_counts(spec.dataset.subgroups, split.sides != UNUSED)
     subgroups = subgroupings([counted], config.data)
     setup = set_up_server(
-        config, method, network, split.census, spec.source.form, preprocessing, allowed, subgroups
+        config,
+        method,
+        network,
+        census,
+        spec.source.form,
+        start.preprocessing,
+        start.allowed,
+        subgroups,
+        start.released_counts,
     )
 
     samples = _samples(split, setup)
@@ -107,23 +138,48 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     trial = Trial(setup.job, setup.tail, samples, device)
     stack = trial.choose_stack(config.running.runtime, lambda text: monitor(Notice(text)))
     trial.check_serving()
-    findings = check_data(described, split.census, spec.dataset.columns, config.data)
-    return Prepared(setup, split, Simulator(setup.job, samples, device), stack, findings)
+    return Prepared(setup, split, Simulator(setup.job, samples, device), stack, start.findings)
 
 
 def findings_in(spec: RunSpec, split: Split) -> list[str]:
     """Return what the check of the data finds, without preparing a run."""
     if not split.shards:
         return []
-    _, described = _described(spec, split)
+    host, names = _before_training(spec, split)
+    described = host.total(Describe(), names)
     return check_data(described, split.census, spec.dataset.columns, spec.config.data)
 
 
-def _described(spec: RunSpec, split: Split) -> tuple[SetUpHost, Total]:
-    """Return the clients before training, and the total of what they tell of their samples."""
-    host = SetUpHost(split, Exit(spec.method), spec.config)
+def _before_training(spec: RunSpec, split: Split) -> tuple[Clients, list[str]]:
+    """Return the clients before training, and the names of those that describe their samples."""
     names = sizes_of_participants(split.census, left_out_of_scaling(spec.config))
-    return host, host.total(Describe(), list(names))
+    return SetUpHost(split, Exit(spec.method), spec.config), list(names)
+
+
+def _start(spec: RunSpec, split: Split) -> _Start:
+    config, form = spec.config, spec.dataset.form
+    clients, names = _before_training(spec, split)
+    notices: list[str] = []
+    if spec.method.secure:
+        clients = protected(clients, names, config, spec.method, scatter_slots)
+        assert isinstance(clients, SecureClients)
+        pooled = describe_securely(clients, form, config)
+        described, notices = pooled.total, pooled.notices
+    else:
+        described = clients.total(Describe(), names)
+    preprocessing = fit_preprocessing(clients, described, form, config, spec.network)
+    findings = check_data(described, split.census, spec.dataset.columns, config.data)
+    return _Start(preprocessing, allowed_by_all(described), [*notices, *findings])
+
+
+def _private_start(spec: RunSpec, split: Split) -> _Start:
+    assert spec.schema is not None
+    preprocessing = declared_scaling(spec.schema, spec.network)
+    host, names = _before_training(spec, split)
+    slots_for = partial(headcount_slots, len(spec.schema.classes))
+    counts = noisy_counts(protected(host, names, spec.config, spec.method, slots_for), names)
+    # A simulation scores exactly, with all its evidence.
+    return _Start(preprocessing, [SCORE_HISTOGRAMS, BUNDLED_COUNTS], [], counts)
 
 
 def _samples(split: Split, setup: ServerSetup) -> Samples:

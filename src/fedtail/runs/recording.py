@@ -11,7 +11,9 @@ from fedtail import files
 from fedtail.config.options import essential, is_part_option, short_name
 from fedtail.config.schema import FORMAT, Config
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
+from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.methods import registry, release_1
+from fedtail.runs.start.protected_start import record_for
 from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.store import run_folder
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
@@ -92,7 +94,7 @@ def new_summary(
     """Return the summary of a run that is about to start."""
     job = setup.job
     versions = {package: version(package) for package in ("fedtail", "torch", "numpy")}
-    return {
+    summary: Summary = {
         "format": FORMAT,
         "status": run_folder.RUNNING,
         "error": None,
@@ -125,6 +127,16 @@ def new_summary(
         "runtime": runtime,
         "device": device,
     }
+    privacy = record_for(identity.config, job, simulated=runtime != "flower")
+    if privacy is not None:
+        summary["privacy"] = privacy
+    return summary
+
+
+def state_privacy(summary: Summary, monitor: Monitor) -> None:
+    """Show what a secure or private run promises."""
+    if "privacy" in summary:
+        monitor(Notice("\n".join(summary["privacy"]["statement"]), NoticeKind.ROUTINE))
 
 
 @contextmanager
@@ -137,6 +149,9 @@ def recorded(folder: Path, summary: Summary, config: Config) -> Iterator[None]:
     write_summary(folder, summary)
     try:
         files.write(folder / run_folder.CONFIG, config.to_toml())
+        if "privacy" in summary:
+            statement = summary["privacy"]["statement"]
+            files.write(folder / run_folder.PRIVACY, "\n\n".join(statement) + "\n")
         yield
     except DivergedError as error:
         summary["status"] = run_folder.DIVERGED

@@ -15,13 +15,20 @@ from fedtail.events import Monitor, Notice, Reached, Scored
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import SCORE_HISTOGRAMS, Broadcast, Score
-from fedtail.federation.outcomes import Outcomes, personal_models, score_model
+from fedtail.federation.outcomes import Outcomes, personal_models, score_model, score_with_noise
 from fedtail.federation.totals import Clients
 from fedtail.methods.views import Tensors
 from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.confusion import to_stored
-from fedtail.scoring.scores import RunScores, SubgroupCounts, by_subgroup, personalised, score
+from fedtail.scoring.scores import (
+    PersonalisedScores,
+    RunScores,
+    SubgroupCounts,
+    by_subgroup,
+    personalised,
+    score,
+)
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import checkpoint
 from fedtail.store.evidence_file import write_evidence
@@ -91,7 +98,7 @@ class RoundRunner:
         self._last_tick = began
         self._next_checkpoint = 0.0
         # Real sites save their own memory after every round, so the server must keep in step.
-        self._simulated = clients if isinstance(clients, SimulatedClients) else None
+        self._simulated = clients.hosts if isinstance(clients.hosts, SimulatedClients) else None
         self.state = setup.initial_state()
         self.progress = Progress()
         self.resumed_from: int | None = None
@@ -129,7 +136,10 @@ class RoundRunner:
 
     def training_mix(self) -> Array:
         """Return each class's share of the participants' samples."""
-        return shares_of(self._setup.census.counts_of(self._setup.job.order).sum(axis=0))
+        job = self._setup.job
+        if job.method.private and job.task.counts is not None:
+            return shares_of(job.task.counts.numpy())
+        return shares_of(self._setup.census.counts_of(job.order).sum(axis=0))
 
     def assumed_mix(self, weights: Mapping[str, float] | None = None) -> Array:
         """Return the class mix that a model's probabilities assume.
@@ -200,10 +210,12 @@ class RoundRunner:
 
     def _score(self, served: Tensors, is_last: bool) -> None:
         progress = self.progress
-        if self._scorer is None:
-            by_split = score_model(self._federation, self._score_request(served, is_last))
-        else:
+        if self._scorer is not None:
             by_split = dict(self._scorer(self.state.round, is_last))
+        elif self._setup.job.method.private and self._simulated is None:
+            by_split = score_with_noise(self._federation, Broadcast(self.state.round, served))
+        else:
+            by_split = score_model(self._federation, self._score_request(served, is_last))
         is_whole = not self._record_partial_totals()
         for split, outcomes in by_split.items():
             scores = self._scores_of(outcomes)
@@ -252,11 +264,12 @@ class RoundRunner:
     def _scores_of(self, outcomes: Outcomes) -> RunScores:
         census = self._setup.census
         training_counts = census.counts_of(self._setup.job.order)
-        support = outcomes.counts.support
-        return {
-            **score(outcomes.counts, census.classes, census.groups),
-            "personalised": personalised(outcomes.hits_by_model, support, training_counts),
-        }
+        scores = score(outcomes.counts, census.classes, census.groups)
+        by_client: PersonalisedScores = {"mean": None, "worst": None, "balanced": None}
+        if census.known == "counts":
+            support = outcomes.counts.support
+            by_client = personalised(outcomes.hits_by_model, support, training_counts)
+        return {**scores, "personalised": by_client}
 
     def _record_partial_totals(self) -> bool:
         """Record the totals that lacked a client since the last call. Return whether any did."""

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedtail import files
+from fedtail.config.declared import Schema, read_schema
 from fedtail.config.schema import Config, Model
-from fedtail.data.dataset import Dataset
+from fedtail.data import declaring
+from fedtail.data.dataset import Dataset, Form
 from fedtail.data.description import describe
 from fedtail.data.read import sources
 from fedtail.data.read.reading import USUAL_SIDE, Reading
@@ -38,13 +40,33 @@ class SharedInputs:
             self._networks[options] = find_network(options, self._objects)
         return self._networks[options]
 
-    def read(self, config: Config) -> Dataset:
+    def read_as_declared(self, config: Config) -> tuple[Dataset, Schema | None]:
+        """Return a run's data and schema. With no schema, a private run drafts one.
+
+        The other runs of a comparison follow a declared one too, so that all have the same split.
+        """
+        privacy = config.privacy
+        if privacy.declared is not None:
+            schema = read_schema(privacy.declared)
+            source = self.read(config, declaring.form_of(schema))
+        elif privacy.epsilon is not None:
+            source = self.read(config)
+            schema = declaring.drafted(source)
+        else:
+            return self.read(config), None
+        key = id(source), schema.text
+        if key not in self._datasets:
+            self._datasets[key] = declaring.conformed(source, schema)
+        return self._datasets[key], schema
+
+    def read(self, config: Config, form: Form | None = None) -> Dataset:
         """Return a run's data, with images at the size that its model asks for."""
         options = config.data
         side = largest_side(self.network(config.model))
-        key = files.digest([options.source, options.test_source, Reading(options).identity(), side])
+        reading = Reading(options, form)
+        key = files.digest([options.source, options.test_source, reading.identity(), side])
         if key not in self._datasets:
-            dataset = self._datasets[key] = sources.load(options, self._objects, side)
+            dataset = self._datasets[key] = sources.load(options, self._objects, side, form)
             for line in describe(dataset):
                 self._monitor(Notice(line, NoticeKind.ROUTINE))
             for notice in dataset.notices:

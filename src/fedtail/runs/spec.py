@@ -7,6 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from fedtail.config.declared import Schema
 from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
 from fedtail.config.options import Grid, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
@@ -18,6 +19,7 @@ from fedtail.methods import registry
 from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
 from fedtail.runs.shared_inputs import SharedInputs
+from fedtail.runs.start.protected_start import check_privacy
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class RunSpec:
     listed_split: tuple[Sequence[str], Array, Array] | None = None
     #: A hash of each sample of `source`, for a machine that gets only `dataset`.
     source_hashes: Array | None = None
+    #: In a private run: the declared schema, or else one that is drafted from the data.
+    schema: Schema | None = None
 
     def changed(self, section: str, **options: Any) -> "RunSpec":
         """Return the same run with other options in one section."""
@@ -82,6 +86,7 @@ def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) 
             method = compose(entry.method, values, entry.as_in_release_1)
             named = values | {"method": method.text, "seed": seed}
             provisional = resolve(named, KIND_DEFAULTS["table"], False)
+            check_privacy(provisional)
             points.append(GridPoint(entry, method, values, provisional))
     return points
 
@@ -93,7 +98,7 @@ def specs(
     labels = [entry.label for entry in methods]
     distinct = {}
     for point in grid_points(given, methods, seeds[0]):
-        source = inputs.read(point.provisional)
+        source, schema = inputs.read_as_declared(point.provisional)
         for seed in seeds:
             config, network = point.configured(source.kind, bool(source.sites), seed, inputs)
             config = _with_absolute_paths(config, labels)
@@ -106,6 +111,7 @@ def specs(
                 source=source,
                 dataset=inputs.trainable(source, network, config),
                 fingerprints=point.method.fingerprints | network.fingerprints,
+                schema=schema,
             )
     return list(distinct.values())
 

@@ -88,7 +88,8 @@ def _federation(prepared: Prepared) -> Iterator[Federation]:
         tempfile.TemporaryDirectory() as scratch,
         closing(prepared.clients(1, Path(scratch), silent)) as clients,
     ):
-        yield Federation(setup.job, setup.tail, setup.initial_state(), clients, lambda _: None)
+        seen = prepared.as_the_server_sees(clients)
+        yield Federation(setup.job, setup.tail, setup.initial_state(), seen, lambda _: None)
 
 
 def _time_round(federation: Federation) -> tuple[float, float]:

@@ -65,6 +65,19 @@ def wilson(hits: float, trials: float) -> tuple[float, float]:
     return max(0.0, centre - half), min(1.0, centre + half)
 
 
+def noisy_share(
+    hits: float, misses: float, hit_noise: float, miss_noise: float
+) -> tuple[float, float]:
+    """Return a cautious 95% interval of a share whose counts have noise of these deviations.
+
+    Each end is Wilson's, for the counts that the noise could least favourably have hidden.
+    """
+    fewest_hits, fewest_misses = max(hits - _Z * hit_noise, 0), max(misses - _Z * miss_noise, 0)
+    low, _ = wilson(fewest_hits, fewest_hits + misses + _Z * miss_noise)
+    _, high = wilson(hits + _Z * hit_noise, hits + _Z * hit_noise + fewest_misses)
+    return low, high
+
+
 def mean_share(counts: Iterable[tuple[float, float]]) -> tuple[float, float, float] | None:
     """Return the mean of the shares that have trials, and its 95% interval.
 

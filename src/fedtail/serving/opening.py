@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from fedtail.analysis.run_facts import knows_clients
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.methods.views import Tensors
@@ -136,7 +137,10 @@ def _wanted_mix(mix: str | Mapping[str, float], metadata: ModelMetadata, model: 
     # A model file gets passed around, so it does not hold each client's class counts.
     if not model.is_dir():
         raise FedtailError("Clients' class mixes are in the run folder. Give that, or the shares.")
-    counts = read_summary(model)["partition"]["counts"]
+    partition = read_summary(model)["partition"]
+    if not knows_clients(partition):
+        raise FedtailError("This run's privacy hides each client's class mix. Give the shares.")
+    counts = partition["counts"]
     client = mix.removeprefix(CLIENT)
     if client not in counts:
         raise unknown("client", client, counts)

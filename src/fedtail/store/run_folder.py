@@ -25,6 +25,7 @@ CHECKPOINT = Path("checkpoint/state.safetensors")
 MANIFEST = "comparison.json"
 RESULTS = "results.csv"
 CARD = "model_card.md"
+PRIVACY = "privacy.txt"
 HISTOGRAMS = "score_histograms.npz"
 REFITS = "refits.json"
 IMPORTANCE = "importance.json"
@@ -63,6 +64,7 @@ _OURS = (
     EXPORTS,
     RESULTS,
     CARD,
+    PRIVACY,
     _SCRATCH,
 )
 

@@ -9,6 +9,7 @@ from typing_extensions import TypedDict
 from fedtail import files
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
+from fedtail.privacy.statement import PrivacyRecord
 from fedtail.scoring.confusion import StoredConfusion
 from fedtail.scoring.scores import ByClass, PersonalisedScores, RunScores, SubgroupCounts
 from fedtail.store.run_folder import SUMMARY, read_record
@@ -128,6 +129,8 @@ class Summary(TypedDict):
     warnings: NotRequired[list[str]]
     #: Scores that rest on these are in `metrics.csv`, but not in `settled` or `best`.
     partial_totals: NotRequired[list[PartialTotal]]
+    #: In a secure or private run.
+    privacy: NotRequired[PrivacyRecord]
     versions: dict[str, str]
     data: DataDescription
     #: A hash of each part and model that is not fedtail's own.

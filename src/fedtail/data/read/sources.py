@@ -11,7 +11,7 @@ from fedtail.config.options import is_placeholder
 from fedtail.config.schema import Data, with_changes
 from fedtail.data import limits
 from fedtail.data.cache import IN_MEMORY_BYTES, remembered
-from fedtail.data.dataset import TEST, Dataset
+from fedtail.data.dataset import TEST, Dataset, Form
 from fedtail.data.join import join, on_side
 from fedtail.data.read.hub import HUB_SETS, is_hub_name
 from fedtail.data.read.in_memory import read_object
@@ -62,10 +62,13 @@ def read(source: Any, reading: Reading) -> Dataset:
 
 
 def load(
-    options: Data, objects: Mapping[str, Any] | None = None, largest_side: int = USUAL_SIDE
+    options: Data,
+    objects: Mapping[str, Any] | None = None,
+    largest_side: int = USUAL_SIDE,
+    form: Form | None = None,
 ) -> Dataset:
     """Return the data to train and test on. `objects` stand behind any placeholders."""
-    reading = Reading(options, largest_side=largest_side)
+    reading = Reading(options, form, largest_side=largest_side)
     given = objects or {}
     dataset = read(given.get(options.source, options.source), reading)
     present = np.flatnonzero(dataset.target.counts(dataset.labels))

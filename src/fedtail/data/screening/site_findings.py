@@ -6,10 +6,12 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from fedtail.config.mends import mend_flag
-from fedtail.data.dataset import Array, Column
+from fedtail.data.dataset import Array, Column, Dataset
 from fedtail.data.names import key
+from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.screening import column_summaries
 from fedtail.data.screening.column_findings import shown
-from fedtail.data.screening.column_summaries import FILLED, HIGH, LOW, MEDIAN, VARIES
+from fedtail.data.screening.column_summaries import FILLED, HIGH, LOW, MEDIAN, VARIES, sample_of
 from fedtail.errors import listing
 
 #: Other units are suspected where a site's values are spread this many times more or less widely,
@@ -44,6 +46,27 @@ def number_findings(columns: Sequence[Column], spreads: Mapping[str, Array]) -> 
         others = dict.fromkeys(site for site, _ in list(found)[_MOST_SITES:])
         findings[_MOST_SITES:] = [f"Warning: numbers differ in such ways at {listing(others)} too."]
     return findings
+
+
+def against_all_sites(dataset: Dataset, rows: Array, scaling: Preprocessing) -> list[str]:
+    """Return a site's warning to itself, where no server can compare it with the others."""
+    summaries = column_summaries.spread(sample_of(dataset, rows)[0])
+    odd = []
+    for index, column in enumerate(dataset.columns):
+        summary, mean, scale = summaries[:, index], scaling.mean[index], scaling.scale[index]
+        is_scaled = column.categories is None and (mean, scale) != (0, 1)
+        if is_scaled and summary[FILLED] >= _ENOUGH_FOR_SPREAD:
+            is_narrow = (summary[HIGH] - summary[LOW]) * _SPREAD_FACTOR < scale
+            if abs(summary[MEDIAN] - mean) > (0.75 if is_narrow else 2) * scale:
+                odd.append(
+                    f"{column.name!r} ({shown(summary[MEDIAN], column)}, not {shown(mean, column)})"
+                )
+    if not odd:
+        return []
+    return [
+        "Warning: this site's middle values are far from all sites' means, perhaps for other units "
+        f"or a mark for empty cells: {listing(odd, 6)}."
+    ]
 
 
 def _typical(summaries: Array) -> Array:

@@ -124,7 +124,7 @@ class Split:
 
 def census_warnings(census: Census, could_fold: bool) -> list[str]:
     """Return sentences about classes with too few samples. With no test side, folds test on all."""
-    trained = census.counts.sum(axis=0)
+    trained = census.totals
     if not census.test:
         return class_warnings(census.classes, None, trained)
     texts = class_warnings(census.classes, trained, census.tested)
@@ -162,7 +162,9 @@ def make_split(
     def hold_out(side: int, share: float) -> None:
         if not (holds_out and share) or (sides == side).any():
             return
-        if dataset.groups is None:
+        if dataset.units is not None:
+            holdout.by_unit(dataset.units, sides, side, share, seed)
+        elif dataset.groups is None:
             holdout.stratified(dataset, sides, side, share, seed, sees_all, data.as_in_release_1)
         else:
             holdout.by_group(dataset, sides, side, share, seed, sees_all)

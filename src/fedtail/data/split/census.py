@@ -1,9 +1,11 @@
 """How many samples of each class each client trains on. A server knows no more of a split."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal, NotRequired
 
+import numpy as np
 from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
@@ -11,6 +13,10 @@ from fedtail.data.split import partition
 
 #: The type of a split whose training samples were all moved to one client, and that client's name.
 POOLED = "pooled"
+#: Stands for the clients where only their total is known.
+ALL_SITES = "all sites"
+
+Known = Literal["counts", "sizes", "nothing"]
 
 
 class PartitionDescription(TypedDict):
@@ -24,6 +30,8 @@ class PartitionDescription(TypedDict):
     groups: dict[str, list[str]]
     validation: int
     test: int
+    #: Each client's samples, where `counts` has only `ALL_SITES`. None if those are unknown too.
+    sizes: NotRequired[dict[str, int | None]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,23 @@ class Census:
     validation: int
     #: Test samples by class.
     tested: Array
+    #: What is known of single clients. The rest of `counts` is shared out in proportion.
+    known: Known = "counts"
+
+    def with_totals_only(self) -> "Census":
+        """Return what secure sums show of it."""
+        return replace(self, counts=shared_out(self.sizes.values(), self.totals), known="sizes")
+
+    @property
+    def totals(self) -> Array:
+        """Training samples by class."""
+        return _whole(self.counts.sum(axis=0))
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Training samples by client."""
+        sizes = _whole(self.counts.sum(axis=1)).clip(int(self.known == "nothing"))
+        return dict(zip(self.clients, sizes.tolist(), strict=True))
 
     @property
     def test(self) -> int:
@@ -45,7 +70,7 @@ class Census:
     @cached_property
     def groups(self) -> dict[str, list[int]]:
         """The labels of Many, Medium and Few."""
-        return partition.class_groups(self.counts.sum(axis=0))
+        return partition.class_groups(self.totals)
 
     @property
     def has_real_sites(self) -> bool:
@@ -60,11 +85,13 @@ class Census:
     def describe(self) -> PartitionDescription:
         """Return the census as plain values."""
         by_client = dict(zip(self.clients, self.counts, strict=True))
-        return {
+        if self.known != "counts":
+            by_client = {ALL_SITES: self.totals}
+        described: PartitionDescription = {
             "type": self.type,
             "classes": list(self.classes),
             "counts": {name: row.tolist() for name, row in by_client.items()},
-            "global_imbalance": partition.imbalance_factor(self.counts.sum(axis=0)),
+            "global_imbalance": partition.imbalance_factor(self.totals),
             "local_imbalance": {
                 name: partition.imbalance_factor(row) for name, row in by_client.items()
             },
@@ -75,3 +102,19 @@ class Census:
             "validation": self.validation,
             "test": self.test,
         }
+        if self.known == "sizes":
+            described["sizes"] = dict(self.sizes)
+        elif self.known == "nothing":
+            described["sizes"] = dict.fromkeys(self.clients)
+        return described
+
+
+def shared_out(sizes: Iterable[int], totals: Array) -> Array:
+    """Return the counts by client and class that clients of these sizes have if they are alike."""
+    weights = np.array(list(sizes))
+    return np.outer(weights / weights.sum(), totals)
+
+
+def _whole(counts: Array) -> Array:
+    whole: Array = counts.round().astype(np.int64)
+    return whole

@@ -64,6 +64,11 @@ def by_group(
     sides[chosen] = side
 
 
+def by_unit(units: Array, sides: Array, side: int, share: float, seed: int) -> None:
+    """Hold out records or patients by their own hash, so that none can move another."""
+    sides[(sides == TRAIN) & (group_draws(units, seed, side) < share)] = side
+
+
 def group_draws(groups: Array, seed: int, purpose: int | str) -> Array:
     """Return a draw from 0 to 1 for each sample's group, by SplitMix64's mixing function."""
     mixed = groups ^ np.uint64(derive(seed, "groups", purpose))

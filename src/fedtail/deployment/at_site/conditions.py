@@ -1,4 +1,4 @@
-"""What a site's file demands of a run: its label, its columns and its minimum count."""
+"""What a site's file demands of a run: its label, columns, privacy and minimum count."""
 
 from dataclasses import replace
 
@@ -6,11 +6,11 @@ import numpy as np
 
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
-from fedtail.config.schema import Data
+from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
 from fedtail.data.names import Finder, column_key
-from fedtail.errors import listing
-from fedtail.federation.disclosure import RefusalError
+from fedtail.errors import FedtailError, RefusalError, listing
+from fedtail.runs.start.protected_start import check_privacy
 
 
 def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
@@ -36,6 +36,28 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
         for flag, given in (("--folds", options.folds), ("--subgroup", options.subgroups)):
             if given:
                 raise RefusalError(f"{flag} can describe fewer samples than its `min_count`")
+
+
+def check_protection(site: SiteOptions, config: Config) -> None:
+    """Refuse a run that protects less than the site's file demands, or less than it claims."""
+    privacy = config.privacy
+    if site.secure and not privacy.secure:
+        raise RefusalError("its file insists on --secure")
+    if site.epsilon_limit is not None and privacy.epsilon is None:
+        raise RefusalError("its file has an `epsilon_limit`, and the run has no --epsilon")
+    try:
+        check_privacy(config)
+    except FedtailError as error:
+        raise RefusalError(str(error).removesuffix(".")) from None
+    if privacy.epsilon is None:
+        return
+    if privacy.declared is None:
+        raise RefusalError("a private run needs a declared schema")
+    if site.min_count is not None:
+        raise RefusalError("its `min_count` would let one record decide what others release")
+    unit = config.data.group_column
+    if site.group_column is not None and column_key(unit or "") != column_key(site.group_column):
+        raise RefusalError(f"its file insists on --group-column {site.group_column}")
 
 
 def without_small_counts(dataset: Dataset, least: int) -> Dataset:

@@ -8,6 +8,7 @@ from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.dataset import Form
 from fedtail.deployment.agreement import form_of
 from fedtail.deployment.at_site import site_data
+from fedtail.deployment.at_site.ledger import Ledger
 from fedtail.deployment.server import DeploymentSpec
 from fedtail.deployment.set_up_checks import SiteOutline, outline_in
 from fedtail.errors import listing
@@ -19,6 +20,17 @@ from fedtail.methods.registry import BUILT_IN
 
 #: How many of a column's categories are shown.
 _MOST_NAMES = 50
+_IN_SECURE_RUNS = (
+    "It takes only secure runs. The server sees its name and its number of training samples, and "
+    "of the rest only a total over all sites. It would send:"
+)
+_IN_PRIVATE_RUNS = (
+    "It takes only private runs. In each, it would send its name and its version of fedtail, and "
+    "once, with noise:",
+    "- its training samples by class",
+    "- each class's summed features, and one second-moment matrix",
+    "- each class's hits, misses and false alarms on its test samples",
+)
 
 
 def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
@@ -34,8 +46,10 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
         (described,) = SetUpHost(split, way_out, config).replies(Describe(), [site.name], True)
     finally:
         site_data.drop_copies(site, [run])
+    if site.epsilon_limit is not None:
+        return [*_IN_PRIVATE_RUNS, Ledger(site).balance(), *_advice(site, form)]
     return [
-        "In every run, it would send:",
+        _IN_SECURE_RUNS if site.secure else "In every run, it would send:",
         *(f"- {line}" for line in _basics(site, outline, form, described)),
         "If the run asks for them, it would also send:",
         *(
@@ -83,6 +97,8 @@ def _allowed(site: SiteOptions, method: Method, described: Reply) -> Iterator[st
 
 
 def _advice(site: SiteOptions, form: Form) -> Iterator[str]:
+    if site.secure and not site.roster:
+        yield "It has pinned no roster yet. See fedtail deploy pin."
     if site.code:
         yield f"The server may ask it to load this code: {listing(site.code)}."
     if form.kind == "table" and site.columns is None:

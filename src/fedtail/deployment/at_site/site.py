@@ -2,34 +2,42 @@
 
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.dataset import UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.join import united
+from fedtail.data.screening.site_findings import against_all_sites
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
 from fedtail.data.subgroups import value_counts
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
-from fedtail.deployment.at_site.conditions import check_agreed
+from fedtail.deployment.at_site.conditions import check_agreed, check_protection
+from fedtail.deployment.at_site.guard import Guard
+from fedtail.deployment.at_site.session_files import end_session
 from fedtail.deployment.records import log, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
-from fedtail.deployment.wire import Close, Letter, Outline, Response, Stop
-from fedtail.errors import FedtailError, listing
+from fedtail.deployment.wire import FIRST_GREETING, Close, Letter, Outline, Response, Stop
+from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.federation.client import ClientHost
-from fedtail.federation.disclosure import Exit, RefusalError, part_item, required_items
+from fedtail.federation.disclosure import Exit, part_item, required_items
 from fedtail.federation.job import float_type
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
     SUBGROUP_COUNTS,
     Describe,
+    Headcount,
     ModelRequest,
+    NoisyScore,
     Reply,
     Request,
     Scatter,
@@ -40,6 +48,7 @@ from fedtail.federation.messages import (
     size,
     upload_reply,
 )
+from fedtail.federation.protected.masked import Masked, unwrapped
 from fedtail.federation.set_up import SetUpHost
 from fedtail.federation.workspace import Samples, Workspace
 from fedtail.hardware import repeatable
@@ -50,7 +59,8 @@ from fedtail.store import checkpoint, run_folder
 from fedtail.store.predictions import HeldOutAnswers, held_out_text
 
 _JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
-_SETTING_UP = (Outline.name, Describe.name, Scatter.name)
+_SETTING_UP = (FIRST_GREETING, Outline.name, Describe.name, Headcount.name, Scatter.name)
+_NO_ROWS = np.zeros(0, np.int64)
 #: The request that an item left for, the item, and its content.
 _Sent = tuple[str | None, str, str]
 
@@ -90,14 +100,15 @@ class Site:
         sent: list[_Sent] = []
         for request in _opened(letter):
             replies.append(self._run.reply(request))
-            sent += [(request.name, *item) for item in self._run.items_in(replies[-1])]
+            name = unwrapped(request).name
+            sent += [(name, *item) for item in self._run.items_in(request, replies[-1])]
         return replies, sent
 
 
 def _opened(letter: Letter) -> list[Request]:
     try:
         return letter.opened()
-    except (KeyError, ValueError):
+    except (KeyError, TypeError, ValueError):
         raise RefusalError("it does not know this request") from None
 
 
@@ -124,17 +135,23 @@ class _SiteRun:
         """Carry out one request."""
         if isinstance(request, Stop):
             log(Path(self._options.out), f"Error: the server will not start. {request.reason}")
-            return Reply(self._name)
-        if isinstance(request, Close):
+        if isinstance(request, Stop | Close):
+            end_session(self._options)
             site_data.drop_copies(self._options, [self._folder.name])
             return Reply(self._name)
+        return self._guard.reply(request, self._exact_reply, self._held_out)
+
+    def _held_out(self) -> Mapping[str, object]:
+        return {} if self._is_setting_up else self._split.held_out.get(self._name, {})
+
+    def _exact_reply(self, request: Request) -> Reply:
         if (request.name in _SETTING_UP) != self._is_setting_up:
             raise RefusalError("it does not know this request")
         way_out = self._exit
         if isinstance(request, Outline):
             outline = site_data.outline(self._options, self._terms.config)
             return way_out.release(request, Reply(self._name, described=outline))
-        if isinstance(request, Describe | Scatter):
+        if isinstance(request, Describe | Headcount | Scatter):
             return self._set_up(request)
         if isinstance(request, Train):
             return self._train(request)
@@ -143,14 +160,19 @@ class _SiteRun:
         assert isinstance(request, ModelRequest)
         memories = {self._name: self._memory_after(request.rounds_trained())[0]}
         (reply,) = self._host.reply(request, [self._name], memories)
-        if isinstance(request, Score) and request.final:
+        is_final = isinstance(request, NoisyScore) or (isinstance(request, Score) and request.final)
+        if is_final and "test" in self._held_out():
             self._write_predictions(request, memories)
-        if isinstance(request, Shuffle) or (isinstance(request, Score) and request.final):
+        if is_final or isinstance(request, Shuffle):
             site_data.drop_copies(self._options, [self._folder.name])
         return reply
 
-    def items_in(self, reply: Reply) -> Iterator[tuple[str, str]]:
+    def items_in(self, request: Request, reply: Reply) -> Iterator[tuple[str, str]]:
         """Yield each item of a reply with its content, or for tensors their size."""
+        if isinstance(request, Masked):
+            for slot in request.slots:
+                yield self._named(slot.group, slot.key, f"shape {slot.shape}, masked")
+            reply = replace(reply, summed={})
         if reply.samples:
             yield "samples", str(reply.samples)
         for item, value in reply.described.items():
@@ -158,17 +180,21 @@ class _SiteRun:
         for group, tensors in (*reply.summed.items(), *reply.shown.items()):
             for key, tensor in tensors.items():
                 amount = f"shape {tuple(tensor.shape)}, {size([tensor]):,} bytes"
-                if group in self._method.parts:
-                    yield part_item(group, key), amount
-                else:
-                    yield group, f"{key}: {amount}"
+                yield self._named(group, key, amount)
 
-    def _set_up(self, request: Describe | Scatter) -> Reply:
+    def _named(self, group: str, key: str, amount: str) -> tuple[str, str]:
+        if self._method.private:
+            amount += ", with noise"
+        if group in self._method.parts:
+            return part_item(group, key), amount
+        return group, f"{key}: {amount}"
+
+    def _set_up(self, request: Describe | Headcount | Scatter) -> Reply:
         form = self._letter.form
         if form is None:
             raise RefusalError("it was not told the form of the data")
         split = site_data.site_split(self._options, self._terms.config, form, self._terms.run)
-        if isinstance(request, Describe):
+        if not isinstance(request, Scatter):
             runs = {path.parent.name for path in self._folder.parent.glob(f"*/{_DATA}")}
             site_data.drop_copies(self._options, runs - {self._folder.name})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -201,10 +227,9 @@ class _SiteRun:
             raise RefusalError("it has no model from this round")
         return upload_reply(self._name, request, saved["model"])
 
-    def _write_predictions(self, request: Score, memories: dict[str, Memory]) -> None:
-        tested = self._host.predict(request, [self._name], memories)[self._name].get("test")
-        if tested is None:
-            return
+    def _write_predictions(self, request: ModelRequest, memories: dict[str, Memory]) -> None:
+        scoring = request if isinstance(request, Score) else Score(request.broadcast)
+        tested = self._host.predict(scoring, [self._name], memories)[self._name]["test"]
         labels = self._host.workspace.samples.labels[tested.rows]
         owners = [self._name] * len(tested.rows)
         classes = self._job_terms.classes
@@ -260,12 +285,17 @@ class _SiteRun:
         config, allow = self._terms.config, self._options.allow
         form = self._letter.form if self._is_setting_up else self._job_terms.form
         check_agreed(self._options, config.data, form)
+        check_protection(self._options, config)
         lacking = [item for item in required_items(self._method, config.data) if item not in allow]
         if lacking:
             raise RefusalError(
                 f"{config.method} discloses more than its `allow` list has: {listing(lacking)}"
             )
         return Exit(self._method, allow, self._options.min_count)
+
+    @cached_property
+    def _guard(self) -> Guard:
+        return Guard(self._options, self._terms, self._method, self._exit)
 
     @cached_property
     def _split(self) -> Split:
@@ -293,12 +323,20 @@ class _SiteRun:
         _, (_, agreed_labels) = united(
             [terms.classes, dataset.classes], bool(config.data.exact_names)
         )
+        shards, held_out = split.shards, split.held_out
+        if job.method.private:
+            # Whether the site has any rows on a side must not show.
+            shards = {self._name: shards.get(self._name, _NO_ROWS)}
+            held_out = {self._name: {"test": _NO_ROWS} | held_out.get(self._name, {})}
+        elif job.method.secure and terms.form.kind == "table":
+            for text in against_all_sites(dataset, shards[self._name], preprocessing):
+                log(Path(self._options.out), text)
         samples = Samples(
             preprocessing,
             storable(preprocessing, dataset.inputs, dataset.columns, float_type(config.training)),
             agreed_labels[dataset.labels],
-            split.shards,
-            split.held_out,
+            shards,
+            held_out,
             groups=dataset.groups,
             subgroups=dataset.subgroups,
         )

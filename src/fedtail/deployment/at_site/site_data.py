@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
 from fedtail.data.cache import forget, remembered
 from fedtail.data.dataset import Array, Dataset, Form
+from fedtail.data.declaring import conformed
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
 from fedtail.data.names import Finder
@@ -28,9 +30,8 @@ from fedtail.data.subgroups import check_subgroups
 from fedtail.deployment.at_site.conditions import without_small_counts
 from fedtail.deployment.at_site.site_files import read_dealt
 from fedtail.deployment.records import log
-from fedtail.errors import FedtailError, listing
+from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.events import silent, texts
-from fedtail.federation.disclosure import RefusalError
 from fedtail.federation.messages import COLUMN_SUMMARIES
 from fedtail.runs.shared_inputs import SharedInputs
 
@@ -91,6 +92,10 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
             folds, subgroups = read_dealt(Path(site.dealt))
             source = replace(source, subgroups=subgroups)
         check_subgroups(source.subgroups, config.data)
+        if config.privacy.declared is not None:
+            if config.data.group_column is not None and source.groups is None:
+                raise RefusalError("its data has no columns for --group-column to name")
+            source = conformed(source, read_schema(config.privacy.declared))
         inputs = SharedInputs({}, silent)
         here = config.changed("running", device=site.device)
         dataset = inputs.trainable(source, inputs.network(config.model), here)

@@ -110,7 +110,8 @@ def read_site_key(path: Path) -> ec.EllipticCurvePrivateKey:
 def read_public_key(path: Path) -> PublicKey:
     """Return the key in a file from `deploy key` or `ssh-keygen`."""
     try:
-        kind, encoded, *comment = path.read_text(encoding="utf-8-sig").strip().split(maxsplit=2)
+        first_line, *_ = path.read_text(encoding="utf-8-sig").strip().splitlines()
+        kind, encoded, *comment = first_line.strip().split(maxsplit=2)
         key = serialization.load_ssh_public_key(f"{kind} {encoded}".encode())
     except (ValueError, UnsupportedAlgorithm):
         key = None

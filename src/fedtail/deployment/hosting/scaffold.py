@@ -19,7 +19,7 @@ from fedtail.deployment.hosting.vetting import COMPONENTS, CONFIG, MODULES, PROJ
 from fedtail.errors import FedtailError
 
 APP, SITE_FILES, KEYS, TLS, RUN = "app", "sites", "keys", "tls", "run"
-SERVER_FILE = "server.toml"
+SERVER_FILE, ROSTER_FILE = "server.toml", "roster.json"
 _LONGEST_STEM = 48
 _HEADER = "This file stays at the site. Relative paths start from its folder."
 #: The comment above each key of a site's file.
@@ -30,6 +30,12 @@ _HELP = {
     "columns": "The only columns that a run may learn from. fedtail deploy check lists them all.",
     "min_count": "Classes and categories with fewer samples are left out, and so is any item "
     "below that could show fewer.",
+    "secure": "It refuses a run in which its sums are not masked.",
+    "identity": "The private key that it signs with in secure runs, from fedtail deploy key.",
+    "roster": "It masks only among the sites of this roster. fedtail deploy pin sets it.",
+    "epsilon_limit": "It refuses a run with no ε, or one that takes its ledger's total past this.",
+    "delta": "The δ at which that total is worked out.",
+    "group_column": "It refuses a private run that does not protect these rows together.",
     "rename": "This, missing, map and rescale are lists that mend the table as it is read.",
     "allow": "What may leave besides the model, sizes, sums for scaling and confusion counts. "
     "A run does without an optional item that is removed, and is refused without another.",
@@ -76,6 +82,8 @@ class App:
             "size-ratio": options.size_ratio,
             "wait-for-all": options.wait_for_all,
         }
+        if options.roster is not None:
+            run_config["roster"] = options.roster
         app = {"publisher": "fedtail", "components": COMPONENTS, "config": run_config}
         project = {
             "build-system": {"requires": ["hatchling"], "build-backend": "hatchling.build"},
@@ -138,6 +146,8 @@ def site_file(
     values = {"data": f"{stem}.csv", "out": stem, **entries}
     if "server" in values:
         values["key"] = f"{stem}.key"
+    if values.get("secure"):
+        values = {"identity": f"{stem}.identity", "roster": "", **values}
     blocks = [_comment(_HEADER) + tomli_w.dumps({"format": FORMAT, "name": name})]
     for key in _HELP | values:
         if key == "allow":
@@ -145,7 +155,7 @@ def site_file(
             line = f"allow = [\n{''.join(items)}]\n"
         elif key in values:
             line = tomli_w.dumps({key: values[key]}, multiline_strings=key == "authority")
-        elif key in _EXAMPLES:
+        elif key in _EXAMPLES and not (key == "min_count" and "epsilon_limit" in values):
             line = f"# {key} = {json.dumps(_EXAMPLES[key])}\n"
         else:
             continue

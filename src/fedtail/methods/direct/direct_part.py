@@ -25,6 +25,7 @@ from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
 from fedtail.models.fixed.table_map import TableMap
+from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 
 _ANSWERS = {
     "repeats": answer_repeats,
@@ -92,6 +93,8 @@ class Direct(Part):
         return {HISTOGRAMS, SPLIT_COUNTS}
 
     def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
+        if form.declared:
+            return ClippedUnitMap() if form.kind == "table" else UnitMap(), BlendedHead(classes)
         if form.kind == "table":
             return TableMap(), BlendedHead(classes, columns=form.shape[0])
         if form.kind == "image":

@@ -80,14 +80,12 @@ class CausalIntervention(Intervention):
 
     def weigh(self, server: Server) -> Mapping[str, float]:
         """Record this round, estimate each client's τ, and return the weights after any drop."""
-        assert server.tail is not None
         names = list(server.weights)
         history = server.state.setdefault("history", [])
-        change = _tail_score_change(server)
+        change = _tail_score_change(server, self._tail_scores(server))
         if history:
             history[-1]["outcome"] = change
-        by_class = row_cosines(server, server.totals.get(BALANCED_GRADIENT))
-        cosines = by_class[:, server.tail].mean(dim=1).float()
+        cosines = self._cosines(server).float()
         history.append({"cosine": cosines, "took_part": torch.ones(len(names)), "outcome": None})
         del history[: -self.history]
 
@@ -101,8 +99,17 @@ class CausalIntervention(Intervention):
         """Record whose models entered the average, and G_g. The average is left as it is."""
         took_part = [float(weight > 0) for weight in server.weights.values()]
         server.state["history"][-1]["took_part"] = torch.tensor(took_part)
-        remember_global_gradient(server)
+        remember_global_gradient(server, average)
         return average
+
+    def _cosines(self, server: Server) -> Tensor:
+        """Return Y′ for each participant."""
+        by_class = row_cosines(server, server.totals.get(BALANCED_GRADIENT))
+        return by_class[:, server.tail].mean(dim=1)
+
+    def _tail_scores(self, server: Server) -> dict[str, list[float]]:
+        """Return each participant's summed log-likelihood of tail samples, and their number."""
+        return {name: report[TAIL_SCORE].tolist() for name, report in server.reports.items()}
 
     def _effects(self, server: Server, rounds: Rounds) -> Tensor:
         """Train the model a little more, and return τ for the latest round's participants."""
@@ -140,18 +147,17 @@ class CausalIntervention(Intervention):
             return model.effects(latest, torch.randn(_EFFECT_DRAWS, 1, self.latent))
 
 
-def _tail_score_change(server: Server) -> float | None:
+def _tail_score_change(server: Server, now: dict[str, list[float]]) -> float | None:
     """Return last round's Y, and remember this round's scores for the next.
 
     It is None if no tail sample was scored in both rounds under the same tail.
     """
     assert server.tail is not None
-    now = {name: report[TAIL_SCORE].tolist() for name, report in server.reports.items()}
     before = server.state.get("scores", {})
     same_tail = server.state.get("tail") == server.tail.tolist()
     server.state.update(scores=now, tail=server.tail.tolist())
     changes = []
-    samples = 0
+    samples = 0.0
     for name, (likelihood, count) in now.items():
         if name not in before:
             continue

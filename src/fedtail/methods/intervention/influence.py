@@ -67,9 +67,7 @@ class Influence(Intervention):
         shares = torch.tensor(list(server.weights.values()), dtype=torch.float64)
         gradients = head_gradients(server).flatten(1)
         references = server.totals[BALANCED_GRADIENT].reshape(-1, gradients.shape[1])
-        others = 1 - shares
-        leverage = torch.where(others > 1e-9, shares / others, 0)
-        effects = leverage[:, None] * ((gradients - shares @ gradients) @ references.T)
+        effects = leverages(shares)[:, None] * ((gradients - shares @ gradients) @ references.T)
 
         columns = {
             "effect": effects.sum(dim=1) / max(1, len(tail)),
@@ -83,7 +81,7 @@ class Influence(Intervention):
         return self.without_lowest(server, server.columns["effect"])
 
     def update(self, server: Server, average: Tensors) -> Tensors:
-        remember_global_gradient(server)
+        remember_global_gradient(server, average)
         return average
 
     def _by_class(self, classes: int, features: int) -> bool:
@@ -91,3 +89,9 @@ class Influence(Intervention):
         if self.per_class is not None:
             return self.per_class
         return classes**2 * features <= _SMALL
+
+
+def leverages(shares: torch.Tensor) -> torch.Tensor:
+    """Return p/(1 − p) for each share, and 0 for a lone client."""
+    others = 1 - shares
+    return torch.where(others > 1e-9, shares / others, 0)

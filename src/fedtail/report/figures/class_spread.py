@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm
 from matplotlib.ticker import MaxNLocator, NullFormatter, StrMethodFormatter
 
-from fedtail.analysis.run_facts import ranked_classes
+from fedtail.analysis.run_facts import knows_clients, ranked_classes
 from fedtail.data.dataset import Array
 from fedtail.data.names import positions
 from fedtail.data.split.census import PartitionDescription
@@ -37,6 +37,12 @@ def partition(described: PartitionDescription, seed: int) -> Picture:
     by_client = np.array(list(described["counts"].values()))
     by_class = by_client[:, labels].T
     height = float(np.clip(1.6 + 0.2 * len(ranked), 2.8, 6.0))
+    if not knows_clients(described):
+        figure, (bars,) = panels(1, height)
+        _draw_totals(bars, by_class.sum(axis=1), described)
+        name_ticks(bars, "y", ranked)
+        bars.invert_yaxis()
+        return Picture("partition", figure, "The training data. Single clients' counts are hidden.")
     figure, (bars, grid) = panels(2, height, sharey=True, width_ratios=[1, 3])
 
     _draw_totals(bars, by_class.sum(axis=1), described)

@@ -12,7 +12,7 @@ from matplotlib.colors import Normalize
 from matplotlib.ticker import MaxNLocator
 
 from fedtail.analysis.effects import Effects, client_rows
-from fedtail.analysis.run_facts import tail_shares
+from fedtail.analysis.run_facts import knows_clients, tail_shares
 from fedtail.data.dataset import Array
 from fedtail.methods.presentation import WeightGaussians, weight_gaussians
 from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, panels, shades, shortened
@@ -48,9 +48,12 @@ def client_effects(effects: Effects, summary: Summary) -> Picture | None:
 
     dropped = [client.dropped / client.rounds for client in clients]
     _share_bars(drop_axis, dropped, "Dropped", "% of its rounds", INK)
-    in_tail = tail_shares(summary["partition"])
-    rare = [in_tail[client.name] for client in clients]
-    _share_bars(rare_axis, rare, "Rare classes", "% of its samples", ACCENT)
+    if knows_clients(summary["partition"]):
+        in_tail = tail_shares(summary["partition"])
+        rare = [in_tail[client.name] for client in clients]
+        _share_bars(rare_axis, rare, "Rare classes", "% of its samples", ACCENT)
+    else:
+        rare_axis.remove()
 
     caption = "Dots are means over rounds, and the bars behind them hold the middle 80% of rounds."
     if len(clients) < len(effects.clients):
@@ -69,7 +72,7 @@ def _share_bars(axis: Axes, shares: Sequence[float], title: str, unit: str, colo
 def learned_weights(folder: Path, summary: Summary) -> Picture | None:
     """Return each client's Gaussian over the rounds, coloured by how much of its data is rare."""
     gaussians = weight_gaussians(summary["parts"])
-    if gaussians is None:
+    if gaussians is None or not knows_clients(summary["partition"]):
         return None
     tracks = _tracks(folder, gaussians)
     if not tracks:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedtail.analysis.run_facts import FinishedRun, has_rounds, tail_samples
+from fedtail.analysis.run_facts import FinishedRun, client_sizes, has_rounds, tail_samples
 from fedtail.analysis.standings import shown
 from fedtail.config.options import is_about_rounds, section_of, short_name
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.errors import listing
+from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_warnings
 from fedtail.report.tables.table import (
     NOTHING,
     TITLES,
@@ -56,7 +57,7 @@ def partition_sentence(partition: PartitionDescription) -> str:
     return (
         f"{_SPLIT_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
         f"{count(len(partition['classes']), 'class')} at "
-        f"{count(len(partition['counts']), 'client')}, "
+        f"{count(len(client_sizes(partition)), 'client')}, "
         f"global imbalance {partition['global_imbalance'] or 1:.4g}. {held_out}"
     )
 
@@ -95,6 +96,7 @@ def mix_sentence(mix: Mapping[str, float] | None) -> str:
 def cautions(summary: Summary) -> list[str]:
     """Return what the parts warned of, and a sentence on the totals that lacked some sites."""
     sentences = [f"Warning: {warning}" for warning in summary.get("warnings", [])]
+    sentences += noise_warnings(summary)
     missing_by_round: dict[int, set[str]] = {}
     for total in summary.get("partial_totals", []):
         missing_by_round.setdefault(total["round"], set()).update(total["missing"])
@@ -135,6 +137,8 @@ def score_table(run: FinishedRun) -> Table:
     titles = headline_titles(summary["partition"]["groups"])
     rows = [[name, *(percent(scores[key]) for key in titles)] for name, scores in stages.items()]
 
+    if has_noisy_scores(summary):
+        notes.append("These scores come from counts with noise in them.")
     if summary["personal"]:
         notes.append(PERSONAL_NOTE)
     title = f"{run_title(summary)}, seed {summary['seed']} (%)"
@@ -149,7 +153,9 @@ def personalised_table(run: FinishedRun) -> Table:
     if run.final["own_mix"] is not None:
         stages["Final, retargeted to each client's mix"] = run.final["own_mix"]
     rows = [
-        [name, *(percent(scores[key]) for key in PERSONALISED)] for name, scores in stages.items()
+        [name, *(percent(scores[key]) for key in PERSONALISED)]
+        for name, scores in stages.items()
+        if scores["mean"] is not None
     ]
     header = ["", *PERSONAL_HEADER]
     return Table("personalised", "Personalised accuracy (%)", header, rows, [PERSONAL_METHOD])

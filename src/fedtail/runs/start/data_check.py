@@ -9,7 +9,7 @@ from fedtail.data.dataset import Column
 from fedtail.data.screening.column_findings import giveaway_findings, stray_findings
 from fedtail.data.screening.column_summaries import FEWEST_VALUES
 from fedtail.data.screening.site_findings import name_findings, number_findings
-from fedtail.data.split.census import Census
+from fedtail.data.split.census import ALL_SITES, Census
 from fedtail.errors import listing
 from fedtail.federation.messages import COLUMN_SUMMARIES, Reply
 from fedtail.federation.set_up import CATEGORIES, LABEL_EVIDENCE, SPREAD
@@ -28,7 +28,7 @@ def check_data(
     """Return what seems wrong with the training samples, as far as the clients described them."""
     training = training_replies(described)
     findings = []
-    if census.has_real_sites:
+    if census.has_real_sites and ALL_SITES not in described.contributors:
         findings += _unmatched_names(training, census, columns, options.label)
     spreads = {name: s[SPREAD].numpy() for name, s in described.shown(COLUMN_SUMMARIES).items()}
     if spreads:

@@ -7,13 +7,14 @@ from functools import partial
 import torch
 
 from fedtail.config.schema import Config
-from fedtail.data.dataset import Form
+from fedtail.data.dataset import Array, Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.census import Census
 from fedtail.data.subgroups import Subgrouping
 from fedtail.errors import FedtailError, unknown
 from fedtail.federation.job import Job, parameter_shapes
 from fedtail.federation.loop import ServerState
+from fedtail.federation.protected.releases import budget_of
 from fedtail.federation.totals import Clients, Total
 from fedtail.hardware import choose_device
 from fedtail.methods.method import Method
@@ -94,26 +95,32 @@ def set_up_server(
     preprocessing: Preprocessing,
     allowed: Collection[str],
     subgroups: Sequence[Subgrouping],
+    released_counts: Array | None = None,
 ) -> ServerSetup:
-    """Return the job and the tail. `allowed` are the optional items that every client allows."""
+    """Return the job and the tail. `allowed` are the optional items that every client allows.
+
+    A private run's method goes by the `released_counts` of its classes.
+    """
     _check_needs(config, method, census, form, preprocessing)
     sizes = sizes_of_participants(census, config.exclude.clients)
     counts = None
-    if method.needing("class counts"):
-        counts = census.counts_of(list(sizes)).sum(axis=0).tolist()
+    if released_counts is not None:
+        counts = released_counts.tolist()
+    elif method.needing("class counts"):
+        counts = census.counts_of(list(sizes)).sum(axis=0).round().astype(int).tolist()
     job = make_job(config, method, network, preprocessing, census.classes, sizes, counts, allowed)
 
     audited = config.scoring.audit_every is not None
     if audited and not job.has_global_model:
         keeper = min(method.using("keeps"))
         raise FedtailError(f"The audit scores a global model, and {keeper} has none.")
-    readers = method.needing("head gradient")
+    readers = list(method.using("report")) if method.secure else method.needing("head gradient")
     if readers and HEAD_WEIGHT not in job.task.shapes:
         raise FedtailError(
             f"{readers[0]} compares how clients move the head's weight, and this head has no "
             "`weight` that trains, so every client would score 0."
         )
-    totals = census.counts.sum(axis=0).tolist()
+    totals = census.totals.tolist()
     few = census.groups["few"]
     tail = choose_tail(config.data.tail, census.classes, totals, few, method, audited)
     return ServerSetup(config, network, census, form, preprocessing, job, tail, subgroups)
@@ -136,6 +143,7 @@ def make_job(
         numeric=preprocessing.standardised,
         mirrors="flip" in config.training.augment,
         grouped=config.data.group_column is not None,
+        declared=method.private,
     )
     task = Task(
         tuple(classes),
@@ -145,6 +153,7 @@ def make_job(
         rounds=config.training.rounds,
         form=form,
         balanced_loss=method.has_balanced_loss,
+        noise=budget_of(config.privacy, len(sizes)).in_total if method.private else 0.0,
     )
     backbone = partial(network.backbone, preprocessing.shape, len(classes))
     draft = Job(task, method, config.training, config.seed, backbone, frozenset(allowed))
@@ -180,7 +189,7 @@ def left_out_of_scaling(config: Config) -> Sequence[str]:
 
 def sizes_of_participants(census: Census, excluded: Sequence[str]) -> dict[str, int]:
     """Return the number of training samples of each client that takes part."""
-    sizes = dict(zip(census.clients, census.counts.sum(axis=1).tolist(), strict=True))
+    sizes = census.sizes
     for name in excluded:
         if name not in sizes:
             raise unknown("client to exclude", name, sizes)

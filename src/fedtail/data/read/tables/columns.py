@@ -29,7 +29,7 @@ TRUE = ("true", "yes", "t", "y")
 FALSE = ("false", "no", "f", "n")
 
 #: A column with up to this many distinct values never counts as an identifier.
-_FEW = 20
+FEW_VALUES = 20
 _INDEX = re.compile(r"unnamed:\d+|indexlevel\d+|level\d+|index|idx|row(num(ber)?|no|name)?|#")
 _IDENTIFIER = re.compile(r"(?i:(.*[\W_])?(id|uu?id|guid|mrn|ssn)|patient|subject)|.*[a-z](Id|ID)")
 _NUMBERED = re.compile(
@@ -99,7 +99,7 @@ def profile(field: Field, options: Data) -> Profile:
     filled = ~missing_in(field, options)
     numbers = numbers_in(field)
     has_words = (filled & ~numbers.either).any()
-    has_few_values = len(field.texts) < _FEW
+    has_few_values = len(field.texts) < FEW_VALUES
 
     def cells_with(marked: Array) -> int:
         return int(field.counts[marked & filled].sum())
@@ -122,7 +122,7 @@ def profile(field: Field, options: Data) -> Profile:
 
 def _counts_rows(field: Field) -> bool:
     """Return whether each cell is one more than the cell above it."""
-    if len(field.codes) != len(field.texts) or len(field.texts) <= _FEW:
+    if len(field.codes) != len(field.texts) or len(field.texts) <= FEW_VALUES:
         return False
     if not numbers_in(field).unsettled.all() or not matching(field.texts, r"\d{1,18}").all():
         return False
@@ -254,7 +254,7 @@ def _kind(counts: Profile) -> str:
     filled = counts.filled - counts.blank
     if counts.booleans and counts.booleans + counts.binary == filled:
         return "boolean"
-    enough = filled * (0.5 if counts.widest > _FEW else 0.9)
+    enough = filled * (0.5 if counts.widest > FEW_VALUES else 0.9)
     if filled and max(counts.numbers, counts.dates) >= enough:
         return "date" if counts.dates > counts.numbers else "number"
     return "category"
@@ -289,7 +289,7 @@ def _is_row_index(name: str, kind: str, counts: Profile) -> bool:
 
 def _is_identifier(name: str, kind: str, counts: Profile, options: Data) -> bool:
     """Return whether a column is mostly distinct text, or is named and filled as an ID is."""
-    many = counts.widest > _FEW
+    many = counts.widest > FEW_VALUES
     if kind == "category" and many and counts.distinct > counts.filled / 2:
         return True
     if not _is_named_as_identifier(name, options):

@@ -1,0 +1,79 @@
+"""A declared schema: all that a private run knows of the data without looking at it."""
+
+import tomllib
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from fedtail.config.schema import FORMAT, Options, check_format
+from fedtail.errors import FedtailError
+
+
+class DeclaredColumn(Options):
+    """A column of numbers or dates with its range, of categories, or of yes and no."""
+
+    #: A value outside it counts as the nearer end. Dates are in days since 1970.
+    range: tuple[float, float] | None = None
+    categories: tuple[str, ...] | None = Field(None, min_length=1)
+    type: Literal["date", "boolean"] | None = None
+    #: Whether an empty cell is an input of its own. It is otherwise the middle of the range.
+    may_be_empty: bool = False
+
+    @model_validator(mode="after")
+    def _is_of_one_kind(self) -> Self:
+        kinds = [self.range is not None, self.categories is not None, self.type == "boolean"]
+        if sum(kinds) != 1 or (self.type == "date" and self.range is None):
+            raise ValueError('needs just one of `range`, `categories` and type = "boolean"')
+        if self.range is not None and self.range[0] >= self.range[1]:
+            raise ValueError("needs a range whose low end is below its high end")
+        return self
+
+
+class DeclaredImages(Options):
+    """The size at which images are read."""
+
+    height: int = Field(ge=1, le=4096)
+    width: int = Field(ge=1, le=4096)
+    channels: Literal[1, 3]
+    #: The value that stands for white, in images with more than 8 bits a channel.
+    white: int | None = Field(None, ge=1)
+    #: False for arrays of floats from 0 to 1.
+    pixels: bool = True
+
+
+class Schema(Options):
+    #: Samples of any other class are left out.
+    classes: tuple[str, ...] = Field(min_length=2)
+    columns: dict[str, DeclaredColumn] = Field(default_factory=dict)
+    images: DeclaredImages | None = None
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> Self:
+        if bool(self.columns) == (self.images is not None):
+            raise ValueError("needs either [columns] or [images]")
+        return self
+
+    @property
+    def text(self) -> str:
+        """The schema on one line, as a run's options hold it."""
+        return self.model_dump_json(exclude_defaults=True)
+
+
+def read_schema(given: str) -> Schema:
+    """Return the schema in a TOML file, or the one whose `text` this is."""
+    is_text = given.startswith('{"')
+    where = "The schema" if is_text else given
+    try:
+        if is_text:
+            return Schema.model_validate_json(given)
+        tree = tomllib.loads(Path(given).expanduser().read_text(encoding="utf-8-sig"))
+        check_format(tree.pop("format", FORMAT), given)
+        return Schema.model_validate(tree)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "it"
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise FedtailError(f"{where} is not a valid schema. {place}: {reason}.") from None
+    except (OSError, ValueError) as error:
+        raise FedtailError(f"Cannot read the schema {given}: {error}") from None

@@ -1,0 +1,161 @@
+"""Samples under a declared schema, so that no sample decides how another is treated."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+import tomli_w
+
+from fedtail.config.declared import DeclaredColumn, DeclaredImages, Schema
+from fedtail.config.schema import FORMAT
+from fedtail.data import names
+from fedtail.data.dataset import TRAIN, UNUSED, Array, Column, Dataset, Form
+from fedtail.data.preprocessing import Preprocessing
+from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice
+
+#: A drafted range leaves out this share of the values at each end.
+_CLIPPED_SHARE = 0.01
+#: A draft does not name a category of fewer rows, which may be one person's.
+_FEWEST_NAMED = 10
+_DRAFT_HEADER = """\
+# A DRAFT, made from data. Whatever stays in it is not covered by a run's ε.
+# Have people check each class, category and range against what is known without the data.
+# Rows of other classes are left out. Another category sets no input. A number outside its range
+# counts as the nearer end, and narrow ranges give better models. Dates are days since 1970.
+"""
+
+
+def form_of(schema: Schema) -> Form:
+    """Return the form in which samples are read."""
+    images = schema.images
+    if images is not None:
+        shape = (images.height, images.width, images.channels)
+        return Form("image", shape, white=images.white, pixels=images.pixels)
+    columns = []
+    for name, declared in schema.columns.items():
+        _check_distinct(declared.categories or (), f"categories of {name!r}")
+        kind = "category" if declared.categories else declared.type or "number"
+        columns.append(Column(name, declared.categories, kind))
+    return Form("table", (len(columns),), columns, pixels=False)
+
+
+def scaling_of(schema: Schema, form: Form) -> Preprocessing:
+    """Return what takes each range to −1 and 1. `form` is that of a table, or of features."""
+    mean, scale = np.zeros(len(form.columns)), np.ones(len(form.columns))
+    flagged = []
+    for index, declared in enumerate(schema.columns.values()):
+        if declared.range not in (None, (0, 1)):
+            low, high = declared.range or ()
+            mean[index], scale[index] = low / 2 + high / 2, high / 2 - low / 2
+        if declared.may_be_empty and declared.categories is None:
+            flagged.append(index)
+    return Preprocessing(
+        kind="table",
+        raw_shape=form.shape,
+        mean=tuple(mean.tolist()),
+        scale=tuple(scale.tolist()),
+        columns=tuple(form.columns),
+        flagged=tuple(flagged),
+        white=form.white,
+        pixels=False,
+    )
+
+
+def conformed(dataset: Dataset, schema: Schema) -> Dataset:
+    """Return samples that were read in the schema's form, with its classes and with `units`."""
+    _check_distinct(schema.classes, "classes")
+    form = form_of(schema)
+    if (dataset.kind, dataset.form.shape) != (form.kind, form.shape):
+        raise FedtailError(
+            f"The schema describes {form.kind}s of shape {form.shape}, and the data has "
+            f"{dataset.kind}s of shape {dataset.form.shape}."
+        )
+    labels = np.array(names.positions(dataset.classes, schema.classes))[dataset.labels]
+    is_unlisted = labels < 0
+    sides, notices = dataset.sides, list(dataset.notices)
+    if is_unlisted.any():
+        sides = np.where(is_unlisted, UNUSED, TRAIN if sides is None else sides).astype(np.int8)
+        unlisted = [dataset.classes[label] for label in np.unique(dataset.labels[is_unlisted])]
+        text = f"Left out {is_unlisted.sum():,} samples of classes that the schema lacks"
+        notices.append(Notice(f"{text}: {listing(unlisted)}."))
+    return replace(
+        dataset,
+        labels=labels.clip(0),
+        classes=list(schema.classes),
+        sides=sides,
+        notices=notices,
+        units=_content_hashes(dataset, form) if dataset.groups is None else dataset.groups,
+    )
+
+
+def drafted(dataset: Dataset) -> Schema:
+    """Return a schema that suits these samples. Its ranges are rounded outwards."""
+    classes = tuple(dataset.classes)
+    if dataset.kind == "table":
+        pairs = zip(dataset.columns, dataset.inputs.T, strict=True)
+        columns = {column.name: _drafted_column(column, values) for column, values in pairs}
+        return Schema(classes=classes, columns=columns)
+    form = dataset.form
+    if dataset.kind != "image" or form.shape[-1] not in (1, 3):
+        raise FedtailError("--epsilon works on tables, and on images under a frozen backbone.")
+    sizes = dict(zip(("height", "width", "channels"), form.shape, strict=True))
+    images = DeclaredImages.model_validate({**sizes, "white": form.white, "pixels": form.pixels})
+    return Schema(classes=classes, images=images)
+
+
+def draft_text(schema: Schema) -> str:
+    """Return a drafted schema's file."""
+    return f"{_DRAFT_HEADER}\n{tomli_w.dumps({'format': FORMAT, **json.loads(schema.text)})}"
+
+
+def _drafted_column(column: Column, values: Array) -> DeclaredColumn:
+    if column.categories is not None:
+        counts = np.bincount(values.astype(np.int64), minlength=len(column.categories))
+        common = np.array(column.categories, object)[counts >= _FEWEST_NAMED]
+        return DeclaredColumn(categories=tuple(common) or ("",))
+    filled = values[~np.isnan(values)]
+    may_be_empty = len(filled) < len(values)
+    if column.type == "boolean":
+        return DeclaredColumn(type="boolean", may_be_empty=may_be_empty)
+    kind = {"type": "date"} if column.type == "date" else {}
+    return DeclaredColumn.model_validate(
+        {"range": _rounded_range(filled), "may_be_empty": may_be_empty, **kind}
+    )
+
+
+def _rounded_range(values: Array) -> tuple[float, float]:
+    if np.isin(values, (0, 1)).all():
+        return 0.0, 1.0
+    low, high = np.quantile(values, [_CLIPPED_SHARE, 1 - _CLIPPED_SHARE])
+    if low == high:
+        low, high = values.min(), values.max()
+    if low == high:
+        high = low + max(abs(low), 1)
+    step = 10.0 ** math.floor(math.log10((high - low) / 3))
+    ends = math.floor(low / step) * step, math.ceil(high / step) * step
+    return float(f"{ends[0]:.15g}"), float(f"{ends[1]:.15g}")
+
+
+def _content_hashes(dataset: Dataset, form: Form) -> Array:
+    """Return a hash of each sample that does not depend on which categories the others have."""
+    if dataset.kind != "table":
+        return dataset.sample_hashes
+    rows = np.nan_to_num(dataset.inputs, nan=np.inf)
+    for index, (given, declared) in enumerate(zip(dataset.columns, form.columns, strict=True)):
+        if declared.categories is not None:
+            places = np.array(names.positions(given.categories or (), declared.categories))
+            rows[:, index] = places[rows[:, index].astype(np.int64)]
+    digests = (hashlib.sha256(row.tobytes()).digest()[:8] for row in rows)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _check_distinct(listed: Iterable[str], what: str) -> None:
+    seen = set()
+    for name in listed:
+        if name in seen:
+            raise FedtailError(f"The schema has {name!r} twice among its {what}.")
+        seen.add(name)

@@ -1,0 +1,116 @@
+"""What a site has spent of its ε, over all runs. A release is charged before it leaves."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+
+from fedtail import files
+from fedtail.config.deployment_options import SiteOptions
+from fedtail.config.schema import FORMAT, USUAL_DELTA, check_format
+from fedtail.deployment import wire
+from fedtail.deployment.wire import Response
+from fedtail.errors import FedtailError, RefusalError
+from fedtail.federation.messages import Reply, Request
+from fedtail.federation.protected.masked import digest_of
+from fedtail.privacy.accounting import Budget, spent
+
+LEDGER = "ledger.json"
+#: Finding σ from ε and back is exact only to this share.
+_ROUNDING = 1e-6
+
+
+class Charge(BaseModel):
+    """One run. Its first release is charged for all three."""
+
+    time: str
+    #: The group column, or None for a record.
+    unit: str | None
+    epsilon: float
+    delta: float
+    sigma: float
+    #: The deviation of the noise that this site added itself.
+    own_sigma: float
+    #: A hash of the run's options, and of each request that has had its release.
+    options: str
+    releases: dict[str, str] = {}
+
+
+class _Book(BaseModel):
+    format: int = FORMAT
+    runs: dict[str, Charge] = {}
+
+
+class Ledger:
+    def __init__(self, site: SiteOptions) -> None:
+        self._site = site
+        self._path = Path(site.out, LEDGER)
+        self._delta = site.delta or USUAL_DELTA
+
+    def balance(self) -> str:
+        """Return a sentence on what has been spent."""
+        charges = self._read().runs.values()
+        used = spent((charge.sigma for charge in charges), self._delta)
+        alone = spent((charge.own_sigma for charge in charges), self._delta)
+        limit = "no limit" if self._site.epsilon_limit is None else f"{self._site.epsilon_limit:g}"
+        return (
+            f"Its ledger has ε = {used:.3g} spent at δ = {self._delta:g}, against {limit}. If all "
+            f"other sites collude, that is {alone:.3g}."
+        )
+
+    def release(
+        self, run: str, charge: Charge, request: Request, with_noise: Callable[[], Reply]
+    ) -> Reply:
+        """Return a release. Its noise is drawn once, and any retry gets the stored values."""
+        path = Path(self._site.out, run, f"released-{files.slug(request.name)}.safetensors")
+        digest = digest_of(request)
+        with FileLock(self._path.with_suffix(".lock")):
+            book = self._read()
+            entry = book.runs.setdefault(run, charge)
+            if (entry.options, entry.own_sigma) != (charge.options, charge.own_sigma):
+                raise RefusalError("it has released values for this run under other options")
+            if request.name in entry.releases:
+                if entry.releases[request.name] != digest or not path.exists():
+                    raise RefusalError(f"it has made this run's one release for {request.name}")
+                return wire.decode(Response, path.read_bytes()).replies[0]
+            self._check_limit(book)
+            reply = with_noise()
+            files.write(path, wire.encode(Response(self._site.name, None, [reply])))
+            files.sync_folder(path.parent)
+            entry.releases[request.name] = digest
+            files.write_json(self._path, book.model_dump())
+            files.sync_folder(self._path.parent)
+        return reply
+
+    def _check_limit(self, book: _Book) -> None:
+        limit = self._site.epsilon_limit
+        total = spent((charge.sigma for charge in book.runs.values()), self._delta)
+        if limit is not None and total > limit * (1 + _ROUNDING):
+            raise RefusalError(
+                f"this run would take its ε to {total:.3g}, and its `epsilon_limit` is {limit:g}"
+            )
+
+    def _read(self) -> _Book:
+        if not self._path.exists():
+            return _Book()
+        try:
+            book = _Book.model_validate_json(self._path.read_bytes())
+        except ValidationError:
+            raise FedtailError(f"The ledger {self._path} is damaged. Restore it.") from None
+        check_format(book.format, self._path)
+        return book
+
+
+def charge_for(budget: Budget, unit: str | None, options: str) -> Charge:
+    """Return the entry of a run that begins now."""
+    return Charge(
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        unit=unit,
+        epsilon=budget.epsilon,
+        delta=budget.delta,
+        sigma=budget.sigma,
+        own_sigma=budget.at_site,
+        options=options,
+    )

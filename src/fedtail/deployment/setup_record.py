@@ -1,0 +1,54 @@
+"""What a deployment's server knows of its sites' data."""
+
+from dataclasses import replace
+
+import numpy as np
+from pydantic import BaseModel
+
+from fedtail.data.dataset import Form
+from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.split.census import ALL_SITES, Census, Known, shared_out
+from fedtail.data.subgroups import Subgrouping
+
+
+class SetupRecord(BaseModel, frozen=True):
+    """What the sites told. The server keeps it, so that it can resume without asking again."""
+
+    run: str
+    form: Form
+    preprocessing: Preprocessing
+    classes: tuple[str, ...]
+    #: Training samples by site and class, and held-out samples by site and split.
+    counts: dict[str, list[int]]
+    held: dict[str, dict[str, int]]
+    #: All samples by class, and the test ones.
+    totals: list[int]
+    tested: list[int]
+    notices: list[str]
+    #: The optional items that every site allows.
+    allowed: tuple[str, ...] = ()
+    subgroups: tuple[Subgrouping, ...] = ()
+    #: Where `counts` and `held` have only `ALL_SITES`: each site's training samples, if known.
+    sizes: dict[str, int | None] | None = None
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self.sizes or self.counts)
+
+    def held_by_site(self) -> dict[str, dict[str, int]]:
+        """Return whom to ask about each held-out split. Where that is hidden, it is every site."""
+        if ALL_SITES in self.held and self.sizes:
+            return dict.fromkeys(self.sizes, self.held[ALL_SITES])
+        return self.held
+
+    def census(self) -> Census:
+        """Return the sites' training counts."""
+        validation = sum(sizes.get("validation", 0) for sizes in self.held.values())
+        tested = np.array(self.tested)
+        counts = np.array(list(self.counts.values()))
+        census = Census(self.classes, self.sites, counts, "natural", validation, tested)
+        if self.sizes is None or self.counts.keys() == self.sizes.keys():
+            return census
+        sizes = [size or 1 for size in self.sizes.values()]
+        known: Known = "nothing" if None in self.sizes.values() else "sizes"
+        return replace(census, counts=shared_out(sizes, census.totals), known=known)

@@ -1,0 +1,1 @@
+"""Totals under masks, and totals with noise: the sites' half and the server's."""

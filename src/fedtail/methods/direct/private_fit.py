@@ -1,0 +1,136 @@
+"""`direct` under `--epsilon`: a discriminant from class sums and one second-moment matrix.
+
+Features φ are at most 1 long, and a unit's rows share a weight of 1. A unit then moves the counts
+n_c, the sums Σ φ and the moments Σ φφᵀ by a length of at most 1 each. The matrix is sent as its
+upper triangle, with the entries off the diagonal times √2, which keeps that length.
+
+With noise of deviation s on the sums, a mean μ_c is off by (s/n_c)² in each direction. The scores
+
+    (φ − μ)ᵀΣ⁻¹(μ_c − μ) − ½·(μ_c − μ)ᵀΣ⁻¹(μ_c − μ) + ½·tr(Σ⁻¹)·(s/n_c)²
+
+give back what that adds to its length, or a rare class would never be predicted. Σ is the
+within-class covariance, with its eigenvalues raised to a multiple of the noise's.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedtail.methods.bounded import COUNT_SHARE, Bounded
+from fedtail.methods.direct.direct_part import Direct
+from fedtail.methods.views import Client, Server, Tensors
+from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
+from fedtail.privacy.accounting import unit_weights
+
+SUMS, MOMENTS = "class_sums", "moments"
+_CHUNK_ROWS = 4096
+#: Without noise to speak of, Σ is still raised by this share of a unit variance.
+_LEAST_FLOOR = 1e-4
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """The choices of the fit. `benchmarks/privacy` tries others."""
+
+    sum_share: float = 0.75
+    #: The least eigenvalue of Σ, as a multiple of the largest that noise alone would give.
+    floor: float = 2.0
+    corrects_bias: bool = True
+
+    @property
+    def shares(self) -> dict[str, float]:
+        return {SUMS: self.sum_share, MOMENTS: 1 - COUNT_SHARE - self.sum_share}
+
+    def solve(self, counts: Tensor, totals: Mapping[str, Tensor], noise: float) -> Tensors:
+        """Return the head. `noise` is the deviation in a total that has the whole budget."""
+        sums = totals[SUMS]
+        width = sums.shape[1]
+        counts = counts.double().clamp_min(max(1.0, noise / math.sqrt(COUNT_SHARE)))
+        samples = counts.sum()
+        errors = noise**2 / self.shares[SUMS] / counts.square()
+        means = _no_longer_than(sums / counts[:, None], (1 + width * errors).sqrt())
+
+        between = means.T @ (counts[:, None] * means) - (counts @ errors) * torch.eye(width)
+        values, vectors = torch.linalg.eigh((_square(totals[MOMENTS], width) - between) / samples)
+        by_noise = noise * math.sqrt(2 * width / self.shares[MOMENTS]) / float(samples)
+        values = values.clamp_min(self.floor * by_noise + _LEAST_FLOOR / width)
+
+        centre = sums.sum(dim=0) / samples
+        weight = (means - centre) @ (vectors / values) @ vectors.T
+        bias = -(weight * (means + centre)).sum(dim=1) / 2
+        if self.corrects_bias:
+            bias += errors * values.reciprocal().sum() / 2
+        return {HEAD_WEIGHT: weight, HEAD_BIAS: bias}
+
+
+class PrivateDirect(Bounded, Direct):
+    def budget_shares(self) -> Mapping[str, float]:
+        return Estimator().shares
+
+    def class_sum_share(self) -> float:
+        return Estimator().sum_share
+
+    def discloses(self) -> Mapping[str, str]:
+        return {
+            SUMS: "each class's summed features, once and with noise",
+            MOMENTS: "one second-moment matrix of its features, once and with noise",
+        }
+
+    def optional_disclosures(self) -> set[str]:
+        return set()
+
+    def sample_counts(self) -> set[str]:
+        return set()
+
+    def before_rounds(self, server: Server) -> None:
+        task = server.task
+        assert task.counts is not None
+        totals = server.ask(is_table=torch.tensor([int(task.form.kind == "table")]))
+        head = Estimator().solve(task.counts, totals, task.noise)
+        precision = server.model[HEAD_BIAS].dtype
+        server.state["model"] = {name: tensor.to(precision) for name, tensor in head.items()}
+
+    @torch.no_grad()
+    def answer(self, client: Client) -> Tensors:
+        feature_map = ClippedUnitMap() if client.announced["is_table"] else UnitMap()
+        labels = client.labels.cpu()
+        groups = None if client.groups is None else client.groups.cpu().numpy()
+        weights = torch.from_numpy(unit_weights(groups, len(labels)))
+        totals: Tensors = {}
+        # A site with no rows answers as any other does, with zeros.
+        for rows in torch.arange(len(labels)).split(_CHUNK_ROWS):
+            features = feature_map(client.inputs(rows).cpu().double())
+            sums = bounded_sums(features, labels[rows], weights[rows], len(client.counts))
+            totals = {key: totals.get(key, 0) + tensor for key, tensor in sums.items()}
+        return totals
+
+
+def bounded_sums(features: Tensor, labels: Tensor, weights: Tensor, classes: int) -> Tensors:
+    """Return some rows' class sums and second moments, in the form that they are released in."""
+    width = features.shape[1]
+    weighted = weights[:, None] * features
+    sums = features.new_zeros(classes, width).index_add_(0, labels, weighted)
+    rows, columns, scales = _triangle(width)
+    return {SUMS: sums, MOMENTS: (weighted.T @ features)[rows, columns] * scales}
+
+
+def _square(triangle: Tensor, width: int) -> Tensor:
+    rows, columns, scales = _triangle(width)
+    matrix = triangle.new_empty(width, width)
+    matrix[rows, columns] = matrix[columns, rows] = triangle / scales
+    return matrix
+
+
+def _triangle(width: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows, columns = torch.triu_indices(width, width)
+    return rows, columns, (1 + (rows != columns).double()).sqrt()
+
+
+def _no_longer_than(rows: Tensor, lengths: Tensor) -> Tensor:
+    """Shorten means that are longer than any can be, as those of an underrated count are."""
+    excess = (rows.square().sum(dim=1).sqrt() / lengths).clamp_min(1)
+    return rows / excess[:, None]

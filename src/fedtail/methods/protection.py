@@ -1,0 +1,72 @@
+"""Which parts can run under `--secure` and `--epsilon`, and in what form."""
+
+from collections.abc import Mapping
+
+from fedtail.config.schema import Privacy
+from fedtail.errors import FedtailError
+from fedtail.methods import registry
+from fedtail.methods.direct.direct_part import Direct
+from fedtail.methods.direct.private_fit import PrivateDirect
+from fedtail.methods.intervention.ci import CausalIntervention
+from fedtail.methods.intervention.influence import Influence
+from fedtail.methods.intervention.random_drop import RandomDrop
+from fedtail.methods.part import Need, Part, overrides
+from fedtail.methods.secure_variants import (
+    SecureCi,
+    SecureCrepa,
+    SecureInfluence,
+    SecureRandomDrop,
+)
+from fedtail.methods.weights.crepa import Crepa
+
+_SECURE: dict[type[Part], type[Part]] = {
+    Crepa: SecureCrepa,
+    CausalIntervention: SecureCi,
+    Influence: SecureInfluence,
+    RandomDrop: SecureRandomDrop,
+}
+_PRIVATE: dict[type[Part], type[Part]] = {Direct: PrivateDirect}
+_NEEDS_OF_EACH: dict[Need, str] = {
+    "pooled data": "needs all samples in one place",
+    "uploads": "needs each site's own model",
+    "head gradient": "needs each site's head gradient",
+}
+
+
+def protected_parts(parts: Mapping[str, Part], privacy: Privacy) -> dict[str, Part]:
+    """Return the parts in the form that these options call for, or refuse one with the reason."""
+    chosen = dict(parts)
+    for name, part in parts.items():
+        variant = None
+        if privacy.epsilon is not None and name != registry.DEFAULT_WEIGHTS:
+            variant = _PRIVATE.get(type(part))
+            if variant is None:
+                raise FedtailError(
+                    f"--epsilon cannot go with {name}, since nothing bounds what it sends. It "
+                    f"works with --method {registry.DEFAULT_WITHOUT_ROUNDS}."
+                )
+        elif privacy.secure:
+            variant = _SECURE.get(type(part))
+            reason = None if variant else _more_than_totals(part)
+            if reason is not None:
+                raise FedtailError(f"--secure shows the server only totals, and {name} {reason}.")
+        if variant is not None:
+            chosen[name] = variant(**dict(part))
+    if privacy.epsilon is not None and set(chosen) == {registry.DEFAULT_WEIGHTS}:
+        raise FedtailError(
+            "--epsilon cannot go with training in rounds, since nothing bounds a trained model. "
+            f"It works with --method {registry.DEFAULT_WITHOUT_ROUNDS}."
+        )
+    return chosen
+
+
+def _more_than_totals(part: Part) -> str | None:
+    """Return what a part needs of single sites, if anything."""
+    for need, reason in _NEEDS_OF_EACH.items():
+        if need in part.needs():
+            return reason
+    if overrides(type(part), "report"):
+        return "needs each site's report"
+    if overrides(type(part), "keeps") or overrides(type(part), "personalise"):
+        return "sends each site's personal model"
+    return None

@@ -1,0 +1,1 @@
+"""Masks and noise. Nothing here knows of models or requests."""

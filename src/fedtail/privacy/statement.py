@@ -1,0 +1,103 @@
+"""What a secure or private run promises, in plain words."""
+
+import math
+from typing import NotRequired
+
+from typing_extensions import TypedDict
+
+from fedtail.config.schema import Config
+from fedtail.errors import listing
+from fedtail.privacy.accounting import Budget
+
+_AT_REAL_SITES = "At real sites, the following holds."
+
+
+class PrivacyRecord(TypedDict):
+    """A summary's entry on privacy."""
+
+    statement: list[str]
+    secure: bool
+    #: Whether the summary's counts and scores have noise in them, as at real sites under ε.
+    noisy_scores: bool
+    #: The rest are only in a private run.
+    unit: NotRequired[str]
+    epsilon: NotRequired[float]
+    delta: NotRequired[float]
+    epsilon_if_all_collude: NotRequired[float]
+    #: The noise's deviation in a class's count, in each coordinate of its sum, and in its hits.
+    noise: NotRequired[dict[str, float]]
+    #: The number of features, which is that of a sum's coordinates.
+    features: NotRequired[int]
+
+
+def privacy_record(
+    config: Config, budget: Budget | None, sites: int, scalars: list[str], simulated: bool
+) -> PrivacyRecord:
+    """Return a run's record. `scalars` are the parts that take a number from each site."""
+    secure = bool(config.privacy.secure)
+    record: PrivacyRecord = {"statement": [], "secure": secure, "noisy_scores": False}
+    if budget is None:
+        sentences = _secure_sentences(sites, scalars)
+    else:
+        column = config.data.group_column
+        unit = "one record" if column is None else f"all rows of one {column} at one site"
+        record["noisy_scores"] = not simulated
+        record["unit"] = unit
+        record["epsilon"] = budget.epsilon
+        record["delta"] = budget.delta
+        record["epsilon_if_all_collude"] = budget.epsilon_if_all_collude
+        sentences = _private_sentences(budget, unit, config.privacy.declared is not None)
+    if simulated:
+        sentences.insert(0, _simulation_sentence(is_private=budget is not None))
+    record["statement"] = [*sentences, "The protocol has had no outside review."]
+    return record
+
+
+def _simulation_sentence(is_private: bool) -> str:
+    text = "This is a simulation, which holds all the data and gives no guarantee"
+    if is_private:
+        return (
+            f"{text}: its noise comes from the seed, and only the model has any. Its counts, "
+            f"scores, notices and per-sample files are exact. {_AT_REAL_SITES}"
+        )
+    return f"{text}: its notices and per-sample files are unmasked. {_AT_REAL_SITES}"
+
+
+def _secure_sentences(sites: int, scalars: list[str]) -> list[str]:
+    clear = "each site's name and number of training samples"
+    if scalars:
+        clear += f", one number a round from each site for {listing(scalars)}"
+    return [
+        f"Secure sums: the server learns totals over all {sites} sites. The unit hidden is a "
+        f"site. It also sees {clear}, and any item by site that a site's file allows.",
+        "Trusted: the server, to follow the protocol. Sites that collude with it learn the total "
+        "over the others, which is one site's own if all the rest collude.",
+        "Not covered: there is no ε or δ, with or without collusion. Nothing bounds what the "
+        "totals, the scores, the names of classes and categories, or the model reveal of a person.",
+    ]
+
+
+def _private_sentences(budget: Budget, unit: str, is_declared: bool) -> list[str]:
+    if budget.secure:
+        # Rounding up never understates it.
+        alone = math.ceil(budget.epsilon_if_all_collude * 100) / 100
+        trust = (
+            "Trusted: the server, to follow the protocol, and the sites, to add their share of the "
+            f"noise. That holds against the server with any one of the {budget.sites} sites. If "
+            f"all other sites collude with it, ε is {alone:g}."
+        )
+    else:
+        trust = (
+            "Trusted: only a record's own site, which adds all the noise that it needs. If all "
+            f"other sites collude with the server, ε is still {budget.epsilon:g}."
+        )
+    schema = "the declared schema"
+    if not is_declared:
+        schema = "the classes, categories and ranges, which were taken from the data"
+    return [
+        f"Differential privacy: ε = {budget.epsilon:g} and δ = {budget.delta:g} for {unit}, "
+        "over all that the sites release: class counts, the model's sums and the scores.",
+        trust,
+        f"Not covered: {schema}; the sites' names; whether a site can read its files, and how "
+        "long it takes; and other runs on the same data, which add to ε.",
+    ]
