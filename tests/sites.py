@@ -11,6 +11,7 @@ from fedtail.api.deploy import run_server
 from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.deployment import identity
 from fedtail.deployment.at_site.site import Site
+from fedtail.deployment.hosting.scaffold import App
 from fedtail.store import codec
 
 TABLE = patients(240)
@@ -28,6 +29,8 @@ class DirectLink:
         self.sites = dict(enumerate(map(Path, files)))
         self.owners, self._warm, self._hosts = {}, warm, defaultdict(Site)
         self.faults, self.ready, self.asked = {}, {}, []
+        #: Each site's name, letter and response, as bytes, for all that left a site.
+        self.recorded = []
         self._tickets = map(str, itertools.count())
 
     def nodes(self):
@@ -45,7 +48,12 @@ class DirectLink:
         self.asked.append((request["round"], request["request"], site.name))
         fault = self.faults.get(site.name, lambda request, work: work())
         host = self._hosts[node] if self._warm else Site()
-        reply = fault(request, lambda: codec.loads(host.handle(site, content), ""))
+
+        def work():
+            self.recorded.append((site.name, content, host.handle(site, content)))
+            return codec.loads(self.recorded[-1][-1], "")
+
+        reply = fault(request, work)
         if reply is not None:
             self.ready[self.ticket] = codec.dumps(reply) if isinstance(reply, dict) else reply
         return self.ticket
@@ -54,15 +62,28 @@ class DirectLink:
         return {ticket: self.ready.pop(ticket) for ticket in tickets if ticket in self.ready}
 
 
+def deploy(*arguments):
+    code, said, errors = command("deploy", *arguments)
+    assert code == 0, errors
+    return " ".join(said.split())
+
+
 def consortium(method, *flags, table=TABLE):
     """Write the app with `deploy init`, and give each site its rows. Gives the sites' files."""
     names = [word for name in NAMES for word in ("--site", name)]
     usual = ["--label", "diagnosis", "--method", method, "--out", "d"]
     if "--rounds" not in flags:
         usual += ["--rounds", "4"]
-    code, _, errors = command("deploy", "init", *names, *usual, *flags)
-    assert code == 0, errors
+    if "--secure" in flags:
+        usual += ["--address", "localhost:1"]
+    deploy("init", *names, *usual, *flags)
     files = sorted(Path("d/sites").glob("*.toml"))
+    if "--secure" in flags:
+        for file in files:
+            deploy("key", file)
+        deploy("admit", *Path("d/sites").glob("*.pub"), "--folder", "d")
+        for file in files:
+            deploy("pin", file, "d/roster.json")
     for file in files:
         site = read_site(file)
         table[table["site"] == site.name].drop(columns="site").to_csv(site.data, index=False)
@@ -76,6 +97,8 @@ def edit(file, **changes):
 
 
 def serve(link, out="out", **options):
+    if Path("d/roster.json").exists():
+        options = {"roster": App.read(Path("d")).options.roster} | options
     server = ServerOptions(**{"sites": NAMES, "timeout": 0.01} | options)
     return run_server(Path("d/app/fedtail_app/config.toml"), server, link, Path(out))
 

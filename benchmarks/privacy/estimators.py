@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from by_epsilon import BACKBONE, EPSILONS
 
@@ -27,16 +28,27 @@ TABLES = [
     *("thyroid0387", "ann-thyroid", "ctg10", "page-blocks", "shuttle"),
     *("nsl-kdd", "wine-quality", "mammography", "steel-plates"),
 ]
-ESTIMATORS = [
-    Estimator(*choice) for choice in product((0.55, 0.75, 0.85), (0.3, 1, 2, 4), (True, False))
-]
+CHOICES = {
+    "sum_share": (0.55, 0.8),
+    "floor": (0.3, 1, 2),
+    "caution": (None, 0, 1, 2, 3),
+    "least_count": (1, 2, 3),
+}
+ESTIMATORS = [Estimator(*choice) for choice in product(*CHOICES.values())]
 DRAWS = 10
 #: A class with fewer scored rows is left out of the balanced accuracy.
 FEWEST_SCORED = 5
 
 
 def tuning(tables: Path, fashion: str) -> Iterator[dict[str, Any]]:
-    """Yield each estimator's mean balanced accuracy, on each data set and at each ε."""
+    """Yield each estimator's mean balanced accuracy at each ε, on tables and on features."""
+    found = pd.DataFrame(_by_data_set(tables, fashion))
+    found["kind"] = np.where(found["data"] == "fashion", "features", "tables")
+    by_choice = found.groupby(["kind", "epsilon", *CHOICES], dropna=False, as_index=False)
+    yield from by_choice["balanced"].mean().to_dict("records")
+
+
+def _by_data_set(tables: Path, fashion: str) -> Iterator[dict[str, Any]]:
     for name in TABLES:
         path = next(tables.glob(f"{name}.csv*"))
         header = sources.load(Data(source=str(path), label="label")).columns

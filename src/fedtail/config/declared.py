@@ -60,9 +60,14 @@ class Schema(Options):
         return self.model_dump_json(exclude_defaults=True)
 
 
+def is_inline(given: str) -> bool:
+    """Return whether an option holds a schema's `text`, and not a path."""
+    return given.startswith('{"')
+
+
 def read_schema(given: str) -> Schema:
     """Return the schema in a TOML file, or the one whose `text` this is."""
-    is_text = given.startswith('{"')
+    is_text = is_inline(given)
     where = "The schema" if is_text else given
     try:
         if is_text:

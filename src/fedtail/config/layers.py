@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from fedtail.config.declared import read_schema
+from fedtail.config.declared import is_inline, read_schema
 from fedtail.config.options import Grid, is_part_option, section_of, set_aside, short_name, to_grid
 from fedtail.config.presets import (
     DEFAULT_PRESET,
@@ -279,7 +279,7 @@ def _anchored(grid: Grid, folder: Path) -> Grid:
     """Return the grid with relative paths read from a file's folder, where they exist there."""
 
     def anchor(value: object) -> object:
-        if isinstance(value, str) and (folder / value).exists():
+        if isinstance(value, str) and not is_inline(value) and (folder / value).exists():
             return str((folder / value).resolve())
         return value
 

@@ -76,6 +76,10 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
         )
     labels = np.array(names.positions(dataset.classes, schema.classes))[dataset.labels]
     is_unlisted = labels < 0
+    if is_unlisted.all():
+        raise FedtailError(
+            f"No sample has one of the schema's classes. The data has {listing(dataset.classes)}."
+        )
     sides, notices = dataset.sides, list(dataset.notices)
     if is_unlisted.any():
         sides = np.where(is_unlisted, UNUSED, TRAIN if sides is None else sides).astype(np.int8)

@@ -139,7 +139,7 @@ def _serve(
         run_folder.check_unused(folder)
     with run_folder.locked(folder), repeatable():
         exchanges = Exchanges(roster, options, folder, lambda text: log(Notice(text)))
-        record = _earlier_record(folder, options) or _set_up(spec, options, exchanges)
+        record = _earlier_record(folder, options) or _set_up(spec, options, exchanges, folder)
         setup = _server_setup(spec, record)
         code = setup.job.method.fingerprints | setup.network.fingerprints
         identity = RunIdentity(setup.config, _described(record, setup.config), code)
@@ -227,9 +227,21 @@ def _earlier_record(folder: Path, options: ServerOptions) -> SetupRecord | None:
     return record
 
 
-def _set_up(spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges) -> SetupRecord:
+def _run_name(folder: Path, is_private: bool) -> str:
+    """Return a new run's name. A private one keeps it from its first try, to be charged once."""
+    path = folder / SETUP_RECORD
+    if not is_private:
+        return secrets.token_hex(8)
+    if not path.is_file():
+        files.write_json(path, {"format": FORMAT, "run": secrets.token_hex(8)})
+    return str(run_folder.read_record(path, ["run"])["run"])
+
+
+def _set_up(
+    spec: DeploymentSpec, options: ServerOptions, exchanges: Exchanges, folder: Path
+) -> SetupRecord:
     """Ask the sites about their data. Every one must answer."""
-    run = secrets.token_hex(8)
+    run = _run_name(folder, spec.point.method.private)
     names = ordered_names(options.sites)
     config, network = spec.configured()
     named_sites(config.data.test_clients, options.sites)

@@ -202,8 +202,15 @@ class Federation:
         """Sum the models of the clients that have a weight, and show them to parts that ask."""
         watchers = self.job.method.needing("uploads")
         names = [name for name, weight in weights.items() if weight > 0]
-        total = self.clients.total(Upload(number, shown=bool(watchers)), names, weights=weights)
+        request = Upload(number, shown=bool(watchers))
+        if self.job.method.secure and self.job.method.using("report"):
+            head_at = self.job.packing.start_of(HEAD_WEIGHT)
+            request = Upload(number, head=self.state.model[HEAD_WEIGHT], head_at=head_at)
+        total = self.clients.total(request, names, weights=weights)
         self._count_traffic(total)
+        if request.head is not None:
+            for view in views.values():
+                view.mean_head_gradient = total.mean(TRAINED_MODEL)[HEAD_GRADIENT]
         if watchers:
             uploads = {}
             for name, packed in total.shown(TRAINED_MODEL).items():

@@ -11,6 +11,7 @@ from pydantic import ConfigDict
 from torch import Tensor
 
 from fedtail.data.subgroups import Subgrouping
+from fedtail.federation.packing import FLOATS
 from fedtail.methods.views import Rows, Tensors
 
 #: Tensors under the name of the part that they belong to, or of one of the items below.
@@ -123,6 +124,10 @@ class Upload(Request):
     round: int
     #: Whether some part sees each model, and not only their average.
     shown: bool = False
+    #: Under secure sums, for the mean head gradient: the head's weight as it was sent, and where
+    #: it starts among the packed floats.
+    head: Tensor | None = None
+    head_at: int = 0
 
 
 @dataclass(frozen=True)
@@ -213,6 +218,9 @@ def upload_reply(client: str, request: Upload, packed: Tensors) -> Reply:
     """Return the reply that carries a client's trained model."""
     if request.shown:
         return Reply(client, shown={TRAINED_MODEL: packed})
+    if request.head is not None:
+        trained = packed[FLOATS][request.head_at :][: request.head.numel()]
+        packed = {**packed, HEAD_GRADIENT: request.head - trained.view(request.head.shape)}
     return Reply(client, summed={TRAINED_MODEL: packed})
 
 

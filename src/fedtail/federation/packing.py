@@ -21,6 +21,11 @@ class Packing:
             vector = FLOATS if tensor.is_floating_point() else INTEGERS
             self._members.setdefault(vector, []).append(name)
 
+    def start_of(self, name: str) -> int:
+        """Return where a tensor of floats starts in its vector."""
+        names = self._members[FLOATS]
+        return sum(self._shapes[before].numel() for before in names[: names.index(name)])
+
     def pack(self, models: Mapping[str, Tensor], *stack: int) -> Tensors:
         """Copy one model to the CPU, or `stack` models whose tensors have a leading dimension."""
         packed = {}

@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedtail.methods.views import Server, Tensors
-from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.methods.views import Server
 
 GLOBAL_GRADIENT = "global gradient"
 
@@ -28,11 +27,10 @@ def row_cosines(server: Server, reference: Tensor | None = None) -> Tensor:
     return (unit_rows(gradients) * unit_rows(reference)).sum(dim=-1)
 
 
-def remember_global_gradient(server: Server, average: Tensors) -> None:
+def remember_global_gradient(server: Server) -> None:
     """Set G_g ← Σ_k p_k·G_k, with the shares that this round's average used."""
-    if not server.head_gradients:
-        # Under secure sums no G_k is known, and this is the same up to rounding.
-        server.state[GLOBAL_GRADIENT] = (server.model[HEAD_WEIGHT] - average[HEAD_WEIGHT]).double()
+    if server.mean_head_gradient is not None:
+        server.state[GLOBAL_GRADIENT] = server.mean_head_gradient
         return
     shares = torch.tensor(list(server.weights.values()), dtype=torch.float64)
     server.state[GLOBAL_GRADIENT] = torch.tensordot(shares, head_gradients(server), dims=1)

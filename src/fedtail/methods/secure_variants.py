@@ -1,7 +1,7 @@
 """The parts that compare clients, as they run under secure sums.
 
 Each needs one number from a site's head gradient G_k. The server announces a direction, and the
-site reports the inner product. R is summed before training, and G_g follows from the model's total.
+site reports the inner product. R is summed before training, and G_g with the models.
 """
 
 from collections.abc import Mapping
@@ -49,7 +49,7 @@ class ComparedAtSite(Part):
         gradient = (client.received[HEAD_WEIGHT] - client.trained[HEAD_WEIGHT]).cpu().double()
         if self.by_cosine:
             gradient = unit_rows(gradient)
-        return {_SCORE: (gradient * client.announced[_DIRECTION].cpu()).sum()}
+        return {_SCORE: (gradient * client.announced[_DIRECTION].cpu().view(torch.float64)).sum()}
 
 
 class SecureCrepa(ComparedAtSite, Crepa):
@@ -58,8 +58,10 @@ class SecureCrepa(ComparedAtSite, Crepa):
     def announce(self, server: Server) -> Tensors:
         assert server.tail is not None
         reference = _balanced(server, None) if self.reference == "tail" else _global(server)
-        shares = torch.where(server.tail, self.beta, 1 - self.beta)
-        return {_DIRECTION: shares[:, None] * unit_rows(reference)}
+        shares = torch.where(
+            server.tail, torch.tensor(self.beta, dtype=torch.float64), 1 - self.beta
+        )
+        return _announced(shares[:, None] * unit_rows(reference))
 
     def _scores(self, server: Server) -> Tensor:
         return _reported(server)
@@ -72,7 +74,7 @@ class SecureCi(ComparedAtSite, CausalIntervention):
     def announce(self, server: Server) -> Tensors:
         assert server.tail is not None
         reference = _balanced(server, server.tail) if self.reference == "tail" else _global(server)
-        return {_DIRECTION: server.tail[:, None] * unit_rows(reference) / server.tail.sum()}
+        return _announced(server.tail[:, None] * unit_rows(reference) / server.tail.sum())
 
     def tally(self, client: Client) -> Tensors:
         return CausalIntervention.report(self, client)
@@ -95,7 +97,7 @@ class SecureInfluence(ComparedAtSite, Influence):
 
     def announce(self, server: Server) -> Tensors:
         classes = class_weights(server, server.tail)["class weights"].count_nonzero()
-        return {_DIRECTION: _balanced(server, server.tail) / classes.clamp_min(1)}
+        return _announced(_balanced(server, server.tail) / classes.clamp_min(1))
 
     def weigh(self, server: Server) -> Mapping[str, float]:
         """Record τ_k = p_k/(1 − p_k)·(s_k − Σ p_j·s_j), and return the weights after any drop."""
@@ -108,6 +110,11 @@ class SecureInfluence(ComparedAtSite, Influence):
 
 class SecureRandomDrop(RandomDrop):
     fewest_left = FEWEST_SITES
+
+
+def _announced(direction: Tensor) -> Tensors:
+    """Return a direction as its bits, since clients would round floats to the model's precision."""
+    return {_DIRECTION: direction.view(torch.int64)}
 
 
 def _reported(server: Server) -> Tensor:

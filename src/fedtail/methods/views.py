@@ -224,6 +224,8 @@ class Server:
     rate: float = 0.0
     #: In `update`: each uploaded model, if this part needs "uploads".
     uploads: Mapping[str, Tensors] = field(default_factory=dict)
+    #: In `update` under secure sums, which show no `head_gradients`: their weighted mean.
+    mean_head_gradient: Tensor | None = None
     #: Those of this part's `optional_disclosures` that some site does not allow.
     withheld: frozenset[str] = frozenset()
     _query: Callable[[Tensors, Rows, Sequence[str] | None], Answers] | None = None

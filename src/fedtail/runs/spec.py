@@ -80,6 +80,9 @@ class RunSpec:
 def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) -> list[GridPoint]:
     """Return every point of the grid, so that a mistake shows before the data is read."""
     _check_part_options(given, methods)
+    layers = [given.grid, *(entry.options for entry in methods)]
+    if "privacy.delta" in given.grid and not any("privacy.epsilon" in layer for layer in layers):
+        raise FedtailError("--delta needs --epsilon. Without it, the run is not private.")
     points = []
     for entry in methods:
         for values in _values(given, entry):

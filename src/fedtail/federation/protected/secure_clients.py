@@ -1,5 +1,6 @@
 """The server's half of secure sums: totals over all sites, from vectors that each look random."""
 
+import math
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
@@ -15,12 +16,15 @@ from fedtail.federation.job import Job
 from fedtail.federation.messages import (
     COLUMN_HISTOGRAMS,
     COLUMN_SUMS,
+    TRAINED_MODEL,
     Reply,
     Request,
     Scatter,
     Score,
+    Upload,
     size,
 )
+from fedtail.federation.packing import FLOATS
 from fedtail.federation.protected.masked import (
     CELLS_PLACE,
     EXTENT_PLACE,
@@ -34,10 +38,14 @@ from fedtail.federation.protected.masked import (
 )
 from fedtail.federation.set_up import USUAL_SUMS
 from fedtail.federation.totals import Clients, Total
-from fedtail.privacy.fixed_point import WORD, Place, Slot
+from fedtail.methods.views import Tensors
+from fedtail.privacy.fixed_point import FRACTION_BITS, WORD, Place, Slot
 from fedtail.privacy.key_roster import KeyRoster
 from fedtail.privacy.name_tables import EXTENT, NameCounts, NameTable
 from fedtail.privacy.sessions import Offer
+
+#: A site's weighted values may be this many times the largest in the model that it was sent.
+_ROOM_TO_GROW = 1024
 
 SlotsFor = Callable[[Request], list[Slot]]
 
@@ -167,10 +175,29 @@ def job_slots(job: Job, preprocessing: Preprocessing, clients: Clients) -> Slots
         summed = blank.reply(request).summed
         if isinstance(request, Score):
             summed = for_splits(summed, sorted(splits))
+        bits = FRACTION_BITS
+        if isinstance(request, Upload):
+            # The blank client's model is the one that was sent out to be trained.
+            bits = _bits_for_models(summed[TRAINED_MODEL], len(job.order))
         return [
-            Slot(group, key, tuple(tensor.shape))
+            Slot(
+                group,
+                key,
+                tuple(tensor.shape),
+                bits=bits if tensor.is_floating_point() else FRACTION_BITS,
+            )
             for group, tensors in summed.items()
             for key, tensor in tensors.items()
         ]
 
     return slots_for
+
+
+def _bits_for_models(start: Tensors, sites: int) -> int:
+    """Return as many fraction bits as leave a trained model room to grow.
+
+    With only 32, a mean would often round to another float32 than the plain one, and training
+    magnifies that.
+    """
+    largest = max(1.0, float(start[FLOATS].abs().max()))
+    return max(FRACTION_BITS, 62 - math.ceil(math.log2(sites * largest * _ROOM_TO_GROW)))

@@ -4,12 +4,13 @@ Features φ are at most 1 long, and a unit's rows share a weight of 1. A unit th
 n_c, the sums Σ φ and the moments Σ φφᵀ by a length of at most 1 each. The matrix is sent as its
 upper triangle, with the entries off the diagonal times √2, which keeps that length.
 
-With noise of deviation s on the sums, a mean μ_c is off by (s/n_c)² in each direction. The scores
+With noise of deviation s on the sums, a mean μ_c is off by v = (s/n_c)² in each direction. Then
 
-    (φ − μ)ᵀΣ⁻¹(μ_c − μ) − ½·(μ_c − μ)ᵀΣ⁻¹(μ_c − μ) + ½·tr(Σ⁻¹)·(s/n_c)²
+    score = (φ − μ)ᵀΣ⁻¹(μ_c − μ) − ½·(μ_c − μ)ᵀΣ⁻¹(μ_c − μ) + v·(½·tr Σ⁻¹ − z·√(½·tr Σ⁻²)).
 
-give back what that adds to its length, or a rare class would never be predicted. Σ is the
-within-class covariance, with its eigenvalues raised to a multiple of the noise's.
+The last term gives back what the noise adds to a mean's length, or a rare class would never be
+predicted. It holds back z deviations of that amount, or a class that is all noise would often win
+every row. Σ is the within-class covariance, with its eigenvalues raised to the noise's level.
 """
 
 import math
@@ -36,10 +37,13 @@ _LEAST_FLOOR = 1e-4
 class Estimator:
     """The choices of the fit. `benchmarks/privacy` tries others."""
 
-    sum_share: float = 0.75
+    sum_share: float = 0.8
     #: The least eigenvalue of Σ, as a multiple of the largest that noise alone would give.
-    floor: float = 2.0
-    corrects_bias: bool = True
+    floor: float = 1.0
+    #: z. With None, the noise is left in the bias.
+    caution: float | None = 1.0
+    #: A class counts as at least this many deviations of its count's noise.
+    least_count: float = 3.0
 
     @property
     def shares(self) -> dict[str, float]:
@@ -49,7 +53,9 @@ class Estimator:
         """Return the head. `noise` is the deviation in a total that has the whole budget."""
         sums = totals[SUMS]
         width = sums.shape[1]
-        counts = counts.double().clamp_min(max(1.0, noise / math.sqrt(COUNT_SHARE)))
+        counts = counts.double().clamp_min(
+            max(1.0, self.least_count * noise / math.sqrt(COUNT_SHARE))
+        )
         samples = counts.sum()
         errors = noise**2 / self.shares[SUMS] / counts.square()
         means = _no_longer_than(sums / counts[:, None], (1 + width * errors).sqrt())
@@ -62,8 +68,9 @@ class Estimator:
         centre = sums.sum(dim=0) / samples
         weight = (means - centre) @ (vectors / values) @ vectors.T
         bias = -(weight * (means + centre)).sum(dim=1) / 2
-        if self.corrects_bias:
-            bias += errors * values.reciprocal().sum() / 2
+        if self.caution is not None:
+            added, deviation = (0.5 / values).sum(), (0.5 / values.square()).sum().sqrt()
+            bias += errors * (added - self.caution * deviation)
         return {HEAD_WEIGHT: weight, HEAD_BIAS: bias}
 
 

@@ -99,7 +99,7 @@ class CausalIntervention(Intervention):
         """Record whose models entered the average, and G_g. The average is left as it is."""
         took_part = [float(weight > 0) for weight in server.weights.values()]
         server.state["history"][-1]["took_part"] = torch.tensor(took_part)
-        remember_global_gradient(server, average)
+        remember_global_gradient(server)
         return average
 
     def _cosines(self, server: Server) -> Tensor:

@@ -81,7 +81,7 @@ class Influence(Intervention):
         return self.without_lowest(server, server.columns["effect"])
 
     def update(self, server: Server, average: Tensors) -> Tensors:
-        remember_global_gradient(server, average)
+        remember_global_gradient(server)
         return average
 
     def _by_class(self, classes: int, features: int) -> bool:

@@ -119,7 +119,7 @@ class Crepa(Part):
         return clients * expected - self.entropy * deviation.log().sum()
 
     def update(self, server: Server, average: Tensors) -> Tensors:
-        remember_global_gradient(server, average)
+        remember_global_gradient(server)
         return average
 
     def _scores(self, server: Server) -> Tensor:

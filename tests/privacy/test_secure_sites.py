@@ -1,0 +1,231 @@
+"""`--secure` at real sites: what the server receives and stores, and what sites refuse."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import chisquare
+from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, logged, serve
+from support import PATIENTS, command, rows, run, weights
+
+from fedtail.config.deployment_options import read_site
+from fedtail.deployment import wire
+from fedtail.deployment.at_site.site import Site
+from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.federation.messages import Reply
+from fedtail.federation.protected.masked import Masked
+from fedtail.privacy.sessions import Session
+from fedtail.store import codec
+
+pytestmark = pytest.mark.usefixtures("patient_clock")
+
+DIRECT = "direct(features=16, forest=false)"
+#: All that a site may tell in the clear, as the privacy page lists it, besides a size and a score.
+CLEAR = {"allowed", "session key", "signature"}
+
+
+def secure_run(method="fedavg", *flags, **link_options):
+    files = consortium(method, "--secure", "--rounds", "2", *flags)
+    link = DirectLink(files, **link_options)
+    return files, link, serve(link)
+
+
+def masked_words(link):
+    """Return every masked vector, once all other bytes of each response are accounted for."""
+    vectors = []
+    for name, letter, content in link.recorded:
+        response = wire.decode(wire.Response, content)
+        rebuilt = []
+        for reply in response.replies:
+            clear = {key: value for key, value in reply.described.items() if key in CLEAR}
+            scores = {part: {"score": sent["score"].view(())} for part, sent in reply.shown.items()}
+            rebuilt.append(Reply(name, shown=scores, samples=reply.samples, described=clear))
+            if reply.summed:
+                vectors.append(reply.summed["masked sums"]["words"])
+                rebuilt[-1].summed = {"masked sums": {"words": vectors[-1]}}
+        subject = wire.decode(wire.Letter, letter).subject
+        assert wire.encode(wire.Response(name, subject, rebuilt)) == content
+    return vectors
+
+
+def looks_uniform(vectors):
+    """Whether each byte of a word is uniform over all vectors, and each vector's bits even."""
+    words = torch.cat(vectors).numpy().view(np.uint8).reshape(-1, 8)
+    by_byte = [chisquare(np.bincount(column, minlength=256)).pvalue for column in words.T]
+    bits = [np.unpackbits(vector.numpy().view(np.uint8)) for vector in vectors]
+    return min(by_byte) > 1e-8 and all(abs(b.mean() - 0.5) < 3.5 / len(b) ** 0.5 for b in bits)
+
+
+@pytest.mark.parametrize("method", ["fedtail", "crepa+influence", DIRECT])
+def test_all_that_the_server_receives_is_masked_or_on_the_clear_list(method):
+    files, link, summary = secure_run(method, "--subgroup", "marker", warm=method != "fedtail")
+    assert looks_uniform(masked_words(link))
+    simulated = run(data=TABLE, method=method, rounds=2, secure=True, subgroup="marker", **PATIENTS)
+    torch.testing.assert_close(weights("out"), weights(simulated.path), rtol=0, atol=1e-6)
+    assert summary["partition"] == simulated.summary["partition"]
+    assert summary["subgroups"] == simulated.summary["subgroups"]
+    site = Path(read_site(files[0]).out)
+    assert not (site / "session").exists()
+    assert "masked" in {row["content"].split()[-1] for row in rows(site / "sent.csv")}
+
+
+def test_the_control_with_no_masks_does_not_look_uniform(monkeypatch):
+    monkeypatch.setattr(Session, "mask", lambda *_: None)
+    assert not looks_uniform(masked_words(secure_run()[1]))
+
+
+def stored(folder):
+    """Every file of a run, less its times, its sizes on the wire and the run's random name."""
+    found = {}
+    for path in Path(folder).rglob("*"):
+        if path.suffix == ".safetensors":
+            found[path.name] = codec.safetensors.torch.load(path.read_bytes())
+            found[path.name].pop("tree", None)
+        elif path.suffix == ".json":
+            tree = json.loads(path.read_bytes(), parse_float=lambda text: round(float(text), 4))
+            found[path.name] = {key: tree[key] for key in tree.keys() - {"seconds", "run"}}
+        elif path.suffix == ".csv":
+            found[path.name] = pd.read_csv(path).filter(regex="^(?!seconds|bytes)").to_csv()
+        elif path.suffix == ".npz":
+            found[path.name] = {key: array.tolist() for key, array in np.load(path).items()}
+        elif path.suffix == ".log":
+            found[path.name] = [line[25:] for line in path.read_text("utf-8").splitlines()]
+        elif path.is_file():
+            found[path.name] = path.read_bytes()
+    return found
+
+
+def test_what_the_server_stores_does_not_show_which_site_has_which_rows():
+    files = consortium(DIRECT, "--secure")
+    table = TABLE.drop(columns=["site", "patient_id"])
+    folders = []
+    for seed in range(2):
+        dealt = {"data": table[:180], "test_data": table[180:]}
+        for index, file in enumerate(files):
+            paths = {side: f"{Path.cwd()}/{side}-{seed}-{index}.csv" for side in dealt}
+            for side, path in paths.items():
+                dealt[side].sample(frac=1, random_state=seed)[index::3].to_csv(path, index=False)
+            optional = ("column summaries", "input importance")
+            allow = [item for item in read_site(file).allow if item not in optional]
+            edit(file, allow=allow, **paths)
+        serve(DirectLink(files))
+        folders.append(stored("out"))
+        shutil.rmtree("out")
+    for name in ("model.safetensors", "state.safetensors"):
+        torch.testing.assert_close(*(folder.pop(name) for folder in folders), rtol=0, atol=1e-4)
+    for folder in folders:
+        # It is a hash of the scaling's last digits.
+        del folder["summary.json"]["data"]["fingerprint"]
+    assert folders[0] == folders[1]
+
+
+class Stopped:
+    """A run that stopped in round two, with its sites' sessions still open."""
+
+    def __init__(self):
+        self.files = consortium("fedavg", "--secure")
+        link = DirectLink(self.files)
+        link.faults["south"] = lambda subject, work: (
+            "dead" if (subject["round"], subject["request"]) == (2, "upload") else work()
+        )
+        with pytest.raises(RunStoppedError, match=r"needs every site\. Missing: south"):
+            serve(link, min_sites=1)
+        self.link = link
+        self.exchanges = [pair for name, *pair in link.recorded if name == "north"]
+        self.letter = wire.decode(wire.Letter, self.exchanges[-1][0])
+        (self.upload,) = self.letter.opened()
+
+    def send(self, request):
+        letter = wire.encode(replace(self.letter, requests=wire.enclosed(request)))
+        return Site().handle(read_site(self.files[0]), letter)
+
+    def refusal(self, request):
+        return wire.decode(wire.Response, self.send(request)).error
+
+
+def test_a_site_gives_no_second_view_of_its_model():
+    stopped = Stopped()
+    upload = stopped.upload
+    assert stopped.send(upload) == stopped.exchanges[-1][1]
+    later = replace(upload, counter=upload.counter + 1)
+    north, south, zurich = upload.offers
+    letters = [wire.decode(wire.Letter, letter) for letter, _ in stopped.exchanges]
+    masked = [r for letter in letters for r in letter.opened() if isinstance(r, Masked)]
+    first_upload = next(request for request in masked if request.inner.name == "upload")
+    equal = dict.fromkeys(NAMES, 1 / 3)
+    cases = [
+        (first_upload, "a replay"),
+        (replace(upload, weights=equal), "reuses the masks"),
+        (replace(later, offers=[north, replace(south, key=zurich.key), zurich]), "not signed"),
+        (replace(later, offers=masked[0].offers), "not signed"),
+        (replace(later, offers=[north, zurich]), "every site of its roster"),
+        (replace(later, weights={"north": 0.5, "zürich": 0.5}), "every site of its roster"),
+        (replace(later, weights=equal | {"south": 0.0}), "3 sites with a weight"),
+        (replace(later, weights=equal | {"north": 1e12}), "trained model (floats) reaches"),
+        (upload.inner, "masks all"),
+    ]
+    for request, reason in cases:
+        assert reason in stopped.refusal(request)
+    key = Path(read_site(stopped.files[0]).out, "session/key.safetensors")
+    assert key.stat().st_mode & 0o777 == 0o600
+
+    serve(DirectLink(stopped.files))
+    simulated = run(data=TABLE, secure=True, **PATIENTS)
+    torch.testing.assert_close(weights("out"), weights(simulated.path), rtol=0, atol=1e-6)
+
+
+def test_a_site_insists_on_masks_and_on_the_roster_that_it_has_pinned():
+    files = consortium("fedavg", "--secure")
+    Path(read_site(files[1]).identity).unlink()
+    deploy("key", files[1])
+    assert "roster.json" in deploy("admit", files[1].with_suffix(".pub"), "--folder", "d")
+    with pytest.raises(FedtailError, match="north cannot take part: the roster is not the one"):
+        serve(DirectLink(files))
+    digests = {deploy("pin", file, "d/roster.json").split("hash is ")[1][:64] for file in files}
+    assert digests == {read_site(files[0]).roster}
+    assert serve(DirectLink(files))["status"] == "finished"
+
+    config = Path("d/app/fedtail_app/config.toml")
+    config.write_text(config.read_text().replace('secure = "true"', ""))
+    with pytest.raises(FedtailError, match="insists on --secure"):
+        serve(DirectLink(files), out="plain")
+
+
+def test_two_sites_and_a_roster_without_the_site_s_key_are_refused():
+    two = ["--site", "a", "--site", "b", "--address", "localhost:1"]
+    code, _, errors = command("deploy", "init", "--secure", *two)
+    assert (code, "from 3 to 200 sites" in errors) == (2, True)
+    files = consortium("fedavg", "--secure")
+    roster = json.loads(Path("d/roster.json").read_bytes())
+    Path("forged.json").write_text(json.dumps(roster | {"north": roster["south"]}))
+    assert "does not have this site's key" in command("deploy", "pin", files[0], "forged.json")[2]
+    deploy("revoke", "south", "--folder", "d")
+    assert "from 3 to 200 sites" in command("deploy", "server", "--folder", "d")[2]
+
+
+def test_items_by_site_show_only_where_a_file_allows_them():
+    files = consortium("fedavg", "--secure", "--rounds", "1")
+    for index, file in enumerate(files):
+        extra = ["class counts by site", "scores by site"][: 2 if index == 0 else 1]
+        edit(file, allow=[*read_site(file).allow, *extra])
+    summary = serve(DirectLink(files))
+    plain = run(data=TABLE, rounds=1, **PATIENTS).summary
+    assert summary["partition"] == plain["partition"]
+    assert summary["confusion"]["test"]["clients"] == {
+        "north": plain["confusion"]["test"]["clients"]["north"]
+    }
+
+
+def test_a_site_in_other_units_warns_itself_and_not_the_server():
+    table = TABLE.copy()
+    table.loc[table["site"] == "south", "lung volume"] /= 1000
+    files = consortium("fedavg", "--secure", "--rounds", "1", table=table)
+    serve(DirectLink(files))
+    warned = ["far from all sites" in logged(read_site(file).out) for file in files]
+    assert warned[1]
+    assert "far from all sites" not in logged()
