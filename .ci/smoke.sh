@@ -33,6 +33,7 @@ fedtail predict direct t.xlsx --coverage 0.8 --calibrated --out predictions.csv
 fedtail evaluate direct t.parquet --json |
   python -c "import json, sys; assert json.load(sys.stdin)['balanced'] > 0.9"
 fedtail compare --method fedtail --method direct --rounds 2 --seeds 1 --out digits
+fedtail run --secure --method fedavg --rounds 1 --clients 3 --out secure
 fedtail explain paper
 fedtail report paper
 python -c "

@@ -6,11 +6,20 @@ python benchmarks/tables.py [--check]
 import re
 import sys
 
-from pages import claims, evidence_tables, figure, papers, pooling_tables, results, timings
+from pages import (
+    claims,
+    evidence_tables,
+    figure,
+    papers,
+    pooling_tables,
+    privacy_studies,
+    results,
+    timings,
+)
 from pages.reading import ROOT
 
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
-TABLES |= pooling_tables.TABLES | evidence_tables.TABLES
+TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
 
 
 def main() -> None:

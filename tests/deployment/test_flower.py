@@ -78,6 +78,16 @@ def test_direct_s_rehearsal_gives_the_simulator_s_model_in_thirty_exchanges():
     same_weights("rehearsed", run(**options, method="direct"))
 
 
+def test_a_secure_rehearsal_on_four_sites_gives_the_plain_weights():
+    options = {"clients": 4, "rounds": 3, "method": "crepa+ci"}
+    process = start("deploy", "local", "--secure", *flags(**options, epochs=1, out="rehearsed"))
+    _, errors = process.communicate()
+    assert process.returncode == 0, errors
+    plain = run(**options, runtime="general")
+    torch.testing.assert_close(weights("rehearsed"), weights(plain.path), rtol=0, atol=1e-5)
+    assert not list(Path("rehearsed/rehearsal/sites").glob("*/session"))
+
+
 def start_stock_node(programs, name, node_config):
     addresses = ["--superlink", f"{HOST}:{programs.port}", "--port", str(free_port())]
     programs.start(name, "flower-supernode", "--insecure", *addresses, "--node-config", node_config)

@@ -152,6 +152,18 @@ def test_the_direct_page_s_example():
     assert "Change in recall without each client" in out
 
 
+def test_the_protection_page_s_example_and_schema():
+    patients().assign(age=50).to_csv("patients.csv", index=False)
+    for line in blocks(DOCS / "protection.md", "sh")[0].splitlines():
+        code, _, errors = command(*shlex.split(line)[1:], "--workers", "1")
+        assert code == 0, errors
+    Path("shown.toml").write_text(blocks(DOCS / "protection.md", "toml")[0], encoding="utf-8")
+    result = run(
+        data="patients.csv", label="diagnosis", method="direct", epsilon=1, schema="shown.toml"
+    )
+    assert result.summary["classes"] == ["healthy", "asthma", "rare"]
+
+
 def test_the_reports_page_s_example(capsys):
     exec(blocks(DOCS / "reports.md", "python")[0], {})
     assert "fedavg   few" in capsys.readouterr().out

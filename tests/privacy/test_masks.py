@@ -170,7 +170,7 @@ COUNTS = st.dictionaries(PATHS, st.integers(1, 2**50), max_size=30).map(Counter)
 def test_masked_tables_of_names_give_the_summed_counts(by_site):
     by_site[1] += by_site[0]
     table = NameTable.holding(sum(map(extent, by_site)), "salt")
-    layout = Layout([Slot("g", "k", (table.cells,), table.words, bits=0)])
+    layout = Layout([Slot("g", "k", (table.cells,), table.words, bits=None)])
     cells = masked_total(layout, [{("g", "k"): table.filled(counts)} for counts in by_site])
     assert table.read(cells["g", "k"]) == sum(by_site, Counter())
 

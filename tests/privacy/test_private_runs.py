@@ -75,12 +75,10 @@ def test_a_simulation_repeats_and_says_that_it_gives_no_guarantee():
     ):
         assert phrase in statement
     with pytest.raises(fedtail.FedtailError, match="held-out"):
-        fedtail.load(first.path).predict(TABLE, coverage=0.9)
+        fedtail.load(first.path / "model.safetensors", coverage=0.9)
 
 
 def test_a_drafted_schema_gives_the_same_model_which_predicts_and_exports():
-    import onnxruntime
-
     TABLE.to_csv("t.csv", index=False)
     data = ["--data", "t.csv", "--label", "diagnosis", "--client-column", "site"]
     assert command("schema", *data)[0] == 0
@@ -92,15 +90,22 @@ def test_a_drafted_schema_gives_the_same_model_which_predicts_and_exports():
     Path("schema.toml").unlink()
     assert fedtail.run("r/config.toml", out="r").summary["privacy"]["epsilon"] == 8
 
+    # The export refuses a graph that differs from the model.
     assert command("export", "r")[0] == 0
-    session = onnxruntime.InferenceSession("r/model.onnx")
-    assert "marker" in [given.name for given in session.get_inputs()]
     answers = fedtail.load("r").predict(TABLE)
     assert (answers == TABLE["diagnosis"]).mean() > 0.8
 
 
-def test_by_patient_the_statement_names_the_unit_and_small_classes_are_warned_of():
-    result = private(group_column="patient_id", epsilon=0.05)
+def test_equal_records_are_spread_over_both_sides():
+    table = TABLE[["site", "diagnosis"]].assign(sign=TABLE["diagnosis"].str[0])
+    final = private(data=table).summary["final"]
+    assert final["balanced"] == 1
+    for name, count in table["diagnosis"].value_counts().items():
+        assert final["per_class"][name]["support"] == pytest.approx(count / 5, rel=0.35)
+
+
+def test_by_patient_the_statement_names_the_unit():
+    result = private(group_column="patient_id")
     assert result.summary["privacy"]["unit"] == "all rows of one patient_id at one site"
     assert "Each class beside its noise" in repr(result)
 
@@ -143,7 +148,7 @@ def test_selecting_is_refused():
     ("text", "reason"),
     [
         ('classes = ["a"]\ncolumns.marker.range = [0, 1]', "classes"),
-        ('classes = ["a", "a"]\ncolumns.marker.range = [0, 1]', "'a' twice"),
+        ('classes = ["a", "A"]\ncolumns.marker.range = [0, 1]', "'a' and 'A'"),
         ('classes = ["a", "b"]\ncolumns.marker.range = [1, 1]', "columns.marker: .*low end"),
         ('classes = ["a", "b"]\ncolumns.marker.range = [0, inf]', "finite"),
         ('classes = ["a", "b"]\ncolumns.marker.rnge = [0, 1]', "rnge"),

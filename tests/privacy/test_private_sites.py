@@ -113,7 +113,7 @@ def test_one_unit_moves_each_release_by_its_bound_and_nothing_else(grouped, monk
     ("grouped", "target", "sabotage"),
     [
         (False, "models.fixed.unit_map.UnitMap.forward", lambda _, inputs: inputs),
-        (False, "data.declaring._content_hashes", lambda *_: None),
+        (False, "data.declaring._record_hashes", lambda *_: None),
         (True, "methods.direct.private_fit.unit_weights", lambda _, rows: np.ones(rows)),
     ],
     ids=["long features", "a split by class", "rows clipped singly"],
@@ -121,6 +121,37 @@ def test_one_unit_moves_each_release_by_its_bound_and_nothing_else(grouped, monk
 def test_the_controls_move_more(grouped, target, sabotage, monkeypatch):
     monkeypatch.setattr(f"fedtail.{target}", sabotage)
     assert largest_move(grouped, monkeypatch) > 1.1
+
+
+@pytest.mark.parametrize("stray", ["test row", "decimal comma", "other encoding", "dates"])
+def test_one_row_does_not_change_how_the_others_are_taken(stray, monkeypatch):
+    schema = SCHEMA | {"columns": SCHEMA["columns"] | {"seen": {"type": "date", "range": [0, 3e4]}}}
+    table = WARDS.assign(seen="2020-01-02", marker=WARDS["marker"].round(-1) / 1000 + 0.001)
+    files = private(schema=schema, table=table)
+    monkeypatch.setattr("fedtail.deployment.at_site.guard.os.urandom", bytes)
+    header = ",".join(table.columns.drop("site")).encode()
+    Path("test.csv").write_bytes(
+        header + b"\nx,3,1,unlisted,a,2020-01-02\nx,3,1,other,a,2020-01-02\n"
+    )
+    if stray == "test row":
+        edit(files[0], test_data=str(Path("test.csv").resolve()))
+    link = DirectLink(files)
+    serve(link)
+    site = read_site(files[0]).model_copy(update={"out": "neighbour"})
+    row = {
+        "test row": b"x,3,1,rare,a,2020-01-02",
+        "decimal comma": b'x,3,"2,5",rare,a,2020-01-02',
+        "other encoding": b"x,3,1,rare,\xf6,2020-01-02",
+        "dates": b"x,3,1,rare,a,01/13/2020",
+    }[stray]
+    with Path(site.test_data or site.data).open("ab") as stream:
+        stream.write(row + b"\n")
+    _, (_, counting, content), *_ = (entry for entry in link.recorded if entry[0] == site.name)
+    response = Site().handle(site, counting)
+    if stray == "test row":
+        assert response == content
+    else:
+        assert "its own log says why" in wire.decode(wire.Response, response).error
 
 
 # 2. The noise has the right size, and is the site's own.
@@ -330,6 +361,17 @@ def test_the_ledger_spans_runs_and_stops_at_the_site_s_limit():
         serve(link, out="third")
     assert (released(link), len(ledger(files[0]))) == ({}, 2)
     assert "ε = 1.47 spent" in deploy("check", files[0])
+
+
+def test_no_site_is_charged_until_all_can_read_their_data():
+    table = WARDS.astype({"marker": object})
+    table.loc[(table["site"] == "north").idxmax(), "marker"] = "unknown"
+    files = private(table=table)
+    with pytest.raises(FedtailError, match="north cannot take part"):
+        serve(DirectLink(files))
+    assert [ledger(file) for file in files] == [{}] * 3
+    edit(files[0], missing=["marker=unknown"])
+    assert serve(DirectLink(files))["status"] == "finished"
 
 
 @pytest.mark.parametrize(

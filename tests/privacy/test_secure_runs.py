@@ -27,7 +27,10 @@ def both(**options):
 @pytest.mark.parametrize("method", ["fedtail", "ccvr", "fedgrab+random-drop", *COMPARING])
 def test_the_weights_and_the_clients_scores_are_those_of_the_plain_run(method):
     plain, secure = both(method=method, rounds=3)
-    torch.testing.assert_close(weights(secure.path), weights(plain.path), rtol=0, atol=1e-5)
+    for name, expected in weights(plain.path).items():
+        # A calibrated head has values near 100, where float32 itself has steps of 1e-5.
+        scale = max(1.0, float(expected.abs().max()))
+        torch.testing.assert_close(weights(secure.path)[name], expected, rtol=0, atol=1e-5 * scale)
     logs = [pd.read_csv(result.path / "clients.csv") for result in (plain, secure)]
     for column in {"weight", "dropped", "effect", "crepa_score"} & set(logs[0]):
         np.testing.assert_allclose(logs[1][column], logs[0][column], atol=1e-4)
@@ -44,6 +47,14 @@ def test_direct_with_folds_groups_and_subgroups_scores_as_the_plain_run_does():
         "clients": {}
     }
     assert secure.summary["final"]["auroc"] == pytest.approx(plain.summary["final"]["auroc"])
+
+
+def test_direct_s_whole_numbers_fit_where_one_site_has_most_of_a_bin():
+    table = TABLE.assign(mostly_zero=np.where(TABLE.index % 10, 0, TABLE["lung volume"]))
+    table.loc[:150, "site"] = "north"
+    results = both(data=table, method="direct(features=16)", **PATIENTS)
+    plain, secure = (fedtail.load(result.path).predict(table) for result in results)
+    assert (plain == secure).mean() >= 0.995
 
 
 def test_columns_on_any_scale_are_scaled_as_in_the_plain_run():
@@ -63,7 +74,8 @@ def test_the_report_and_the_card_state_the_promise_and_no_site_s_counts(reports)
     notices = " ".join(summary["data"]["notices"])
     assert "hides little of their sums: rare (1)" in notices
     assert "north has 5" in notices
-    assert summary["warnings"] == ["A secure sum needs 3 sites, so 0 are dropped in place of 1."]
+    assert summary["warnings"][0] == "A secure sum needs 3 sites, so 0 are dropped in place of 1."
+    assert "class mix is approximate" in summary["warnings"][-1]
     assert {row["dropped"] for row in rows(result.path / "clients.csv")} == {"0"}
     for name in ("privacy.txt", "report.html", "model_card.md"):
         text = (result.path / name).read_text(encoding="utf-8")

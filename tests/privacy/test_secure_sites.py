@@ -221,6 +221,19 @@ def test_items_by_site_show_only_where_a_file_allows_them():
     }
 
 
+def test_category_names_need_consent_and_scores_from_one_site_are_warned_of():
+    files = consortium("fedavg", "--secure", "--rounds", "1")
+    allow = read_site(files[0]).allow
+    edit(files[0], allow=[item for item in allow if item != "category names"])
+    with pytest.raises(FedtailError, match="does not have category names"):
+        serve(DirectLink(files))
+    for file in files[:2]:
+        edit(file, allow=allow, hold_out=False)
+    assert "fewer than 3 sites hold test samples" in str(
+        serve(DirectLink(files))["data"]["notices"]
+    )
+
+
 def test_a_site_in_other_units_warns_itself_and_not_the_server():
     table = TABLE.copy()
     table.loc[table["site"] == "south", "lung volume"] /= 1000

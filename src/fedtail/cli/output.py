@@ -9,7 +9,7 @@ from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.events import Notice
 from fedtail.report.formats import terminal
 from fedtail.report.tables.explanation import Passage
-from fedtail.report.tables.run_tables import cost_sentence, mix_sentence
+from fedtail.report.tables.run_tables import cost_sentence, run_mix_sentence
 from fedtail.report.tables.table import Table
 from fedtail.store.run_folder import REPORT
 
@@ -46,6 +46,6 @@ def result(outcome: RunResult | ComparisonResult) -> None:
     if isinstance(outcome, RunResult):
         run = if_finished(outcome.path, outcome.summary)
         if run is not None:
-            say(mix_sentence(run.summary["class_mix"]))
+            say(run_mix_sentence(run.summary))
             say(cost_sentence(run))
     say(f"Report: {outcome.path / REPORT}")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -37,7 +38,6 @@ def form_of(schema: Schema) -> Form:
         return Form("image", shape, white=images.white, pixels=images.pixels)
     columns = []
     for name, declared in schema.columns.items():
-        _check_distinct(declared.categories or (), f"categories of {name!r}")
         kind = "category" if declared.categories else declared.type or "number"
         columns.append(Column(name, declared.categories, kind))
     return Form("table", (len(columns),), columns, pixels=False)
@@ -65,9 +65,11 @@ def scaling_of(schema: Schema, form: Form) -> Preprocessing:
     )
 
 
-def conformed(dataset: Dataset, schema: Schema) -> Dataset:
+def conformed(dataset: Dataset, schema: Schema, exact_names: bool) -> Dataset:
     """Return samples that were read in the schema's form, with its classes and with `units`."""
-    _check_distinct(schema.classes, "classes")
+    _check_distinct(schema.classes, "classes", exact_names)
+    for name, declared in schema.columns.items():
+        _check_distinct(declared.categories or (), f"categories of {name!r}", exact_names)
     form = form_of(schema)
     if (dataset.kind, dataset.form.shape) != (form.kind, form.shape):
         raise FedtailError(
@@ -92,7 +94,7 @@ def conformed(dataset: Dataset, schema: Schema) -> Dataset:
         classes=list(schema.classes),
         sides=sides,
         notices=notices,
-        units=_content_hashes(dataset, form) if dataset.groups is None else dataset.groups,
+        units=_record_hashes(dataset, form, labels) if dataset.groups is None else dataset.groups,
     )
 
 
@@ -144,6 +146,18 @@ def _rounded_range(values: Array) -> tuple[float, float]:
     return float(f"{ends[0]:.15g}"), float(f"{ends[1]:.15g}")
 
 
+def _record_hashes(dataset: Dataset, form: Form, labels: Array) -> Array:
+    """Return a hash of each record. Equal records are numbered, or all would go to one side."""
+    sides = np.full(len(labels), TRAIN) if dataset.sides is None else dataset.sides
+    contents = _content_hashes(dataset, form)
+    seen: Counter[tuple[int, ...]] = Counter()
+    digests = []
+    for record in zip(contents.tolist(), labels.tolist(), sides.tolist(), strict=True):
+        seen[record] += 1
+        digests.append(hashlib.sha256(repr((record, seen[record])).encode()).digest()[:8])
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
 def _content_hashes(dataset: Dataset, form: Form) -> Array:
     """Return a hash of each sample that does not depend on which categories the others have."""
     if dataset.kind != "table":
@@ -157,9 +171,14 @@ def _content_hashes(dataset: Dataset, form: Form) -> Array:
     return np.frombuffer(b"".join(digests), "<u8")
 
 
-def _check_distinct(listed: Iterable[str], what: str) -> None:
-    seen = set()
+def _check_distinct(listed: Iterable[str], what: str, exact: bool) -> None:
+    """Refuse names that a reader would merge, since the commoner spelling would take all rows."""
+    seen: dict[str, str] = {}
     for name in listed:
-        if name in seen:
-            raise FedtailError(f"The schema has {name!r} twice among its {what}.")
-        seen.add(name)
+        key = names.key(name, exact)
+        if key in seen:
+            raise FedtailError(
+                f"The schema has {seen[key]!r} and {name!r} among its {what}. Keep one, or if they "
+                "differ, add --set data.exact_names=true."
+            )
+        seen[key] = name

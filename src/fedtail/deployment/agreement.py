@@ -26,7 +26,7 @@ from fedtail.deployment.remote import Exchanges
 from fedtail.deployment.set_up_checks import SetUpChecks, SiteOutline, outline_in
 from fedtail.deployment.setup_record import SetupRecord
 from fedtail.deployment.terms import Terms
-from fedtail.deployment.wire import FIRST_GREETING, Letter, Outline, Stop, Subject, enclosed
+from fedtail.deployment.wire import FIRST_GREETING, Letter, Outline, Ready, Stop, Subject, enclosed
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
 from fedtail.federation.messages import (
@@ -225,6 +225,7 @@ def agree_privately(
     form, classes = declaring.form_of(schema), len(schema.classes)
     preprocessing = declared_scaling(schema, network)
     sites = SitesBeforeTraining(exchanges, terms, SetUpChecks(form, classes=classes))
+    sites.total(Ready(), names, everyone=True)
     is_secure = terms.config.privacy.secure
     clients = sites.secured(partial(headcount_slots, classes)) if is_secure else sites
     counts = noisy_counts(clients, names).tolist()

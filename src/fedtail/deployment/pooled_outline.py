@@ -1,6 +1,7 @@
 """`Outline` under secure sums: the shape of all sites' data, as one total of counts by name."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import fields
 
@@ -30,7 +31,9 @@ def outline_counts(reply: Reply) -> NameCounts:
             counts["size", str(height), str(width)] = count
         counts["coloured",] = int(images["coloured"])
         if images["brightest"] is not None:
-            counts["brightest", str(images["brightest"])] = 1
+            # Only the number of bits in use matters.
+            bits = math.ceil(images["brightest"]).bit_length()
+            counts["brightest", str(2**bits - 1)] = 1
     for name, profile in described.get("columns", {}).items():
         for kind, count in profile.items():
             if kind == "widest":

@@ -15,7 +15,7 @@ from fedtail.data.screening.value_bins import BINS
 from fedtail.deployment.checks import MOST_SAMPLES, check_form, check_keys, counted
 from fedtail.deployment.masked_checks import check_masked
 from fedtail.deployment.roster import NotFiniteError, RejectedError
-from fedtail.deployment.wire import Outline
+from fedtail.deployment.wire import Outline, Ready
 from fedtail.federation.messages import (
     CLASS_COUNTS,
     COLUMN_HISTOGRAMS,
@@ -71,6 +71,8 @@ class SetUpChecks:
             raise NotFiniteError
         if isinstance(request, Greet | Masked):
             check_masked(request, reply)
+        elif isinstance(request, Ready):
+            check_keys(reply.summed, {}, "reply")
         elif isinstance(request, Headcount):
             counts = torch.zeros(self.classes, dtype=torch.float64)
             _check_forms(reply.summed, {CLASS_COUNTS: {"training": counts}}, "count")

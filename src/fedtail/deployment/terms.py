@@ -8,6 +8,7 @@ from fedtail.config.schema import FORMAT, Config
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.federation.disclosure import meanings, optional_items, required_items
+from fedtail.federation.messages import CATEGORY_NAMES
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose
 from fedtail.methods.syntax import parse
@@ -66,6 +67,8 @@ def consent_for(method: Method, config: Config) -> dict[str, Any]:
     entries: dict[str, Any] = {"allow": allow, "code": outside_code(config)}
     if method.secure:
         entries["secure"] = True
+    if method.secure and not method.private:
+        allow.append(CATEGORY_NAMES)
     if method.private:
         entries["epsilon_limit"] = config.privacy.epsilon
         entries["delta"] = config.privacy.delta_in_force

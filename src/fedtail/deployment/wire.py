@@ -21,6 +21,13 @@ class Outline(Request):
 
 
 @dataclass(frozen=True)
+class Ready(Request):
+    """Before any site is charged: can you read your data, and does your ledger allow this run?"""
+
+    name = "ready"
+
+
+@dataclass(frozen=True)
 class Stop(Request):
     """The run cannot start, for this reason."""
 
@@ -36,7 +43,7 @@ class Close(Request):
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-_KINDS = REQUESTS | {kind.name: kind for kind in (Outline, Stop, Close, Greet, Masked)}
+_KINDS = REQUESTS | {kind.name: kind for kind in (Outline, Ready, Stop, Close, Greet, Masked)}
 #: Names the letter that greets sites before training. The job's own greeting has its usual name.
 FIRST_GREETING = "first greeting"
 

@@ -12,6 +12,7 @@ from fedtail.config.schema import Data
 from fedtail.errors import RefusalError
 from fedtail.federation.messages import (
     BUNDLED_COUNTS,
+    CATEGORY_NAMES,
     CLASS_COUNTS,
     CLASS_COUNTS_BY_SITE,
     COLUMN_HISTOGRAMS,
@@ -57,6 +58,7 @@ _MEANINGS = {
     INPUT_IMPORTANCE: "for each class, what its test samples lose when an input is shuffled",
     CROSS_SCORING: "its own model goes to the other sites, and it scores theirs",
     CLASS_COUNTS_BY_SITE: "in a secure run, its own class counts, unmasked",
+    CATEGORY_NAMES: "for a table with categories, their names, of which one may be a person's",
     SCORES_BY_SITE: "in a secure run, its own confusion counts, unmasked",
 }
 

@@ -35,6 +35,7 @@ PERSONAL_TENSORS = "personal tensors"
 CROSS_SCORING = "personal models scored at other sites"
 VALIDATION_ANSWERS = "validation rows"
 CLASS_COUNTS_BY_SITE = "class counts by site"
+CATEGORY_NAMES = "category names"
 SCORES_BY_SITE = "scores by site"
 
 

@@ -34,8 +34,8 @@ class Slot:
     key: str
     shape: tuple[int, ...]
     words: int = 1
-    #: With no fraction bits, the values are Python's integers, of any size.
-    bits: int = FRACTION_BITS
+    #: The bits after the point. With None, the values are Python's integers, of any size.
+    bits: int | None = FRACTION_BITS
 
     @classmethod
     def wide(cls, group: str, key: str, shape: tuple[int, ...]) -> "Slot":
@@ -48,7 +48,7 @@ class Slot:
 
     def limit(self, sites: int) -> float:
         """Return the size that each site's values must stay below, for their total to fit."""
-        return 2.0 ** (64 * self.words - self.bits - 2) / sites
+        return 2.0 ** (64 * self.words - (self.bits or 0) - 2) / sites
 
 
 class Layout:
@@ -105,18 +105,18 @@ class Layout:
 
 def _check(slot: Slot, values: Array, sites: int) -> None:
     name = f"{slot.group} ({slot.key})"
-    if slot.bits and not np.isfinite(values).all():
+    if slot.bits is not None and not np.isfinite(values).all():
         raise UnsummableError(f"its {name} holds NaN or infinity")
     if values.shape != slot.shape:
         raise UnsummableError(f"its {name} does not have the shape that was asked for")
-    if slot.bits and (np.abs(values) >= slot.limit(sites)).any():
+    if slot.bits is not None and (np.abs(values) >= slot.limit(sites)).any():
         raise UnsummableError(
             f"its {name} reaches {slot.limit(sites):.3g}, which is too large for a secure sum"
         )
 
 
 def _to_words(slot: Slot, values: Array) -> Array:
-    if slot.bits:
+    if slot.bits is not None:
         values = np.rint(np.ldexp(values.astype(np.float64), slot.bits))
     if slot.words == 1:
         return values.astype("<i8").view(WORD)[:, None]
@@ -130,7 +130,7 @@ def _from_words(slot: Slot, words: Array) -> Array:
     else:
         integers = [int.from_bytes(value.tobytes(), "little", signed=True) for value in words]
         values = np.array(integers, object)
-    if not slot.bits:
+    if slot.bits is None:
         return values
     return np.asarray(np.ldexp(values.astype(np.float64), -slot.bits))
 

@@ -9,7 +9,7 @@ from fedtail.config.schema import Config
 from fedtail.errors import listing
 from fedtail.privacy.accounting import Budget
 
-_AT_REAL_SITES = "At real sites, the following holds."
+_AT_REAL_SITES = "The rest says what holds at real sites."
 
 
 class PrivacyRecord(TypedDict):
@@ -64,7 +64,7 @@ def _simulation_sentence(is_private: bool) -> str:
 
 
 def _secure_sentences(sites: int, scalars: list[str]) -> list[str]:
-    clear = "each site's name and number of training samples"
+    clear = "each site's name, consents and number of training samples"
     if scalars:
         clear += f", one number a round from each site for {listing(scalars)}"
     return [
@@ -98,6 +98,6 @@ def _private_sentences(budget: Budget, unit: str, is_declared: bool) -> list[str
         f"Differential privacy: ε = {budget.epsilon:g} and δ = {budget.delta:g} for {unit}, "
         "over all that the sites release: class counts, the model's sums and the scores.",
         trust,
-        f"Not covered: {schema}; the sites' names; whether a site can read its files, and how "
-        "long it takes; and other runs on the same data, which add to ε.",
+        f"Not covered: {schema}; the sites' names; how a site reads its files, whether it can, "
+        "and how long it takes; and other runs on the same data, which add to ε.",
     ]

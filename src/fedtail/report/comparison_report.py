@@ -78,9 +78,17 @@ def _cautions(blocks: Sequence[ScenarioBlock]) -> list[str]:
 
 
 def _statements(blocks: Sequence[ScenarioBlock]) -> list[str]:
-    """Return the rows' privacy statements. What several say is said once."""
+    """Return the rows' privacy statements. What all of them say is said once, at the end."""
     rows = [row for block in blocks for row in block.scored_rows]
-    return list(dict.fromkeys(text for row in rows for text in statement(row.finished[0].summary)))
+    by_row = {row.name: statement(row.finished[0].summary) for row in rows}
+    stated = {name: texts for name, texts in by_row.items() if texts}
+    first = next(iter(stated.values()), [])
+    shared = [text for text in first if all(text in texts for texts in stated.values())]
+    paragraphs = [
+        " ".join([f"{name}.", *(text for text in texts if text not in shared)])
+        for name, texts in stated.items()
+    ]
+    return [*paragraphs, *shared]
 
 
 def _folded_section(number: int, block: ScenarioBlock, looks: Styles) -> Section:

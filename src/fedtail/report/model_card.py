@@ -66,7 +66,7 @@ def _method(run: FinishedRun) -> list[str]:
         makeup,
         f"Seed {summary['seed']}, fedtail {summary['versions']['fedtail']}.",
         run_tables.cost_sentence(run),
-        run_tables.mix_sentence(summary["class_mix"]),
+        run_tables.run_mix_sentence(summary),
     ]
 
 

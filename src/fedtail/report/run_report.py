@@ -71,7 +71,7 @@ def run_document(folder: Path, summary: Summary) -> Document:
         scores = [
             *cautions,
             *_score_items(run, lines),
-            run_tables.mix_sentence(summary["class_mix"]),
+            run_tables.run_mix_sentence(summary),
         ]
         sections = [privacy, Section("Scores", scores), data, settings]
     else:

@@ -47,6 +47,8 @@ def conclude(
         held_out = held_out_scores(evidence, summary)
     if evidence is not None and setup.job.has_global_model:
         _warn_if_overconfident(evidence, setup, runner)
+    if census.known == "sizes":
+        _warn_if_mix_is_guessed(setup, runner)
     save_model(folder, setup, runner, model, held_out)
 
     tested = progress.window["test"]
@@ -107,6 +109,17 @@ def save_model(
     )
     model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
     trust.remember(metadata)
+
+
+def _warn_if_mix_is_guessed(setup: ServerSetup, runner: RoundRunner) -> None:
+    """Warn where the stated class mix would depend on class counts that secure sums hide."""
+    sizes, weights = setup.job.task.sizes, runner.progress.weights
+    per_sample = [weights.get(name, 0.0) / size for name, size in sizes.items()]
+    if np.ptp(runner.assumed_mix()) and not np.allclose(per_sample, per_sample[0], atol=0):
+        runner.warn(
+            "Sites are not weighed by their sizes, and their class counts are hidden, so the "
+            "stated class mix is approximate. For risks, use --calibrated."
+        )
 
 
 def _warn_if_overconfident(

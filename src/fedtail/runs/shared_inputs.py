@@ -56,7 +56,7 @@ class SharedInputs:
             return self.read(config), None
         key = id(source), schema.text
         if key not in self._datasets:
-            self._datasets[key] = declaring.conformed(source, schema)
+            self._datasets[key] = declaring.conformed(source, schema, bool(config.data.exact_names))
         return self._datasets[key], schema
 
     def read(self, config: Config, form: Form | None = None) -> Dataset:

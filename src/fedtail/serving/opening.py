@@ -100,7 +100,7 @@ def _held_out(metadata: ModelMetadata, path: Path, client: str | None) -> HeldOu
     raise FedtailError(
         "This model has no held-out scores to choose thresholds or calibrate risks by. For a model "
         "from release 1, or one with excluded clients, give its run's folder. A deployment needs "
-        "“score histograms” under allow in each site's file."
+        "“score histograms” under allow in each site's file, and a private one has none."
     )
 
 

@@ -160,7 +160,9 @@ def make_split(
     sides = np.full(size, TRAIN, np.int8) if dataset.sides is None else dataset.sides.copy()
 
     def hold_out(side: int, share: float) -> None:
-        if not (holds_out and share) or (sides == side).any():
+        # At a private run's site, one sample on a side must not decide what happens to the others.
+        goes_by_data = sees_all or dataset.units is None
+        if not (holds_out and share) or (goes_by_data and (sides == side).any()):
             return
         if dataset.units is not None:
             holdout.by_unit(dataset.units, sides, side, share, seed)

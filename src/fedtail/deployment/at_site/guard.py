@@ -6,11 +6,11 @@ from typing import Any
 
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.deployment.at_site.ledger import Ledger, charge_for
+from fedtail.deployment.at_site.ledger import Charge, Ledger, charge_for
 from fedtail.deployment.at_site.session_files import SessionFiles
 from fedtail.deployment.pooled_outline import outline_counts
 from fedtail.deployment.terms import Terms
-from fedtail.deployment.wire import Outline
+from fedtail.deployment.wire import Outline, Ready
 from fedtail.errors import RefusalError
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.messages import Reply, Request
@@ -19,6 +19,7 @@ from fedtail.federation.protected.pooled_description import counts_in
 from fedtail.federation.protected.releases import budget_of, noised, shares_in
 from fedtail.methods.method import Method
 from fedtail.privacy.fixed_point import UnsummableError
+from fedtail.privacy.key_roster import FEWEST_SITES
 from fedtail.privacy.sessions import Session
 
 Work = Callable[[Request], Reply]
@@ -38,6 +39,11 @@ class Guard:
         self, request: Request, work: Work, held_out: Callable[[], Mapping[str, Any]]
     ) -> Reply:
         """Return what may leave. `work` gives the exact reply, and `held_out` the site's splits."""
+        if isinstance(request, Ready) and self._method.private:
+            # The limit goes by σ, whatever the number of sites.
+            Ledger(self._site).check(self._terms.run, self._charge(FEWEST_SITES))
+            work(request)
+            return Reply(self._site.name)
         if isinstance(request, Greet | Masked) != self._method.secure:
             raise RefusalError("it masks all of a secure run's replies, and no others")
         if isinstance(request, Greet):
@@ -63,13 +69,16 @@ class Guard:
         if not self._method.private:
             return work(request)
         shares_in(request, self._method)
-        config = self._terms.config
-        budget = budget_of(config.privacy, sites)
-        charge = charge_for(budget, config.data.group_column, files.digest(config.flat()))
+        budget = budget_of(self._terms.config.privacy, sites)
         exact = work(request)
         return Ledger(self._site).release(
             self._terms.run,
-            charge,
+            self._charge(sites),
             request,
             lambda: noised(request, exact, self._method, budget, os.urandom(32)),
         )
+
+    def _charge(self, sites: int) -> Charge:
+        config = self._terms.config
+        budget = budget_of(config.privacy, sites)
+        return charge_for(budget, config.data.group_column, files.digest(config.flat()))

@@ -60,6 +60,12 @@ class Ledger:
             f"other sites collude, that is {alone:.3g}."
         )
 
+    def check(self, run: str, charge: Charge) -> None:
+        """Refuse a run that would pass the limit. Nothing is charged."""
+        book = self._read()
+        book.runs.setdefault(run, charge)
+        self._check_limit(book)
+
     def release(
         self, run: str, charge: Charge, request: Request, with_noise: Callable[[], Reply]
     ) -> Reply:

@@ -26,7 +26,7 @@ from fedtail.deployment.at_site.guard import Guard
 from fedtail.deployment.at_site.session_files import end_session
 from fedtail.deployment.records import log, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
-from fedtail.deployment.wire import FIRST_GREETING, Close, Letter, Outline, Response, Stop
+from fedtail.deployment.wire import FIRST_GREETING, Close, Letter, Outline, Ready, Response, Stop
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.federation.client import ClientHost
 from fedtail.federation.disclosure import Exit, part_item, required_items
@@ -59,7 +59,10 @@ from fedtail.store import checkpoint, run_folder
 from fedtail.store.predictions import HeldOutAnswers, held_out_text
 
 _JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
-_SETTING_UP = (FIRST_GREETING, Outline.name, Describe.name, Headcount.name, Scatter.name)
+_SETTING_UP = (
+    FIRST_GREETING,
+    *(kind.name for kind in (Outline, Ready, Describe, Headcount, Scatter)),
+)
 _NO_ROWS = np.zeros(0, np.int64)
 #: The request that an item left for, the item, and its content.
 _Sent = tuple[str | None, str, str]
@@ -151,7 +154,7 @@ class _SiteRun:
         if isinstance(request, Outline):
             outline = site_data.outline(self._options, self._terms.config)
             return way_out.release(request, Reply(self._name, described=outline))
-        if isinstance(request, Describe | Headcount | Scatter):
+        if isinstance(request, Ready | Describe | Headcount | Scatter):
             return self._set_up(request)
         if isinstance(request, Train):
             return self._train(request)
@@ -189,10 +192,13 @@ class _SiteRun:
             return part_item(group, key), amount
         return group, f"{key}: {amount}"
 
-    def _set_up(self, request: Describe | Headcount | Scatter) -> Reply:
+    def _set_up(self, request: Ready | Describe | Headcount | Scatter) -> Reply:
         form = self._letter.form
         if form is None:
             raise RefusalError("it was not told the form of the data")
+        if isinstance(request, Ready):
+            # The run keeps its name after a failed start, and its data may have been mended since.
+            site_data.drop_copies(self._options, [self._folder.name])
         split = site_data.site_split(self._options, self._terms.config, form, self._terms.run)
         if not isinstance(request, Scatter):
             runs = {path.parent.name for path in self._folder.parent.glob(f"*/{_DATA}")}
@@ -200,6 +206,8 @@ class _SiteRun:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             files.write(self._folder / _DATA, split.dataset.fingerprint)
             files.write(self._folder / run_folder.SPLIT, split_text(split))
+        if isinstance(request, Ready):
+            return Reply(self._name)
         host = SetUpHost(split, self._exit, self._terms.config)
         reply = next(host.replies(request, [self._name], everyone=True))
         if isinstance(request, Describe) and self._terms.config.data.subgroups:

@@ -10,7 +10,7 @@ import numpy as np
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
-from fedtail.config.schema import Config, Data
+from fedtail.config.schema import Config, Data, with_changes
 from fedtail.data.cache import forget, remembered
 from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.declaring import conformed
@@ -92,14 +92,15 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
             folds, subgroups = read_dealt(Path(site.dealt))
             source = replace(source, subgroups=subgroups)
         check_subgroups(source.subgroups, config.data)
+        holds_out = site.hold_out
         if config.privacy.declared is not None:
-            if config.data.group_column is not None and source.groups is None:
-                raise RefusalError("its data has no columns for --group-column to name")
-            source = conformed(source, read_schema(config.privacy.declared))
+            _check_read_as_stated(source, config.data, reading.options)
+            source = conformed(source, read_schema(config.privacy.declared), reading.exact)
+            holds_out = site.hold_out and site.test_data is None
         inputs = SharedInputs({}, silent)
         here = config.changed("running", device=site.device)
         dataset = inputs.trainable(source, inputs.network(config.model), here)
-        split = make_split(dataset, config, sees_all=False, holds_out=site.hold_out)
+        split = make_split(dataset, config, sees_all=False, holds_out=holds_out)
         if config.data.fold is not None and folds is not None:
             split = split.testing_on(folds == config.data.fold)
         elif config.data.fold is not None and site.hold_out:
@@ -114,6 +115,18 @@ def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split
     assert dataset.sides is not None
     owners = np.zeros(len(dataset.labels), np.int64)
     return Split(dataset, [site.name], owners, dataset.sides, "natural")
+
+
+def _check_read_as_stated(source: Dataset, shared: Data, options: Data) -> None:
+    """Refuse samples of a private run that lack their unit, or whose dates had to be guessed."""
+    if shared.group_column is not None and source.groups is None:
+        raise RefusalError("its data has no columns for --group-column to name")
+    guessed = [column.name for column in source.columns if column.date_order]
+    if guessed and options.date_order is None:
+        raise FedtailError(
+            f"A private run does not guess how {listing(guessed)} writes dates. Add date_order = "
+            '"day-first" or "month-first" to the site\'s file.'
+        )
 
 
 def drop_copies(site: SiteOptions, runs: Iterable[str]) -> None:
@@ -141,4 +154,9 @@ def _read_groups(path: str, samples: int) -> Array:
 
 
 def _reading(site: SiteOptions, config: Config, form: Form | None = None) -> Reading:
-    return Reading(site.data_options(config.data), form, site=site.name)
+    options = site.data_options(config.data)
+    if config.privacy.epsilon is not None:
+        # What is found from a whole file, one row could change for all the others.
+        stated = {"decimal": options.decimal or ".", "encoding": options.encoding or "utf-8-sig"}
+        options = with_changes(options, "data", stated)
+    return Reading(options, form, site=site.name)

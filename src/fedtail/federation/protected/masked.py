@@ -13,6 +13,7 @@ from fedtail.data.dataset import Array
 from fedtail.errors import RefusalError
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.messages import (
+    CATEGORY_NAMES,
     CLASS_COUNTS,
     CLASS_COUNTS_BY_SITE,
     CONFUSION_COUNTS,
@@ -24,7 +25,7 @@ from fedtail.federation.messages import (
     Shuffle,
     Upload,
 )
-from fedtail.federation.set_up import ALLOWED, CLASSES, MIN_COUNT
+from fedtail.federation.set_up import ALLOWED, CATEGORIES, CLASSES, MIN_COUNT
 from fedtail.privacy.fixed_point import Layout, Place, Slot
 from fedtail.privacy.key_roster import FEWEST_SITES
 from fedtail.privacy.name_tables import NameCounts, NameTable, extent
@@ -111,6 +112,8 @@ def sealed(
 ) -> Reply:
     """Return a reply with its sums and its `counts` masked, and of the rest only what may show."""
     weight = _weight(request, session)
+    if any(reply.described.get(CATEGORIES, ())) and not way_out.allows(CATEGORY_NAMES):
+        raise RefusalError(f"its `allow` list does not have {CATEGORY_NAMES}")
     values: dict[Place, Array] = {EXTENT_PLACE: extent(counts)}
     if request.table is not None:
         values[CELLS_PLACE] = request.table.filled(counts)

@@ -40,7 +40,7 @@ from fedtail.privacy.fixed_point import MOST_WORDS, Slot
 from fedtail.privacy.key_roster import FEWEST_SITES
 from fedtail.privacy.name_tables import NameCounts
 
-_HOLDERS = "holders"
+_HOLDERS, _SPLIT_HOLDERS = "holders", "holders of a split"
 _SPLITS = ("validation", "test")
 _MOST_BINNED_COLUMNS = MOST_WORDS // (2 * BINS)
 
@@ -66,6 +66,8 @@ def counts_in(request: Masked, reply: Reply) -> NameCounts:
     for side, by_class in by_side.items():
         for name, count in zip(classes, by_class.tolist(), strict=True):
             counts[side, name] = count
+    for split in reply.shown[HELD_OUT_COUNTS]:
+        counts[_SPLIT_HOLDERS, split] = 1
     counts_rows = any(slot.group == COLUMN_HISTOGRAMS for slot in request.slots)
     for column, categories in enumerate(reply.described.get(CATEGORIES, ())):
         for position, name in enumerate(categories):
@@ -121,6 +123,12 @@ def describe_securely(clients: SecureClients, form: Form, config: Config) -> Poo
         pooled.described[CATEGORY_COUNTS] = [list(by_name.values()) for by_name in rows]
     sizes = {name: reply.samples for name, reply in clear.contributors.items()}
     notices += _exposure_warnings(classes, by_side[_HOLDERS], sizes)
+    for split in _SPLITS:
+        if 0 < counts[_SPLIT_HOLDERS, split] < FEWEST_SITES:
+            notices.append(
+                f"Warning: fewer than {FEWEST_SITES} sites hold {split} samples, so a total hides "
+                "little of their scores."
+            )
     total = replace(total, contributors={ALL_SITES: pooled})
     return PooledDescription(total, clear.contributors, notices)
 

@@ -7,6 +7,7 @@ from itertools import count
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.data.preprocessing import Preprocessing
@@ -16,7 +17,6 @@ from fedtail.federation.job import Job
 from fedtail.federation.messages import (
     COLUMN_HISTOGRAMS,
     COLUMN_SUMS,
-    TRAINED_MODEL,
     Reply,
     Request,
     Scatter,
@@ -24,7 +24,6 @@ from fedtail.federation.messages import (
     Upload,
     size,
 )
-from fedtail.federation.packing import FLOATS
 from fedtail.federation.protected.masked import (
     CELLS_PLACE,
     EXTENT_PLACE,
@@ -38,7 +37,6 @@ from fedtail.federation.protected.masked import (
 )
 from fedtail.federation.set_up import USUAL_SUMS
 from fedtail.federation.totals import Clients, Total
-from fedtail.methods.views import Tensors
 from fedtail.privacy.fixed_point import FRACTION_BITS, WORD, Place, Slot
 from fedtail.privacy.key_roster import KeyRoster
 from fedtail.privacy.name_tables import EXTENT, NameCounts, NameTable
@@ -46,6 +44,8 @@ from fedtail.privacy.sessions import Offer
 
 #: A site's weighted values may be this many times the largest in the model that it was sent.
 _ROOM_TO_GROW = 1024
+#: Past this many samples, sums get one bit of room for each doubling.
+_SAMPLES_AT_FULL_PRECISION = 1 << 15
 
 SlotsFor = Callable[[Request], list[Slot]]
 
@@ -103,7 +103,7 @@ class SecureClients(Clients):
     ) -> tuple[Total, NameCounts]:
         """Return the total of some slots, and of the sites' counts by name."""
         total = Total()
-        cells = Slot(*CELLS_PLACE, (table.cells,), table.words, bits=0)
+        cells = Slot(*CELLS_PLACE, (table.cells,), table.words, bits=None)
         counts = table.read(self._add_up(request, [*slots, cells], total, table=table)[CELLS_PLACE])
         if counts is None:
             raise RunStoppedError(
@@ -175,17 +175,8 @@ def job_slots(job: Job, preprocessing: Preprocessing, clients: Clients) -> Slots
         summed = blank.reply(request).summed
         if isinstance(request, Score):
             summed = for_splits(summed, sorted(splits))
-        bits = FRACTION_BITS
-        if isinstance(request, Upload):
-            # The blank client's model is the one that was sent out to be trained.
-            bits = _bits_for_models(summed[TRAINED_MODEL], len(job.order))
         return [
-            Slot(
-                group,
-                key,
-                tuple(tensor.shape),
-                bits=bits if tensor.is_floating_point() else FRACTION_BITS,
-            )
+            Slot(group, key, tuple(tensor.shape), bits=_fraction_bits(job, request, tensor))
             for group, tensors in summed.items()
             for key, tensor in tensors.items()
         ]
@@ -193,11 +184,14 @@ def job_slots(job: Job, preprocessing: Preprocessing, clients: Clients) -> Slots
     return slots_for
 
 
-def _bits_for_models(start: Tensors, sites: int) -> int:
-    """Return as many fraction bits as leave a trained model room to grow.
-
-    With only 32, a mean would often round to another float32 than the plain one, and training
-    magnifies that.
-    """
-    largest = max(1.0, float(start[FLOATS].abs().max()))
-    return max(FRACTION_BITS, 62 - math.ceil(math.log2(sites * largest * _ROOM_TO_GROW)))
+def _fraction_bits(job: Job, request: Request, blank: Tensor) -> int:
+    """Return the precision for a tensor like a blank client's, from what is public alone."""
+    if not isinstance(request, Upload):
+        doublings = (sum(job.task.sizes.values()) // _SAMPLES_AT_FULL_PRECISION).bit_length()
+        return FRACTION_BITS - doublings if blank.is_floating_point() else 0
+    if not blank.is_floating_point():
+        return FRACTION_BITS
+    # With only 32 bits, a mean would often round to another float32 than the plain one, and
+    # training magnifies that. The blank client's model is the one that was sent out to be trained.
+    room = len(job.order) * max(1.0, float(blank.abs().max())) * _ROOM_TO_GROW
+    return max(FRACTION_BITS, 62 - math.ceil(math.log2(room)))

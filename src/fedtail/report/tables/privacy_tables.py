@@ -32,7 +32,7 @@ def noise_tables(run: FinishedRun) -> list[Table]:
     sizes = _class_sizes(summary)
     group_of = {n: group for group, names in summary["partition"]["groups"].items() for n in names}
     rows: list[list[str]] = [
-        [name, TITLES[group_of[name]], amount(sizes[name]), number(error, 2)]
+        [name, TITLES[group_of[name]], amount(sizes[name]), number(error, 3)]
         for name, error in errors.items()
     ]
     header = ["Class", "Group", "Size", "Noise in its mean"]

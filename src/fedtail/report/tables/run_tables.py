@@ -79,6 +79,16 @@ def cost_sentence(run: FinishedRun) -> str:
     return f"{text} The {run.folds} folds took {seconds} and {traffic} more."
 
 
+def run_mix_sentence(summary: Summary) -> str:
+    """Return what a run's probabilities mean."""
+    if has_noisy_scores(summary):
+        return (
+            "The probabilities assume equally common classes, and nothing has checked them against "
+            "outcomes. Do not read them as risks."
+        )
+    return mix_sentence(summary["class_mix"])
+
+
 def mix_sentence(mix: Mapping[str, float] | None) -> str:
     """Return what a model's probabilities mean."""
     if mix is None:

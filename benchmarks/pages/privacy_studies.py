@@ -1,0 +1,74 @@
+"""The tables on privacy in docs/results.md, from the studies in benchmarks/privacy."""
+
+from dataclasses import asdict
+
+import pandas as pd
+
+from fedtail.methods.direct.private_fit import Estimator
+from fedtail.scoring.intervals import estimate
+from pages.reading import RESULTS, SETS, markdown
+
+_TRIED = {
+    "As shipped": {},
+    "Noise left in the bias": {"caution": -1},
+    "All of it taken out, z = 0": {"caution": 0},
+    "z = 2": {"caution": 2},
+    "Counts floored at one deviation": {"least_count": 1},
+    "Shares of 5, 55 and 40%": {"sum_share": 0.55},
+    "Eigenvalues floored at 0.3 of the noise": {"floor": 0.3},
+    "At twice the noise": {"floor": 2},
+}
+
+
+def _study(name: str) -> pd.DataFrame:
+    return pd.read_csv(RESULTS / f"privacy-{name}.csv")
+
+
+def _mean(shares: pd.Series) -> str:
+    found = estimate(shares.tolist())
+    return f"{100 * found.mean:.1f} ±{100 * found.margin:.1f}"
+
+
+def by_epsilon() -> str:
+    runs = _study("epsilon").fillna({"epsilon": 0})
+    settings = {"No privacy": (0, False), "ε = 8": (8, True), "ε = 3": (3, True)}
+    settings |= {"ε = 1": (1, True), "ε = 1, not secure": (1, False)}
+    rows = []
+    for name, of_data in runs.groupby("data", sort=False):
+        by_setting = of_data.groupby(["epsilon", "secure"])
+        for score in ("balanced", "few"):
+            means = [_mean(by_setting.get_group(key)[score]) for key in settings.values()]
+            rows.append([SETS[name], score.capitalize(), *means])
+    return markdown(["Data", "%", *settings], rows, names=2)
+
+
+def tuning() -> str:
+    tried = _study("tuning").fillna({"caution": -1})
+    scores = tried.pivot_table("balanced", list(asdict(Estimator())), ["kind", "epsilon"])
+    rows = []
+    for title, change in _TRIED.items():
+        found = scores.loc[tuple((asdict(Estimator()) | change).values())]
+        by_kind = (" / ".join(f"{100 * x:.1f}" for x in found[k]) for k in ("tables", "features"))
+        rows.append([title, *by_kind])
+    return markdown(["Balanced %, at ε = 1 / 3 / 8", "Nine tables", "Fashion-MNIST"], rows)
+
+
+def secure_cost() -> str:
+    rows = [
+        [
+            f"`{run.method}`",
+            "–" if pd.isna(run.rounds) else f"{run.rounds:.0f}",
+            f"{run.plain_seconds:.0f}",
+            f"{run.secure_seconds:.0f}",
+            f"{run.secure_seconds / run.plain_seconds:.2f}",
+            f"{run.plain_bytes_up / 1e6:,.0f} → {run.secure_bytes_up / 1e6:,.0f}",
+            f"{100 * run.same_predictions:.2f}",
+            "–" if pd.isna(run.largest_gap) else f"{run.largest_gap:.1g}",
+        ]
+        for run in _study("secure").itertuples()
+    ]
+    header = ["Method", "Rounds", "Plain, s", "Secure, s", "Ratio", "MB from sites"]
+    return markdown([*header, "Same answers, %", "Largest gap in weights"], rows)
+
+
+TABLES = {"privacy-epsilon": by_epsilon, "privacy-tuning": tuning, "privacy-secure": secure_cost}
