@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import fedtail
 
-CASES = [("direct", None), ("fedtail", 3), ("crepa+ci", 3), ("fedtail", 50), ("crepa+ci", 50)]
+CASES = [("direct", None), ("fedtail", 3), ("crepa+ci", 3), ("fedtail", 30)]
 
 
 def secure_cost(tables: Path, _: str | None) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ import torch
 from support import PATIENTS, command, patients, rows, run, weights
 
 import fedtail
+from fedtail.federation.packing import with_ties_settled
 from fedtail.methods.registry import BUILT_IN
 
 TABLE = patients(300)
@@ -27,14 +28,19 @@ def both(**options):
 @pytest.mark.parametrize("method", ["fedtail", "ccvr", "fedgrab+random-drop", *COMPARING])
 def test_the_weights_and_the_clients_scores_are_those_of_the_plain_run(method):
     plain, secure = both(method=method, rounds=3)
-    for name, expected in weights(plain.path).items():
-        # A calibrated head has values near 100, where float32 itself has steps of 1e-5.
-        scale = max(1.0, float(expected.abs().max()))
-        torch.testing.assert_close(weights(secure.path)[name], expected, rtol=0, atol=1e-5 * scale)
+    torch.testing.assert_close(weights(secure.path), weights(plain.path), rtol=0, atol=1e-5)
     logs = [pd.read_csv(result.path / "clients.csv") for result in (plain, secure)]
     for column in {"weight", "dropped", "effect", "crepa_score"} & set(logs[0]):
         np.testing.assert_allclose(logs[1][column], logs[0][column], atol=1e-4)
     assert secure.summary["bytes"]["up"] > plain.summary["bytes"]["up"]
+
+
+def test_a_mean_halfway_between_two_floats_rounds_one_way_whatever_its_last_bit():
+    halfway = 1 + 2.0**-24
+    mean = torch.tensor([halfway - 2e-16, halfway + 2e-16, 1e-20, 0.1], dtype=torch.float64)
+    assert mean.float()[0] != mean.float()[1]
+    settled = with_ties_settled({"floats": mean})["floats"].float()
+    assert settled.equal(torch.tensor([1, 1, 1e-20, 0.1]))
 
 
 def test_direct_with_folds_groups_and_subgroups_scores_as_the_plain_run_does():

@@ -74,6 +74,13 @@ def test_all_that_the_server_receives_is_masked_or_on_the_clear_list(method):
     assert "masked" in {row["content"].split()[-1] for row in rows(site / "sent.csv")}
 
 
+def test_crepa_has_the_plain_weights_where_the_largest_site_is_not_the_first_by_name():
+    table = TABLE.assign(site=np.resize([*NAMES, "zürich", "zürich", "south"], len(TABLE)))
+    serve(DirectLink(consortium("crepa", "--secure", table=table)))
+    plain = run(data=table, method="crepa", **PATIENTS)
+    torch.testing.assert_close(weights("out"), weights(plain.path), rtol=0, atol=1e-7)
+
+
 def test_the_control_with_no_masks_does_not_look_uniform(monkeypatch):
     monkeypatch.setattr(Session, "mask", lambda *_: None)
     assert not looks_uniform(masked_words(secure_run()[1]))

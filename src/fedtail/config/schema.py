@@ -203,7 +203,7 @@ class Model(Options):
     frozen: bool | None = None
     resolution: Side | None = None
     backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    #: The release whose rules find a network's head and a backbone's features.
+    #: The release whose rules find a network's head and a backbone's features, and round averages.
     rules: Release = 2
 
 

@@ -21,6 +21,7 @@ from fedtail.federation.messages import (
     Upload,
     finite,
 )
+from fedtail.federation.packing import with_ties_settled
 from fedtail.federation.totals import Clients, Total
 from fedtail.hardware import seeded
 from fedtail.methods.hook_checks import (
@@ -116,7 +117,8 @@ class Federation:
         for name in uploads.contributors:
             shares[name] = weights[name] / uploads.weight
 
-        updated = job.packing.unpack(uploads.mean(TRAINED_MODEL))
+        mean = uploads.mean(TRAINED_MODEL)
+        updated = job.packing.unpack(with_ties_settled(mean) if job.settles_ties else mean)
         for part in job.method.using("update"):
             views[part].weights = shares
             updated = checked_model(part, self._call("update", part, views, updated), state.model)

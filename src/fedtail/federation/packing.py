@@ -8,6 +8,19 @@ from torch import Tensor
 from fedtail.methods.views import Tensors
 
 FLOATS, INTEGERS = "floats", "integers"
+#: Far coarser than any sum's error, and finer than float32 for all but tiny values.
+_GRID = 2.0**-40
+
+
+def with_ties_settled(mean: Tensors) -> Tensors:
+    """Return a mean of packed models that rounds to the same float32 however it was summed.
+
+    A mean by sizes can lie exactly halfway between two float32 values, where the sum's last bit
+    would decide. Training magnifies that, so a secure run would drift from the plain one.
+    """
+    values = mean[FLOATS]
+    on_grid = (values / _GRID).round() * _GRID
+    return mean | {FLOATS: torch.where(values.abs() < _GRID * 2**24, values, on_grid)}
 
 
 class Packing:

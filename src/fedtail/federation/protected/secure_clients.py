@@ -86,6 +86,10 @@ class SecureClients(Clients):
         others = [name for name in names if name in self.held_out and name not in self._roster.keys]
         if len(others) < len(names):
             self._add_up(request, self._slots_for(request), total, weights)
+            # Parts draw their random numbers by a client's place, so the order must be as asked.
+            asked = {name: place for place, name in enumerate(names)}
+            in_order = sorted(total.contributors, key=lambda name: asked.get(name, len(asked)))
+            total.contributors = {name: total.contributors[name] for name in in_order}
         if others:
             self._sites.total(request, others, everyone=everyone, onto=total)
             for name in total.contributors.keys() & set(others):

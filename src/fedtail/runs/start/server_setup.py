@@ -156,7 +156,9 @@ def make_job(
         noise=budget_of(config.privacy, len(sizes)).in_total if method.private else 0.0,
     )
     backbone = partial(network.backbone, preprocessing.shape, len(classes))
-    draft = Job(task, method, config.training, config.seed, backbone, frozenset(allowed))
+    training = config.training
+    settles_ties = config.model.rules > 1 and training.precision != "float64"
+    draft = Job(task, method, training, config.seed, backbone, frozenset(allowed), settles_ties)
     model = draft.new_model()
     return replace(
         draft, task=replace(task, features=model.features, shapes=parameter_shapes(model))
