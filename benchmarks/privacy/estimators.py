@@ -18,8 +18,8 @@ from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.read import sources
 from fedtail.data.split.partition import profile
 from fedtail.events import silent
-from fedtail.methods.bounded import COUNT_SHARE
 from fedtail.methods.direct.private_fit import Estimator, bounded_sums
+from fedtail.methods.protected.bounded import COUNT_SHARE
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 from fedtail.privacy.accounting import Budget
 from fedtail.runs.prepare import prepare, split_for

@@ -27,8 +27,8 @@ from fedtail.deployment.at_site.session_files import SessionFiles
 from fedtail.deployment.at_site.site import Site
 from fedtail.errors import FedtailError
 from fedtail.federation.protected.masked import Masked
-from fedtail.methods.bounded import COUNT_SHARE
 from fedtail.methods.direct.private_fit import Estimator
+from fedtail.methods.protected.bounded import COUNT_SHARE
 from fedtail.privacy.accounting import Budget, spent
 from fedtail.privacy.sessions import Session
 

@@ -18,6 +18,8 @@ def with_ties_settled(mean: Tensors) -> Tensors:
     A mean by sizes can lie exactly halfway between two float32 values, where the sum's last bit
     would decide. Training magnifies that, so a secure run would drift from the plain one.
     """
+    if FLOATS not in mean:
+        return mean
     values = mean[FLOATS]
     on_grid = (values / _GRID).round() * _GRID
     return mean | {FLOATS: torch.where(values.abs() < _GRID * 2**24, values, on_grid)}

@@ -14,7 +14,7 @@ from fedtail.config.schema import Privacy, validated
 from fedtail.errors import FedtailError
 from fedtail.methods import registry, release_1
 from fedtail.methods.part import Need, Part, Slot, overrides
-from fedtail.methods.protection import protected_parts
+from fedtail.methods.protected.protection import protected_parts
 from fedtail.methods.syntax import parse
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.user_code.fingerprints import fingerprint

@@ -18,8 +18,8 @@ from fedtail.federation.messages import (
     Reply,
     Request,
 )
-from fedtail.methods.bounded import COUNT_SHARE, Bounded
 from fedtail.methods.method import Method
+from fedtail.methods.protected.bounded import COUNT_SHARE, Bounded
 from fedtail.privacy.accounting import Budget
 from fedtail.privacy.fixed_point import Place
 from fedtail.privacy.keystream import with_noise

@@ -20,8 +20,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedtail.methods.bounded import COUNT_SHARE, Bounded
 from fedtail.methods.direct.direct_part import Direct
+from fedtail.methods.protected.bounded import COUNT_SHARE, Bounded
 from fedtail.methods.views import Client, Server, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap

@@ -16,7 +16,7 @@ from fedtail.federation.job import Job
 from fedtail.federation.messages import CLASS_COUNTS, Headcount, Request
 from fedtail.federation.protected.releases import budget_of
 from fedtail.federation.totals import Clients
-from fedtail.methods.bounded import COUNT_SHARE, Bounded
+from fedtail.methods.protected.bounded import COUNT_SHARE, Bounded
 from fedtail.models.frozen import feature_columns
 from fedtail.models.network import Network
 from fedtail.models.pretrained import build_encoder

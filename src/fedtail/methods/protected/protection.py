@@ -11,7 +11,7 @@ from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.intervention.random_drop import RandomDrop
 from fedtail.methods.part import Need, Part, overrides
-from fedtail.methods.secure_variants import (
+from fedtail.methods.protected.secure_variants import (
     SecureCi,
     SecureCrepa,
     SecureInfluence,

@@ -1,0 +1,1 @@
+"""The forms that parts take under `--secure` and `--epsilon`."""
