@@ -67,6 +67,7 @@ def as_in_release_1(files):
     return files
 
 
+@pytest.mark.slow
 def test_a_deployed_run_has_roc_and_calibration(reports):
     serve(DirectLink(consortium("fedtail")))
     assert command("report", "out")[0] == 0

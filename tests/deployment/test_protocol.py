@@ -57,6 +57,7 @@ def test_it_ends_with_the_simulator_s_weights(method, options, warm):
     assert deployed["bytes"] == expected.summary["bytes"]
 
 
+@pytest.mark.slow
 def test_the_run_folder_works_and_samples_stay_at_the_sites(reports):
     serve(DirectLink(consortium("fedtail+influence")))
     assert not list(Path("out").glob("[ps]*.csv"))

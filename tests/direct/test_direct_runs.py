@@ -143,6 +143,7 @@ def test_groups_keep_the_choices_from_trusting_near_copies():
     assert sure["grouped"] < 0.62 < 0.7 < sure["naive"]
 
 
+@pytest.mark.slow
 def test_it_is_compared_beside_methods_that_train(reports):
     options = {**blobs(SITES), "rounds": 3, "seeds": 2, "workers": 1, "out": "c"}
     fedtail.compare(method="fedavg", **options)

@@ -33,6 +33,7 @@ def explained(*arguments):
     return " ".join(out.split())
 
 
+@pytest.mark.slow
 def test_it_finds_the_site_that_mislabels_and_the_only_holder(reports):
     fedtail.run(**planted(), method=SMALL, out="r")
     text = explained("r")

@@ -94,6 +94,7 @@ def test_every_kind_of_tensor_reaches_a_worker_whole(dtype, layout):
     torch.testing.assert_close(pickle.loads(transport.dumps(tensor)), tensor)
 
 
+@pytest.mark.slow
 def test_workers_need_no_main_guard_and_take_a_part_from_the_script():
     Path("script.py").write_text(
         "import os, pathlib, fedtail\n"

@@ -31,6 +31,7 @@ def test_run_prints_scores_and_writes_the_whole_folder(reports, tmp_path):
     }  # fmt: skip
 
 
+@pytest.mark.slow
 def test_a_repeated_flag_is_a_grid(reports):
     arguments = "compare --method fedavg --method uniform --rounds 1 --seeds 1 --workers 1 --out c"
     code, out, _ = command(

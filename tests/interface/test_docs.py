@@ -36,6 +36,7 @@ def jitter():
     Path("jitter.py").write_text(source)
 
 
+@pytest.mark.slow
 def test_the_how_to_runs_from_the_command_line(jitter):
     process = start(*shlex.split(blocks(DOCS / "extending.md", "sh")[0])[1:])
     out, errors = process.communicate()
@@ -71,6 +72,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@pytest.mark.slow
 def test_the_data_page_s_examples(capsys):
     table = patients().rename(columns={"site": "hospital"})
     table.to_excel("patients.xlsx", index=False)
@@ -169,6 +171,7 @@ def test_the_reports_page_s_example(capsys):
     assert "fedavg   few" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_choosing_page_s_example():
     code, out, _ = command(
         *shlex.split(blocks(DOCS / "choosing.md", "sh")[0])[1:], "--workers", "1"

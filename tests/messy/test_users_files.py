@@ -55,6 +55,7 @@ def test_no_command_changes_a_file_that_fedtail_did_not_write(table):
     check_commands_leave_alone()
 
 
+@pytest.mark.slow
 def test_report_replaces_its_own_files_and_names_one_that_was_edited(table):
     run(data="t.csv", **ROLES, out="r")
     assert "Left" not in command("report", "r")[2]

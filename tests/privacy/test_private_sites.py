@@ -333,6 +333,7 @@ def faults_in(recorded):
 
 
 @pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.slow
 def test_no_kill_reuses_a_mask_or_leaves_a_release_uncharged(secure, monkeypatch):
     assert faults_after_kills(secure, monkeypatch) == set()
 

@@ -62,6 +62,7 @@ def compiled(*files):
     return subprocess.check_output([program("pdftotext"), "-layout", "all.pdf", "-"], text=True)
 
 
+@pytest.mark.slow
 def test_awkward_names_stay_text_in_every_format():
     sites = {name: dict(zip(AWKWARD, (30, 20, 10, 10, 10), strict=True)) for name in AWKWARD}
     folder = run(**blobs(sites), method="crepa+influence").path
@@ -135,6 +136,7 @@ def test_a_comparison_leads_with_its_finding_and_shows_what_failed(reports):
     assert "this copy has no figures" in second
 
 
+@pytest.mark.slow
 def test_a_grid_has_an_overview_a_sweep_and_a_section_for_each_setting():
     frame = compare(alpha=[0.5, "iid"], seeds=1).to_frame()
     assert command("report", "c")[0] == 0

@@ -35,6 +35,7 @@ def test_a_parts_options_multiply_only_its_methods():
     assert pairs["crepa lr=0.1, crepa.beta=0.9"] == "fedavg lr=0.1"
 
 
+@pytest.mark.slow
 def test_results_csv_and_the_same_runs_as_run_gives(reports):
     compare(method=["fedavg", "ci + crepa"], seed=3, workers=2)
     table = rows("c/results.csv")

@@ -38,6 +38,7 @@ def logged_rounds(folder):
 
 
 @posix_only
+@pytest.mark.slow
 def test_sigkill_and_ctrl_c_at_any_moment_lose_nothing():
     options = QUICK | {"method": METHOD, "rounds": 150, "workers": 1}
     stops = [(signal.SIGKILL, 0), (signal.SIGKILL, 20), (signal.SIGINT, 60), (signal.SIGKILL, 100)]
@@ -83,6 +84,7 @@ def test_a_crash_at_every_write_resumes(monkeypatch):
 
 
 @posix_only
+@pytest.mark.slow
 def test_a_real_write_failure_in_the_middle_of_a_row_resumes():
     import resource
 

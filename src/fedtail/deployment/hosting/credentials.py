@@ -16,6 +16,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedtail import files
 from fedtail.deployment.hosting.processes import AUTHORITY, CERTIFICATE, SERVER_KEY
+from fedtail.deployment.signing_keys import read_private_key
 from fedtail.errors import FedtailError
 
 _VALID = timedelta(days=5 * 365)
@@ -96,15 +97,7 @@ def make_site_key(path: Path, site: str) -> PublicKey:
 
 def read_site_key(path: Path) -> ec.EllipticCurvePrivateKey:
     """Return a site's private key."""
-    if not path.exists():
-        raise FedtailError(f"There is no key at {path}. Make it with fedtail deploy key.")
-    try:
-        key = serialization.load_ssh_private_key(path.read_bytes(), None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise FedtailError(f"{path} is not an OpenSSH ECDSA private key without a passphrase.")
-    return key
+    return read_private_key(path, ec.EllipticCurvePrivateKey, "ECDSA")  # type: ignore[type-abstract]
 
 
 def read_public_key(path: Path) -> PublicKey:
