@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
@@ -16,8 +15,6 @@ from cryptography.hazmat.primitives.serialization import (
 
 from fedtail import files
 from fedtail.errors import FedtailError
-
-_Key = TypeVar("_Key")
 
 
 def make_identity(path: Path) -> Ed25519PrivateKey:
@@ -50,19 +47,17 @@ def signing_key_in(path: Path) -> str:
 
 def read_identity(path: Path) -> Ed25519PrivateKey:
     """Return a site's signing key."""
-    return read_private_key(path, Ed25519PrivateKey, "Ed25519")
+    key = read_private_key(path)
+    if not isinstance(key, Ed25519PrivateKey):
+        raise FedtailError(f"{path} is not an OpenSSH Ed25519 private key without a passphrase.")
+    return key
 
 
-def read_private_key(path: Path, kind: type[_Key], kind_name: str) -> _Key:
-    """Return the key of this kind that fedtail deploy key has written."""
+def read_private_key(path: Path) -> object:
+    """Return the key in a file that fedtail deploy key has written, or None if it is damaged."""
     if not path.exists():
         raise FedtailError(f"There is no key at {path}. Make it with fedtail deploy key.")
     try:
-        key = serialization.load_ssh_private_key(path.read_bytes(), None)
+        return serialization.load_ssh_private_key(path.read_bytes(), None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, kind):
-        raise FedtailError(
-            f"{path} is not an OpenSSH {kind_name} private key without a passphrase."
-        )
-    return key
+        return None

@@ -97,7 +97,10 @@ def make_site_key(path: Path, site: str) -> PublicKey:
 
 def read_site_key(path: Path) -> ec.EllipticCurvePrivateKey:
     """Return a site's private key."""
-    return read_private_key(path, ec.EllipticCurvePrivateKey, "ECDSA")  # type: ignore[type-abstract]
+    key = read_private_key(path)
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise FedtailError(f"{path} is not an OpenSSH ECDSA private key without a passphrase.")
+    return key
 
 
 def read_public_key(path: Path) -> PublicKey:
