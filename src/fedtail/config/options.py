@@ -40,7 +40,8 @@ _LONG = {long: short for short, long in SHORT.items()}
 _TOP = ("preset", "method", "seed", "seeds", "select", "out", "ray", "ray_cpus", "ray_gpus")
 
 #: Options whose one value is a list, so that only a list of lists makes a grid.
-_LISTS = ("data.tail", "data.test_clients", "exclude.clients", "model.widths")
+_NUMBER_LISTS = ("model.widths", "scoring.group_shares")
+_LISTS = ("data.tail", "data.test_clients", "exclude.clients", *_NUMBER_LISTS)
 #: Lists to which a repeated flag adds.
 _GATHERED = (
     *("data.ignore", "data.keep", "data.categorical", "data.subgroups"),
@@ -148,7 +149,7 @@ def from_flags(flags: Mapping[str, list[str] | None], settings: list[str]) -> di
     for name, value in pairs:
         key = dotted(name)
         if key in _LISTS and not isinstance(value, list):
-            value = value.split(",") if key == "model.widths" else [value]
+            value = value.split(",") if key in _NUMBER_LISTS else [value]
         values = options.setdefault(key, [])
         if key in _GATHERED and isinstance(value, list):
             values.extend(value)

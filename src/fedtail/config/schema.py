@@ -47,6 +47,7 @@ def _commas(value: object) -> object:
 
 
 Count = Annotated[int, Field(ge=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
 Side = Annotated[int, Field(ge=8, le=4096)]
 Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
@@ -160,6 +161,8 @@ class Partition(Options):
     local_imbalance: Factor = None
     alpha: float | Literal["iid"] | None = None
     profile: Literal["exponential", "pareto"] = "exponential"
+    equal_sizes: bool | None = None
+    classes_each: Count | None = None
 
     @field_validator("alpha", mode="before")
     @classmethod
@@ -218,7 +221,7 @@ class Training(Options):
     lr_schedule: Literal["constant", "cosine", "step"] = "constant"
     momentum: float = Field(0.0, ge=0, lt=1)
     weight_decay: float = Field(0.0, ge=0, le=1e30)
-    augment: Literal["none", "flip", "crop", "crop-flip"] = "none"
+    augment: Literal["none", "flip", "crop", "crop-flip", "strong"] = "none"
     precision: Literal["float32", "float64", "mixed"] = "float32"
 
 
@@ -229,6 +232,8 @@ class Scoring(Options):
     window: Count = 9
     audit_every: Count | None = None
     tail_level: Annotated[float, Field(ge=0, le=1)] | None = None
+    #: The shares of the classes at which Many and Medium end.
+    group_shares: Annotated[tuple[Share, Share] | None, BeforeValidator(_commas)] = None
 
 
 class Privacy(Options):
