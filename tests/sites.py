@@ -68,10 +68,10 @@ def deploy(*arguments):
     return " ".join(said.split())
 
 
-def consortium(method, *flags, table=TABLE):
+def consortium(method, *flags, table=TABLE, label="diagnosis"):
     """Write the app with `deploy init`, and give each site its rows. Gives the sites' files."""
     names = [word for name in NAMES for word in ("--site", name)]
-    usual = ["--label", "diagnosis", "--method", method, "--out", "d"]
+    usual = ["--label", label, "--method", method, "--out", "d"]
     if "--rounds" not in flags:
         usual += ["--rounds", "4"]
     if "--secure" in flags:

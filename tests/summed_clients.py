@@ -28,11 +28,20 @@ class Federation:
         inputs = self.inputs[rows]
         groups = None if self.groups is None else self.groups[rows]
         return SimpleNamespace(
-            labels=self.labels[rows], groups=groups, inputs=inputs.__getitem__, announced=announced
+            labels=self.labels[rows],
+            counts=self.counts(),
+            groups=groups,
+            inputs=inputs.__getitem__,
+            announced=announced,
         )
 
+    def counts(self, classes=0):
+        if self.labels.ndim == 2:
+            return (self.labels == 1).sum(dim=0)
+        return self.labels.bincount(minlength=classes)
+
     def query(self, announced):
-        owners = torch.zeros_like(self.labels) if self.owners is None else self.owners
+        owners = torch.zeros(len(self.labels)) if self.owners is None else self.owners
         announced = self.cast(announced)
         totals = {}
         for owner in owners.unique():
@@ -50,21 +59,30 @@ class Federation:
         return carry_out(steps, self.query)
 
     def population(self):
-        return self.run(survey(self.labels.bincount(), 7, self.groups is not None))
+        return self.run(survey(self.counts(), 7, self.groups is not None, self.labels.ndim == 2))
 
     def rows(self, sample) -> Rows:
         chunks = list(sampled_rows(self.client(slice(None)), sample))
-        return Rows(*(torch.cat([vars(rows)[name] for rows in chunks]) for name in vars(chunks[0])))
+        names = [name for name, value in vars(chunks[0]).items() if value is not None]
+        return Rows(*(torch.cat([vars(rows)[name] for rows in chunks]) for name in names))
 
     def fit(self, kind="table", classes=0, withheld=(), warn=None, features=48, mirrors=False):
         shape = tuple(self.inputs.shape[1:])
         numeric = ()
         if kind == "table":
             numeric = tuple(((self.inputs != 0) & (self.inputs != 1)).any(dim=0).tolist())
-        form = InputForm(kind, shape, numeric, mirrors, self.groups is not None)
-        counts = self.labels.bincount(minlength=classes)
+        form = InputForm(
+            kind,
+            shape,
+            numeric,
+            mirrors,
+            self.groups is not None,
+            multi_label=self.labels.ndim == 2,
+        )
+        counts = self.counts(classes)
+        others = (self.labels == 0).sum(dim=0)
         rng = np.random.default_rng(0)
-        tensors = fit_direct(self.query, counts, form, rng, withheld, warn, features)
+        tensors = fit_direct(self.query, counts, form, rng, withheld, warn, features, others=others)
         backbone, head = Direct().whole_model(form, len(counts))
         model = nn.Sequential()
         model.add_module("backbone", backbone)

@@ -6,7 +6,7 @@ import torch
 from summed_clients import Federation, blobs
 
 from fedtail.methods.direct.features.quantile_bins import fit_bins
-from fedtail.methods.direct.forest_counts import in_bag, out_of_bag_scores
+from fedtail.methods.direct.forest_counts import in_bag, out_of_bag_votes
 from fedtail.methods.direct.forest_growth import _gini_gains as gini_gains
 from fedtail.methods.direct.forest_growth import grow_forest
 from fedtail.models.fixed.blended_head import TREES, leaves_of
@@ -99,5 +99,5 @@ def test_groups_enter_bags_whole_and_out_of_bag_scores_do_not_know_them():
     assert bagged.float().mean() == pytest.approx(0.7, abs=0.02)
     leaves = leaves_of(bins, forest["column"], forest["cut"], forest["child"])
     assert forest["votes"][leaves].sum(dim=1).argmax(dim=1).eq(rows.labels).float().mean() > 0.95
-    scores = out_of_bag_scores(forest, rows, bins, grouped=True)
+    scores, _ = out_of_bag_votes(forest, rows, bins, grouped=True)
     assert scores.argmax(dim=1).eq(rows.labels).float().mean() < 0.7

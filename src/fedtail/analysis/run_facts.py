@@ -134,7 +134,29 @@ def client_sizes(partition: PartitionDescription) -> dict[str, int | None]:
     """Return each client's number of training samples, or None where privacy hides it."""
     if "sizes" in partition:
         return partition["sizes"]
-    return {client: sum(counts) for client, counts in partition["counts"].items()}
+    return dict(counted_samples(partition))
+
+
+def counted_samples(partition: PartitionDescription) -> dict[str, int]:
+    """Return the number of training samples behind each entry of the partition's counts."""
+    if is_multi_label(partition):
+        return {name: tally[-1] for name, tally in partition["tallies"].items()}
+    return {name: sum(counts) for name, counts in partition["counts"].items()}
+
+
+def has_two_classes(partition: PartitionDescription) -> bool:
+    """Return whether each sample is one of just two classes, so that one's scores tell all."""
+    return len(partition["classes"]) == 2 and not is_multi_label(partition)
+
+
+def headline_name(partition: PartitionDescription) -> str:
+    """Return what Many, Medium and Few are means of."""
+    return "balanced accuracy" if is_multi_label(partition) else "recall"
+
+
+def is_multi_label(partition: PartitionDescription) -> bool:
+    """Return whether a sample may have any number of the classes."""
+    return "tallies" in partition
 
 
 def knows_clients(partition: PartitionDescription) -> bool:

@@ -41,6 +41,8 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     `{"rounds": 20}`. By default the probabilities assume equally common classes, as with
     `class_weight="balanced"`. `class_mix`, `calibrated` and `sensitivity` are as in `fedtail.load`.
 
+    For several labels a sample, `y` has a column of 0 and 1 for each, with NaN for unknown.
+
     Nothing stays on disk unless `out` names a run folder. That, `calibrated` and `sensitivity` need
     held-out scores, which come from five folds unless `options` gives another number of `folds`.
 
@@ -72,17 +74,14 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         samples = self._checked(X, reset=True)
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
-        labels = column_or_1d(y, warn=True)
+        shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
+        self._multi_label = len(shape) == 2 and shape[1] > 1
+        labels = self._marks(y) if self._multi_label else self._class_names(y)
         check_consistent_length(samples, labels, clients)
-        check_classification_targets(labels)
-        self.classes_, codes = np.unique(labels, return_inverse=True)
-        if len(self.classes_) < 2:
-            raise InputError("The data has only one class. Training needs two classes or more.")
-        class_names = np.array([str(label) for label in self.classes_], object)
         if hasattr(samples, "columns") and getattr(y, "name", None) in samples.columns:
             raise InputError(f"X has the column {y.name!r}, which is the label. Leave it out.")
 
-        data = [samples, class_names[codes]]
+        data = [samples, labels]
         if clients is not None:
             data.append(column_or_1d(clients))
         self.notices_: list[str] = []
@@ -93,8 +92,23 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             raise
         except FedtailError as error:
             raise InputError(str(error)) from None
-        self._columns = _columns_of(class_names.tolist(), self.model_)
+        self._columns = _columns_of(list(map(str, self.classes_)), self.model_)
         return self
+
+    def _class_names(self, y: Any) -> Array:
+        """Set `classes_`, and return each sample's class as text."""
+        labels = column_or_1d(y, warn=True)
+        check_classification_targets(labels)
+        self.classes_, codes = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise InputError("The data has only one class. Training needs two classes or more.")
+        written: Array = np.array([str(label) for label in self.classes_], object)[codes]
+        return written
+
+    def _marks(self, y: Any) -> Any:
+        """Set `classes_` to the columns' names or positions, and return the marks."""
+        self.classes_ = np.array(getattr(y, "columns", range(np.shape(y)[1])))
+        return y.toarray() if hasattr(y, "toarray") else y
 
     def predict_proba(self, X: Any) -> Array:  # noqa: N803
         """Return a row of probabilities for each sample, in the order of `classes_`."""
@@ -103,9 +117,11 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return probabilities[:, self._columns]
 
     def predict(self, X: Any) -> Array:  # noqa: N803
-        """Return each sample's class, in the type that the labels had."""
+        """Return each sample's class, in the type that the labels had, or its row of 0 and 1."""
         check_is_fitted(self)
         answers = self.model_.predict(self._checked(X, reset=False))
+        if self._multi_label:
+            return answers[:, self._columns]
         in_order = [self.model_.classes[column] for column in self._columns]
         labels: Array = self.classes_[np.array(names.positions(answers, in_order), int)]
         return labels
@@ -136,6 +152,8 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _trained(self, data: tuple[Any, ...], scratch: Path) -> Predictor:
         """Train with the estimator's parameters, and return the model."""
         options = {"method": self.method, "seed": self._seed(), **(self.options or {})}
+        if self._multi_label:
+            options["data.multi_label"] = True
         if len(data) == 2:
             options = {"clients": 1, **options}
         is_scored = self.out or self.calibrated or self.sensitivity or options.get("folds")

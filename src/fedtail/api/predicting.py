@@ -5,6 +5,7 @@ from typing import Any
 
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import candidates_table, ranking_table
+from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE
 from fedtail.report.tables.table import Table, amount, headline_titles, percent
 from fedtail.serving.predictor import Predictor, predict_file
 from fedtail.store.predictions import prediction_text
@@ -17,7 +18,7 @@ def predictions(
     predicted = predict_file(model, source, carry, options)
     text = prediction_text(
         predicted.carried,
-        model.classes,
+        predicted.target,
         predicted.answers,
         predicted.candidates,
         predicted.probabilities,
@@ -34,11 +35,12 @@ def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
     )
     titles = headline_titles(scores["groups"])
     row: list[str] = [
-        amount(confusions.overall.support.sum()),
+        amount(confusions.overall.samples),
         *(percent(scores[key]) for key in titles),
     ]
+    notes = [MULTI_LABEL_NOTE] if confusions.multi_label else []
     tables = [
-        Table("scores", "Scores (%)", ["Samples", *titles.values()], [row], names=0),
+        Table("scores", "Scores (%)", ["Samples", *titles.values()], [row], notes, names=0),
         *outcome_tables(confusions),
         ranking_table(confusions),
     ]

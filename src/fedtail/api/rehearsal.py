@@ -172,7 +172,7 @@ def _write_site_data(
         folds = folds_of(split, spec.config)
     sites = {}
     for stem, rows in rows_by_stem.items():
-        path = site_files.deal(spec.source, rows, sides, config.data.label, folder / stem)
+        path = site_files.deal(spec.source, rows, sides, config.data, folder / stem)
         sites[stem] = {
             "data": f"../{folder.name}/{path.name}",
             "hold_out": split_alone,

@@ -165,6 +165,6 @@ def _load(
         sensitivity=",".join(sensitivity) if sensitivity else None,
         coverage=coverage,
     )
-    for text in (mix_sentence(loaded.class_mix), *loaded.promises):
+    for text in (mix_sentence(loaded.class_mix, loaded.multi_label), *loaded.promises):
         output.say(text, stderr=True)
     return loaded

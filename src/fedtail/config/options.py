@@ -25,7 +25,8 @@ SHORT = {
     **{
         name: f"{section}.{name}"
         for section, names in {
-            "data": "label client_column group_column ignore split_file validation folds tail",
+            "data": "label label_separator client_column group_column ignore split_file "
+            "validation folds tail text text_model",
             "partition": "clients imbalance local_imbalance alpha",
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",
@@ -44,7 +45,7 @@ _NUMBER_LISTS = ("model.widths", "scoring.group_shares")
 _LISTS = ("data.tail", "data.test_clients", "exclude.clients", *_NUMBER_LISTS)
 #: Lists to which a repeated flag adds.
 _GATHERED = (
-    *("data.ignore", "data.keep", "data.categorical", "data.subgroups"),
+    *("data.ignore", "data.keep", "data.categorical", "data.subgroups", "data.text"),
     *("data.missing", "data.rename", "data.map", "data.rescale"),
 )
 #: Options that say where things are or run, and not what the result is.

@@ -69,6 +69,11 @@ class Data(Options):
 
     source: str
     label: str | None = None
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    #: What an empty cell says of one of several labels. Unset means unknown.
+    empty_label: Literal["unknown", "no"] | None = None
+    #: True keeps marks as several labels, even if every sample has exactly one.
+    multi_label: bool | None = None
     client_column: str | None = None
     group_column: str | None = None
     test_source: str | None = None
@@ -85,6 +90,10 @@ class Data(Options):
 
     ignore: Names = ()
     keep: Names = ()
+    text: Names | None = None
+    #: A sentence encoder's name or folder, and how many hashed word counts join its features.
+    text_model: str | None = None
+    word_buckets: Annotated[int, Field(ge=0, le=8192)] | None = None
     categorical: Names = ()
     missing: Names | None = None
     rename: Names | None = None
@@ -119,6 +128,12 @@ class Data(Options):
                 "--folds tests on every sample, so it cannot go with --test-data or --test-client. "
                 "Score other data afterwards, with fedtail evaluate"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _encodes_some_text(self) -> Self:
+        if not self.text and (self.text_model or self.word_buckets is not None):
+            raise ValueError("--text-model and word_buckets need --text, which names a column")
         return self
 
     @property

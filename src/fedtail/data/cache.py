@@ -22,7 +22,7 @@ from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
 _READERS_VERSION = 5
-_ARRAYS = ("inputs", "labels", "sides", "owners", "groups")
+_ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "images")
 _PLAIN = ("kind", "classes", "sites", "white")
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.
 IN_MEMORY_BYTES = min(2 << 30, psutil.virtual_memory().total // 8)
@@ -100,6 +100,7 @@ def _store(path: Path, dataset: Dataset) -> None:
     header["notices"] = [[notice.text, notice.kind] for notice in dataset.notices]
     arrays = {name: getattr(dataset, name) for name in _ARRAYS}
     arrays = {name: array for name, array in arrays.items() if array is not None}
+    header["texts"] = {name: texts.tolist() for name, texts in dataset.texts.items()}
     header["subgroups"] = list(dataset.subgroups)
     arrays |= {f"subgroup_{at}": values for at, values in enumerate(dataset.subgroups.values())}
     if dataset.inputs.nbytes > IN_MEMORY_BYTES:
@@ -116,6 +117,7 @@ def _load(path: Path) -> Dataset:
         arrays = {name: stored[name] for name in _ARRAYS if name in stored}
         columns = enumerate(header["subgroups"])
         header["subgroups"] = {column: stored[f"subgroup_{at}"] for at, column in columns}
+    header["texts"] = {name: np.array(texts, object) for name, texts in header["texts"].items()}
     header["columns"] = [Column(**column) for column in header["columns"]]
     header["notices"] = [Notice(text, NoticeKind(kind)) for text, kind in header["notices"]]
     if "inputs" not in arrays:

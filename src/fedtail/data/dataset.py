@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
 from fedtail.config.schema import Kind
-from fedtail.data.targets import Target
+from fedtail.data.targets import Target, target_of
 from fedtail.errors import FedtailError
 from fedtail.events import Notice
 
@@ -40,10 +40,15 @@ class Column:
 
     name: str
     categories: Sequence[str] | None = None
-    #: `number`, `boolean`, `date` (days since 1970) or `category`.
+    #: `number`, `boolean`, `date` (days since 1970) or `category`; or `text`, `words` or `image`
+    #: for one of a block of features, which share their name.
     type: str = "number"
     #: How the training data wrote dates such as 01/02/2024, if it had any.
     date_order: str | None = None
+
+    @property
+    def is_feature(self) -> bool:
+        return self.type in ("text", "words", "image")
 
     @property
     def width(self) -> int:
@@ -62,6 +67,21 @@ class Form:
     white: int | None = None
     #: Whether images are bytes, as files give them, and not floats on the user's own scale.
     pixels: bool = True
+    #: Whether a sample may have any number of the classes.
+    multi_label: bool = False
+    #: A table's columns of free text, and the form of any images that go with its rows.
+    texts: tuple[str, ...] = ()
+    image: "Form | None" = None
+
+    @property
+    def needs_encoding(self) -> bool:
+        """Whether a table has texts or images, which training sees as features."""
+        return bool(self.texts) or self.image is not None
+
+    @property
+    def own_columns(self) -> int:
+        """How many of a table's columns come before any features."""
+        return sum(not column.is_feature for column in self.columns)
 
     @property
     def channels(self) -> int:
@@ -80,7 +100,8 @@ class Dataset:
 
     `inputs` is (sample, height, width, channel) for images, in bytes or float32; float32
     (sample, channel, time) for signals; and (sample, column) with NaN for empty cells for tables.
-    A large one is mapped from the cache.
+    A large one is mapped from the cache. `labels` has a position among the classes for each sample,
+    or with several labels a row of marks.
     """
 
     kind: Kind
@@ -106,21 +127,60 @@ class Dataset:
     subgroups: Mapping[str, Array] = field(default_factory=dict)
     #: Under a declared schema: a hash of each sample's group, or else of the sample.
     units: Array | None = None
+    #: Beside a table's columns: each column of free text, and an image for each row.
+    texts: Mapping[str, Array] = field(default_factory=dict)
+    images: Array | None = None
 
     @property
     def target(self) -> Target:
-        return Target(self.classes)
+        return target_of(self.classes, self.labels.ndim == 2)
 
     @property
     def form(self) -> Form:
-        pixels = self.inputs.dtype == np.uint8
-        return Form(self.kind, self.inputs.shape[1:], self.columns, self.white, pixels)
+        image = None
+        if self.images is not None:
+            image = Form("image", self.images.shape[1:], white=self.white)
+        return Form(
+            self.kind,
+            self.inputs.shape[1:],
+            self.columns,
+            self.white,
+            pixels=self.inputs.dtype == np.uint8,
+            multi_label=self.target.multi_label,
+            texts=tuple(self.texts),
+            image=image,
+        )
+
+    def with_inputs_of(self, rows: Array | slice) -> "Dataset":
+        """Return the data set with only these samples' inputs, and all else as it is."""
+        return replace(
+            self,
+            inputs=self.inputs[rows],
+            texts={name: texts[rows] for name, texts in self.texts.items()},
+            images=None if self.images is None else self.images[rows],
+        )
+
+    def without_features(self) -> "Dataset":
+        """Return a table with only its own columns."""
+        count = self.form.own_columns
+        return replace(self, inputs=self.inputs[:, :count], columns=self.columns[:count])
+
+    @cached_property
+    def attachment_hashes(self) -> Array | None:
+        """Return a hash of each row's texts and image, or None if it has neither."""
+        if not self.form.needs_encoding:
+            return None
+        return _short_hashes(map(self._attachments, range(len(self.inputs))))
+
+    def _attachments(self, row: int) -> bytes:
+        written = json.dumps([texts[row] for texts in self.texts.values()]).encode()
+        return written if self.images is None else written + self.images[row].tobytes()
 
     @cached_property
     def sample_hashes(self) -> Array:
         """Return a hash of each sample's inputs, for finding duplicates."""
-        digests = (hashlib.sha256(sample.tobytes()).digest()[:8] for sample in self.inputs)
-        return np.frombuffer(b"".join(digests), "<u8")
+        hashes = _short_hashes(sample.tobytes() for sample in self.inputs)
+        return hashes if self.attachment_hashes is None else hashes ^ self.attachment_hashes
 
     @cached_property
     def fingerprint(self) -> str:
@@ -129,8 +189,13 @@ class Dataset:
             return self.identity
         columns = [(column.name, column.categories) for column in self.columns]
         header = [self.kind, self.inputs.shape, self.classes, self.sites, columns]
-        groups = [] if self.groups is None else [self.groups]
-        return hash_arrays(header, self.inputs, self.labels, self.sides, self.owners, *groups)
+        others = [array for array in (self.groups, self.attachment_hashes) if array is not None]
+        return hash_arrays(header, self.inputs, self.labels, self.sides, self.owners, *others)
+
+
+def _short_hashes(contents: Iterable[bytes]) -> Array:
+    digests = (hashlib.sha256(content).digest()[:8] for content in contents)
+    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def unlabelled(count: int) -> dict[str, Any]:
@@ -144,7 +209,7 @@ def hash_arrays(header: object, *arrays: Array | None) -> str:
     for array in arrays:
         if array is None:
             state.update(b"-")
-        else:
+        elif array.size:
             state.update(np.ascontiguousarray(array).data.cast("B"))
     return state.hexdigest()[:32]
 

@@ -100,6 +100,11 @@ def conformed(dataset: Dataset, schema: Schema, exact_names: bool) -> Dataset:
 
 def drafted(dataset: Dataset) -> Schema:
     """Return a schema that suits these samples. Its ranges are rounded outwards."""
+    if dataset.target.multi_label or dataset.form.needs_encoding:
+        raise FedtailError(
+            "--epsilon and its schema need one class a sample, and either a table's columns or "
+            "images. They take no free text, joined inputs or several labels."
+        )
     classes = tuple(dataset.classes)
     if dataset.kind == "table":
         pairs = zip(dataset.columns, dataset.inputs.T, strict=True)

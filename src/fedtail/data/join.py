@@ -9,6 +9,7 @@ import numpy as np
 from fedtail.data import names
 from fedtail.data.cache import allocate
 from fedtail.data.dataset import NOBODY, TRAIN, Array, Column, Dataset
+from fedtail.data.targets import UNKNOWN, target_of
 from fedtail.errors import FedtailError
 
 
@@ -38,8 +39,11 @@ def united(lists: Sequence[Sequence[str]], exact: bool) -> tuple[list[str], list
     return every, positions
 
 
-def join(parts: Sequence[Dataset], exact: bool) -> Dataset:
-    """Return the parts as one data set. Classes, clients and categories are matched by name."""
+def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Dataset:
+    """Return the parts as one data set. Classes, clients and categories are matched by name.
+
+    `unlisted` is a part's mark for one of several labels that only others name.
+    """
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -48,9 +52,10 @@ def join(parts: Sequence[Dataset], exact: bool) -> Dataset:
     classes, class_positions = united([part.classes for part in parts], exact)
     sites, site_positions = united([part.sites for part in parts], exact)
 
+    target = target_of(classes, first.target.multi_label)
     labels, owners, sides = [], [], []
     for index, part in enumerate(parts):
-        labels.append(class_positions[index][part.labels])
+        labels.append(target.renumbered(part.labels, class_positions[index], unlisted))
         if part.owners is None:
             owners.append(np.full(len(part.labels), NOBODY))
         else:
@@ -61,6 +66,7 @@ def join(parts: Sequence[Dataset], exact: bool) -> Dataset:
         else:
             sides.append(part.sides)
     groups = [part.groups for part in parts if part.groups is not None]
+    images = [part.images for part in parts if part.images is not None]
     carried = {
         name: [text for part in parts for text in part.carried[name]] for name in first.carried
     }
@@ -76,6 +82,8 @@ def join(parts: Sequence[Dataset], exact: bool) -> Dataset:
         columns=columns,
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
         carried=carried,
+        texts={name: np.concatenate([part.texts[name] for part in parts]) for name in first.texts},
+        images=np.concatenate(images) if images else None,
         subgroups={
             name: np.concatenate([part.subgroups[name] for part in parts])
             for name in first.subgroups
@@ -92,6 +100,8 @@ def _check_same_form(parts: Sequence[Dataset]) -> None:
             f"{kind}s of {dtype}, shape {shape}" for kind, shape, dtype in sorted(forms)
         )
         raise FedtailError(f"The parts of the data do not go together: they hold {found}.")
+    if len({part.labels.ndim for part in parts}) > 1:
+        raise FedtailError("Some parts of the data have one class a sample, and others several.")
 
 
 def _joined_inputs(parts: Sequence[Dataset], exact: bool) -> tuple[Array, list[Column]]:

@@ -3,11 +3,15 @@
 from fedtail.errors import FedtailError
 
 CLASSES = 10_000
+#: Classes of which a sample may have several.
+LABELS = 2_000
 COLUMNS = 100_000
 #: Categories in one column. A column with more is left out.
 CATEGORIES = 1_000
 #: More labels than this, if they have fractions, make a measurement and not a set of grades.
 GRADES = 20
+#: Characters in one cell of free text.
+TEXT_CHARACTERS = 100_000
 PIXELS = 150_000_000
 #: One table, image or array file, once it is unpacked.
 FILE_BYTES = 16 << 30

@@ -1,6 +1,8 @@
 """Scaling and encoding, fitted from sums over the clients' training samples."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Self
 
 import numpy as np
@@ -10,6 +12,8 @@ from fedtail.config.schema import Kind
 from fedtail.data.dataset import Array, Column, Dataset, Form
 
 _CHUNK_VALUES = 1 << 20
+#: A block of features has the variance of the table's own columns together, within these bounds.
+_LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE = 8, 64
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,8 @@ class Preprocessing(BaseModel, frozen=True):
 
     Channels and numeric columns are standardised, except columns of only 0 and 1. An empty cell
     becomes the mean, and a column that had any in training gains a flag for them. Categories are
-    one-hot, and one that is not listed is all zeros.
+    one-hot, and one that is not listed is all zeros. A block of a text's or an image's features
+    is scaled as a whole, so that it weighs about as much as the table's own columns do.
     """
 
     kind: Kind
@@ -124,11 +129,17 @@ class Preprocessing(BaseModel, frozen=True):
         deviation = np.sqrt(total.scatter / np.maximum(total.count, 1))
         varies = deviation > 1e-12 * np.abs(total.mean)
         binary = (total.graded == 0) & (form.kind == "table")
+        mean = np.where(binary, 0, total.mean)
+        scale = np.where(varies & ~binary, deviation, 1)
+        block_variance = np.clip(form.own_columns, _LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE)
+        for start, stop in _blocks(form.columns):
+            mean[start:stop] = total.mean[start:stop]
+            scale[start:stop] = _block_scales(deviation[start:stop], block_variance)
         return cls(
             kind=form.kind,
             raw_shape=form.shape,
-            mean=tuple(np.where(binary, 0, total.mean).tolist()),
-            scale=tuple(np.where(varies & ~binary, deviation, 1).tolist()),
+            mean=tuple(mean.tolist()),
+            scale=tuple(scale.tolist()),
             columns=tuple(form.columns),
             flagged=tuple(np.flatnonzero(total.count < total.values).tolist()),
             white=form.white,
@@ -154,6 +165,12 @@ class Preprocessing(BaseModel, frozen=True):
         return self.raw_shape
 
     @property
+    def blocks(self) -> tuple[tuple[int, int], ...]:
+        """Where each block of features starts and stops among the model's inputs."""
+        added = sum(column.width - 1 for column in self.columns)
+        return tuple((start + added, stop + added) for start, stop in _blocks(self.columns))
+
+    @property
     def spans(self) -> dict[str, list[int]]:
         """The model's inputs that each of a table's columns makes, or each channel of a signal."""
         if self.kind == "signal":
@@ -173,3 +190,26 @@ class Preprocessing(BaseModel, frozen=True):
             left_as_it_is = (self.mean[index], self.scale[index]) == (0, 1)
             flags += [column.categories is None and not left_as_it_is] * column.width
         return (*flags, *[False] * self.flags)
+
+
+def _blocks(columns: Sequence[Column]) -> Iterator[tuple[int, int]]:
+    """Yield where each block of features starts and stops among the columns."""
+    start = 0
+    for column, alike in groupby(columns):
+        stop = start + len(list(alike))
+        if column.is_feature:
+            yield start, stop
+        start = stop
+
+
+def _block_scales(deviations: Array, variance: float) -> Array:
+    """Return the scales that give a block this summed variance.
+
+    Its features come out nearly equal, but one that hardly varies is not blown up.
+    """
+    variances = deviations**2
+    if variances.sum() < 1e-12:
+        return np.ones_like(deviations)
+    softened = variances + 0.1 * variances.mean()
+    scales: Array = np.sqrt(softened * (variances / softened).sum() / variance)
+    return scales

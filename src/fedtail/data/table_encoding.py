@@ -32,13 +32,19 @@ def encode_table(
     That is as the model's inputs, unless it `keeps_codes`. `Spreader` makes inputs of those.
     """
     compact: Array = np.empty((len(values), _compact_width(fitted)), dtype)
-    for index, (column, given) in enumerate(zip(fitted.columns, columns, strict=True)):
+    first_feature = fitted.form.own_columns
+    for index, (column, given) in enumerate(
+        zip(fitted.columns[:first_feature], columns, strict=False)
+    ):
         cells = values[:, index]
         if column.categories is None:
             compact[:, index] = _scaled(fitted, index, cells)
         else:
             places = np.array(positions(given.categories or (), column.categories), np.int64)
             compact[:, index] = places[cells.astype(np.int64)]
+    features = slice(first_feature, len(fitted.columns))
+    compact[:, features] = values[:, features] - np.array(fitted.mean[features], dtype)
+    compact[:, features] /= np.array(fitted.scale[features], dtype)
     flags = compact[:, len(fitted.columns) :]
     flags[:, : len(fitted.flagged)] = np.isnan(values[:, list(fitted.flagged)])
     for flag, (index, low, high) in enumerate(fitted.stand_ins, start=len(fitted.flagged)):

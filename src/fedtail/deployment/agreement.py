@@ -1,7 +1,7 @@
 """Before round one: agreeing with the sites on the columns, the classes and the scaling."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -9,24 +9,35 @@ import numpy as np
 
 from fedtail.config.declared import Schema
 from fedtail.config.deployment_options import ServerOptions
+from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
 from fedtail.data import declaring
 from fedtail.data.dataset import Array, Form
 from fedtail.data.join import united
-from fedtail.data.names import Finder, positions
+from fedtail.data.names import Finder, column_key, positions
 from fedtail.data.read.images.decode import Survey, common_form
-from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.columns import decide
+from fedtail.data.read.reading import Reading, unlisted_mark
+from fedtail.data.read.tables.columns import choose_columns, decide
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.split.census import ALL_SITES
 from fedtail.data.subgroups import subgroupings
+from fedtail.data.targets import Target, target_of
 from fedtail.deployment.outliers import oversized_site
 from fedtail.deployment.pooled_outline import pooled_outlines
 from fedtail.deployment.remote import Exchanges
-from fedtail.deployment.set_up_checks import SetUpChecks, SiteOutline, outline_in
+from fedtail.deployment.set_up_checks import MixedOutline, SetUpChecks, SiteOutline, outline_in
 from fedtail.deployment.setup_record import SetupRecord
 from fedtail.deployment.terms import Terms
-from fedtail.deployment.wire import FIRST_GREETING, Letter, Outline, Ready, Stop, Subject, enclosed
+from fedtail.deployment.wire import (
+    FIRST_GREETING,
+    MULTI_LABEL,
+    Letter,
+    Outline,
+    Ready,
+    Stop,
+    Subject,
+    enclosed,
+)
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
 from fedtail.federation.messages import (
@@ -53,7 +64,11 @@ from fedtail.runs.start.protected_start import (
     headcount_slots,
     noisy_counts,
 )
-from fedtail.runs.start.server_setup import fit_preprocessing, left_out_of_scaling
+from fedtail.runs.start.server_setup import (
+    check_multi_label,
+    fit_preprocessing,
+    left_out_of_scaling,
+)
 
 _SPLITS = ("validation", "test")
 
@@ -97,15 +112,19 @@ def agree_on_form(
 ) -> tuple[Form, list[str]]:
     """Return the form that every site's samples will take, and notices."""
     if sites.terms.config.privacy.secure:
-        outlines = pooled_outlines(sites.secured())
+        outlines, multi_label = pooled_outlines(sites.secured())
     else:
         replies = sites.total(Outline(), names, everyone=True).contributors
         outlines = {name: outline_in(reply) for name, reply in replies.items()}
+        multi_label = any(MULTI_LABEL in reply.described for reply in replies.values())
     try:
-        return form_of(outlines, sites.terms.config.data, network)
+        if multi_label:
+            check_multi_label(sites.terms.config, sites.terms.method())
+        form, notices = form_of(outlines, sites.terms.config.data, network)
     except FedtailError as error:
         sites.call_off(names, str(error))
         raise
+    return replace(form, multi_label=multi_label), notices
 
 
 def form_of(outlines: Mapping[str, Any], options: Data, network: Network) -> tuple[Form, list[str]]:
@@ -117,10 +136,23 @@ def form_of(outlines: Mapping[str, Any], options: Data, network: Network) -> tup
     first = next(iter(outlines.values()))
     if isinstance(first, Form):
         return first, []
+    reading = Reading(options, largest_side=largest_side(network))
     if isinstance(first, Survey):
-        reading = Reading(options, largest_side=largest_side(network))
         return common_form(outlines.values(), reading), []
-    roles = filter(None, [options.label, options.group_column])
+    if not isinstance(first, MixedOutline):
+        return _table_form(outlines, options)
+    image = common_form([outline.images for outline in outlines.values()], reading)
+    tables = {name: outline.columns for name, outline in outlines.items()}
+    if not (options.text or choose_columns(tables, options)[0]):
+        return image, []
+    form, notices = _table_form(tables, options)
+    return replace(form, image=image, white=image.white), notices
+
+
+def _table_form(outlines: Mapping[str, Any], options: Data) -> tuple[Form, list[str]]:
+    """Return the form of tables with these profiles of their columns, and notices."""
+    free_text = sorted(separated(options.text or (), lambda _: False), key=column_key)
+    roles = filter(None, [options.label, options.group_column, *free_text])
     check_mends(options.mends, [*roles, *(name for o in outlines.values() for name in o)], outlines)
     columns, notices = decide(outlines, options)
     finders = {name: Finder(profiles) for name, profiles in outlines.items()}
@@ -131,12 +163,16 @@ def form_of(outlines: Mapping[str, Any], options: Data, network: Network) -> tup
                 f"The column {column.name!r} is missing at {listing(lacking)}. Add it there, empty "
                 "if need be, or leave it out everywhere with data.ignore."
             )
-    return Form("table", (len(columns),), columns, pixels=False), texts(notices)
+    return Form("table", (len(columns),), columns, pixels=False, texts=tuple(free_text)), texts(
+        notices
+    )
 
 
 def _kind_of(outline: SiteOutline) -> str:
     if isinstance(outline, Form):
         return f"{outline.kind}s of shape {outline.shape}"
+    if isinstance(outline, MixedOutline):
+        return "a table with images"
     return "image files" if isinstance(outline, Survey) else "a table"
 
 
@@ -150,9 +186,8 @@ def agree_on_samples(
 ) -> SetupRecord:
     """Return the classes, the counts and the preprocessing of samples in the agreed form."""
     config = terms.config
-    checks = SetUpChecks(form, None if network.frozen else form.channels)
-    sites = SitesBeforeTraining(exchanges, terms, checks)
-    seen = form_in_training(form, network)
+    seen = form_in_training(form, network, config.data)
+    sites = SitesBeforeTraining(exchanges, terms, SetUpChecks(form, seen.channels))
     clients: Clients = sites
     others = Total()
     if config.privacy.secure:
@@ -170,7 +205,7 @@ def agree_on_samples(
         by_site = described.contributors | others.contributors
         replies = {name: by_site[name] for name in names}
     _check_sizes(by_site, exchanges.options.size_ratio)
-    classes, counts, guessed = _class_counts(list(replies.values()), config)
+    target, counts, guessed = _tallies(list(replies.values()), config, form.multi_label)
     if not described.samples:
         raise FedtailError("No site that takes part has any training samples.")
     if guessed:
@@ -180,7 +215,9 @@ def agree_on_samples(
 
     held = {
         name: {
-            split: int(counts[split][row].sum()) for split in _SPLITS if counts[split][row].any()
+            split: int(target.samples(counts[split][row]))
+            for split in _SPLITS
+            if counts[split][row].any()
         }
         for row, name in enumerate(replies)
     }
@@ -189,7 +226,7 @@ def agree_on_samples(
         run=terms.run,
         form=form,
         preprocessing=fit_preprocessing(clients, described, seen, config, network),
-        classes=tuple(classes),
+        classes=tuple(target.classes),
         counts=dict(zip(replies, counts["training"].tolist(), strict=True)),
         held=held,
         totals=np.sum(list(counts.values()), axis=(0, 1)).tolist(),
@@ -207,7 +244,8 @@ def agree_on_samples(
 def _with_sites(record: SetupRecord, clear: Mapping[str, Reply]) -> SetupRecord:
     """Return a secure run's record with the sites' sizes, and class counts if all show them."""
     sizes = {name: reply.samples for name, reply in clear.items()}
-    if not all(CLASS_COUNTS_BY_SITE in reply.described for reply in clear.values()):
+    all_show = all(CLASS_COUNTS_BY_SITE in reply.described for reply in clear.values())
+    if record.form.multi_label or not all_show:
         return record.model_copy(update={"sizes": sizes})
     counts = {}
     for name, reply in clear.items():
@@ -272,28 +310,39 @@ def _minimum_notices(replies: Mapping[str, Reply]) -> list[str]:
     ]
 
 
-def _class_counts(
-    replies: Sequence[Reply], config: Config
-) -> tuple[list[str], dict[str, Array], list[str]]:
-    """Return all classes, each side's counts by site and class, and the sites that are guessed."""
+def _tallies(
+    replies: Sequence[Reply], config: Config, multi_label: bool
+) -> tuple[Target, dict[str, Array], list[str]]:
+    """Return the target, each side's tallies by site, and the sites whose tally is guessed."""
     lists = [reply.described[CLASSES] for reply in replies]
     classes, places = united(lists, bool(config.data.exact_names))
     if len(classes) < 2:
         raise FedtailError(
             f"The sites have only the class {classes[0]!r}. Training needs two or more."
         )
-    shape = len(replies), len(classes)
+    target = target_of(classes, multi_label)
+    shape = len(replies), target.tally_size
     counts = {side: np.zeros(shape, np.int64) for side in ("training", *_SPLITS)}
     guessed = []
     for row, (reply, labels) in enumerate(zip(replies, places, strict=True)):
         for side, told in (
             reply.shown[HELD_OUT_COUNTS] | reply.shown.get(CLASS_COUNTS, {})
         ).items():
-            counts[side][row, labels] = told.numpy()
+            counts[side][row] = target.placed(told.numpy(), labels, unlisted_mark(config.data))
         if reply.samples and CLASS_COUNTS not in reply.shown:
             guessed.append(reply.client)
-            evidence = (counts["validation"][row] + counts["test"][row]).astype(float)
-            evidence[labels] += 0.5
-            running = (evidence.cumsum() / evidence.sum() * reply.samples).round()
-            counts["training"][row] = np.diff(running, prepend=0)
-    return classes, counts, guessed
+            held_out = counts["validation"][row] + counts["test"][row]
+            counts["training"][row] = _guessed_tally(target, held_out, labels, reply.samples)
+    return target, counts, guessed
+
+
+def _guessed_tally(target: Target, held_out: Array, classes: Array, samples: int) -> Array:
+    """Return a tally of so many samples in the mix of a site's held-out ones, of these classes."""
+    evidence = held_out.astype(float)
+    evidence[classes] += 0.5
+    if target.multi_label:
+        evidence[classes + len(target)] += 0.5
+        evidence[-1] += 1
+        return np.asarray(np.floor(evidence / evidence[-1] * samples))
+    running = (evidence.cumsum() / evidence.sum() * samples).round()
+    return np.asarray(np.diff(running, prepend=0))

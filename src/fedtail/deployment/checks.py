@@ -29,6 +29,7 @@ from fedtail.federation.messages import (
     finite,
     listed_values,
 )
+from fedtail.scoring.scores import OutcomeCounts
 
 MOST_SAMPLES = 10**9
 #: A part that resamples may train on up to this many times a site's samples.
@@ -124,39 +125,41 @@ class Expectation:
             values = listed_values(tensor)
             if values.numel() and values.min() < 0:
                 raise RejectedError("it sent a count below zero")
+        # Each of several labels is a question about every sample.
+        questions = len(self._job.target) if self._job.target.multi_label else 1
         for split, samples in sizes.items():
-            support, answered, hits = reply.summed[OUTCOME_COUNTS][split]
-            if (hits > torch.minimum(support, answered)).any():
-                raise RejectedError("it counts more hits than samples")
-            tallies = [support, answered]
+            _check_outcomes(reply.summed[OUTCOME_COUNTS][split], samples, f"{split} samples")
             for grouped in (reply.summed, reply.shown):
                 if CONFUSION_COUNTS in grouped:
-                    tallies.append(grouped[CONFUSION_COUNTS][split])
-            for tally in tallies:
-                counted(
-                    round(float(listed_values(tally).sum())), samples, samples, f"{split} samples"
-                )
+                    answers = round(float(listed_values(grouped[CONFUSION_COUNTS][split]).sum()))
+                    counted(answers, samples * questions, samples * questions, f"{split} samples")
         if SCORE_HISTOGRAMS in reply.summed:
             self._check_histograms(reply.summed, sizes["test"])
         for by_subgroup in reply.summed.get(SUBGROUP_COUNTS, {}).values():
-            _check_parts(by_subgroup, sizes["test"], "subgroups")
+            _check_outcomes(by_subgroup, sizes["test"], "test samples in its subgroups")
 
     def _check_histograms(self, summed: Grouped, samples: int) -> None:
-        scores = samples * len(self._job.task.classes)
+        scores = round(OutcomeCounts(*summed[OUTCOME_COUNTS]["test"].numpy()).known.sum())
         for item in summed.keys() & {SCORE_HISTOGRAMS, BUNDLED_COUNTS}:
             for key in (SCORES, RISKS):
                 counted(int(summed[item][key].sum()), scores, scores, "scores in its histograms")
         if BUNDLED_COUNTS in summed:
-            _check_parts(summed[BUNDLED_COUNTS][OUTCOMES], samples, "groups")
+            _check_outcomes(summed[BUNDLED_COUNTS][OUTCOMES], samples, "test samples in its groups")
 
 
-def _check_parts(outcomes: Tensor, samples: int, what: str) -> None:
-    """Reject outcome counts, part by part, that cannot be those of so many test samples."""
-    support, answered, hits = outcomes
+def _check_outcomes(stacked: Tensor, samples: int, what: str) -> None:
+    """Reject outcome counts, whole or part by part, that cannot be those of so many samples."""
+    support, answered, hits, *rest = stacked
     if (hits > torch.minimum(support, answered)).any():
         raise RejectedError("it counts more hits than samples")
-    for tally in (support, answered):
-        counted(int(tally.sum()), samples, samples, f"test samples in its {what}")
+    totals = [support.sum(), answered.sum()]
+    if rest:
+        others, unknown = rest
+        if (answered - hits > others).any():
+            raise RejectedError("it counts more false alarms than samples")
+        totals = list((support + others + unknown).view(-1, support.shape[-1]).sum(dim=0))
+    for total in totals:
+        counted(round(float(total)), samples, samples, what)
 
 
 def check_keys(found: Mapping[str, Any], template: Mapping[str, Any], what: str) -> None:

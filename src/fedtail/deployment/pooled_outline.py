@@ -10,8 +10,8 @@ from fedtail.data.dataset import Form
 from fedtail.data.names import Finder
 from fedtail.data.read.images.decode import Survey
 from fedtail.data.read.tables.columns import FEW_VALUES, Profile
-from fedtail.deployment.set_up_checks import SiteOutline
-from fedtail.deployment.wire import Outline
+from fedtail.deployment.set_up_checks import MixedOutline, SiteOutline
+from fedtail.deployment.wire import MULTI_LABEL, Outline
 from fedtail.federation.messages import Reply
 from fedtail.federation.protected.secure_clients import SecureClients
 from fedtail.privacy.name_tables import NameCounts
@@ -23,6 +23,7 @@ _WIDTHS = (0, FEW_VALUES + 1, limits.CATEGORIES + 1)
 def outline_counts(reply: Reply) -> NameCounts:
     """Return all that a site's reply to `Outline` says."""
     described, counts = reply.described, NameCounts()
+    counts[MULTI_LABEL,] = int(MULTI_LABEL in described)
     if "form" in described:
         counts["form", json.dumps(described["form"])] = 1
     if "images" in described:
@@ -34,6 +35,8 @@ def outline_counts(reply: Reply) -> NameCounts:
             # Only the number of bits in use matters.
             bits = math.ceil(images["brightest"]).bit_length()
             counts["brightest", str(2**bits - 1)] = 1
+    if "columns" in described:
+        counts["mixed" if "images" in described else "table",] = 1
     for name, profile in described.get("columns", {}).items():
         for kind, count in profile.items():
             if kind == "widest":
@@ -43,8 +46,11 @@ def outline_counts(reply: Reply) -> NameCounts:
     return +counts
 
 
-def pooled_outlines(clients: SecureClients) -> dict[str, SiteOutline]:
-    """Return one outline for each kind of data that the sites have, under a name for messages."""
+def pooled_outlines(clients: SecureClients) -> tuple[dict[str, SiteOutline], bool]:
+    """Return an outline for each kind of data that the sites have, and if any has several labels.
+
+    The outlines have names for messages.
+    """
     _, table = clients.survey(Outline())
     _, counts = clients.counted(Outline(), [], table)
     by_item: dict[str, dict[tuple[str, ...], int]] = {}
@@ -52,15 +58,18 @@ def pooled_outlines(clients: SecureClients) -> dict[str, SiteOutline]:
         by_item.setdefault(item, {})[tuple(rest)] = count
 
     outlines: list[SiteOutline] = [Form.of(json.loads(text)) for (text,) in by_item.get("form", {})]
+    columns = _profiles(by_item.get("widest", {}), by_item.get("cells", {}))
     if "size" in by_item:
         sizes = [[*map(int, size), count] for size, count in by_item["size"].items()]
         brightest = max((float(value) for (value,) in by_item.get("brightest", {})), default=None)
-        outlines.append(Survey(sizes, "coloured" in by_item, brightest))
-    if "widest" in by_item:
-        outlines.append(_profiles(by_item["widest"], by_item.get("cells", {})))
+        images = Survey(sizes, "coloured" in by_item, brightest)
+        outlines.append(MixedOutline(columns, images) if "mixed" in by_item else images)
+    if "table" in by_item:
+        outlines.append(columns)
+    named = {f"group {number}": outline for number, outline in enumerate(outlines, start=1)}
     if len(outlines) == 1:
-        return {"the sites' data": outlines[0]}
-    return {f"group {number}": outline for number, outline in enumerate(outlines, start=1)}
+        named = {"the sites' data": outlines[0]}
+    return named, MULTI_LABEL in by_item
 
 
 def _profiles(

@@ -34,7 +34,7 @@ from fedtail.federation.blanks import blank_samples
 from fedtail.federation.disclosure import TABLE_ITEMS, optional_items
 from fedtail.federation.messages import BUNDLED_COUNTS, CROSS_SCORING, INPUT_IMPORTANCE
 from fedtail.federation.protected.secure_clients import SecureClients, job_slots
-from fedtail.federation.set_up import screens_columns
+from fedtail.federation.set_up import screened_columns
 from fedtail.federation.totals import Clients
 from fedtail.hardware import repeatable
 from fedtail.models.network import Network
@@ -204,7 +204,8 @@ def _finish(
 
 
 def _has_inputs_to_shuffle(setup: ServerSetup) -> bool:
-    return not setup.network.frozen and can_be_shuffled(setup.preprocessing, setup.census.classes)
+    are_features = setup.job.task.form.kind == "features"
+    return not are_features and can_be_shuffled(setup.preprocessing, setup.census.classes)
 
 
 def _log(folder: Path, event: Event) -> None:
@@ -260,11 +261,12 @@ def _set_up(
     terms = Terms(run=run, config=config)
     record = agreement.agree_on_samples(exchanges, terms, names, form, network, notices)
     withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
-    if not screens_columns(config, form.kind):
+    if not screened_columns(config, form):
         withheld = [item for item in withheld if item not in TABLE_ITEMS]
     if config.data.group_column is None:
         withheld = [item for item in withheld if item != BUNDLED_COUNTS]
-    if network.frozen or not can_be_shuffled(record.preprocessing, record.classes):
+    are_features = network.frozen and form.kind == "image"
+    if are_features or not can_be_shuffled(record.preprocessing, record.classes):
         withheld = [item for item in withheld if item != INPUT_IMPORTANCE]
     if not withheld:
         return record
@@ -301,7 +303,7 @@ def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
         preprocessing=record.preprocessing,
         classes=task.classes,
         sizes=dict(task.sizes),
-        counts=None if task.counts is None else tuple(task.counts.tolist()),
+        counts=setup.tally,
         allowed=record.allowed,
     )
 
@@ -311,8 +313,10 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
     sizes = None
     if record.sizes is None:
         held = [sum(sizes.values()) for sizes in record.held.values()]
-        sizes = census.counts.sum(axis=1) + held
-    form = record.preprocessing.form if record.form.kind == "table" else record.form
+        sizes = np.array(list(census.sizes.values())) + held
+    form = record.form
+    if form.kind == "table":
+        form = replace(form, columns=record.preprocessing.columns[: len(form.columns)])
     totals = np.array(record.totals)
     # A fingerprint that release 1 stored must stay the same.
     later = (
@@ -320,7 +324,7 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
     )
     scaling = record.preprocessing.model_dump(mode="json", exclude=later)
     warnings = census_warnings(census, config.data.folds is None and not config.data.test_clients)
-    description = sentences(form, record.classes, totals, census.clients, sizes)
+    description = sentences(form, census.target, totals, census.clients, sizes)
     if config.privacy.epsilon is not None:
         description[0] = (
             "Classes and columns are as declared. Counts are of training units, with noise."

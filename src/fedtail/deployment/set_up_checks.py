@@ -12,6 +12,7 @@ from fedtail.data.dataset import Form
 from fedtail.data.read.images.decode import Survey
 from fedtail.data.read.tables.columns import Profile
 from fedtail.data.screening.value_bins import BINS
+from fedtail.data.targets import target_of
 from fedtail.deployment.checks import MOST_SAMPLES, check_form, check_keys, counted
 from fedtail.deployment.masked_checks import check_masked
 from fedtail.deployment.roster import NotFiniteError, RejectedError
@@ -50,8 +51,17 @@ _COUNT_LISTS = TypeAdapter(list[list[int]])
 _VALUE_COUNTS = TypeAdapter(dict[str, dict[str, PositiveInt]])
 _IMPOSSIBLE = "its summary cannot be that of its samples"
 
-#: What a site tells of its data's shape: a fixed form, its images' sizes, or its columns.
-SiteOutline = Form | Survey | dict[str, Profile]
+
+@dataclass(frozen=True)
+class MixedOutline:
+    """A table's columns, and the sizes of the images that it lists."""
+
+    columns: dict[str, Profile]
+    images: Survey
+
+
+#: What a site tells of its data's shape: a fixed form, its images' sizes, its columns, or both.
+SiteOutline = Form | Survey | dict[str, Profile] | MixedOutline
 
 
 @dataclass
@@ -59,8 +69,8 @@ class SetUpChecks:
     """Checks replies against the form of the samples, once that is agreed."""
 
     form: Form | None = None
-    #: The columns or channels in each site's sums. A frozen backbone's come from the first reply.
-    channels: int | None = None
+    #: The columns or channels in each site's sums, after any frozen encoders.
+    channels: int = 0
     #: The number of a private run's classes.
     classes: int = 0
 
@@ -82,7 +92,8 @@ class SetUpChecks:
         elif isinstance(request, Scatter):
             self._check_scatter(request, reply)
         else:
-            _check_counts(reply)
+            assert self.form is not None
+            _check_counts(reply, self.form.multi_label)
             self._check_sums(reply)
 
     def _check_scatter(self, request: Scatter, reply: Reply) -> None:
@@ -98,23 +109,24 @@ class SetUpChecks:
             check_keys(reply.summed, {}, "summary")
             return
         sent = reply.summed[COLUMN_SUMS]
-        self.channels = self.channels or sent["sums"].shape[1]
+        assert self.form is not None
+        columns = len(self.form.columns)
         template = {COLUMN_SUMS: {"values": torch.tensor(0), "sums": self._by_column(3)}}
         if CATEGORY_COUNTS in reply.described:
-            bins = torch.zeros((), dtype=torch.int64).expand(self.channels * BINS)
+            bins = torch.zeros((), dtype=torch.int64).expand(columns * BINS)
             template[COLUMN_HISTOGRAMS] = {VALUE_BINS: bins}
         if COLUMN_SUMMARIES in reply.summed or COLUMN_SUMMARIES in reply.shown:
-            template[COLUMN_SUMMARIES] = {LABEL_EVIDENCE: self._by_column(4)}
-            check_form(reply.shown[COLUMN_SUMMARIES][SPREAD], self._by_column(5), "summary")
+            template[COLUMN_SUMMARIES] = {LABEL_EVIDENCE: self._by_column(4)[:, :columns]}
+            spread = reply.shown[COLUMN_SUMMARIES][SPREAD]
+            check_form(spread, self._by_column(5)[:, :columns], "summary")
         _check_forms(reply.summed, template, "summary")
 
         values = counted(int(sent["values"]), reply.samples, 2**62, "values")
         count, _, graded = sent["sums"]
         if min(count.min(), graded.min()) < 0 or count.max() > values:
             raise RejectedError(_IMPOSSIBLE)
-        assert self.form is not None
         categories = _NAME_LISTS.validate_python(reply.described[CATEGORIES])
-        if len(categories) < len(self.form.columns):
+        if len(categories) < columns:
             raise RejectedError("it does not list the categories of every column")
         if CATEGORY_COUNTS in reply.described:
             counts = _COUNT_LISTS.validate_python(reply.described[CATEGORY_COUNTS], strict=True)
@@ -123,7 +135,7 @@ class SetUpChecks:
                 raise RejectedError(_IMPOSSIBLE)
 
     def _by_column(self, rows: int) -> torch.Tensor:
-        return torch.zeros(rows, self.channels or 0, dtype=torch.float64)
+        return torch.zeros(rows, self.channels, dtype=torch.float64)
 
 
 def _check_forms(found: Grouped, template: Grouped, what: str) -> None:
@@ -134,7 +146,7 @@ def _check_forms(found: Grouped, template: Grouped, what: str) -> None:
             check_form(found[group][key], tensor, what)
 
 
-def _check_counts(reply: Reply) -> None:
+def _check_counts(reply: Reply, multi_label: bool) -> None:
     size = counted(reply.samples, 0, MOST_SAMPLES, "samples")
     classes = _NAMES.validate_python(reply.described[CLASSES])
     _NAMES.validate_python(reply.described.get(ALLOWED, []))
@@ -144,12 +156,15 @@ def _check_counts(reply: Reply) -> None:
     held_out = reply.shown[HELD_OUT_COUNTS]
     if not held_out.keys() <= set(_SPLITS):
         raise RejectedError("it names a split that there is not")
+    target = target_of(classes, multi_label)
     for counts in (*held_out.values(), *reply.shown.get(CLASS_COUNTS, {}).values()):
-        check_form(counts, torch.zeros(len(classes), dtype=torch.int64), "class counts")
+        check_form(counts, torch.zeros(target.tally_size, dtype=torch.int64), "class counts")
         counted(int(counts.min()), 0, MOST_SAMPLES, "samples")
         counted(int(counts.max()), 0, MOST_SAMPLES, "samples")
+        if (target.unknown(counts.numpy()) < 0).any():
+            raise RejectedError(_IMPOSSIBLE)
     if CLASS_COUNTS in reply.shown:
-        in_classes = int(reply.shown[CLASS_COUNTS]["training"].sum())
+        in_classes = int(target.samples(reply.shown[CLASS_COUNTS]["training"].numpy()))
         counted(in_classes, size, size, "samples in its classes")
 
 
@@ -158,9 +173,12 @@ def outline_in(reply: Reply) -> SiteOutline:
     described = reply.described
     if "form" in described:
         return Form.of(described["form"])
-    if "images" in described:
+    if "columns" not in described:
         return Survey(**described["images"])
-    return {str(name): _profile(cells) for name, cells in described["columns"].items()}
+    columns = {str(name): _profile(cells) for name, cells in described["columns"].items()}
+    return (
+        MixedOutline(columns, Survey(**described["images"])) if "images" in described else columns
+    )
 
 
 def _profile(cells: Mapping[str, Any]) -> Profile:

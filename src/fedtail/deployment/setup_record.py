@@ -18,10 +18,10 @@ class SetupRecord(BaseModel, frozen=True):
     form: Form
     preprocessing: Preprocessing
     classes: tuple[str, ...]
-    #: Training samples by site and class, and held-out samples by site and split.
+    #: Each site's tally of training samples, and held-out samples by site and split.
     counts: dict[str, list[int]]
     held: dict[str, dict[str, int]]
-    #: All samples by class, and the test ones.
+    #: The tally of all samples, and of the test ones.
     totals: list[int]
     tested: list[int]
     notices: list[str]
@@ -46,9 +46,17 @@ class SetupRecord(BaseModel, frozen=True):
         validation = sum(sizes.get("validation", 0) for sizes in self.held.values())
         tested = np.array(self.tested)
         counts = np.array(list(self.counts.values()))
-        census = Census(self.classes, self.sites, counts, "natural", validation, tested)
+        census = Census(
+            self.classes,
+            self.sites,
+            counts,
+            "natural",
+            validation,
+            tested,
+            multi_label=self.form.multi_label,
+        )
         if self.sizes is None or self.counts.keys() == self.sizes.keys():
             return census
         sizes = [size or 1 for size in self.sizes.values()]
         known: Known = "nothing" if None in self.sizes.values() else "sizes"
-        return replace(census, counts=shared_out(sizes, census.totals), known=known)
+        return replace(census, tallies=shared_out(sizes, census.tally), known=known)

@@ -13,6 +13,7 @@ from fedtail.methods import registry
 from fedtail.methods.method import Method, compose
 from fedtail.methods.syntax import parse
 from fedtail.models.catalogue import BUILT_IN
+from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 
 #: Stands for the data in a deployment's configuration.
 SITES = "<sites>"
@@ -47,7 +48,7 @@ class JobTerms(Terms, frozen=True):
     preprocessing: Preprocessing
     classes: tuple[str, ...]
     sizes: dict[str, int]
-    #: Summed over sites, if the method needs them.
+    #: The tally of all sites, if the method needs class counts.
     counts: tuple[int, ...] | None
     #: The optional items that every site allows.
     allowed: tuple[str, ...] = ()
@@ -58,6 +59,8 @@ def outside_code(config: Config) -> list[str]:
     parts = {*config.parts, *(name for name, _ in parse(config.method))}
     outside_parts = parts - {*registry.BUILT_IN, *registry.RECIPES}
     outside_model = {config.model.name} - set(BUILT_IN)
+    if config.data.text:
+        outside_model.add(config.data.text_model or USUAL_TEXT_MODEL)
     return sorted(outside_parts | outside_model)
 
 

@@ -46,6 +46,8 @@ _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
 _KINDS = REQUESTS | {kind.name: kind for kind in (Outline, Ready, Stop, Close, Greet, Masked)}
 #: Names the letter that greets sites before training. The job's own greeting has its usual name.
 FIRST_GREETING = "first greeting"
+#: In a reply to `Outline`: that some sample has several labels, or none.
+MULTI_LABEL = "several labels"
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ _SPLITS = ("validation", "test")
 
 
 def blank_samples(job: Job, preprocessing: Preprocessing, labels: list[int]) -> Samples:
-    """Return all-zero samples with these labels, which a job's first clients hold on every side."""
+    """Return all-zero samples of these classes, which a job's first clients hold on every side."""
     shape = preprocessing.raw_shape
     if preprocessing.kind == "table":
         shape = (stored_width(preprocessing),)
@@ -40,7 +40,7 @@ def blank_samples(job: Job, preprocessing: Preprocessing, labels: list[int]) -> 
     return Samples(
         preprocessing,
         inputs,
-        np.array(labels),
+        job.target.of_classes(labels),
         shards=dict.fromkeys(names, rows),
         held_out={name: dict.fromkeys(_SPLITS, rows) for name in names},
         groups=rows.astype(np.uint64) if job.task.form.grouped else None,

@@ -26,10 +26,10 @@ from fedtail.federation.workspace import Samples, Workspace
 from fedtail.methods.views import Tensors
 from fedtail.privacy.accounting import ERROR_SCALE, unit_weights
 from fedtail.scoring.confusion import confusion_of, to_tensor
-from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.decisions import MOST_PROBABLE, usual_decision
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms
-from fedtail.scoring.scores import OutcomeCounts, counts_by_holder
+from fedtail.scoring.scores import OutcomeCounts
 
 #: The tensors of the items `SCORE_HISTOGRAMS` and `BUNDLED_COUNTS`.
 SCORES, RISKS, OUTCOMES = "scores", "risks", "outcomes"
@@ -110,11 +110,11 @@ def score_reply(
         if not np.isfinite(predictions.probabilities).all():
             return Reply(holder, summed={OUTCOME_COUNTS: {split: torch.tensor(torch.nan)}})
         truth = samples.labels[predictions.rows]
-        answers = MOST_PROBABLE(predictions.probabilities)
+        answers = usual_decision(job.target)(predictions.probabilities)
         for item, counts in _summed_counts(job, request, truth, answers, predictions).items():
             reply.summed.setdefault(item, {})[split] = counts.double()
         if request.final:
-            confusion = to_tensor(confusion_of(truth, answers, len(job.target)))
+            confusion = to_tensor(confusion_of(truth, answers, job.target))
             reply.shown.setdefault(CONFUSION_COUNTS, {})[split] = confusion
         if split == "test" and request.mix_ratio is not None:
             reply.summed |= _evidence(job, request.mix_ratio, samples, predictions, answers)
@@ -155,12 +155,11 @@ def _summed_counts(
     """Return the counts by item. Without a global model, they are means over the personal ones."""
     target, personal = job.target, predictions.personal_answers
     by_model = answers[None] if job.has_global_model or personal is None else personal
-    repeated_truth, all_answers = np.tile(truth, len(by_model)), by_model.ravel()
-    outcomes = OutcomeCounts.of(target, repeated_truth, all_answers)
-    stacked = np.stack([outcomes.support, outcomes.answered, outcomes.hits])
+    repeated_truth, all_answers = np.concatenate([truth] * len(by_model)), np.concatenate(by_model)
+    stacked = OutcomeCounts.of(target, repeated_truth, all_answers).stacked()
     counts = {OUTCOME_COUNTS: torch.from_numpy(stacked / len(by_model))}
     if request.final:
-        confusion = confusion_of(repeated_truth, all_answers, len(target))
+        confusion = confusion_of(repeated_truth, all_answers, target)
         counts[CONFUSION_COUNTS] = to_tensor(confusion).double() / len(by_model)
     if personal is not None and CROSS_SCORING in job.allowed:
         hits = [target.hits(truth, given) for given in personal]
@@ -196,5 +195,5 @@ def _by_subgroup(
 ) -> Tensor:
     """Return the outcome counts of each of a column's subgroups."""
     members = by.positions(samples.subgroups[by.column][rows])
-    counts = counts_by_holder(job.target, samples.labels[rows], answers, members, len(by.titles))
+    counts = job.target.outcomes_by_holder(samples.labels[rows], answers, members, len(by.titles))
     return torch.from_numpy(counts)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedtail.config.schema import Training
-from fedtail.data.targets import Target
+from fedtail.data.targets import Target, target_of
 from fedtail.federation.packing import Packing
 from fedtail.hardware import seeded
 from fedtail.methods.hook_checks import checked_tensors
@@ -46,7 +46,7 @@ class Job:
 
     @cached_property
     def target(self) -> Target:
-        return Target(self.task.classes)
+        return target_of(self.task.classes, self.task.multi_label)
 
     def new_model(self) -> Classifier:
         """Return the initial model. Its backbone depends on the seed and never on the method."""

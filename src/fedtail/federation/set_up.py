@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fedtail.config.schema import Config
-from fedtail.data.dataset import Array
+from fedtail.data.dataset import Array, Form
 from fedtail.data.preprocessing import Moments, category_counts, moments_of, sums_within
 from fedtail.data.screening import column_summaries, value_bins
 from fedtail.data.split.assignment import Split
@@ -40,9 +40,12 @@ MIN_COUNT = "minimum count"
 VALUE_BINS, USUAL_SUMS, SPREAD, LABEL_EVIDENCE = "bins", "sums", "spread", "label"
 
 
-def screens_columns(config: Config, kind: str) -> bool:
-    """Return whether a run looks at its data's columns, as far as the clients allow that."""
-    return kind == "table" and not (config.model.frozen or config.data.as_in_release_1)
+def screened_columns(config: Config, form: Form) -> int:
+    """Return how many of the first columns a run looks at, as far as the clients allow that."""
+    are_all_features = config.model.frozen and form.own_columns == len(form.columns)
+    if form.kind != "table" or config.data.as_in_release_1:
+        return 0
+    return 0 if are_all_features and not form.needs_encoding else form.own_columns
 
 
 class SetUpHost(Clients):
@@ -51,7 +54,7 @@ class SetUpHost(Clients):
     def __init__(self, split: Split, way_out: Exit, config: Config) -> None:
         self._split = split
         self._exit = way_out
-        self._screens = screens_columns(config, split.dataset.kind)
+        self._screens = screened_columns(config, split.dataset.form) > 0
         self._moments: dict[str, Moments] = {}
 
     @cached_property
@@ -72,7 +75,7 @@ class SetUpHost(Clients):
     def _describe(self, name: str) -> Reply:
         dataset = self._split.dataset
         held_out = {
-            split: torch.from_numpy(dataset.target.counts(dataset.labels[rows]))
+            split: torch.from_numpy(dataset.target.tally(dataset.labels[rows]))
             for split, rows in self._split.held_out.get(name, {}).items()
         }
         reply = Reply(name, shown={HELD_OUT_COUNTS: held_out})
@@ -82,7 +85,7 @@ class SetUpHost(Clients):
         if self._exit.min_count is not None:
             reply.described[MIN_COUNT] = self._exit.min_count
         if self._exit.allows(CLASS_COUNTS):
-            counts = self._split.counts[self._position[name]]
+            counts = self._split.tallies[self._position[name]]
             reply.shown[CLASS_COUNTS] = {"training": torch.from_numpy(counts)}
         rows = self._split.shards.get(name)
         if rows is None:
@@ -98,8 +101,9 @@ class SetUpHost(Clients):
             "sums": torch.from_numpy(np.stack(sums)),
         }
         if self._screens and self._exit.allows(COLUMN_HISTOGRAMS):
-            size = len(dataset.columns) * value_bins.BINS
-            bins = sparse_counts(*value_bins.count_values(dataset, rows), size)
+            table = dataset.without_features()
+            size = len(table.columns) * value_bins.BINS
+            bins = sparse_counts(*value_bins.count_values(table, rows), size)
             reply.summed[COLUMN_HISTOGRAMS] = {VALUE_BINS: bins}
             reply.described[CATEGORY_COUNTS] = [list(counted.values()) for counted in categories]
         if self._screens and self._exit.allows(COLUMN_SUMMARIES):
@@ -107,7 +111,7 @@ class SetUpHost(Clients):
         return reply
 
     def _add_summaries(self, reply: Reply, rows: Array) -> None:
-        dataset = self._split.dataset
+        dataset = self._split.dataset.without_features()
         values, labels = column_summaries.sample_of(dataset, rows)
         is_category = np.array([column.categories is not None for column in dataset.columns])
         evidence = column_summaries.label_evidence(values, labels, is_category)

@@ -1,7 +1,7 @@
 """The client's half of permutation importance: what a class loses when one input is shuffled.
 
 Each test sample takes that input from another test sample of the same holder. Its loss is the fall
-in the probability of its own class.
+in the probability of its own class, or of each of its own labels.
 """
 
 import numpy as np
@@ -26,24 +26,34 @@ def shuffle_reply(workspace: Workspace, request: Shuffle, holder: str) -> Reply:
     samples = workspace.samples
     tested = samples.held_out[holder]["test"]
     rng = generator(workspace.job.seed, "shuffle", holder)
-    rows = tested[rng.random(len(tested)) < request.rates.numpy()[samples.labels[tested]]]
+    cases, classes = workspace.job.target.cases_in(samples.labels[tested])
+    chosen = rng.random(len(cases)) < request.rates.numpy()[classes]
+    rows, classes = tested[cases[chosen]], classes[chosen]
     spans = list(samples.preprocessing.spans.values())
     shuffles = min(max(_PREDICTIONS // max(len(rows) * len(spans), 1), 1), _MOST_SHUFFLES)
-    donors = [rng.permutation(tested)[: len(rows)] for _ in range(shuffles)]
-    losses = _losses(workspace, np.tile(rows, shuffles), np.concatenate(donors), spans)
+    donors = [np.resize(rng.permutation(tested), len(rows)) for _ in range(shuffles)]
+    losses = _losses(
+        workspace,
+        np.tile(rows, shuffles),
+        np.tile(classes, shuffles),
+        np.concatenate(donors),
+        spans,
+    )
     mean_losses = losses.reshape(shuffles, len(rows), len(spans)).mean(axis=0)
     groups = rows if samples.groups is None else samples.groups[rows]
-    sums = _sums(mean_losses, samples.labels[rows], groups, len(workspace.job.target))
+    sums = _sums(mean_losses, classes, groups, len(workspace.job.target))
     return Reply(holder, summed={INPUT_IMPORTANCE: {LOSS_SUMS: torch.from_numpy(sums)}})
 
 
-def _losses(workspace: Workspace, rows: Array, donors: Array, spans: list[list[int]]) -> Array:
-    """Return what each row loses by taking each input from its donor, as (row, input)."""
+def _losses(
+    workspace: Workspace, rows: Array, classes: Array, donors: Array, spans: list[list[int]]
+) -> Array:
+    """Return what each row's class loses by taking each input from its donor, as (row, input)."""
     losses = np.zeros((len(rows), len(spans)))
     for start in range(0, len(rows), workspace.pass_size):
         chunk = slice(start, start + workspace.pass_size)
         batch_rows = torch.from_numpy(rows[chunk]).to(workspace.device)
-        inputs, labels = workspace.feed.batch(batch_rows), workspace.labels[batch_rows]
+        inputs, labels = workspace.feed.batch(batch_rows), torch.from_numpy(classes[chunk])
         given = workspace.feed.batch(torch.from_numpy(donors[chunk]).to(workspace.device))
         before = _chance_of(workspace, inputs, labels)
         for index, span in enumerate(spans):
@@ -55,7 +65,8 @@ def _losses(workspace: Workspace, rows: Array, donors: Array, spans: list[list[i
 
 def _chance_of(workspace: Workspace, inputs: Tensor, labels: Tensor) -> Array:
     _, logits = workspace.forward(inputs)
-    return workspace.job.target.log_likelihoods(logits, labels).exp().cpu().double().numpy()
+    probabilities = workspace.job.target.probabilities(logits).cpu()
+    return probabilities.gather(1, labels[:, None])[:, 0].double().numpy()
 
 
 def _sums(losses: Array, labels: Array, groups: Array, classes: int) -> Array:

@@ -2,13 +2,19 @@
 
 from torch import Tensor
 
-from fedtail.data.targets import Target
+from fedtail.data.targets import MultiTarget, Target
 from fedtail.methods.views import Batch
 
 
 def cross_entropy(batch: Batch, logits: Tensor) -> Tensor:
     """Return the batch's mean cross-entropy on these logits. It also takes a stack of batches."""
-    return -batch.mean(Target.log_likelihoods(logits, batch.labels, batch.soft_labels))
+    return -batch.mean(log_likelihoods(logits, batch.labels, batch.soft_labels))
+
+
+def log_likelihoods(logits: Tensor, labels: Tensor, soft_labels: Tensor | None = None) -> Tensor:
+    """Return ln p(label) for each sample. For several labels, that sums over the known ones."""
+    target = MultiTarget if labels.ndim == logits.ndim else Target
+    return target.log_likelihoods(logits, labels, soft_labels)
 
 
 def class_shares(batch: Batch, logits: Tensor) -> Tensor:

@@ -82,6 +82,11 @@ class Method:
     def has_balanced_loss(self) -> bool:
         return any(part.slot == "loss" and part.balances() for part in self.parts.values())
 
+    @property
+    def single_label_parts(self) -> list[str]:
+        """The parts that need each sample to have exactly one class."""
+        return [name for name, part in self.parts.items() if not part.supports_multi_label()]
+
     def needing(self, need: Need) -> list[str]:
         """Return the parts that have this need."""
         return [name for name, part in self.parts.items() if need in part.needs()]
@@ -103,14 +108,12 @@ class Method:
         """Return the parts that keep this model tensor at the clients."""
         return [name for name, part in self.parts.items() if part.keeps(tensor)]
 
-    def served_mix(self, trained_mix: Tensor, training_mix: Tensor) -> Tensor:
-        """Return the class shares that the served model assumes, if plain training gave these."""
-        mix = trained_mix
+    def served_odds(self, trained: Tensor, training: Tensor) -> Tensor:
+        """Return the odds that the served model assumes, if plain training gave these."""
+        odds = trained
         for part in self.parts.values():
-            mix = part.served_mix(mix, training_mix)
-        if torch.allclose(mix, mix.mean(), rtol=1e-9, atol=0):
-            mix = torch.ones_like(mix)
-        return mix / mix.sum()
+            odds = part.served_mix(odds, training)
+        return odds
 
 
 def disclosures(part: Part) -> list[str]:

@@ -53,6 +53,10 @@ class Part(Options):
         """Return what the rest of the run must provide. An unmet need is refused at the start."""
         return set()
 
+    def supports_multi_label(self) -> bool:
+        """Return whether it also works where a sample may have several labels, or none."""
+        return False
+
     def discloses(self) -> Mapping[str, str]:
         """Return each tensor that its client side sends, with what it is. Others are an error."""
         return {}
@@ -91,7 +95,8 @@ class Part(Options):
     def served_mix(self, mix: Tensor, training_mix: Tensor) -> Tensor:
         """Return the class mix that probabilities assume with this part, given `mix` without it.
 
-        It need not add up to 1. Override it where `balances` is too coarse.
+        It need not add up to 1. Override it where `balances` is too coarse. With several labels,
+        all three hold each label's odds.
         """
         return torch.ones_like(mix) if self.balances() else mix
 

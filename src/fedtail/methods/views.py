@@ -17,7 +17,7 @@ Rows = Literal["training", "validation"]
 class InputForm:
     """What the model's inputs are like."""
 
-    #: `features` are the outputs of a frozen backbone.
+    #: `features` are the outputs of a frozen backbone, or of one text's encoders.
     kind: Literal["table", "image", "signal", "features"]
     #: One sample's shape, channels first.
     shape: tuple[int, ...]
@@ -29,6 +29,10 @@ class InputForm:
     grouped: bool = False
     #: Whether they are scaled by a declared schema, for a private model.
     declared: bool = False
+    #: Whether each may have any number of the classes.
+    multi_label: bool = False
+    #: Where each block of a text's or an image's features starts and stops among the inputs.
+    blocks: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Task:
     #: Class counts summed over clients. None unless some part needs "class counts".
     counts: Tensor | None = None
     _: KW_ONLY
+    #: With `counts`: how many samples are known not to be cases of each class.
+    others: Tensor | None = None
     #: The shape of each of `Step.parameters`. In `Part.extras`, the backbone's and the head's.
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     #: The number of rounds in the run.
@@ -54,6 +60,11 @@ class Task:
     balanced_loss: bool = False
     #: Under `--epsilon`: the noise's deviation in a total that has the whole budget.
     noise: float = 0.0
+
+    @property
+    def multi_label(self) -> bool:
+        """Whether a sample's label is a row with 1, 0 or −1 (unknown) for each class."""
+        return self.form.multi_label
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,26 @@
-"""A frozen backbone's features, computed once and kept in the cache."""
+"""A frozen backbone's or text encoder's features, computed once and kept in the cache."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache as computed_once
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from fedtail import files
 from fedtail.data import cache
 from fedtail.data.dataset import Array, Column, Dataset, Form, hash_arrays
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, NoticeKind, Working
-from fedtail.models.pretrained import Encoder, Pretrained, build_encoder
+from fedtail.models.pretrained import Pretrained, build_encoder
+from fedtail.models.text_encoder import TextModel
 
-#: Images in one cache entry, so that an interrupted pass loses little.
-_ENTRY_IMAGES = 512
+#: Samples in one cache entry, so that an interrupted pass loses little.
+_ENTRY_SAMPLES = 512
 _PASS_IMAGES = 16
 
 
@@ -32,9 +37,9 @@ def brightest(form: Form) -> float:
     return 255.0 if form.pixels else 1.0
 
 
-def encoded(encoder: Encoder, images: Array, form: Form) -> Array:
+def encoded(encoder: nn.Module, images: Array, form: Form) -> Array:
     """Return the encoder's features for each image."""
-    device = encoder.mean.device
+    device = next(encoder.buffers()).device
     found = []
     for start in range(0, len(images), _PASS_IMAGES):
         batch = torch.tensor(np.asarray(images[start : start + _PASS_IMAGES]), device=device)
@@ -63,32 +68,61 @@ def _cached_features(path: Path, images: int) -> Array | None:
     return None
 
 
+def identity_of(model: Pretrained | TextModel) -> dict[str, Any]:
+    """Return all that a model's features depend on. Where its files are does not matter."""
+    return model.model_dump(exclude={"name", "revision"}, exclude_defaults=True)
+
+
+def in_entries(
+    model: Pretrained | TextModel,
+    total: int,
+    content_of: Callable[[slice], object],
+    compute: Callable[[slice], Array],
+    monitor: Monitor | None,
+) -> Array:
+    """Return so many samples' features, a span at a time. With a `monitor`, they are cached."""
+    spans = [slice(at, min(at + _ENTRY_SAMPLES, total)) for at in range(0, total, _ENTRY_SAMPLES)]
+    if monitor is None:
+        return np.concatenate([compute(span) for span in spans])
+    found = []
+    computed = 0
+    for span in spans:
+        path = cache.entry(["features", identity_of(model), content_of(span)], ".npy")
+        features = _cached_features(path, span.stop - span.start)
+        if features is None:
+            monitor(Working("Computing features", span.start, total))
+            features = compute(span)
+            computed += len(features)
+            with suppress(OSError), files.replacing(path) as stream:
+                np.save(stream, features)
+        found.append(features)
+    if computed:
+        monitor(Working("Computing features", total, total))
+    text = f"Features of {model.name}: computed {computed:,}, reused {total - computed:,}."
+    monitor(Notice(text, NoticeKind.ROUTINE))
+    return np.concatenate(found)
+
+
+def backbone_features(
+    images: Array, form: Form, pretrained: Pretrained, device: torch.device, monitor: Monitor | None
+) -> Array:
+    """Return a frozen backbone's features. It is only built if the cache lacks some."""
+    encoder = computed_once(lambda: build_encoder(pretrained)[0].to(device))
+    return in_entries(
+        pretrained,
+        len(images),
+        lambda span: hash_arrays(images[span].shape, images[span]),
+        lambda span: encoded(encoder(), images[span], form),
+        monitor,
+    )
+
+
 def with_features(
     dataset: Dataset, pretrained: Pretrained, device: torch.device, monitor: Monitor
 ) -> Dataset:
     """Return the same samples as a table of features."""
-    backbone = pretrained.model_dump(exclude={"name", "revision"}, exclude_defaults=True)
-    total = len(dataset.labels)
-    encoder = None
-    found = []
-    computed = 0
-    for start in range(0, total, _ENTRY_IMAGES):
-        images = dataset.inputs[start : start + _ENTRY_IMAGES]
-        path = cache.entry(["features", backbone, hash_arrays(images.shape, images)], ".npy")
-        known = _cached_features(path, len(images))
-        if known is not None:
-            found.append(known)
-            continue
-        monitor(Working("Computing features", start, total))
-        if encoder is None:
-            encoder = build_encoder(pretrained)[0].to(device)
-        found.append(encoded(encoder, images, dataset.form))
-        computed += len(images)
-        with suppress(OSError), files.replacing(path) as stream:
-            np.save(stream, found[-1])
-    if computed:
-        monitor(Working("Computing features", total, total))
-    text = f"Features of {pretrained.name}: computed {computed:,}, reused {total - computed:,}."
-    monitor(Notice(text, NoticeKind.ROUTINE))
+    features = backbone_features(dataset.inputs, dataset.form, pretrained, device, monitor)
     # Rounding differs between machines, so the features are identified by what they come from.
-    return as_features(dataset, np.concatenate(found), hash_arrays([dataset.fingerprint, backbone]))
+    return as_features(
+        dataset, features, hash_arrays([dataset.fingerprint, identity_of(pretrained)])
+    )

@@ -26,7 +26,7 @@ def quiet_transformers() -> Any:
     try:
         import transformers
     except ImportError:
-        raise missing_extra("A pretrained backbone", "pretrained", "transformers") from None
+        raise missing_extra("A pretrained model", "pretrained", "transformers") from None
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return transformers

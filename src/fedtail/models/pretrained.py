@@ -1,11 +1,9 @@
 """Pretrained image backbones from Hugging Face, or from a folder in that layout."""
 
 import copy
-import hashlib
 import inspect
 import json
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedtail.config.schema import Model
-from fedtail.downloads import download_model
 from fedtail.errors import FedtailError, first_line
-from fedtail.files import file_digest
 from fedtail.models.classifier import channels_first
+from fedtail.models.model_folders import ModelFiles, revision_of, weights_digest
 from fedtail.models.pixel_scaling import measured_scaling, quiet_transformers
 
-_NEEDED = ("config.json", "model*.safetensors")
-_OPTIONAL = ("preprocessor_config.json", "model.safetensors.index.json")
+_FILES = ModelFiles("--model FOLDER", optional=("preprocessor_config.json",))
 #: The entry by which a configuration is known to be timm's.
 _TIMM = "pretrained_cfg"
 _IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -110,7 +106,7 @@ def _forward_keywords(network: Any, pretrained: Pretrained) -> dict[str, Any]:
 
 def find_pretrained(name: str, options: Model) -> Pretrained:
     """Return a backbone's description. It is downloaded, unless it is here already."""
-    folder = _folder(name, None)
+    folder = _FILES.folder(name)
     processor_file = folder / "preprocessor_config.json"
     try:
         text = (folder / "config.json").read_text(encoding="utf-8")
@@ -131,8 +127,8 @@ def find_pretrained(name: str, options: Model) -> Pretrained:
         colours = measured_scaling(folder, json.dumps(processor))._asdict()
     return Pretrained(
         name=name,
-        revision=None if Path(name).is_absolute() else folder.name,
-        digest=_digest(folder),
+        revision=revision_of(name, folder),
+        digest=weights_digest(folder),
         config=text,
         resolution=options.resolution or size or 224,
         whole_image=options.rules > 1,
@@ -146,14 +142,6 @@ def _timm_processor(config: dict[str, Any]) -> dict[str, Any]:
         return {}
     said = config[_TIMM]
     return {"image_mean": said["mean"], "image_std": said["std"], "size": said["input_size"][-1]}
-
-
-def _digest(folder: Path) -> str:
-    """Return a hash of a backbone's weights."""
-    state = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
-        state.update(bytes.fromhex(file_digest(path)))
-    return state.hexdigest()[:32]
 
 
 def build_encoder(pretrained: Pretrained, weights: bool = True) -> tuple[Encoder, int]:
@@ -181,11 +169,9 @@ def _network(pretrained: Pretrained, weights: bool) -> nn.Module:
     # Whether this is cached must not change the random numbers that follow.
     with torch.random.fork_rng(devices=[]):
         if weights:
-            folder = _folder(pretrained.name, pretrained.revision)
-            if _digest(folder) != pretrained.digest:
-                raise FedtailError(
-                    f"The weights of {pretrained.name} are not those it was trained with."
-                )
+            folder = _FILES.unchanged_folder(
+                pretrained.name, pretrained.revision, pretrained.digest
+            )
             model = transformers.AutoModel.from_pretrained(
                 folder, trust_remote_code=False, use_safetensors=True
             )
@@ -197,19 +183,3 @@ def _network(pretrained: Pretrained, weights: bool) -> nn.Module:
             model = transformers.AutoModel.from_config(config, trust_remote_code=False)
     network: nn.Module = getattr(model, "vision_model", model)
     return network.float()
-
-
-def _folder(name: str, revision: str | None) -> Path:
-    """Return the folder that holds a backbone's files: the one named, or its download."""
-    folder = Path(name)
-    if not folder.is_absolute():
-        try:
-            folder = download_model(name, revision, _NEEDED, _OPTIONAL)
-        except Exception as error:  # The client raises its HTTP library's own errors.
-            raise FedtailError(
-                f"Could not download {name} from Hugging Face: {first_line(error)}\n"
-                "Check the name, or pass a folder that holds the model, with --model FOLDER."
-            ) from None
-    if not all(any(folder.glob(pattern)) for pattern in _NEEDED):
-        raise FedtailError(f"{name} lacks config.json or model.safetensors.")
-    return folder

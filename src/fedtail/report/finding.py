@@ -23,6 +23,8 @@ def run_finding(run: FinishedRun) -> str:
     if has_noisy_scores(run.summary):
         return noisy_finding(run)
     confusions = Confusions.of_run(run)
+    if confusions.multi_label:
+        return _multi_label_finding(run, confusions)
     if confusions.positive is not None and confusions.overall.support.all():
         return _two_class_finding(run, confusions, confusions.positive)
     recalls = {}
@@ -43,6 +45,30 @@ def run_finding(run: FinishedRun) -> str:
     )
     if unscored:
         text += f" No score includes {listing(unscored, 5)}, for want of test samples."
+    return text
+
+
+def _multi_label_finding(run: FinishedRun, confusions: Confusions) -> str:
+    """Return how well the rare labels are found and at what cost, and the labels' mean AUROC."""
+    tail = confusions.share(confusions.overall, "recall", confusions.ranked("few"))
+    by_group = run.final["by_group"]
+    text = "No rare label has test cases, so the tail cannot be judged."
+    if tail is not None:
+        mean, low, high = map(percent, tail)
+        text = (
+            f"{_who_finds(run)} on average {mean}% of a rare label's cases (95% interval {low} to "
+            f"{high}), at a specificity of {percent(by_group['specificity']['few'])}%."
+        )
+    areas = {name: s["auroc"] for name, s in run.per_class.items() if s.get("auroc") is not None}
+    if areas:
+        weakest = min(areas, key=lambda name: areas[name] or 0.0)
+        text += (
+            f" The labels' mean AUROC is {percent(by_group['auroc']['balanced'])}%, and the "
+            f"weakest is {weakest}, with {percent(areas[weakest])}%."
+        )
+    unscored = [name for name, scores in run.per_class.items() if not scores["support"]]
+    if unscored:
+        text += f" No mean includes {listing(unscored, 5)}, for want of test cases."
     return text
 
 

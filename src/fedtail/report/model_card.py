@@ -6,6 +6,7 @@ from fedtail.analysis.run_facts import FinishedRun, has_rounds
 from fedtail.analysis.standings import shown
 from fedtail.errors import listing
 from fedtail.methods.presentation import working_parts
+from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 from fedtail.report.formats.markup import escaped, markdown
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
@@ -62,6 +63,9 @@ def _method(run: FinishedRun) -> list[str]:
     makeup = f"Parts: {' + '.join(working_parts(summary['parts'], has_rounds(summary)))}."
     if has_rounds(summary) or summary["config"]["model.frozen"]:
         makeup += f" Model: {shown('model.name', summary['config']['model.name'])}."
+    if summary["config"].get("data.text"):
+        encoder = summary["config"]["data.text_model"] or USUAL_TEXT_MODEL
+        makeup += f" Text encoder: {shown('model.name', encoder)}."
     return [
         makeup,
         f"Seed {summary['seed']}, fedtail {summary['versions']['fedtail']}.",

@@ -149,7 +149,7 @@ def _class_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) 
 
 
 def _risk_items(run: FinishedRun) -> list[Item]:
-    mix = run_tables.mix_sentence(run.summary["class_mix"])
+    mix = run_tables.run_mix_sentence(run.summary)
     return [mix, partial(calibration.calibration, run)]
 
 

@@ -4,13 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedtail.analysis.run_facts import is_pooled
+from fedtail.analysis.run_facts import headline_name, is_pooled
 from fedtail.analysis.standings import MethodRow, ScenarioBlock
 from fedtail.errors import listing
 from fedtail.report.tables.table import count, difference, percent, repeats
 from fedtail.scoring.intervals import Estimate
 
-_SCORE_NAMES = {"few": "recall of the rare classes", "balanced": "balanced accuracy"}
 #: With no interval to judge by, a smaller gain in AUROC counts as none.
 _NOTABLE_AUROC = 0.005
 
@@ -69,7 +68,7 @@ def block_finding(block: ScenarioBlock) -> str:
     if len(ranked.rows) == 1:
         score = ranked.means[best]
         sentences.append(
-            f"{best.name} has a {_SCORE_NAMES[ranked.score]} of {percent(score.mean)}%, "
+            f"{best.name} has a {_score_name(ranked)} of {percent(score.mean)}%, "
             f"over {count(score.seeds, 'seed')}."
         )
         return " ".join(sentences)
@@ -77,6 +76,13 @@ def block_finding(block: ScenarioBlock) -> str:
     if best.unfinished:
         sentences.append(f"Some of its runs are not counted: {best.describe_unfinished()}.")
     return " ".join(sentences)
+
+
+def _score_name(ranked: Ranking) -> str:
+    """Return what the rows are ranked by, in words."""
+    if ranked.score != "few":
+        return "balanced accuracy"
+    return f"{headline_name(ranked.rows[0].finished[0].summary['partition'])} of the rare classes"
 
 
 def _lead_sentences(ranked: Ranking) -> list[str]:
@@ -87,7 +93,7 @@ def _lead_sentences(ranked: Ranking) -> list[str]:
         rival = best.baseline
 
     score = percent(ranked.means[best].mean)
-    highest = f"{best.name} has the highest {_SCORE_NAMES[ranked.score]}, {score}%"
+    highest = f"{best.name} has the highest {_score_name(ranked)}, {score}%"
     gain = best.above(rival, "settled", ranked.score)
     if gain is None:
         sentences = [f"{highest}."]
@@ -168,7 +174,7 @@ def _finding_across(blocks: Sequence[ScenarioBlock]) -> str:
     wins = Counter(ranked.rows[0].label for ranked in rankings)
     (winner, times), *others = wins.most_common()
     all_by_tail = all(ranked.score == "few" for ranked in rankings)
-    what = _SCORE_NAMES["few"] if all_by_tail else "score"
+    what = _score_name(rankings[0]) if all_by_tail else "score"
     text = f"{winner} has the highest {what} in {times} of {count(len(rankings), 'setting')}"
     if others:
         other_wins = listing(f"{label} in {settings}" for label, settings in others)

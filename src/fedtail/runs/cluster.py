@@ -180,7 +180,7 @@ def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
         spec = replace(spec, listed_split=(split.clients, split.owners, split.sides))
     for code in (*spec.method.parts.values(), spec.network.factory):
         _send_source_of(code)
-    source = replace(spec.source, inputs=np.array(spec.source.inputs[:0]))
+    source = spec.source.with_inputs_of(np.zeros(0, np.int64))
     return replace(spec, source=source, dataset=source, source_hashes=hashes_of(spec.source))
 
 

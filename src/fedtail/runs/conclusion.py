@@ -5,12 +5,13 @@ from typing import cast
 
 import numpy as np
 
+from fedtail.data.targets import shares_of
 from fedtail.methods import registry
+from fedtail.models.joined_features import Encoders
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.rounds import FinalModel, RoundRunner
 from fedtail.runs.start.server_setup import ServerSetup
-from fedtail.scoring.class_mix import shares_of
-from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
 from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.scoring.risks import reliability
@@ -53,9 +54,10 @@ def conclude(
 
     tested = progress.window["test"]
     ranking = ranking_scores(evidence, tested[-1]["per_class"], census.groups)
-    summary["final"] = cast(
-        FinalScores, {**tested[-1], **ranking, "own_mix": None, "corrected": None}
-    )
+    final = cast(FinalScores, {**tested[-1], **ranking, "own_mix": None, "corrected": None})
+    if census.multi_label:
+        final["by_group"] = measures_by_group(ranking["per_class"], census.groups)
+    summary["final"] = final
     summary["settled"] = settled(tested)
     summary["best"] = progress.best
     if "validation" in progress.window:
@@ -89,8 +91,15 @@ def save_model(
         global_mix = mixes[0].tolist()
         mixes = shares_of(setup.census.counts_of(job.order))
     model_from = next(iter(job.method.using("whole_model")), None)
+    joined = None
+    if setup.form.needs_encoding:
+        encoders = Encoders.of(config.data, setup.network)
+        joined = model_file.Joined(
+            texts=setup.form.texts, image=setup.form.image, encoders=encoders
+        )
     metadata = model_file.ModelMetadata(
         classes=job.task.classes,
+        multi_label=job.task.multi_label,
         clients=tuple(job.order),
         preprocessing=setup.preprocessing,
         model=config.model,
@@ -102,7 +111,8 @@ def save_model(
         model_from=model_from,
         input_form=None if model_from is None else job.task.form,
         pretrained=setup.network.pretrained,
-        images=setup.form if setup.network.frozen else None,
+        images=setup.form if setup.network.frozen and joined is None else None,
+        joined=joined,
         reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True)
         | {"rules": config.data.rules},
         held_out=held_out,

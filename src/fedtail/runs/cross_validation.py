@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
 from typing import Self
@@ -132,9 +132,14 @@ class OutOfFold:
     def _subgroups(self) -> dict[str, Array]:
         by_column = {}
         for by in self.setup.subgroups:
-            counts = np.zeros((3, len(by.titles), len(self.setup.census.classes)))
-            for fold in self.folds:
-                for title, counted in fold.summary["subgroups"][by.column].items():
-                    counts[:, by.titles.index(title)] += astuple(OutcomeCounts.from_plain(counted))
+            by_title = [
+                (by.titles.index(title), OutcomeCounts.from_plain(counted).stacked())
+                for fold in self.folds
+                for title, counted in fold.summary["subgroups"][by.column].items()
+            ]
+            fields, classes = by_title[0][1].shape
+            counts = np.zeros((fields, len(by.titles), classes))
+            for position, stacked in by_title:
+                counts[:, position] += stacked
             by_column[by.column] = counts
         return by_column

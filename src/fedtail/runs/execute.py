@@ -24,7 +24,7 @@ from fedtail.runs.prepare import Prepared, prepare, split_for
 from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded, state_privacy
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
-from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, ratios
+from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, headline_by_class
 from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import run_folder
@@ -149,10 +149,12 @@ def _finish(
     personal = {} if job.has_global_model else model.personal
     request = Score(Broadcast(runner.state.round, model.shared), personal)
     by_holder = clients.test_predictions(request)
-    tested = HeldOutAnswers.joined([HeldOutAnswers.of(p.rows, p.probabilities) for p in by_holder])
+    tested = HeldOutAnswers.joined(
+        [HeldOutAnswers.of(job.target, p.rows, p.probabilities) for p in by_holder]
+    )
     labels = split.dataset.labels[tested.rows]
     owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
-    text = held_out_text(tested, owners, labels, job.task.classes)
+    text = held_out_text(tested, owners, labels, job.target)
     files.write(folder / run_folder.PREDICTIONS, text)
 
     conclude(folder, summary, prepared.setup, runner, model, folds=None)
@@ -160,22 +162,23 @@ def _finish(
     assert final is not None
     assumed = runner.assumed_mixes()
     recalls = [scores["recall"] for scores in final["per_class"].values()]
-    if np.ptp(assumed):
-        recalls = _recalls_if_balanced(clients, request, assumed)
+    if np.ptp(assumed) or job.task.multi_label:
+        recalls = _headline_if_balanced(clients, request, job.target.odds(assumed))
     final["corrected"] = by_class(recalls, job.task.classes, split.census.groups)
-    if job.has_global_model and tested.has_every_class and not job.method.secure:
+    can_be_retargeted = job.has_global_model and tested.has_every_class
+    if can_be_retargeted and not (job.method.secure or job.task.multi_label):
         counts = split.census.counts_of(job.order)
         final["own_mix"] = at_own_mix(job.target, labels, tested.probabilities, assumed[0], counts)
 
 
-def _recalls_if_balanced(
-    clients: SimulatedClients, request: Score, assumed: Array
+def _headline_if_balanced(
+    clients: SimulatedClients, request: Score, odds: Array
 ) -> list[float | None]:
-    """Return each class's recall when every model is retargeted to equally common classes."""
-    shifted = replace(request, shift=torch.from_numpy(-np.log(assumed)).float())
+    """Return each class's headline when every model is retargeted to equally common classes."""
+    shifted = replace(request, shift=torch.from_numpy(-np.log(odds)).float())
     total = clients.total(shifted, list(clients.held_out))
     counts = OutcomeCounts(*total.sums[OUTCOME_COUNTS]["test"].numpy())
-    return ratios(*counts.rate("recall"))
+    return headline_by_class(counts)
 
 
 def _finish_with_folds(

@@ -147,7 +147,7 @@ def findings_in(spec: RunSpec, split: Split) -> list[str]:
         return []
     host, names = _before_training(spec, split)
     described = host.total(Describe(), names)
-    return check_data(described, split.census, spec.dataset.columns, spec.config.data)
+    return check_data(described, split.census, spec.source.columns, spec.config.data)
 
 
 def _before_training(spec: RunSpec, split: Split) -> tuple[Clients, list[str]]:
@@ -168,7 +168,7 @@ def _start(spec: RunSpec, split: Split) -> _Start:
     else:
         described = clients.total(Describe(), names)
     preprocessing = fit_preprocessing(clients, described, form, config, spec.network)
-    findings = check_data(described, split.census, spec.dataset.columns, config.data)
+    findings = check_data(described, split.census, spec.source.columns, config.data)
     return _Start(preprocessing, allowed_by_all(described), [*notices, *findings])
 
 

@@ -127,6 +127,8 @@ def new_summary(
         "runtime": runtime,
         "device": device,
     }
+    if job.task.multi_label:
+        summary["multi_label"] = True
     privacy = record_for(identity.config, job, simulated=runtime != "flower")
     if privacy is not None:
         summary["privacy"] = privacy

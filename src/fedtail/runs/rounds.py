@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from fedtail.data.dataset import Array
+from fedtail.data.targets import shares_of
 from fedtail.errors import listing
 from fedtail.events import Monitor, Notice, Reached, Scored
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
@@ -19,7 +20,7 @@ from fedtail.federation.outcomes import Outcomes, personal_models, score_model, 
 from fedtail.federation.totals import Clients
 from fedtail.methods.views import Tensors
 from fedtail.runs.start.server_setup import ServerSetup
-from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.class_mix import odds_ratio
 from fedtail.scoring.confusion import to_stored
 from fedtail.scoring.scores import (
     PersonalisedScores,
@@ -139,7 +140,7 @@ class RoundRunner:
         job = self._setup.job
         if job.method.private and job.task.counts is not None:
             return shares_of(job.task.counts.numpy())
-        return shares_of(self._setup.census.counts_of(job.order).sum(axis=0))
+        return job.target.shares(self._setup.census.tallies_of(job.order).sum(axis=0))
 
     def assumed_mix(self, weights: Mapping[str, float] | None = None) -> Array:
         """Return the class mix that a model's probabilities assume.
@@ -150,11 +151,13 @@ class RoundRunner:
         weights = self.progress.weights if weights is None else weights
         names = sorted(name for name, weight in weights.items() if weight > 0)
         shares = np.array([weights[name] for name in names])
-        counts = self._setup.census.counts_of(names)
-        sizes = counts.sum(axis=1)
-        trained_mix = shares_of(shares / shares.sum() / sizes @ counts * sizes.sum())
-        mixes = torch.from_numpy(trained_mix), torch.from_numpy(self.training_mix())
-        return self._setup.job.method.served_mix(*mixes).numpy()
+        job, tallies = self._setup.job, self._setup.census.tallies_of(names)
+        sizes = job.target.samples(tallies)
+        trained_mix = job.target.shares(shares / shares.sum() / sizes @ tallies * sizes.sum())
+        odds = (
+            torch.from_numpy(job.target.odds(mix)) for mix in (trained_mix, self.training_mix())
+        )
+        return job.target.mix_with(job.method.served_odds(*odds).numpy())
 
     def assumed_mixes(self) -> Array:
         """Return the class mix of each model that is scored: the global one, or the clients'."""
@@ -255,18 +258,18 @@ class RoundRunner:
         if not np.allclose(assumed, assumed[0]):
             # Each personal model assumes its own client's mix, and gives risks there as it is.
             return np.ones(assumed.shape[1])
-        scored_mix = shares_of(self._setup.census.tested)
+        target = self._setup.job.target
+        scored_mix = target.shares(self._setup.census.test_tally)
         if self._setup.config.data.fold is not None:
             scored_mix = self.training_mix()
-        ratio: Array = scored_mix / assumed[0]
-        return ratio
+        return odds_ratio(target, assumed[0], scored_mix)
 
     def _scores_of(self, outcomes: Outcomes) -> RunScores:
         census = self._setup.census
         training_counts = census.counts_of(self._setup.job.order)
         scores = score(outcomes.counts, census.classes, census.groups)
         by_client: PersonalisedScores = {"mean": None, "worst": None, "balanced": None}
-        if census.known == "counts":
+        if census.known == "counts" and not census.multi_label:
             support = outcomes.counts.support
             by_client = personalised(outcomes.hits_by_model, support, training_counts)
         return {**scores, "personalised": by_client}
@@ -340,7 +343,7 @@ class RoundRunner:
 def _plain_counts(outcomes: Outcomes, order: Sequence[str]) -> RoundCounts:
     counts, hits = outcomes.counts, outcomes.hits_by_model.tolist()
     return {
-        "outcomes": [counts.support.tolist(), counts.answered.tolist(), counts.hits.tolist()],
+        "outcomes": counts.stacked().tolist(),
         "hits_by_model": dict(zip(order, hits, strict=True)) if len(hits) > 1 else {},
     }
 

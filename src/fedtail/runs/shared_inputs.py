@@ -15,6 +15,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.hardware import choose_device, threads
 from fedtail.models.frozen import check_encodable, with_features
+from fedtail.models.joined_features import Encoders
 from fedtail.models.network import Network, find_network
 
 #: The side to which larger images are scaled down for a user's own model.
@@ -26,6 +27,13 @@ def largest_side(network: Network) -> int:
     if network.pretrained is not None:
         return network.pretrained.resolution
     return USUAL_SIDE if network.factory is None else _USERS_MODEL_SIDE
+
+
+def joins_images(config: Config, network: Network) -> bool:
+    """Return whether the images that a table lists may join its other columns, as features."""
+    takes_features = network.frozen or config.model.name in ("linear", "mlp")
+    is_plain = config.training.augment == "none" and config.privacy.epsilon is None
+    return takes_features and is_plain and not config.data.as_in_release_1
 
 
 class SharedInputs:
@@ -62,11 +70,12 @@ class SharedInputs:
     def read(self, config: Config, form: Form | None = None) -> Dataset:
         """Return a run's data, with images at the size that its model asks for."""
         options = config.data
-        side = largest_side(self.network(config.model))
-        reading = Reading(options, form)
+        network = self.network(config.model)
+        side, joins = largest_side(network), joins_images(config, network)
+        reading = Reading(options, form, joins_images=joins)
         key = files.digest([options.source, options.test_source, reading.identity(), side])
         if key not in self._datasets:
-            dataset = self._datasets[key] = sources.load(options, self._objects, side, form)
+            dataset = self._datasets[key] = sources.load(options, self._objects, side, form, joins)
             for line in describe(dataset):
                 self._monitor(Notice(line, NoticeKind.ROUTINE))
             for notice in dataset.notices:
@@ -76,6 +85,8 @@ class SharedInputs:
     def trainable(self, source: Dataset, network: Network, config: Config) -> Dataset:
         """Return the data as the trained part of the network sees it."""
         backbone = network.pretrained
+        if source.form.needs_encoding:
+            return self._joined(source, network, config)
         if backbone is None:
             return source
         check_encodable(source, backbone.name)
@@ -91,4 +102,19 @@ class SharedInputs:
             device = choose_device(config.running.device, "float32", heavy=True)
             with threads(config.running.workers):
                 self._datasets[key] = with_features(source, backbone, device, self._monitor)
+        return self._datasets[key]
+
+    def _joined(self, source: Dataset, network: Network, config: Config) -> Dataset:
+        """Return a table with the features of its texts and images."""
+        if network.pretrained is not None and source.images is None:
+            raise FedtailError(
+                f"--model {network.pretrained.name} is for images, and this data has none. Give a "
+                "text encoder as --text-model."
+            )
+        key = id(source), network.pretrained, config.data.text_model, config.data.word_buckets
+        if key not in self._datasets:
+            encoders = Encoders.of(config.data, network)
+            device = choose_device(config.running.device, "float32", heavy=True)
+            with threads(config.running.workers):
+                self._datasets[key] = encoders.joined(source, device, self._monitor)
         return self._datasets[key]

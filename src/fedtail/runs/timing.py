@@ -52,7 +52,7 @@ class TimeEstimator:
             with repeatable():
                 self._paces[key] = _measure(prepare(spec, split, silent))
         pace = self._paces[key]
-        samples = int(split.counts.sum()) * training.epochs * training.participation
+        samples = sum(split.census.sizes.values()) * training.epochs * training.participation
         scored = scoring.window + (training.rounds - scoring.window) // scoring.eval_every
         one_fit = training.rounds * (pace.server + samples * pace.sample) + scored * pace.scoring
         return config.fits * one_fit

@@ -14,7 +14,7 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.histograms import ClassHistogram, cells_of, chunks
 from fedtail.scoring.intervals import margin_of
-from fedtail.scoring.scores import OutcomeCounts, counts_by_holder
+from fedtail.scoring.scores import OutcomeCounts
 
 BUNDLES = 64
 #: With more classes, nothing is counted by bundle, and intervals take samples to be independent.
@@ -29,7 +29,7 @@ _SPREADER = np.uint64(0xD1342543DE82EF95)
 class BundledCounts:
     """A model's outcomes and histograms, for each bundle of groups."""
 
-    #: As (samples, answers or hits; bundle; class).
+    #: As (field of `OutcomeCounts`, bundle, class).
     outcomes: Array
     #: Each as (bundle, class, is a case, bin).
     scores: Array
@@ -47,13 +47,14 @@ class BundledCounts:
     ) -> Self:
         """Count these samples by the bundles of their groups."""
         bundles = _bundles_of(groups)
-        outcomes = counts_by_holder(target, labels, answers, bundles, BUNDLES)
+        outcomes = target.outcomes_by_holder(labels, answers, bundles, BUNDLES)
 
         def histograms(ratio: Array | None) -> Array:
             counts = np.zeros((BUNDLES, len(target), 2, _BINS), np.int32)
             for rows in chunks(probabilities):
                 cells = cells_of(target, labels[rows], probabilities[rows], _BINS, ratio)
-                np.add.at(counts.reshape(BUNDLES, -1), (bundles[rows, None], cells), 1)
+                known = target.is_known(labels[rows])
+                np.add.at(counts.reshape(BUNDLES, -1), (bundles[rows, None], cells), known)
             return counts
 
         return cls(outcomes, histograms(None), histograms(mix_ratio))

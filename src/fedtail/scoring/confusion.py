@@ -1,4 +1,8 @@
-"""Confusion counts, with true classes as rows. Of many classes, only cells in use are kept."""
+"""Confusion counts, with the truth as rows and the answers as columns.
+
+With one class a sample they are square, and of many classes only the cells in use are kept. With
+several labels the columns are no and yes, and each label has three rows: unknown, no and yes.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -12,10 +16,12 @@ from torch import Tensor
 from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
+from fedtail.data.targets import UNKNOWN, YES, Target
 from fedtail.scoring.scores import OutcomeCounts
 
 #: Up to this many classes, the counts are sent and stored as a full matrix.
 _MOST_IN_FULL = 128
+_MARKS = 3
 
 #: A SciPy sparse array.
 Confusion = Any
@@ -32,9 +38,14 @@ class ListedCells(TypedDict):
 StoredConfusion = list[list[int | float]] | ListedCells
 
 
-def confusion_of(labels: Array, answers: Array, classes: int) -> Confusion:
+def confusion_of(labels: Array, answers: Array, target: Target) -> Confusion:
     """Return the counts of these samples."""
-    counts = coo_array((np.ones(len(labels), np.int64), (labels, answers)), (classes, classes))
+    shape = len(target), len(target)
+    if target.multi_label:
+        shape = _MARKS * len(target), 2
+        labels = (_MARKS * np.arange(len(target)) + (labels - UNKNOWN)).ravel()
+        answers = (answers == YES).ravel().astype(np.int64)
+    counts = coo_array((np.ones(len(labels), np.int64), (labels, answers)), shape)
     counts.sum_duplicates()
     return counts
 
@@ -46,7 +57,7 @@ def summed(parts: Sequence[Confusion]) -> Confusion:
 
 def to_tensor(counts: Confusion) -> Tensor:
     """Return the counts as a client sends them."""
-    if counts.shape[0] <= _MOST_IN_FULL:
+    if counts.shape[1] <= _MOST_IN_FULL:
         return torch.from_numpy(counts.toarray())
     places = torch.from_numpy(np.stack([counts.row, counts.col])).long()
     values = torch.from_numpy(counts.data)
@@ -61,7 +72,7 @@ def from_tensor(tensor: Tensor) -> Confusion:
 
 def to_stored(counts: Confusion) -> StoredConfusion:
     """Return the counts as plain values."""
-    if counts.shape[0] <= _MOST_IN_FULL:
+    if counts.shape[1] <= _MOST_IN_FULL:
         matrix: list[list[int | float]] = counts.toarray().tolist()
         return matrix
     rows, columns = counts.row.tolist(), counts.col.tolist()
@@ -78,4 +89,8 @@ def from_stored(stored: StoredConfusion, classes: int) -> Confusion:
 def outcome_counts(counts: Confusion) -> OutcomeCounts:
     """Return each class's samples, answers and hits."""
     values = counts.astype(float)
-    return OutcomeCounts(values.sum(axis=1), values.sum(axis=0), values.diagonal())
+    if counts.shape[0] == counts.shape[1]:
+        return OutcomeCounts(values.sum(axis=1), values.sum(axis=0), values.diagonal())
+    unknown, others, cases = values.toarray().reshape(-1, _MARKS, 2).transpose(1, 2, 0)
+    support, answered = cases.sum(axis=0), others[YES] + cases[YES]
+    return OutcomeCounts(support, answered, cases[YES], others.sum(axis=0), unknown.sum(axis=0))

@@ -1,13 +1,14 @@
 """From probabilities to an answer. Scoring, `predict`, `evaluate` and ONNX all decide here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from fedtail.data.dataset import Array
+from fedtail.data.targets import Target
 
 _Values = TypeVar("_Values", Array, Tensor)
 
@@ -38,6 +39,10 @@ class Decision:
         answers: _Values = preferences.argmax(-1)
         return answers
 
+    def seeking(self, label: int, threshold: float) -> Self:
+        """Return the rule that gives a class exactly when its score reaches a threshold."""
+        return replace(self, sought=label, threshold=threshold)
+
     def candidates(self, probabilities: _Values, scores: _Values) -> _Values:
         """Return whether each class is a candidate. A sample that has none gets its answer."""
         assert self.floors is not None
@@ -47,6 +52,27 @@ class Decision:
         return chosen
 
 
+@dataclass(frozen=True)
+class MultiDecision(Decision):
+    """A rule that gives each label whose probability is a half or more."""
+
+    #: The labels that go by a threshold on their scores instead, each with that threshold.
+    thresholds: tuple[tuple[int, float], ...] = ()
+
+    def __call__(self, probabilities: _Values, scores: _Values | None = None) -> _Values:
+        """Return each sample's answer as a row of marks."""
+        margins = probabilities - 0.5
+        for label, threshold in self.thresholds:
+            assert scores is not None
+            is_sought = _like(scores, [other == label for other in range(scores.shape[1])])
+            margins = (1 - is_sought) * margins + is_sought * (scores - threshold)
+        marks: _Values = (margins >= 0) * 1
+        return marks
+
+    def seeking(self, label: int, threshold: float) -> Self:
+        return replace(self, thresholds=(*self.thresholds, (label, threshold)))
+
+
 def _like(values: _Values, numbers: Sequence[float]) -> _Values:
     if isinstance(values, Tensor):
         return values.new_tensor(list(numbers))
@@ -54,3 +80,8 @@ def _like(values: _Values, numbers: Sequence[float]) -> _Values:
 
 
 MOST_PROBABLE = Decision()
+
+
+def usual_decision(target: Target) -> Decision:
+    """Return the rule that holds where nothing has been promised."""
+    return MultiDecision() if target.multi_label else MOST_PROBABLE

@@ -11,7 +11,15 @@ from fedtail.data.targets import Target
 from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts, rate_effect
 from fedtail.scoring.histograms import ScoreHistograms, risk_bins, score_bins
 from fedtail.scoring.ranking import auprc, auroc, brier, with_bounds
-from fedtail.scoring.scores import RATES, ByClass, ClassScores, Groups, by_class
+from fedtail.scoring.scores import (
+    RATES,
+    ByClass,
+    ClassScores,
+    GroupMeans,
+    Groups,
+    by_class,
+    group_means,
+)
 
 MeasureName = Literal["auroc", "auprc", "brier"]
 MEASURES: tuple[MeasureName, ...] = ("auroc", "auprc", "brier")
@@ -120,3 +128,16 @@ def _add_design_effects(per_class: list[ClassScores], bundled: BundledCounts) ->
             per_class, *bundled.outcome_counts.rate(rate), strict=True
         ):
             scores.setdefault("design_effects", {})[rate] = rate_effect(events, trials)
+
+
+def measures_by_group(
+    per_class: Mapping[str, ClassScores], groups: Groups
+) -> dict[str, GroupMeans]:
+    """Return the means by which several labels are judged, in each group of them."""
+    labels = per_class.values()
+    return {
+        "auroc": group_means([scores.get("auroc") for scores in labels], groups),
+        "auprc": group_means([scores.get("auprc") for scores in labels], groups),
+        "sensitivity": group_means([scores["recall"] for scores in labels], groups),
+        "specificity": group_means([scores["specificity"] for scores in labels], groups),
+    }

@@ -93,7 +93,9 @@ class ScoreHistograms:
         """Count these samples into the bins, after retargeting them by any `mix_ratio`."""
 
         def positions(rows: slice) -> Array:
-            return cells_of(target, labels[rows], probabilities[rows], bins, mix_ratio).ravel()
+            cells = cells_of(target, labels[rows], probabilities[rows], bins, mix_ratio)
+            known: Array = cells[target.is_known(labels[rows])]
+            return known
 
         first, *others = chunks(probabilities)
         if not others:
@@ -145,8 +147,7 @@ def cells_of(
     """Return the cell that each probability falls in, as (sample, class)."""
     stated = probabilities.astype(np.float64)
     if mix_ratio is not None:
-        stated *= mix_ratio
-        stated /= stated.sum(axis=1, keepdims=True)
+        stated = target.retargeted(stated, mix_ratio)
     with np.errstate(divide="ignore"):
         log_odds = np.log(stated) - np.log1p(-stated)
     place = (np.arcsinh(log_odds) / _LARGEST_PLACE + 1) / 2 * bins

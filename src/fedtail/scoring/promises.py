@@ -83,7 +83,7 @@ class HeldOutScores(BaseModel, frozen=True):
     calibration: Calibration | None = None
 
     @classmethod
-    def of(cls, evidence: ScoreEvidence, scored_by: ScoredBy) -> Self:
+    def of(cls, evidence: ScoreEvidence, scored_by: ScoredBy, multi_label: bool = False) -> Self:
         """Return what is kept of a run's evidence."""
         classes = evidence.scores.classes
         kept = evidence.scores.coarsened(
@@ -91,9 +91,12 @@ class HeldOutScores(BaseModel, frozen=True):
         )
         sizes = others_sizes = [1] * classes
         if evidence.bundled is not None:
-            cases = evidence.bundled.outcome_counts.support
-            sizes = list(map(group_size, cases))
-            others_sizes = list(map(group_size, cases.sum(axis=0) - cases))
+            outcomes = evidence.bundled.outcome_counts
+            sizes = list(map(group_size, outcomes.support))
+            others_sizes = list(map(group_size, outcomes.known - outcomes.support))
+        calibration = None
+        if scored_by != "personal models":
+            calibration = Calibration.fit(evidence.risks, multi_label)
         return cls(
             scored_by=scored_by,
             bins=kept.bins,
@@ -101,7 +104,7 @@ class HeldOutScores(BaseModel, frozen=True):
             counts=kept.counts.tolist(),
             group_sizes=sizes,
             others_group_sizes=others_sizes,
-            calibration=None if scored_by == "personal models" else Calibration.fit(evidence.risks),
+            calibration=calibration,
         )
 
     @cached_property
@@ -115,7 +118,7 @@ class HeldOutScores(BaseModel, frozen=True):
         size = self.group_sizes[label]
         sizes = size, self.others_group_sizes[label]
         false_alarms, found = histogram.counts.cumsum(axis=1).astype(int)
-        cases, others = int(found[-1]), int(false_alarms[-1])
+        others, cases = map(int, histogram.counts.sum(axis=1))
         needed = max(math.ceil(size * share / (1 - share) - _ROUNDING), 1)
         if cases < needed:
             return OperatingPoint(0.0, cases, needed, cases, others, others, *sizes)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from fedtail.data.dataset import Array
-from fedtail.scoring.class_mix import shares_of
+from fedtail.data.targets import Target, shares_of
 from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms
 
 #: A class with fewer held-out cases is left as it is.
@@ -32,19 +32,24 @@ class Calibration(BaseModel, frozen=True):
     intercepts: tuple[float, ...]
 
     @classmethod
-    def fit(cls, risks: ScoreHistograms) -> Self:
+    def fit(cls, risks: ScoreHistograms, multi_label: bool = False) -> Self:
         """Return the correction that is most probable, given the histograms of risks."""
         histograms = [risks.of_class(label) for label in range(risks.classes)]
         slopes, intercepts = zip(*map(fit_line, histograms), strict=True)
-        mix = shares_of([histogram.cases.sum() for histogram in histograms])
+        counts = np.array([[found.cases.sum(), found.others.sum()] for found in histograms])
+        mix = shares_of(counts)[:, 0] if multi_label else shares_of(counts[:, 0])
         return cls(mix=mix.tolist(), slopes=slopes, intercepts=intercepts)
 
-    def log_risks(self, logits: Tensor) -> Tensor:
-        """Return the logarithm of each class's corrected risk, before they are made to sum to 1."""
-        log_shares = logits.log_softmax(dim=-1)
-        log_odds = log_shares - (1 - log_shares.exp()).clamp(min=1e-7).log()
+    def corrected_logits(self, logits: Tensor, target: Target) -> Tensor:
+        """Return the logits of the corrected risks."""
+        log_odds = logits
+        if not target.multi_label:
+            log_shares = logits.log_softmax(dim=-1)
+            log_odds = log_shares - (1 - log_shares.exp()).clamp(min=1e-7).log()
         corrected = log_odds.clamp(_LOWEST, _HIGHEST) * logits.new_tensor(self.slopes)
         corrected = corrected + logits.new_tensor(self.intercepts)
+        if target.multi_label:
+            return corrected
         # This is ln sigmoid, in a form that keeps small risks in an ONNX runtime too.
         return corrected.clamp(max=0) - (1 + (-corrected.abs()).exp()).log()
 

@@ -1,7 +1,7 @@
 """Scores from per-class counts and histograms. Whatever cannot be measured is None, never 0."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, Literal, NotRequired, Self, TypeVar, cast, get_args
 
@@ -9,12 +9,17 @@ import numpy as np
 from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
-from fedtail.data.targets import Target
-from fedtail.scoring.class_mix import shares_of
+from fedtail.data.targets import Target, shares_of
 from fedtail.scoring.decisions import MOST_PROBABLE
 
 Headline = Literal["many", "medium", "few", "balanced", "accuracy"]
 HEADLINE: tuple[Headline, ...] = ("many", "medium", "few", "balanced", "accuracy")
+GROUP_MEANS: tuple[Literal["many", "medium", "few", "balanced"], ...] = (
+    "many",
+    "medium",
+    "few",
+    "balanced",
+)
 PERSONALISED: tuple[Literal["mean", "worst", "balanced"], ...] = ("mean", "worst", "balanced")
 
 #: The labels of Many, Medium and Few, each from the commonest on.
@@ -54,7 +59,7 @@ class GroupMeans(TypedDict):
 
 
 class Scores(GroupMeans):
-    """Mean recalls, plain accuracy, and each class's own figures."""
+    """Means of `headline_by_class`, plain accuracy, and each class's own figures."""
 
     accuracy: float | None
     last_ten: float | None
@@ -85,6 +90,8 @@ class SubgroupCounts(TypedDict):
     support: list[int]
     answered: list[int]
     hits: list[int]
+    others: NotRequired[list[int]]
+    unknown: NotRequired[list[int]]
 
 
 @dataclass(frozen=True)
@@ -94,16 +101,48 @@ class OutcomeCounts:
     support: Array
     answered: Array
     hits: Array
+    #: With several labels: the samples known to lack the class, and those where it is unknown.
+    #: The latter are in no other count.
+    others: Array | None = None
+    unknown: Array | None = None
 
     @classmethod
     def of(cls, target: Target, labels: Array, answers: Array) -> Self:
         """Count one model's answers."""
-        return cls(target.counts(labels), target.counts(answers), target.hits(labels, answers))
+        holders = np.zeros(len(labels), np.int64)
+        return cls(*target.outcomes_by_holder(labels, answers, holders, 1)[:, 0])
 
     @classmethod
     def from_plain(cls, plain: SubgroupCounts) -> Self:
         """Return the counts that a summary holds."""
-        return cls(np.array(plain["support"]), np.array(plain["answered"]), np.array(plain["hits"]))
+        return cls(**{name: np.array(counts) for name, counts in plain.items()})
+
+    def plain(self) -> SubgroupCounts:
+        """Return the counts as a summary holds them."""
+        names = (field.name for field in fields(self))
+        whole = self.stacked().round().astype(int).tolist()
+        return cast(SubgroupCounts, dict(zip(names, whole, strict=False)))
+
+    def stacked(self) -> Array:
+        """Return the counts that there are, in the order of the fields."""
+        counts = (getattr(self, field.name) for field in fields(self))
+        return np.stack([found for found in counts if found is not None])
+
+    @property
+    def multi_label(self) -> bool:
+        return self.others is not None
+
+    @property
+    def known(self) -> Array:
+        """For each class, the samples of which it is known whether they are cases."""
+        if self.others is None:
+            return np.broadcast_to(self.support.sum(axis=0), self.support.shape)
+        known: Array = self.support + self.others
+        return known
+
+    @property
+    def samples(self) -> float:
+        return float(self.known[0] + (0 if self.unknown is None else self.unknown[0]))
 
     def rate(self, name: Rate) -> tuple[Array, Array]:
         """Return each class's events and trials for one of the rates."""
@@ -111,7 +150,7 @@ class OutcomeCounts:
 
     @cached_property
     def _rates(self) -> dict[Rate, tuple[Array, Array]]:
-        samples = self.support.sum(axis=0)
+        samples = self.known
         others = samples - self.support
         false_alarms = self.answered - self.hits
         cleared = others - false_alarms
@@ -124,41 +163,26 @@ class OutcomeCounts:
         }
 
 
-def counts_by_holder(
-    target: Target, labels: Array, answers: Array, holders: Array, holder_count: int
-) -> Array:
-    """Return the outcomes in each part of some samples, as (field of the counts, part, class)."""
-    is_hit = answers == labels
-    return np.stack(
-        [
-            target.counts_by_holder(labels, holders, holder_count),
-            target.counts_by_holder(answers, holders, holder_count),
-            target.counts_by_holder(labels[is_hit], holders[is_hit], holder_count),
-        ]
-    )
-
-
 def by_subgroup(titles: Sequence[str], counts: Array) -> dict[str, SubgroupCounts]:
-    """Return what `counts_by_holder` gives as plain values, for the subgroups that have samples."""
-    support, answered, hits = counts.round().astype(int).tolist()
-    return {
-        title: {"support": support[at], "answered": answered[at], "hits": hits[at]}
-        for at, title in enumerate(titles)
-        if any(support[at])
-    }
+    """Return `Target.outcomes_by_holder` as plain values, for the subgroups that have samples."""
+    parts = {title: OutcomeCounts(*counts[:, at]) for at, title in enumerate(titles)}
+    return {title: part.plain() for title, part in parts.items() if round(part.samples)}
 
 
 def score(counts: OutcomeCounts, classes: Sequence[str], groups: Groups) -> Scores:
     """Return the scores that these counts give."""
-    samples = counts.support.sum()
     recall = ratios(*counts.rate("recall"))
     precision = ratios(*counts.rate("precision"))
     specificity = ratios(*counts.rate("specificity"))
+    headline = headline_by_class(counts)
+    right, asked = counts.hits.sum(), counts.support.sum()
+    if counts.multi_label:
+        right, asked = right + counts.rate("specificity")[0].sum(), counts.known.sum()
     by_falling_count = [label for members in groups.values() for label in members]
     return {
-        **_group_means(recall, groups),
-        "accuracy": float(counts.hits.sum() / samples) if samples else None,
-        "last_ten": _mean(recall[label] for label in by_falling_count[-_LAST_CLASSES:]),
+        **group_means(headline, groups),
+        "accuracy": float(right / asked) if asked else None,
+        "last_ten": _mean(headline[label] for label in by_falling_count[-_LAST_CLASSES:]),
         "per_class": {
             name: {
                 "support": round(float(counts.support[label])),
@@ -169,6 +193,19 @@ def score(counts: OutcomeCounts, classes: Sequence[str], groups: Groups) -> Scor
             for label, name in enumerate(classes)
         },
     }
+
+
+def headline_by_class(counts: OutcomeCounts) -> list[float | None]:
+    """Return what Many, Medium and Few are means of: each class's recall.
+
+    With several labels, saying yes to all would make that perfect, so it is the mean of each
+    label's sensitivity and specificity.
+    """
+    recalls = ratios(*counts.rate("recall"))
+    if not counts.multi_label:
+        return recalls
+    pairs = zip(recalls, ratios(*counts.rate("specificity")), strict=True)
+    return [None if None in pair else _mean(pair) for pair in pairs]
 
 
 def personalised(hits: Array, support: Array, training_counts: Array) -> PersonalisedScores:
@@ -201,7 +238,7 @@ def at_own_mix(
 
 def by_class(values: Sequence[float | None], classes: Sequence[str], groups: Groups) -> ByClass:
     """Return a figure of each class, with its mean in each group."""
-    return {**_group_means(values, groups), "per_class": dict(zip(classes, values, strict=True))}
+    return {**group_means(values, groups), "per_class": dict(zip(classes, values, strict=True))}
 
 
 _Figures = TypeVar("_Figures")
@@ -216,7 +253,9 @@ def settled(window: Sequence[_Figures]) -> _Figures:
     return cast(_Figures, first if isinstance(first, int) else _mean(rounds))
 
 
-def _group_means(values: Sequence[float | None], groups: Groups) -> GroupMeans:
+def group_means(values: Sequence[float | None], groups: Groups) -> GroupMeans:
+    """Return a figure's mean in each group of classes, and over them all."""
+
     def mean_in(group: str) -> float | None:
         return _mean(values[label] for label in groups[group])
 

@@ -7,20 +7,20 @@ import numpy as np
 from fedtail.config.schema import Data
 from fedtail.data import names
 from fedtail.data.dataset import TEST, Array, Dataset
+from fedtail.data.read.reading import unlisted_mark
 from fedtail.data.split.assignment import class_warnings
 from fedtail.data.split.partition import class_groups
 from fedtail.data.subgroups import subgroupings, value_counts
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
-from fedtail.scoring.class_mix import shares_of
+from fedtail.scoring.class_mix import odds_ratio
 from fedtail.scoring.confusion import confusion_of, to_stored
-from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
 from fedtail.scoring.scores import (
     OutcomeCounts,
     SubgroupCounts,
     by_subgroup,
-    counts_by_holder,
     ratios,
     score,
 )
@@ -31,10 +31,12 @@ from fedtail.store.model_file import ModelMetadata
 _LEAST_SHARE = 1e-30
 
 
-def scored_rows(dataset: Dataset, metadata: ModelMetadata) -> tuple[Array, Array, list[str]]:
+def scored_rows(
+    dataset: Dataset, metadata: ModelMetadata, options: Data
+) -> tuple[Array, Array, list[str]]:
     """Return the rows to score, their classes as the model numbers them, and notices."""
     model_labels = np.array(names.positions(dataset.classes, metadata.classes))
-    labels = model_labels[dataset.labels]
+    labels = metadata.target.renumbered(dataset.labels, model_labels, unlisted_mark(options))
     notices = []
     used = np.ones(len(labels), bool)
     if dataset.sides is not None and 0 < (dataset.sides == TEST).sum() < len(labels):
@@ -45,13 +47,18 @@ def scored_rows(dataset: Dataset, metadata: ModelMetadata) -> tuple[Array, Array
     strange = listing(
         repr(name) for name, label in zip(dataset.classes, model_labels, strict=True) if label < 0
     )
-    known = used & (labels >= 0)
+    if metadata.multi_label:
+        known = used & (model_labels >= 0).any()
+    else:
+        known = used & (labels >= 0)
     if not known.any():
         raise FedtailError(
             f"The data has the classes {strange}, and the model has {listing(metadata.classes)}."
         )
     left = used.sum() - known.sum()
-    if left:
+    if metadata.multi_label and strange:
+        notices.append(f"Left out the labels that the model lacks: {strange}.")
+    elif left:
         notices.append(f"Left out {left:,} samples of classes that the model lacks: {strange}.")
     return np.flatnonzero(known), labels[known], notices
 
@@ -66,26 +73,29 @@ def evaluation(
 ) -> dict[str, Any]:
     """Return a run's `final` fields, with the confusion counts, groups, class mix and notices."""
     classes = metadata.classes
-    target = Target(classes)
+    target = metadata.target
     probabilities, answers = outputs.probabilities.numpy(), outputs.answers.numpy()
     groups = class_groups(np.array(metadata.training_mix))
-    overall = confusion_of(labels, answers, len(classes))
+    overall = confusion_of(labels, answers, target)
     by_site = {}
     for position, site in enumerate(dataset.sites):
         at_site = np.asarray(dataset.owners) == position
         if at_site.any():
-            by_site[site] = to_stored(confusion_of(labels[at_site], answers[at_site], len(classes)))
+            by_site[site] = to_stored(confusion_of(labels[at_site], answers[at_site], target))
     scores = score(OutcomeCounts.of(target, labels, answers), classes, groups)
-    mix_ratio = shares_of(target.counts(labels)) / mix.clip(_LEAST_SHARE)
+    mix_ratio = odds_ratio(target, mix.clip(_LEAST_SHARE), target.shares(target.tally(labels)))
     evidence = ScoreEvidence.of(target, labels, answers, probabilities, mix_ratio, dataset.groups)
+    ranking = ranking_scores(evidence, scores["per_class"], groups)
     found = {
         **scores,
-        **ranking_scores(evidence, scores["per_class"], groups),
-        "groups": {name: target.names(np.array(group, int)) for name, group in groups.items()},
+        **ranking,
+        "groups": {name: [classes[label] for label in group] for name, group in groups.items()},
         "confusion": {"all": to_stored(overall), "clients": by_site},
         "class_mix": dict(zip(classes, mix.tolist(), strict=True)),
         "notices": [*texts(dataset.notices), *class_warnings(classes, None, target.counts(labels))],
     }
+    if target.multi_label:
+        found["by_group"] = measures_by_group(ranking["per_class"], groups)
     if dataset.subgroups:
         found["subgroups"] = _by_subgroup(dataset, target, labels, answers, options)
     if outputs.candidates is not None:
@@ -100,7 +110,7 @@ def _by_subgroup(
     by_column = {}
     for by in subgroupings([value_counts(dataset.subgroups, np.arange(len(labels)))], options):
         members = by.positions(dataset.subgroups[by.column])
-        counts = counts_by_holder(target, labels, answers, members, len(by.titles))
+        counts = target.outcomes_by_holder(labels, answers, members, len(by.titles))
         by_column[by.column] = by_subgroup(by.titles, counts)
     return by_column
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedtail.data.dataset import Array, Dataset
+from fedtail.data.dataset import Array, Dataset, unlabelled
 from fedtail.data.table_encoding import squeezed
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.frozen import brightest
@@ -38,7 +38,10 @@ class _Graph(nn.Module):
 
     def __init__(self, served: ServedModel) -> None:
         super().__init__()
-        self.encoder = served.encoder
+        self.encoder: nn.Module | None = served.encoder
+        joined = served.metadata.joined
+        if joined is not None and joined.image is not None:
+            self.encoder = joined.encoders.image_encoder(joined.image)[0]
         self.model = copy.deepcopy(served.model).float()
         self.model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         replace_adaptive_max_pools(self.model)
@@ -53,10 +56,11 @@ class _Graph(nn.Module):
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         """Return each sample's probabilities, its answer as a label, and any candidates."""
         values = inputs[0]
-        if self._form.kind == "image":
+        image = self._form.image or self._form
+        if image.kind == "image":
             values = values.float().permute(0, 3, 1, 2)
         if self.encoder is not None:
-            inputs = (self.encoder(values / brightest(self._form)),)
+            inputs = self._with_features(self.encoder(values / brightest(image)), inputs[1:])
         if self._preprocessing.kind == "table":
             scaled = self._table(inputs[0], inputs[-1])
         else:
@@ -66,6 +70,13 @@ class _Graph(nn.Module):
             scaled = (values - mean) / scale
         _, logits = self.model(scaled)
         return tuple(output for output in self._outputs_for(logits) if output is not None)
+
+    def _with_features(self, features: Tensor, others: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """Return the numbers, which end in an image's features, and then any codes."""
+        if not any(column.categories is None for column in self._form.columns):
+            return features, *others
+        numbers, *codes = others
+        return torch.cat([numbers, features.to(numbers)], dim=1), *codes
 
     def _table(self, numbers: Tensor, codes: Tensor) -> Tensor:
         """Return a table's scaled numbers, one-hot categories and flags for missing values."""
@@ -124,6 +135,11 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float], promises: Sequence[st
         import onnxscript  # noqa: F401
     except ImportError:
         raise missing_extra("Exporting", "onnx", "onnx onnxruntime onnxscript") from None
+    if served.form.texts:
+        raise FedtailError(
+            "A model of free text cannot be exported, since ONNX has no standard tokenizer. Use "
+            "fedtail predict or fedtail.load."
+        )
     graph = _Graph(served).eval()
     trial = _trial(served)
     feeds = _feeds(graph, trial)
@@ -133,14 +149,16 @@ def to_onnx(served: ServedModel, mix: Mapping[str, float], promises: Sequence[st
             examples[_CODES] = torch.zeros(array.shape, dtype=torch.int64)
         else:
             examples[name] = torch.from_numpy(array)
-    outputs = [_PROBABILITIES, _ANSWER]
+    multi_label = served.target.multi_label
+    outputs = [_PROBABILITIES, _PREDICTION if multi_label else _ANSWER]
     if served.decision.floors is not None:
         outputs.append(_CANDIDATES)
     try:
         model = _traced(graph, examples, outputs)
         if graph.coded:
             _take_categories_as_text(onnx, model, graph.vocabulary)
-        _give_class_names(onnx, model, list(served.metadata.classes))
+        if not multi_label:
+            _give_class_names(onnx, model, list(served.metadata.classes))
         model.opset_import.append(onnx.helper.make_opsetid(_ML_DOMAIN, 2))
         onnx.helper.set_model_props(model, _properties(served, mix, promises))
         content: bytes = model.SerializeToString()
@@ -243,7 +261,8 @@ def _trial(served: ServedModel) -> Dataset:
     rng = np.random.default_rng(0)
     values: Array = rng.random((5, *form.shape))
     if form.kind == "table":
-        values = (2 * values - 1) * fitted.scale + fitted.mean
+        count = len(form.columns)
+        values = (2 * values - 1) * fitted.scale[:count] + fitted.mean[:count]
         for index, column in enumerate(form.columns):
             if column.categories is not None:
                 values[:, index] = rng.integers(len(column.categories), size=len(values))
@@ -256,7 +275,12 @@ def _trial(served: ServedModel) -> Dataset:
         values = (values * 255).astype(np.uint8)
     else:
         values = values.astype(np.float32)
-    return Dataset(form.kind, values, np.zeros(len(values), np.int64), [""], columns=form.columns)
+    images = None
+    if form.image is not None:
+        images = rng.integers(256, size=(len(values), *form.image.shape), dtype=np.uint8)
+    return Dataset(
+        form.kind, values, columns=form.columns, images=images, **unlabelled(len(values))
+    )
 
 
 def _feeds(graph: _Graph, trial: Dataset) -> dict[str, Array]:
@@ -267,5 +291,7 @@ def _feeds(graph: _Graph, trial: Dataset) -> dict[str, Array]:
         np.array(trial.columns[i].categories, object)[trial.inputs[:, i].astype(int)]
         for i in graph.coded
     ]
-    feeds = {"numbers": trial.inputs[:, graph.numeric], _CATEGORIES: np.array(texts, object).T}
+    numeric = [index for index in graph.numeric if index < len(trial.columns)]
+    feeds = {} if trial.images is None else {"images": trial.images}
+    feeds |= {"numbers": trial.inputs[:, numeric], _CATEGORIES: np.array(texts, object).T}
     return {name: np.ascontiguousarray(array) for name, array in feeds.items() if array.size}

@@ -13,7 +13,7 @@ from fedtail.analysis.run_facts import knows_clients
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.methods.views import Tensors
-from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift, shares_of
+from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.serving.predictor import Predictor
 from fedtail.serving.promised_decisions import Sensitivity, promised_decision
@@ -50,11 +50,12 @@ def load(
 
     `sensitivity={"ill": 0.9}` predicts that class often enough to find this share of its cases.
     `coverage=0.9` gives `predict_candidates` sets that hold the true class at this rate, for every
-    class. `promises` says what they cost and assume.
+    class. `promises` says what they cost and assume. With several labels a sample, each label can
+    have a sensitivity of its own, and there is no `coverage`.
 
     A model whose network or head is your own code loads where you trained it, and elsewhere only
     with `trust_code`. `network` gives again a network that was passed from Python, or a folder with
-    the pretrained backbone.
+    the pretrained backbone or the text encoder.
     """
     if not isinstance(model, str | os.PathLike):
         raise FedtailError(
@@ -71,17 +72,17 @@ def load(
     wanted = assumed
     if class_mix is not None or calibrated:
         wanted = _wanted_mix("training" if class_mix is None else class_mix, metadata, path)
-    served = rebuild(metadata, state, log_shift(assumed, wanted), network)
+    served = rebuild(metadata, state, log_shift(metadata.target, assumed, wanted), network)
     promises: list[str] = []
     if calibrated:
         correction = _held_out(metadata, path, client).calibration
         if correction is None:
             raise FedtailError("Personal models cannot be calibrated, as their scores are pooled.")
-        to_its_mix = torch.from_numpy(log_shift(assumed, np.array(correction.mix)))
+        to_its_mix = torch.from_numpy(log_shift(metadata.target, assumed, np.array(correction.mix)))
         served = replace(served, calibration=(correction, to_its_mix))
     if sensitivity is not None or coverage is not None:
         held_out = _held_out(metadata, path, client)
-        decision, promises = promised_decision(held_out, metadata.classes, sensitivity, coverage)
+        decision, promises = promised_decision(held_out, metadata.target, sensitivity, coverage)
         served = replace(served, decision=decision)
     return Predictor(served, wanted, path if path.is_dir() else path.parent, promises)
 
@@ -129,19 +130,19 @@ def _assumed_mix(client: str | None, metadata: ModelMetadata) -> Array:
 def _wanted_mix(mix: str | Mapping[str, float], metadata: ModelMetadata, model: Path) -> Array:
     """Return the class shares that `load`'s `class_mix` stands for."""
     if mix == "balanced":
-        return shares_of([1] * len(metadata.classes))
+        return metadata.target.balanced_mix
     if mix == "training":
         return np.array(metadata.training_mix)
     if not (isinstance(mix, str) and mix.startswith(CLIENT)):
-        return given_mix(mix, metadata.classes)
+        return given_mix(mix, metadata.target)
     # A model file gets passed around, so it does not hold each client's class counts.
     if not model.is_dir():
         raise FedtailError("Clients' class mixes are in the run folder. Give that, or the shares.")
     partition = read_summary(model)["partition"]
     if not knows_clients(partition):
         raise FedtailError("This run's privacy hides each client's class mix. Give the shares.")
-    counts = partition["counts"]
+    counts = partition.get("tallies", partition["counts"])
     client = mix.removeprefix(CLIENT)
     if client not in counts:
         raise unknown("client", client, counts)
-    return shares_of(counts[client])
+    return metadata.target.shares(counts[client])

@@ -15,6 +15,7 @@ from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading
 from fedtail.data.subgroups import check_subgroups
+from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.events import Notice, NoticeKind, texts
 from fedtail.serving.evaluation import evaluation, scored_rows
@@ -58,6 +59,11 @@ class Predictor:
         return list(self._metadata.classes)
 
     @property
+    def multi_label(self) -> bool:
+        """Whether a sample may have any number of the classes, each with its own probability."""
+        return self._metadata.multi_label
+
+    @property
     def class_mix(self) -> dict[str, float]:
         """The class shares that the probabilities assume. They are risks only at these shares."""
         return dict(zip(self.classes, self._mix.tolist(), strict=True))
@@ -72,8 +78,12 @@ class Predictor:
 
         Names are always text, also where the labels were numbers. `FedtailClassifier` returns
         labels in their own type.
+
+        With several labels a sample, it is a row of 0 and 1 in the order of `classes` instead.
         """
         answers = self._outputs(inputs, options).answers.numpy()
+        if self.multi_label:
+            return answers
         return np.array(self._served.target.names(answers), object)
 
     def predict_proba(self, inputs: Any, **options: Any) -> Array:
@@ -97,10 +107,10 @@ class Predictor:
         `group_column` the intervals respect groups, and `subgroup` adds counts by a column.
         """
         dataset = self._read(data, options, labelled=True)
-        rows, labels, notices = scored_rows(dataset, self._metadata)
+        data_options = self._data_options(options)
+        rows, labels, notices = scored_rows(dataset, self._metadata, data_options)
         dataset = replace(
-            dataset,
-            inputs=dataset.inputs if len(rows) == len(dataset.labels) else dataset.inputs[rows],
+            dataset if len(rows) == len(dataset.labels) else dataset.with_inputs_of(rows),
             owners=None if dataset.owners is None else dataset.owners[rows],
             groups=None if dataset.groups is None else dataset.groups[rows],
             subgroups={column: texts[rows] for column, texts in dataset.subgroups.items()},
@@ -108,7 +118,6 @@ class Predictor:
         added = map(Notice, [*notices, *self._doubts(dataset)[1], *self._overlap(dataset)])
         dataset = replace(dataset, notices=[*dataset.notices, *added])
         outputs = self._served.outputs(dataset)
-        data_options = self._data_options(options)
         return evaluation(dataset, labels, outputs, self._metadata, self._mix, data_options)
 
     def export(self, path: str | Path) -> None:
@@ -202,6 +211,7 @@ class Predictions:
 
     #: The input's columns that go through to the output.
     carried: Mapping[str, Sequence[object]]
+    target: Target
     answers: Array
     candidates: list[list[str]] | None
     probabilities: Array
@@ -234,4 +244,6 @@ def predict_file(
         notices.append(f"To refer: {referred:,} of the {len(candidates):,} samples.")
     answers, probabilities = outputs.answers.numpy(), outputs.probabilities.numpy()
     notices = [*texts(dataset.notices), *notices]
-    return Predictions(dataset.carried, answers, candidates, probabilities, by_row, notices)
+    return Predictions(
+        dataset.carried, model._served.target, answers, candidates, probabilities, by_row, notices
+    )

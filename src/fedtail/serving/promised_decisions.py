@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from fedtail.data import names
+from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.scoring.class_mix import named_values
-from fedtail.scoring.decisions import MOST_PROBABLE, Decision
+from fedtail.scoring.decisions import Decision, usual_decision
 from fedtail.scoring.promises import HeldOutScores, assumptions
 
 #: A class and a share: a mapping with one entry, or text such as `ill=0.9`.
@@ -17,21 +18,26 @@ Sensitivity = str | Mapping[Any, float]
 
 def promised_decision(
     held_out: HeldOutScores,
-    classes: Sequence[str],
+    target: Target,
     sensitivity: Sensitivity | None,
     coverage: float | str | None,
 ) -> tuple[Decision, list[str]]:
     """Return the rule that keeps these promises, and sentences that state them."""
-    decision = MOST_PROBABLE
+    decision, classes = usual_decision(target), target.classes
     statements = []
     promised: list[int] = []
     if sensitivity is not None:
-        label, share = _sought(sensitivity, classes)
-        threshold, statement = _for_sensitivity(held_out, classes[label], label, share)
-        decision = replace(decision, sought=label, threshold=threshold)
-        statements.append(statement)
-        promised = [label]
+        for label, share in _sought(sensitivity, target).items():
+            threshold, statement = _for_sensitivity(held_out, classes[label], label, share)
+            decision = decision.seeking(label, threshold)
+            statements.append(statement)
+            promised.append(label)
     if coverage is not None:
+        if target.multi_label:
+            raise FedtailError(
+                "--coverage needs one class a sample. With several labels, give each its own "
+                f"promise, such as --sensitivity {classes[0]}=0.9,{classes[-1]}=0.9."
+            )
         floors, sentences = _for_coverage(held_out, classes, _share(coverage, "--coverage"))
         decision = replace(decision, floors=floors)
         statements += sentences
@@ -39,24 +45,29 @@ def promised_decision(
     return decision, [*statements, assumptions(held_out, promised)]
 
 
-def _sought(sensitivity: Sensitivity, classes: Sequence[str]) -> tuple[int, float]:
-    """Return the label of the class to find, and the share of its cases."""
+def _sought(sensitivity: Sensitivity, target: Target) -> dict[int, float]:
+    """Return the label of each class to find, with the share of its cases."""
+    classes = target.classes
     pairs = named_values(sensitivity) if isinstance(sensitivity, str | Mapping) else None
     if not pairs:
         raise FedtailError(
             f"--sensitivity takes a class and a share, such as {classes[-1]}=0.9, and got "
             f"{sensitivity!r}."
         )
-    if len(pairs) > 1:
+    if len(pairs) > 1 and not target.multi_label:
         raise FedtailError(
             "--sensitivity takes one class, since a sample gets one prediction. For a promise to "
             "every class, use --coverage."
         )
-    ((name, share),) = pairs
-    (label,) = names.positions([name], classes)
-    if label < 0:
-        raise unknown("class", name, classes)
-    return label, _share(share, "--sensitivity")
+    shares = {}
+    for name, share in pairs:
+        (label,) = names.positions([name], classes)
+        if label < 0:
+            raise unknown("class", name, classes)
+        if label in shares:
+            raise FedtailError(f"--sensitivity names {name} twice.")
+        shares[label] = _share(share, "--sensitivity")
+    return shares
 
 
 def _share(given: Any, flag: str) -> float:

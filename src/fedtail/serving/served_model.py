@@ -1,6 +1,7 @@
 """A model file, put together again and ready for new samples."""
 
-from dataclasses import dataclass
+import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,9 +20,10 @@ from fedtail.methods.part import Part
 from fedtail.methods.views import Tensors
 from fedtail.models.classifier import HEAD_WEIGHT, Classifier
 from fedtail.models.frozen import as_features, encoded
+from fedtail.models.model_folders import weights_digest
 from fedtail.models.network import Network, find_network
 from fedtail.models.pretrained import Encoder, build_encoder
-from fedtail.scoring.decisions import MOST_PROBABLE, Decision
+from fedtail.scoring.decisions import Decision, usual_decision
 from fedtail.scoring.risks import Calibration
 from fedtail.store.model_file import ModelMetadata
 
@@ -50,17 +52,24 @@ class ServedModel:
     model: Classifier
     #: What retargeting adds to the logits.
     shift: Tensor
-    decision: Decision = MOST_PROBABLE
+    decision: Decision
     #: The correction of risks, and what retargets the logits to the class mix that it takes.
     calibration: tuple[Calibration, Tensor] | None = None
 
     @property
     def form(self) -> Form:
-        return self.metadata.images or self.metadata.preprocessing.form
+        form = self.metadata.images or self.metadata.preprocessing.form
+        joined = self.metadata.joined
+        if joined is not None:
+            columns = form.columns[: form.own_columns]
+            form = replace(
+                form, shape=(len(columns),), columns=columns, texts=joined.texts, image=joined.image
+            )
+        return replace(form, multi_label=self.metadata.multi_label)
 
     @property
     def target(self) -> Target:
-        return Target(self.metadata.classes)
+        return self.metadata.target
 
     def probabilities(self, dataset: Dataset) -> Array:
         """Return a row of class probabilities for each sample."""
@@ -81,9 +90,10 @@ class ServedModel:
         adjusted = logits
         if self.calibration is not None:
             correction, to_its_mix = self.calibration
-            adjusted = correction.log_risks(logits + to_its_mix.to(logits)) - to_its_mix.to(logits)
+            shift = to_its_mix.to(logits)
+            adjusted = correction.corrected_logits(logits + shift, self.target) - shift
         probabilities = self.target.probabilities(adjusted + self.shift.to(logits))
-        if self.decision == MOST_PROBABLE:
+        if self.decision == usual_decision(self.target):
             return Outputs(probabilities, self.decision(probabilities), None)
         scores = self.target.probabilities(logits)
         candidates = None
@@ -95,15 +105,14 @@ class ServedModel:
         """Return the logits before retargeting, with only a chunk of the samples in memory."""
         preprocessing = self.metadata.preprocessing
         dtype = self.shift.dtype
-        if self.encoder is not None and len(dataset.inputs):
-            dataset = as_features(dataset, encoded(self.encoder, dataset.inputs, dataset.form))
         sample_values = int(np.prod(preprocessing.shape))
         chunk_size = max(1, _CHUNK_VALUES // sample_values)
         batch_size = max(1, _PASS_VALUES // sample_values)
         logits = [torch.zeros(0, len(self.shift), dtype=dtype)]
         for start in range(0, len(dataset.inputs), chunk_size):
-            inputs = np.array(dataset.inputs[start : start + chunk_size])
-            stored = storable(preprocessing, inputs, dataset.columns, dtype)
+            chunk = self._encoded(dataset.with_inputs_of(slice(start, start + chunk_size)))
+            inputs = np.array(chunk.inputs)
+            stored = storable(preprocessing, inputs, chunk.columns, dtype)
             feed = Feed(preprocessing, stored, _CPU, dtype)
             with torch.no_grad():
                 for rows in torch.arange(len(inputs)).split(batch_size):
@@ -111,12 +120,23 @@ class ServedModel:
                     logits.append(batch_logits)
         return torch.cat(logits)
 
+    def _encoded(self, dataset: Dataset) -> Dataset:
+        """Return the samples after any frozen encoders."""
+        if self.metadata.joined is not None:
+            return self.metadata.joined.encoders.joined(dataset, _CPU, monitor=None)
+        if self.encoder is not None:
+            return as_features(dataset, encoded(self.encoder, dataset.inputs, dataset.form))
+        return dataset
+
 
 def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -> ServedModel:
     """Return the model that a file's metadata and weights describe.
 
     `given` is the network of a model that came from Python, or a moved backbone's folder.
     """
+    if metadata.joined is not None and isinstance(given, str | os.PathLike):
+        metadata = _with_moved_encoder(metadata, str(Path(given).expanduser().resolve()))
+        given = None
     network = _network(metadata, given)
     dtype = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
     if HEAD_WEIGHT in state:
@@ -130,9 +150,24 @@ def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -
     except RuntimeError as error:
         raise FedtailError(f"The saved weights do not fit the model: {error}") from None
     encoder = None
-    if network.pretrained and network.frozen:
+    if network.pretrained and network.frozen and metadata.joined is None:
         encoder = build_encoder(network.pretrained)[0]
-    return ServedModel(metadata, encoder, model, torch.from_numpy(shift).to(dtype))
+    decision = usual_decision(metadata.target)
+    return ServedModel(metadata, encoder, model, torch.from_numpy(shift).to(dtype), decision)
+
+
+def _with_moved_encoder(metadata: ModelMetadata, folder: str) -> ModelMetadata:
+    """Return the metadata with this folder for the text encoder or backbone that it holds."""
+    assert metadata.joined is not None
+    encoders, digest = metadata.joined.encoders, weights_digest(Path(folder))
+    if encoders.text is not None and encoders.text.digest == digest:
+        encoders = replace(encoders, text=encoders.text.model_copy(update={"name": folder}))
+    elif encoders.backbone is not None and encoders.backbone.digest == digest:
+        encoders = replace(encoders, backbone=encoders.backbone.model_copy(update={"name": folder}))
+    else:
+        raise FedtailError(f"{folder} does not hold the weights that the model was trained with.")
+    joined = metadata.joined.model_copy(update={"encoders": encoders})
+    return metadata.model_copy(update={"joined": joined})
 
 
 def _network(metadata: ModelMetadata, given: Any) -> Network:

@@ -23,7 +23,7 @@ def row_warnings(fitted: Preprocessing, dataset: Dataset) -> tuple[list[str], li
         return warnings, []
     far = _far_cells(fitted, dataset.inputs)
     empty = _mostly_empty(fitted, dataset)
-    columns = np.array([column.name for column in fitted.columns], object)
+    columns = np.array([column.name for column in dataset.columns], object)
     for row in np.flatnonzero(empty | far.any(axis=1)):
         reasons = [_MOSTLY_EMPTY] if empty[row] else []
         if far[row].any():
@@ -46,7 +46,7 @@ def unseen_categories(fitted: Preprocessing, dataset: Dataset) -> list[str]:
     if dataset.kind != "table":
         return []
     notices = []
-    for index, (trained, column) in enumerate(zip(fitted.columns, dataset.columns, strict=True)):
+    for index, (trained, column) in enumerate(zip(fitted.columns, dataset.columns, strict=False)):
         known = set(map(names.key, trained.categories or ()))
         categories = column.categories or ()
         new = [code for code, name in enumerate(categories) if names.key(name) not in known]
@@ -68,7 +68,7 @@ def _share(marked: Array) -> str:
 def _far_cells(fitted: Preprocessing, values: Array) -> Array:
     """Return which numbers are far outside those of training."""
     far = np.zeros(values.shape, bool)
-    for index, column in enumerate(fitted.columns):
+    for index, column in enumerate(fitted.columns[: values.shape[1]]):
         if column.categories is not None:
             continue
         seen = fitted.seen[index] if fitted.seen else None
@@ -89,4 +89,6 @@ def _mostly_empty(fitted: Preprocessing, dataset: Dataset) -> Array:
         if column.categories is not None and "" in column.categories:
             empty[:, index] = dataset.inputs[:, index] == list(column.categories).index("")
     usual = np.setdiff1d(np.arange(empty.shape[1]), fitted.mostly_empty)
+    if dataset.texts and not dataset.columns and dataset.images is None:
+        return np.asarray(np.all([texts == "" for texts in dataset.texts.values()], axis=0))
     return np.asarray(2 * empty[:, usual].sum(axis=1) > len(usual))

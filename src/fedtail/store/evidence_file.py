@@ -7,10 +7,9 @@ import numpy as np
 
 from fedtail import files
 from fedtail.data.dataset import Array
-from fedtail.data.targets import Target
+from fedtail.data.targets import Target, shares_of
 from fedtail.errors import FedtailError
 from fedtail.scoring.bundles import BundledCounts
-from fedtail.scoring.class_mix import shares_of
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms
@@ -40,7 +39,7 @@ def read_evidence(folder: Path, summary: Summary) -> ScoreEvidence | None:
     path = folder / HISTOGRAMS
     if path.is_file():
         return _read(path, len(summary["classes"]))
-    if (folder / PREDICTIONS).is_file():
+    if (folder / PREDICTIONS).is_file() and not summary.get("multi_label"):
         return _from_predictions(folder / PREDICTIONS, summary)
     return None
 
@@ -52,7 +51,7 @@ def held_out_scores(evidence: ScoreEvidence, summary: Summary) -> HeldOutScores:
         scored_by = "personal models"
     elif summary.get("folds"):
         scored_by = "folds"
-    return HeldOutScores.of(evidence, scored_by)
+    return HeldOutScores.of(evidence, scored_by, summary.get("multi_label", False))
 
 
 def _read(path: Path, classes: int) -> ScoreEvidence:

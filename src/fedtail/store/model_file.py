@@ -14,9 +14,11 @@ from fedtail.config.mends import FORMS
 from fedtail.config.schema import FORMAT, Model, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.targets import Target, target_of
 from fedtail.errors import FedtailError, first_line
 from fedtail.methods.views import InputForm, Tensors
 from fedtail.models.classifier import EXTRAS
+from fedtail.models.joined_features import Encoders
 from fedtail.models.pretrained import Pretrained
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.store.run_folder import MODEL, SUMMARY
@@ -25,7 +27,24 @@ from fedtail.store.summary import read_summary
 #: Tensors that each client keeps are stacked under this prefix, in the order of `clients`.
 PERSONAL = "personal."
 _KEY = "fedtail"
-READING = {"label", "client_column", "ignore", "exact_names", "layout", *FORMS}
+READING = {
+    "label",
+    "label_separator",
+    "empty_label",
+    "client_column",
+    "ignore",
+    "exact_names",
+    "layout",
+    *FORMS,
+}
+
+
+class Joined(BaseModel, frozen=True):
+    """The texts and images whose features follow a table's own columns."""
+
+    texts: tuple[str, ...]
+    image: Form | None
+    encoders: Encoders
 
 
 class ModelMetadata(BaseModel, frozen=True):
@@ -33,6 +52,7 @@ class ModelMetadata(BaseModel, frozen=True):
 
     format: int = FORMAT
     classes: tuple[str, ...]
+    multi_label: bool = False
     clients: tuple[str, ...]
     preprocessing: Preprocessing
     model: Model
@@ -51,11 +71,16 @@ class ModelMetadata(BaseModel, frozen=True):
     pretrained: Pretrained | None = None
     #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
     images: Form | None = None
+    joined: Joined | None = None
     #: The options under which the training data was read, as far as new data needs them.
     reading: dict[str, Any] = Field(default_factory=dict)
     #: What thresholds and calibrated risks come from. None without score histograms, and
     #: where clients were excluded.
     held_out: HeldOutScores | None = None
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.classes, self.multi_label)
 
     @field_validator("model", mode="before")
     @classmethod

@@ -8,9 +8,9 @@ from typing import Self
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.data.targets import Target
+from fedtail.data.targets import Target, joined_names
 from fedtail.errors import FedtailError
-from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.decisions import usual_decision
 from fedtail.spreadsheet import read_csv, restore, to_csv
 
 #: Of more classes, a run's file gives only the probability of the one that is predicted.
@@ -27,10 +27,10 @@ class HeldOutAnswers:
     probabilities: Array
 
     @classmethod
-    def of(cls, rows: Array, probabilities: Array) -> Self:
+    def of(cls, target: Target, rows: Array, probabilities: Array) -> Self:
         """Return what is kept of these probabilities."""
-        answers = MOST_PROBABLE(probabilities)
-        if probabilities.shape[1] > _MOST_CLASSES:
+        answers = usual_decision(target)(probabilities)
+        if probabilities.shape[1] > _MOST_CLASSES and not target.multi_label:
             probabilities = np.take_along_axis(probabilities, answers[:, None], axis=1)
         return cls(rows, answers, probabilities)
 
@@ -50,36 +50,33 @@ class HeldOutAnswers:
 
 def prediction_text(
     leading: Mapping[str, Sequence[object]],
-    classes: Sequence[str],
+    target: Target,
     answers: Array,
     candidates: Sequence[Sequence[str]] | None,
     probabilities: Array,
     warnings: Sequence[str],
 ) -> str:
     """Return CSV text: `leading`, `prediction`, any `candidates`, `p_<class>`, any `warning`."""
-    columns = {**leading, "prediction": Target(classes).names(answers)}
+    columns = {**leading, "prediction": target.names(answers)}
     if candidates is not None:
-        columns["candidates"] = ["|".join(map(_without_bare_bars, names)) for names in candidates]
+        columns["candidates"] = list(map(joined_names, candidates))
     trailing = {"warning": warnings} if any(warnings) else {}
-    return _text(columns, [f"p_{name}" for name in classes], probabilities, trailing)
-
-
-def _without_bare_bars(name: str) -> str:
-    return name.replace("|", r"\|")
+    return _text(columns, [f"p_{name}" for name in target.classes], probabilities, trailing)
 
 
 def held_out_text(
-    tested: HeldOutAnswers, owners: Sequence[str], labels: Array, classes: Sequence[str]
+    tested: HeldOutAnswers, owners: Sequence[str], labels: Array, target: Target
 ) -> str:
     """Return the text of a run's `predictions.csv`."""
-    target = Target(classes)
     columns = {
         "sample": tested.rows.tolist(),
         "client": owners,
         "label": target.names(labels),
         "prediction": target.names(tested.answers),
     }
-    titles = [f"p_{name}" for name in classes] if tested.has_every_class else ["probability"]
+    if target.multi_label:
+        columns["unknown"] = target.names(~target.is_known(labels))
+    titles = [f"p_{name}" for name in target.classes] if tested.has_every_class else ["probability"]
     return _text(columns, titles, tested.probabilities, {})
 
 

@@ -33,6 +33,8 @@ def hashes_of(dataset: Dataset) -> Array:
     if dataset.kind != "table":
         return dataset.sample_hashes
     hashes = np.zeros(len(dataset.inputs), np.uint64)
+    if dataset.attachment_hashes is not None:
+        hashes ^= dataset.attachment_hashes
     for index, column in enumerate(dataset.columns):
         cells = dataset.inputs[:, index].astype(np.float64)
         if column.categories is None:

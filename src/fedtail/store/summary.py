@@ -11,7 +11,13 @@ from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.privacy.statement import PrivacyRecord
 from fedtail.scoring.confusion import StoredConfusion
-from fedtail.scoring.scores import ByClass, PersonalisedScores, RunScores, SubgroupCounts
+from fedtail.scoring.scores import (
+    ByClass,
+    GroupMeans,
+    PersonalisedScores,
+    RunScores,
+    SubgroupCounts,
+)
 from fedtail.store.run_folder import SUMMARY, read_record
 
 Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
@@ -25,6 +31,8 @@ class FinalScores(RunScores):
     auroc: NotRequired[float | None]
     auprc: NotRequired[float | None]
     brier: NotRequired[float | None]
+    #: With several labels: the means of `auroc`, `auprc`, `sensitivity` and `specificity`.
+    by_group: NotRequired[dict[str, GroupMeans]]
     #: Recalls after retargeting every model to balanced classes. Only a simulation has them.
     corrected: NotRequired[ByClass | None]
     #: When each client retargets the model to its own class mix. Only a simulation has them.
@@ -44,7 +52,7 @@ class ValidationScores(TypedDict):
 
 
 class ConfusionCounts(TypedDict):
-    """True classes are rows. With personal models, `all` is the mean over those models."""
+    """As in `scoring/confusion.py`. With personal models, `all` is the mean over those models."""
 
     all: StoredConfusion
     clients: dict[str, StoredConfusion]
@@ -74,7 +82,7 @@ class PartialTotal(TypedDict):
 class RoundCounts(TypedDict):
     """What one round's scoring counted on one split."""
 
-    #: Each class's samples, answers and hits.
+    #: The fields of `OutcomeCounts`, in order.
     outcomes: list[list[float]]
     #: With personal models, each one's hits by class.
     hits_by_model: dict[str, list[float]]
@@ -108,6 +116,8 @@ class Summary(TypedDict):
     trains_in_rounds: NotRequired[bool]
     seed: int
     classes: list[str]
+    #: True if a sample may have any number of the classes.
+    multi_label: NotRequired[bool]
     resumed_from: int | None
     bytes: Traffic | None
     samples_trained: int | None

@@ -3,6 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from fedtail.data.cache import allocate
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Column, Dataset, Form, unlabelled
 from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
+from fedtail.data.read.tables.label_marks import empty_mark
 from fedtail.data.read.user_files import open_zip
 from fedtail.errors import FedtailError, listing
 
@@ -21,6 +23,8 @@ from fedtail.errors import FedtailError, listing
 _LAYOUTS = (("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y"))
 _SIDES = {"train": TRAIN, "val": VALIDATION, "valid": VALIDATION, "test": TEST}
 _WHOLE_SETS = (("x", "y"), ("images", "labels"))
+#: The array that names the columns of 2-D labels.
+_LABEL_NAMES = "classes"
 _CHANNELS = (1, 3)
 
 
@@ -45,6 +49,8 @@ def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
                     raise FedtailError(f"{path} has {name} but no {labels_key}.")
                 labels = stored[spelling[labels_key]] if reading.labelled else None
                 found[side] = from_arrays(stored[name], labels, f"{name} in {path}", reading)
+                if _LABEL_NAMES in spelling and found[side].target.multi_label:
+                    found[side] = _named(found[side], stored[spelling[_LABEL_NAMES]], path)
     except MemoryError as error:
         raise FedtailError(f"{path} is damaged, or too large for this machine: {error}") from None
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -55,6 +61,14 @@ def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
             "train_images and train_labels (MedMNIST), or x and y."
         )
     return dict(sorted(found.items()))
+
+
+def _named(dataset: Dataset, classes: Array, path: Path) -> Dataset:
+    """Return the samples with these names for their several labels."""
+    written = classes.astype(str).ravel().tolist()
+    if not len(set(map(names.key, written))) == len(written) == len(dataset.classes):
+        raise FedtailError(f"{path} needs {len(dataset.classes)} distinct names in {_LABEL_NAMES}.")
+    return replace(dataset, classes=written)
 
 
 def from_arrays(samples: Any, labels: Any, where: str, reading: Reading) -> Dataset:
@@ -159,7 +173,8 @@ def from_items(items: Any, where: str, reading: Reading) -> Dataset | LabelledIm
             raise FedtailError(f"{where} must give a (sample, label) pair for each item.")
         labels = np.stack([as_array(label, where) for label in given_labels])
         classes = getattr(items, "classes", None)
-        if classes is not None and labels.dtype.kind in "iu" and labels.max() < len(classes):
+        are_positions = labels.size == len(labels) and labels.dtype.kind in "iu"
+        if classes is not None and are_positions and labels.max() < len(classes):
             labels = np.array([str(name) for name in classes])[labels]
     if not all(isinstance(sample, Image.Image) for sample in samples):
         return from_arrays(_stacked(samples, where), labels, where, reading)
@@ -210,19 +225,20 @@ def as_array(value: Any, where: str) -> Array:
 
 
 def label_fields(labels: Any, count: int, where: str, reading: Reading) -> dict[str, Any]:
-    """Return `labels` and `classes`, from names, numbers or one-hot rows."""
+    """Return `labels` and `classes`, from names, numbers or rows of 0 and 1."""
     if labels is None:
         if reading.labelled:
             raise FedtailError(f"{where} has no labels. Give the pair (samples, labels).")
         return unlabelled(count)
     values = as_array(labels, where)
-    if values.ndim == 2 and values.shape[1] > 1:
-        if not (np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all()):
-            raise FedtailError(f"{where} has several labels a sample, and fedtail needs one class.")
-        values = values.argmax(axis=1)
-    values = values.reshape(-1)
+    has_marks = values.ndim == 2 and values.shape[1] > 1
+    if not has_marks:
+        values = values.reshape(-1)
     if len(values) != count:
         raise FedtailError(f"{where} has {count:,} samples but {len(values):,} labels.")
+    if has_marks:
+        classes = [str(name) for name in getattr(labels, "columns", range(values.shape[1]))]
+        return {"labels": _marks(values, where, reading), "classes": classes}
     texts = [text.decode() if isinstance(text, bytes) else text for text in values.tolist()]
     for index, text in enumerate(texts):
         if text is None or str(text) in ("nan", "<NA>"):
@@ -231,6 +247,20 @@ def label_fields(labels: Any, count: int, where: str, reading: Reading) -> dict[
     if values.dtype.kind == "f" and (values % 1).any() and len(classes) > limits.GRADES:
         raise FedtailError(f"The labels of {where} are continuous, and fedtail needs classes.")
     return {"labels": codes, "classes": classes}
+
+
+def _marks(values: Array, where: str, reading: Reading) -> Array:
+    """Return the marks in rows of 0 and 1, where NaN or None is an empty cell."""
+    import pandas as pd
+
+    limits.check(values.shape[1], limits.LABELS, "labels", where)
+    is_empty = pd.isna(values)
+    filled = np.where(is_empty, 0, values)
+    if filled.dtype.kind in "US" or not ((filled == 0) | (filled == 1)).all():
+        raise FedtailError(
+            f"{where} has several labels a sample, so each must be 0, 1, or NaN for unknown."
+        )
+    return np.where(is_empty, empty_mark(reading.options), filled).astype(np.int8)
 
 
 def _check_finite(values: Array, where: str, gaps: bool) -> None:

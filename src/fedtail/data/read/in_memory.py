@@ -16,23 +16,27 @@ from fedtail.data.join import at_site, join
 from fedtail.data.read.arrays import as_array, from_arrays, from_items, label_fields
 from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.images.listed import images_in_table
+from fedtail.data.read.mixed_inputs import images_to_join, with_images
 from fedtail.data.read.paths import joined_tables
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.frames import from_frame
+from fedtail.data.read.tables.label_marks import GIVEN_LABEL
 from fedtail.data.read.tables.mending import refuse_mends
 from fedtail.data.read.tables.roles import Roles, take_roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError
 
-#: Names for the columns that hold labels and clients which were given beside a DataFrame.
-_LABEL = "(label)"
+#: The name of the column that holds clients which were given beside a DataFrame.
 _CLIENT = "(client)"
 
 
 def read_object(data: Any, reading: Reading) -> Dataset:
     """Return a data set from labelled samples, `(samples, labels[, clients])`, or a dict."""
     if reading.form is not None and reading.form.kind == "table":
-        data = _as_frame_if_records(data, [column.name for column in reading.form.columns])
+        data = _as_frame_if_texts(data, reading)
+        data = _as_frame_if_records(
+            data, [*(column.name for column in reading.form.columns), *reading.form.texts]
+        )
     if isinstance(data, Mapping):
         return _read_by_client(data, reading)
     found = _recognise(data, "the data", reading)
@@ -40,10 +44,33 @@ def read_object(data: Any, reading: Reading) -> Dataset:
         return found
     if isinstance(found, LabelledImages):
         return found.read(reading)
-    images = images_in_table(found, None, reading)
+    tables = {"the data": found}
+    mixed = _with_any_images(tables, reading)
+    images = None if mixed else images_in_table(found, None, reading)
     if images is not None:
         return images.read(reading)
-    return joined_tables({"the data": found}, reading)
+    return joined_tables(mixed or tables, reading)
+
+
+def _with_any_images(tables: dict[str, Roles], reading: Reading) -> dict[str, Roles] | None:
+    """Return the tables with the images that they list, if those join their other inputs."""
+    listed = images_to_join(tables, {}, reading)
+    return with_images(tables, listed, reading) if listed else None
+
+
+def _as_frame_if_texts(data: Any, reading: Reading) -> Any:
+    """Return a DataFrame for a list or a Series of texts, if one text is all that a model takes."""
+    import pandas as pd
+
+    form = reading.form
+    if form is None or form.columns or form.image is not None or len(form.texts) != 1:
+        return data
+    is_sequence = isinstance(data, list | tuple | pd.Series | np.ndarray)
+    if not is_sequence or (isinstance(data, pd.Series) and form.texts[0] in data.index):
+        return data
+    if pd.api.types.infer_dtype(data, skipna=True) != "string":
+        return data
+    return pd.DataFrame({form.texts[0]: list(data)})
 
 
 def _as_frame_if_records(data: Any, columns: Sequence[str]) -> Any:
@@ -76,7 +103,7 @@ def _read_by_client(data: Mapping[Any, Any], reading: Reading) -> Dataset:
     }
     tables = {name: found for name, found in by_client.items() if isinstance(found, Roles)}
     if len(tables) == len(by_client) > 1:
-        return joined_tables(tables, reading)
+        return joined_tables(_with_any_images(tables, reading) or tables, reading)
     parts: list[Dataset] = []
     for name, found in by_client.items():
         if isinstance(found, Roles):
@@ -86,12 +113,12 @@ def _read_by_client(data: Mapping[Any, Any], reading: Reading) -> Dataset:
         else:
             part = found
         parts.append(at_site(part, name))
-    return join(parts, reading.exact)
+    return join(parts, reading.exact, reading.unlisted)
 
 
 def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledImages | Roles:
     """Return a data set, images that are yet to be decoded, or a table that is yet to be read."""
-    labels = None
+    labels: Any = None
     clients = None
     could_be_columns = isinstance(data, tuple | list) and len(data) in (2, 3)
     if reading.labelled and could_be_columns and not isinstance(data[0], tuple):
@@ -103,6 +130,8 @@ def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledIma
         data = data.to_pandas()
     if hasattr(data, "toarray"):  # SciPy's sparse matrices.
         data = data.toarray()
+    if hasattr(labels, "toarray"):
+        labels = labels.toarray()
     if hasattr(data, "iloc") and data.ndim == 2:
         return _frame_roles(data, labels, clients, where, reading)
 
@@ -146,9 +175,18 @@ def _samples(data: Any, labels: Any, where: str, reading: Reading) -> Dataset | 
 def _frame_roles(frame: Any, labels: Any, clients: Any, where: str, reading: Reading) -> Roles:
     """Return a DataFrame's roles. Labels and clients that come beside it become columns."""
     columns = {}
-    if labels is not None:
-        frame = _with_column(frame, _LABEL, labels, "labels", where)
-        columns["label"] = _LABEL
+    if labels is not None and as_array(labels, where).shape[1:] > (1,):
+        import pandas as pd
+
+        for name, marks in pd.DataFrame(labels).items():
+            frame = frame.drop(
+                columns=[name] if hasattr(labels, "columns") else [], errors="ignore"
+            )
+            frame = _with_column(frame, f"{GIVEN_LABEL}{name}", marks.to_numpy(), "labels", where)
+        columns["label"] = f"{GIVEN_LABEL}*"
+    elif labels is not None:
+        frame = _with_column(frame, GIVEN_LABEL, labels, "labels", where)
+        columns["label"] = GIVEN_LABEL
     if clients is not None:
         frame = _with_column(frame, _CLIENT, clients, "clients", where)
         columns["client_column"] = _CLIENT

@@ -19,6 +19,7 @@ from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.images.folders import images_in_folders
 from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.images.parquet import image_column, images_in_parquet
+from fedtail.data.read.mixed_inputs import images_to_join, with_images
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.mending import refuse_mends
 from fedtail.data.read.tables.reader import check_table_mends, read_cells, read_tables
@@ -56,8 +57,9 @@ def find(source: str, reading: Reading) -> Dataset | LabelledImages | list[UserF
     if not path.is_absolute() and is_hub_name(source):
         return _images_or_tables(source, download(source), reading)
     if ptbxl_folder := find_ptbxl(path):
-        _refuse_column_flags(source, reading, has_clients=True)
-        return read_ptbxl(ptbxl_folder, reading.options.client_column)
+        if reading.form is None:
+            refuse_mends(reading.options, source)
+        return read_ptbxl(ptbxl_folder, reading)
     if idx_files := find_idx(path):
         _refuse_column_flags(source, reading)
         return read_idx(idx_files)
@@ -67,18 +69,18 @@ def find(source: str, reading: Reading) -> Dataset | LabelledImages | list[UserF
     if path.suffix.lower() == ".npz":
         _refuse_column_flags(source, reading)
         parts = [on_side(part, side) for side, part in read_npz(path, reading).items()]
-        return join(parts, reading.exact)
+        return join(parts, reading.exact, reading.unlisted)
     return _images_or_tables(source, files_in(path), reading)
 
 
-def _refuse_column_flags(source: str, reading: Reading, has_clients: bool = False) -> None:
+def _refuse_column_flags(source: str, reading: Reading) -> None:
     """Refuse flags that name columns, for training data that has none."""
     if reading.form is not None:
         return
     refuse_mends(reading.options, source)
     if reading.options.label is not None:
         raise FedtailError(f"{source} has no columns for --label to name. Leave it out.")
-    if reading.options.client_column is not None and not has_clients:
+    if reading.options.client_column is not None:
         raise FedtailError(f"{source} has no columns for --client-column to name. Leave it out.")
 
 
@@ -176,7 +178,7 @@ def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = 
         elif several:
             part = _as_one_of_several(part, name, site=name)
         parts.append(part)
-    whole = join(parts, reading.exact)
+    whole = join(parts, reading.exact, reading.unlisted)
     return replace(whole, notices=[*notices, *whole.notices])
 
 
@@ -197,6 +199,12 @@ def _read_table_files(files: Sequence[UserFile], reading: Reading, in_folder: bo
         return known
     files, notices = in_known_splits(files, reading)
     tables = table_roles(files, reading)
+    listed = images_to_join(tables, dict(zip(tables, files, strict=True)), reading)
+    mixed = with_images(tables, listed, reading) if listed else None
+    if mixed is not None:
+        # The images have cache entries of their own, which go by their files.
+        dataset = joined_tables(mixed, reading, in_folder)
+        return replace(dataset, notices=[*notices, *dataset.notices])
     if len(files) == 1:
         (table,) = tables.values()
         images = images_in_table(table, files[0], reading)

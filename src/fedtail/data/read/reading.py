@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from fedtail.config.schema import Data
 from fedtail.data.dataset import Form
+from fedtail.data.targets import NO, UNKNOWN
 
 #: The side to which larger images are scaled down, unless the model asks for more.
 USUAL_SIDE = 64
@@ -25,15 +26,27 @@ class Reading:
     cached: bool = True
     #: The site that all the rows are from, if there is one.
     site: str | None = None
+    #: Whether the images that a table lists may join its other columns, and not replace them.
+    joins_images: bool = False
 
     @property
     def exact(self) -> bool:
         return bool(self.options.exact_names)
 
+    @property
+    def unlisted(self) -> int:
+        return unlisted_mark(self.options)
+
     def identity(self) -> object:
         """Return all that a reader's result depends on, besides the files."""
         options = self.options.model_dump(exclude=_NOT_FOR_READING)
-        return [options, repr(self.form), self.labelled, self.largest_side, self.site]
+        purpose = [self.labelled, self.largest_side, self.site, self.joins_images]
+        return [options, repr(self.form), *purpose]
+
+
+def unlisted_mark(options: Data) -> int:
+    """Return what a file or a site says of one of several labels by never naming it."""
+    return NO if options.label_separator is not None or options.empty_label == "no" else UNKNOWN
 
 
 _NOT_FOR_READING = {
@@ -47,4 +60,6 @@ _NOT_FOR_READING = {
     "folds",
     "fold",
     "tail",
+    "text_model",
+    "word_buckets",
 }

@@ -15,10 +15,13 @@ from fedtail.data.dataset import TEST, Dataset, Form
 from fedtail.data.join import join, on_side
 from fedtail.data.read.hub import HUB_SETS, is_hub_name
 from fedtail.data.read.in_memory import read_object
+from fedtail.data.read.label_kind import with_settled_labels
+from fedtail.data.read.mixed_inputs import beside_empty_columns, holds_only_images
 from fedtail.data.read.paths import read_named
 from fedtail.data.read.reading import USUAL_SIDE, Reading
+from fedtail.data.read.tables.label_marks import unmatched_items
 from fedtail.data.subgroups import check_subgroups
-from fedtail.errors import FedtailError, listing, nearest
+from fedtail.errors import FedtailError, listing, nearest, unknown
 
 NAMED = ("digits", *HUB_SETS)
 
@@ -47,6 +50,8 @@ def located(options: Data) -> Data:
     paths = {"source": locate(options.source)}
     if options.test_source:
         paths["test_source"] = locate(options.test_source)
+    if options.text_model and Path(options.text_model).expanduser().is_dir():
+        paths["text_model"] = str(Path(options.text_model).expanduser().resolve())
     if options.split_file:
         paths["split_file"] = str(Path(options.split_file).expanduser().resolve())
     return with_changes(options, "data", paths)
@@ -54,11 +59,23 @@ def located(options: Data) -> Data:
 
 def read(source: Any, reading: Reading) -> Dataset:
     """Return the data set at a path, under a name, or in memory."""
+    form = reading.form
+    if form is not None and form.image is not None and holds_only_images(source):
+        for_images = replace(reading, form=replace(form.image, multi_label=form.multi_label))
+        return beside_empty_columns(read(source, for_images), form)
     if not isinstance(source, str | Path):
-        return read_object(source, reading)
-    if is_placeholder(str(source)):
+        dataset = read_object(source, reading)
+    elif is_placeholder(str(source)):
         raise FedtailError("This run's data came from Python. Pass it again, or give a file.")
-    return read_named(locate(str(source)), reading)
+    else:
+        dataset = read_named(locate(str(source)), reading)
+    wants_text = reading.options.text if form is None else form.texts
+    if wants_text and not dataset.texts:
+        raise FedtailError(
+            "--text needs a table with that column, and a model that takes features: the default, "
+            "mlp, linear or a frozen backbone."
+        )
+    return with_settled_labels(dataset, reading)
 
 
 def load(
@@ -66,21 +83,35 @@ def load(
     objects: Mapping[str, Any] | None = None,
     largest_side: int = USUAL_SIDE,
     form: Form | None = None,
+    joins_images: bool = False,
 ) -> Dataset:
     """Return the data to train and test on. `objects` stand behind any placeholders."""
-    reading = Reading(options, form, largest_side=largest_side)
+    reading = Reading(options, form, largest_side=largest_side, joins_images=joins_images)
     given = objects or {}
     dataset = read(given.get(options.source, options.source), reading)
-    present = np.flatnonzero(dataset.target.counts(dataset.labels))
-    if len(present) < 2:
-        found = f"only the class {dataset.classes[present[0]]!r}" if len(present) else "no samples"
-        raise FedtailError(f"The data has {found}. Training needs two classes or more.")
-    limits.check(len(dataset.classes), limits.CLASSES, "classes", "The data")
+    _check_classes(dataset, options)
     if options.group_column is not None and dataset.groups is None:
         raise FedtailError(f"{options.source} has no columns for --group-column to name.")
     dataset = with_test_data(dataset, reading, given)
     check_subgroups(dataset.subgroups, options)
     return dataset
+
+
+def _check_classes(dataset: Dataset, options: Data) -> None:
+    """Refuse data with too few classes or too many, or without a label that the options list."""
+    multi_label = dataset.target.multi_label
+    if multi_label and "," in (options.label or "") and options.label_separator is None:
+        unmatched = unmatched_items(options.label or "", dataset.classes)
+        if unmatched:
+            raise unknown("label column", unmatched[0], dataset.classes)
+    present = np.flatnonzero(dataset.target.counts(dataset.labels))
+    if len(present) < 2:
+        found = f"only the class {dataset.classes[present[0]]!r}" if len(present) else "no cases"
+        if not len(dataset.labels):
+            found = "no samples"
+        raise FedtailError(f"The data has {found}. Training needs two classes or more.")
+    most = limits.LABELS if multi_label else limits.CLASSES
+    limits.check(len(dataset.classes), most, "classes", "The data")
 
 
 def with_test_data(dataset: Dataset, reading: Reading, given: Mapping[str, Any]) -> Dataset:
@@ -94,7 +125,7 @@ def with_test_data(dataset: Dataset, reading: Reading, given: Mapping[str, Any])
     test = read(given.get(source, source), replace(reading, form=dataset.form))
 
     def joined() -> Dataset:
-        return join([dataset, on_side(test, TEST)], reading.exact)
+        return join([dataset, on_side(test, TEST)], reading.exact, reading.unlisted)
 
     if dataset.inputs.nbytes + test.inputs.nbytes <= IN_MEMORY_BYTES:
         return joined()

@@ -15,10 +15,10 @@ _MOST_ROWS, _MOST_VALUES = 5000, 1 << 22
 
 
 def sample_of(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
-    """Return the inputs and labels of some of these rows, in an order that tells nothing."""
+    """Return the inputs and strata of some of these rows, in an order that tells nothing."""
     most = min(_MOST_ROWS, max(_MOST_VALUES // len(dataset.columns), 100))
     chosen = generator(0, "check of the data").permutation(rows)[:most]
-    return dataset.inputs[chosen], dataset.labels[chosen]
+    return dataset.inputs[chosen], dataset.target.strata(dataset.labels[chosen])
 
 
 def spread(values: Array) -> Array:

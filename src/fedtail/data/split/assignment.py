@@ -28,6 +28,7 @@ from fedtail.seeds import generator
 _ENOUGH_TO_JUDGE = 20
 #: Up to this many clients may outnumber the samples. Those that get none are skipped.
 _IDLE_CLIENTS = 1000
+IF_EMPTY = "An empty cell means unknown. If it means no, add --set data.empty_label=no."
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,16 @@ class Split:
     remarks: Sequence[Notice] = ()
 
     @cached_property
-    def counts(self) -> Array:
-        """Training samples by client and class."""
+    def tallies(self) -> Array:
+        """Each client's tally of training samples."""
         training = self.sides == TRAIN
         labels, owners = self.dataset.labels[training], self.owners[training]
-        return self.dataset.target.counts_by_holder(labels, owners, len(self.clients))
+        return self.dataset.target.tally_by_holder(labels, owners, len(self.clients))
+
+    @property
+    def counts(self) -> Array:
+        """Training samples by client and class."""
+        return self.dataset.target.cases(self.tallies)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -61,9 +67,16 @@ class Split:
     @cached_property
     def census(self) -> Census:
         validation = int((self.sides == VALIDATION).sum())
-        tested = self.dataset.target.counts(self.dataset.labels[self.sides == TEST])
+        target = self.dataset.target
+        tested = target.tally(self.dataset.labels[self.sides == TEST])
         return Census(
-            self.dataset.classes, self.clients, self.counts, self.type, validation, tested
+            target.classes,
+            self.clients,
+            self.tallies,
+            self.type,
+            validation,
+            tested,
+            multi_label=target.multi_label,
         )
 
     @cached_property
@@ -109,15 +122,14 @@ class Split:
         empty = [name for name in self.clients if name not in holders]
         if empty:
             texts.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
-        tested = self.census.tested
         has_own_test_set = dataset.sides is not None and (dataset.sides == TEST).any()
         texts += census_warnings(self.census, not has_own_test_set and self.type != "file")
         hashes = dataset.sample_hashes
         twins = int(np.isin(hashes[self.sides == TEST], hashes[self.sides == TRAIN]).sum())
         if twins:
             texts.append(
-                f"Warning: {twins:,} of the {tested.sum():,} test samples are exact duplicates of "
-                "training samples, which flatters the scores if they are copies of one record."
+                f"Warning: {twins:,} of the {self.census.test:,} test samples are exact duplicates "
+                "of training samples, which flatters the scores if they are copies of one record."
             )
         return [*dataset.notices, *self.remarks, *map(Notice, texts)]
 
@@ -125,9 +137,13 @@ class Split:
 def census_warnings(census: Census, could_fold: bool) -> list[str]:
     """Return sentences about classes with too few samples. With no test side, folds test on all."""
     trained = census.totals
+    texts = []
+    always = np.array(census.classes, object)[census.target.others(census.tally) == 0]
+    if census.multi_label and len(always):
+        texts.append(f"Warning: no training sample is known to lack {listing(always)}. {IF_EMPTY}")
     if not census.test:
-        return class_warnings(census.classes, None, trained)
-    texts = class_warnings(census.classes, trained, census.tested)
+        return texts + class_warnings(census.classes, None, trained)
+    texts += class_warnings(census.classes, trained, census.tested)
     if could_fold and ((census.tested < _ENOUGH_TO_JUDGE) & (trained > census.tested)).any():
         texts.append("To score those classes on all their samples, add --folds 5.")
     return texts
@@ -242,7 +258,7 @@ def _spread(counts: Array, clients: int, options: Partition, seed: int) -> tuple
 
 def _training_counts(dataset: Dataset, sides: Array) -> Array:
     target = dataset.target
-    return target.counts(target.strata(dataset.labels)[sides == TRAIN])
+    return np.bincount(target.strata(dataset.labels)[sides == TRAIN], minlength=len(target))
 
 
 def _shuffled_classes(

@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
 from fedtail.data.split import partition
+from fedtail.data.targets import Target, target_of
 
 #: The type of a split whose training samples were all moved to one client, and that client's name.
 POOLED = "pooled"
@@ -32,40 +33,61 @@ class PartitionDescription(TypedDict):
     test: int
     #: Each client's samples, where `counts` has only `ALL_SITES`. None if those are unknown too.
     sizes: NotRequired[dict[str, int | None]]
+    #: Only with several labels: the whole tally of each entry in `counts`.
+    tallies: NotRequired[dict[str, list[int]]]
 
 
 @dataclass(frozen=True)
 class Census:
     classes: Sequence[str]
     clients: Sequence[str]
-    #: Training samples by client and class.
-    counts: Array
+    #: Each client's tally of training samples, which starts with its class counts.
+    tallies: Array
     #: The benchmark's type (1, 2 or 3), or `natural`, `file` or `pooled`.
     type: int | str
     validation: int
-    #: Test samples by class.
-    tested: Array
-    #: What is known of single clients. The rest of `counts` is shared out in proportion.
+    test_tally: Array
+    #: What is known of single clients. The rest of `tallies` is shared out in proportion.
     known: Known = "counts"
+    multi_label: bool = False
 
     def with_totals_only(self) -> "Census":
         """Return what secure sums show of it."""
-        return replace(self, counts=shared_out(self.sizes.values(), self.totals), known="sizes")
+        return replace(self, tallies=shared_out(self.sizes.values(), self.tally), known="sizes")
+
+    @property
+    def target(self) -> Target:
+        return target_of(self.classes, self.multi_label)
+
+    @property
+    def counts(self) -> Array:
+        """Training samples by client and class."""
+        return self.target.cases(self.tallies)
+
+    @property
+    def tally(self) -> Array:
+        """The tally of all training samples."""
+        return _whole(self.tallies.sum(axis=0))
 
     @property
     def totals(self) -> Array:
         """Training samples by class."""
-        return _whole(self.counts.sum(axis=0))
+        return self.target.cases(self.tally)
 
     @property
     def sizes(self) -> dict[str, int]:
         """Training samples by client."""
-        sizes = _whole(self.counts.sum(axis=1)).clip(int(self.known == "nothing"))
+        sizes = _whole(self.target.samples(self.tallies)).clip(int(self.known == "nothing"))
         return dict(zip(self.clients, sizes.tolist(), strict=True))
 
     @property
+    def tested(self) -> Array:
+        """Test samples by class."""
+        return self.target.cases(self.test_tally)
+
+    @property
     def test(self) -> int:
-        return int(self.tested.sum())
+        return int(self.target.samples(self.test_tally))
 
     @cached_property
     def groups(self) -> dict[str, list[int]]:
@@ -79,14 +101,19 @@ class Census:
 
     def counts_of(self, clients: Sequence[str]) -> Array:
         """Return these clients' rows of `counts`."""
+        return self.target.cases(self.tallies_of(clients))
+
+    def tallies_of(self, clients: Sequence[str]) -> Array:
+        """Return these clients' rows of `tallies`."""
         position = {name: index for index, name in enumerate(self.clients)}
-        return self.counts[[position[name] for name in clients]]
+        return self.tallies[[position[name] for name in clients]]
 
     def describe(self) -> PartitionDescription:
         """Return the census as plain values."""
-        by_client = dict(zip(self.clients, self.counts, strict=True))
+        tallies = dict(zip(self.clients, self.tallies, strict=True))
         if self.known != "counts":
-            by_client = {ALL_SITES: self.totals}
+            tallies = {ALL_SITES: self.tally}
+        by_client = {name: self.target.cases(tally) for name, tally in tallies.items()}
         described: PartitionDescription = {
             "type": self.type,
             "classes": list(self.classes),
@@ -102,6 +129,8 @@ class Census:
             "validation": self.validation,
             "test": self.test,
         }
+        if self.multi_label:
+            described["tallies"] = {name: tally.tolist() for name, tally in tallies.items()}
         if self.known == "sizes":
             described["sizes"] = dict(self.sizes)
         elif self.known == "nothing":
@@ -110,7 +139,7 @@ class Census:
 
 
 def shared_out(sizes: Iterable[int], totals: Array) -> Array:
-    """Return the counts by client and class that clients of these sizes have if they are alike."""
+    """Return the tallies that clients of these sizes have if they are alike."""
     weights = np.array(list(sizes))
     return np.outer(weights / weights.sum(), totals)
 

@@ -5,7 +5,7 @@ import numpy as np
 from fedtail.config.schema import Config
 from fedtail.data.dataset import TRAIN, Array
 from fedtail.data.split.assignment import Split
-from fedtail.data.split.holdout import by_site, group_draws, grouped
+from fedtail.data.split.holdout import by_site, group_draws, grouped, strata_by_site
 from fedtail.seeds import generator
 
 NO_FOLD = 0
@@ -21,8 +21,8 @@ def folds_of(split: Split, config: Config, sees_all: bool = True) -> Array:
     assert count is not None
     folds = np.full(len(split.sides), NO_FOLD)
     rows = np.flatnonzero(split.sides == TRAIN)
-    strata = dataset.target.strata(dataset.labels)
     if dataset.groups is None:
+        strata = strata_by_site(dataset)
         for name, owned in by_site(dataset, rows):
             rng = generator(seed, "folds", name)
             in_turn = np.concatenate([rng.permutation(of) for _, of in grouped(owned, strata)])
@@ -30,6 +30,7 @@ def folds_of(split: Split, config: Config, sees_all: bool = True) -> Array:
         return folds
     draws = group_draws(dataset.groups[rows], seed, "folds")
     if sees_all:
+        strata = dataset.target.strata(dataset.labels)
         folds[rows] = 1 + _stratified_groups(draws, strata[rows], count)
     else:
         folds[rows] = 1 + (draws * count).astype(int).clip(max=count - 1)

@@ -30,7 +30,7 @@ def stratified(
     same chance as any other, or a thinly spread class would never be tested. Where that would leave
     a class with no training sample, one stays, which takes a data set that `sees_all` sites.
     """
-    strata = dataset.target.strata(dataset.labels)
+    strata = strata_by_site(dataset)
     training = sides == TRAIN
     for name, owned in by_site(dataset, np.flatnonzero(training)):
         rng = generator(seed, "hold out", side, name)
@@ -110,6 +110,14 @@ def keep_groups_apart(dataset: Dataset, sides: Array) -> list[Notice]:
     sides[leaking] = UNUSED
     text = f"Left out {leaking.sum():,} training samples whose group is also among the held-out."
     return [Notice(text)]
+
+
+def strata_by_site(dataset: Dataset) -> Array:
+    """Return each sample's stratum, as its site finds it with no knowledge of the others."""
+    strata = np.empty(len(dataset.labels), np.int64)
+    for _, rows in by_site(dataset, np.arange(len(strata))):
+        strata[rows] = dataset.target.strata(dataset.labels[rows])
+    return strata
 
 
 def by_site(dataset: Dataset, rows: Array) -> Iterator[tuple[str, Array]]:

@@ -8,7 +8,6 @@ import numpy as np
 from fedtail.data.dataset import NOBODY, SIDES, TRAIN, UNUSED, Array, Dataset
 from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import Split
-from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.spreadsheet import read_csv, to_csv
 
@@ -21,7 +20,7 @@ def split_text(split: Split) -> str:
     # NOBODY is -1, so it picks the empty cell at the end.
     clients = np.array([*split.clients, ""], object)[split.owners[samples]].tolist()
     sides = np.array(SIDES, object)[split.sides[samples]].tolist()
-    labels = Target(split.dataset.classes).names(split.dataset.labels[samples])
+    labels = split.dataset.target.names(split.dataset.labels[samples])
     rows = zip(samples.tolist(), clients, sides, labels, strict=True)
     return to_csv([(*_NEEDED, "label"), *rows])
 
@@ -68,7 +67,7 @@ def _problem_with(row: dict[str, str], dataset: Dataset, seen: Array) -> str | N
         return str(unknown("side", side, SIDES))
     if side == SIDES[TRAIN] and not row.get("client"):
         return "A training sample needs a client."
-    label = dataset.classes[dataset.labels[sample]]
+    (label,) = dataset.target.names(dataset.labels[sample : sample + 1])
     if row.get("label") and row["label"] != label:
         return (
             f"Sample {sample} is a {row['label']!r} here but a {label!r} in the data. "

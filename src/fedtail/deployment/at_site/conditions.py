@@ -25,14 +25,17 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
     if site.columns is not None:
         find = Finder(site.columns)
         wanted = separated(options.subgroups or (), find)
+        wanted += separated(options.text or (), find)
         if site.label is None and options.label is not None:
             wanted += separated([options.label], find)
         if form is not None:
-            wanted += [column.name for column in form.columns]
+            wanted += [*(column.name for column in form.columns), *form.texts]
         unlisted = [name for name in wanted if not find(name)]
         if unlisted:
             raise RefusalError(f"its `columns` list does not have {listing(unlisted)}")
     if site.min_count is not None:
+        if form is not None and form.multi_label:
+            raise RefusalError("several labels can describe fewer samples than its `min_count`")
         for flag, given in (("--folds", options.folds), ("--subgroup", options.subgroups)):
             if given:
                 raise RefusalError(f"{flag} can describe fewer samples than its `min_count`")

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.dataset import Form
@@ -10,7 +11,8 @@ from fedtail.deployment.agreement import form_of
 from fedtail.deployment.at_site import site_data
 from fedtail.deployment.at_site.ledger import Ledger
 from fedtail.deployment.server import DeploymentSpec
-from fedtail.deployment.set_up_checks import SiteOutline, outline_in
+from fedtail.deployment.set_up_checks import MixedOutline, SiteOutline, outline_in
+from fedtail.deployment.wire import MULTI_LABEL
 from fedtail.errors import listing
 from fedtail.federation.disclosure import Exit, meanings, too_detailed
 from fedtail.federation.messages import CLASS_COUNTS, HELD_OUT_COUNTS, Describe, Reply
@@ -36,8 +38,10 @@ _IN_PRIVATE_RUNS = (
 def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
     """Return the lines of a list for the site's owner. `spec` is a run with the site's label."""
     config, network = spec.configured()
-    outline = outline_in(Reply(site.name, described=site_data.outline(site, config)))
+    outlined = site_data.outline(site, config)
+    outline = outline_in(Reply(site.name, described=outlined))
     form, _ = form_of({site.name: outline}, config.data, network)
+    form = replace(form, multi_label=MULTI_LABEL in outlined)
     config, _ = spec.configured(form.kind)
     run = secrets.token_hex(8)
     try:
@@ -62,13 +66,16 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
 
 def _basics(site: SiteOptions, outline: SiteOutline, form: Form, described: Reply) -> Iterator[str]:
     yield f"its name, {site.name}, and its version of fedtail"
-    if isinstance(outline, dict):
-        names = listing(outline, len(outline))
+    columns = outline.columns if isinstance(outline, MixedOutline) else outline
+    if isinstance(columns, dict):
+        names = listing(columns, len(columns))
         yield f"these columns' names, and how many cells are filled, numbers or distinct: {names}"
-    else:
+    if not isinstance(outline, dict):
         yield "the size of its images or signals"
     classes = described.described[CLASSES]
     yield f"these classes' names: {listing(classes, len(classes))}"
+    if form.multi_label:
+        yield "that its samples have several labels, and with each count of cases that of non-cases"
     yield f"its number of training samples, about {described.samples:,}"
     for split, counts in described.shown[HELD_OUT_COUNTS].items():
         yield f"its {split} samples by class, about {listing(counts.tolist(), len(classes))}"
@@ -91,7 +98,9 @@ def _allowed(site: SiteOptions, method: Method, described: Reply) -> Iterator[st
         if item in withheld:
             meaning = "not sent, because of `min_count`"
         elif item == CLASS_COUNTS:
-            counts = described.shown[CLASS_COUNTS]["training"].tolist()
+            counts = described.shown[CLASS_COUNTS]["training"][
+                : len(described.described[CLASSES])
+            ].tolist()
             meaning += f", about {listing(counts, len(counts))}"
         yield f"{item}: {meaning}"
 

@@ -15,10 +15,12 @@ from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.dataset import UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.join import united
+from fedtail.data.read.reading import unlisted_mark
 from fedtail.data.screening.site_findings import against_all_sites
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
 from fedtail.data.subgroups import value_counts
+from fedtail.data.targets import target_of
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
 from fedtail.deployment.at_site.conditions import check_agreed, check_protection
@@ -240,9 +242,9 @@ class _SiteRun:
         tested = self._host.predict(scoring, [self._name], memories)[self._name]["test"]
         labels = self._host.workspace.samples.labels[tested.rows]
         owners = [self._name] * len(tested.rows)
-        classes = self._job_terms.classes
+        target = self._host.workspace.job.target
         text = held_out_text(
-            HeldOutAnswers.of(tested.rows, tested.probabilities), owners, labels, classes
+            HeldOutAnswers.of(target, tested.rows, tested.probabilities), owners, labels, target
         )
         files.write(self._folder / run_folder.PREDICTIONS, text)
         log(Path(self._options.out), f"Scored the final model. Its answers are in {self._folder}.")
@@ -323,7 +325,7 @@ class _SiteRun:
             self._method,
             network,
             preprocessing,
-            terms.classes,
+            target_of(terms.classes, terms.form.multi_label),
             terms.sizes,
             terms.counts,
             terms.allowed,
@@ -336,13 +338,15 @@ class _SiteRun:
             # Whether the site has any rows on a side must not show.
             shards = {self._name: shards.get(self._name, _NO_ROWS)}
             held_out = {self._name: {"test": _NO_ROWS} | held_out.get(self._name, {})}
-        elif job.method.secure and terms.form.kind == "table":
-            for text in against_all_sites(dataset, shards[self._name], preprocessing):
+        elif job.method.secure and terms.form.columns:
+            for text in against_all_sites(
+                dataset.without_features(), shards[self._name], preprocessing
+            ):
                 log(Path(self._options.out), text)
         samples = Samples(
             preprocessing,
             storable(preprocessing, dataset.inputs, dataset.columns, float_type(config.training)),
-            agreed_labels[dataset.labels],
+            job.target.renumbered(dataset.labels, agreed_labels, unlisted_mark(config.data)),
             shards,
             held_out,
             groups=dataset.groups,

@@ -1,7 +1,8 @@
 """A site's own samples: their outline, and reading and splitting them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, fields, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -20,33 +21,64 @@ from fedtail.data.names import Finder
 from fedtail.data.read import paths, sources
 from fedtail.data.read.images.decode import LabelledImages, survey
 from fedtail.data.read.images.listed import images_in_table
+from fedtail.data.read.label_kind import are_several
+from fedtail.data.read.mixed_inputs import images_to_join, without_paths
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import NEWER_COUNTS, Profile, summed
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.reader import profiles
+from fedtail.data.read.tables.roles import Roles
+from fedtail.data.read.user_files import UserFile
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
 from fedtail.data.subgroups import check_subgroups
 from fedtail.deployment.at_site.conditions import without_small_counts
 from fedtail.deployment.at_site.site_files import read_dealt
 from fedtail.deployment.records import log
+from fedtail.deployment.wire import MULTI_LABEL
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.events import silent, texts
 from fedtail.federation.messages import COLUMN_SUMMARIES
-from fedtail.runs.shared_inputs import SharedInputs
+from fedtail.models.network import find_network
+from fedtail.runs.shared_inputs import SharedInputs, joins_images
 
 
 def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
-    """Return the shape of the data: its columns' profiles, its images' sizes, or its fixed form."""
+    """Return the shape of the data, and whether its labels cannot be one class a sample."""
     reading = _reading(site, config)
     found = paths.find(sources.locate(site.data), reading)
     if isinstance(found, Dataset):
-        return {"form": asdict(found.form)}
-    if isinstance(found, LabelledImages):
-        return {"images": asdict(survey(found.pictures))}
-    tables = paths.table_roles(found, reading)
-    if len(found) == 1:
-        images = images_in_table(tables[min(tables)], found[0], reading)
+        labels = [found.labels]
+        described = {"form": asdict(replace(found.form, multi_label=False))}
+    elif isinstance(found, LabelledImages):
+        labels = []
+        described = {"images": asdict(survey(found.pictures))}
+    else:
+        tables = paths.table_roles(found, reading)
+        labels = [table.fields["labels"] for table in tables.values()]
+        described = _table_outline(site, config, tables, found, reading)
+    if any(are_several(some, reading.options) for some in labels):
+        return {**described, MULTI_LABEL: True}
+    return described
+
+
+def _table_outline(
+    site: SiteOptions,
+    config: Config,
+    tables: dict[str, Roles],
+    files: Sequence[UserFile],
+    reading: Reading,
+) -> dict[str, Any]:
+    """Return the profiles of some tables' columns, and the sizes of any images that they list."""
+    reading = replace(reading, joins_images=joins_images(config, find_network(config.model, {})))
+    listed = images_to_join(tables, dict(zip(tables, files, strict=True)), reading)
+    described = {}
+    if listed:
+        tables = {name: without_paths(table, listed[name]) for name, table in tables.items()}
+        pictures = [images.pictures for images in listed.values()]
+        described["images"] = asdict(survey(lambda: chain(*(some() for some in pictures))))
+    elif len(tables) == 1:
+        images = images_in_table(tables[min(tables)], files[0], reading)
         if images is not None:
             return {"images": asdict(survey(images.pictures))}
     columns, _ = summed({name: profiles(table, reading) for name, table in tables.items()})
@@ -56,10 +88,11 @@ def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
         columns = _agreed_columns(site, config.data, columns, names)
     withheld = () if COLUMN_SUMMARIES in site.allow else NEWER_COUNTS
     return {
+        **described,
         "columns": {
             name: {kind: count for kind, count in asdict(profile).items() if kind not in withheld}
             for name, profile in columns.items()
-        }
+        },
     }
 
 

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
-from fedtail.config.schema import Config
+from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import NOBODY, SIDES, TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset
+from fedtail.data.read.tables.label_marks import GIVEN_LABEL
 from fedtail.data.split.assignment import Split
+from fedtail.data.targets import UNKNOWN
 
 _NPZ_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
-_LABEL = "(label)"
+_IMAGE = "(image)"
 _MICROSECONDS_A_DAY = 86_400_000_000
 
 
@@ -20,7 +23,7 @@ def site_owners(split: Split) -> Array:
     """Return each sample's site. Held-out samples that are nobody's go to the clients in turn."""
     owners = split.owners.copy()
     loose = (owners == NOBODY) & (split.sides != UNUSED)
-    owners[loose] = np.resize(np.flatnonzero(split.counts.sum(axis=1)), loose.sum())
+    owners[loose] = np.resize(np.flatnonzero(split.tallies.any(axis=1)), loose.sum())
     return np.where(split.sides == UNUSED, NOBODY, owners)
 
 
@@ -44,25 +47,31 @@ def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
     # The dealt files are mended already.
     options |= dict.fromkeys(("rename", "map", "rescale"))
     options["missing"] = config.data.missing_marks
-    if dataset.kind == "table":
-        options["label"] = config.data.label or _LABEL
+    if dataset.images is not None:
+        options["image_size"] = config.data.image_size
+    if dataset.kind != "table":
+        options["label_separator"] = None
+    else:
+        options["label"] = config.data.label or GIVEN_LABEL
+        if dataset.target.multi_label and config.data.label is None:
+            options["label"] = f"{GIVEN_LABEL}*"
         options["keep"] = tuple(column.name for column in dataset.columns)
         options["categorical"] = tuple(c.name for c in dataset.columns if c.categories is not None)
     return options
 
 
-def deal(dataset: Dataset, rows: Array, sides: Array | None, label: str | None, stem: Path) -> Path:
+def deal(dataset: Dataset, rows: Array, sides: Array | None, options: Data, stem: Path) -> Path:
     """Write these rows, whole or side by side, and return the path for the site's `data`."""
     if sides is None:
         by_side = {TRAIN: rows}
     else:
         by_side = {side: rows[sides[rows] == side] for side in _NPZ_NAMES}
     by_side = {side: side_rows for side, side_rows in by_side.items() if len(side_rows)}
-    if label is None:
+    if options.label is None:
         path = stem.with_name(f"{stem.name}.npz")
         _write_arrays(dataset, by_side, path)
         return path
-    _write_tables(dataset, by_side, label, stem)
+    _write_tables(dataset, by_side, options, stem)
     return stem
 
 
@@ -99,24 +108,59 @@ def read_dealt(path: Path) -> tuple[Array, dict[str, Array]]:
 
 def _write_arrays(dataset: Dataset, by_side: dict[int, Array], path: Path) -> None:
     """Write one `.npz` file with the inputs and class names of each side."""
-    class_names = np.array(dataset.classes)
     arrays: dict[str, Any] = {}
+    if dataset.target.multi_label:
+        arrays["classes"] = np.array(dataset.classes)
+        labels = np.where(dataset.labels == UNKNOWN, np.nan, dataset.labels)
+    else:
+        labels = np.array(dataset.classes)[dataset.labels]
     for side, rows in by_side.items():
         arrays[f"x_{_NPZ_NAMES[side]}"] = dataset.inputs[rows]
-        arrays[f"y_{_NPZ_NAMES[side]}"] = class_names[dataset.labels[rows]]
+        arrays[f"y_{_NPZ_NAMES[side]}"] = labels[rows]
     np.savez(path, **arrays)
 
 
-def _write_tables(dataset: Dataset, by_side: dict[int, Array], label: str, folder: Path) -> None:
-    """Write a Parquet file for each side, with the class names in the column `label`."""
-    class_names = np.array(dataset.classes)
+def _write_tables(dataset: Dataset, by_side: dict[int, Array], options: Data, folder: Path) -> None:
+    """Write a Parquet file for each side, which these options can read."""
     folder.mkdir(exist_ok=True)
     for side, rows in by_side.items():
         columns = {}
         for index, column in enumerate(dataset.columns):
             columns[column.name] = _cells(dataset, rows, index)
-        columns[label] = class_names[dataset.labels[rows]]
+        columns |= {
+            name: pa.array(texts[rows], pa.string()) for name, texts in dataset.texts.items()
+        }
+        if dataset.images is not None:
+            columns[_IMAGE] = _write_images(dataset.images, rows, folder)
+        columns |= _label_columns(dataset, rows, options)
         pq.write_table(pa.table(columns), folder / f"{SIDES[side]}.parquet")
+
+
+def _write_images(images: Array, rows: Array, tables: Path) -> list[str]:
+    """Write these rows' images beside a folder of tables, and return their paths from there."""
+    folder = tables.with_name(f"{tables.name}-images")
+    folder.mkdir(exist_ok=True)
+    for row in rows:
+        pixels = images[row]
+        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(
+            folder / f"{row}.png"
+        )
+    return [f"../{folder.name}/{row}.png" for row in rows]
+
+
+def _label_columns(dataset: Dataset, rows: Array, options: Data) -> dict[str, Any]:
+    """Return the labels as class names, as joined names, or as a column of marks for each."""
+    labels, classes, label = dataset.labels[rows], np.array(dataset.classes), options.label or ""
+    if not dataset.target.multi_label:
+        return {label: classes[labels]}
+    separator = options.label_separator
+    if separator is not None:
+        # A separator alone lists no label, where an empty cell would leave them unknown.
+        listed = (classes[is_case] for is_case in dataset.target.membership(labels))
+        return {label: [separator.join(names) or separator for names in listed]}
+    prefix = GIVEN_LABEL if label.startswith(GIVEN_LABEL) else ""
+    by_class = zip(dataset.classes, labels.T, strict=True)
+    return {prefix + name: pa.array(marks, mask=marks == UNKNOWN) for name, marks in by_class}
 
 
 def _cells(dataset: Dataset, rows: Array, index: int) -> Any:

@@ -138,7 +138,7 @@ def _clear_part(reply: Reply, way_out: Exit) -> Reply:
     if way_out.names(SCORES_BY_SITE) and CONFUSION_COUNTS in reply.shown:
         shown[CONFUSION_COUNTS] = reply.shown[CONFUSION_COUNTS]
     if way_out.names(CLASS_COUNTS_BY_SITE) and CLASS_COUNTS in reply.shown:
-        counts = reply.shown[CLASS_COUNTS]["training"].tolist()
+        counts = reply.shown[CLASS_COUNTS]["training"][: len(reply.described[CLASSES])].tolist()
         described[CLASS_COUNTS_BY_SITE] = dict(zip(reply.described[CLASSES], counts, strict=True))
     return Reply(reply.client, shown=shown, samples=reply.samples, described=described)
 

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fedtail.config.schema import Config
+from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import Array, Form
 from fedtail.data.join import united
 from fedtail.data.names import ordered_names
+from fedtail.data.read.reading import unlisted_mark
 from fedtail.data.screening.value_bins import BINS
 from fedtail.data.split.census import ALL_SITES
+from fedtail.data.targets import Target, target_of
 from fedtail.errors import FedtailError, listing
 from fedtail.federation.messages import (
     CLASS_COUNTS,
@@ -33,7 +35,7 @@ from fedtail.federation.set_up import (
     LABEL_EVIDENCE,
     VALUE_BINS,
     allowed_by_all,
-    screens_columns,
+    screened_columns,
 )
 from fedtail.federation.totals import Total
 from fedtail.privacy.fixed_point import MOST_WORDS, Slot
@@ -41,6 +43,8 @@ from fedtail.privacy.key_roster import FEWEST_SITES
 from fedtail.privacy.name_tables import NameCounts
 
 _HOLDERS, _SPLIT_HOLDERS = "holders", "holders of a split"
+#: With several labels, a tally also has the samples that lack each, and all the samples.
+_OTHERS, _SAMPLES = "others in ", "samples"
 _SPLITS = ("validation", "test")
 _MOST_BINNED_COLUMNS = MOST_WORDS // (2 * BINS)
 
@@ -61,6 +65,10 @@ def counts_in(request: Masked, reply: Reply) -> NameCounts:
         return counts
     classes = reply.described[CLASSES]
     by_side = reply.shown[HELD_OUT_COUNTS] | reply.shown[CLASS_COUNTS]
+    for side, tally in list(by_side.items()):
+        if len(tally) > len(classes):
+            by_side[side], by_side[_OTHERS + side], samples = tally.tensor_split([len(classes), -1])
+            counts[_SAMPLES, side] = int(samples)
     by_side[_HOLDERS] = (by_side["training"] > 0).long()
     by_side[CLASSES] = torch.ones(len(classes), dtype=torch.int64)
     for side, by_class in by_side.items():
@@ -85,7 +93,7 @@ def describe_securely(clients: SecureClients, form: Form, config: Config) -> Poo
     An optional item is summed only if all sites allow it.
     """
     channels = form.channels
-    screens = screens_columns(config, form.kind)
+    screened = screened_columns(config, form)
     clear, table = clients.survey(Describe())
     untrained = [name for name, reply in clear.contributors.items() if not reply.samples]
     if untrained:
@@ -96,18 +104,18 @@ def describe_securely(clients: SecureClients, form: Form, config: Config) -> Poo
     allowed = allowed_by_all(clear)
     notices = []
     slots = [Slot.wide(COLUMN_SUMS, "values", ()), Slot.wide(COLUMN_SUMS, "sums", (3, channels))]
-    if screens and COLUMN_SUMMARIES in allowed:
-        slots.append(Slot(COLUMN_SUMMARIES, LABEL_EVIDENCE, (4, channels)))
-    if screens and COLUMN_HISTOGRAMS in allowed and channels <= _MOST_BINNED_COLUMNS:
-        slots.append(Slot(COLUMN_HISTOGRAMS, VALUE_BINS, (channels * BINS,)))
-    elif screens and COLUMN_HISTOGRAMS in allowed:
+    if screened and COLUMN_SUMMARIES in allowed:
+        slots.append(Slot(COLUMN_SUMMARIES, LABEL_EVIDENCE, (4, screened)))
+    if screened and COLUMN_HISTOGRAMS in allowed and screened <= _MOST_BINNED_COLUMNS:
+        slots.append(Slot(COLUMN_HISTOGRAMS, VALUE_BINS, (screened * BINS,)))
+    elif screened and COLUMN_HISTOGRAMS in allowed:
         notices.append(
             f"Secure sums hold histograms of up to {_MOST_BINNED_COLUMNS:,} columns, so stray "
             "values are not looked for."
         )
     total, counts = clients.counted(Describe(), slots, table)
 
-    classes, by_side = _class_counts(counts, bool(config.data.exact_names))
+    classes, by_side = _class_counts(counts, form.multi_label, config.data)
     pooled = Reply(ALL_SITES, samples=clear.samples)
     pooled.shown[CLASS_COUNTS] = {"training": torch.from_numpy(by_side["training"])}
     pooled.shown[HELD_OUT_COUNTS] = {split: torch.from_numpy(by_side[split]) for split in _SPLITS}
@@ -133,16 +141,25 @@ def describe_securely(clients: SecureClients, form: Form, config: Config) -> Poo
     return PooledDescription(total, clear.contributors, notices)
 
 
-def _class_counts(counts: NameCounts, exact: bool) -> tuple[list[str], dict[str, Array]]:
-    """Return the classes, each in its commonest spelling, and their counts on each side."""
+def _class_counts(
+    counts: NameCounts, multi_label: bool, options: Data
+) -> tuple[list[str], dict[str, Array]]:
+    """Return the classes, each in its commonest spelling, and their tally on each side."""
     sites = {path[1]: count for path, count in counts.items() if path[0] == CLASSES}
     spellings = ordered_names(sites)
     lists = [[name for name in spellings if sites[name] > at] for at in range(max(sites.values()))]
-    classes, (positions, *_) = united(lists, exact)
-    by_side = {}
-    for side in ("training", *_SPLITS, _HOLDERS):
-        by_side[side] = np.zeros(len(classes), np.int64)
-        np.add.at(by_side[side], positions, [counts[side, name] for name in spellings])
+    classes, (positions, *_) = united(lists, bool(options.exact_names))
+
+    def by_name(item: str) -> list[int]:
+        return [counts[item, name] for name in spellings]
+
+    target = target_of(classes, multi_label)
+    by_side = {_HOLDERS: Target(classes).placed(np.array(by_name(_HOLDERS)), positions)}
+    for side in ("training", *_SPLITS):
+        tally = by_name(side)
+        if multi_label:
+            tally += [*by_name(_OTHERS + side), counts[_SAMPLES, side]]
+        by_side[side] = target.placed(np.array(tally), positions, unlisted_mark(options))
     return classes, by_side
 
 

@@ -1,7 +1,9 @@
 """The whole fit of `direct`, for each kind of input, as a function of a way to ask for totals."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,18 +21,23 @@ from fedtail.methods.direct.features.random_units import (
 from fedtail.methods.direct.features.signal_kernels import fit_kernels
 from fedtail.methods.direct.forest_growth import grow_forest
 from fedtail.methods.direct.head_blend import blend
+from fedtail.methods.direct.joined_inputs import fit_narrowing
+from fedtail.methods.direct.labels.label_blend import blend_labels
+from fedtail.methods.direct.labels.label_forest import with_label_votes
+from fedtail.methods.direct.labels.label_head import fit_label_head
 from fedtail.methods.direct.linear_heads import (
     DIRECTION,
     DISCRIMINANT,
     RIDGE,
-    LinearHead,
     Rule,
     fit_linear,
 )
 from fedtail.methods.direct.questions import Query, Steps, carry_out, prefixed, together
-from fedtail.methods.direct.row_samples import Population, survey
+from fedtail.methods.direct.row_samples import Population, complete_rows, survey
+from fedtail.methods.recorded_labels import partly_known_groups
 from fedtail.methods.views import InputForm, Tensors
 from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import DILATIONS, KERNEL_FEATURES
 from fedtail.models.fixed.patch_map import CELLS, MirroredPatchMap, PatchMap, patch_size
 from fedtail.models.fixed.table_map import TableMap
@@ -60,10 +67,54 @@ class _Fit:
     rng: np.random.Generator
     withheld: Collection[str]
     warn: Callable[[str], None]
+    #: With several labels: the groups of those that are often unknown.
+    groups: Tensor
 
     def generator(self) -> torch.Generator:
         """Return a new stream of random numbers."""
         return torch.Generator().manual_seed(int(self.rng.integers(1 << 62)))
+
+    def heads(
+        self,
+        feature_map: FeatureMap,
+        span: range,
+        standardise: bool,
+        *rules: Rule,
+        budget: float = torch.inf,
+    ) -> Steps[list[Any]]:
+        """Fit a head by each rule on some features. Several labels have one rule, their own."""
+        arguments = self.population, describe_map(feature_map), span, standardise
+        if self.form.multi_label:
+            return [(yield from fit_label_head(*arguments, self.groups, budget))]
+        heads = []
+        for rule in rules:
+            heads.append((yield from fit_linear(rule, *arguments, budget)))
+        return heads
+
+    def heads_on_blocks(self, feature_map: FeatureMap, first: int) -> Steps[list[Any]]:
+        """Fit heads on inputs that have blocks, which are the features from `first` on.
+
+        Each of several labels weighs the blocks in its own way, so there each block gets a head.
+        """
+        edges = {0, self.form.shape[0]}
+        if self.form.multi_label:
+            edges.update(*self.form.blocks)
+        heads = []
+        for start, stop in pairwise(sorted(edges)):
+            span = range(first + start, first + stop)
+            heads += yield from self.heads(feature_map, span, False, DIRECTION, RIDGE)
+        return heads
+
+    def model(
+        self, feature_map: FeatureMap, width: int, heads: list[Any], forest: Tensors | None = None
+    ) -> Steps[Tensors]:
+        """Blend the heads over so many features, and return the whole model's tensors."""
+        blend_all = blend_labels if self.form.multi_label else blend
+        head = yield from blend_all(
+            self.population, describe_map(feature_map), width, heads, forest
+        )
+        tensors = prefixed("backbone", feature_map.state_dict()) | prefixed("head", head)
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}
 
 
 def fit_direct(
@@ -75,12 +126,22 @@ def fit_direct(
     warn: Callable[[str], None],
     features: int | None = None,
     forest: bool = True,
+    others: Tensor | None = None,
 ) -> Tensors:
-    """Return the model's tensors. `counts` are the class counts of the rows that `query` sums."""
+    """Return the model's tensors. `counts` are the class counts of the rows that `query` sums.
+
+    Several labels also need their `others`: the rows that are known to lack each.
+    """
     seed = int(rng.integers(1 << 62))
-    population = carry_out(survey(counts.cpu(), seed, form.grouped), query)
-    fit = _Fit(form, population, features or FEATURES.get(form.kind, 0), rng, withheld, warn)
-    if form.kind == "table":
+    population = carry_out(survey(counts.cpu(), seed, form.grouped, form.multi_label), query)
+    groups = torch.zeros(0, len(counts), dtype=torch.bool)
+    if form.multi_label and others is not None:
+        groups = partly_known_groups(counts + others, float(population.counts.sum()))
+    features = features or FEATURES.get(form.kind, 0)
+    fit = _Fit(form, population, features, rng, withheld, warn, groups)
+    if form.kind == "table" and form.blocks:
+        steps = _fit_joined(fit, forest)
+    elif form.kind == "table":
         steps = _fit_table(fit, forest)
     elif form.kind == "image":
         steps = _fit_images(fit)
@@ -92,22 +153,60 @@ def fit_direct(
 
 
 def _fit_table(fit: _Fit, forest_wanted: bool) -> Steps[Tensors]:
+    table_map, heads, forest = yield from _fit_columns(fit, forest_wanted)
+    width = heads[0].span.stop + len(fit.form.numeric)
+    return (yield from fit.model(table_map, width, heads, forest))
+
+
+def _fit_joined(fit: _Fit, forest_wanted: bool) -> Steps[Tensors]:
+    """Fit a table with its blocks narrowed, then linear heads on all the inputs, and blend them."""
+    narrowing, numeric = yield from fit_narrowing(fit.population, fit.form)
+    view = {**fit.population.view, **prefixed("narrowing", narrowing)}
+    narrow = replace(
+        fit,
+        form=replace(fit.form, numeric=tuple(numeric.tolist())),
+        population=replace(fit.population, view=view),
+    )
+    table_map, (on_units, *_), forest = yield from _fit_columns(narrow, forest_wanted)
+    joined_map = JoinedMap(**table_map.state_dict(), **narrowing)
+    heads = yield from fit.heads_on_blocks(joined_map, on_units.span.stop)
+    width = heads[-1].span.stop + len(numeric)
+    return (yield from fit.model(joined_map, width, [on_units, *heads], forest))
+
+
+def _fit_columns(
+    fit: _Fit, forest_wanted: bool
+) -> Steps[tuple[TableMap, list[Any], Tensors | None]]:
+    """Return a table's feature map, its linear heads, and its forest if it has one."""
     numeric = torch.tensor(fit.form.numeric, dtype=torch.bool)
     if HISTOGRAMS in fit.withheld:
         fit.warn("A site withholds histograms, so direct takes each number for normally spread.")
         bins = normal_bins(numeric)
     else:
         bins = yield from fit_bins(fit.population, numeric, TABLE_ROWS)
-    strands: list[Steps[object]] = [_fit_table_heads(fit, smooth_encoding(bins, numeric))]
+    # Units and splits that other rows shaped would take an unknown label for an absent one.
+    shaping = yield from complete_rows(fit.population, fit.groups)
+    strands: list[Steps[object]] = [_fit_table_heads(fit, shaping, smooth_encoding(bins, numeric))]
     if forest_wanted and _forest_is_possible(fit):
-        strands.append(grow_forest(fit.population, bins.edges, TABLE_ROWS, fit.generator()))
+        strands.append(_fit_forest(fit, shaping, bins.edges, fit.generator()))
     (table_map, heads), *forest = yield from together(*strands)
-    width = heads[0].span.stop + len(numeric)
-    head = yield from blend(fit.population, describe_map(table_map), width, heads, *forest)
-    return _model(table_map, head)
+    return table_map, heads, next(iter(forest), None)
 
 
-def _fit_table_heads(fit: _Fit, encoding: TableMap) -> Steps[tuple[TableMap, list[LinearHead]]]:
+def _fit_forest(
+    fit: _Fit, shaping: Population, edges: Tensor, generator: torch.Generator
+) -> Steps[Tensors]:
+    population = fit.population
+    forest = yield from grow_forest(shaping, edges, TABLE_ROWS, generator)
+    if not fit.form.multi_label:
+        return forest
+    labels = len(population.present) - 1
+    return (yield from with_label_votes(forest, population.sample(TABLE_ROWS), edges, labels))
+
+
+def _fit_table_heads(
+    fit: _Fit, shaping: Population, encoding: TableMap
+) -> Steps[tuple[TableMap, list[Any]]]:
     """Fit a ridge head on random units, and a discriminant head on the encoded columns."""
     columns = len(fit.form.numeric)
     if columns > FULL_METRIC_COLUMNS:
@@ -117,15 +216,17 @@ def _fit_table_heads(fit: _Fit, encoding: TableMap) -> Steps[tuple[TableMap, lis
         )
     encoding = yield from centre_encoding(fit.population, encoding)
     table_map, ridge = yield from fit_units(
-        fit.population, encoding, fit.features, TABLE_ROWS, fit.generator()
+        shaping, encoding, fit.features, TABLE_ROWS, fit.generator()
     )
+    heads = [ridge]
+    if fit.form.multi_label:
+        # The ridge head on the rows' rarest labels has served only to shape the units.
+        heads = yield from fit.heads(table_map, ridge.span, False, budget=TABLE_ROWS)
     if columns > MOST_COLUMNS:
         fit.warn(f"With more than {MOST_COLUMNS:,} inputs, direct has no discriminant head.")
-        return table_map, [ridge]
-    discriminant = yield from fit_linear(
-        DISCRIMINANT, fit.population, describe_map(encoding), range(columns), standardise=False
-    )
-    return table_map, [ridge, discriminant]
+    elif not fit.form.blocks:
+        heads += yield from fit.heads(encoding, range(columns), False, DISCRIMINANT)
+    return table_map, heads
 
 
 def _forest_is_possible(fit: _Fit) -> bool:
@@ -159,16 +260,9 @@ def _fit_signals(fit: _Fit) -> Steps[Tensors]:
 
 
 def _fit_heads(fit: _Fit, feature_map: FeatureMap, width: int, *rules: Rule) -> Steps[Tensors]:
-    """Fit a head by each rule on all standardised features, and blend them."""
-    described = describe_map(feature_map)
-    heads = []
-    for rule in rules:
-        steps = fit_linear(rule, fit.population, described, range(width), standardise=True)
-        heads.append((yield from steps))
-    head = yield from blend(fit.population, described, width, heads)
-    return _model(feature_map, head)
-
-
-def _model(feature_map: FeatureMap, head: Tensors) -> Tensors:
-    tensors = prefixed("backbone", feature_map.state_dict()) | prefixed("head", head)
-    return {name: tensor.contiguous() for name, tensor in tensors.items()}
+    """Fit a head by each rule on all features, and blend them."""
+    if fit.form.blocks:
+        heads = yield from fit.heads_on_blocks(feature_map, 0)
+    else:
+        heads = yield from fit.heads(feature_map, range(width), True, *rules)
+    return (yield from fit.model(feature_map, width, heads))

@@ -14,14 +14,17 @@ from fedtail.methods.direct.features.random_units import answer_gradients, answe
 from fedtail.methods.direct.features.signal_kernels import answer_responses
 from fedtail.methods.direct.forest_counts import answer_splits
 from fedtail.methods.direct.head_blend import answer_blends
+from fedtail.methods.direct.labels.label_blend import answer_newton, answer_scores
+from fedtail.methods.direct.labels.label_forest import answer_leaves
 from fedtail.methods.direct.linear_heads import answer_penalties
 from fedtail.methods.direct.questions import Named, under
-from fedtail.methods.direct.row_samples import answer_repeats
+from fedtail.methods.direct.row_samples import answer_repeats, answer_strata
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, InputForm, Server, Tensors
 from fedtail.models.classifier import HEAD_BIAS
-from fedtail.models.fixed.blended_head import BlendedHead
+from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
 from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.models.fixed.joined_map import JoinedMap, narrowed_width
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
 from fedtail.models.fixed.table_map import TableMap
@@ -39,6 +42,10 @@ _ANSWERS = {
     "gradients": answer_gradients,
     "splits": answer_splits,
     "blends": answer_blends,
+    "strata": answer_strata,
+    "scores": answer_scores,
+    "leaves": answer_leaves,
+    "newton": answer_newton,
 }
 
 
@@ -63,6 +70,9 @@ class Direct(Part):
     def trains_in_rounds(self) -> bool:
         return False
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def balances(self) -> bool:
         return True
 
@@ -84,6 +94,8 @@ class Direct(Part):
             "gradient_products": "for a table, one second-moment matrix of the scores' gradients",
             SPLIT_COUNTS: "for a table, its class counts at the forest's splits, which can be 1",
             "blend_losses": "its summed held-out loss for each blend of heads",
+            "label_sums": "with several labels, the summed features of each one's cases and others",
+            "score_moments": "with several labels, summed products of each one's held-out scores",
         }
 
     def sample_counts(self) -> set[str]:
@@ -93,15 +105,17 @@ class Direct(Part):
         return {HISTOGRAMS, SPLIT_COUNTS}
 
     def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
+        head = MultiLabelHead if form.multi_label else BlendedHead
         if form.declared:
-            return ClippedUnitMap() if form.kind == "table" else UnitMap(), BlendedHead(classes)
+            return ClippedUnitMap() if form.kind == "table" else UnitMap(), head(classes)
         if form.kind == "table":
-            return TableMap(), BlendedHead(classes, columns=form.shape[0])
+            columns = narrowed_width(form.shape[0], form.blocks)
+            return JoinedMap() if form.blocks else TableMap(), head(classes, columns)
         if form.kind == "image":
-            return MirroredPatchMap() if form.mirrors else PatchMap(), BlendedHead(classes)
+            return MirroredPatchMap() if form.mirrors else PatchMap(), head(classes)
         if form.kind == "signal":
-            return KernelMap(), BlendedHead(classes)
-        return FeatureMap(), BlendedHead(classes)
+            return KernelMap(), head(classes)
+        return FeatureMap(), head(classes)
 
     def before_rounds(self, server: Server) -> None:
         task = server.task
@@ -120,6 +134,7 @@ class Direct(Part):
             server.warn,
             self.features,
             self.forest,
+            task.others,
         )
         server.state["model"] = _rounded(model, precision)
 

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from fedtail.methods.direct.questions import Named
 from fedtail.methods.direct.row_samples import Rows, draws, sampled_rows
 from fedtail.methods.views import Client, Tensors
-from fedtail.models.fixed.blended_head import TREES, forest_scores, leaves_of
+from fedtail.models.fixed.blended_head import TREES, leaves_of
 
 _CHUNK_VALUES = 1 << 19
 
@@ -24,8 +24,7 @@ def answer_splits(client: Client, asked: Named) -> Tensors:
     first_newest = len(asked["child"]) - len(slots)
     size = max(1, _CHUNK_VALUES // columns.shape[1])
     for rows in sampled_rows(client, asked):
-        values = rows.inputs.T.contiguous()
-        bins = torch.searchsorted(asked["edges"], values).T.to(torch.uint8).contiguous()
+        bins = bins_of(rows, asked["edges"])
         nodes = leaves_of(bins, asked["column"], asked["cut"], asked["child"], depth) - first_newest
         row_slots = slots[nodes.clamp_min(0), rows.labels[:, None]]
         counted = (nodes >= 0) & (row_slots >= 0) & in_bag(rows, asked["bag_rates"])
@@ -42,14 +41,22 @@ def answer_splits(client: Client, asked: Named) -> Tensors:
     return {"split_counts": counts}
 
 
+def bins_of(rows: Rows, edges: Tensor) -> Tensor:
+    """Return the bin of each of the rows' inputs."""
+    return torch.searchsorted(edges, rows.inputs.T.contiguous()).T.to(torch.uint8).contiguous()
+
+
 def in_bag(rows: Rows, rates: Tensor) -> Tensor:
     """Return whether each tree learns from each row, as (row, tree)."""
     purposes = torch.arange(1, TREES + 1, device=rates.device)
     return draws(rows.keys[:, None], purposes) < rates[rows.labels, None]
 
 
-def out_of_bag_scores(forest: Named, rows: Rows, bins: Tensor, grouped: bool) -> Tensor:
-    """Return each row's scores from the trees that learned from neither it nor its group."""
+def out_of_bag_votes(
+    forest: Named, rows: Rows, features: Tensor, grouped: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the summed votes and the number of the trees that saw neither a row nor its group."""
+    bins = features[:, -int(forest["columns"]) :]
     rates = forest["bag_rates"]
     if grouped:
         # A group's rows share their draws, and its rarest class is the last to leave a bag.
@@ -57,4 +64,4 @@ def out_of_bag_scores(forest: Named, rows: Rows, bins: Tensor, grouped: bool) ->
     leaves = leaves_of(bins, forest["column"], forest["cut"], forest["child"])
     unseen = (~in_bag(rows, rates)).to(forest["votes"].dtype)
     votes = F.embedding_bag(leaves, forest["votes"], per_sample_weights=unseen, mode="sum")
-    return forest_scores(votes)
+    return votes, unseen.sum(dim=1, keepdim=True)

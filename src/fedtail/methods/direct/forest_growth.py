@@ -91,7 +91,7 @@ def grow_forest(
         level = _children(level.take(splits), column[splits], cut[splits], left_counts[splits])
         counts.append(level.counts)
     votes = _shrunk_votes(counts, nodes["child"], class_rows)
-    return nodes | {"votes": votes, "bag_rates": bag_rates}
+    return nodes | {"votes": votes, "bag_rates": bag_rates, "columns": torch.tensor([len(edges)])}
 
 
 def _leaves(start: int, count: int) -> Tensors:

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from fedtail.methods.direct.feature_moments import sampled_features
-from fedtail.methods.direct.forest_counts import out_of_bag_scores
+from fedtail.methods.direct.forest_counts import out_of_bag_votes
 from fedtail.methods.direct.held_out_loss import class_offsets, plausibility, summed_losses
 from fedtail.methods.direct.linear_heads import LinearHead, held_out_scores, scoring_arguments
 from fedtail.methods.direct.questions import Named, Steps, ask, prefixed, under
 from fedtail.methods.direct.row_samples import Population
 from fedtail.methods.views import Client, Tensors
-from fedtail.models.fixed.blended_head import BlendedHead
+from fedtail.models.fixed.blended_head import BlendedHead, forest_scores
 
 _SHARE_STEPS = 6
 _SCALES = torch.tensor([0.6, 0.8, 1.0, 1.25, 1.6, 2.0], dtype=torch.float64)
@@ -91,7 +91,7 @@ def answer_blends(client: Client, asked: Named) -> Tensors:
     for rows, features in sampled_features(client, asked):
         scores = [held_out_scores(head, rows, features)[0] for head in heads]
         if forest:
-            bins = features[:, -rows.inputs.shape[1] :]
-            scores.append(out_of_bag_scores(forest, rows, bins, client.groups is not None))
+            votes, _ = out_of_bag_votes(forest, rows, features, client.groups is not None)
+            scores.append(forest_scores(votes))
         losses += summed_losses(scores, asked["offsets"], candidates, rows.labels, asked["weights"])
     return {"blend_losses": losses}

@@ -34,7 +34,7 @@ _SCORED_ROWS, _SCORES = 20_000, 2_000_000
 #: With groups, each fold costs one matrix of moments, so wide features get fewer folds.
 _FOLDS, _WIDE_FOLDS, _WIDE = 5, 3, 2048
 #: Penalties, in units of the mean eigenvalue.
-_PENALTIES = torch.logspace(-3, 2, 11, dtype=torch.float64)
+PENALTIES = torch.logspace(-3, 2, 11, dtype=torch.float64)
 _TAUS = torch.tensor([0.0, 0.25, 0.5, 0.75, 1.0], dtype=torch.float64)
 
 
@@ -81,19 +81,16 @@ def fit_linear(
     """Fit a head on about `budget` rows, in two exchanges."""
     sample = population.sample(budget)
     weights = sample["balance"] if rule.balanced else torch.ones_like(population.counts)
-    folds = 1
-    if population.grouped:
-        folds = _FOLDS if len(span) <= _WIDE else _WIDE_FOLDS
+    folds = fold_count(population, span)
     moments = yield from sum_moments({**sample, **described_map}, span, weights, folds)
     spectrum = decompose(moments.without(None), not rule.balanced, standardise)
-    spread = spectrum.values.mean() + 1e-6 * spectrum.means.square().mean() + 1e-12
-    penalties = spread * _PENALTIES
+    penalties = penalties_for(spectrum.values, spectrum.means)
 
     shared = {"sizes": torch.tensor([span.start, span.stop, _RULES.index(rule)])}
     if population.grouped:
         others = (moments.without(fold) for fold in range(folds))
         spectra = (decompose(other, not rule.balanced, standardise) for other in others)
-        by_penalty = _fold_heads([_on_features(rule, s, penalties) for s in spectra])
+        by_penalty = fold_heads([_on_features(rule, s, penalties) for s in spectra])
     else:
         shared |= prefixed("spectrum", vars(spectrum))
         by_penalty = {"penalties": penalties}
@@ -118,9 +115,26 @@ def fit_linear(
     )
 
 
+def fold_count(population: Population, span: range) -> int:
+    """Return the number of folds by which these features' moments are summed."""
+    if not population.grouped:
+        return 1
+    return _FOLDS if len(span) <= _WIDE else _WIDE_FOLDS
+
+
+def penalties_for(eigenvalues: Tensor, means: Tensor) -> Tensor:
+    """Return the penalties to try, on the scale of the features."""
+    return (eigenvalues.mean() + 1e-6 * means.square().mean() + 1e-12) * PENALTIES
+
+
+def scored_rows(classes: int) -> int:
+    """Return about how many rows give held-out scores."""
+    return min(_SCORED_ROWS, _SCORES // classes)
+
+
 def scoring_arguments(population: Population, candidates: Tensor) -> Tensors:
     """Return the announcement of the rows to score and of the candidates to score on them."""
-    budget = min(_SCORED_ROWS, _SCORES // len(population.counts))
+    budget = scored_rows(len(population.counts))
     return population.sample(budget) | {
         "weights": loss_weights(population, budget),
         "offsets": class_offsets(population),
@@ -130,7 +144,7 @@ def scoring_arguments(population: Population, candidates: Tensor) -> Tensors:
 
 def answer_penalties(client: Client, asked: Named) -> Tensors:
     head, candidates = under("head", asked), asked["candidates"]
-    losses = candidates.new_zeros(len(_PENALTIES), len(candidates), dtype=torch.float64)
+    losses = candidates.new_zeros(len(PENALTIES), len(candidates), dtype=torch.float64)
     for rows, features in sampled_features(client, asked):
         for index, scores in enumerate(held_out_scores(head, rows, features)):
             losses[index] += summed_losses(
@@ -148,6 +162,11 @@ def held_out_scores(head: Named, rows: Rows, features: Tensor) -> list[Tensor]:
         coordinates = (features - spectrum.centre) @ spectrum.basis
         leave_one_out = _RULES[rule].leave_one_out
         return [leave_one_out(spectrum, p, coordinates, rows.labels) for p in head["penalties"]]
+    return scores_by_fold(head, rows, features)
+
+
+def scores_by_fold(head: Named, rows: Rows, features: Tensor) -> list[Tensor]:
+    """Give, for each announced penalty, each row's scores from the head of the other folds."""
     penalties, folds, classes = head["biases"].shape
     row_folds = folds_of(rows, folds)
     scores = features.new_empty(len(features), penalties * classes)
@@ -166,7 +185,7 @@ def _on_features(rule: Rule, spectrum: Spectrum, penalties: Tensor) -> tuple[Ten
     return weights, biases
 
 
-def _fold_heads(heads: list[tuple[Tensor, Tensor]]) -> Tensors:
+def fold_heads(heads: list[tuple[Tensor, Tensor]]) -> Tensors:
     """Stack the folds' heads as (penalty, fold, class, ...)."""
     weights, biases = zip(*heads, strict=True)
     return {"weights": torch.stack(weights, dim=1), "biases": torch.stack(biases, dim=1)}

@@ -2,21 +2,28 @@
 
 A row's key is a hash of the seed, its class and its rounded inputs. The key decides whether the row
 is in the sample that a costly step reads. Bags and folds go by the group's key, if there is one.
+
+Where a row may have several labels, its class here is its rarest one, or a class for having none.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
-from fedtail.methods.direct.questions import Named, Steps, ask
+from fedtail.data.targets import YES
+from fedtail.methods.direct.questions import Named, Steps, ask, under
+from fedtail.methods.recorded_labels import records_every_group
 from fedtail.methods.views import Client, Tensors
+from fedtail.models.fixed.joined_map import narrowed
 
 #: Draws are whole numbers below this, so that comparing them with a rate is exact.
 CERTAIN = 1 << 24
 #: No step has a smaller budget of rows.
 _SMALLEST_SAMPLE = 1_000
+#: The share of the rows that must be complete, for features to be shaped by those alone.
+_LEAST_COMPLETE = 0.25
 _SIGNS = 48
 _CHUNK_ROWS = 2048
 _CHUNK_VALUES = 1 << 22
@@ -31,6 +38,8 @@ class Rows:
     labels: Tensor
     #: A hash of each row's group, or else of the row.
     keys: Tensor
+    #: With several labels: each row's mark for each.
+    marks: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,12 @@ class Population:
     #: For each class, the mean over its rows of how many rows are the same as that one.
     repeats: Tensor
     grouped: bool
+    #: What every sample announces besides: the order of several labels, and any narrowing.
+    view: Named = field(default_factory=dict)
+
+    def recording(self, groups: Tensor) -> "Population":
+        """Return it with samples that keep to the rows which record all these groups of labels."""
+        return replace(self, view={**self.view, "recorded": groups.long()})
 
     def rates(self, budget: float) -> Tensor:
         """Return each class's sampling rate for about `budget` rows, thinning the largest first.
@@ -60,6 +75,7 @@ class Population:
         """Return the announcement that selects a sample. A smaller one lies within a larger."""
         rates = self.rates(budget)
         return {
+            **self.view,
             "seed": torch.tensor([self.seed]),
             "present": self.present.long(),
             "rates": (rates * CERTAIN).ceil().long(),
@@ -67,26 +83,58 @@ class Population:
         }
 
 
-def survey(counts: Tensor, seed: int, grouped: bool) -> Steps[Population]:
+def survey(
+    counts: Tensor, seed: int, grouped: bool, multi_label: bool = False
+) -> Steps[Population]:
     """Describe the rows, asking how much they repeat if there are enough to be sampled.
 
     Each row adds ±1 by a bit of its key. The square of the total has the expectation Σ m², over
     the sizes m of the sets of equal rows (Alon, Matias and Szegedy, 1996).
     """
+    view = {}
+    if multi_label:
+        view = {"rarest_first": counts.argsort(stable=True)}
+        counts = (yield from ask("strata", view))["fold_counts"]
     present = counts > 0
     counts = counts[present].double()
     repeats = torch.ones_like(counts)
     if counts.sum() > _SMALLEST_SAMPLE:
-        everything = Population(seed, present, counts, repeats, grouped).sample()
+        everything = Population(seed, present, counts, repeats, grouped, view).sample()
         totals = yield from ask("repeats", everything)
         estimate = totals["repeat_signs"].square().mean(dim=1) / counts
         # The estimate is good to a fifth, so a smaller excess is taken for noise.
         repeats = torch.where(estimate > 2, estimate, 1)
-    return Population(seed, present, counts, repeats, grouped)
+    return Population(seed, present, counts, repeats, grouped, view)
+
+
+def complete_rows(population: Population, groups: Tensor) -> Steps[Population]:
+    """Return the rows that record every group of labels, or all rows if those are too few."""
+    if not len(groups):
+        return population
+    complete = population.recording(groups)
+    totals = yield from ask("strata", complete.view)
+    are_enough = totals["fold_counts"].sum() >= _LEAST_COMPLETE * population.counts.sum()
+    return complete if are_enough else population
+
+
+def answer_strata(client: Client, asked: Named) -> Tensors:
+    classes = _classes(client, asked)
+    if "recorded" in asked:
+        classes = classes[records_every_group(client.labels, asked["recorded"])]
+    return {"fold_counts": classes.bincount(minlength=len(client.counts) + 1)}
+
+
+def _classes(client: Client, asked: Named) -> Tensor:
+    """Return the class of each of the client's rows."""
+    if "rarest_first" not in asked:
+        return client.labels
+    is_case = client.labels[:, asked["rarest_first"]] == YES
+    rarest = asked["rarest_first"][is_case.byte().argmax(dim=1)]
+    return torch.where(is_case.any(dim=1), rarest, len(client.counts))
 
 
 def answer_repeats(client: Client, asked: Named) -> Tensors:
-    signs = client.labels.new_zeros(len(asked["rates"]), _SIGNS)
+    signs = asked["rates"].new_zeros(len(asked["rates"]), _SIGNS)
     shifts = torch.arange(_SIGNS, device=signs.device)
     for rows in sampled_rows(client, asked):
         bits = (_content_keys(rows.inputs, rows.labels, asked["seed"])[:, None] >> shifts) & 1
@@ -96,13 +144,16 @@ def answer_repeats(client: Client, asked: Named) -> Tensors:
 
 def sampled_rows(client: Client, asked: Named) -> Iterator[Rows]:
     """Return the client's rows that are in the announced sample, in chunks."""
-    labels = (asked["present"].cumsum(0) - 1).clamp_min(0)[client.labels]
+    labels = (asked["present"].cumsum(0) - 1).clamp_min(0)[_classes(client, asked)]
+    narrowing = under("narrowing", asked)
     size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // client.inputs(slice(0, 1)).numel()))
     positions = torch.arange(len(labels), device=labels.device)
     if (asked["rates"] < CERTAIN).any():
         chunks = (slice(start, start + size) for start in range(0, len(labels), size))
         keys = [_content_keys(client.inputs(at), labels[at], asked["seed"]) for at in chunks]
         positions = positions[draws(torch.cat(keys), 0) < asked["rates"][labels]]
+    if "recorded" in asked:
+        positions = positions[records_every_group(client.labels[positions], asked["recorded"])]
     for start in range(0, len(positions), size):
         chosen = positions[start : start + size]
         inputs = client.inputs(chosen)
@@ -110,7 +161,10 @@ def sampled_rows(client: Client, asked: Named) -> Iterator[Rows]:
             row_keys = _content_keys(inputs, labels[chosen], asked["seed"])
         else:
             row_keys = _scramble(client.groups[chosen] ^ asked["seed"])
-        yield Rows(inputs, labels[chosen], row_keys)
+        if narrowing:
+            inputs = narrowed(inputs, **narrowing)
+        marks = client.labels[chosen] if client.labels.ndim == 2 else None
+        yield Rows(inputs, labels[chosen], row_keys, marks)
 
 
 def draws(keys: Tensor, purpose: int | Tensor) -> Tensor:

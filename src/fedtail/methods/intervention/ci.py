@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.optim.adam import adam
 
+from fedtail.data.targets import UNKNOWN, YES, MultiTarget
 from fedtail.methods.balanced_gradient import (
     BALANCED_GRADIENT,
     balanced_gradient,
@@ -52,6 +53,9 @@ class CausalIntervention(Intervention):
     couplings: int = Field(2, ge=1, description="coupling layers over the mixture")
     reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
 
+    def supports_multi_label(self) -> bool:
+        return self.reference == "global"
+
     def needs(self) -> set[Need]:
         return comparison_needs(self.reference)
 
@@ -71,8 +75,17 @@ class CausalIntervention(Intervention):
         return sent
 
     def report(self, client: Client) -> Tensors:
-        """Return the summed log-likelihood of the client's tail samples, and their number."""
+        """Return the summed log-likelihood of the client's tail samples, and their number.
+
+        With several labels, each case of a tail label counts as one.
+        """
         assert client.tail is not None
+        if client.labels.ndim == 2:
+            tail_marks = torch.where(client.tail & (client.labels == YES), YES, UNKNOWN)
+            in_tail = (tail_marks == YES).any(dim=1)
+            logits = client.head(client.features(in_tail))
+            likelihood = MultiTarget.log_likelihoods(logits, tail_marks[in_tail]).sum()
+            return {TAIL_SCORE: torch.stack([likelihood, (tail_marks == YES).sum().to(likelihood)])}
         in_tail = client.tail[client.labels]
         logits = client.head(client.features(in_tail))
         likelihood = -F.cross_entropy(logits, client.labels[in_tail], reduction="sum")

@@ -12,5 +12,8 @@ class RandomDrop(Intervention):
     It saves the same uploads, so an intervention's gain over it comes from whom it chooses.
     """
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def weigh(self, server: Server) -> Mapping[str, float]:
         return self.without_lowest(server, dict.fromkeys(server.weights, 0.0))

@@ -12,7 +12,8 @@ class LogitAdjust(Part):
     """Let the global class shares explain the imbalance, so that the model need not.
 
     Trains on z_j + τ·ln π_j and predicts with z, where π_j is class j's share of all clients'
-    samples. Its probabilities then assume the class mix π^(1 − τ).
+    samples. Its probabilities then assume the class mix π^(1 − τ). With several labels, π_j is
+    label j's odds among the samples where it is known.
 
     Departure: a class with no sample counts as half of one, which keeps it finite.
     """
@@ -20,6 +21,9 @@ class LogitAdjust(Part):
     slot = "loss"
 
     tau: float = Field(1.0, ge=0, description="τ, the strength of the correction")
+
+    def supports_multi_label(self) -> bool:
+        return True
 
     def needs(self) -> set[Need]:
         return {"class counts"}
@@ -33,6 +37,9 @@ class LogitAdjust(Part):
     def announce(self, server: Server) -> Tensors:
         assert server.task.counts is not None
         counts = server.task.counts.float().clamp_min(0.5)
+        if server.task.multi_label:
+            assert server.task.others is not None
+            return {"shares": counts / server.task.others.clamp_min(0.5)}
         return {"shares": counts / counts.sum()}
 
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:

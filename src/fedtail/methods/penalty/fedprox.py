@@ -19,6 +19,9 @@ class FedProx(Part):
 
     mu: float = Field(0.01, ge=0, description="μ, the strength of the pull")
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def loss(self, step: Step, state: Tensors) -> tuple[Tensor, Tensors]:
         distance = step.logits.new_zeros(())
         for name, value in step.parameters.items():

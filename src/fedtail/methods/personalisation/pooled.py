@@ -12,5 +12,8 @@ class Pooled(Part):
 
     slot = "personalisation"
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def needs(self) -> set[Need]:
         return {"pooled data"}

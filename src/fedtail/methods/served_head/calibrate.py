@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Annotated, Literal
 
 import torch
@@ -9,8 +10,16 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedtail.data.targets import YES, MultiTarget
 from fedtail.errors import listing
 from fedtail.methods.part import Need, Part
+from fedtail.methods.recorded_labels import partly_known_groups
+from fedtail.methods.served_head.label_discriminant import (
+    group_moments,
+    label_discriminant,
+    label_sums,
+    shrunk,
+)
 from fedtail.methods.views import Client, Server, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 
@@ -39,6 +48,8 @@ class Calibrate(Part):
     sums each client's class-balanced loss for a grid of blends and scales, and the best is served.
     That loss is on training samples, so validation data stays free for `--select`.
 
+    With several labels, each has a head of this kind, for its cases against the other rows.
+
     A class with no training sample is never predicted. The closed form has no row for a class that
     `min_count` hides at every client, so the trained head is then served alone, with the class
     prior taken out of its bias. The part is fedtail's own, so it departs from no source.
@@ -56,6 +67,9 @@ class Calibrate(Part):
     def needs(self) -> set[Need]:
         blended: set[Need] = set() if self.blend == 1 else {"balanced loss"}
         return blended | {"linear head", "shared head"}
+
+    def supports_multi_label(self) -> bool:
+        return self.min_count == 1
 
     def balances(self) -> bool:
         return True
@@ -77,10 +91,15 @@ class Calibrate(Part):
         } | (fitting if self.blend == "fit" else {})
 
     def answer(self, client: Client) -> Tensors:
-        shared = client.counts[client.labels] >= self.min_count
+        multi_label = client.labels.ndim == 2
+        shared = slice(None) if multi_label else client.counts[client.labels] >= self.min_count
         features, labels = client.features(shared), client.labels[shared]
+        if "groups" in client.announced:
+            return group_moments(features, labels, client.announced["groups"])
         if client.announced:
             return {"losses": _candidate_losses(client, features, labels)}
+        if multi_label:
+            return label_sums(features, labels)
         classes = len(client.counts)
         return {
             "counts": labels.bincount(minlength=classes).to(features),
@@ -90,6 +109,8 @@ class Calibrate(Part):
 
     def serve(self, server: Server) -> Tensors:
         totals = server.query()
+        if server.task.multi_label:
+            return self._serve_labels(server, totals)
         counts = totals["counts"]
         seen = counts > 0
         hidden = sum(server.task.sizes[name] for name in totals.contributors) - int(counts.sum())
@@ -97,12 +118,32 @@ class Calibrate(Part):
             return self._trained_head_alone(server, counts, hidden)
         if self.blend != 1 and not seen.all():
             return {}
-        trained = server.model[HEAD_WEIGHT], server.model[HEAD_BIAS]
         closed_form = discriminant(
             counts, totals["sums"], totals["moments"], self.shrinkage, self.correction
         )
-        weight, bias = (tensor.to(trained[0]) for tensor in closed_form)
+        weight, bias = (tensor.to(server.model[HEAD_BIAS]) for tensor in closed_form)
         bias[~seen] = bias[seen].min() - _ABSENT_MARGIN
+        return self._blended(server, weight, bias, counts)
+
+    def _serve_labels(self, server: Server, totals: Tensors) -> Tensors:
+        """Serve a head for each of several labels. One with an empty side keeps its own."""
+        counts = totals["sums"][..., -1]
+        has_both = (counts > 0).all(dim=0)
+        trained = server.model[HEAD_WEIGHT], server.model[HEAD_BIAS]
+        solve = partial(label_discriminant, shrinkage=self.shrinkage, correction=self.correction)
+        weight, bias = solve(totals["sums"], totals["moments"])
+        groups = partly_known_groups(counts.sum(dim=0).round(), float(totals["moments"][-1, -1]))
+        if len(groups):
+            by_group = server.ask(groups=groups.long())["moments"]
+            for labels, moments in zip(groups, by_group, strict=True):
+                weight[labels], bias[labels] = solve(totals["sums"][:, labels], moments)
+        weight = torch.where(has_both[:, None], weight.to(trained[0]), trained[0])
+        bias = torch.where(has_both, bias.to(trained[1]), trained[1])
+        return self._blended(server, weight, bias, counts.clamp_min(1))
+
+    def _blended(self, server: Server, weight: Tensor, bias: Tensor, counts: Tensor) -> Tensors:
+        """Return the closed form's head, blended with the trained one."""
+        trained = server.model[HEAD_WEIGHT], server.model[HEAD_BIAS]
         if self.blend == "fit":
             losses = server.ask(weight=weight, bias=bias, counts=counts.to(bias))["losses"]
             row, column = divmod(int(losses.argmin()), len(SCALES))
@@ -144,9 +185,17 @@ def _candidate_losses(client: Client, features: Tensor, labels: Tensor) -> Tenso
     scales, losses = trained.new_tensor(SCALES)[:, None, None], []
     for blend in BLENDS:
         logits = scales * trained.lerp(closed_form, blend)
-        each = F.cross_entropy(logits, labels.expand(len(SCALES), -1), reduction="none")
-        losses.append(each @ (1 / asked["counts"][labels]))
+        losses.append(_balanced_losses(logits, labels, asked["counts"]))
     return stride * torch.stack(losses)
+
+
+def _balanced_losses(logits: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
+    """Return the loss of each set of logits, which are (set, class, sample)."""
+    if labels.ndim == 1:
+        each = F.cross_entropy(logits, labels.expand(len(logits), -1), reduction="none")
+        return each @ (1 / counts[labels])
+    side_counts = torch.where(labels == YES, counts[1], counts[0])
+    return -(MultiTarget.mark_log_likelihoods(logits.mT, labels) / side_counts).sum(dim=(1, 2))
 
 
 def discriminant(
@@ -155,10 +204,7 @@ def discriminant(
     """Return the weights and biases of the closed-form head."""
     means = sums / counts.clamp_min(1)[:, None]
     within = (moments - sums.T @ means) / counts.sum()
-    # The floor covers features with no variance, where what is left of S is rounding error.
-    floor = 1e-5 * moments.diagonal().mean() / counts.sum() + 1e-12
-    sphere = (shrinkage * within.diagonal().mean()).clamp_min(floor)
-    covariance = (1 - shrinkage) * within + sphere * torch.eye(len(within), dtype=within.dtype)
+    covariance = shrunk(within, moments.diagonal() / counts.sum(), shrinkage)
     weight = torch.linalg.solve(covariance, means.T).T
     lengths = (means * weight).sum(dim=1)
     if correction:

@@ -36,6 +36,9 @@ class ServerMomentum(Part):
     smoothing: float = Field(0.0, ge=0, lt=1, description="decay of the served moving average")
     decay: float = Field(0.0, ge=0, description="the pull of the parameters toward zero")
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def update(self, server: Server, average: Tensors) -> Tensors:
         """Return θ + v, and move the served average toward it."""
         velocity = server.state.setdefault("velocity", {})

@@ -58,6 +58,9 @@ class Crepa(Part):
     start: Literal["equal", "sizes"] = Field("equal", description="the first weights")
     reference: Literal["global", "tail"] = Field("global", description="what G_k is compared with")
 
+    def supports_multi_label(self) -> bool:
+        return self.reference == "global"
+
     def needs(self) -> set[Need]:
         return comparison_needs(self.reference)
 

@@ -14,5 +14,8 @@ class FedAvg(Part):
 
     slot = "weights"
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def weigh(self, server: Server) -> Mapping[str, float]:
         return {name: float(server.task.sizes[name]) for name in server.weights}

@@ -14,5 +14,8 @@ class Uniform(Part):
 
     slot = "weights"
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def weigh(self, server: Server) -> Mapping[str, float]:
         return dict.fromkeys(server.weights, 1.0)

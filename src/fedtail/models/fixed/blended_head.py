@@ -40,8 +40,17 @@ class BlendedHead(nn.Module):
         if self.child.shape[0] == 0:
             return logits
         leaves = leaves_of(features[:, -self.columns :], self.column, self.cut, self.child)
-        votes = self.votes[leaves].sum(dim=1)
-        return logits + self.forest_weight * forest_scores(votes)
+        return logits + self.forest_weight * self._forest_scores(self.votes[leaves].sum(dim=1))
+
+    def _forest_scores(self, votes: Tensor) -> Tensor:
+        return forest_scores(votes)
+
+
+class MultiLabelHead(BlendedHead):
+    """For several labels: the forest adds its mean vote, times a weight for each label."""
+
+    def _forest_scores(self, votes: Tensor) -> Tensor:
+        return votes / TREES
 
 
 def forest_scores(votes: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from scipy.special import expit, logit
 
-from fedtail.analysis.run_facts import FinishedRun, ranked_classes
+from fedtail.analysis.run_facts import FinishedRun, has_two_classes, ranked_classes
 from fedtail.report.figures.drawing import ACCENT, INK, Picture, diagonal, legend, panels, shortened
 from fedtail.scoring.histograms import ClassHistogram
 from fedtail.scoring.intervals import wilson
@@ -48,7 +48,7 @@ def calibration(run: FinishedRun) -> Picture | None:
 def _panel_classes(run: FinishedRun) -> dict[str, list[str]]:
     """Return each panel's title with the classes whose risks it pools."""
     ranked = ranked_classes(run.summary["partition"])
-    if len(ranked) == 2:
+    if has_two_classes(run.summary["partition"]):
         return {ranked[-1]: ranked[-1:]}
     shown = {"All classes": ranked}
     few = run.summary["partition"]["groups"]["few"]

@@ -120,8 +120,10 @@ def gain_by_class(pairs: Sequence[RowPair]) -> Picture:
     return Picture("gain-by-class", figure, caption)
 
 
-def confusion(lines: Sequence[Series]) -> Picture:
+def confusion(lines: Sequence[Series]) -> Picture | None:
     """Return a panel for each method, with what its final model takes each class for."""
+    if lines[0].summaries[0].get("multi_label"):
+        return None
     ranked = ranked_classes(lines[0].summaries[0]["partition"])
     band = math.ceil(len(ranked) / _MOST_BANDS)
     band_of = {name: rank // band for rank, name in enumerate(ranked)}

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fedtail.analysis.run_facts import has_rounds
+from fedtail.analysis.run_facts import has_rounds, is_multi_label
 from fedtail.analysis.stored_runs import BYTES, Curve, read_curves
 from fedtail.report.figures.drawing import (
     GUIDE,
@@ -25,7 +25,6 @@ from fedtail.report.tables.table import TITLES, byte_unit, count
 
 #: Past this ratio between two runs' traffic, a linear axis hides the cheaper one's curve.
 _WIDEST_LINEAR_RATIO = 20
-_RECALL = "Mean recall on test data (%)"
 _MOST_COLUMNS = 4
 
 
@@ -45,7 +44,7 @@ def curves(lines: Sequence[Series]) -> Picture | None:
     for axis, score in zip(axes, scores, strict=True):
         axis.set(title=TITLES[score], xlabel="Round")
         _scale_axes(axis)
-    axes[0].set_ylabel(_RECALL)
+    axes[0].set_ylabel(_score_label(lines))
     legend(figure, handles)
     caption = "Test scores over the rounds. Each panel has its own scale."
     return Picture("curves", figure, _with_note_on_bands(caption, lines))
@@ -100,7 +99,7 @@ def traffic(lines: Sequence[Series]) -> Picture | None:
             axis.set_xscale("symlog", linthresh=least)
             axis.set_xlim(-0.1 * least, 1.5 * most)
             axis.xaxis.set_major_formatter("{x:g}")
-    axes[0].set_ylabel(_RECALL)
+    axes[0].set_ylabel(_score_label(lines))
     legend(figure, handles)
     caption = (
         "Scores against traffic, which counts the real payloads of models and reports, and of the "
@@ -168,3 +167,9 @@ def _scale_axes(axis: Axes) -> None:
     """Set whole rounds across and percent upwards."""
     axis.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     percent_axis(axis)
+
+
+def _score_label(lines: Sequence[Series]) -> str:
+    if is_multi_label(lines[0].summaries[0]["partition"]):
+        return "Balanced accuracy (%)"
+    return "Mean recall on test data (%)"

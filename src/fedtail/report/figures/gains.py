@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedtail.analysis.run_facts import headline_name
 from fedtail.analysis.standings import MethodRow, RowPair
 from fedtail.report.figures.drawing import (
     GUIDE,
@@ -61,7 +62,8 @@ def trade_off(rows: Sequence[MethodRow], styles: Mapping[str, Style]) -> Picture
         return None
     front_heads, front_tails = zip(*_unbeaten(means), strict=True)
     axis.plot(front_heads, front_tails, color=GUIDE, linewidth=1, zorder=0)
-    axis.set_xlabel("Many: mean recall of the common classes (%)")
+    measure = headline_name(rows[0].finished[0].summary["partition"])
+    axis.set_xlabel(f"Many: mean {measure} of the common classes (%)")
     axis.set_ylabel("Few: the rare classes (%)")
     percent_axis(axis)
     axis.set_xlim(percent_range(*axis.get_xlim()))

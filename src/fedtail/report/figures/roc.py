@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedtail.analysis.run_facts import has_two_classes
 from fedtail.data.dataset import Array
 from fedtail.report.figures.drawing import Picture, Series, diagonal, legend, panels, shortened
 from fedtail.report.tables.table import TITLES
@@ -26,7 +27,7 @@ def roc(lines: Sequence[Series]) -> Picture | None:
     partition = lines[0].summaries[0]["partition"]
     titles, recall = _PANEL_TITLES, "Recall"
     caption = "ROC curves of the final model: each class against the rest, averaged in its group."
-    if len(partition["classes"]) == 2 and "few" in groups:
+    if has_two_classes(partition) and "few" in groups:
         groups, recall = ["few"], "Sensitivity"
         titles = {"few": shortened(partition["groups"]["few"][0], 40)}
         caption = "The ROC curve of the final model. False alarms are 100 less the specificity."

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fedtail.analysis.run_facts import is_multi_label
 from fedtail.analysis.standings import (
     SELECTED_BY,
     MethodRow,
@@ -12,7 +13,7 @@ from fedtail.analysis.standings import (
 )
 from fedtail.analysis.stored_runs import Comparison
 from fedtail.config.options import short_name
-from fedtail.report.tables.run_tables import data_name
+from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE, data_name
 from fedtail.report.tables.table import (
     NOTHING,
     TITLES,
@@ -56,11 +57,31 @@ def baseline_name(block: ScenarioBlock) -> str:
 def headline_tables(block: ScenarioBlock) -> list[Table]:
     """Return settled scores, their paired differences, and what `--select` chose from."""
     tables = [_score_table(block)]
+    scored = block.scored_rows
+    if scored and is_multi_label(scored[0].finished[0].summary["partition"]):
+        tables.append(_label_means_table(scored))
     if block.against_baseline:
         tables.append(_difference_table("gains", baseline_name(block), block.against_baseline))
     if block.passed_over:
         tables.append(_selection_table(block))
     return tables
+
+
+def _label_means_table(rows: Sequence[MethodRow]) -> Table:
+    """Return each method's means over all of several labels, and over the rare ones."""
+    measures = {name.lower(): name for name in ("AUROC", "AUPRC", "Sensitivity", "Specificity")}
+    cells = [
+        [
+            row.name,
+            title,
+            *(mean_percent(row.mean("final", "by_group", m, group)) for m in measures),
+        ]
+        for group, title in (("balanced", "All"), ("few", TITLES["few"]))
+        for row in rows
+    ]
+    header = ["Method", "Labels", *measures.values()]
+    notes = [MULTI_LABEL_NOTE]
+    return Table("label-means", "Means over labels, final model (%)", header, cells, notes, names=2)
 
 
 def intervention_table(block: ScenarioBlock) -> Table:

@@ -12,17 +12,31 @@ from fedtail.report.tables.table import (
     Table,
     amount,
     count,
+    percent,
     with_interval,
 )
 from fedtail.scoring.confusion import StoredConfusion, from_stored, outcome_counts
+from fedtail.scoring.evidence import measures_by_group
 from fedtail.scoring.intervals import mean_share
-from fedtail.scoring.scores import ClassScores, OutcomeCounts, Rate, SubgroupCounts
+from fedtail.scoring.scores import (
+    GROUP_MEANS,
+    ClassScores,
+    OutcomeCounts,
+    Rate,
+    SubgroupCounts,
+    headline_by_class,
+)
 from fedtail.store.summary import ConfusionCounts
 
 _RATES: dict[Rate, str] = {
     "recall": "Recall",
     "precision": "Precision",
     "false_alarms": "False alarms",
+}
+_LABEL_RATES: dict[Rate, str] = {
+    "recall": "Sensitivity",
+    "specificity": "Specificity",
+    "precision": "PPV",
 }
 _TWO_CLASS_RATES: dict[Rate, str] = {
     "recall": "Sensitivity",
@@ -31,6 +45,7 @@ _TWO_CLASS_RATES: dict[Rate, str] = {
     "clearance": "NPV",
 }
 _FALSE_ALARMS = "False alarms are the share of other classes' samples that were given the class."
+_UNKNOWN = "PPV is the positive predictive value. A label is scored only where it is known."
 _MOST_SITES = 40
 
 
@@ -77,9 +92,22 @@ class Confusions:
         return cls.of(summary["classes"], groups, run.test_confusion, run.per_class, subgroups)
 
     @property
+    def multi_label(self) -> bool:
+        return self.overall.multi_label
+
+    @property
+    def rates(self) -> dict[Rate, str]:
+        """Return the rates that tables give, with their titles."""
+        return _LABEL_RATES if self.multi_label else _RATES
+
+    @property
+    def noun(self) -> str:
+        return "label" if self.multi_label else "class"
+
+    @property
     def positive(self) -> int | None:
         """Return the label of the rarer class, if there are just two."""
-        return self.ranked()[-1] if len(self.classes) == 2 else None
+        return self.ranked()[-1] if len(self.classes) == 2 and not self.multi_label else None
 
     @property
     def intervals_note(self) -> str:
@@ -109,7 +137,7 @@ class Confusions:
 
 def outcome_tables(confusions: Confusions, every_class: bool = True) -> list[Table]:
     """Return the rates by class, by site and by subgroup, as far as there are any."""
-    tables = []
+    tables = [group_table(confusions)] if confusions.multi_label else []
     if confusions.positive is not None:
         sites = {site: confusions.sites[site] for site in _worst_sites(confusions)}
         tables.append(_two_class_table(confusions, "sites", "Site", sites))
@@ -127,21 +155,37 @@ def outcome_tables(confusions: Confusions, every_class: bool = True) -> list[Tab
     return tables
 
 
+def group_table(confusions: Confusions) -> Table:
+    """Return the means over the labels in Many, Medium and Few, and over all of them."""
+    members = {group: confusions.ranked(group) for group in confusions.groups}
+    by_group = measures_by_group(confusions.per_class, members)
+    rows = []
+    for group in GROUP_MEANS:
+        labels = members.get(group, confusions.ranked())
+        if labels:
+            areas = [percent(by_group[measure][group]) for measure in ("auroc", "auprc")]
+            rates = _rates(confusions, confusions.overall, labels, ["recall", "specificity"])
+            title = TITLES[group] if group in members else "All"
+            rows.append([title, amount(len(labels)), *areas, *rates])
+    header = ["Group", "Labels", "AUROC", "AUPRC", "Sensitivity", "Specificity"]
+    return Table("groups", "Means over labels (%)", header, rows)
+
+
 def class_table(confusions: Confusions) -> Table:
     """Return each class's rates over all sites."""
     counts = confusions.overall
-    header = ["Class", "Group", "Samples", *_RATES.values()]
+    header = [confusions.noun.capitalize(), "Group", _cases(confusions), *confusions.rates.values()]
     rows = []
     for group in confusions.groups:
         for label in confusions.ranked(group):
             rates = _rates(confusions, counts, [label])
             name = confusions.classes[label]
             rows.append([name, TITLES[group], amount(counts.support[label]), *rates])
-    title = "By class (%)"
+    title = f"By {confusions.noun} (%)"
     if len(rows) > MANY_CLASSES:
-        title = "By class, rarest first (%)"
+        title = f"By {confusions.noun}, rarest first (%)"
         rows.reverse()
-    notes = [f"{confusions.intervals_note} {_FALSE_ALARMS}"]
+    notes = [f"{confusions.intervals_note} {_UNKNOWN if confusions.multi_label else _FALSE_ALARMS}"]
     return Table("classes", title, header, rows, notes, names=2)
 
 
@@ -163,7 +207,9 @@ def _parts_table(
     rows = [_part_row(confusions, everyone, confusions.overall)]
     rows += [_part_row(confusions, name, counts) for name, counts in parts.items()]
     means = "Each figure is a mean over the classes in that row, so recall is balanced accuracy."
-    header = [what, "Weakest class", "Samples", *_RATES.values()]
+    if confusions.multi_label:
+        means = "Each figure is a mean over the labels that have cases in that row."
+    header = [what, f"Weakest {confusions.noun}", "Samples", *confusions.rates.values()]
     title = "By site (%)" if key == "sites" else f"By {what} (%)"
     return Table(key, title, header, rows, [means, *notes], names=2)
 
@@ -206,25 +252,31 @@ def site_class_table(confusions: Confusions) -> Table:
                 rows.append(
                     [site, confusions.classes[label], samples, *_rates(confusions, counts, [label])]
                 )
-    header = ["Site", "Class", "Samples", *_RATES.values()]
-    return Table("sites-by-class", "By site and class (%)", header, rows, names=2)
+    header = ["Site", confusions.noun.capitalize(), _cases(confusions), *confusions.rates.values()]
+    return Table("sites-by-class", f"By site and {confusions.noun} (%)", header, rows, names=2)
 
 
 def balanced_accuracy(counts: OutcomeCounts) -> float | None:
-    """Return the mean recall of the classes that have samples, or None if none has."""
-    recall = mean_share(zip(counts.hits.tolist(), counts.support.tolist(), strict=True))
-    return None if recall is None else recall[0]
+    """Return the mean headline of the classes that have samples, or None if none has."""
+    scored = [score for score in headline_by_class(counts) if score is not None]
+    return sum(scored) / len(scored) if scored else None
 
 
 def _part_row(confusions: Confusions, name: str, counts: OutcomeCounts) -> list[str]:
     """Return some samples' weakest class, their number, and mean rates over their classes."""
     present = [label for label in confusions.ranked() if counts.support[label]]
+    rates = _rates(confusions, counts, present)
+    if not present:
+        return [name, NOTHING, amount(counts.samples), *rates]
     # Of equally weak classes, the rarest is named.
     weakest = min(reversed(present), key=lambda label: counts.hits[label] / counts.support[label])
     found = f"{counts.hits[weakest]:,.0f}/{counts.support[weakest]:,.0f}"
     weakest_class = f"{confusions.classes[weakest]} ({found})"
-    rates = _rates(confusions, counts, present)
-    return [name, weakest_class, amount(counts.support.sum()), *rates]
+    return [name, weakest_class, amount(counts.samples), *rates]
+
+
+def _cases(confusions: Confusions) -> str:
+    return "Cases" if confusions.multi_label else "Samples"
 
 
 def _worst_sites(confusions: Confusions) -> list[str]:
@@ -238,8 +290,8 @@ def _worst_sites(confusions: Confusions) -> list[str]:
 
 
 def _rates(
-    confusions: Confusions, counts: OutcomeCounts, labels: list[int], rates: Iterable[Rate] = _RATES
+    confusions: Confusions, counts: OutcomeCounts, labels: list[int], rates: Iterable[Rate] = ()
 ) -> list[str]:
     """Return a cell for each rate, as its mean over these classes."""
-    shares = (confusions.share(counts, rate, labels) for rate in rates)
+    shares = (confusions.share(counts, rate, labels) for rate in rates or confusions.rates)
     return [NOTHING if share is None else with_interval(*share) for share in shares]

@@ -27,7 +27,6 @@ _TWO_CLASS_SENSITIVITIES = (0.8, 0.9, 0.95)
 
 def ranking_table(confusions: Confusions) -> Table:
     """Return each class's AUROC, AUPRC and Brier score, beside what knowing nothing gives."""
-    samples = confusions.overall.support.sum()
     rows = []
     for label in _shown_labels(confusions):
         name = confusions.classes[label]
@@ -35,7 +34,7 @@ def ranking_table(confusions: Confusions) -> Table:
         if "intervals" not in scores:
             continue
         intervals = scores["intervals"]
-        share = confusions.overall.support[label] / samples
+        share = confusions.overall.support[label] / confusions.overall.known[label]
         rows.append(
             [
                 name,
@@ -46,7 +45,7 @@ def ranking_table(confusions: Confusions) -> Table:
                 number(share * (1 - share), 4),
             ]
         )
-    header = ["Class", "AUROC %", "AUPRC %", "Share %", "Brier", "Constant"]
+    header = [confusions.noun.capitalize(), "AUROC %", "AUPRC %", "Share %", "Brier", "Constant"]
     note = (
         "Each class against the rest. Guessing gives an AUROC of 50, and an AUPRC of the class's "
         "share. The Brier score is of risks at these samples' class mix. Lower is better, and "
@@ -57,7 +56,7 @@ def ranking_table(confusions: Confusions) -> Table:
 
 def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = False) -> Table:
     """Return what `--sensitivity` would do for each class. A `brief` one has no assumptions."""
-    header = ["Class", "Promise", "Threshold", "Found", "False alarms", "PPV"]
+    header = [confusions.noun.capitalize(), "Promise", "Threshold", "Found", "False alarms", "PPV"]
     title = _titled("Operating points, on the samples that chose them", confusions)
     held_out = run.held_out
     if held_out is None:

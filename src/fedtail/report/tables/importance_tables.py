@@ -1,6 +1,6 @@
 """Which inputs matter for each class, in a table."""
 
-from fedtail.analysis.run_facts import ranked_classes
+from fedtail.analysis.run_facts import has_two_classes, ranked_classes
 from fedtail.report.tables.table import MANY_CLASSES, Table, difference
 from fedtail.scoring.intervals import Estimate
 from fedtail.store.importance_file import Importance, Loss
@@ -18,7 +18,7 @@ MEANING = (
 def shown_classes(importance: Importance, summary: Summary, most: int) -> list[str]:
     """Return the rarest classes that have test samples, from the commonest of them on."""
     ranked = ranked_classes(summary["partition"])
-    if len(ranked) == 2:
+    if has_two_classes(summary["partition"]):
         # What speaks for one of two classes speaks against the other.
         most = 1
     return [name for name in ranked if name in importance.losses][-most:]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fedtail.analysis.run_facts import ranked_classes
+from fedtail.analysis.run_facts import is_multi_label, ranked_classes
 from fedtail.analysis.standings import MethodRow, ScenarioBlock
 from fedtail.analysis.stored_runs import read_curves
 from fedtail.report.tables.confusion_tables import balanced_accuracy
@@ -33,7 +33,8 @@ def detail_tables(block: ScenarioBlock) -> list[Table]:
     if not rows:
         return []
     tables = [_last_classes_table(rows), _area_table(rows), corrected_table(rows)]
-    tables.append(personalised_table(rows))
+    if not is_multi_label(rows[0].finished[0].summary["partition"]):
+        tables.append(personalised_table(rows))
     sites = list(rows[0].finished[0].test_confusion["clients"])
     if sites:
         tables.append(_site_table(rows, sites))
@@ -73,7 +74,8 @@ def _last_classes_table(rows: Sequence[MethodRow]) -> Table:
     """Return the recall of the rarest classes, and its mean."""
     rarest = ranked_classes(rows[0].finished[0].summary["partition"])[-_LAST_CLASSES:]
     measures: list[_Measure] = [(name, ("settled", "per_class", name, "recall")) for name in rarest]
-    measures.append(("Mean", ("settled", "last_ten")))
+    if not is_multi_label(rows[0].finished[0].summary["partition"]):
+        measures.append(("Mean", ("settled", "last_ten")))
     title = "Settled recall by class (%)"
     if len(rarest) == _LAST_CLASSES:
         title = "Settled recall of the last ten classes (%)"

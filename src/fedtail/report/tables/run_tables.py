@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedtail.analysis.run_facts import FinishedRun, client_sizes, has_rounds, tail_samples
+from fedtail.analysis.run_facts import (
+    FinishedRun,
+    client_sizes,
+    counted_samples,
+    has_rounds,
+    is_multi_label,
+    tail_samples,
+)
 from fedtail.analysis.standings import shown
 from fedtail.config.options import is_about_rounds, section_of, short_name
 from fedtail.data.split.census import POOLED, PartitionDescription
@@ -34,6 +41,10 @@ _SPLIT_TYPES: dict[int | str, str] = {
     "file": "Clients from a split file",
 }
 PERSONAL_NOTE = "Each client has its own model, so scores are means over the clients' models."
+MULTI_LABEL_NOTE = (
+    "Many, Medium, Few and Balanced count each label with the mean of its sensitivity and its "
+    "specificity, so guessing gives 50. Accuracy is over all the labels that are known."
+)
 PERSONAL_HEADER = ["Mean", "Worst client", "Balanced"]
 PERSONAL_METHOD = "Each client's model on the test set, weighted by that client's class shares."
 
@@ -50,13 +61,14 @@ def run_title(summary: Summary) -> str:
 
 def partition_sentence(partition: PartitionDescription) -> str:
     """Return what kind of split this is, and how large."""
-    samples = sum(sum(counts) for counts in partition["counts"].values())
+    samples = sum(counted_samples(partition).values())
     held_out = f"{partition['test']:,} test and {partition['validation']:,} validation samples."
+    noun = "label" if is_multi_label(partition) else "class"
     if not partition["test"]:
         held_out = "Each training sample is scored out of fold."
     return (
         f"{_SPLIT_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
-        f"{count(len(partition['classes']), 'class')} at "
+        f"{count(len(partition['classes']), noun)} at "
         f"{count(len(client_sizes(partition)), 'client')}, "
         f"global imbalance {partition['global_imbalance'] or 1:.4g}. {held_out}"
     )
@@ -86,17 +98,21 @@ def run_mix_sentence(summary: Summary) -> str:
             "The probabilities assume equally common classes, and nothing has checked them against "
             "outcomes. Do not read them as risks."
         )
-    return mix_sentence(summary["class_mix"])
+    return mix_sentence(summary["class_mix"], summary.get("multi_label", False))
 
 
-def mix_sentence(mix: Mapping[str, float] | None) -> str:
+def mix_sentence(mix: Mapping[str, float] | None, multi_label: bool = False) -> str:
     """Return what a model's probabilities mean."""
     if mix is None:
         return "Each client's probabilities assume that client's own class mix."
-    if max(mix.values()) == min(mix.values()):
+    is_even = set(mix.values()) == {0.5} if multi_label else len(set(mix.values())) == 1
+    if is_even:
+        assumed = (
+            "that half of all samples have each label" if multi_label else "equally common classes"
+        )
         return (
-            "Class mix in force: balanced. The probabilities assume equally common classes, so "
-            "they are not real-world risks. For those, use --calibrated or --class-mix."
+            f"Class mix in force: balanced. The probabilities assume {assumed}, so they are not "
+            "real-world risks. For those, use --calibrated or --class-mix."
         )
     commonest_first = sorted(mix, key=lambda name: -mix[name])
     shares = listing(f"{name} {100 * mix[name]:.3g}%" for name in commonest_first)
@@ -149,6 +165,8 @@ def score_table(run: FinishedRun) -> Table:
 
     if has_noisy_scores(summary):
         notes.append("These scores come from counts with noise in them.")
+    if summary.get("multi_label"):
+        notes.append(MULTI_LABEL_NOTE)
     if summary["personal"]:
         notes.append(PERSONAL_NOTE)
     title = f"{run_title(summary)}, seed {summary['seed']} (%)"
@@ -217,7 +235,7 @@ def _counts_by_class(partition: PartitionDescription) -> list[list[str]]:
 
 def _counts_by_client(partition: PartitionDescription) -> list[list[str]]:
     """Return each client's samples, classes, samples of the Few classes, and imbalance."""
-    in_tail = tail_samples(partition)
+    in_tail, sizes = tail_samples(partition), counted_samples(partition)
     rows = []
     for client, counts in partition["counts"].items():
         classes_held = sum(samples > 0 for samples in counts)
@@ -225,7 +243,7 @@ def _counts_by_client(partition: PartitionDescription) -> list[list[str]]:
         rows.append(
             [
                 client,
-                amount(sum(counts)),
+                amount(sizes[client]),
                 number(classes_held),
                 amount(in_tail[client]),
                 f"{imbalance:.3g}" if imbalance else NOTHING,

@@ -15,7 +15,7 @@ from fedtail.methods.views import Tensors
 from fedtail.runs.explaining.tested_runs import tested_runs
 from fedtail.runs.prepare import prepare
 from fedtail.runs.spec import RunSpec
-from fedtail.scoring.decisions import MOST_PROBABLE
+from fedtail.scoring.decisions import usual_decision
 from fedtail.scoring.intervals import mean_difference
 from fedtail.store import model_file, run_folder
 from fedtail.store.refit_file import Change, ClassChanges, Refits, read_refits
@@ -94,23 +94,25 @@ def _changes(
     dataset: Dataset, rows: Array, saved: Array, without: Array
 ) -> dict[str, ClassChanges]:
     """Return each class's changes from the saved model's probabilities to the refitted one's."""
-    labels = dataset.labels[rows]
-    groups = rows if dataset.groups is None else dataset.groups[rows]
+    target = dataset.target
+    cases, classes = target.cases_in(dataset.labels[rows])
+    groups = (rows if dataset.groups is None else dataset.groups[rows])[cases]
 
     def hits(probabilities: Array) -> Array:
-        found: Array = MOST_PROBABLE(probabilities) == labels
+        answers = usual_decision(target)(probabilities)
+        found: Array = target.membership(answers)[cases, classes]
         return found.astype(float)
 
     def log_likelihoods(probabilities: Array) -> Array:
-        of_label = probabilities[np.arange(len(labels)), labels].astype(float)
+        of_label = probabilities[cases, classes].astype(float)
         logs: Array = np.log(of_label.clip(min=LEAST_PROBABILITY))
         return logs
 
     hit_changes = hits(without) - hits(saved)
     likelihood_changes = log_likelihoods(without) - log_likelihoods(saved)
     changes = {}
-    for label in np.unique(labels):
-        members = labels == label
+    for label in np.unique(classes):
+        members = classes == label
         recall = mean_difference(hit_changes[members], groups[members], of_hits=True)
         likelihood = mean_difference(likelihood_changes[members], groups[members], of_hits=False)
         changes[dataset.classes[label]] = ClassChanges(

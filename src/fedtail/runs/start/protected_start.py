@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtail.config.declared import Schema
 from fedtail.config.layers import flag
-from fedtail.config.schema import Config
+from fedtail.config.schema import Config, Data
 from fedtail.data import declaring
 from fedtail.data.dataset import Array, Form
 from fedtail.data.preprocessing import Preprocessing
@@ -18,6 +18,7 @@ from fedtail.federation.protected.releases import budget_of
 from fedtail.federation.totals import Clients
 from fedtail.methods.protected.bounded import COUNT_SHARE, Bounded
 from fedtail.models.frozen import feature_columns
+from fedtail.models.joined_features import Encoders
 from fedtail.models.network import Network
 from fedtail.models.pretrained import build_encoder
 from fedtail.privacy.fixed_point import Slot
@@ -35,6 +36,8 @@ _NOT_PRIVATE = {
     "data.folds": _MORE_RELEASES,
     "data.validation": "nothing is tuned, so those samples would go unused",
     "data.validation_per_class": "nothing is tuned, so those samples would go unused",
+    "data.text": "a schema declares no free text",
+    "data.label_separator": "it needs one class a sample",
     "data.subgroups": _MORE_RELEASES,
     "data.test_clients": "every site is in every release",
     "exclude.clients": "every site is in every release",
@@ -60,12 +63,22 @@ def check_privacy(config: Config) -> None:
         raise FedtailError(f"--secure cannot go with --participation below 1: {_OTHER_SITES}.")
 
 
-def form_in_training(form: Form, network: Network) -> Form:
-    """Return the form of the samples after any frozen backbone."""
+def form_in_training(form: Form, network: Network, options: Data | None = None) -> Form:
+    """Return the form of the samples after any frozen backbone, and the encoders in `options`."""
+    if form.needs_encoding:
+        assert options is not None
+        return Encoders.of(options, network).form_in_training(form)
     if network.pretrained is None or not network.frozen:
         return form
     _, width = build_encoder(network.pretrained, weights=False)
-    return Form("table", (width,), feature_columns(width), form.white, pixels=False)
+    return Form(
+        "table",
+        (width,),
+        feature_columns(width),
+        form.white,
+        pixels=False,
+        multi_label=form.multi_label,
+    )
 
 
 def declared_scaling(schema: Schema, network: Network) -> Preprocessing:

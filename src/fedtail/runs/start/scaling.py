@@ -53,6 +53,7 @@ def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> 
     sums = _column_sums(described)
     count, total, graded = sums["sums"].numpy()
     mean = total / np.maximum(count, 1)
+    # Features have no histograms, so nothing is usual or stray in them.
     usual = usual_by_column(described, len(form.columns))
     bounds = _bounds(usual or [])
     request = Scatter(torch.from_numpy(mean), None if bounds is None else torch.from_numpy(bounds))

@@ -4,20 +4,24 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Form
 from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.split.assignment import IF_EMPTY
 from fedtail.data.split.census import Census
 from fedtail.data.subgroups import Subgrouping
-from fedtail.errors import FedtailError, unknown
+from fedtail.data.targets import Target
+from fedtail.errors import FedtailError, listing, unknown
 from fedtail.federation.job import Job, parameter_shapes
 from fedtail.federation.loop import ServerState
 from fedtail.federation.protected.releases import budget_of
 from fedtail.federation.totals import Clients, Total
 from fedtail.hardware import choose_device
 from fedtail.methods.method import Method
+from fedtail.methods.presentation import multi_label_parts
 from fedtail.methods.tail import Tail, choose_tail
 from fedtail.methods.views import InputForm, Task
 from fedtail.models.classifier import HEAD_WEIGHT
@@ -37,6 +41,8 @@ class ServerSetup:
     job: Job
     tail: Tail
     subgroups: Sequence[Subgrouping]
+    #: What the job's class counts come from, if it has any.
+    tally: tuple[int, ...] | None = None
 
     def initial_state(self) -> ServerState:
         """Return the server's state before round one."""
@@ -74,8 +80,10 @@ def training_device(config: Config, method: Method) -> torch.device:
 
 def check_census(config: Config, census: Census) -> None:
     """Refuse a split that lacks a side which the run needs."""
-    if not census.counts.any():
+    if not census.tallies.any():
         raise FedtailError("No client has any training samples.")
+    if census.multi_label and not census.target.others(census.tally).any():
+        raise FedtailError(f"No training sample is known to lack any label. {IF_EMPTY}")
     if config.data.fold and not census.test:
         raise FedtailError(f"Fold {config.data.fold} has no samples. Lower --folds.")
     if config.data.folds and config.scoring.audit_every:
@@ -103,12 +111,12 @@ def set_up_server(
     """
     _check_needs(config, method, census, form, preprocessing)
     sizes = sizes_of_participants(census, config.exclude.clients)
-    counts = None
+    tally = None
     if released_counts is not None:
-        counts = released_counts.tolist()
+        tally = tuple(released_counts.tolist())
     elif method.needing("class counts"):
-        counts = census.counts_of(list(sizes)).sum(axis=0).round().astype(int).tolist()
-    job = make_job(config, method, network, preprocessing, census.classes, sizes, counts, allowed)
+        tally = tuple(census.tallies_of(list(sizes)).sum(axis=0).round().astype(int).tolist())
+    job = make_job(config, method, network, preprocessing, census.target, sizes, tally, allowed)
 
     audited = config.scoring.audit_every is not None
     if audited and not job.has_global_model:
@@ -123,7 +131,7 @@ def set_up_server(
     totals = census.totals.tolist()
     few = census.groups["few"]
     tail = choose_tail(config.data.tail, census.classes, totals, few, method, audited)
-    return ServerSetup(config, network, census, form, preprocessing, job, tail, subgroups)
+    return ServerSetup(config, network, census, form, preprocessing, job, tail, subgroups, tally)
 
 
 def make_job(
@@ -131,31 +139,39 @@ def make_job(
     method: Method,
     network: Network,
     preprocessing: Preprocessing,
-    classes: Sequence[str],
+    target: Target,
     sizes: Mapping[str, int],
-    counts: Sequence[int] | None,
+    tally: Sequence[int] | None,
     allowed: Collection[str],
 ) -> Job:
     """Return the job that the server and every site arrive at from the same facts."""
+    only_features = _are_one_kind_of_features(preprocessing, network)
     form = InputForm(
-        kind="features" if network.frozen else preprocessing.kind,
+        kind="features" if only_features else preprocessing.kind,
         shape=preprocessing.shape,
         numeric=preprocessing.standardised,
         mirrors="flip" in config.training.augment,
         grouped=config.data.group_column is not None,
         declared=method.private,
+        multi_label=target.multi_label,
+        blocks=preprocessing.blocks,
     )
+    counts = others = None
+    if tally is not None:
+        counts = torch.tensor(target.cases(np.array(tally)))
+        others = torch.tensor(target.others(np.array(tally)))
     task = Task(
-        tuple(classes),
+        tuple(target.classes),
         sizes,
         features=0,
-        counts=None if counts is None else torch.tensor(counts),
+        counts=counts,
+        others=others,
         rounds=config.training.rounds,
         form=form,
         balanced_loss=method.has_balanced_loss,
         noise=budget_of(config.privacy, len(sizes)).in_total if method.private else 0.0,
     )
-    backbone = partial(network.backbone, preprocessing.shape, len(classes))
+    backbone = partial(network.backbone, preprocessing.shape, len(target))
     training = config.training
     settles_ties = config.model.rules > 1 and training.precision != "float64"
     draft = Job(task, method, training, config.seed, backbone, frozenset(allowed), settles_ties)
@@ -165,9 +181,18 @@ def make_job(
     )
 
 
+def _are_one_kind_of_features(preprocessing: Preprocessing, network: Network) -> bool:
+    """Return whether training sees the features of one image or one text, and nothing else."""
+    if not preprocessing.blocks:
+        return network.frozen
+    return len(preprocessing.spans) == 1
+
+
 def _check_needs(
     config: Config, method: Method, census: Census, form: Form, preprocessing: Preprocessing
 ) -> None:
+    if census.multi_label:
+        check_multi_label(config, method)
     if config.training.augment != "none" and form.kind != "image":
         raise FedtailError(
             f"training.augment works on images, and this data holds {form.kind}s. "
@@ -182,6 +207,20 @@ def _check_needs(
         raise FedtailError(f"{needy[0]} asks about validation samples. Add --validation 0.2.")
     if config.scoring.audit_every is not None and not method.trains_in_rounds:
         raise FedtailError(f"The audit judges rounds of training, and {method.text} has none.")
+
+
+def check_multi_label(config: Config, method: Method) -> None:
+    """Refuse what needs each sample to have exactly one class."""
+    needy = method.single_label_parts
+    if method.private:
+        needy = ["--epsilon"]
+    if config.scoring.audit_every is not None:
+        needy.append("The audit")
+    if needy:
+        raise FedtailError(
+            f"{needy[0]} needs one class a sample, and this data has several labels. These parts "
+            f"take several: {listing(multi_label_parts(), 30)}."
+        )
 
 
 def left_out_of_scaling(config: Config) -> Sequence[str]:

@@ -1,4 +1,4 @@
-"""PTB-XL from its official folder: 100 Hz records with exactly one diagnostic superclass."""
+"""PTB-XL from its official folder: 100 Hz records, with one diagnosis each or several."""
 
 import ast
 import csv
@@ -9,6 +9,7 @@ import numpy as np
 from fedtail.data.cache import cached
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset
 from fedtail.data.names import encode_all
+from fedtail.data.read.reading import Reading
 from fedtail.errors import FedtailError, missing_extra, unknown
 from fedtail.events import Notice
 
@@ -17,6 +18,8 @@ _STATEMENTS = "scp_statements.csv"
 _CLASSES = ("NORM", "MI", "STTC", "CD", "HYP")
 _FOLDS = {9: VALIDATION, 10: TEST}
 _SHAPE = (1000, 12)
+#: What `--label` can be. Without it, a record needs exactly one superclass.
+_SUPERCLASSES, _ALL_STATEMENTS = "superclasses", "statements"
 
 
 def find_ptbxl(folder: Path) -> Path | None:
@@ -25,12 +28,22 @@ def find_ptbxl(folder: Path) -> Path | None:
     return found[0].parent if found else None
 
 
-def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
-    """Return the records with one superclass.
+def read_ptbxl(folder: Path, reading: Reading) -> Dataset:
+    """Return the records with one superclass, or under `--label` all that have a diagnosis.
 
     Folds 1 to 8 train, 9 validates and 10 tests, as the data's authors recommend.
     """
-    records, notices = _single_label(folder, client_column)
+    client_column, label = reading.options.client_column, reading.options.label
+    if reading.form is not None and not reading.form.multi_label:
+        label = None
+    if label not in (None, _SUPERCLASSES, _ALL_STATEMENTS):
+        raise FedtailError(
+            f"PTB-XL has no columns for --label to name. Give {_SUPERCLASSES} or "
+            f"{_ALL_STATEMENTS} for several labels a record, or leave it out."
+        )
+    class_of = _diagnoses(folder, by_superclass=label != _ALL_STATEMENTS)
+    classes = sorted(class_of) if label == _ALL_STATEMENTS else list(_CLASSES)
+    records, diagnoses, notices = _diagnosed(folder, class_of, client_column, label is not None)
     sources = [folder / _DATABASE, folder / _STATEMENTS]
     for record in records:
         for suffix in (".hea", ".dat"):
@@ -44,7 +57,10 @@ def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
         signals = np.empty((len(records), *_SHAPE[::-1]), np.float32)
         for index, record in enumerate(records):
             signals[index] = _signal(folder, record).T
-        labels = np.array([_CLASSES.index(record["superclass"]) for record in records], np.int64)
+        marks = [[name in found for name in classes] for found in diagnoses]
+        labels = np.array(marks, np.int8).reshape(len(records), len(classes))
+        if label is None:
+            labels = labels.argmax(axis=1)
         sides = np.array([int(record["side"]) for record in records], np.int8)
         owners = None
         sites: list[str] = []
@@ -53,9 +69,9 @@ def read_ptbxl(folder: Path, client_column: str | None) -> Dataset:
             owners, sites = encode_all(
                 record[client_column].removesuffix(".0") for record in records
             )
-        return Dataset("signal", signals, labels, _CLASSES, sides, sites, owners, notices=notices)
+        return Dataset("signal", signals, labels, classes, sides, sites, owners, notices=notices)
 
-    return cached(sources, ["ptb-xl", client_column], read)
+    return cached(sources, ["ptb-xl", client_column, label], read)
 
 
 def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, str]]:
@@ -70,19 +86,26 @@ def _rows(path: Path, needed: tuple[str, ...]) -> list[dict[str, str]]:
         return list(reader)
 
 
-def _single_label(
-    folder: Path, client_column: str | None
-) -> tuple[list[dict[str, str]], list[Notice]]:
-    """Return the records that have exactly one superclass, and a notice of the rest."""
-    superclass = {
-        next(iter(row.values())): row["diagnostic_class"]
-        for row in _rows(folder / _STATEMENTS, ("diagnostic_class",))
-    }
+def _diagnoses(folder: Path, by_superclass: bool) -> dict[str, str]:
+    """Return the class of each diagnostic statement: its superclass, or else itself."""
+    class_of = {}
+    for row in _rows(folder / _STATEMENTS, ("diagnostic_class",)):
+        code = next(iter(row.values()))
+        if row["diagnostic_class"] in _CLASSES:
+            class_of[code] = row["diagnostic_class"] if by_superclass else code
+    return class_of
+
+
+def _diagnosed(
+    folder: Path, class_of: dict[str, str], client_column: str | None, multi_label: bool
+) -> tuple[list[dict[str, str]], list[set[str]], list[Notice]]:
+    """Return the records that can be used, their classes, and a notice of the rest."""
     needed = ("ecg_id", "scp_codes", "strat_fold", "filename_lr", client_column or "ecg_id")
     rows = _rows(folder / _DATABASE, needed)
     no_client = f"no {client_column}"
     left_out = {"no superclass": 0, "several superclasses": 0, no_client: 0}
     records = []
+    diagnoses = []
     for row in rows:
         try:
             codes = ast.literal_eval(row["scp_codes"]).keys()
@@ -93,20 +116,23 @@ def _single_label(
                 f"{folder / _DATABASE}."
             ) from None
         # A code counts whatever its likelihood, zero included.
-        found = {superclass.get(code) for code in codes}.intersection(_CLASSES)
+        found = {class_of[code] for code in codes if code in class_of}
         if not found:
             left_out["no superclass"] += 1
-        elif len(found) > 1:
+        elif len(found) > 1 and not multi_label:
             left_out["several superclasses"] += 1
         elif client_column and not row[client_column]:
             left_out[no_client] += 1
         else:
-            records.append({**row, "superclass": str(found.pop()), "side": str(side)})
+            records.append({**row, "side": str(side)})
+            diagnoses.append(found)
     if len(records) == len(rows):
-        return records, []
+        return records, diagnoses, []
     why = ", ".join(f"{count:,} with {reason}" for reason, count in left_out.items() if count)
     text = f"Kept {len(records):,} of {len(rows):,} PTB-XL records. Left out {why}."
-    return records, [Notice(text)]
+    if left_out["several superclasses"]:
+        text += f" --label {_SUPERCLASSES} keeps those with several."
+    return records, diagnoses, [Notice(text)]
 
 
 def _signal(folder: Path, record: dict[str, str]) -> Array:

@@ -39,6 +39,8 @@ class LabelledImages:
     notices: Sequence[Notice]
     #: The files that it is made from. Without any, it is not cached.
     files: Sequence[UserFile] = ()
+    #: The column of a table that lists them, if one does.
+    column: str | None = None
 
     @classmethod
     def of_files(

@@ -53,15 +53,16 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     notices = list(table.notices)
     unused = [repr(other) for other in table.others if other != name]
     if unused and reading.form is None:
-        notices.append(
-            Notice(f"Learning from the images in {name!r}, and not from {listing(unused)}.")
-        )
-    fields = dict(table.fields)
+        text = f"Learning from the images in {name!r}, and not from {listing(unused)}."
+        if not (reading.joins_images or reading.options.as_in_release_1):
+            text += " Columns join images under the default model, mlp or a frozen backbone."
+        notices.append(Notice(text))
+    fields = {**table.fields, "texts": {}}
     if not fields["carried"] and not reading.labelled:
         fields["carried"] = {name: paths}
     images = LabelledImages.of_files(image_files, fields, notices)
     # The table holds the labels, so the cache must go by it too. One in memory is not cached.
-    return replace(images, files=[] if file is None else [*image_files, file])
+    return replace(images, files=[] if file is None else [*image_files, file], column=name)
 
 
 def _path_column(table: Roles, reading: Reading, nearby: ImagesNearby | None) -> str | None:

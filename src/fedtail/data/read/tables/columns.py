@@ -37,6 +37,7 @@ _NUMBERED = re.compile(
     r"(id|nbr|no|nr|num|number|key|code|#)"
 )
 _IDENTIFIES = "it looks like an identifier or free text; data.keep overrides this"
+_TOO_MANY_CATEGORIES = f"more than {limits.CATEGORIES:,} categories"
 #: This many whole numbers that all differ are unlikely to be measurements.
 _MANY = 100
 #: The counts of a `Profile` that release 1 did not send.
@@ -132,6 +133,17 @@ def _counts_rows(field: Field) -> bool:
 def decide(
     profiles: Mapping[str, Mapping[str, Profile]], options: Data
 ) -> tuple[list[Column], list[Notice]]:
+    """Return what `choose_columns` does, or refuse data that has nothing to learn from."""
+    columns, notices = choose_columns(profiles, options)
+    if not (columns or options.text):
+        problem = f"{listing(profiles, 3)} has no column to learn from."
+        raise FedtailError(" ".join([problem, *texts(notices)]))
+    return columns, notices
+
+
+def choose_columns(
+    profiles: Mapping[str, Mapping[str, Profile]], options: Data
+) -> tuple[list[Column], list[Notice]]:
     """Return the input columns of some files or sites, and notices of those that are left out.
 
     They come in order of name, so that the order in a file does not change the model.
@@ -165,9 +177,6 @@ def decide(
             doubts += _doubts(name, counts, reason, is_padded, options)
     for reason, names in left_out.items():
         notices.append(Notice(f"Left out {listing(names)}: {reason}."))
-    if not columns:
-        problem = f"{listing(profiles, 3)} has no column to learn from."
-        raise FedtailError(" ".join([problem, *texts(notices)]))
     return columns, [*notices, *map(Notice, doubts)]
 
 
@@ -187,6 +196,9 @@ def _doubts(
         ]
     repeats = counts.filled - counts.distinct
     is_named_so = _is_named_as_identifier(name, options)
+    is_too_varied = reason in (_IDENTIFIES, _TOO_MANY_CATEGORIES)
+    if is_too_varied and not is_named_so and counts.numbers < counts.filled / 2:
+        return [f"If {name!r} is free text, add --text {flag} to learn from it."]
     if reason == _IDENTIFIES and is_named_so and repeats and options.group_column is None:
         return [
             f"Warning: {name!r} repeats in {repeats:,} rows, so one patient may be in both the "
@@ -271,7 +283,7 @@ def _reason_to_leave_out(
     if not asked_for and _is_identifier(name, kind, counts, options):
         return _IDENTIFIES
     if kind == "category" and counts.widest > limits.CATEGORIES:
-        return f"more than {limits.CATEGORIES:,} categories"
+        return _TOO_MANY_CATEGORIES
     return None
 
 

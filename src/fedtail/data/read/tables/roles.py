@@ -1,19 +1,23 @@
 """The columns that are not inputs: the label, the client, the group and those carried along."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from fedtail.config.options import separated
 from fedtail.data import limits, names
 from fedtail.data.dataset import Array, unlabelled
 from fedtail.data.read.reading import Reading
+from fedtail.data.read.tables import label_marks
 from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.columns import MISSING, missing_in
+from fedtail.data.read.tables.label_marks import Marks
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.numbers import numbers_in
-from fedtail.data.read.tables.one_hot_label import with_one_label_column
-from fedtail.data.read.tables.values import merged_notice, subgroup_values
+from fedtail.data.read.tables.values import free_text, merged_notice, subgroup_values
+from fedtail.data.targets import UNKNOWN
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
 
@@ -41,6 +45,7 @@ def role_names(reading: Reading) -> list[str]:
         given += [options.label, options.client_column, options.group_column]
         given += (options.label or "").split(",") if "," in (options.label or "") else []
     given += reading.carry
+    given += reading.form.texts if reading.form else options.text or ()
     given += [mend.column for mend in options.mends if mend.option == "rename"]
     return [name for name in given if name]
 
@@ -48,9 +53,14 @@ def role_names(reading: Reading) -> list[str]:
 def take_roles(cells: Cells, reading: Reading) -> Roles:
     """Return the table with its labels, clients and groups read, less the rows that lack one."""
     cells = mended(cells, reading)
-    if reading.labelled and reading.options.label is not None:
-        cells = with_one_label_column(cells, reading.options.label)
-    columns = _role_columns(cells, reading) if reading.labelled else {}
+    marks = _marks(cells, reading)
+    if marks is not None and reading.form is not None and not reading.form.multi_label:
+        cells = label_marks.with_one_label_column(cells, reading.options.label or "", marks)
+        marks = None
+    columns = _role_columns(cells, reading, marks) if reading.labelled else {}
+    all_rows = cells.rows
+    if marks is not None:
+        cells = cells.without(_has_no_label(cells, marks, reading), "with no label")
     for role, name in columns.items():
         field = cells.fields[name]
         cells = cells.without(_absent(field, reading, role)[field.codes], f"with no {role}")
@@ -64,6 +74,10 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
         notices += _check_label(cells, columns["label"], reading)
         fields["labels"], fields["classes"], merged = _encoded(cells, columns["label"], reading)
         notices += merged
+    if marks is not None:
+        fields["labels"] = marks.labels[np.isin(all_rows, cells.rows)]
+        fields["classes"] = marks.classes
+        notices += marks.notices
     sites = [] if reading.site is None else [reading.site]
     if "client" in columns:
         fields["owners"], sites, merged = _encoded(cells, columns["client"], reading)
@@ -77,11 +91,51 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
         fields["subgroups"] = {
             name: subgroup_values(cells, name, reading.options) for name in asked
         }
-    others = [name for name in cells.fields if name not in columns.values()]
+    taken = {*columns.values(), *(marks.columns if marks else ())}
+    text_columns = _text_columns(cells, reading, taken)
+    fields["texts"] = {
+        name: free_text(cells, column, reading.options) for name, column in text_columns.items()
+    }
+    taken.update(text_columns.values())
+    others = [name for name in cells.fields if name not in taken]
     return Roles(cells, fields, others, notices, sites)
 
 
-def _role_columns(cells: Cells, reading: Reading) -> dict[str, str]:
+def _text_columns(cells: Cells, reading: Reading, taken: Collection[str]) -> dict[str, str]:
+    """Return the table's own spelling of each column of free text, in order of name."""
+    if reading.form is not None:
+        asked = list(reading.form.texts)
+    else:
+        asked = sorted(separated(reading.options.text or (), cells.find), key=names.column_key)
+    columns = {name: cells.require(name, "text column") for name in asked}
+    for column in columns.values():
+        if column in taken:
+            raise FedtailError(f"{column!r} cannot be free text and a label, client or group.")
+    return columns
+
+
+def _marks(cells: Cells, reading: Reading) -> Marks | None:
+    """Return the rows' marks, unless the label is a column with one class in each cell."""
+    options = reading.options
+    if not reading.labelled or options.label is None:
+        return None
+    if label_marks.lists_columns(cells, options.label):
+        if options.label_separator is not None:
+            raise FedtailError("--label-separator is for one column, and --label lists several.")
+        return label_marks.marks_in_columns(cells, options)
+    if options.label_separator is not None:
+        return label_marks.marks_in_joined_names(cells, options)
+    return None
+
+
+def _has_no_label(cells: Cells, marks: Marks, reading: Reading) -> Array:
+    """Return the rows of which no label is known."""
+    if not marks.classes and reading.options.empty_label == "no":
+        return np.zeros(len(cells.rows), bool)
+    return np.asarray((marks.labels == UNKNOWN).all(axis=1))
+
+
+def _role_columns(cells: Cells, reading: Reading, marks: Marks | None) -> dict[str, str]:
     """Return each role's column. Data for an existing run or model may lack the client's."""
     options = reading.options
     if options.label is None:
@@ -89,15 +143,17 @@ def _role_columns(cells: Cells, reading: Reading) -> dict[str, str]:
         raise FedtailError(
             f"Name the label column with --label. {cells.where} {has}: {listing(cells.fields, 30)}."
         )
-    columns = {"label": cells.require(options.label, "label column")}
+    columns = {}
+    if marks is None:
+        columns["label"] = cells.require(options.label, "label column")
     client = options.client_column
     if client is not None and (reading.form is None or cells.find(client)):
         columns["client"] = cells.require(client, "client column")
     if options.group_column is not None:
         columns["group"] = cells.require(options.group_column, "group column")
-    label = columns["label"]
-    if label in (columns.get("client"), columns.get("group")):
-        raise FedtailError(f"{label!r} cannot be the label and a client or group column.")
+    for label in marks.columns if marks else [columns["label"]]:
+        if label in (columns.get("client"), columns.get("group")):
+            raise FedtailError(f"{label!r} cannot be the label and a client or group column.")
     return columns
 
 
@@ -123,22 +179,27 @@ def _absent(field: Field, reading: Reading, role: str) -> Array:
 
 
 def _check_label(cells: Cells, name: str, reading: Reading) -> list[Notice]:
-    """Refuse a label that holds no classes, and return notices of classes that look like gaps."""
+    """Refuse a label that holds no classes, and return notices of classes that look wrong."""
     field = cells.fields[name]
     distinct = len(field.texts)
     numbers = numbers_in(field)
     has_fractions = numbers.either.all() and matching(numbers.bare, r".*[.,]\d*[1-9].*").any()
     mostly_distinct = distinct > len(cells.rows) / 2
-    if reading.form is None and distinct > limits.GRADES and (has_fractions or mostly_distinct):
+    hint = label_marks.separator_hint(field)
+    are_too_many = distinct > limits.GRADES and (has_fractions or mostly_distinct)
+    if hint is not None and (distinct > limits.CLASSES or (are_too_many and reading.form is None)):
+        raise FedtailError(f"{cells.where}: the label {name!r} takes {distinct:,} values. {hint}")
+    if reading.form is None and are_too_many:
         raise FedtailError(
             f"{cells.where}: the label {name!r} takes {distinct:,} values in {len(cells.rows):,} "
             "rows. It looks like a continuous measurement or an identifier, and fedtail needs "
             "classes. Put its values into ranges first."
         )
     limits.check(distinct, limits.CLASSES, "classes", cells.where)
+    notices = [] if hint is None else [Notice(hint)]
     if reading.options.missing_marks is not None:
-        return []
-    return [
+        return notices
+    return notices + [
         Notice(
             f"{text!r} is a class here. If it marks a missing label, add --set data.missing={text}"
         )

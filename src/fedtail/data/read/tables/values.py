@@ -1,12 +1,13 @@
 """From a column's text to the numbers that a model is given."""
 
+import unicodedata
 from dataclasses import replace
 from decimal import ROUND_FLOOR, Context
 
 import numpy as np
 
 from fedtail.config.schema import Data
-from fedtail.data import names
+from fedtail.data import limits, names
 from fedtail.data.dataset import Array, Column
 from fedtail.data.read.tables.cells import Cells, Field
 from fedtail.data.read.tables.columns import BLANK, FALSE, TRUE, missing_in
@@ -76,6 +77,20 @@ def subgroup_values(cells: Cells, column: str, options: Data) -> Array:
         texts = field.texts.to_pylist()
     values: Array = np.where(missing, "", texts)[field.codes]
     return values
+
+
+def free_text(cells: Cells, name: str, options: Data) -> Array:
+    """Return each cell's text, with one kind of line ending. A mark of emptiness gives none."""
+    field = cells.fields[name]
+    too_long = field.lengths > limits.TEXT_CHARACTERS
+    if too_long.any():
+        length = int(field.lengths[too_long][0])
+        limits.check(length, limits.TEXT_CHARACTERS, "characters", cells.example(name, too_long))
+    written = ("\n".join(text.splitlines()) for text in field.texts.to_pylist())
+    texts = np.array([unicodedata.normalize("NFC", text) for text in written], object)
+    texts[missing_in(field, options)] = ""
+    by_row: Array = texts[field.codes]
+    return by_row
 
 
 def _read_categories(

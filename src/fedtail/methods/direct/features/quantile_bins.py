@@ -78,7 +78,7 @@ def fit_bins(population: Population, numeric: Tensor, budget: int) -> Steps[Bins
 
 def answer_histograms(client: Client, asked: Named) -> Tensors:
     probes = asked["probes"].contiguous()
-    histograms = client.labels.new_zeros(len(probes), probes.shape[1] + 1)
+    histograms = asked["weights"].new_zeros(len(probes), probes.shape[1] + 1)
     for rows in sampled_rows(client, asked):
         values = rows.inputs[:, asked["columns"]].T.contiguous()
         places = torch.searchsorted(probes, values)

@@ -1,0 +1,1 @@
+"""What `direct` does differently where a sample may have several labels."""

@@ -1,0 +1,154 @@
+"""Blending the heads' scores of each label into its log-odds at even odds.
+
+Each label has a logistic regression on its held-out scores, with its two sides weighed equally. A
+few Newton steps fit it from sums. They start from what two normal sides would give, with the heads
+in the shares that suit all the labels, and a prior holds a rare label near there.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.methods.direct.feature_moments import sampled_features, sides_of
+from fedtail.methods.direct.labels.label_forest import out_of_bag_label_scores
+from fedtail.methods.direct.labels.label_head import LabelHead, held_out_label_scores
+from fedtail.methods.direct.labels.score_moments import ScoreMoments, scoring_question, sum_scores
+from fedtail.methods.direct.linear_heads import PENALTIES
+from fedtail.methods.direct.questions import Named, Steps, ask, under
+from fedtail.methods.direct.row_samples import Population, Rows
+from fedtail.methods.views import Client, Tensors
+from fedtail.models.fixed.blended_head import MultiLabelHead
+
+#: A label's gap is pulled toward the labels' median, as if by this many cases.
+_PRIOR_CASES = 3
+_LEAST_GAP, _MOST_GAP = 0.05, 6.0
+#: The prior's deviations: of the log-odds for each deviation of a score, and of the intercept.
+_SLOPE_DEVIATION, _INTERCEPT_DEVIATION = 0.2, 1.0
+_NEWTON_STEPS = 3
+#: No coefficient moves further in one step.
+_LONGEST_STEP = 1.0
+#: The logit of a label that has no case, or no other row.
+_ONE_SIDED = 20.0
+
+
+def blend_labels(
+    population: Population,
+    described_map: Named,
+    width: int,
+    heads: list[LabelHead],
+    forest: Tensors | None = None,
+) -> Steps[Tensors]:
+    """Return the buffers of the `MultiLabelHead` over `width` features."""
+    announced = [head.held_out for head in heads]
+    moments = yield from sum_scores(population, described_map, announced, forest)
+    question = scoring_question(population, described_map, announced, forest)
+    fitted = yield from _fit_logistic(moments, question)
+    has_others, has_cases = moments.counts > 0
+    coefficients = fitted[:, 1:] * moments.units * (has_cases & has_others)[:, None]
+    bias = fitted[:, 0] - (coefficients * moments.means[0]).sum(dim=1)
+    bias[~has_others] = _ONE_SIDED
+    bias[~has_cases] = -_ONE_SIDED
+
+    buffers = dict(MultiLabelHead(len(bias)).state_dict())
+    weight = torch.zeros(len(bias), width, dtype=torch.float64)
+    for coefficient, head in zip(coefficients.T, heads, strict=False):
+        weight[:, head.span.start : head.span.stop] += coefficient[:, None] * head.weight
+        bias += coefficient * head.bias
+    if forest is not None:
+        buffers |= {name: forest[name] for name in ("column", "cut", "child", "votes")}
+        buffers["forest_weight"] = coefficients[:, -1].clone()
+    return buffers | {"weight": weight, "bias": bias}
+
+
+def _fit_logistic(moments: ScoreMoments, question: Named) -> Steps[Tensor]:
+    """Return each label's intercept and slopes, for scores in deviations from the others' mean."""
+    start = fitted = _normal_blend(moments)
+    deviations = torch.tensor([_INTERCEPT_DEVIATION, *[_SLOPE_DEVIATION] * (start.shape[1] - 1)])
+    pull = deviations.double() ** -2
+    scaling = {"centres": moments.means[0], "units": moments.units}
+    side_weights = moments.worths / (2 * moments.counts.clamp_min(1))
+    for _ in range(_NEWTON_STEPS):
+        totals = yield from ask("newton", {**question, **scaling, "fitted": fitted})
+        sums = (side_weights[..., None, None] * totals["score_moments"]).sum(dim=0)
+        gradient, hessian = sums[:, 0] + pull * (fitted - start), sums[:, 1:] + pull.diag()
+        step = torch.linalg.solve(hessian, gradient)
+        fitted = fitted - step / (step.abs().amax(dim=1, keepdim=True) / _LONGEST_STEP).clamp_min(1)
+    return fitted
+
+
+def _normal_blend(moments: ScoreMoments) -> Tensor:
+    """Return the coefficients that two normal sides would have, in the form of `_fit_logistic`."""
+    shares = _shared_shares(moments)
+    (gaps,), (deviations,) = moments.gaps((shares * moments.units)[None])
+    usual_gap = gaps[moments.is_judged].median() if moments.is_judged.any() else gaps.new_ones(())
+    cases = moments.is_judged * moments.counts[1]
+    gaps = (cases * gaps + _PRIOR_CASES * usual_gap) / (cases + _PRIOR_CASES)
+    gaps = gaps.clamp(_LEAST_GAP, _MOST_GAP)[:, None]
+    return torch.cat(
+        [-gaps.square() / 2, gaps * shares / deviations.clamp_min(0.01)[:, None]], dim=1
+    )
+
+
+def _shared_shares(moments: ScoreMoments) -> Tensor:
+    """Return the heads' shares in one discriminant of all the labels' scores.
+
+    Its coefficients w give the gaps Δ = Σw between the sides, which n = worth/4 rows measure. With
+    a prior of deviation τ about equal shares w₀, they solve (nΣ + I/τ²)·w = nΔ + w₀/τ², where nΣ
+    and nΔ are summed over the labels.
+    """
+    units, rows = moments.units, moments.worths / 4
+    precision = torch.tensordot(
+        rows, units[:, :, None] * moments.pooled * units[:, None, :], dims=1
+    )
+    evidence = rows @ (units * (moments.means[1] - moments.means[0]))
+    equal = (evidence.sum() / precision.sum().clamp_min(1e-12)).clamp_min(_LEAST_GAP)
+    pull = torch.eye(len(evidence), dtype=torch.float64) / _SLOPE_DEVIATION**2
+    solved = torch.linalg.solve(precision + pull, evidence + equal * pull.diagonal()).clamp_min(
+        1e-6
+    )
+    shares: Tensor = solved / solved.sum()
+    return shares
+
+
+def answer_scores(client: Client, asked: Named) -> Tensors:
+    """Sum the products of 1 and the held-out scores, as (side, label, term, term)."""
+    count = int(asked["heads"]) + ("forest.votes" in asked)
+    if "head0.parts" not in asked:
+        count = len(PENALTIES)
+    products = client.counts.new_zeros(2, len(client.counts), count + 1, count + 1).double()
+    for _, weights, scores in _held_out_scores(client, asked):
+        terms = F.pad(scores, (1, 0), value=1)
+        products += _summed_products(weights, terms, terms)
+    return {"score_moments": products}
+
+
+def answer_newton(client: Client, asked: Named) -> Tensors:
+    """Sum the logistic loss's gradient, and under it the Hessian, for each side and label."""
+    fitted = asked["fitted"].double()
+    sums = fitted.new_zeros(2, len(fitted), fitted.shape[1] + 1, fitted.shape[1])
+    for rows, weights, scores in _held_out_scores(client, asked):
+        terms = F.pad((scores - asked["centres"]) * asked["units"], (1, 0), value=1)
+        chances = (terms * fitted).sum(dim=-1, keepdim=True).sigmoid()
+        errors = chances - sides_of(rows, chances)[1, ..., None]
+        derivatives = torch.cat([errors, chances * (1 - chances) * terms], dim=-1)
+        sums += _summed_products(weights, derivatives, terms)
+    return {"score_moments": sums}
+
+
+def _summed_products(weights: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """Return Σ weight·left·rightᵀ over rows, by side and label. Both are (row, label, term)."""
+    return (weights[..., None] * left).permute(0, 2, 3, 1) @ right.transpose(0, 1)
+
+
+def _held_out_scores(client: Client, asked: Named) -> Iterator[tuple[Rows, Tensor, Tensor]]:
+    """Yield the sampled rows in chunks, with their weight on each side and their scores."""
+    heads = [under(f"head{index}", asked) for index in range(int(asked["heads"]))]
+    forest, grouped = under("forest", asked), client.groups is not None
+    for rows, features in sampled_features(client, asked):
+        scores = [each for head in heads for each in held_out_label_scores(head, rows, features)]
+        if forest:
+            scores.append(out_of_bag_label_scores(forest, rows, features, grouped))
+        stacked = torch.stack(scores, dim=-1).double()
+        yield rows, sides_of(rows, stacked) * asked["row_counts"][rows.labels, None], stacked

@@ -1,0 +1,106 @@
+"""A table's texts and images as blocks of features, after its own columns."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedtail.config.schema import Data
+from fedtail.data.dataset import Array, Column, Dataset, Form, hash_arrays
+from fedtail.errors import FedtailError
+from fedtail.events import Monitor
+from fedtail.models import frozen
+from fedtail.models.fixed.plain_filters import PlainFilters
+from fedtail.models.network import Network
+from fedtail.models.pretrained import Pretrained, build_encoder
+from fedtail.models.text_encoder import USUAL_TEXT_MODEL, TextModel, embedded, find_text_model
+from fedtail.models.word_counts import USUAL_WORD_BUCKETS, word_counts
+
+_IMAGE = "(image)"
+
+
+@dataclass(frozen=True)
+class Encoders:
+    """What turns a table's texts and images into features."""
+
+    text: TextModel | None
+    word_buckets: int
+    #: A frozen backbone. Without one, images pass through plain filters.
+    backbone: Pretrained | None
+
+    @classmethod
+    def of(cls, options: Data, network: Network) -> "Encoders":
+        """Return the encoders that a run's options name."""
+        if network.pretrained is not None and not network.frozen:
+            raise FedtailError("Only a frozen backbone's features can join a table's or a text's.")
+        if not options.text:
+            return cls(None, 0, network.pretrained)
+        text = find_text_model(options.text_model or USUAL_TEXT_MODEL)
+        buckets = USUAL_WORD_BUCKETS if options.word_buckets is None else options.word_buckets
+        return cls(text, buckets, network.pretrained)
+
+    def image_encoder(self, image: Form) -> tuple[nn.Module, int]:
+        """Return what encodes images of this form, and the number of its features."""
+        if self.backbone is not None:
+            return build_encoder(self.backbone)
+        filters = PlainFilters(image.channels)
+        return filters, filters.width
+
+    def form_in_training(self, form: Form) -> Form:
+        """Return the form of the table that `joined` gives."""
+        columns = list(form.columns)
+        for name in form.texts:
+            assert self.text is not None
+            columns += [Column(name, type="text")] * self.text.width
+            columns += [Column(name, type="words")] * self.word_buckets
+        if form.image is not None:
+            columns += [Column(_IMAGE, type="image")] * self.image_encoder(form.image)[1]
+        return replace(form, shape=(len(columns),), columns=columns, texts=(), image=None)
+
+    def joined(self, dataset: Dataset, device: torch.device, monitor: Monitor | None) -> Dataset:
+        """Return the samples as a table alone. With a `monitor`, features go through the cache."""
+        blocks = [dataset.inputs] if dataset.columns else []
+        for texts in dataset.texts.values():
+            blocks += self._of_texts(texts, device, monitor)
+        if dataset.images is not None:
+            blocks.append(self._of_images(dataset, device, monitor))
+        return replace(
+            dataset,
+            inputs=np.concatenate(blocks, axis=1),
+            columns=self.form_in_training(dataset.form).columns,
+            texts={},
+            images=None,
+            identity=None if monitor is None else self._identity(dataset),
+        )
+
+    def _identity(self, dataset: Dataset) -> str:
+        """Return a hash of what the features come from, since machines round them differently."""
+        models = [frozen.identity_of(model) for model in (self.text, self.backbone) if model]
+        return hash_arrays([dataset.fingerprint, models, self.word_buckets])
+
+    def _of_texts(self, texts: Array, device: torch.device, monitor: Monitor | None) -> list[Array]:
+        """Return the encoder's features and any word counts. Equal texts are encoded once."""
+        model = self.text
+        assert model is not None
+        places: dict[str, int] = {}
+        rows = np.array([places.setdefault(text, len(places)) for text in texts], np.int64)
+        distinct = list(places)
+        vectors = frozen.in_entries(
+            model,
+            len(distinct),
+            lambda span: distinct[span],
+            lambda span: embedded(model, distinct[span], device),
+            monitor,
+        )
+        if not self.word_buckets:
+            return [vectors[rows]]
+        return [vectors[rows], word_counts(distinct, self.word_buckets)[rows]]
+
+    def _of_images(self, dataset: Dataset, device: torch.device, monitor: Monitor | None) -> Array:
+        images, form = dataset.images, dataset.form.image
+        assert images is not None
+        assert form is not None
+        if self.backbone is None:
+            return frozen.encoded(self.image_encoder(form)[0].to(device), images, form)
+        return frozen.backbone_features(images, form, self.backbone, device, monitor)

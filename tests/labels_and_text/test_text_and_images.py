@@ -1,0 +1,174 @@
+"""Free text, and texts or images joined with a table's columns."""
+
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import transformers
+from findings import crossed, with_pictures, write_encoder
+from PIL import Image
+from sites import DirectLink, consortium, edit, serve
+from sklearn.utils import murmurhash3_32
+from support import prepared, weights
+from torch.nn import functional as F
+
+import fedtail
+from fedtail import FedtailError
+from fedtail.api import rehearsal
+from fedtail.config.layers import read_options
+from fedtail.events import silent, texts
+from fedtail.models import joined_features
+from fedtail.models.text_encoder import embedded, find_text_model
+from fedtail.models.word_counts import word_counts
+
+pytestmark = pytest.mark.usefixtures("patient_clock")
+
+ROLES = {"label": "diagnosis", "client_column": "site"}
+SMALL = {"direct.features": 64}
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture
+def text(encoder):
+    return {"text": "note", "text_model": encoder, "data.word_buckets": 32}
+
+
+def balanced(result):
+    return result.summary["final"]["balanced"]
+
+
+def test_a_long_text_is_the_mean_of_its_pieces(encoder):
+    first, second = "fever cough calm today patient", "seen with no a zanzibar"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
+    network = transformers.AutoModel.from_pretrained(encoder).eval()
+    with torch.no_grad():
+        hidden = network(**tokenizer([first, second], return_tensors="pt")).last_hidden_state
+    pieces = F.normalize(hidden.mean(dim=1), dim=1)
+    found = embedded(
+        find_text_model(encoder), [first, f"{first} {second}", ""], torch.device("cpu")
+    )
+    expected = [pieces[0], F.normalize(pieces.sum(dim=0), dim=0), torch.zeros(16)]
+    assert found == pytest.approx(torch.stack(expected).numpy(), abs=1e-6)
+
+
+def test_word_counts_are_roots_at_length_one_in_the_buckets_of_their_hashes():
+    (counts, empty) = word_counts(["Fever, fever FEVER fèver; cough", ""], 99)
+    assert sorted(np.abs(counts[counts != 0])) == pytest.approx([1 / 5**0.5, 2 / 5**0.5])
+    assert np.flatnonzero(counts).tolist() == sorted(
+        abs(murmurhash3_32(w)) % 99 for w in ("fever", "cough")
+    )
+    assert not empty.any()
+
+
+def test_a_class_that_needs_a_number_and_a_text(text):
+    table = crossed()
+    joined = fedtail.run(data=table, out="both", set=SMALL, **ROLES, **text)
+    assert balanced(joined) > 0.9
+    with mock.patch.object(joined_features, "embedded", None):  # The cache must serve.
+        alone = fedtail.run(data=table, ignore="marker", out="text", **ROLES, **text)
+    assert balanced(alone) < 0.65
+    numbers = fedtail.run(data=table, out="number", set=SMALL, **ROLES)
+    assert balanced(numbers) < 0.65
+    assert "If 'note' is free text, add --text note" in " ".join(numbers.summary["data"]["notices"])
+
+    stored = b"".join(path.read_bytes() for path in joined.path.iterdir() if path.is_file())
+    assert b"zanzibar" not in stored
+    model = fedtail.load(joined)
+    assert model.evaluate(crossed(100, seed=1))["balanced"] > 0.9
+    assert model.predict({"marker": 4.0, "note": "fever today with a"}).tolist() == ["ill"]
+    assert fedtail.load(alone).predict_proba(["calm", "fever"]).shape == (2, 2)
+    with pytest.raises(FedtailError, match="ONNX has no standard tokenizer"):
+        model.export(joined.path / "m.onnx")
+
+
+@pytest.mark.slow
+def test_a_class_that_needs_a_number_and_an_image():
+    table = with_pictures(crossed(200))
+    joined = fedtail.run(data=table, out="both", set=SMALL, **ROLES)
+    assert balanced(joined) > 0.9
+    alone = fedtail.run(data=table, ignore="marker", out="image", set=SMALL, **ROLES)
+    assert alone.summary["data"]["description"][0] == "Read 200 grey images of 12×12."
+    assert balanced(alone) < 0.7
+
+    model = fedtail.load(joined)
+    with pytest.warns(UserWarning, match="count as empty for bare images|mostly empty"):
+        assert len(model.predict(table["scan"][:3].tolist())) == 3
+    model.export("m.onnx")
+    images = np.stack([np.asarray(Image.open(path))[..., None] for path in table["scan"]])
+    feeds = {"images": images, "numbers": table[["marker"]].to_numpy()}
+    (chances,) = onnxruntime.InferenceSession("m.onnx").run(["probabilities"], feeds)
+    assert chances == pytest.approx(model.predict_proba(table), abs=1e-3)
+
+
+def test_a_network_for_images_still_takes_them_alone():
+    ready = prepared(data=with_pictures(crossed(40)), model="cnn", **ROLES)
+    assert ready.job.task.form.kind == "image"
+    assert "and not from 'marker'. Columns join" in texts(ready.split.dataset.notices)[0]
+
+
+def test_each_block_has_the_same_variance_however_wide(text):
+    ready = prepared(data=crossed(), **ROLES, **text | {"data.word_buckets": 500})
+    inputs = ready.simulator.samples.inputs[ready.split.sides == 0]
+    assert ready.job.task.form.blocks == ((1, 17), (17, 517))
+    variances = [part.var(axis=0).sum() for part in np.split(inputs, [1, 17], axis=1)]
+    assert variances == pytest.approx([1, 8, 8], rel=1e-3)
+
+
+def test_a_moved_encoder_is_found_by_its_weights(text, encoder):
+    shutil.copytree(encoder, "first")
+    options = text | {"text_model": "first"}
+    result = fedtail.run(data=crossed(60), method="fedavg", rounds=1, out="r", **ROLES, **options)
+    before = fedtail.load(result).predict_proba(crossed(5))
+    Path("first").rename("second")
+    assert (fedtail.load(result, network="second").predict_proba(crossed(5)) == before).all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"text": "notes"}, "Unknown text column 'notes'. Did you mean 'note'"),
+        ({"text": "diagnosis"}, "cannot be free text and a label"),
+        ({"text": None}, "need --text"),
+        ({"epsilon": 1, "method": "direct"}, "--epsilon cannot go with --text"),
+        ({"data": crossed(9).assign(note="a" * 100_001)}, "takes at most 100,000"),
+    ],
+)
+def test_bad_uses_of_text(text, options, message):
+    with pytest.raises(FedtailError, match=message):
+        prepared(**{"data": crossed(30), **ROLES, **text, **options})
+
+
+@pytest.mark.parametrize("flags", [[], ["--secure"]])
+def test_no_text_leaves_a_site(text, encoder, flags):
+    table = crossed(120)
+    flags = [*flags, "--text", "note", "--text-model", encoder, "--set", "data.word_buckets=32"]
+    files = consortium("fedtail", *flags, table=table)
+    link = DirectLink(files)
+    serve(link)
+    assert not any(b"zanzibar" in response for _, _, response in link.recorded)
+    simulated = fedtail.run(data=table, method="fedtail", rounds=4, out="s", **ROLES, **text)
+    for name, tensor in weights(simulated).items():
+        assert torch.allclose(tensor, weights("out")[name], atol=1e-3), name
+    edit(files[0], columns=["marker"])
+    with pytest.raises(FedtailError, match="`columns` list does not have note"):
+        serve(DirectLink(files), out="again")
+
+
+def test_a_rehearsal_of_columns_text_and_images(text):
+    table = crossed(60)
+    table["scan"] = with_pictures(table)["scan"]
+    options = {"data": table, "method": "fedavg", "rounds": 1, "secure": True, **ROLES, **text}
+    staged = rehearsal.stage(read_options(None, {**options, "out": "staged"}), {}, silent)
+    link = DirectLink(sorted(Path("staged/rehearsal/sites").glob("*.toml")))
+    shutil.copytree("staged/rehearsal/app", "d/app")
+    serve(link, roster=staged.app.options.roster)
+    for name, tensor in weights(fedtail.run(**options, out="s")).items():
+        assert torch.allclose(tensor, weights("out")[name], atol=1e-4), name
