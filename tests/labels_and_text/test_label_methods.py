@@ -140,5 +140,6 @@ def test_a_site_that_never_records_a_label_does_not_lower_its_recall(method):
         return fedtail.load(result).evaluate(new)["per_class"]["dx_rare"]
 
     with_site, without = rare(table, "a"), rare(table.query("site != 'south'"), "b")
-    assert with_site["recall"] > max(without["recall"] - 0.03, 0.85)
-    assert with_site["specificity"] > without["specificity"] - 0.03
+    assert with_site["recall"] > without["recall"] - 0.02
+    assert with_site["auroc"] > without["auroc"] - 0.01
+    assert min(with_site["recall"], with_site["specificity"]) > 0.8

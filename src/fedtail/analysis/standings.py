@@ -127,7 +127,7 @@ def shown(key: str, value: Any) -> str:
         return ",".join(map(str, value))
     if key == "privacy.declared":
         return f"declared ({files.digest(value)[:6]})"
-    if key in (*PATHS, "model.name") and value:
+    if key in (*PATHS, "model.name", "data.text_model") and value:
         return "/".join(Path(value).parts[-2:])
     if isinstance(value, float):
         return f"{value:g}"

@@ -31,6 +31,7 @@ from fedtail.errors import DivergedError, FedtailError, unknown
 from fedtail.events import Failed, Planned
 from fedtail.privacy.key_roster import KeyRoster, check_cohort
 from fedtail.report.formats.terminal import ProgressBar
+from fedtail.runs.shared_inputs import joins_images
 from fedtail.store import run_folder
 from fedtail.store.summary import Summary
 
@@ -63,8 +64,8 @@ def init(
     given = read_options(config, options, usual_data=SITES)
     entry = planning.one_method(given, "deploy init")
     spec = DeploymentSpec.of(given, entry)
-    provisional, _ = spec.configured()
-    sample = None if server.get("sites") else _data_given(given)
+    provisional, network = spec.configured()
+    sample = None if server.get("sites") else _data_given(given, joins_images(provisional, network))
     sites = server.get("sites") or (sample.sites if sample else ())
     if not sites:
         raise FedtailError("Name the sites with --site NAME, once for each.")
@@ -241,7 +242,8 @@ def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
     if data.label is not None:
         agreed["label"] = data.label
     if sample is not None and sample.kind == "table":
-        inputs = [column.name for column in sample.columns]
+        inputs = [*(column.name for column in sample.columns), *sample.texts]
+        inputs += filter(None, [sample.image_column])
         subgroups = separated(data.subgroups or (), sample.subgroups.__contains__)
         agreed["columns"] = list(dict.fromkeys([*inputs, *subgroups]))
     if config.privacy.declared is not None and read_schema(config.privacy.declared).columns:
@@ -251,7 +253,7 @@ def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
     return agreed
 
 
-def _data_given(given: GivenOptions) -> Dataset | None:
+def _data_given(given: GivenOptions, joins: bool) -> Dataset | None:
     if given.grid["data.source"] == [SITES]:
         return None
     reading = {
@@ -259,7 +261,7 @@ def _data_given(given: GivenOptions) -> Dataset | None:
         for key, values in given.grid.items()
         if section_of(key) == "data"
     }
-    return sources.load(validated(Data, reading, "data"))
+    return sources.load(validated(Data, reading, "data"), joins_images=joins)
 
 
 def _config_text(given: GivenOptions, entry: GivenMethod, seed: int) -> str:

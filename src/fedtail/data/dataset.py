@@ -69,9 +69,10 @@ class Form:
     pixels: bool = True
     #: Whether a sample may have any number of the classes.
     multi_label: bool = False
-    #: A table's columns of free text, and the form of any images that go with its rows.
+    #: A table's columns of free text, and the form of any images that a column lists.
     texts: tuple[str, ...] = ()
     image: "Form | None" = None
+    image_column: str | None = None
 
     @property
     def needs_encoding(self) -> bool:
@@ -127,9 +128,10 @@ class Dataset:
     subgroups: Mapping[str, Array] = field(default_factory=dict)
     #: Under a declared schema: a hash of each sample's group, or else of the sample.
     units: Array | None = None
-    #: Beside a table's columns: each column of free text, and an image for each row.
+    #: Beside a table's columns: each column of free text, and the images that one column lists.
     texts: Mapping[str, Array] = field(default_factory=dict)
     images: Array | None = None
+    image_column: str | None = None
 
     @property
     def target(self) -> Target:
@@ -149,6 +151,7 @@ class Dataset:
             multi_label=self.target.multi_label,
             texts=tuple(self.texts),
             image=image,
+            image_column=self.image_column,
         )
 
     def with_inputs_of(self, rows: Array | slice) -> "Dataset":

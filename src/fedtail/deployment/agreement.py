@@ -146,7 +146,7 @@ def form_of(outlines: Mapping[str, Any], options: Data, network: Network) -> tup
     if not (options.text or choose_columns(tables, options)[0]):
         return image, []
     form, notices = _table_form(tables, options)
-    return replace(form, image=image, white=image.white), notices
+    return replace(form, image=image, image_column=first.image_column, white=image.white), notices
 
 
 def _table_form(outlines: Mapping[str, Any], options: Data) -> tuple[Form, list[str]]:

@@ -35,8 +35,10 @@ def outline_counts(reply: Reply) -> NameCounts:
             # Only the number of bits in use matters.
             bits = math.ceil(images["brightest"]).bit_length()
             counts["brightest", str(2**bits - 1)] = 1
-    if "columns" in described:
-        counts["mixed" if "images" in described else "table",] = 1
+    if "image column" in described:
+        counts["mixed", described["image column"]] = 1
+    elif "columns" in described:
+        counts["table",] = 1
     for name, profile in described.get("columns", {}).items():
         for kind, count in profile.items():
             if kind == "widest":
@@ -63,7 +65,11 @@ def pooled_outlines(clients: SecureClients) -> tuple[dict[str, SiteOutline], boo
         sizes = [[*map(int, size), count] for size, count in by_item["size"].items()]
         brightest = max((float(value) for (value,) in by_item.get("brightest", {})), default=None)
         images = Survey(sizes, "coloured" in by_item, brightest)
-        outlines.append(MixedOutline(columns, images) if "mixed" in by_item else images)
+        if "mixed" in by_item:
+            (image_column,) = min(by_item["mixed"])
+            outlines.append(MixedOutline(columns, images, image_column))
+        else:
+            outlines.append(images)
     if "table" in by_item:
         outlines.append(columns)
     named = {f"group {number}": outline for number, outline in enumerate(outlines, start=1)}

@@ -58,6 +58,7 @@ class MixedOutline:
 
     columns: dict[str, Profile]
     images: Survey
+    image_column: str
 
 
 #: What a site tells of its data's shape: a fixed form, its images' sizes, its columns, or both.
@@ -176,9 +177,9 @@ def outline_in(reply: Reply) -> SiteOutline:
     if "columns" not in described:
         return Survey(**described["images"])
     columns = {str(name): _profile(cells) for name, cells in described["columns"].items()}
-    return (
-        MixedOutline(columns, Survey(**described["images"])) if "images" in described else columns
-    )
+    if "images" not in described:
+        return columns
+    return MixedOutline(columns, Survey(**described["images"]), str(described["image column"]))
 
 
 def _profile(cells: Mapping[str, Any]) -> Profile:

@@ -22,7 +22,8 @@ def partly_known_groups(known: Tensor, rows: float) -> Tensor:
     Labels that are known in equally many rows are taken to be known in the same ones.
     """
     is_partly_known = (known > 0) & (known < (1 - _NOTABLE_SHARE) * rows)
-    return known == known[is_partly_known].unique()[:MOST_GROUPS, None]
+    groups: Tensor = known == known[is_partly_known].unique()[:MOST_GROUPS, None]
+    return groups
 
 
 def records_every_group(marks: Tensor, groups: Tensor) -> Tensor:

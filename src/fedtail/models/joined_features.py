@@ -17,8 +17,6 @@ from fedtail.models.pretrained import Pretrained, build_encoder
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL, TextModel, embedded, find_text_model
 from fedtail.models.word_counts import USUAL_WORD_BUCKETS, word_counts
 
-_IMAGE = "(image)"
-
 
 @dataclass(frozen=True)
 class Encoders:
@@ -55,7 +53,8 @@ class Encoders:
             columns += [Column(name, type="text")] * self.text.width
             columns += [Column(name, type="words")] * self.word_buckets
         if form.image is not None:
-            columns += [Column(_IMAGE, type="image")] * self.image_encoder(form.image)[1]
+            _, width = self.image_encoder(form.image)
+            columns += [Column(form.image_column or "", type="image")] * width
         return replace(form, shape=(len(columns),), columns=columns, texts=(), image=None)
 
     def joined(self, dataset: Dataset, device: torch.device, monitor: Monitor | None) -> Dataset:

@@ -65,7 +65,7 @@ def _method(run: FinishedRun) -> list[str]:
         makeup += f" Model: {shown('model.name', summary['config']['model.name'])}."
     if summary["config"].get("data.text"):
         encoder = summary["config"]["data.text_model"] or USUAL_TEXT_MODEL
-        makeup += f" Text encoder: {shown('model.name', encoder)}."
+        makeup += f" Text encoder: {shown('data.text_model', encoder)}."
     return [
         makeup,
         f"Seed {summary['seed']}, fedtail {summary['versions']['fedtail']}.",

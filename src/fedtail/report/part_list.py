@@ -71,6 +71,8 @@ def _description(kind: type[Part], width: int, in_full: bool) -> list[str]:
         heads = [need for need in _HEAD_NEEDS if need in part.needs()]
         if heads:
             details.append(f"Needs a {' and a '.join(heads)}.")
+        if part.supports_multi_label():
+            details.append("Takes several labels a sample.")
         details.append(f"Discloses {'; '.join(disclosures(part)) or 'nothing more'}.")
     return [*lines, *(_wrapped(line, width) for line in details)]
 

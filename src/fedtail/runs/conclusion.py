@@ -93,9 +93,11 @@ def save_model(
     model_from = next(iter(job.method.using("whole_model")), None)
     joined = None
     if setup.form.needs_encoding:
-        encoders = Encoders.of(config.data, setup.network)
         joined = model_file.Joined(
-            texts=setup.form.texts, image=setup.form.image, encoders=encoders
+            texts=setup.form.texts,
+            image=setup.form.image,
+            image_column=setup.form.image_column,
+            encoders=Encoders.of(config.data, setup.network),
         )
     metadata = model_file.ModelMetadata(
         classes=job.task.classes,

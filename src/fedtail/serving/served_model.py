@@ -62,9 +62,8 @@ class ServedModel:
         joined = self.metadata.joined
         if joined is not None:
             columns = form.columns[: form.own_columns]
-            form = replace(
-                form, shape=(len(columns),), columns=columns, texts=joined.texts, image=joined.image
-            )
+            form = replace(form, shape=(len(columns),), columns=columns, texts=joined.texts)
+            form = replace(form, image=joined.image, image_column=joined.image_column)
         return replace(form, multi_label=self.metadata.multi_label)
 
     @property

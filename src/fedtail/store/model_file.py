@@ -44,6 +44,7 @@ class Joined(BaseModel, frozen=True):
 
     texts: tuple[str, ...]
     image: Form | None
+    image_column: str | None
     encoders: Encoders
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedtail.data.dataset import Dataset, Form
+from fedtail.data.names import Finder
 from fedtail.data.read.images.decode import LabelledImages, common_form, survey
 from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.reading import Reading
@@ -28,11 +29,12 @@ def images_to_join(
     if not may_join:
         return {}
     for_images = replace(reading, form=form and form.image)
+    wanted = (form and form.image_column) or ""
     listed = {}
     for name, table in tables.items():
         images = images_in_table(table, files.get(name), for_images)
-        if images is None and form is not None:
-            raise FedtailError(f"{table.cells.where} lacks a column with the paths of its images.")
+        if form is not None and not (images and Finder([images.column or ""])(wanted)):
+            raise FedtailError(f"{table.cells.where} lacks a column {wanted!r} of image paths.")
         if images is None:
             return {}
         listed[name] = replace(images, notices=[])
@@ -56,6 +58,7 @@ def with_images(
     for name, table in tables.items():
         decoded = listed[name].read(replace(reading, form=form))
         fields = {**table.fields, "images": decoded.inputs, "white": decoded.white}
+        fields["image_column"] = listed[name].column
         fields["carried"] = listed[name].fields["carried"]
         joined[name] = replace(
             table, fields=fields, notices=[*table.notices, *notices, *decoded.notices]
@@ -102,5 +105,6 @@ def beside_empty_columns(images: Dataset, form: Form) -> Dataset:
         columns=columns,
         texts={name: np.full(count, "", object) for name in form.texts},
         images=images.inputs,
+        image_column=form.image_column,
         notices=[*images.notices, Notice(text, NoticeKind.DOUBTFUL_CELLS)],
     )

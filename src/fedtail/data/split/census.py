@@ -92,7 +92,9 @@ class Census:
     @cached_property
     def groups(self) -> dict[str, list[int]]:
         """The labels of Many, Medium and Few."""
-        return partition.class_groups(self.totals)
+        return partition.class_groups(
+            self.target.shares(self.tally) if self.multi_label else self.totals
+        )
 
     @property
     def has_real_sites(self) -> bool:

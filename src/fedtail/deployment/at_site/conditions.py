@@ -30,6 +30,7 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
             wanted += separated([options.label], find)
         if form is not None:
             wanted += [*(column.name for column in form.columns), *form.texts]
+            wanted += filter(None, [form.image_column])
         unlisted = [name for name in wanted if not find(name)]
         if unlisted:
             raise RefusalError(f"its `columns` list does not have {listing(unlisted)}")

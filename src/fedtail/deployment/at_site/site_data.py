@@ -72,8 +72,9 @@ def _table_outline(
     """Return the profiles of some tables' columns, and the sizes of any images that they list."""
     reading = replace(reading, joins_images=joins_images(config, find_network(config.model, {})))
     listed = images_to_join(tables, dict(zip(tables, files, strict=True)), reading)
-    described = {}
+    described: dict[str, Any] = {}
     if listed:
+        described["image column"] = listed[min(listed)].column
         tables = {name: without_paths(table, listed[name]) for name, table in tables.items()}
         pictures = [images.pictures for images in listed.values()]
         described["images"] = asdict(survey(lambda: chain(*(some() for some in pictures))))

@@ -15,7 +15,6 @@ from fedtail.data.split.assignment import Split
 from fedtail.data.targets import UNKNOWN
 
 _NPZ_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
-_IMAGE = "(image)"
 _MICROSECONDS_A_DAY = 86_400_000_000
 
 
@@ -131,7 +130,7 @@ def _write_tables(dataset: Dataset, by_side: dict[int, Array], options: Data, fo
             name: pa.array(texts[rows], pa.string()) for name, texts in dataset.texts.items()
         }
         if dataset.images is not None:
-            columns[_IMAGE] = _write_images(dataset.images, rows, folder)
+            columns[dataset.image_column or ""] = _write_images(dataset.images, rows, folder)
         columns |= _label_columns(dataset, rows, options)
         pq.write_table(pa.table(columns), folder / f"{SIDES[side]}.parquet")
 
