@@ -162,7 +162,9 @@ class Federation:
         model = dict(state.model)
         if job.fits_alone:
             return model
-        for part in job.method.using("serve"):
+        # A server step may serve a whole model, which the other parts then build on.
+        serving = job.method.using("serve")
+        for part in sorted(serving, key=lambda name: serving[name].slot != "server step"):
             views[part].model = model
             returned = self._call("serve", part, views)
             model = model | checked_model_tensors(part, "serve", returned, model, job.resizable)

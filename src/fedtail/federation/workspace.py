@@ -191,5 +191,6 @@ class Workspace:
             groups=groups,
             round=self.round,
             rate=self.rate,
+            momentum=self.job.training.momentum,
             _inputs=lambda which: self.feed.batch(on_device[which]),
         )

@@ -177,6 +177,8 @@ class Client:
     rate: float = 0.0
     #: With `trained`: how many steps its training took.
     steps_taken: int = 0
+    #: The momentum of its SGD.
+    momentum: float = 0.0
     _inputs: Callable[[Tensor | slice], Tensor] | None = None
 
     def rng(self) -> np.random.Generator:
