@@ -35,6 +35,14 @@ def test_the_grids_have_the_papers_sizes():
     )
 
 
+def test_the_paper_s_drops_and_fed_grab_s_released_settings():
+    specs = comparison(read_options("cifar100-40-clients", {"data": "digits"}))[0]
+    assert {spec.method.parts["ci"].drop for spec in specs if "ci" in spec.method.parts} == {5}
+    for name in ("cifar10-grid", "cifar100-grid", "cifar100-40-clients", "ptbxl-grid"):
+        given = read_options(name, {}).grid
+        assert (given["fedgrab.kp"], given["fedgrab.bypass"]) == ([10], ["rank"])
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_each_runs_for_a_round_at_reduced_size(name):

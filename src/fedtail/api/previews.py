@@ -1,6 +1,7 @@
 """Looking before training: the partition, a draft schema, and a comparison's runs and cost."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ def partition(
     if "out" in given.explicit and given.out:
         path = given.out if given.out.suffix.lower() == ".csv" else given.out / SPLIT
         _write_new(path, split_text(split))
-    return split.census.describe(), [*texts(split.notices()), *findings_in(spec, split)]
+    census = replace(split.census, group_shares=spec.config.scoring.group_shares)
+    return census.describe(), [*texts(split.notices()), *findings_in(spec, split)]
 
 
 def draft_schema(config: str | Path | None, options: Mapping[str, Any]) -> Path:

@@ -33,18 +33,21 @@ _CLIENTS = "partition.clients"
 _ALPHA = "partition.alpha"
 _GLOBAL = "partition.imbalance"
 _LOCAL = "partition.local_imbalance"
+_EQUAL = "partition.equal_sizes"
+_EACH = "partition.classes_each"
+#: The options that ask for simulated clients.
+_SIMULATING = (_CLIENTS, _ALPHA, _LOCAL, _EQUAL, _EACH)
 
 #: Giving the first option sets aside what lower layers said about the others.
 _REPLACES = {
-    _LOCAL: (_GLOBAL, _ALPHA),
+    _LOCAL: (_GLOBAL, _ALPHA, _EQUAL, _EACH),
     _GLOBAL: (_LOCAL,),
-    _ALPHA: (_LOCAL,),
-    "data.client_column": (_CLIENTS, _ALPHA, _LOCAL),
+    _ALPHA: (_LOCAL, _EACH),
+    _EACH: (_LOCAL, _ALPHA, _EQUAL),
+    "data.client_column": _SIMULATING,
     "data.split_file": (
-        _CLIENTS,
-        _ALPHA,
+        *_SIMULATING,
         _GLOBAL,
-        _LOCAL,
         "data.validation",
         "data.validation_per_class",
         "data.test_clients",
@@ -163,10 +166,10 @@ def resolve(values: Mapping[str, Any], defaults: Mapping[str, Any], natural: boo
     `natural` data has clients of its own, which it keeps unless a partition is asked for.
     """
     defaults = dict(defaults)
-    keeps_clients = natural and not any(key in values for key in (_CLIENTS, _ALPHA, _LOCAL))
+    keeps_clients = natural and not any(key in values for key in _SIMULATING)
     if not (keeps_clients or values.get("data.client_column") or values.get("data.split_file")):
         defaults.update(SIMULATED_CLIENTS)
-        if str(values.get(_LOCAL)).lower() != "none":
+        if str(values.get(_LOCAL)).lower() != "none" or values.get(_EACH):
             del defaults["alpha"]
     settings = {key: choices[0] for key, choices in to_grid(defaults).items()}
     settings.update(values)
@@ -186,7 +189,7 @@ def resolve(values: Mapping[str, Any], defaults: Mapping[str, Any], natural: boo
 def _check_one_partition(config: Config) -> None:
     """Refuse options that would each decide the partition."""
     given = config.flat()
-    for key in ("data.split_file", "data.client_column", _LOCAL):
+    for key in ("data.split_file", "data.client_column", _LOCAL, _EACH):
         clashes = [flag(other) for other in _REPLACES[key] if given[other]]
         if given[key] and clashes:
             raise FedtailError(

@@ -48,6 +48,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "training.augment": "crop-flip",
         "eval_every": 10,
     },
+    # The protocol of CReFF, FedIC, RUCR and FedYoYo.
+    "cifar10-resnet8": {
+        **_LONG_TAIL,
+        "data": "cifar10",
+        "model": "resnet8",
+        "model.widths": [64, 128, 256],
+        "clients": 20,
+        "partition.equal_sizes": True,
+        "participation": 0.4,
+        "rounds": 200,
+        "epochs": 10,
+        "lr": 0.1,
+        "momentum": 0.0,
+        "training.augment": "crop-flip",
+    },
     "cifar10-paper": {
         **_LONG_TAIL,
         **_PAPER,

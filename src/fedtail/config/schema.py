@@ -250,6 +250,13 @@ class Scoring(Options):
     #: The shares of the classes at which Many and Medium end.
     group_shares: Annotated[tuple[Share, Share] | None, BeforeValidator(_commas)] = None
 
+    @field_validator("group_shares")
+    @classmethod
+    def _rising(cls, shares: tuple[float, float] | None) -> tuple[float, float] | None:
+        if shares is not None and shares[0] > shares[1]:
+            raise ValueError("should give where Many ends and then where Medium ends, as 0.2,0.6")
+        return shares
+
 
 class Privacy(Options):
     """Whether totals are masked, and how much they may reveal of one record or patient."""

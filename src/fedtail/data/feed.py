@@ -9,10 +9,21 @@ from torch.nn import functional as F
 
 from fedtail.data.dataset import Array, Column
 from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.strong_views import STRONG_DRAWS, crop_padding, strong_view
 from fedtail.data.table_encoding import Spreader, encode_table, keeps_codes
 
 #: Uniform draws that `augmented` uses for each image: two for the crop and one for the flip.
-AUGMENT_DRAWS = 3
+_CROP_FLIP_DRAWS = 3
+
+
+def augment_draws(augment: str) -> int:
+    """Return how many uniform draws an augmentation takes for each image."""
+    return STRONG_DRAWS if augment == "strong" else _CROP_FLIP_DRAWS
+
+
+def mirrors(augment: str) -> bool:
+    """Return whether an augmentation mirrors images."""
+    return augment in ("flip", "crop-flip", "strong")
 
 
 def storable(
@@ -39,6 +50,7 @@ class Feed:
         self._kind = preprocessing.kind
         self._dtype = dtype
         self._augment = augment
+        self._white = 255.0 if preprocessing.pixels else 1.0
         self._device = device
         self._spread = Spreader(preprocessing, device) if keeps_codes(preprocessing) else None
         self._stored = (
@@ -64,7 +76,10 @@ class Feed:
             inputs = torch.from_numpy(np.asarray(self._stored)[rows.cpu().numpy()]).to(self._device)
         if self._kind == "table":
             return inputs if self._spread is None else self._spread(inputs)
-        if draws is not None:
+        if draws is not None and self._augment == "strong":
+            pixels = inputs.permute(0, 3, 1, 2).to(self._dtype) / self._white
+            inputs = (strong_view(pixels, draws) * self._white).permute(0, 2, 3, 1).contiguous()
+        elif draws is not None:
             inputs = augmented(inputs, draws, self._augment)
         inputs = inputs.to(self._dtype).mul_(self._scale).add_(self._shift)
         # Images keep their layout in memory, which makes the batch channels-last.
@@ -74,12 +89,11 @@ class Feed:
 def augmented(images: Tensor, draws: Tensor, augment: str) -> Tensor:
     """Return the images cropped at random, and half of them mirrored.
 
-    They are first padded with black by an eighth of the side (4 on CIFAR). `images` may be
-    overwritten.
+    They are first padded with black by an eighth of the side (4 on CIFAR).
     """
     count, height, width, channels = images.shape
     if "crop" in augment:
-        pad = max(1, min(height, width) // 8)
+        pad = crop_padding(height, width)
         padded = F.pad(images, (0, 0, pad, pad, pad, pad))
         # Every run of `width` pixels is a row of this view, so a crop is a choice of rows.
         line = width + 2 * pad
@@ -89,6 +103,9 @@ def augmented(images: Tensor, draws: Tensor, augment: str) -> Tensor:
         starts = first[:, None] + torch.arange(height, device=images.device) * line
         images = runs[starts.view(-1)].view(images.shape)
     if "flip" in augment:
-        mirrored = (draws[:, 2] < 0.5).nonzero()[:, 0]
-        images[mirrored] = images.index_select(0, mirrored).flip(2)
+        # Listing the mirrored images would make the host wait for a GPU. So all are mirrored,
+        # and each is then taken from one half or the other.
+        both = torch.cat([images, images.flip(2)])
+        chosen = torch.arange(count, device=images.device) + count * (draws[:, 2] < 0.5)
+        images = both.index_select(0, chosen)
     return images

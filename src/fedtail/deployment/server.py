@@ -60,6 +60,7 @@ SETUP_RECORD = "deployment.json"
 #: Options that need all samples in one place.
 SIMULATION_ONLY = (
     *("partition.clients", "partition.imbalance", "partition.local_imbalance", "partition.alpha"),
+    *("partition.equal_sizes", "partition.classes_each"),
     *("data.split_file", "data.test_source", "data.validation_per_class"),
     *("scoring.audit_every", "exclude.dropped_in"),
 )

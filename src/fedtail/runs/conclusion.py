@@ -109,6 +109,7 @@ def save_model(
         class_mix=mixes.tolist(),
         global_mix=global_mix,
         training_mix=runner.training_mix().tolist(),
+        group_shares=config.scoring.group_shares,
         head_from=next(iter(job.method.choosing_head()), None),
         model_from=model_from,
         input_form=None if model_from is None else job.task.form,

@@ -164,7 +164,7 @@ def _finish(
     recalls = [scores["recall"] for scores in final["per_class"].values()]
     if np.ptp(assumed) or job.task.multi_label:
         recalls = _headline_if_balanced(clients, request, job.target.odds(assumed))
-    final["corrected"] = by_class(recalls, job.task.classes, split.census.groups)
+    final["corrected"] = by_class(recalls, job.task.classes, prepared.setup.census.groups)
     can_be_retargeted = job.has_global_model and tested.has_every_class
     if can_be_retargeted and not (job.method.secure or job.task.multi_label):
         counts = split.census.counts_of(job.order)

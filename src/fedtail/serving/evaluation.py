@@ -75,7 +75,7 @@ def evaluation(
     classes = metadata.classes
     target = metadata.target
     probabilities, answers = outputs.probabilities.numpy(), outputs.answers.numpy()
-    groups = class_groups(np.array(metadata.training_mix))
+    groups = class_groups(np.array(metadata.training_mix), metadata.group_shares)
     overall = confusion_of(labels, answers, target)
     by_site = {}
     for position, site in enumerate(dataset.sites):

@@ -64,6 +64,8 @@ class ModelMetadata(BaseModel, frozen=True):
     #: Where there are both a global and personal models, the global one's class shares.
     global_mix: tuple[float, ...] | None = None
     training_mix: tuple[float, ...]
+    #: The run's `scoring.group_shares`.
+    group_shares: tuple[float, float] | None = None
     #: The part that chose the head, if it is not the linear one.
     head_from: str | None = None
     #: The part that made the whole model in place of `model`, and what it was told of the inputs.

@@ -250,8 +250,13 @@ def _spread(counts: Array, clients: int, options: Partition, seed: int) -> tuple
     if options.local_imbalance is not None:
         imbalance, profile = options.local_imbalance, options.profile
         return 3, partition.spread_rotated(counts, clients, imbalance, profile)
+    if options.classes_each is not None:
+        rng = generator(seed, "classes each")
+        return 2, partition.spread_few_classes(counts, clients, options.classes_each, rng)
     if isinstance(options.alpha, float):
         rng = generator(seed, "dirichlet")
+        if options.equal_sizes:
+            return 2, partition.spread_equal_sizes(counts, clients, options.alpha, rng)
         return 2, partition.spread_dirichlet(counts, clients, options.alpha, rng)
     return 1, partition.spread_evenly(counts, clients)
 

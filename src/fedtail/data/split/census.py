@@ -50,6 +50,8 @@ class Census:
     #: What is known of single clients. The rest of `tallies` is shared out in proportion.
     known: Known = "counts"
     multi_label: bool = False
+    #: Where Many and Medium end, if not where they usually do.
+    group_shares: partition.GroupShares | None = None
 
     def with_totals_only(self) -> "Census":
         """Return what secure sums show of it."""
@@ -92,9 +94,8 @@ class Census:
     @cached_property
     def groups(self) -> dict[str, list[int]]:
         """The labels of Many, Medium and Few."""
-        return partition.class_groups(
-            self.target.shares(self.tally) if self.multi_label else self.totals
-        )
+        commonness = self.target.shares(self.tally) if self.multi_label else self.totals
+        return partition.class_groups(commonness, self.group_shares)
 
     @property
     def has_real_sites(self) -> bool:

@@ -1,4 +1,4 @@
-"""Long-tail profiles, and the three ways to spread classes over simulated clients.
+"""Long-tail profiles, and the ways to spread classes over simulated clients.
 
 Everything here works on counts. `assignment.py` picks the samples.
 """
@@ -7,6 +7,10 @@ import numpy as np
 
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError
+
+#: The shares of the classes, from the commonest down, at which Many and Medium end.
+GroupShares = tuple[float, float]
+_USUAL_GROUP_SHARES = (0.2, 0.6)
 
 
 def by_falling_count(counts: Array) -> Array:
@@ -64,6 +68,52 @@ def spread_dirichlet(counts: Array, clients: int, alpha: float, rng: np.random.G
     return table
 
 
+def spread_equal_sizes(
+    counts: Array, clients: int, alpha: float, rng: np.random.Generator
+) -> Array:
+    """Return counts by client and class, drawn at random, for clients whose sizes are within one.
+
+    From the rarest up, each class follows its own Dirichlet draw. What a full client cannot take
+    is drawn again among the others, so the commonest class fills the room that is left.
+    """
+    table = np.zeros((clients, len(counts)), np.int64)
+    room = spread_evenly(counts.sum(keepdims=True), clients)[:, 0]
+    for label in by_falling_count(counts)[::-1]:
+        # At a small α, all the clients with room may have drawn a share of exactly zero.
+        shares = rng.dirichlet(np.full(clients, alpha)).clip(1e-100)
+        while (left := counts[label] - table[:, label].sum()) > 0:
+            open_shares = shares * (room > 0)
+            taken = np.minimum(rng.multinomial(left, open_shares / open_shares.sum()), room)
+            table[:, label] += taken
+            room -= taken
+    return table
+
+
+def spread_few_classes(counts: Array, clients: int, each: int, rng: np.random.Generator) -> Array:
+    """Return counts by client and class, where a client is given only `each` of the classes.
+
+    Each client in turn takes those with the fewest holders so far, and chance breaks ties. A class
+    is split evenly among its holders.
+    """
+    present = np.flatnonzero(counts)
+    fewest = -(-len(present) // clients)
+    if not fewest <= each <= len(present):
+        raise FedtailError(
+            f"With {len(present):,} classes and {clients:,} clients, partition.classes_each must "
+            f"be from {fewest:,} to {len(present):,}, so that every class is at some client."
+        )
+    holds = np.zeros((clients, len(counts)), bool)
+    holders = np.zeros(len(counts), np.int64)
+    for client in range(clients):
+        taken = present[np.argsort(holders[present] + rng.random(len(present)))[:each]]
+        holds[client, taken] = True
+        holders[taken] += 1
+    table = np.zeros(holds.shape, np.int64)
+    for label in present:
+        table[holds[:, label], label] = spread_evenly(counts[[label]], holders[label])[:, 0]
+    return table
+
+
 def spread_rotated(counts: Array, clients: int, imbalance: float, shape: str) -> Array:
     """Return counts by client and class, with a different head class at each client.
 
@@ -86,13 +136,16 @@ def imbalance_factor(counts: Array) -> float | None:
     return float(present.max() / present.min()) if len(present) else None
 
 
-def group_sizes(classes: int) -> tuple[int, int]:
-    """Return how many classes are in Many, and in Few."""
-    return max(1, round(0.2 * classes)), max(1, round(0.4 * classes))
+def group_sizes(classes: int, shares: GroupShares | None = None) -> tuple[int, int]:
+    """Return how many classes are in Many, and in Few. Each has at least one."""
+    many_ends, medium_ends = shares or _USUAL_GROUP_SHARES
+    few = max(1, min(round((1 - medium_ends) * classes), classes - 1))
+    many = max(1, min(round(many_ends * classes), classes - few))
+    return many, few
 
 
-def class_groups(counts: Array) -> dict[str, list[int]]:
-    """Return Many (the commonest 20% of classes), Few (the rarest 40%) and Medium (the rest)."""
+def class_groups(counts: Array, shares: GroupShares | None = None) -> dict[str, list[int]]:
+    """Return Many (by default the commonest 20% of classes), Few (the rarest 40%) and Medium."""
     order = by_falling_count(counts).tolist()
-    many, few = group_sizes(len(order))
+    many, few = group_sizes(len(order), shares)
     return {"many": order[:many], "medium": order[many:-few], "few": order[-few:]}

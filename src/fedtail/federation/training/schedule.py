@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from fedtail.data.dataset import Array
-from fedtail.data.feed import AUGMENT_DRAWS
+from fedtail.data.feed import augment_draws
 from fedtail.federation.memory import Memory
 from fedtail.federation.workspace import Workspace
 from fedtail.hardware import seeded
@@ -66,7 +66,7 @@ class Scheduler:
         }
         augmentation = None
         if training.augment != "none":
-            shape = len(indices), AUGMENT_DRAWS
+            shape = len(indices), augment_draws(training.augment)
             augmentation = self._uniform(_AUGMENTATION_PURPOSE, client, shape)
         counts = workspace.counts(shard)
         return Schedule(indices, shard[indices], sizes, random, augmentation, counts)

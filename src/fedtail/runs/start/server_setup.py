@@ -9,6 +9,7 @@ import torch
 
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Form
+from fedtail.data.feed import mirrors
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.assignment import IF_EMPTY
 from fedtail.data.split.census import Census
@@ -110,6 +111,7 @@ def set_up_server(
     A private run's method goes by the `released_counts` of its classes.
     """
     _check_needs(config, method, census, form, preprocessing)
+    census = replace(census, group_shares=config.scoring.group_shares)
     sizes = sizes_of_participants(census, config.exclude.clients)
     tally = None
     if released_counts is not None:
@@ -150,7 +152,7 @@ def make_job(
         kind="features" if only_features else preprocessing.kind,
         shape=preprocessing.shape,
         numeric=preprocessing.standardised,
-        mirrors="flip" in config.training.augment,
+        mirrors=mirrors(config.training.augment),
         grouped=config.data.group_column is not None,
         declared=method.private,
         multi_label=target.multi_label,
