@@ -15,8 +15,13 @@ from fedtail.methods.registry import BUILT_IN, RECIPES
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
-#: Settings that only shorten the slow server sides.
-LIGHT = {"ci": "ci(steps=2)", "creff": "creff(features=5, match_steps=2)"}
+#: Settings that shorten the slow parts, or suit one to a table.
+LIGHT = {
+    "ci": "ci(steps=2)",
+    "creff": "creff(features=5, match_steps=2)",
+    "fedetf": "fedetf(alternations=1)",
+    "fedyoyo": "fedyoyo(strong=noise)",
+}
 OUTSIDE = ["Scaffold", "Distil", "Smoothing", "Visits", "Median", "Asker", "NearestMean", "OwnBias"]
 METHODS = [
     *(LIGHT.get(name, name) for name in (*BUILT_IN, *RECIPES) if name != "pooled"),

@@ -54,7 +54,12 @@ def test_refusals_give_the_reason(text, message):
 
 def test_every_pair_works_or_is_refused():
     options = blobs({"n": {"a": 20, "b": 8, "c": 3}, "s": {"a": 9, "b": 9}})
-    light = {"creff": "creff(match_steps=1, features=2)", "ci": "ci(steps=1, period=1)"}
+    light = {
+        "creff": "creff(match_steps=1, features=2)",
+        "ci": "ci(steps=1, period=1)",
+        "fedyoyo": "fedyoyo(strong=noise)",
+        "rucr": "rucr(features=2, epochs=1)",
+    }
     worked = 0
     for pair in combinations(registry.BUILT_IN, 2):
         text = "+".join(light.get(name, name) for name in pair)

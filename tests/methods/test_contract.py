@@ -14,16 +14,32 @@ from fedtail.methods.registry import BUILT_IN
 from fedtail.runs import rounds
 from fedtail.simulation.simulated_clients import SimulatedClients
 
-#: Settings that only shorten the slow server sides.
-LIGHT = {"ci": "ci(steps=2)", "creff": "creff(features=10, match_steps=30, match_lr=1)"}
+#: Settings that shorten the slow parts.
+LIGHT = {
+    "ci": "ci(steps=2)",
+    "creff": "creff(features=10, match_steps=30, match_lr=1)",
+    "fedetf": "fedetf(alternations=1)",
+    "rucr": "rucr(features=10, epochs=5, last_rounds=100)",
+    # Its usual strong view is for images, and these tests use a table.
+    "fedyoyo": "fedyoyo(strong=noise)",
+}
 #: The reference rows are not federated, and `direct` has no rounds. They have tests of their own.
 APART = ("local", "pooled", "direct")
 PARTS = {name: part for name, part in BUILT_IN.items() if name not in APART}
 ALONE = [LIGHT.get(name, name) for name in PARTS]
+#: These parts take the longer tests several at a time and with `ci`, which is quicker.
+TOGETHER = [
+    ("fedyoyo", "scaffold", "rucr"),
+    ("fedetf", "moon", "fedadam"),
+    ("fedloge", "median"),
+    ("fedlf", "feddyn"),
+]
+GROUPED = {name for names in TOGETHER for name in names}
+SINGLY = [
+    (name,) for name, part in PARTS.items() if part.slot != "intervention" and name not in GROUPED
+]
 WITH_CI = [
-    f"{LIGHT.get(name, name)}+{LIGHT['ci']}"
-    for name, part in PARTS.items()
-    if part.slot != "intervention"
+    "+".join(LIGHT.get(name, name) for name in (*names, "ci")) for names in (*SINGLY, *TOGETHER)
 ]
 OTHER_OPTIONS = [
     "crepa(objective=printed)",
@@ -42,6 +58,10 @@ SITES = {
 }
 
 every_method = pytest.mark.parametrize("method", [*ALONE, *WITH_CI, *OTHER_OPTIONS])
+every_part = pytest.mark.parametrize(
+    "method",
+    [*(LIGHT.get(name, name) for name in PARTS if name not in GROUPED), *WITH_CI, *OTHER_OPTIONS],
+)
 
 
 def assert_it_changes_the_model(part):
@@ -74,7 +94,7 @@ def test_it_learns(method):
     assert final["balanced"] > 0.85
 
 
-@every_method
+@every_part
 def test_it_resumes_exactly(method, monkeypatch):
     monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
     options = {
@@ -100,7 +120,7 @@ def test_it_resumes_exactly(method, monkeypatch):
 
 
 @pytest.mark.parametrize("runtime", ["general", "batched"])
-@every_method
+@every_part
 def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participation(
     method, runtime
 ):
@@ -120,7 +140,7 @@ def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participa
     assert result.summary["final"]["few"] == result.summary["final"]["per_class"]["b"]["recall"]
 
 
-@every_method
+@every_part
 def test_it_survives_a_class_that_nobody_trains_on(method):
     options = blobs({**SITES, "gone": {"d": 5}})
     result = run(
@@ -131,7 +151,7 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
 
 
 @pytest.mark.parametrize("plain_sgd", [False, True])
-@every_method
+@every_part
 def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
     """Plain SGD takes a shortcut through the first layer."""
     options = {

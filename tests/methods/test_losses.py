@@ -10,13 +10,14 @@ from scipy.special import logsumexp
 from scipy.stats import halfnorm
 from support import server, step, tensor
 
+from fedtail.methods.geometry.simplex import frame
 from fedtail.methods.loss.balanced_softmax import BalancedSoftmax
 from fedtail.methods.loss.fedgrab import FedGrab
 from fedtail.methods.loss.fedlc import FedLc
 from fedtail.methods.loss.focal import Focal
 from fedtail.methods.loss.gcl import Gcl
 from fedtail.methods.loss.ldam import Ldam
-from fedtail.methods.penalty.disa import Disa, frame
+from fedtail.methods.penalty.disa import Disa
 from fedtail.methods.penalty.fedprox import FedProx
 from fedtail.methods.weights.fedavg import FedAvg
 from fedtail.methods.weights.uniform import Uniform

@@ -16,8 +16,12 @@ TABLE = patients(300)
 NEED_MORE_THAN_TOTALS = {
     "fedper": "personal model",
     "local": "personal model",
+    "fedetf": "personal model",
+    "fedloge": "personal model",
+    "median": "each site's own model",
     "pooled": "in one place",
 }
+SUMMING = ["fedtail", "ccvr", "fedgrab+random-drop", "fedyoyo(strong=noise)+scaffold+rucr"]
 COMPARING = ["crepa+ci(steps=1)", "crepa(reference=tail)+ci(steps=1, reference=tail)", "influence"]
 
 
@@ -25,7 +29,7 @@ def both(**options):
     return run(**options), run(secure=True, **options)
 
 
-@pytest.mark.parametrize("method", ["fedtail", "ccvr", "fedgrab+random-drop", *COMPARING])
+@pytest.mark.parametrize("method", [*SUMMING, *COMPARING])
 def test_the_weights_and_the_clients_scores_are_those_of_the_plain_run(method):
     plain, secure = both(method=method, rounds=3)
     torch.testing.assert_close(weights(secure.path), weights(plain.path), rtol=0, atol=1e-5)
@@ -146,7 +150,12 @@ def test_what_is_not_covered_is_refused_with_the_reason(options, reason):
 
 
 def test_every_other_part_runs():
+    written = {
+        "calibrate": "fedtail",
+        "creff": "creff(match_steps=1)",
+        "fedyoyo": "fedyoyo(strong=noise)",
+    }
     for name in BUILT_IN.keys() - NEED_MORE_THAN_TOTALS.keys() - {"direct", "ci", "influence"}:
-        method = {"calibrate": "fedtail", "creff": "creff(match_steps=1)"}.get(name, name)
+        method = written.get(name, name)
         result = run(method=method, rounds=1, clients=3, secure=True)
         assert Path(result.path, "privacy.txt").exists()

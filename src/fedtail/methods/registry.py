@@ -10,22 +10,32 @@ from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.intervention.random_drop import RandomDrop
 from fedtail.methods.loss.balanced_softmax import BalancedSoftmax
+from fedtail.methods.loss.fedetf import FedEtf
 from fedtail.methods.loss.fedgrab import FedGrab
 from fedtail.methods.loss.fedlc import FedLc
+from fedtail.methods.loss.fedlf import FedLf
+from fedtail.methods.loss.fedloge import FedLoGe
+from fedtail.methods.loss.fedyoyo import FedYoYo
 from fedtail.methods.loss.focal import Focal
 from fedtail.methods.loss.gcl import Gcl
 from fedtail.methods.loss.ldam import Ldam
 from fedtail.methods.loss.logit_adjust import LogitAdjust
 from fedtail.methods.part import DEFINED, Part, Slot, import_name
+from fedtail.methods.penalty.control_variates import Scaffold
 from fedtail.methods.penalty.disa import Disa
+from fedtail.methods.penalty.feddyn import FedDyn
 from fedtail.methods.penalty.fedprox import FedProx
+from fedtail.methods.penalty.moon import Moon
 from fedtail.methods.personalisation.fedper import FedPer
 from fedtail.methods.personalisation.local import Local
 from fedtail.methods.personalisation.pooled import Pooled
 from fedtail.methods.served_head.calibrate import Calibrate
 from fedtail.methods.served_head.ccvr import Ccvr
 from fedtail.methods.served_head.creff import Creff
+from fedtail.methods.served_head.rucr import Rucr
 from fedtail.methods.served_head.tau_norm import TauNorm
+from fedtail.methods.server_step.fedadam import FedAdam
+from fedtail.methods.server_step.median import Median
 from fedtail.methods.server_step.server_momentum import ServerMomentum
 from fedtail.methods.weights.crepa import Crepa
 from fedtail.methods.weights.fedavg import FedAvg
@@ -40,8 +50,15 @@ BUILT_IN: dict[str, type[Part]] = {
     "fedlc": FedLc,
     "balanced-softmax": BalancedSoftmax,
     "logit-adjust": LogitAdjust,
+    "fedyoyo": FedYoYo,
+    "fedetf": FedEtf,
+    "fedloge": FedLoGe,
+    "fedlf": FedLf,
     "fedprox": FedProx,
     "disa": Disa,
+    "moon": Moon,
+    "scaffold": Scaffold,
+    "feddyn": FedDyn,
     "fedavg": FedAvg,
     "uniform": Uniform,
     "crepa": Crepa,
@@ -49,8 +66,11 @@ BUILT_IN: dict[str, type[Part]] = {
     "influence": Influence,
     "random-drop": RandomDrop,
     "server-momentum": ServerMomentum,
+    "fedadam": FedAdam,
+    "median": Median,
     "creff": Creff,
     "ccvr": Ccvr,
+    "rucr": Rucr,
     "tau-norm": TauNorm,
     "calibrate": Calibrate,
     "fedper": FedPer,

@@ -1,12 +1,11 @@
 """DisA, distribution alignment toward a simplex frame (Gao et al., 2024)."""
 
-import math
-
 import torch
 from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedtail.methods.geometry.simplex import frame
 from fedtail.methods.part import Part
 from fedtail.methods.views import Server, Step, Tensors
 
@@ -53,17 +52,3 @@ class Disa(Part):
         # A tensor, not an `if`, so that many clients can take the step in one batched call.
         has_several = samples > 1
         return self.weight * (plan * cost).sum() * has_several, state
-
-
-def frame(start: Tensor) -> Tensor:
-    """Return a unit column for each class, far from the others, from a random (d, C) matrix."""
-    features, classes = start.shape
-    if features >= classes:
-        basis: Tensor = torch.linalg.qr(start).Q
-        return math.sqrt(classes / (classes - 1)) * (basis - basis.mean(dim=1, keepdim=True))
-    columns = F.normalize(start, dim=0)
-    for step in range(500):
-        # Move each column away from its nearest neighbours, in ever smaller steps.
-        nearness = (20 * columns.T @ columns).fill_diagonal_(-torch.inf).softmax(dim=0)
-        columns = F.normalize(columns - 0.5 / (1 + step / 50) * columns @ nearness, dim=0)
-    return columns

@@ -53,14 +53,7 @@ class ServerMomentum(Part):
             else:
                 velocity[name] = change
             updated[name] = server.model[name] + velocity[name]
-        if self.smoothing:
-            decay = min(self.smoothing, (server.round - 1) / (server.round + 3))
-            before = server.state.get("smoothed", updated)
-            server.state["smoothed"] = {
-                name: torch.lerp(tensor, before[name], decay)
-                for name, tensor in updated.items()
-                if tensor.is_floating_point()
-            }
+        smooth(server, updated, self.smoothing)
         return updated
 
     def _shrinkage(self, server: Server) -> float:
@@ -74,4 +67,22 @@ class ServerMomentum(Part):
         return min(server.rate * self.decay * typical / samples, _MOST_SHRINKAGE) * scarcity**2
 
     def serve(self, server: Server) -> Tensors:
-        return dict(server.state.get("smoothed", {}))
+        return smoothed(server)
+
+
+def smooth(server: Server, updated: Tensors, smoothing: float) -> None:
+    """Move the moving average of the global models toward the newest, unless `smoothing` is 0."""
+    if not smoothing:
+        return
+    decay = min(smoothing, (server.round - 1) / (server.round + 3))
+    before = server.state.get("smoothed", updated)
+    server.state["smoothed"] = {
+        name: torch.lerp(tensor, before[name], decay)
+        for name, tensor in updated.items()
+        if tensor.is_floating_point()
+    }
+
+
+def smoothed(server: Server) -> Tensors:
+    """Return the moving average that `smooth` keeps, if it keeps one."""
+    return dict(server.state.get("smoothed", {}))

@@ -1,0 +1,1 @@
+"""What several parts do with features: class means, and evenly spread directions."""
