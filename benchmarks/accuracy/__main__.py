@@ -7,10 +7,11 @@ To repeat a study, give --results an empty folder.
 
 import argparse
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from records import record, recorded
-from studies import STUDIES, Run, options
+from studies import SEARCH_FILE, STUDIES, TUNED_FILE, Run, chosen, options
 
 import fedtail
 from fedtail.errors import DivergedError
@@ -38,12 +39,21 @@ def carry_out(run: Run, given: argparse.Namespace) -> Path:
     return folder
 
 
+def with_chosen_setting(run: Run, results: Path) -> Run:
+    """Return a run of the tuned study with the setting that its method's search chose."""
+    setting = chosen(run.method, recorded(results / f"{SEARCH_FILE}.csv").values())
+    if setting is None:
+        raise SystemExit(f"The search for {run.method} is not finished. Run it without --seed.")
+    return replace(run, setting=setting)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="STUDY", help=f"of {', '.join(STUDIES)}")
     for name, (default, about) in _PLACES.items():
         parser.add_argument(f"--{name}", default=default, help=about)
     parser.add_argument("--seed", type=int, action="append", help="only these; to share out work")
+    parser.add_argument("--method", action="append", help="only these")
     parser.add_argument("--workers", type=int)
     parser.add_argument("--work", type=Path, default=Path("runs/studies"), help="for run folders")
     parser.add_argument("--results", type=Path, default=Path(__file__).parent.parent / "results")
@@ -52,8 +62,14 @@ def main() -> None:
         parser.error(f"no study {min(unknown)}; choose from {', '.join(STUDIES)}")
     given.results.mkdir(parents=True, exist_ok=True)
     for run in (run for name in given.names or STUDIES for run in STUDIES[name]):
+        if given.seed and run.seed not in given.seed:
+            continue
+        if given.method and run.method not in given.method:
+            continue
+        if run.file == TUNED_FILE:
+            run = with_chosen_setting(run, given.results)
         path = given.results / f"{run.file}.csv"
-        if run.seed in (given.seed or [run.seed]) and run.key not in recorded(path):
+        if run.key not in recorded(path):
             print(run.file, *run.key, flush=True)
             folder = carry_out(run, given)
             record(path, run.key, folder, read_summary(folder))

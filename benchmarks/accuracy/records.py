@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+from studies import SEARCH_SEED
 
 from fedtail import files
-from fedtail.analysis.effects import read_effects
+from fedtail.analysis.effects import client_rows, read_effects
 from fedtail.analysis.run_facts import tail_shares
 from fedtail.analysis.stored_runs import read_curves
 from fedtail.scoring.scores import HEADLINE
@@ -44,6 +45,9 @@ def _figures(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
     row = {"status": summary["status"]}
     if summary["status"] != "finished":
         return row
+    if summary["seed"] == SEARCH_SEED:
+        scores = summary["validation"]["settled"]
+        return row | {f"validation_{key}": scores[key] for key in ("many", "few", "balanced")}
     settled, final = summary["settled"], summary["final"]
     row |= {key: settled[key] for key in (*HEADLINE, "last_ten")}
     row |= {f"best_{key}": summary["best"][key] for key in ("few", "balanced")}
@@ -56,6 +60,10 @@ def _figures(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
         "scored_rounds": len(few),
         "few_spread": float(np.std([*few.values()][-summary["config"]["scoring.window"] :] or [0])),
     }
+    if len(few) == summary["config"]["training.rounds"] > 1:
+        row["few_by_round"] = " ".join(f"{score:.5g}" for score in few.values())
+    if "ci" in summary["parts"]:
+        row |= _drops_by_cosine(folder)
     effects = read_effects(folder, summary)
     row |= {f"spearman_{name}": own.mean for name, own in effects.agreement.items()}
     if "crepa" in summary["parts"]:
@@ -64,3 +72,17 @@ def _figures(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
         weights = [own.weight for own in effects.clients]
         row["weight_tail_correlation"] = np.corrcoef(shares, weights)[0, 1]
     return row
+
+
+def _drops_by_cosine(folder: Path) -> dict[str, int]:
+    """Return how many drops there were, and how many of them hit that round's lowest cosines."""
+    by_round: dict[str, list[dict[str, str]]] = {}
+    for row in client_rows(folder):
+        by_round.setdefault(row["round"], []).append(row)
+    drops = lowest = 0
+    for rows in by_round.values():
+        rows.sort(key=lambda row: float(row["cosine"]))
+        dropped = [row["dropped"] == "1" for row in rows]
+        drops += sum(dropped)
+        lowest += sum(dropped[: sum(dropped)])
+    return {"drops": drops, "drops_of_lowest_cosine": lowest}

@@ -1,6 +1,6 @@
 """Each study is a list of runs. Studies on the same data share a results file, and its runs."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import product
@@ -12,6 +12,7 @@ from fedtail.config.schema import Data
 from fedtail.data.dataset import TEST
 from fedtail.data.read import sources
 from fedtail.data.split.partition import profile
+from fedtail.methods.method import compose
 
 SEEDS = range(3)
 PAPER = ["fedavg", "fedprox", "creff", "gcl", "fedgrab", "crepa"]
@@ -34,6 +35,27 @@ DROPS = (2, 5, 10, 15, 20)
 USUAL = {"imbalance": 100, "alpha": 0.5}
 #: The point of the grid at which every round is scored, as the papers do.
 EVERY_ROUND = {"imbalance": 100, "alpha": 0.1}
+PRINTED = "crepa(objective=printed)"
+#: In the tuned study every method gets one search, and then runs with the setting that it chose.
+SEARCH_FILE, TUNED_FILE = "fashion-search", "fashion-tuned"
+#: No test score is recorded for this seed.
+SEARCH_SEED = 100
+#: A momentum of 0.8 makes the server's step five times longer, so it skips the highest rate.
+CANDIDATES = [
+    {"lr": rate, "server_momentum": momentum}
+    for rate, momentum in ((0.03, 0), (0.1, 0), (0.3, 0), (0.03, 0.8), (0.1, 0.8))
+]
+#: The methods of the tuned study, besides `fedavg`.
+NEWER = [
+    *("fedetf", "fedloge", "fedlf", "rucr", "fedadam", "median", "scaffold", "feddyn", "moon"),
+    *("fedyoyo(strong=noise, tau=1)", "fedyoyo"),
+]
+OLDER = [
+    *("fedtail", "ccvr", "balanced-softmax", "crepa", PRINTED, "crepa+ci", "fedgrab", "gcl"),
+    *("logit-adjust", "creff", "fedlc", "ldam", "tau-norm", "focal", "fedprox", "disa"),
+]
+#: The methods whose every round is scored, with and without `ci`.
+STEADIED = ["fedavg", "crepa"]
 
 
 @dataclass(frozen=True)
@@ -56,8 +78,34 @@ class Run:
         return replace(self, method=f"{self.method}+ci", excluding=False)
 
 
-def described(setting: dict[str, Any]) -> str:
+def described(setting: Mapping[str, Any]) -> str:
+    """Return a setting as the results files write it."""
     return " ".join(f"{name}={value}" for name, value in setting.items())
+
+
+def with_server_momentum(method: str, momentum: float) -> tuple[str, dict[str, float]]:
+    """Return the method and the options that give it this momentum, and as much smoothing.
+
+    A method that has a server step of its own gets them there.
+    """
+    steps = [name for name, part in compose(method).parts.items() if part.slot == "server step"]
+    if not steps:
+        steps = ["server-momentum"]
+        method += "+server-momentum"
+    return method, {f"{steps[0]}.{option}": momentum for option in ("momentum", "smoothing")}
+
+
+def chosen(method: str, searched: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
+    """Return the candidate with the best balanced validation accuracy, once all have been tried."""
+    rows = {row["setting"]: row for row in searched if row["method"] == method}
+    if any(described(candidate) not in rows for candidate in CANDIDATES):
+        return None
+
+    def merit(candidate: dict[str, Any]) -> float:
+        row = rows[described(candidate)]
+        return float(row["validation_balanced"]) if row["status"] == "finished" else -1.0
+
+    return max(CANDIDATES, key=merit)
 
 
 def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
@@ -72,10 +120,13 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
 
     fashion = {"preset": "fashion", "data": places["fashion"]}
     cifar10 = {"preset": "cifar10-cpu", "data": places["cifar10"]}
+    if run.file in (SEARCH_FILE, TUNED_FILE):
+        return fashion | _with_equal_care(run)
     by_file: dict[str, dict[str, Any]] = {
         "digits": {},
         "fashion": fashion | ({"eval_every": 1} if run.setting == EVERY_ROUND else {}),
         "fashion-period": fashion | {"set": {"scoring.window": 12}},
+        "fashion-rounds": fashion | {"eval_every": 1},
         "fashion-audit": fashion | {"audit_every": 5},
         "cifar10": cifar10,
         "cifar10-audit": cifar10 | {"audit_every": 10},
@@ -88,6 +139,21 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     }
     data = cifar100_lt(places["cifar100"]) if run.file == "cifar100" else {}
     return by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
+
+
+def _with_equal_care(run: Run) -> dict[str, Any]:
+    """Return the keywords of a searched or tuned run, which has the field's usual clients."""
+    method, server_step = with_server_momentum(run.method, run.setting["server_momentum"])
+    shared = {"partition.equal_sizes": True, "data.validation_per_class": 200, "scoring.window": 3}
+    return {
+        "method": method,
+        "seed": run.seed,
+        "lr": run.setting["lr"],
+        "clients": 20,
+        "participation": 0.4,
+        "eval_every": 60,
+        "set": shared | server_step,
+    }
 
 
 @cache
@@ -108,6 +174,12 @@ def _runs(
         yield Run(file, method, seed, setting)
 
 
+def _searched_and_tuned(methods: list[str]) -> list[Run]:
+    """Return each method's search, and then runs that will take the setting that it chooses."""
+    search = _runs(SEARCH_FILE, methods, *CANDIDATES, seeds=[SEARCH_SEED])
+    return [*search, *_runs(TUNED_FILE, methods, seeds=range(10))]
+
+
 def points(imbalances: Iterable[int], alphas: Iterable[object]) -> list[dict[str, Any]]:
     return [{"imbalance": i, "alpha": alpha} for i, alpha in product(imbalances, alphas)]
 
@@ -120,9 +192,12 @@ def with_ci(option: str, value: int) -> str:
 STUDIES: dict[str, list[Run]] = {
     "digits": [*_runs("digits", [*CONTEST, *ABLATION, NO_COUNTS])],
     "fashion": [
-        *_runs("fashion", ["fedavg", "uniform", "crepa", *OURS], USUAL, seeds=range(5)),
+        *_runs("fashion", ["fedavg", "uniform", "crepa", PRINTED, *OURS], USUAL, seeds=range(5)),
         *_runs("fashion", [*CONTEST, *GRID, *BASELINES, *ABLATION, NO_COUNTS], USUAL),
     ],
+    "tuned-newer": _searched_and_tuned(["fedavg", *NEWER]),
+    "tuned-older": _searched_and_tuned(["fedavg", *OLDER]),
+    "rounds": [*_runs("fashion-rounds", [m + more for m in STEADIED for more in ("", "+ci")])],
     "grid": [*_runs("fashion", GRID, *points(IMBALANCES, ALPHAS))],
     "sweeps": [
         *_runs("fashion", ["fedavg", *(with_ci("drop", n) for n in DROPS)], USUAL),
