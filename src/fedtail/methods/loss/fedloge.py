@@ -29,9 +29,9 @@ class FedLoGe(Part):
     adds φ_k's logits. It rules out the classes that the client lacks.
 
     Departures from the released code: S's columns are spread by repulsion and not by Adam, and it
-    has no random bias. Their length there is 0.1, which cost a perceptron 19 points on Fashion's
-    validation data, so the default is 1. φ_k starts at zero. The classes to rule out come from a
-    client's training samples, where the release reads its test samples.
+    has no random bias. Their length there is 0.1, which is far too short for a perceptron on
+    Fashion's validation data, so the default is 1. φ_k starts at zero. The classes to rule out come
+    from a client's training samples, where the release reads its test samples.
     """
 
     slot = "loss"
