@@ -44,7 +44,7 @@ def test_keras_and_medmnist_layouts():
     ("arrays", "message"),
     [
         ({"x": IMAGES, "y": LABELS.astype(object)}, "Object arrays cannot be loaded"),
-        ({"x": IMAGES, "y": np.ones((30, 4))}, "several labels a sample"),
+        ({"x": IMAGES, "y": np.full((30, 4), 2)}, "several labels a sample, so each must be 0, 1"),
         ({"x": IMAGES, "y": RNG.random(30)}, "continuous"),
         ({"x": IMAGES, "y": LABELS[1:]}, "30 samples but 29 labels"),
         ({"x": np.full((30, 2), np.inf), "y": LABELS}, "Sample 0 .* holds infinity"),

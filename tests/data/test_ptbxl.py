@@ -21,6 +21,7 @@ def test_single_label_records_with_the_official_folds():
     np.testing.assert_allclose(dataset.inputs[3], signals[3].T / 1000, rtol=1e-6)
     assert texts(dataset.notices) == [
         "Kept 51 of 53 PTB-XL records. Left out 1 with no superclass, 1 with several superclasses."
+        " --label superclasses keeps those with several."
     ]
     summary = run(data=folder, client_column="site", rounds=1).summary
     assert list(summary["partition"]["counts"]) == ["0", "1"]

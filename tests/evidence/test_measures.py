@@ -138,7 +138,8 @@ def test_calibration_undoes_a_known_distortion_and_leaves_good_risks_alone():
         stated = expit(slope * logit(risks[:, 1]) + intercept)
         stated = np.stack([1 - stated, stated], axis=1)
         correction = Calibration.fit(evidence_of(labels, stated).risks)
-        corrected = correction.log_risks(torch.tensor(stated).log()).softmax(dim=1).numpy()
+        logits = correction.corrected_logits(torch.tensor(stated).log(), Target("ab"))
+        corrected = logits.softmax(dim=1).numpy()
         assert np.abs(corrected - risks).max() < 0.02
 
 

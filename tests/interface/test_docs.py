@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
+from findings import findings
 from support import (
     TESTS,
     assert_same_run,
@@ -85,6 +86,15 @@ def test_the_data_page_s_examples(capsys):
     ].tolist()
     exec(blocks(DOCS / "data.md", "python")[0], {})
     assert float(capsys.readouterr().out.split()[-1]) > 0.9
+
+
+def test_the_labels_page_s_example():
+    findings().to_csv("findings.csv", index=False)
+    training, predicting = (
+        shlex.split(s)[1:] for s in blocks(DOCS / "labels.md", "sh")[0].splitlines()
+    )
+    assert command(*training, "--set", "direct.features=16")[0] == command(*predicting)[0] == 0
+    assert "dx_common|dx_medium" in {row["prediction"] for row in rows("predictions.csv")}
 
 
 def test_the_experiments_page_s_examples():

@@ -89,8 +89,9 @@ def test_one_hot_siblings_of_the_label_are_named_and_can_be_the_label():
     )
     prefixed = spread.rename(columns={name: f"dx_{name}" for name in ("ill", "rare", "well")})
     assert labels(read(prefixed, label="dx_*")) == ("dx_" + table["y"]).tolist()
+    model = fedtail.load(run(data=spread, label="ill,rare,well", rounds=1))
     with pytest.raises(FedtailError, match=r"row 1: ill, rare.* are all marked"):
-        read(spread.assign(ill=1, rare=1), label="ill,rare,well")
+        model.evaluate(spread.assign(ill=1, rare=1))
 
 
 def test_the_warning_is_in_partition_run_and_report_and_its_flag_mends_it(reports):
