@@ -56,7 +56,10 @@ def comparison_document(comparison: Comparison, blocks: Sequence[ScenarioBlock])
         *details,
         Section("Settings", [run_tables.settings_table(_shared(settings))], folded=True),
     ]
-    return Document(f"Comparison on {', '.join(data_names)}", comparison_finding(blocks), sections)
+    multi_label = any(run.summary.get("multi_label") for run in comparison.runs if run.summary)
+    terms = run_tables.terms_sentence(_shared(settings), multi_label)
+    title = f"Comparison on {', '.join(data_names)}"
+    return Document(title, comparison_finding(blocks), terms, sections)
 
 
 def _shared(settings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -40,4 +40,6 @@ class Section:
 class Document:
     title: str
     finding: str
+    #: What Many, Medium, Few and Balanced are.
+    terms: str
     sections: Sequence[Section]

@@ -89,7 +89,9 @@ def run_document(folder: Path, summary: Summary) -> Document:
             Section("Other measures", _other_items(run, confusions, lines), folded=True),
             settings,
         ]
-    return Document(run_tables.run_title(summary), with_clients_finding(finding, effects), sections)
+    terms = run_tables.terms_sentence(summary["config"], summary.get("multi_label", False))
+    title = run_tables.run_title(summary)
+    return Document(title, with_clients_finding(finding, effects), terms, sections)
 
 
 def client_items(effects: Effects, summary: Summary) -> list[Item]:

@@ -20,6 +20,10 @@ from fedtail.models.network import Network, find_network
 
 #: The side to which larger images are scaled down for a user's own model.
 _USERS_MODEL_SIDE = 224
+_PLAIN_FILTERS = (
+    "Joined images pass through plain filters, which see less than a model for images alone. For "
+    "better features, add a frozen backbone, such as --model facebook/dinov2-small."
+)
 
 
 def largest_side(network: Network) -> int:
@@ -114,6 +118,8 @@ class SharedInputs:
         key = id(source), network.pretrained, config.data.text_model, config.data.word_buckets
         if key not in self._datasets:
             encoders = Encoders.of(config.data, network)
+            if source.images is not None and network.pretrained is None:
+                self._monitor(Notice(_PLAIN_FILTERS))
             device = choose_device(config.running.device, "float32", heavy=True)
             with threads(config.running.workers):
                 self._datasets[key] = encoders.joined(source, device, self._monitor)

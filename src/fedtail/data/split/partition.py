@@ -10,7 +10,7 @@ from fedtail.errors import FedtailError
 
 #: The shares of the classes, from the commonest down, at which Many and Medium end.
 GroupShares = tuple[float, float]
-_USUAL_GROUP_SHARES = (0.2, 0.6)
+USUAL_GROUP_SHARES = (0.2, 0.6)
 
 
 def by_falling_count(counts: Array) -> Array:
@@ -138,7 +138,7 @@ def imbalance_factor(counts: Array) -> float | None:
 
 def group_sizes(classes: int, shares: GroupShares | None = None) -> tuple[int, int]:
     """Return how many classes are in Many, and in Few. Each has at least one."""
-    many_ends, medium_ends = shares or _USUAL_GROUP_SHARES
+    many_ends, medium_ends = shares or USUAL_GROUP_SHARES
     few = max(1, min(round((1 - medium_ends) * classes), classes - 1))
     many = max(1, min(round(many_ends * classes), classes - few))
     return many, few

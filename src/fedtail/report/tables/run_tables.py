@@ -15,6 +15,7 @@ from fedtail.analysis.run_facts import (
 from fedtail.analysis.standings import shown
 from fedtail.config.options import is_about_rounds, section_of, short_name
 from fedtail.data.split.census import POOLED, PartitionDescription
+from fedtail.data.split.partition import USUAL_GROUP_SHARES
 from fedtail.errors import listing
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_warnings
 from fedtail.report.tables.table import (
@@ -57,6 +58,16 @@ def data_name(settings: Mapping[str, Any]) -> str:
 
 def run_title(summary: Summary) -> str:
     return f"{summary['method']} on {data_name(summary['config'])}"
+
+
+def terms_sentence(settings: Mapping[str, Any], multi_label: bool) -> str:
+    """Return what Many, Medium, Few and Balanced are."""
+    many_ends, medium_ends = settings.get("scoring.group_shares") or USUAL_GROUP_SHARES
+    measure, nouns = ("balanced accuracy", "labels") if multi_label else ("recall", "classes")
+    return (
+        f"Many is the mean {measure} of the commonest {many_ends:.0%} of {nouns}, Few of the rarest "
+        f"{1 - medium_ends:.0%}, and Medium of the rest. Balanced is the mean over all {nouns}."
+    )
 
 
 def partition_sentence(partition: PartitionDescription) -> str:
