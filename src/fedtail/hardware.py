@@ -27,6 +27,13 @@ def cores() -> int:
     return count
 
 
+def free_gpu_memory(device: torch.device) -> int:
+    """Return the free bytes on a CUDA device. Any other has none of its own."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.mem_get_info(device.index or 0)[0]
+
+
 def free_memory() -> int:
     """Return the bytes of memory that are available now."""
     return int(psutil.virtual_memory().available)

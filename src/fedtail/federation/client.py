@@ -46,7 +46,7 @@ class Trained:
     """A group of clients after a round. Tensors have a leading dimension for the client."""
 
     replies: list[Reply]
-    #: Their packed models, which wait for an `Upload`.
+    #: Their packed models, which wait for an `Upload`. They are still on the training device.
     models: Tensors
     memory: Memory
 

@@ -42,23 +42,23 @@ class Packing:
         return sum(self._shapes[before].numel() for before in names[: names.index(name)])
 
     def pack(self, models: Mapping[str, Tensor], *stack: int) -> Tensors:
-        """Copy one model to the CPU, or `stack` models whose tensors have a leading dimension."""
+        """Copy one model, or `stack` models whose tensors have a leading dimension."""
         packed = {}
         for vector, names in self._members.items():
             pieces = [models[name].detach().reshape(*stack, -1) for name in names]
             if vector == INTEGERS:
                 pieces = [piece.long() for piece in pieces]
-            packed[vector] = torch.cat(pieces, dim=-1).cpu()
+            packed[vector] = torch.cat(pieces, dim=-1)
         return packed
 
     def unpack(self, packed: Mapping[str, Tensor]) -> Tensors:
-        """Return one model's tensors, each in its own shape and type.
+        """Return one model's tensors, each in its own shape and type, on the CPU.
 
         It also takes a mean of packed models, whose integers are rounded to whole numbers.
         """
         model = {}
         for vector, names in self._members.items():
-            values = packed[vector]
+            values = packed[vector].cpu()
             if vector == INTEGERS and values.is_floating_point():
                 values = values.round()
             pieces = values.split([self._shapes[name].numel() for name in names])

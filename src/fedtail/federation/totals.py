@@ -36,7 +36,9 @@ class Total:
             if key not in sums:
                 stays_sparse = tensor.is_sparse and tensor.numel() > _LARGEST_DENSE
                 layout = torch.sparse_coo if stays_sparse else torch.strided
-                sums[key] = torch.zeros(tensor.shape, dtype=torch.float64, layout=layout)
+                sums[key] = torch.zeros(
+                    tensor.shape, dtype=torch.float64, layout=layout, device=tensor.device
+                )
             if sums[key].is_sparse:
                 tensor = tensor.double().coalesce()
             sums[key].add_(tensor, alpha=weight)

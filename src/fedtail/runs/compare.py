@@ -12,7 +12,7 @@ from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, Planned
-from fedtail.hardware import cores, free_memory, repeatable
+from fedtail.hardware import cores, free_gpu_memory, free_memory, repeatable
 from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
 from fedtail.runs.prepare import prepare, split_for
@@ -25,6 +25,7 @@ from fedtail.store.manifest import Entry, Manifest
 
 #: A generous guess at one run's memory, for deciding how many fit side by side.
 _RUN_BYTES = 1 << 30
+_GPU_RUN_BYTES = 8 << 30
 
 
 class PlannedRun(NamedTuple):
@@ -167,8 +168,11 @@ def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
     width = side_by_side(runner.specs)
     # Whole runs side by side waste nothing on coordination, but only while they fill the cores.
     # A few that are left over take turns, and each spreads its clients instead.
+    # Clients cannot be spread on a GPU.
+    first = runner.specs[0]
+    can_spread = training_device(first.config, first.method).type == "cpu"
     left_over = runs % width
-    together = runs - left_over if left_over <= width // 2 else runs
+    together = runs - left_over if can_spread and left_over <= width // 2 else runs
     with closing(Pool(runner, scratch, lambda text: monitor(Notice(text)))) as pool:
         pool.start(min(width, together) - 1)
         tasks = [RunTask(index, workers=1) for index in range(together)]
@@ -182,9 +186,12 @@ def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
 def side_by_side(specs: Sequence[RunSpec]) -> int:
     """Return how many runs to do at once."""
     config = specs[0].config
-    if training_device(config, specs[0].method).type != "cpu":
-        return 1
-    return config.running.workers or max(1, min(cores(), free_memory() // _RUN_BYTES))
+    fitting = min(cores(), free_memory() // _RUN_BYTES)
+    device = training_device(config, specs[0].method)
+    if device.type != "cpu":
+        # One host thread cannot keep a GPU busy with small batches, so several runs share it.
+        fitting = min(fitting, free_gpu_memory(device) // _GPU_RUN_BYTES)
+    return config.running.workers or max(1, fitting)
 
 
 def _source_of(spec: RunSpec, plan: ComparisonPlan) -> RunSpec:

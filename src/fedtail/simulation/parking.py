@@ -10,6 +10,8 @@ from fedtail.methods.views import Tensors
 
 #: A round's models stay in memory up to this many bytes in all. Past it, they all go to disk.
 MEMORY_BUDGET = 256 << 20
+#: They stay on a GPU, and are averaged there, if they take up to this share of its free memory.
+GPU_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,11 @@ class Parked:
         return {FLOATS: floats, **self.in_memory}
 
 
-def park(models: Tensors, file: Path | None) -> Parked:
-    """Keep models in memory, or in `file` if one is given."""
+def park(models: Tensors, file: Path | None, on_device: bool = False) -> Parked:
+    """Keep models where they are, or else in the host's memory, or in `file` if one is given."""
+    if on_device:
+        return Parked(models)
+    models = {name: vector.cpu() for name, vector in models.items()}
     if file is None or FLOATS not in models:
         return Parked(models)
     floats = models[FLOATS]

@@ -25,7 +25,7 @@ from fedtail.federation.messages import (
     upload_reply,
 )
 from fedtail.federation.totals import Clients
-from fedtail.hardware import cores, free_memory
+from fedtail.hardware import cores, free_gpu_memory, free_memory
 from fedtail.methods.views import Tensors
 from fedtail.simulation import parking
 from fedtail.simulation.pool.workers import Pool
@@ -84,6 +84,7 @@ class SimulatedClients(Clients):
         self._job = job
         self._stack = stack
         self._scratch = scratch
+        self._device = simulator.device
         self._workers = workers if simulator.device.type == "cpu" else 1
         self._score_rows = rows_to_score_at_once(samples.inputs, len(job.target))
         self._pool = Pool(simulator, scratch, notice)
@@ -129,12 +130,12 @@ class SimulatedClients(Clients):
 
     def _train(self, request: Train, names: Sequence[str]) -> Iterator[Reply]:
         self._parked.clear()
-        spills = self._spills(request, names)
+        spills, on_device = self._spills(request, names), self._fit_on_gpu(request, names)
         tasks = []
         for index, group in enumerate(_cut(names, self._stack or 1)):
             spill = self._scratch / f"parked-{index}" if spills else None
             memory = self.memory[self._positions(group)]
-            tasks.append(TrainTask(group, memory, bool(self._stack), spill))
+            tasks.append(TrainTask(group, memory, bool(self._stack), spill, on_device))
         rounds_left = self._job.training.rounds - request.broadcast.round + 1
         for task, result in zip(tasks, self._work(request, tasks, rounds_left), strict=True):
             replies, parked, memory = result
@@ -145,6 +146,12 @@ class SimulatedClients(Clients):
     def _spills(self, request: Train, names: Sequence[str]) -> bool:
         """Return whether a round's models are too large to wait in memory."""
         return size(request.broadcast.model.values()) * len(names) > parking.MEMORY_BUDGET
+
+    def _fit_on_gpu(self, request: Train, names: Sequence[str]) -> bool:
+        """Return whether a round's models can wait on the GPU. Masks are added on the CPU."""
+        needed = size(request.broadcast.model.values()) * len(names)
+        room = parking.GPU_SHARE * free_gpu_memory(self._device)
+        return needed < room and not self._job.method.secure
 
     def _upload(self, request: Upload, names: Sequence[str]) -> Iterator[Reply]:
         fetched = None

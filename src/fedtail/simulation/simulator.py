@@ -54,17 +54,18 @@ class Simulator:
 
 @dataclass(frozen=True)
 class TrainTask:
-    """Train a group of clients, and park their models in memory or in the file `spill`."""
+    """Train a group of clients, and park their models as `park` does."""
 
     names: Sequence[str]
     memory: Memory
     stacked: bool
     spill: Path | None = None
+    on_device: bool = False
 
     def run(self, simulator: Simulator, request: Train) -> tuple[list[Reply], Parked, Memory]:
         trainer = simulator.batched_trainer if self.stacked else None
         trained = simulator.host.train(request, self.names, self.memory, trainer)
-        return trained.replies, park(trained.models, self.spill), trained.memory
+        return trained.replies, park(trained.models, self.spill, self.on_device), trained.memory
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,7 @@ class Trial:
         """Return these clients' replies, and the stacks of their models and memories."""
         memory = Memory.initial(self._job).repeated(len(names))
         replies, parked, memory = TrainTask(names, memory, stacked).run(self.simulator, request)
-        return replies, [*parked.fetch().values(), *memory.tensors()]
+        return replies, [stack.cpu() for stack in (*parked.fetch().values(), *memory.tensors())]
 
     def _check_memory(self, request: Train) -> None:
         job = self._job

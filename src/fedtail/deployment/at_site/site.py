@@ -226,7 +226,7 @@ class _SiteRun:
             "round": request.broadcast.round,
             "before": before.stored(),
             "after": trained.memory.stored(),
-            "model": {vector: stack[0] for vector, stack in trained.models.items()},
+            "model": {vector: stack[0].cpu() for vector, stack in trained.models.items()},
         }
         checkpoint.save(self._folder / _STATE, state)
         return trained.replies[0]
