@@ -1,5 +1,6 @@
 """Every way to write several labels gives the same marks."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -65,8 +66,30 @@ def test_joined_names_and_the_hint_that_suggests_their_separator():
         "Labels such as 'a;b' look like several joined. If so, add --label-separator ';'"
     ]
     assert not read('x,dx\n.1,"flu, mild"\n.2,"cold, bad"\n', "dx").notices
-    listed = read("""x,dx\n.1,"['a', 'b']"\n.2,[]\n.3,['b']\n""", "dx", label_separator=",")
+
+
+@pytest.mark.parametrize("separator", ",|")
+@pytest.mark.parametrize("write", [list, str, json.dumps, lambda names: str(np.array(names))])
+def test_lists_of_labels_as_programs_write_them(write, separator):
+    lists = [["a, mild", "b's"], [], ["b's"]]
+    frame = pd.DataFrame({"x": [0.1, 0.2, 0.3], "dx": list(map(write, lists))})
+    listed = from_python(frame, label="dx", label_separator=separator)
+    assert listed.classes == ["a, mild", "b's"]
     assert listed.labels.tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "message"),
+    [
+        ([["a"], ["b"]], {}, "holds lists. For several labels a row, add --label-separator"),
+        (["a", "b"], {"multi_label": True}, "needs several columns"),
+        (["a", "b\ud83d"], {}, "'dx' holds broken text"),
+    ],
+)
+def test_a_label_column_that_cannot_be_read(cells, options, message):
+    frame = pd.DataFrame({"x": [0.1, 0.2], "dx": pd.Series(cells, dtype=object)})
+    with pytest.raises(FedtailError, match=message):
+        from_python(frame, label="dx", **options)
 
 
 @pytest.mark.parametrize(

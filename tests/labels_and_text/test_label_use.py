@@ -140,6 +140,8 @@ def test_the_estimator_takes_a_column_for_each_label():
     assert estimator.classes_.tolist() == FINDINGS[::-1]
     assert metrics.roc_auc_score(table["dx_common"], estimator.predict_proba(inputs)[:, 2]) > 0.95
     assert (estimator.predict(inputs) == (estimator.predict_proba(inputs) >= 0.5)).all()
+    is_right = marks.isna() | (marks == estimator.predict(inputs))
+    assert estimator.score(inputs, marks) == pytest.approx(is_right.all(axis=1).mean())
 
 
 @pytest.mark.parametrize(
@@ -161,6 +163,12 @@ def test_sites_give_the_simulations_model(method, flags):
     )
     for name, tensor in weights(simulated).items():
         assert torch.allclose(tensor, weights("out")[name], atol=1e-4), name
+
+
+def test_a_listed_label_that_no_site_has_is_refused():
+    files = consortium("fedavg", table=findings(), label="dx_common,dx_medium,unheard_of")
+    with pytest.raises(FedtailError, match="Unknown label column 'unheard_of'"):
+        serve(DirectLink(files))
 
 
 def test_a_site_with_a_minimum_count_refuses_several_labels():

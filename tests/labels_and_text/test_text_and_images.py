@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.api import rehearsal
+from fedtail.api import joining, rehearsal
 from fedtail.config.layers import read_options
 from fedtail.events import silent, texts
 from fedtail.models import joined_features
@@ -136,6 +136,8 @@ def test_a_moved_encoder_is_found_by_its_weights(text, encoder):
     [
         ({"text": "notes"}, "Unknown text column 'notes'. Did you mean 'note'"),
         ({"text": "diagnosis"}, "cannot be free text and a label"),
+        ({"subgroup": "note"}, "cannot be free text and a label, client, group or subgroup"),
+        ({"text": ["note", "NOTE"]}, "names the column 'note' twice"),
         ({"text": None}, "need --text"),
         ({"epsilon": 1, "method": "direct"}, "--epsilon cannot go with --text"),
         ({"data": crossed(9).assign(note="a" * 100_001)}, "takes at most 100,000"),
@@ -157,9 +159,34 @@ def test_no_text_leaves_a_site(text, encoder, flags):
     simulated = fedtail.run(data=table, method="fedtail", rounds=4, out="s", **ROLES, **text)
     for name, tensor in weights(simulated).items():
         assert torch.allclose(tensor, weights("out")[name], atol=1e-3), name
+    assert "none of that text" in " ".join(joining.preview(files[0], None))
     edit(files[0], columns=["marker"])
     with pytest.raises(FedtailError, match="`columns` list does not have note"):
         serve(DirectLink(files), out="again")
+
+
+@pytest.mark.parametrize("flags", [[], ["--ignore", "note", "--subgroup", "NOTE"]])
+def test_a_sites_text_cannot_leave_as_categories_or_subgroups(flags):
+    files = consortium("fedavg", *flags, table=crossed(60))
+    for file in files:
+        edit(file, text=["note"])
+    link = DirectLink(files)
+    with pytest.raises(FedtailError, match="note only as --text"):
+        serve(link)
+    assert not any(b"zanzibar" in response for _, _, response in link.recorded)
+
+
+def test_a_site_with_only_text_can_be_checked_without_an_encoder():
+    files = consortium("fedavg", "--text", "note", table=crossed(60).drop(columns="marker"))
+    assert "- these classes' names: ill, well" in joining.preview(files[0], None)
+
+
+def test_a_model_of_one_text_takes_lists_of_texts(text):
+    table = crossed(60).drop(columns="marker")
+    fedtail.run(data=table, method="fedavg", rounds=1, out="a", **ROLES, **text)
+    model = fedtail.load("a")
+    listed = model.evaluate((list(table["note"]), table["diagnosis"]))
+    assert listed["balanced"] == model.evaluate(table)["balanced"]
 
 
 def test_a_rehearsal_of_columns_text_and_images(text):

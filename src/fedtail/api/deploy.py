@@ -248,6 +248,10 @@ def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
         agreed["columns"] = list(dict.fromkeys([*inputs, *subgroups]))
     if config.privacy.declared is not None and read_schema(config.privacy.declared).columns:
         agreed["columns"] = list(read_schema(config.privacy.declared).columns)
+    if data.text:
+        agreed["text"] = list(sample.texts if sample else separated(data.text, lambda _: False))
+    if data.label_separator is not None:
+        agreed["label_separator"] = data.label_separator
     if data.rename:
         agreed["rename"] = list(data.rename)
     return agreed

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import (
@@ -108,6 +109,10 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _marks(self, y: Any) -> Any:
         """Set `classes_` to the columns' names or positions, and return the marks."""
         self.classes_ = np.array(getattr(y, "columns", range(np.shape(y)[1])))
+        return self._dense(y)
+
+    @staticmethod
+    def _dense(y: Any) -> Any:
         return y.toarray() if hasattr(y, "toarray") else y
 
     def predict_proba(self, X: Any) -> Array:  # noqa: N803
@@ -125,6 +130,16 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         in_order = [self.model_.classes[column] for column in self._columns]
         labels: Array = self.classes_[np.array(names.positions(answers, in_order), int)]
         return labels
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:  # noqa: N803
+        """Return the accuracy. With several labels, a sample needs all its known ones right."""
+        answers = self.predict(X)
+        if self._multi_label:
+            import pandas as pd
+
+            marks = pd.DataFrame(self._dense(y)).to_numpy(float, na_value=np.nan)
+            y = np.where(np.isnan(marks), answers, marks)
+        return float(accuracy_score(y, answers, sample_weight=sample_weight))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "_columns")

@@ -55,7 +55,8 @@ def preview(path: Path, label: str | None) -> list[str]:
     from fedtail.deployment.terms import SITES
 
     site = read_site(path)
-    given = read_options(None, {"label": site.label or label}, usual_data=SITES)
+    options = {"label": site.label or label, "text": site.text or None}
+    given = read_options(None, options, usual_data=SITES)
     return what_would_leave(site, DeploymentSpec.of(given, planning.one_method(given, "deploy")))
 
 

@@ -104,6 +104,8 @@ class SiteOptions(Options):
     #: The label that a run must have, and the only columns that it may use.
     label: str | None = None
     columns: Names | None = None
+    #: Columns of free text, which a run may only encode or ignore.
+    text: Names = ()
     #: No class or category with fewer samples is described.
     min_count: Count | None = None
     #: For `deploy site`: the server's address, the certificate that vouches for it, and the
@@ -133,6 +135,7 @@ class SiteOptions(Options):
     encoding: str | None = None
     sheet: str | None = None
     header: bool | None = None
+    label_separator: str | None = Field(None, min_length=1)
     #: As in `data`. They come before any that the server gives.
     rename: Names = ()
     missing: Names = ()
@@ -146,7 +149,7 @@ class SiteOptions(Options):
             changes["group_column"] = None
         if self.dealt is not None:
             changes["subgroups"] = None
-        for name in NOTATION:
+        for name in (*NOTATION, "label_separator"):
             if getattr(self, name) is not None:
                 changes[name] = getattr(self, name)
         for name in FORMS:

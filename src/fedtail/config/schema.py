@@ -1,6 +1,7 @@
 """Every option of a run, with its type, range and default."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -390,7 +391,7 @@ def _first_problem(error: ValidationError, section: str | None) -> str:
     problem = error.errors()[0]
     place = (section, *problem["loc"]) if section else problem["loc"]
     name = ".".join(step for step in place[:2] if isinstance(step, str))
-    reason = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    reason = re.sub(r"^(Value error, |(Input|String|Tuple) )", "", problem["msg"])
     given = problem["input"]
     if isinstance(given, dict):
         return f"Bad {name} options: {reason}."

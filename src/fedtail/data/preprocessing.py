@@ -1,5 +1,6 @@
 """Scaling and encoding, fitted from sums over the clients' training samples."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -37,7 +38,7 @@ class Moments:
 
 def moments_of(dataset: Dataset, rows: Array) -> Moments:
     """Return the statistics of these rows, which are read a chunk at a time."""
-    step = max(1, _CHUNK_VALUES // dataset.inputs[0].size)
+    step = max(1, _CHUNK_VALUES // max(1, dataset.inputs[0].size))
     chunks = [
         _moments(dataset.kind, dataset.inputs[rows[start : start + step]])
         for start in range(0, len(rows), step)
@@ -86,7 +87,8 @@ def category_counts(dataset: Dataset, rows: Array) -> list[dict[str, int]]:
 
 def _moments(kind: Kind, inputs: Array) -> Moments:
     channels = np.moveaxis(inputs, 1 if kind == "signal" else -1, 0)
-    values = channels.astype(np.float64, order="C").reshape(len(channels), -1)
+    values = channels.astype(np.float64, order="C")
+    values = values.reshape(len(channels), math.prod(channels.shape[1:]))
     known = ~np.isnan(values)
     count = known.sum(axis=1)
     mean = values.sum(axis=1, where=known) / np.maximum(count, 1)

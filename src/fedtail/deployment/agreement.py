@@ -18,6 +18,7 @@ from fedtail.data.names import Finder, column_key, positions
 from fedtail.data.read.images.decode import Survey, common_form
 from fedtail.data.read.reading import Reading, unlisted_mark
 from fedtail.data.read.tables.columns import choose_columns, decide
+from fedtail.data.read.tables.label_marks import check_listed
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.split.census import ALL_SITES
 from fedtail.data.subgroups import subgroupings
@@ -206,6 +207,8 @@ def agree_on_samples(
         replies = {name: by_site[name] for name in names}
     _check_sizes(by_site, exchanges.options.size_ratio)
     target, counts, guessed = _tallies(list(replies.values()), config, form.multi_label)
+    if form.multi_label:
+        check_listed(config.data, target.classes)
     if not described.samples:
         raise FedtailError("No site that takes part has any training samples.")
     if guessed:

@@ -65,6 +65,8 @@ def _as_frame_if_texts(data: Any, reading: Reading) -> Any:
     form = reading.form
     if form is None or form.columns or form.image is not None or len(form.texts) != 1:
         return data
+    if reading.labelled and isinstance(data, tuple) and len(data) in (2, 3):
+        return (_as_frame_if_texts(data[0], replace(reading, labelled=False)), *data[1:])
     is_sequence = isinstance(data, list | tuple | pd.Series | np.ndarray)
     if not is_sequence or (isinstance(data, pd.Series) and form.texts[0] in data.index):
         return data

@@ -19,9 +19,9 @@ from fedtail.data.read.label_kind import with_settled_labels
 from fedtail.data.read.mixed_inputs import beside_empty_columns, holds_only_images
 from fedtail.data.read.paths import read_named
 from fedtail.data.read.reading import USUAL_SIDE, Reading
-from fedtail.data.read.tables.label_marks import unmatched_items
+from fedtail.data.read.tables.label_marks import check_listed
 from fedtail.data.subgroups import check_subgroups
-from fedtail.errors import FedtailError, listing, nearest, unknown
+from fedtail.errors import FedtailError, listing, nearest
 
 NAMED = ("digits", *HUB_SETS)
 
@@ -100,10 +100,8 @@ def load(
 def _check_classes(dataset: Dataset, options: Data) -> None:
     """Refuse data with too few classes or too many, or without a label that the options list."""
     multi_label = dataset.target.multi_label
-    if multi_label and "," in (options.label or "") and options.label_separator is None:
-        unmatched = unmatched_items(options.label or "", dataset.classes)
-        if unmatched:
-            raise unknown("label column", unmatched[0], dataset.classes)
+    if multi_label:
+        check_listed(options, dataset.classes)
     present = np.flatnonzero(dataset.target.counts(dataset.labels))
     if len(present) < 2:
         found = f"only the class {dataset.classes[present[0]]!r}" if len(present) else "no cases"

@@ -17,7 +17,8 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
     """Refuse a run that is not the one that the site's file describes."""
     if site.label is not None and column_key(options.label or "") != column_key(site.label):
         raise RefusalError(f"its file has the label {site.label!r}, and the run {options.label!r}")
-    if site.label is not None or site.columns is not None:
+    _check_text(site, options)
+    if site.label is not None or site.columns is not None or site.text:
         # A new name could pass any column off as an agreed one.
         renames = [item for item in options.rename or () if item not in site.rename]
         if renames:
@@ -40,6 +41,16 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
         for flag, given in (("--folds", options.folds), ("--subgroup", options.subgroups)):
             if given:
                 raise RefusalError(f"{flag} can describe fewer samples than its `min_count`")
+
+
+def _check_text(site: SiteOptions, options: Data) -> None:
+    """Refuse a run in which free text could leave, as the name of a class, category or subgroup."""
+    is_text = Finder(site.text)
+    is_shielded = Finder(separated([*(options.text or ()), *options.ignore], is_text))
+    named = separated([options.label or "", *(options.subgroups or ())], is_text)
+    exposed = [name for name in site.text if not is_shielded(name) or Finder(named)(name)]
+    if exposed:
+        raise RefusalError(f"its file lets a run have {listing(exposed)} only as --text")
 
 
 def check_protection(site: SiteOptions, config: Config) -> None:

@@ -41,7 +41,8 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
     outlined = site_data.outline(site, config)
     outline = outline_in(Reply(site.name, described=outlined))
     form, _ = form_of({site.name: outline}, config.data, network)
-    form = replace(form, multi_label=MULTI_LABEL in outlined)
+    # Encoding the texts would take minutes, and change nothing in the list.
+    form = replace(form, multi_label=MULTI_LABEL in outlined, texts=())
     config, _ = spec.configured(form.kind)
     run = secrets.token_hex(8)
     try:
@@ -67,11 +68,13 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
 def _basics(site: SiteOptions, outline: SiteOutline, form: Form, described: Reply) -> Iterator[str]:
     yield f"its name, {site.name}, and its version of fedtail"
     columns = outline.columns if isinstance(outline, MixedOutline) else outline
-    if isinstance(columns, dict):
+    if isinstance(columns, dict) and columns:
         names = listing(columns, len(columns))
         yield f"these columns' names, and how many cells are filled, numbers or distinct: {names}"
     if not isinstance(outline, dict):
         yield "the size of its images or signals"
+    if site.text:
+        yield f"sums of features of the text in {listing(site.text)}, and none of that text"
     classes = described.described[CLASSES]
     yield f"these classes' names: {listing(classes, len(classes))}"
     if form.multi_label:
@@ -111,6 +114,6 @@ def _advice(site: SiteOptions, form: Form) -> Iterator[str]:
     if site.code:
         yield f"The server may ask it to load this code: {listing(site.code)}."
     if form.kind == "table" and site.columns is None:
-        names = json.dumps([column.name for column in form.columns], ensure_ascii=False)
+        names = json.dumps([*(c.name for c in form.columns), *site.text], ensure_ascii=False)
         yield "Its file has no `columns`, so a run may use any. To allow only these, add:"
         yield f"columns = {names}"

@@ -28,6 +28,8 @@ _HELP = {
     "out": "Where it keeps its state, its predictions and the log of what it sent.",
     "label": "It refuses a run that predicts another column.",
     "columns": "The only columns that a run may learn from. fedtail deploy check lists them all.",
+    "text": "Columns of free text. A run may encode them here or ignore them, and nothing else.",
+    "label_separator": "The mark between the names in a cell of the label's column.",
     "min_count": "Classes and categories with fewer samples are left out, and so is any item "
     "below that could show fewer.",
     "secure": "It refuses a run in which its sums are not masked.",

@@ -65,8 +65,9 @@ def terms_sentence(settings: Mapping[str, Any], multi_label: bool) -> str:
     many_ends, medium_ends = settings.get("scoring.group_shares") or USUAL_GROUP_SHARES
     measure, nouns = ("balanced accuracy", "labels") if multi_label else ("recall", "classes")
     return (
-        f"Many is the mean {measure} of the commonest {many_ends:.0%} of {nouns}, Few of the rarest "
-        f"{1 - medium_ends:.0%}, and Medium of the rest. Balanced is the mean over all {nouns}."
+        f"Many is the mean {measure} of the commonest {many_ends:.0%} of {nouns}, Few of the "
+        f"rarest {1 - medium_ends:.0%}, and Medium of the rest. Balanced is the mean over all "
+        f"{nouns}."
     )
 
 

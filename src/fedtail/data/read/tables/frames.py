@@ -1,5 +1,6 @@
 """Tables whose columns have types: Parquet files and DataFrames."""
 
+import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from fedtail.config.options import separated
 from fedtail.config.schema import Data
 from fedtail.data import limits
+from fedtail.data.names import column_key
 from fedtail.data.read.tables.cells import Cells, Field, named_cells
 from fedtail.errors import FedtailError
 
@@ -68,6 +70,8 @@ def _cells(
     fields = []
     for name, column in zip(names, columns, strict=True):
         text = _text(column, options)
+        if text is None and _lists_labels(name, column, options):
+            text = _list_text(column)
         if text is None and name not in ignored:
             raise FedtailError(
                 f"{where}: the column {name!r} holds {column.type}, and a table takes numbers, "
@@ -76,6 +80,24 @@ def _cells(
         is_category = name in categorical or pa.types.is_dictionary(column.type)
         fields.append(Field.of(pa.nulls(rows, pa.string()) if text is None else text, is_category))
     return named_cells(where, np.arange(1, rows + 1), names, fields)
+
+
+def _lists_labels(name: str, column: Any, options: Data) -> bool:
+    """Return whether a column is the label and holds lists, which then need a separator."""
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    if not (is_list and column_key(name) == column_key(options.label or "")):
+        return False
+    if options.label_separator is None:
+        raise FedtailError(
+            f"The label {name!r} holds lists. For several labels a row, add --label-separator ,"
+        )
+    return True
+
+
+def _list_text(column: Any) -> Any:
+    """Return lists as JSON."""
+    texts = [None if row is None else json.dumps(row, default=str) for row in column.to_pylist()]
+    return pa.array(texts, pa.large_string())
 
 
 def _from_series(series: Any) -> Any:
@@ -88,6 +110,8 @@ def _from_series(series: Any) -> Any:
         )
     try:
         return pa.array(series, from_pandas=True)
+    except UnicodeEncodeError as error:
+        raise FedtailError(f"The column {series.name!r} holds broken text: {error}") from None
     except (pa.ArrowException, OverflowError, TypeError):  # Numbers and text in one column.
         return pa.array(series.astype(object).astype("string"), from_pandas=True)
 

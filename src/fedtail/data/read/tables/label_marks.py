@@ -1,5 +1,6 @@
 """Labels that a table gives as columns of 0 and 1, or as names joined in one column."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from fedtail.events import Notice
 #: The name of a column that holds labels which came beside a table. Several start with it.
 GIVEN_LABEL = "(label)"
 _USUAL_SEPARATORS = "|;,+"
+_QUOTED = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 
 
 @dataclass(frozen=True)
@@ -78,11 +80,14 @@ def _fits(name: str, pattern: str) -> bool:
     return re.fullmatch(expression, name, re.IGNORECASE) is not None
 
 
-def unmatched_items(label: str, classes: Sequence[str]) -> list[str]:
-    """Return the items of a list of label columns that none of these classes fits."""
+def check_listed(options: Data, classes: Sequence[str]) -> None:
+    """Refuse an item in a list of label columns that none of the data's labels fits."""
+    if options.label_separator is not None or "," not in (options.label or ""):
+        return
     find = names.Finder(classes)
-    items = map(str.strip, label.split(","))
-    return [i for i in items if not find(i) and not any(_fits(name, i) for name in classes)]
+    for item in map(str.strip, (options.label or "").split(",")):
+        if not (find(item) or any(_fits(name, item) for name in classes)):
+            raise FedtailError(f"Unknown label column {item!r}. No table has it.")
 
 
 def _marks(cells: Cells, name: str, options: Data) -> Array:
@@ -128,12 +133,15 @@ def marks_in_joined_names(cells: Cells, options: Data) -> Marks:
 
 
 def _split(text: str, separator: str) -> list[str]:
-    """Return the names in a cell, which may be a list as Python or JSON prints it."""
+    """Return the names in a cell, which may be a list as JSON, Python or NumPy prints it."""
+    parts = text.split(separator)
     if text.startswith("[") and text.endswith("]"):
-        parts = [part.strip().strip("'\"") for part in text[1:-1].split(separator)]
-    else:
-        parts = [part.strip() for part in text.split(separator)]
-    return [part for part in parts if part]
+        try:
+            parts = [str(name) for name in json.loads(text) if name is not None]
+        except ValueError:
+            quoted = [single or double for single, double in _QUOTED.findall(text)]
+            parts = quoted or text[1:-1].split(separator)
+    return [part.strip() for part in parts if part.strip()]
 
 
 def separator_hint(field: Field) -> str | None:

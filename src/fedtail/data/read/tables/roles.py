@@ -92,7 +92,8 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
             name: subgroup_values(cells, name, reading.options) for name in asked
         }
     taken = {*columns.values(), *(marks.columns if marks else ())}
-    text_columns = _text_columns(cells, reading, taken)
+    subgroups = [cells.require(name, "subgroup column") for name in fields.get("subgroups", ())]
+    text_columns = _text_columns(cells, reading, [*taken, *subgroups])
     fields["texts"] = {
         name: free_text(cells, column, reading.options) for name, column in text_columns.items()
     }
@@ -107,10 +108,16 @@ def _text_columns(cells: Cells, reading: Reading, taken: Collection[str]) -> dic
         asked = list(reading.form.texts)
     else:
         asked = sorted(separated(reading.options.text or (), cells.find), key=names.column_key)
-    columns = {name: cells.require(name, "text column") for name in asked}
-    for column in columns.values():
+    columns: dict[str, str] = {}
+    for name in asked:
+        column = cells.require(name, "text column")
         if column in taken:
-            raise FedtailError(f"{column!r} cannot be free text and a label, client or group.")
+            raise FedtailError(
+                f"{column!r} cannot be free text and a label, client, group or subgroup."
+            )
+        if column in columns.values():
+            raise FedtailError(f"--text names the column {column!r} twice.")
+        columns[name] = column
     return columns
 
 
@@ -125,6 +132,10 @@ def _marks(cells: Cells, reading: Reading) -> Marks | None:
         return label_marks.marks_in_columns(cells, options)
     if options.label_separator is not None:
         return label_marks.marks_in_joined_names(cells, options)
+    if options.multi_label and reading.form is None:
+        raise FedtailError(
+            "data.multi_label needs several columns in --label, or a --label-separator."
+        )
     return None
 
 
