@@ -10,6 +10,7 @@ from pages import (
     claims,
     evidence_tables,
     figure,
+    label_studies,
     papers,
     pooling_tables,
     privacy_studies,
@@ -20,6 +21,7 @@ from pages.reading import ROOT
 
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
+TABLES |= label_studies.TABLES
 
 
 def main() -> None:

@@ -77,7 +77,7 @@ def unrecorded_labels(path: Path, seed: int) -> Scores:
     labels = [name for name in table if name.startswith("label_")]
     unrecorded = labels[seed % 2 :: 2]
     ranks = (table["AGE"].fillna(62) + rng.normal(0, 10, len(table))).rank(pct=True)
-    table["site"] = np.digitize(ranks, [0.2, 0.4, 0.6]).astype(str)
+    table = table.copy().assign(site=np.digitize(ranks, [0.2, 0.4, 0.6]).astype(str))
     is_tested = rng.random(len(table)) < 0.3
     training, test = table[~is_tested], table[is_tested].drop(columns="site")
     at_largest = training["site"] == str(_SITES - 1)
