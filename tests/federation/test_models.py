@@ -16,6 +16,7 @@ from fedtail.models.catalogue import build_backbone
         ("linear", 3072 * 10 + 10),
         ("mlp", 3072 * 128 + 128 + 1290),
         ("cnn", 768 + 4608 + 9216 + 18432 + 2 * 144 + 1024 * 64 + 64 + 650),
+        ("compact", 9 * (24 * 32 + 32 * 64 + 64 * 96 + 96 * 96) + 2 * (24 + 288) + 970),
         # The published sizes of the CIFAR forms, with ten classes.
         ("resnet8", 78_042),
         ("resnet18", 11_173_962),
@@ -30,7 +31,13 @@ def test_sizes_on_cifar(name, parameters):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("cnn", (1, 28, 28)), ("cnn", (1, 8, 8)), ("cnn", (3, 90, 20)), ("resnet1d", (12, 1000))],
+    [
+        ("cnn", (1, 28, 28)),
+        ("cnn", (1, 8, 8)),
+        ("cnn", (3, 90, 20)),
+        ("resnet1d", (12, 1000)),
+        ("compact", (1, 9, 28)),
+    ],
 )
 def test_other_shapes(name, shape):
     backbone, features = build_backbone(Model(name=name), shape)
@@ -61,6 +68,19 @@ def test_a_shortcut_is_a_pointwise_convolution_of_stride_two(name, shape, convol
     layer.register_forward_hook(lambda _, __, output: seen.update(given=output))
     backbone(torch.randn(2, *shape))
     torch.testing.assert_close(seen["given"], convolve(seen["taken"], layer.weight, stride=2))
+
+
+def test_the_stem_of_compact_gives_a_patch_s_mean_and_differences_with_both_signs():
+    backbone, _ = build_backbone(Model(name="compact"), (1, 8, 8))
+    found = backbone[0](torch.tensor([[[[1.0, 2.0], [4.0, 8.0]]]])).flatten()
+    # Half of: the sum, left minus right, top minus bottom, one diagonal minus the other.
+    expected = torch.tensor([7.5, -2.5, -4.5, 1.5])
+    torch.testing.assert_close(found, torch.cat([expected, -expected]))
+
+
+def test_images_that_compact_would_pool_to_nothing_are_refused():
+    with pytest.raises(FedtailError, match="7×8 are too small for the model compact"):
+        build_backbone(Model(name="compact"), (3, 8, 7))
 
 
 def test_widths_are_options():

@@ -48,6 +48,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "training.augment": "crop-flip",
         "eval_every": 10,
     },
+    "cifar10-compact": {
+        **_LONG_TAIL,
+        "data": "cifar10",
+        "model": "compact",
+        "participation": 0.3,
+        "rounds": 250,
+        "lr": 0.1,
+        "training.lr_schedule": "cosine",
+        "momentum": 0.5,
+        "weight_decay": 0.001,
+        "training.augment": "crop-flip",
+        "eval_every": 50,
+        "scoring.window": 3,
+    },
     # The protocol of CReFF, FedIC, RUCR and FedYoYo.
     "cifar10-resnet8": {
         **_LONG_TAIL,

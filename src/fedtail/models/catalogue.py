@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedtail.config.schema import Model, with_changes
 from fedtail.errors import FedtailError, listing
+from fedtail.models.compact import compact
 
 Shape = tuple[int, ...]
 
@@ -117,6 +118,7 @@ BUILT_IN = {
     "linear": _Entry(mlp, ()),
     "mlp": _Entry(mlp, (128,)),
     "cnn": _Entry(cnn, (16, 32, 32, 64, 64), "image"),
+    "compact": _Entry(compact, (32, 64, 96, 96), "image"),
     "resnet8": _Entry(partial(resnet, depths=(1, 1, 1)), (16, 32, 64), "image"),
     "resnet18": _Entry(partial(resnet, depths=(2, 2, 2, 2)), (64, 128, 256, 512), "image"),
     "resnet34": _Entry(partial(resnet, depths=(3, 4, 6, 3)), (64, 128, 256, 512), "image"),
