@@ -21,6 +21,7 @@ LIGHT = {
     "creff": "creff(features=5, match_steps=2)",
     "fedetf": "fedetf(alternations=1)",
     "fedyoyo": "fedyoyo(strong=noise)",
+    "with-direct": "with-direct(features=16, forest=false)",
 }
 OUTSIDE = ["Scaffold", "Distil", "Smoothing", "Visits", "Median", "Asker", "NearestMean", "OwnBias"]
 METHODS = [

@@ -22,6 +22,7 @@ LIGHT = {
     "rucr": "rucr(features=10, epochs=5, last_rounds=100)",
     # Its usual strong view is for images, and these tests use a table.
     "fedyoyo": "fedyoyo(strong=noise)",
+    "with-direct": "with-direct(features=16, forest=false)",
 }
 #: The reference rows are not federated, and `direct` has no rounds. They have tests of their own.
 APART = ("local", "pooled", "direct")
@@ -32,7 +33,7 @@ TOGETHER = [
     ("fedyoyo", "scaffold", "rucr"),
     ("fedetf", "moon", "fedadam"),
     ("fedloge", "median"),
-    ("fedlf", "feddyn"),
+    ("fedlf", "feddyn", "with-direct"),
 ]
 GROUPED = {name for names in TOGETHER for name in names}
 SINGLY = [
@@ -189,6 +190,9 @@ def test_it_sends_only_what_it_discloses(method, monkeypatch):
     parts = running.job.method.parts
     needs = set().union(*(part.needs() for part in parts.values()))
     declared = {name: set(part.discloses()) for name, part in parts.items()}
+    if "with-direct" in parts:
+        # It also declares what it would send about other kinds of input.
+        declared["with-direct"] &= sent["with-direct"]
     declared[HEAD_GRADIENT] = {"head.weight"} if "head gradient" in needs else set()
     assert {k: v for k, v in sent.items() if v} == {k: v for k, v in declared.items() if v}
     assert running.state.bytes_up == size(payloads)

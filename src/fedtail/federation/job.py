@@ -15,7 +15,7 @@ from fedtail.hardware import seeded
 from fedtail.methods.hook_checks import checked_tensors
 from fedtail.methods.method import Method
 from fedtail.methods.views import Task, Tensors
-from fedtail.models.classifier import EXTRAS, Classifier
+from fedtail.models.classifier import COMPANION, EXTRAS, Classifier
 
 
 def float_type(training: Training) -> torch.dtype:
@@ -74,6 +74,22 @@ class Job:
         backbone, features = self.backbone()
         return Classifier(backbone, nn.Linear(features, classes), features)
 
+    def new_companion(self) -> nn.Module | None:
+        """Return the served model's companion before it is fitted, if a part gives it one."""
+        for part in self.method.using("companion").values():
+            companion = part.companion(self.task.form, len(self.task.classes))
+            if companion is not None:
+                return companion.to(float_type(self.training))
+        return None
+
+    @cached_property
+    def companion_tensors(self) -> Tensors:
+        """The unfitted companion's tensors, by their names in the served model."""
+        companion = self.new_companion()
+        if companion is None:
+            return {}
+        return dict(companion.state_dict(prefix=f"{COMPANION}."))
+
     def extras_of(self, part: str) -> dict[str, str]:
         """Return the model's name for each of a part's extras, by the part's name for it."""
         prefix = f"{EXTRAS}{list(self.method.parts).index(part)}_"
@@ -116,9 +132,9 @@ class Job:
 
     @cached_property
     def resizable(self) -> frozenset[str]:
-        """The names of the tensors that may change shape: the buffers of a part's whole model."""
+        """The names of the tensors that may change shape: a whole model's or a companion's."""
         if not self.method.using("whole_model"):
-            return frozenset()
+            return frozenset(self.companion_tensors)
         return frozenset(name for name, _ in self.new_model().named_buffers())
 
     @cached_property

@@ -167,7 +167,9 @@ class Federation:
         for part in sorted(serving, key=lambda name: serving[name].slot != "server step"):
             views[part].model = model
             returned = self._call("serve", part, views)
-            model = model | checked_model_tensors(part, "serve", returned, model, job.resizable)
+            known = job.companion_tensors | model
+            model = model | checked_model_tensors(part, "serve", returned, known, job.resizable)
+        model = job.companion_tensors | model
         if not finite(model.values()):
             raise DivergedError(f"The model after round {state.round} holds NaN or infinity.")
         return model

@@ -83,7 +83,7 @@ class Workspace:
         """Take over a broadcast's model and announcements, unless they are the present ones."""
         if broadcast is self._broadcast:
             return
-        self.load(broadcast.model)
+        self._receive_model(broadcast.model)
         self.announced = {
             part: {key: cast(tensor, self.device, self.dtype) for key, tensor in tensors.items()}
             for part, tensors in broadcast.announced.items()
@@ -92,6 +92,17 @@ class Workspace:
         self.round = broadcast.round
         self.rate = self.job.rate(broadcast.round)
         self._broadcast = broadcast
+
+    def _receive_model(self, tensors: Mapping[str, Tensor]) -> None:
+        """Load a model, which has a companion only if it is a served one."""
+        beside = {name: tensors[name] for name in self.job.companion_tensors if name in tensors}
+        self.model.companion = None
+        self.load({name: tensor for name, tensor in tensors.items() if name not in beside})
+        if beside:
+            self.model.companion = self.job.new_companion()
+            self.model.resize_buffers(beside)
+            self.model.load_state_dict(beside, strict=False)
+            self.model.to(self.device).eval()
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         """Put tensors into the received model, such as those that one client keeps."""
@@ -103,7 +114,9 @@ class Workspace:
 
     def working_model(self) -> Classifier:
         """Return a second model, for training."""
-        return copy.deepcopy(self.model).train()
+        model = copy.deepcopy(self.model).train()
+        model.companion = None
+        return model
 
     def autocast(self) -> AbstractContextManager[object]:
         """Return the context in which a forward pass has the run's precision."""

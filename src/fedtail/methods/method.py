@@ -29,7 +29,7 @@ DISCLOSED_BY_NEED: dict[Need, str] = {
 }
 #: Hooks that do nothing in a run whose clients never train.
 _TRAINING_HOOKS = (
-    *("head", "extras", "resample", "transform", "loss", "after_training"),
+    *("head", "companion", "extras", "resample", "transform", "loss", "after_training"),
     *("report", "tally", "announce", "weigh", "update"),
 )
 
@@ -215,6 +215,12 @@ def _conflict_over_training(method: Method) -> str | None:
     builders = list(method.using("whole_model"))
     if len(builders) > 1:
         return f"{builders[0]} and {builders[1]} both make the whole model"
+    companions = list(method.using("companion"))
+    if len(companions) > 1:
+        return f"{companions[0]} and {companions[1]} both give the model a companion"
+    personal = list(method.using("personalise"))
+    if companions and personal:
+        return f"{companions[0]} serves one model for all, and {personal[0]} gives each its own"
     untrained = [name for name, part in method.parts.items() if not part.trains_in_rounds()]
     if untrained:
         for hook in _TRAINING_HOOKS:

@@ -114,6 +114,13 @@ class Part(Options):
         """
         return None
 
+    def companion(self, form: InputForm, classes: int) -> nn.Module | None:
+        """Return a module that maps (inputs, the trained model's logits) to the served logits.
+
+        It takes no part in training. `serve` gives its buffers, in any shapes, as `companion.NAME`.
+        """
+        return None
+
     def extras(self, task: Task) -> Tensors:
         """Return the first values of parameters of its own, which train and are never served."""
         return {}

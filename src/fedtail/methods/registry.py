@@ -5,6 +5,7 @@ from typing import get_args
 
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.methods.direct.direct_part import Direct
+from fedtail.methods.direct.with_direct import WithDirect
 from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
@@ -77,6 +78,7 @@ BUILT_IN: dict[str, type[Part]] = {
     "local": Local,
     "pooled": Pooled,
     "direct": Direct,
+    "with-direct": WithDirect,
 }
 
 #: Names that stand for a list of parts. A run stores the list, so these may improve.

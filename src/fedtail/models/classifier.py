@@ -9,6 +9,8 @@ from torch.nn import functional as F
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 #: What the names of parameters start with if only training uses them.
 EXTRAS = "extras."
+#: The name of the module that only the served model has.
+COMPANION = "companion"
 
 
 def channels_first(inputs: Tensor) -> Tensor:
@@ -20,7 +22,11 @@ def channels_first(inputs: Tensor) -> Tensor:
 
 
 class Classifier(nn.Module):
-    """Maps inputs to (features, logits). `extras` holds parameters that only training uses."""
+    """Maps inputs to (features, logits).
+
+    `extras` holds parameters that only training uses. Only a served model has a `companion`, which
+    has the last word on the logits.
+    """
 
     def __init__(self, backbone: nn.Module, head: nn.Module, features: int) -> None:
         super().__init__()
@@ -28,10 +34,14 @@ class Classifier(nn.Module):
         self.head = head
         self.features = features
         self.extras = nn.ParameterDict()
+        self.companion: nn.Module | None = None
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         features = self.backbone(inputs)
-        return features, self.head(features)
+        logits = self.head(features)
+        if self.companion is not None:
+            logits = self.companion(inputs, logits)
+        return features, logits
 
     def placed(self, device: torch.device, dtype: torch.dtype) -> "Classifier":
         """Move to a device, with image convolutions in the faster channels-last layout."""

@@ -91,6 +91,7 @@ def save_model(
         global_mix = mixes[0].tolist()
         mixes = shares_of(setup.census.counts_of(job.order))
     model_from = next(iter(job.method.using("whole_model")), None)
+    companion_from = next(iter(job.method.using("companion")), None)
     joined = None
     if setup.form.needs_encoding:
         joined = model_file.Joined(
@@ -112,7 +113,8 @@ def save_model(
         group_shares=config.scoring.group_shares,
         head_from=next(iter(job.method.choosing_head()), None),
         model_from=model_from,
-        input_form=None if model_from is None else job.task.form,
+        input_form=job.task.form if model_from or companion_from else None,
+        companion_from=companion_from,
         pretrained=setup.network.pretrained,
         images=setup.form if setup.network.frozen and joined is None else None,
         joined=joined,

@@ -142,7 +142,7 @@ def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -
         dtype = state[HEAD_WEIGHT].dtype
     with seeded(0, "loading"):
         model = _untrained(metadata, network).placed(_CPU, dtype).eval()
-    if metadata.model_from is not None:
+    if metadata.model_from or metadata.companion_from:
         model.resize_buffers(state)
     try:
         model.load_state_dict(state)
@@ -191,7 +191,11 @@ def _untrained(metadata: ModelMetadata, network: Network) -> Classifier:
     name = metadata.model_from
     if name is None or metadata.input_form is None:
         backbone, features = network.backbone(metadata.preprocessing.shape, classes, trained=True)
-        return Classifier(backbone, _head(metadata, features), features)
+        model = Classifier(backbone, _head(metadata, features), features)
+        if metadata.companion_from is not None and metadata.input_form is not None:
+            part = _part(metadata, metadata.companion_from)
+            model.companion = part.companion(metadata.input_form, classes)
+        return model
     modules = _part(metadata, name).whole_model(metadata.input_form, classes)
     if modules is None:
         raise FedtailError(f"{name} no longer defines the model that was saved here.")

@@ -71,6 +71,8 @@ class ModelMetadata(BaseModel, frozen=True):
     #: The part that made the whole model in place of `model`, and what it was told of the inputs.
     model_from: str | None = None
     input_form: InputForm | None = None
+    #: The part that gave the model a companion. It too was told the `input_form`.
+    companion_from: str | None = None
     pretrained: Pretrained | None = None
     #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
     images: Form | None = None

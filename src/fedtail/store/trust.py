@@ -34,7 +34,11 @@ def check(metadata: ModelMetadata, own_network: bool) -> None:
 
 def _references(metadata: ModelMetadata) -> list[str]:
     """Return the names of the code from outside fedtail that loading the model would import."""
-    names = (metadata.model_from or metadata.model.name, metadata.head_from)
+    names = (
+        metadata.model_from or metadata.model.name,
+        metadata.head_from,
+        metadata.companion_from,
+    )
     return [name for name in names if name and is_reference(name)]
 
 

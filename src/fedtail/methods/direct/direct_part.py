@@ -49,16 +49,8 @@ _ANSWERS = {
 }
 
 
-class Direct(Part):
-    """Fit the model that pooled rows would give, from sums over clients and with nothing to tune.
-
-    Inputs pass through fixed features: random units for a table, filters of patches for images, and
-    random kernels for signals. Linear heads are solved from the features' moments, and a table
-    also gets a forest grown from counts. Penalties, temperatures and the blend of the heads are
-    chosen from summed held-out losses, with groups kept whole.
-
-    The part is fedtail's own. Each of its modules names the work that it builds on.
-    """
+class FitFromSums(Part):
+    """The fit before round one, and the clients' answers to it."""
 
     slot = "whole model"
 
@@ -66,9 +58,6 @@ class Direct(Part):
         None, ge=1, le=16_384, description="about how many fixed features; none suits the data"
     )
     forest: bool = Field(True, description="whether a table also gets a forest")
-
-    def trains_in_rounds(self) -> bool:
-        return False
 
     def supports_multi_label(self) -> bool:
         return True
@@ -104,7 +93,9 @@ class Direct(Part):
     def optional_disclosures(self) -> set[str]:
         return {HISTOGRAMS, SPLIT_COUNTS}
 
-    def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
+    @staticmethod
+    def unfitted(form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
+        """Return the feature map and the head into which the fitted tensors go."""
         head = MultiLabelHead if form.multi_label else BlendedHead
         if form.declared:
             return ClippedUnitMap() if form.kind == "table" else UnitMap(), head(classes)
@@ -146,6 +137,24 @@ class Direct(Part):
             if asked:
                 answers |= answer(client, asked)
         return answers
+
+
+class Direct(FitFromSums):
+    """Fit the model that pooled rows would give, from sums over clients and with nothing to tune.
+
+    Inputs pass through fixed features: random units for a table, filters of patches for images, and
+    random kernels for signals. Linear heads are solved from the features' moments, and a table
+    also gets a forest grown from counts. Penalties, temperatures and the blend of the heads are
+    chosen from summed held-out losses, with groups kept whole.
+
+    The part is fedtail's own. Each of its modules names the work that it builds on.
+    """
+
+    def trains_in_rounds(self) -> bool:
+        return False
+
+    def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
+        return self.unfitted(form, classes)
 
     def serve(self, server: Server) -> Tensors:
         return dict(server.state["model"])
