@@ -1,4 +1,4 @@
-"""Write the docs' tables and the README's figure from the files in benchmarks/results.
+"""Write the docs' tables and figure from the files in benchmarks/results.
 
 python benchmarks/tables.py [--check]
 """

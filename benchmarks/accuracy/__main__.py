@@ -11,11 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from records import record, recorded
-from studies import SEARCH_FILE, STUDIES, TUNED_FILE, Run, chosen, options
+from studies import STUDIES, Run, chosen, options
 
 import fedtail
 from fedtail.errors import DivergedError
 from fedtail.files import digest, slug
+from fedtail.methods.method import compose
 from fedtail.store.summary import read_summary
 
 _PLACES = {
@@ -41,7 +42,8 @@ def carry_out(run: Run, given: argparse.Namespace) -> Path:
 
 def with_chosen_setting(run: Run, results: Path) -> Run:
     """Return a run of the tuned study with the setting that its method's search chose."""
-    setting = chosen(run.method, recorded(results / f"{SEARCH_FILE}.csv").values())
+    search = results / f"{run.file.removesuffix('-tuned')}-search.csv"
+    setting = chosen(run.method, recorded(search).values())
     if setting is None:
         raise SystemExit(f"The search for {run.method} is not finished. Run it without --seed.")
     return replace(run, setting=setting)
@@ -66,7 +68,7 @@ def main() -> None:
             continue
         if given.method and run.method not in given.method:
             continue
-        if run.file == TUNED_FILE:
+        if run.file.endswith("-tuned") and compose(run.method).trains_in_rounds:
             run = with_chosen_setting(run, given.results)
         path = given.results / f"{run.file}.csv"
         if run.key not in recorded(path):

@@ -60,6 +60,8 @@ def _figures(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
         "scored_rounds": len(few),
         "few_spread": float(np.std([*few.values()][-summary["config"]["scoring.window"] :] or [0])),
     }
+    if summary["config"]["model.name"] == "compact":
+        row["seconds"] = round(summary["seconds"]["total"])
     if len(few) == summary["config"]["training.rounds"] > 1:
         row["few_by_round"] = " ".join(f"{score:.5g}" for score in few.values())
     if "ci" in summary["parts"]:

@@ -15,12 +15,12 @@ from fedtail.data.split.partition import profile
 from fedtail.methods.method import compose
 
 SEEDS = range(3)
+TEN_SEEDS = range(10)
 PAPER = ["fedavg", "fedprox", "creff", "gcl", "fedgrab", "crepa"]
 GRID = [*PAPER, *(f"{m}+ci" for m in PAPER), "uniform", "random-drop", "influence", "fedtail"]
 OURS = ["direct", "fedtail"]
 RIVALS = ["crepa+ci", "fedgrab", "creff", "ccvr", "balanced-softmax"]
 CONTEST = ["fedavg", *OURS, *RIVALS]
-BASELINES = ["disa", "fedper", "focal", "ldam", "fedlc", "tau-norm"]
 TYPES = ["fedavg", "fedprox", "creff", "fedper", "fedtail"]
 EXCLUDING = ["fedavg", "fedprox", "fedgrab"]
 NO_COUNTS = "balanced-softmax+server-momentum(smoothing=0.8)"
@@ -36,8 +36,10 @@ USUAL = {"imbalance": 100, "alpha": 0.5}
 #: The point of the grid at which every round is scored, as the papers do.
 EVERY_ROUND = {"imbalance": 100, "alpha": 0.1}
 PRINTED = "crepa(objective=printed)"
-#: In the tuned study every method gets one search, and then runs with the setting that it chose.
-SEARCH_FILE, TUNED_FILE = "fashion-search", "fashion-tuned"
+#: On these sets every method gets one search, in NAME-search, and runs in NAME-tuned with the
+#: setting that it chose.
+SMALL_SETS = ("digits", "covertype", "heart-disease")
+SEARCHED = ("cifar10", "fashion", *SMALL_SETS)
 #: No test score is recorded for this seed.
 SEARCH_SEED = 100
 #: A momentum of 0.8 makes the server's step five times longer, so it skips the highest rate.
@@ -54,8 +56,22 @@ OLDER = [
     *("fedtail", "ccvr", "balanced-softmax", "crepa", PRINTED, "crepa+ci", "fedgrab", "gcl"),
     *("logit-adjust", "creff", "fedlc", "ldam", "tau-norm", "focal", "fedprox", "disa"),
 ]
-#: The methods whose every round is scored, with and without `ci`.
+#: Other options and schedules for the newer methods that trail `fedavg`, on validation data.
+_BEST_FOR_FEDAVG = CANDIDATES[-1]
+_LONG_EPOCHS = {"lr": 0.03, "server_momentum": 0, "epochs": 5}
+PROBES = [
+    *((method, _BEST_FOR_FEDAVG) for method in ("fedavg", "moon", "moon(mu=0.1)", "moon(mu=5)")),
+    *((method, _BEST_FOR_FEDAVG) for method in ("fedyoyo", "fedyoyo(tau=1)")),
+    *((method, _BEST_FOR_FEDAVG) for method in ("fedyoyo(weight=0)", "fedyoyo(strong=noise)")),
+    *((method, _LONG_EPOCHS) for method in ("fedavg", "scaffold", "feddyn", "moon")),
+]
+RECORD = "fedtail+with-direct"
+#: The methods that train `compact`. The record's network is that of `fedtail`.
+ON_COMPACT = ["fedtail", "fedavg", "crepa+ci", "fedyoyo"]
+#: At the usual point, these have every round scored, with and without `ci`.
 STEADIED = ["fedavg", "crepa"]
+_CURVES = [name + more for name in STEADIED for more in ("", "+ci")]
+_CONTROLS = ["uniform", "random-drop", PRINTED, "creff"]
 
 
 @dataclass(frozen=True)
@@ -97,7 +113,8 @@ def with_server_momentum(method: str, momentum: float) -> tuple[str, dict[str, f
 
 def chosen(method: str, searched: Iterable[Mapping[str, Any]]) -> dict[str, Any] | None:
     """Return the candidate with the best balanced validation accuracy, once all have been tried."""
-    rows = {row["setting"]: row for row in searched if row["method"] == method}
+    trained = method.removesuffix("+with-direct")
+    rows = {row["setting"]: row for row in searched if row["method"] == trained}
     if any(described(candidate) not in rows for candidate in CANDIDATES):
         return None
 
@@ -111,49 +128,48 @@ def chosen(method: str, searched: Iterable[Mapping[str, Any]]) -> dict[str, Any]
 def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     """The keywords of `fedtail.run`. `places` says where each data set is."""
 
-    def table(label: str) -> dict[str, Any]:
+    def table(name: str, label: str) -> dict[str, Any]:
         return {
-            "data": f"{places['tables']}/{run.file}.csv",
+            "data": f"{places['tables']}/{name}.csv",
             "label": label,
             "client_column": "site",
         }
 
     fashion = {"preset": "fashion", "data": places["fashion"]}
     cifar10 = {"preset": "cifar10-cpu", "data": places["cifar10"]}
-    if run.file in (SEARCH_FILE, TUNED_FILE):
-        return fashion | _with_equal_care(run)
+    compact = cifar10 | {"preset": "cifar10-compact", "eval_every": 1000}
+    validation = {"data.validation_per_class": 200}
+    usual_protocol = fashion | {"clients": 20, "participation": 0.4, "eval_every": 60}
+    usual_protocol |= {"set": {"partition.equal_sizes": True, "scoring.window": 3} | validation}
+    has_curve = run.setting == USUAL and run.method in _CURVES and not run.excluding
+    scores_every_round = has_curve or run.setting == EVERY_ROUND
     by_file: dict[str, dict[str, Any]] = {
         "digits": {},
-        "fashion": fashion | ({"eval_every": 1} if run.setting == EVERY_ROUND else {}),
+        "fashion": fashion | ({"eval_every": 1} if scores_every_round else {}),
         "fashion-period": fashion | {"set": {"scoring.window": 12}},
-        "fashion-rounds": fashion | {"eval_every": 1},
         "fashion-audit": fashion | {"audit_every": 5},
+        "fashion-tuned": usual_protocol,
+        "fashion-search": usual_protocol,
         "cifar10": cifar10,
+        "cifar10-tuned": compact,
+        "cifar10-search": compact | {"rounds": 50, "set": validation},
         "cifar10-audit": cifar10 | {"audit_every": 10},
         "cifar100": {"model": "facebook/dinov2-small", "set": {"model.resolution": 70}}
         | {"clients": 20, "alpha": 0.5},
-        "covertype": table("cover_type"),
-        "heart-disease": table("severity"),
+        "covertype": table("covertype", "cover_type"),
+        "heart-disease": table("heart-disease", "severity"),
         "ptb-xl": {"data": places["ptbxl"]},
         "heartbeats": {"data": places["heartbeats"]},
     }
+    for name in SMALL_SETS:
+        by_file[f"{name}-tuned"] = by_file[name]
+        by_file[f"{name}-search"] = by_file[name] | {"validation": 0.2}
     data = cifar100_lt(places["cifar100"]) if run.file == "cifar100" else {}
-    return by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
-
-
-def _with_equal_care(run: Run) -> dict[str, Any]:
-    """Return the keywords of a searched or tuned run, which has the field's usual clients."""
-    method, server_step = with_server_momentum(run.method, run.setting["server_momentum"])
-    shared = {"partition.equal_sizes": True, "data.validation_per_class": 200, "scoring.window": 3}
-    return {
-        "method": method,
-        "seed": run.seed,
-        "lr": run.setting["lr"],
-        "clients": 20,
-        "participation": 0.4,
-        "eval_every": 60,
-        "set": shared | server_step,
-    }
+    keywords = by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
+    if "server_momentum" in keywords:
+        method, server_step = with_server_momentum(run.method, keywords.pop("server_momentum"))
+        keywords |= {"method": method, "set": keywords.get("set", {}) | server_step}
+    return keywords
 
 
 @cache
@@ -174,10 +190,10 @@ def _runs(
         yield Run(file, method, seed, setting)
 
 
-def _searched_and_tuned(methods: list[str]) -> list[Run]:
+def _searched_and_tuned(name: str, methods: list[str], seeds: Iterable[int]) -> list[Run]:
     """Return each method's search, and then runs that will take the setting that it chooses."""
-    search = _runs(SEARCH_FILE, methods, *CANDIDATES, seeds=[SEARCH_SEED])
-    return [*search, *_runs(TUNED_FILE, methods, seeds=range(10))]
+    search = _runs(f"{name}-search", methods, *CANDIDATES, seeds=[SEARCH_SEED])
+    return [*search, *_runs(f"{name}-tuned", methods, seeds=seeds)]
 
 
 def points(imbalances: Iterable[int], alphas: Iterable[object]) -> list[dict[str, Any]]:
@@ -190,14 +206,22 @@ def with_ci(option: str, value: int) -> str:
 
 
 STUDIES: dict[str, list[Run]] = {
-    "digits": [*_runs("digits", [*CONTEST, *ABLATION, NO_COUNTS])],
-    "fashion": [
-        *_runs("fashion", ["fedavg", "uniform", "crepa", PRINTED, *OURS], USUAL, seeds=range(5)),
-        *_runs("fashion", [*CONTEST, *GRID, *BASELINES, *ABLATION, NO_COUNTS], USUAL),
+    "digits": [*_runs("digits", ["fedavg", *OURS, *ABLATION, NO_COUNTS])],
+    "ablation": [*_runs("fashion", ["fedavg", "fedtail", *ABLATION, NO_COUNTS], USUAL)],
+    "fashion-tuned": [
+        *_searched_and_tuned("fashion", ["fedavg", *NEWER, *OLDER], TEN_SEEDS),
+        *_runs("fashion-tuned", ["direct"], seeds=TEN_SEEDS),
     ],
-    "tuned-newer": _searched_and_tuned(["fedavg", *NEWER]),
-    "tuned-older": _searched_and_tuned(["fedavg", *OLDER]),
-    "rounds": [*_runs("fashion-rounds", [m + more for m in STEADIED for more in ("", "+ci")])],
+    "probes": [Run("fashion-search", method, SEARCH_SEED, setting) for method, setting in PROBES],
+    "cifar10-tuned": [
+        *_searched_and_tuned("cifar10", ON_COMPACT, range(2)),
+        *_runs("cifar10-tuned", [RECORD, "direct"], seeds=range(2)),
+    ],
+    **{
+        f"{name}-tuned": _searched_and_tuned(name, ["fedavg", "fedtail", *RIVALS], SEEDS)
+        for name in SMALL_SETS
+    },
+    "verdicts": [*_runs("fashion", [*_CURVES, *_CONTROLS], USUAL, seeds=TEN_SEEDS)],
     "grid": [*_runs("fashion", GRID, *points(IMBALANCES, ALPHAS))],
     "sweeps": [
         *_runs("fashion", ["fedavg", *(with_ci("drop", n) for n in DROPS)], USUAL),
@@ -209,7 +233,7 @@ STUDIES: dict[str, list[Run]] = {
     ],
     "types": [*_runs("fashion", TYPES, *points((1, *IMBALANCES), TYPE_ALPHAS), *LOCAL)],
     "fashion-audit": [*_runs("fashion-audit", ["influence", "ci"])],
-    "cifar10": [*_runs("cifar10", [*CONTEST, "crepa"])],
+    "cifar10": [*_runs("cifar10", ["fedavg", "crepa", "crepa+ci", "fedgrab", "creff", "fedtail"])],
     "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
     # With 100 classes, a run of `creff` takes longer than all the others together.
     "cifar100": [
@@ -218,8 +242,8 @@ STUDIES: dict[str, list[Run]] = {
         ),
         *_runs("cifar100", ["uniform", "ccvr", "direct"]),
     ],
-    "covertype": [*_runs("covertype", [*CONTEST, *REFERENCES])],
-    "heart-disease": [*_runs("heart-disease", CONTEST)],
+    "covertype": [*_runs("covertype", ["fedavg", *OURS, *REFERENCES])],
+    "heart-disease": [*_runs("heart-disease", ["direct"])],
     "ptb-xl": [*_runs("ptb-xl", [*CONTEST, "crepa"])],
     "heartbeats": [*_runs("heartbeats", OURS)],
 }

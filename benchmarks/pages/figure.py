@@ -1,11 +1,11 @@
-"""The README's figure."""
+"""The figure of docs/results.md."""
 
 import numpy as np
-from accuracy.studies import CONTEST
+from accuracy.studies import CONTEST, NEWER, OLDER
 
 from fedtail import files
 from fedtail.report.figures.drawing import legend, panels, styled, styles
-from pages.reading import ROOT, SETS, mean, values
+from pages.reading import ROOT, SETS, mean, tuned_values
 
 PATH = ROOT / "docs/tail-recall.svg"
 _NAMED = ("fedavg", "crepa+ci", "fedtail", "direct")
@@ -16,8 +16,10 @@ _WIDTH = 0.17
 
 def _seeds() -> dict[str, list[list[float]]]:
     def few(file: str, method: str) -> list[float]:
-        methods = [name for name in CONTEST if name not in _NAMED] if method == _OTHER else [method]
-        found = (values(file, name, "few") for name in methods)
+        methods = [method]
+        if method == _OTHER:
+            methods = [name for name in (*CONTEST, *OLDER, *NEWER) if name not in _NAMED]
+        found = (tuned_values(file, name, "few") for name in methods)
         return (100 * max(found, key=lambda own: mean(own) or 0)).round(2).tolist()
 
     return {method: [few(file, method) for file in SETS] for method in _METHODS}

@@ -8,7 +8,7 @@ from fedtail.scoring.intervals import estimate
 from pages.reading import RESULTS, markdown
 
 _RIVALS = ["logistic", "forest", "boosting"]
-_BEST = "best of those"
+BEST_POOLED = "best of those"
 _METHODS = {
     "direct": "`direct`",
     "fedtail": "`fedtail`",
@@ -17,7 +17,7 @@ _METHODS = {
     "logistic": "Pooled logistic",
     "forest": "Pooled forest",
     "boosting": "Pooled boosting",
-    _BEST: "Best pooled, with hindsight",
+    BEST_POOLED: "Best pooled, with hindsight",
 }
 _HALVES = ("tuning", "held out")
 #: Each score's number of decimals.
@@ -30,7 +30,13 @@ def _by_table(half: str, score: str) -> pd.DataFrame:
     rows = pd.read_csv(RESULTS / "pooling.csv").query("half == @half")
     means = rows.pivot_table(score, "table", "method")
     rivals = means[_RIVALS]
-    return means.assign(**{_BEST: rivals.min(axis=1) if score == "brier" else rivals.max(axis=1)})
+    best = rivals.min(axis=1) if score == "brier" else rivals.max(axis=1)
+    return means.assign(**{BEST_POOLED: best})
+
+
+def mean_balanced(method: str) -> str:
+    """Return a method's balanced accuracy, as a mean over all the tables."""
+    return f"{pd.concat(_by_table(half, 'balanced')[method] for half in _HALVES).mean():.1f}"
 
 
 def half_table(half: str) -> str:
@@ -67,7 +73,7 @@ def worst_grade() -> str:
     rows = [
         [title, f"{areas[method]:.1f}", f"{briers[method]:.4f}"]
         for method, title in titles.items()
-        if method != _BEST
+        if method != BEST_POOLED
     ]
     return markdown(["", "AUROC", "Brier"], rows)
 

@@ -2,23 +2,41 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import add
 
 from accuracy.studies import (
     ABLATION,
-    BASELINES,
     CONTEST,
+    NEWER,
     NO_COUNTS,
+    OLDER,
+    ON_COMPACT,
     OURS,
+    PROBES,
+    RECORD,
     REFERENCES,
-    RIVALS,
+    SMALL_SETS,
     USUAL,
 )
 
 from fedtail.report.tables.table import TITLES, difference, percent
 from fedtail.scoring.scores import HEADLINE
-from pages.reading import SETS, change, interval, markdown, mean, runs, values
+from pages import pooling_tables
+from pages.reading import (
+    SETS,
+    Setting,
+    change,
+    interval,
+    markdown,
+    mean,
+    runs,
+    tuned_setting,
+    tuned_values,
+    values,
+)
 
 GAINS = ("few", "balanced")
+STAGES = [*ABLATION, "fedtail", NO_COUNTS]
 
 
 def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
@@ -40,23 +58,92 @@ def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
     return markdown(["Method", *TITLES.values(), "Few gain", "Balanced gain", "Seeds"], rows)
 
 
-def headline() -> str:
-    methods = ("fedavg", "fedtail", "direct")
-
-    def few_and_balanced(file: str, method: str) -> str:
-        return " / ".join(percent(mean(values(file, method, column))) for column in GAINS)
-
-    rows = [[title, *(few_and_balanced(file, m) for m in methods)] for file, title in SETS.items()]
-    return markdown(["Few / Balanced, %", *(f"`{method}`" for method in methods)], rows)
+def lead(name: str, method: str, other: str, column: str) -> str:
+    gains = tuned_values(name, method, column) - tuned_values(name, other, column)
+    return difference(interval(gains.dropna()))
 
 
-def rivals() -> str:
-    others = [*RIVALS, "direct"]
+def tuned(name: str, methods: Sequence[str]) -> str:
+    """The methods that were run on a searched set, from the best balanced accuracy down."""
+    balanced = {method: tuned_values(name, method, "balanced") for method in methods}
+    present = [method for method in methods if len(balanced[method])]
+    rows = []
+    for method in sorted(present, key=lambda method: -balanced[method].mean()):
+        setting = ", ".join(map(str, tuned_setting(name, method).values()))
+        means = [percent(mean(tuned_values(name, method, column))) for column in HEADLINE]
+        gains = ["" if method == "fedavg" else lead(name, method, "fedavg", c) for c in GAINS]
+        rows.append([f"`{method}`", setting, *means, *gains, len(balanced[method])])
+    header = ["Method", "Rate, momentum", *TITLES.values(), "Few gain", "Balanced gain", "Seeds"]
+    return markdown(header, rows)
+
+
+def record_runs() -> str:
+    found = partial(tuned_values, "cifar10", RECORD)
     rows = [
-        [title, *(difference(interval(change(file, "fedtail", m, "balanced"))) for m in others)]
-        for file, title in SETS.items()
+        [seed, percent(few), percent(balanced), round(seconds / 60)]
+        for (_, seed), few, balanced, seconds in zip(
+            found("few").index, found("few"), found("balanced"), found("seconds"), strict=True
+        )
     ]
-    return markdown(["`fedtail` minus", *(f"`{method}`" for method in others)], rows)
+    return markdown(["Seed", "Few", "Balanced", "Minutes"], rows)
+
+
+def probes() -> str:
+    def validation(method: str, setting: Setting, column: str) -> str:
+        return percent(mean(values("fashion-search", method, f"validation_{column}", setting)))
+
+    rows = [
+        [
+            f"`{method}`",
+            f"{setting['lr']}, {setting['server_momentum']}",
+            setting.get("epochs", 1),
+            *(validation(method, setting, column) for column in ("many", *GAINS)),
+        ]
+        for method, setting in PROBES
+    ]
+    return markdown(["Method", "Rate, momentum", "Epochs", "Many", "Few", "Balanced"], rows)
+
+
+def tuned_personal() -> str:
+    found = partial(tuned_values, "fashion")
+    models = {
+        "`fedavg`": ("fedavg", "personal"),
+        "`fedavg` at the client's mix": ("fedavg", "own_mix"),
+        "`fedetf`'s personal models": ("fedetf", "personal"),
+        "`fedloge`'s personal models": ("fedloge", "personal"),
+    }
+    rows = [
+        [title, *(percent(mean(found(method, f"{kind}_{c}"))) for c in ("mean", "worst"))]
+        for title, (method, kind) in models.items()
+    ]
+    return markdown(["Model", "Mean", "Worst client"], rows)
+
+
+def headline() -> str:
+    """The README's table: what a user would do instead, beside fedtail."""
+
+    def balanced(name: str, method: str) -> str:
+        return percent(mean(tuned_values(name, method, "balanced")))
+
+    on_tables = pooling_tables.mean_balanced
+    alone = percent(mean(values("covertype", "direct+local", "balanced")))
+    record = balanced("cifar10", RECORD)
+    rows = [
+        ["16 public tables", "Pool them, and take the best of three models", "`direct`"],
+        ["Covertype's four sites", "Each site trains alone", "`direct`"],
+        ["Covertype's four sites", "FedAvg, tuned", "`direct`"],
+        ["Fashion-MNIST-LT", "FedAvg, tuned", "`direct`"],
+        ["CIFAR-10-LT", "FedAvg, tuned", f"`{RECORD}`"],
+    ]
+    figures = [
+        [on_tables(pooling_tables.BEST_POOLED), on_tables("direct")],
+        [alone, balanced("covertype", "direct")],
+        [balanced("covertype", "fedavg"), balanced("covertype", "direct")],
+        [balanced("fashion", "fedavg"), balanced("fashion", "direct")],
+        [balanced("cifar10", "fedavg"), record],
+    ]
+    header = ["Data", "Instead of fedtail", "With fedtail", "Instead, %", "With, %"]
+    return markdown(header, map(add, rows, figures), names=3)
 
 
 def audit() -> str:
@@ -92,10 +179,14 @@ def personal() -> str:
 
 
 TABLES = {
-    **{table.__name__: table for table in (headline, rivals, audit, personal)},
-    **{file: partial(scores, file, [*CONTEST, "crepa", "uniform"]) for file in SETS},
+    **{table.__name__: table for table in (headline, probes, audit, personal)},
+    **{f: partial(scores, f, [*CONTEST, "crepa", "uniform"]) for f in ("cifar100", "ptb-xl")},
+    **{name: partial(tuned, name, CONTEST) for name in SMALL_SETS},
+    "cifar10": partial(tuned, "cifar10", [RECORD, "direct", *ON_COMPACT]),
+    "fashion": partial(tuned, "fashion", ["fedavg", "direct", *OLDER, *NEWER]),
+    "record-runs": record_runs,
+    "tuned-personal": tuned_personal,
     "heartbeats": partial(scores, "heartbeats", OURS, baseline="fedtail"),
-    "baselines": partial(scores, "fashion", ["fedprox", "gcl", *BASELINES]),
-    "references": partial(scores, "covertype", REFERENCES),
-    **{f"ablation-{f}": partial(scores, f, [*ABLATION, NO_COUNTS]) for f in ("fashion", "digits")},
+    "references": partial(scores, "covertype", ["fedavg", *OURS, *REFERENCES]),
+    **{f"ablation-{name}": partial(scores, name, STAGES) for name in ("fashion", "digits")},
 }
