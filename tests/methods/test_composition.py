@@ -59,6 +59,7 @@ def test_every_pair_works_or_is_refused():
         "ci": "ci(steps=1, period=1)",
         "fedyoyo": "fedyoyo(strong=noise)",
         "rucr": "rucr(features=2, epochs=1)",
+        "with-direct": "with-direct(features=8, forest=false)",
     }
     worked = 0
     for pair in combinations(registry.BUILT_IN, 2):

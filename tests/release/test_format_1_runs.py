@@ -73,7 +73,9 @@ def test_the_command_of_an_interrupted_default_run_finds_its_folder_and_resumes(
     result = fedtail.run(**made_up.DEFAULT)
     assert result.path == folder
     assert 0 < result.summary["resumed_from"] < 60
-    assert_close(weights(folder), load_file("interrupted-whole.safetensors"), 1e-3)
+    # The head's solve gives values in the hundreds, whose rounding differs between processors.
+    for name, expected in load_file("interrupted-whole.safetensors").items():
+        assert_close(weights(folder)[name], expected, 5e-4 * float(expected.abs().max()))
     assert [int(row["round"]) for row in rows(folder / "metrics.csv")][:13] == [*range(5, 70, 5)]
 
 

@@ -4,8 +4,7 @@ from importlib.metadata import entry_points
 from typing import get_args
 
 from fedtail.errors import FedtailError, listing, unknown
-from fedtail.methods.direct.direct_part import Direct
-from fedtail.methods.direct.with_direct import WithDirect
+from fedtail.methods.direct.direct_part import Direct, WithDirect
 from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence

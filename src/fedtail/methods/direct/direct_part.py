@@ -1,10 +1,10 @@
-"""The part `direct`: a whole model fitted from sums, with no rounds of training."""
+"""The parts `direct` and `with-direct`: a model fitted from sums, alone or beside a network."""
 
 from collections.abc import Mapping
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from fedtail.methods.direct.direct_fit import HISTOGRAMS, SPLIT_COUNTS, fit_direct
 from fedtail.methods.direct.feature_moments import answer_moments
@@ -17,16 +17,17 @@ from fedtail.methods.direct.head_blend import answer_blends
 from fedtail.methods.direct.labels.label_blend import answer_newton, answer_scores
 from fedtail.methods.direct.labels.label_forest import answer_leaves
 from fedtail.methods.direct.linear_heads import answer_penalties
-from fedtail.methods.direct.questions import Named, under
+from fedtail.methods.direct.questions import Named, prefixed, under
 from fedtail.methods.direct.row_samples import answer_repeats, answer_strata
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, InputForm, Server, Tensors
-from fedtail.models.classifier import HEAD_BIAS
+from fedtail.models.classifier import COMPANION, HEAD_WEIGHT
 from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap, narrowed_width
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
+from fedtail.models.fixed.second_opinion import SecondOpinion
 from fedtail.models.fixed.table_map import TableMap
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 
@@ -111,7 +112,7 @@ class FitFromSums(Part):
     def before_rounds(self, server: Server) -> None:
         task = server.task
         assert task.counts is not None
-        precision = server.model[HEAD_BIAS].dtype
+        precision = server.model[HEAD_WEIGHT].dtype
 
         def query(announced: Named) -> Named:
             return server.query(_rounded(announced, precision))
@@ -158,6 +159,31 @@ class Direct(FitFromSums):
 
     def serve(self, server: Server) -> Tensors:
         return dict(server.state["model"])
+
+
+class WithDirect(FitFromSums):
+    """Serve (1 − share)·(the trained network's logits) + share·(those of `direct`).
+
+    `direct` is fitted once, before round one, and training goes on as it would without it. Learned
+    and fixed features err on different samples, so their mean can beat both. The share is an option
+    and is not fitted: the network has seen every training sample, so their loss would favour it.
+
+    The part is fedtail's own, so it departs from no source.
+    """
+
+    share: float = Field(0.6, gt=0, lt=1, description="weight of direct against the network")
+
+    def needs(self) -> set[Need]:
+        return super().needs() | {"shared head"}
+
+    def served_mix(self, mix: Tensor, training_mix: Tensor) -> Tensor:
+        return mix.pow(1 - self.share)
+
+    def companion(self, form: InputForm, classes: int) -> nn.Module:
+        return SecondOpinion(*self.unfitted(form, classes), self.share)
+
+    def serve(self, server: Server) -> Tensors:
+        return prefixed(COMPANION, server.state["model"])
 
 
 def _rounded(tensors: Named, precision: torch.dtype) -> Tensors:
