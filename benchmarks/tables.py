@@ -1,4 +1,4 @@
-"""Write the docs' tables and figure from the files in benchmarks/results.
+"""Write the docs' tables from the files in benchmarks/results.
 
 python benchmarks/tables.py [--check]
 """
@@ -9,7 +9,6 @@ import sys
 from pages import (
     claims,
     evidence_tables,
-    figure,
     label_studies,
     papers,
     pooling_tables,
@@ -25,10 +24,6 @@ TABLES |= label_studies.TABLES
 
 
 def main() -> None:
-    def outdated(name: str) -> None:
-        if "--check" in sys.argv:
-            raise SystemExit(f"{name} is out of date. Run: python benchmarks/tables.py")
-
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         text = page.read_text(encoding="utf-8")
         fresh = re.sub(
@@ -37,11 +32,9 @@ def main() -> None:
             text,
         )
         if fresh != text:
-            outdated(page.name)
+            if "--check" in sys.argv:
+                raise SystemExit(f"{page.name} is out of date. Run: python benchmarks/tables.py")
             page.write_text(fresh, encoding="utf-8")
-    if not figure.is_current():
-        outdated(figure.PATH.name)
-        figure.draw()
 
 
 if __name__ == "__main__":

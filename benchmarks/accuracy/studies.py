@@ -36,10 +36,9 @@ USUAL = {"imbalance": 100, "alpha": 0.5}
 #: The point of the grid at which every round is scored, as the papers do.
 EVERY_ROUND = {"imbalance": 100, "alpha": 0.1}
 PRINTED = "crepa(objective=printed)"
-#: On these sets every method gets one search, in NAME-search, and runs in NAME-tuned with the
-#: setting that it chose.
+#: In a study NAME-tuned, every method gets one search, which goes to NAME-search, and then runs
+#: with the setting that it chose.
 SMALL_SETS = ("digits", "covertype", "heart-disease")
-SEARCHED = ("cifar10", "fashion", *SMALL_SETS)
 #: No test score is recorded for this seed.
 SEARCH_SEED = 100
 #: A momentum of 0.8 makes the server's step five times longer, so it skips the highest rate.
@@ -206,7 +205,7 @@ def with_ci(option: str, value: int) -> str:
 
 
 STUDIES: dict[str, list[Run]] = {
-    "digits": [*_runs("digits", ["fedavg", *OURS, *ABLATION, NO_COUNTS])],
+    "digits": [*_runs("digits", [*CONTEST, *ABLATION, NO_COUNTS])],
     "ablation": [*_runs("fashion", ["fedavg", "fedtail", *ABLATION, NO_COUNTS], USUAL)],
     "fashion-tuned": [
         *_searched_and_tuned("fashion", ["fedavg", *NEWER, *OLDER], TEN_SEEDS),
@@ -242,8 +241,8 @@ STUDIES: dict[str, list[Run]] = {
         ),
         *_runs("cifar100", ["uniform", "ccvr", "direct"]),
     ],
-    "covertype": [*_runs("covertype", ["fedavg", *OURS, *REFERENCES])],
-    "heart-disease": [*_runs("heart-disease", ["direct"])],
+    "covertype": [*_runs("covertype", [*CONTEST, *REFERENCES])],
+    "heart-disease": [*_runs("heart-disease", CONTEST)],
     "ptb-xl": [*_runs("ptb-xl", [*CONTEST, "crepa"])],
     "heartbeats": [*_runs("heartbeats", OURS)],
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from accuracy.studies import SEARCHED, SMALL_SETS, USUAL, chosen, described
+from accuracy.studies import USUAL, chosen, described
 
 from fedtail.scoring.intervals import Estimate, estimate
 
@@ -38,17 +38,12 @@ def values(file: str, method: str, column: str, *settings: Setting) -> pd.Series
 
 
 def tuned_setting(name: str, method: str) -> Setting:
-    """What a method's search on a data set chose. It is empty where there was no search."""
-    if name not in SEARCHED:
-        return {}
+    """What a method's search on a data set chose. It is empty if there was nothing to search."""
     return chosen(method, runs(f"{name}-search").to_dict("records")) or {}
 
 
 def tuned_values(name: str, method: str, column: str) -> pd.Series:
-    """A figure for each seed on a data set, with the search where that set has one."""
-    # `direct` has nothing to search, and the small sets' tuned runs keep the usual split.
-    if name not in SEARCHED or (method == "direct" and name in SMALL_SETS):
-        return values(name, method, column)
+    """A figure for each seed on a data set, at the setting that the method's search chose."""
     return values(f"{name}-tuned", method, column, tuned_setting(name, method))
 
 

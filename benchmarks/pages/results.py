@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
-from operator import add
 
+import pandas as pd
 from accuracy.studies import (
     ABLATION,
     CONTEST,
@@ -15,7 +15,6 @@ from accuracy.studies import (
     PROBES,
     RECORD,
     REFERENCES,
-    SMALL_SETS,
     USUAL,
 )
 
@@ -23,6 +22,7 @@ from fedtail.report.tables.table import TITLES, difference, percent
 from fedtail.scoring.scores import HEADLINE
 from pages import pooling_tables
 from pages.reading import (
+    RESULTS,
     SETS,
     Setting,
     change,
@@ -125,25 +125,24 @@ def headline() -> str:
     def balanced(name: str, method: str) -> str:
         return percent(mean(tuned_values(name, method, "balanced")))
 
-    on_tables = pooling_tables.mean_balanced
-    alone = percent(mean(values("covertype", "direct+local", "balanced")))
-    record = balanced("cifar10", RECORD)
+    def against_fedavg(name: str, title: str, method: str) -> list[str]:
+        scores = balanced(name, "fedavg"), balanced(name, method)
+        return [title, "FedAvg, tuned", f"`{method}`", *scores]
+
+    on_tables = map(pooling_tables.mean_balanced, (pooling_tables.BEST_POOLED, "direct"))
+    on_covertype = (values("covertype", m, "balanced") for m in ("direct+local", "direct"))
+    on_sites = (percent(mean(found)) for found in on_covertype)
+    published = pd.read_csv(RESULTS / "published.csv", index_col=0).iloc[:, 0]["FedAvg"]
+    record = [f"`{RECORD}`", published.partition(" / ")[2], balanced("cifar10", RECORD)]
     rows = [
-        ["16 public tables", "Pool them, and take the best of three models", "`direct`"],
-        ["Covertype's four sites", "Each site trains alone", "`direct`"],
-        ["Covertype's four sites", "FedAvg, tuned", "`direct`"],
-        ["Fashion-MNIST-LT", "FedAvg, tuned", "`direct`"],
-        ["CIFAR-10-LT", "FedAvg, tuned", f"`{RECORD}`"],
-    ]
-    figures = [
-        [on_tables(pooling_tables.BEST_POOLED), on_tables("direct")],
-        [alone, balanced("covertype", "direct")],
-        [balanced("covertype", "fedavg"), balanced("covertype", "direct")],
-        [balanced("fashion", "fedavg"), balanced("fashion", "direct")],
-        [balanced("cifar10", "fedavg"), record],
+        ["16 public tables", "Pooling, with the best of three models", "`direct`", *on_tables],
+        ["Covertype's four sites", "Each site fits `direct` alone", "`direct`", *on_sites],
+        against_fedavg("fashion", "Fashion-MNIST-LT", "direct"),
+        against_fedavg("cifar10", "CIFAR-10-LT", RECORD),
+        ["CIFAR-10-LT", "FedAvg with ResNet-18, as published", *record],
     ]
     header = ["Data", "Instead of fedtail", "With fedtail", "Instead, %", "With, %"]
-    return markdown(header, map(add, rows, figures), names=3)
+    return markdown(header, rows, names=3)
 
 
 def audit() -> str:
@@ -180,13 +179,12 @@ def personal() -> str:
 
 TABLES = {
     **{table.__name__: table for table in (headline, probes, audit, personal)},
-    **{f: partial(scores, f, [*CONTEST, "crepa", "uniform"]) for f in ("cifar100", "ptb-xl")},
-    **{name: partial(tuned, name, CONTEST) for name in SMALL_SETS},
-    "cifar10": partial(tuned, "cifar10", [RECORD, "direct", *ON_COMPACT]),
-    "fashion": partial(tuned, "fashion", ["fedavg", "direct", *OLDER, *NEWER]),
+    **{name: partial(scores, name, [*CONTEST, "crepa", "uniform"]) for name in SETS},
+    "cifar10-tuned": partial(tuned, "cifar10", [RECORD, "direct", *ON_COMPACT]),
+    "fashion-tuned": partial(tuned, "fashion", ["fedavg", "direct", *OLDER, *NEWER]),
     "record-runs": record_runs,
     "tuned-personal": tuned_personal,
     "heartbeats": partial(scores, "heartbeats", OURS, baseline="fedtail"),
-    "references": partial(scores, "covertype", ["fedavg", *OURS, *REFERENCES]),
+    "references": partial(scores, "covertype", REFERENCES),
     **{f"ablation-{name}": partial(scores, name, STAGES) for name in ("fashion", "digits")},
 }
