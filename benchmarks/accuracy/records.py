@@ -58,7 +58,6 @@ def _figures(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
     row |= {
         "bytes": sum(summary["bytes"].values()),
         "scored_rounds": len(few),
-        "few_spread": float(np.std([*few.values()][-summary["config"]["scoring.window"] :] or [0])),
     }
     if summary["config"]["model.name"] == "compact":
         row["seconds"] = round(summary["seconds"]["total"])

@@ -27,7 +27,7 @@ from pages.reading import (
     interval,
     markdown,
     mean,
-    tuned_values,
+    tuned_change,
     values,
 )
 
@@ -89,8 +89,8 @@ def crepa() -> Iterator[Claim]:
     for index, (where, file, at) in enumerate([fashion, grid, cifar10, cifar100, ptb_xl]):
         found = change(file, "crepa", "fedavg", "few", *at)
         yield judged("" if index else "CRePA lifts the tail", where, "Few over `fedavg`", found)
-    found = tuned_values("fashion", "crepa", "few") - tuned_values("fashion", "fedavg", "few")
-    yield judged("", "Fashion, tuned, equal sizes", "Few over `fedavg`", found.dropna())
+    found = tuned_change("fashion", "crepa", "few")
+    yield judged("", "Fashion, tuned, equal sizes", "Few over `fedavg`", found)
     # CIFAR-100 has no runs of `creff`, which leads elsewhere.
     for index, (where, file, at) in enumerate([fashion, cifar10, ptb_xl]):
         found = {m: change(file, "crepa", m, "few", *at) for m in PAPER if m != "crepa"}

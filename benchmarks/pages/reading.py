@@ -47,8 +47,13 @@ def tuned_values(name: str, method: str, column: str) -> pd.Series:
     return values(f"{name}-tuned", method, column, tuned_setting(name, method))
 
 
+def tuned_change(name: str, method: str, column: str) -> pd.Series:
+    """The same for a tuned method's difference from a tuned `fedavg`, where both were run."""
+    return (tuned_values(name, method, column) - tuned_values(name, "fedavg", column)).dropna()
+
+
 def change(file: str, method: str, baseline: str, column: str, *settings: Setting) -> pd.Series:
-    """The same for a method's difference from a baseline, where both were run."""
+    """A method's `values` minus a baseline's, where both were run."""
     return (
         values(file, method, column, *settings) - values(file, baseline, column, *settings)
     ).dropna()

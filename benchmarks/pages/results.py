@@ -30,6 +30,7 @@ from pages.reading import (
     markdown,
     mean,
     runs,
+    tuned_change,
     tuned_setting,
     tuned_values,
     values,
@@ -58,9 +59,10 @@ def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
     return markdown(["Method", *TITLES.values(), "Few gain", "Balanced gain", "Seeds"], rows)
 
 
-def lead(name: str, method: str, other: str, column: str) -> str:
-    gains = tuned_values(name, method, column) - tuned_values(name, other, column)
-    return difference(interval(gains.dropna()))
+def tuned_gain(name: str, method: str, column: str) -> str:
+    if method == "fedavg":
+        return ""
+    return difference(interval(tuned_change(name, method, column)))
 
 
 def tuned(name: str, methods: Sequence[str]) -> str:
@@ -71,7 +73,7 @@ def tuned(name: str, methods: Sequence[str]) -> str:
     for method in sorted(present, key=lambda method: -balanced[method].mean()):
         setting = ", ".join(map(str, tuned_setting(name, method).values()))
         means = [percent(mean(tuned_values(name, method, column))) for column in HEADLINE]
-        gains = ["" if method == "fedavg" else lead(name, method, "fedavg", c) for c in GAINS]
+        gains = [tuned_gain(name, method, column) for column in GAINS]
         rows.append([f"`{method}`", setting, *means, *gains, len(balanced[method])])
     header = ["Method", "Rate, momentum", *TITLES.values(), "Few gain", "Balanced gain", "Seeds"]
     return markdown(header, rows)
