@@ -13,7 +13,9 @@ from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
 from fedtail.config.options import section_of, separated
-from fedtail.config.schema import CONFIG_FORMAT, Config, Data, validated
+from fedtail.config.schema import Config, Data
+from fedtail.config.validation import validated
+from fedtail.config.versions import CONFIG_FORMAT
 from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources

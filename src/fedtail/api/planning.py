@@ -12,7 +12,9 @@ from fedtail import files
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.options import essential, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import DEFAULT_SEEDS
-from fedtail.config.schema import RELEASE_1_RULES, Options, validated
+from fedtail.config.schema import Options
+from fedtail.config.validation import validated
+from fedtail.config.versions import RELEASE_1_RULES
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Monitor, Notice, silent
 from fedtail.methods import registry, release_1

@@ -6,7 +6,8 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from fedtail.config.schema import FORMAT, Options, check_format
+from fedtail.config.schema import Options
+from fedtail.config.versions import FORMAT, check_format
 from fedtail.errors import FedtailError
 
 

@@ -12,19 +12,9 @@ from typing import Any, Literal, Self
 from pydantic import Field
 
 from fedtail.config.mends import FORMS
-from fedtail.config.schema import (
-    FORMAT,
-    NOTATION,
-    Count,
-    Data,
-    Delta,
-    Epsilon,
-    Names,
-    Options,
-    check_format,
-    validated,
-    with_changes,
-)
+from fedtail.config.schema import NOTATION, Count, Data, Delta, Epsilon, Names, Options
+from fedtail.config.validation import validated, with_changes
+from fedtail.config.versions import FORMAT, check_format
 from fedtail.errors import FedtailError
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")

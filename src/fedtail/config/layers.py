@@ -15,15 +15,9 @@ from fedtail.config.presets import (
     SIMULATED_CLIENTS,
     shipped_experiments,
 )
-from fedtail.config.schema import (
-    CONFIG_FORMAT,
-    RELEASE_1_RULES,
-    SECTIONS,
-    Cluster,
-    Config,
-    check_format,
-    validated,
-)
+from fedtail.config.schema import SECTIONS, Cluster, Config
+from fedtail.config.validation import validated
+from fedtail.config.versions import CONFIG_FORMAT, RELEASE_1_RULES, check_format
 from fedtail.errors import FedtailError, listing, unknown
 
 _SCHEMA = "privacy.declared"

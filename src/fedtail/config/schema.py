@@ -1,9 +1,7 @@
 """Every option of a run, with its type, range and default."""
 
 import math
-import re
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import tomli_w
 from pydantic import (
@@ -11,24 +9,18 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationError,
     ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from fedtail.config.mends import FORMS, Mend, names_a_column, parse_mend
-from fedtail.errors import FedtailError, nearest, unknown
+from fedtail.config.validation import with_changes
+from fedtail.config.versions import CONFIG_FORMAT
+from fedtail.errors import unknown
 
 Kind = Literal["table", "image", "signal"]
 
-#: The version of the run folder, the checkpoint, the model file and a site's file.
-FORMAT = 1
-#: The version of config files. In one of format 1, methods mean what they did in release 1.
-CONFIG_FORMAT = 2
-#: The options under which data and networks are taken as release 1 took them. What that release
-#: stored lacks them, and means these values.
-RELEASE_1_RULES = {"data.rules": 1, "model.rules": 1}
 USUAL_DELTA = 1e-5
 
 
@@ -366,48 +358,3 @@ SECTIONS: dict[str, type[Options]] = {
     "privacy": Privacy,
     "running": Running,
 }
-
-_Group = TypeVar("_Group", bound=BaseModel)
-
-
-def validated(group: type[_Group], values: Mapping[str, Any], section: str | None = None) -> _Group:
-    """Return a group of options with these values. Pydantic's report becomes one message."""
-    for name in values:
-        if name not in group.model_fields:
-            raise unknown(f"{section} option" if section else "option", name, group.model_fields)
-    try:
-        return group.model_validate(values)
-    except ValidationError as error:
-        raise FedtailError(_first_problem(error, section)) from None
-
-
-def with_changes(group: _Group, section: str, changes: Mapping[str, Any]) -> _Group:
-    """Return a section's options with some of them changed, checked as a user's would be."""
-    return validated(type(group), {**dict(group), **changes}, section)
-
-
-def _first_problem(error: ValidationError, section: str | None) -> str:
-    """Return a message on the first value that was refused."""
-    problem = error.errors()[0]
-    place = (section, *problem["loc"]) if section else problem["loc"]
-    name = ".".join(step for step in place[:2] if isinstance(step, str))
-    reason = re.sub(r"^(Value error, |(Input|String|Tuple) )", "", problem["msg"])
-    given = problem["input"]
-    if isinstance(given, dict):
-        return f"Bad {name} options: {reason}."
-    message = f"Bad value {given!r} for {name}: it {reason}."
-    if problem["type"] == "literal_error":
-        choices = problem["ctx"]["expected"].split("'")[1::2]
-        match = nearest(str(given), choices)
-        if match:
-            message += f" Did you mean {match!r}?"
-    return message
-
-
-def check_format(found: object, what: object, newest: int = FORMAT) -> None:
-    """Refuse something stored by a later release."""
-    if found not in range(1, newest + 1):
-        raise FedtailError(
-            f"{what} has format {found!r}, and this fedtail reads format {newest}. "
-            "Upgrade fedtail to open it."
-        )

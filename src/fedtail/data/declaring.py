@@ -11,7 +11,7 @@ import numpy as np
 import tomli_w
 
 from fedtail.config.declared import DeclaredColumn, DeclaredImages, Schema
-from fedtail.config.schema import FORMAT
+from fedtail.config.versions import FORMAT
 from fedtail.data import names
 from fedtail.data.dataset import TRAIN, UNUSED, Array, Column, Dataset, Form
 from fedtail.data.preprocessing import Preprocessing

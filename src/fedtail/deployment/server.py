@@ -15,7 +15,8 @@ from fedtail import files
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
-from fedtail.config.schema import FORMAT, Config, Kind
+from fedtail.config.schema import Config, Kind
+from fedtail.config.versions import FORMAT
 from fedtail.data import declaring
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names

@@ -4,7 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, field_validator
 
-from fedtail.config.schema import FORMAT, Config
+from fedtail.config.schema import Config
+from fedtail.config.versions import FORMAT
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.federation.disclosure import meanings, optional_items, required_items

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fedtail.config.options import is_part_option, section_of
-from fedtail.config.schema import Privacy, validated
+from fedtail.config.schema import Privacy
+from fedtail.config.validation import validated
 from fedtail.errors import FedtailError
 from fedtail.methods import registry, release_1
 from fedtail.methods.part import Need, Part, Slot, overrides

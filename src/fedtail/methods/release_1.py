@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedtail.config.schema import RELEASE_1_RULES
+from fedtail.config.versions import RELEASE_1_RULES
 
 RECIPES = {
     "fedtail": "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"

@@ -8,7 +8,8 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from fedtail.config.schema import Model, with_changes
+from fedtail.config.schema import Model
+from fedtail.config.validation import with_changes
 from fedtail.errors import FedtailError, listing
 from fedtail.models.compact import compact
 

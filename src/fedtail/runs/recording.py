@@ -9,7 +9,8 @@ from pathlib import Path
 
 from fedtail import files
 from fedtail.config.options import essential, is_part_option, short_name
-from fedtail.config.schema import FORMAT, Config
+from fedtail.config.schema import Config
+from fedtail.config.versions import FORMAT
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
 from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.methods import registry, release_1

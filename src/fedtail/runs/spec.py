@@ -11,7 +11,8 @@ from fedtail.config.declared import Schema
 from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
 from fedtail.config.options import Grid, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
-from fedtail.config.schema import SECTIONS, Config, Kind, validated
+from fedtail.config.schema import SECTIONS, Config, Kind
+from fedtail.config.validation import validated
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.errors import FedtailError, unknown

@@ -10,7 +10,8 @@ import numpy as np
 
 from fedtail import files
 from fedtail.config.options import to_grid
-from fedtail.config.schema import NOTATION, Data, validated
+from fedtail.config.schema import NOTATION, Data
+from fedtail.config.validation import validated
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading

@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from fedtail.config.schema import FORMAT, check_format
+from fedtail.config.versions import FORMAT, check_format
 from fedtail.errors import FedtailError
 
 _TENSOR, _SPARSE, _PAIRS, _TUPLE = "$tensor", "$sparse", "$pairs", "$tuple"

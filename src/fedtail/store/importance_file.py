@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedtail import files
-from fedtail.config.schema import FORMAT
+from fedtail.config.versions import FORMAT
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError
 from fedtail.store import run_folder

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError, field_validator
 
 from fedtail import files
 from fedtail.config.options import essential, is_part_option, section_of, short_name
-from fedtail.config.schema import FORMAT, RELEASE_1_RULES
+from fedtail.config.versions import FORMAT, RELEASE_1_RULES
 from fedtail.errors import FedtailError, listing
 from fedtail.store import run_folder
 

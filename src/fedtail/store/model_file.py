@@ -11,7 +11,8 @@ from safetensors import SafetensorError, safe_open
 
 from fedtail import files
 from fedtail.config.mends import FORMS
-from fedtail.config.schema import FORMAT, Model, check_format
+from fedtail.config.schema import Model
+from fedtail.config.versions import FORMAT, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.targets import Target, target_of

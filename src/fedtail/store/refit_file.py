@@ -5,7 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from fedtail import files
-from fedtail.config.schema import FORMAT
+from fedtail.config.versions import FORMAT
 from fedtail.errors import FedtailError
 from fedtail.store import run_folder
 

@@ -10,7 +10,7 @@ from typing import Any, Final
 from filelock import FileLock, Timeout
 
 from fedtail import files
-from fedtail.config.schema import check_format
+from fedtail.config.versions import check_format
 from fedtail.errors import FedtailError, RunStoppedError, listing
 
 CONFIG = "config.toml"

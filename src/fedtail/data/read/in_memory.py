@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedtail.config.schema import with_changes
+from fedtail.config.validation import with_changes
 from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.join import at_site, join

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from fedtail.config.options import is_placeholder
-from fedtail.config.schema import Data, with_changes
+from fedtail.config.schema import Data
+from fedtail.config.validation import with_changes
 from fedtail.data import limits
 from fedtail.data.cache import IN_MEMORY_BYTES, remembered
 from fedtail.data.dataset import TEST, Dataset, Form

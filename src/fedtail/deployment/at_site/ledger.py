@@ -9,7 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.config.schema import FORMAT, USUAL_DELTA, check_format
+from fedtail.config.schema import USUAL_DELTA
+from fedtail.config.versions import FORMAT, check_format
 from fedtail.deployment import wire
 from fedtail.deployment.wire import Response
 from fedtail.errors import FedtailError, RefusalError

@@ -11,7 +11,8 @@ import numpy as np
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
-from fedtail.config.schema import Config, Data, with_changes
+from fedtail.config.schema import Config, Data
+from fedtail.config.validation import with_changes
 from fedtail.data.cache import forget, remembered
 from fedtail.data.dataset import Array, Dataset, Form
 from fedtail.data.declaring import conformed

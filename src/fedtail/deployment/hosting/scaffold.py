@@ -14,7 +14,7 @@ import tomli_w
 
 from fedtail import files
 from fedtail.config.deployment_options import Address, ServerOptions, read_site
-from fedtail.config.schema import FORMAT, check_format
+from fedtail.config.versions import FORMAT, check_format
 from fedtail.deployment.hosting.vetting import COMPONENTS, CONFIG, MODULES, PROJECT
 from fedtail.errors import FedtailError
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedtail.config.schema import with_changes
+from fedtail.config.validation import with_changes
 from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.read.hub_splits import in_known_splits, side_of
 from fedtail.data.read.images.decode import LabelledImages
