@@ -95,6 +95,18 @@ def test_a_table_of_paths_with_clients_and_groups():
         load(table, **options)
 
 
+def test_a_missing_image_suggests_leaving_its_column_out_only_before_there_is_a_model():
+    write_images("set/scans", {"x": 3})
+    body = [[f"scans/x/{number}.png", label] for number, label in enumerate("abb")]
+    table = write_csv("set/list.csv", ["scan file", "y"], body)
+    form = load(table, label="y").form
+    Path("set/scans/x/2.png").unlink()
+    with pytest.raises(FedtailError, match=r"add --ignore 'scan file'$"):
+        load(table, label="y")
+    with pytest.raises(FedtailError, match=r"there is no image 'scans/x/2.png' in \S*set\.$"):
+        sources.load(Data(source=str(table), label="y"), form=form)
+
+
 def test_refusals_name_the_file(monkeypatch):
     write_images("set", {"a": 2, "b": 2})
     whole = Path("set/b/1.png").read_bytes()

@@ -165,6 +165,19 @@ def test_sites_give_the_simulations_model(method, flags):
         assert torch.allclose(tensor, weights("out")[name], atol=1e-4), name
 
 
+@pytest.mark.parametrize("method", ["fedtail", "direct"])
+def test_a_site_with_no_findings_takes_part_with_no_cases(method):
+    table = findings(120).fillna(0)
+    marks = table[FINDINGS].to_numpy()
+    joined = pd.Series([";".join(np.array(FINDINGS)[row == 1]) or ";" for row in marks])
+    data = table.drop(columns=FINDINGS).assign(dx=joined.mask(table["site"] == "south", ";"))
+    files = consortium(method, "--label-separator", ";", table=data, label="dx")
+    deployed = serve(DirectLink(files))
+    roles = {"label": "dx", "label_separator": ";", "client_column": "site"}
+    simulated = fedtail.run(data=data, method="fedavg", rounds=1, **roles)
+    assert deployed["partition"]["tallies"] == simulated.summary["partition"]["tallies"]
+
+
 def test_a_listed_label_that_no_site_has_is_refused():
     files = consortium("fedavg", table=findings(), label="dx_common,dx_medium,unheard_of")
     with pytest.raises(FedtailError, match="Unknown label column 'unheard_of'"):

@@ -64,7 +64,7 @@ def _counted(title: str, names: Sequence[str], counts: Array) -> str:
     """Return a sentence that lists names with their counts, largest first."""
     order = np.argsort(-counts, kind="stable")
     entries = (f"{names[index]} ({counts[index]:,})" for index in order)
-    return f"{title} ({len(names):,}): {listing(entries)}."
+    return f"{title} ({len(names):,}): {listing(entries) or 'none'}."
 
 
 def _column(column: Column) -> str:

@@ -219,6 +219,8 @@ class MultiTarget(Target):
 
     def strata(self, labels: _Array) -> _Array:
         """Return each sample's rarest class among these samples, or one more for having none."""
+        if not len(self):
+            return np.zeros(len(labels), np.int64)
         rarest_first = np.argsort(self.counts(labels), kind="stable")
         is_case = self.membership(labels)[:, rarest_first]
         return np.where(is_case.any(axis=1), rarest_first[is_case.argmax(axis=1)], len(self))

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from shlex import quote
 
 from fedtail.config.options import separated
 from fedtail.data.read.images.by_name import ImagesNearby
@@ -44,10 +45,10 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
         if path is None and nearby is not None:
             path = nearby.path_of(text)
         if path is None:
-            raise FedtailError(
-                f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}. To "
-                f"learn from the other columns instead, add --ignore {name}"
-            )
+            message = f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}."
+            if reading.form is None:
+                message += f" To learn from the other columns instead, add --ignore {quote(name)}"
+            raise FedtailError(message)
         image_files.append(UserFile.at(path))
 
     notices = list(table.notices)

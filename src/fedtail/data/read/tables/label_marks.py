@@ -32,6 +32,8 @@ class Marks:
     #: As (row, label).
     labels: Array
     classes: list[str]
+    #: Whether a row says nothing of any label. A row can deny them all where there are no classes.
+    is_unlabelled: Array
     #: The table's columns that they come from.
     columns: list[str]
     notices: list[Notice]
@@ -53,7 +55,7 @@ def marks_in_columns(cells: Cells, options: Data) -> Marks:
     if lacking:
         text = f"{cells.where} lacks {listing(map(repr, lacking))}, so they count as empty."
         notices.append(Notice(text))
-    return Marks(labels, classes, found, notices)
+    return Marks(labels, classes, (labels == UNKNOWN).all(axis=1), found, notices)
 
 
 def _listed_columns(cells: Cells, label: str) -> tuple[list[str], list[str]]:
@@ -129,7 +131,9 @@ def marks_in_joined_names(cells: Cells, options: Data) -> Marks:
     marks = np.full((len(listed), len(classes)), NO, np.int8)
     marks[np.repeat(np.arange(len(listed)), list(map(len, listed))), positions] = YES
     marks[is_empty] = empty_mark(options)
-    return Marks(marks[field.codes], classes, [name], merged_notice(merged, name))
+    is_unlabelled = is_empty & (empty_mark(options) == UNKNOWN)
+    notices = merged_notice(merged, name)
+    return Marks(marks[field.codes], classes, is_unlabelled[field.codes], [name], notices)
 
 
 def _split(text: str, separator: str) -> list[str]:

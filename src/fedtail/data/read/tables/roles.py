@@ -17,7 +17,6 @@ from fedtail.data.read.tables.label_marks import Marks
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.numbers import numbers_in
 from fedtail.data.read.tables.values import free_text, merged_notice, subgroup_values
-from fedtail.data.targets import UNKNOWN
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
 
@@ -60,7 +59,7 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     columns = _role_columns(cells, reading, marks) if reading.labelled else {}
     all_rows = cells.rows
     if marks is not None:
-        cells = cells.without(_has_no_label(cells, marks, reading), "with no label")
+        cells = cells.without(marks.is_unlabelled, "with no label")
     for role, name in columns.items():
         field = cells.fields[name]
         cells = cells.without(_absent(field, reading, role)[field.codes], f"with no {role}")
@@ -137,13 +136,6 @@ def _marks(cells: Cells, reading: Reading) -> Marks | None:
             "data.multi_label needs several columns in --label, or a --label-separator."
         )
     return None
-
-
-def _has_no_label(cells: Cells, marks: Marks, reading: Reading) -> Array:
-    """Return the rows of which no label is known."""
-    if not marks.classes and reading.options.empty_label == "no":
-        return np.zeros(len(cells.rows), bool)
-    return np.asarray((marks.labels == UNKNOWN).all(axis=1))
 
 
 def _role_columns(cells: Cells, reading: Reading, marks: Marks | None) -> dict[str, str]:
