@@ -68,7 +68,8 @@ def main() -> None:
             continue
         if given.method and run.method not in given.method:
             continue
-        if run.file.endswith("-tuned") and compose(run.method).trains_in_rounds:
+        awaits_search = run.file.endswith("-tuned") and not run.setting
+        if awaits_search and compose(run.method).trains_in_rounds:
             run = with_chosen_setting(run, given.results)
         path = given.results / f"{run.file}.csv"
         if run.key not in recorded(path):

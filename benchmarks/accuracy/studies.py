@@ -26,7 +26,12 @@ EXCLUDING = ["fedavg", "fedprox", "fedgrab"]
 NO_COUNTS = "balanced-softmax+server-momentum(smoothing=0.8)"
 #: `fedtail`, built up a part at a time as far as its decay and its head.
 ABLATION = ["logit-adjust(tau=1.15)", "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"]
-REFERENCES = ["local", "balanced-softmax+local", "pooled", "fedtail+pooled", "direct+local"]
+_STAGES = ["fedavg", "fedtail", *ABLATION, NO_COUNTS]
+REFERENCES = [
+    *("fedavg", "local", "pooled"),
+    *("fedtail", "balanced-softmax+local", "fedtail+pooled"),
+    *("direct", "direct+local"),
+]
 IMBALANCES, ALPHAS, TYPE_ALPHAS = (10, 50, 100), (1, 0.5, 0.1), ("iid", 1, 0.5)
 LOCAL = [{"local_imbalance": imbalance} for imbalance in IMBALANCES]
 #: These all divide the window of 12 rounds that their study is scored over.
@@ -37,8 +42,15 @@ USUAL = {"imbalance": 100, "alpha": 0.5}
 EVERY_ROUND = {"imbalance": 100, "alpha": 0.1}
 PRINTED = "crepa(objective=printed)"
 #: In a study NAME-tuned, every method gets one search, which goes to NAME-search, and then runs
-#: with the setting that it chose.
-SMALL_SETS = ("digits", "covertype", "heart-disease")
+#: with the setting that it chose. These are the methods that train, on each of the smaller sets.
+_TRAINED = ["fedavg", "fedtail", *RIVALS]
+SMALL_SETS = {
+    "digits": _TRAINED,
+    "heart-disease": _TRAINED,
+    "covertype": _TRAINED,
+    # With 100 classes, a run of `creff` takes longer than all the others together.
+    "cifar100": [method for method in _TRAINED if method != "creff"],
+}
 #: No test score is recorded for this seed.
 SEARCH_SEED = 100
 #: A momentum of 0.8 makes the server's step five times longer, so it skips the highest rate.
@@ -46,6 +58,7 @@ CANDIDATES = [
     {"lr": rate, "server_momentum": momentum}
     for rate, momentum in ((0.03, 0), (0.1, 0), (0.3, 0), (0.03, 0.8), (0.1, 0.8))
 ]
+MOST_CHOSEN = CANDIDATES[-1]
 #: The methods of the tuned study, besides `fedavg`.
 NEWER = [
     *("fedetf", "fedloge", "fedlf", "rucr", "fedadam", "median", "scaffold", "feddyn", "moon"),
@@ -56,20 +69,20 @@ OLDER = [
     *("logit-adjust", "creff", "fedlc", "ldam", "tau-norm", "focal", "fedprox", "disa"),
 ]
 #: Other options and schedules for the newer methods that trail `fedavg`, on validation data.
-_BEST_FOR_FEDAVG = CANDIDATES[-1]
 _LONG_EPOCHS = {"lr": 0.03, "server_momentum": 0, "epochs": 5}
 PROBES = [
-    *((method, _BEST_FOR_FEDAVG) for method in ("fedavg", "moon", "moon(mu=0.1)", "moon(mu=5)")),
-    *((method, _BEST_FOR_FEDAVG) for method in ("fedyoyo", "fedyoyo(tau=1)")),
-    *((method, _BEST_FOR_FEDAVG) for method in ("fedyoyo(weight=0)", "fedyoyo(strong=noise)")),
+    *((method, MOST_CHOSEN) for method in ("fedavg", "moon", "moon(mu=0.1)", "moon(mu=5)")),
+    *((method, MOST_CHOSEN) for method in ("fedyoyo", "fedyoyo(tau=1)")),
+    *((method, MOST_CHOSEN) for method in ("fedyoyo(weight=0)", "fedyoyo(strong=noise)")),
     *((method, _LONG_EPOCHS) for method in ("fedavg", "scaffold", "feddyn", "moon")),
 ]
 RECORD = "fedtail+with-direct"
-#: The methods that train `compact`. The record's network is that of `fedtail`.
-ON_COMPACT = ["fedtail", "fedavg", "crepa+ci", "fedyoyo"]
+#: The record's rivals on `compact`. Its own network takes the setting of `fedtail`.
+ON_COMPACT = ["fedavg", "crepa+ci", "fedyoyo"]
 #: At the usual point, these have every round scored, with and without `ci`.
 STEADIED = ["fedavg", "crepa"]
 _CURVES = [name + more for name in STEADIED for more in ("", "+ci")]
+_SOURCES = [name + more for name in EXCLUDING for more in ("", "+ci")]
 _CONTROLS = ["uniform", "random-drop", PRINTED, "creff"]
 
 
@@ -140,6 +153,8 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     validation = {"data.validation_per_class": 200}
     usual_protocol = fashion | {"clients": 20, "participation": 0.4, "eval_every": 60}
     usual_protocol |= {"set": {"partition.equal_sizes": True, "scoring.window": 3} | validation}
+    frozen = {"model": "facebook/dinov2-small", "clients": 20, "alpha": 0.5}
+    frozen |= {"set": {"model.resolution": 70}}
     has_curve = run.setting == USUAL and run.method in _CURVES and not run.excluding
     scores_every_round = has_curve or run.setting == EVERY_ROUND
     by_file: dict[str, dict[str, Any]] = {
@@ -153,17 +168,18 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
         "cifar10-tuned": compact,
         "cifar10-search": compact | {"rounds": 50, "set": validation},
         "cifar10-audit": cifar10 | {"audit_every": 10},
-        "cifar100": {"model": "facebook/dinov2-small", "set": {"model.resolution": 70}}
-        | {"clients": 20, "alpha": 0.5},
+        "cifar100": frozen,
+        # `ccvr` refits its head on every scored round, which is slow with 100 classes.
+        "cifar100-tuned": frozen | {"eval_every": 60, "set": frozen["set"] | {"scoring.window": 3}},
         "covertype": table("covertype", "cover_type"),
         "heart-disease": table("heart-disease", "severity"),
         "ptb-xl": {"data": places["ptbxl"]},
         "heartbeats": {"data": places["heartbeats"]},
     }
     for name in SMALL_SETS:
-        by_file[f"{name}-tuned"] = by_file[name]
-        by_file[f"{name}-search"] = by_file[name] | {"validation": 0.2}
-    data = cifar100_lt(places["cifar100"]) if run.file == "cifar100" else {}
+        by_file.setdefault(f"{name}-tuned", by_file[name])
+        by_file[f"{name}-search"] = by_file[f"{name}-tuned"] | {"validation": 0.2}
+    data = cifar100_lt(places["cifar100"]) if run.file.startswith("cifar100") else {}
     keywords = by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
     if "server_momentum" in keywords:
         method, server_step = with_server_momentum(run.method, keywords.pop("server_momentum"))
@@ -190,9 +206,12 @@ def _runs(
 
 
 def _searched_and_tuned(name: str, methods: list[str], seeds: Iterable[int]) -> list[Run]:
-    """Return each method's search, and then runs that will take the setting that it chooses."""
+    """Return each method's search, then runs that will take the setting that it chooses.
+
+    `direct` has nothing to search, and runs beside them.
+    """
     search = _runs(f"{name}-search", methods, *CANDIDATES, seeds=[SEARCH_SEED])
-    return [*search, *_runs(f"{name}-tuned", methods, seeds=seeds)]
+    return [*search, *_runs(f"{name}-tuned", [*methods, "direct"], seeds=seeds)]
 
 
 def points(imbalances: Iterable[int], alphas: Iterable[object]) -> list[dict[str, Any]]:
@@ -204,45 +223,43 @@ def with_ci(option: str, value: int) -> str:
     return "fedavg+ci" if (option, value) == ("drop", 10) else f"fedavg+ci({option}={value})"
 
 
+_BY_DROP = [with_ci("drop", clients) for clients in DROPS]
+_BY_PERIOD = [with_ci("period", rounds) for rounds in PERIODS]
+
 STUDIES: dict[str, list[Run]] = {
-    "digits": [*_runs("digits", [*CONTEST, *ABLATION, NO_COUNTS])],
-    "ablation": [*_runs("fashion", ["fedavg", "fedtail", *ABLATION, NO_COUNTS], USUAL)],
-    "fashion-tuned": [
-        *_searched_and_tuned("fashion", ["fedavg", *NEWER, *OLDER], TEN_SEEDS),
-        *_runs("fashion-tuned", ["direct"], seeds=TEN_SEEDS),
-    ],
+    "digits": [*_runs("digits", _STAGES)],
+    "ablation": [*_runs("fashion", _STAGES, USUAL)],
+    "fashion-tuned": _searched_and_tuned("fashion", ["fedavg", *NEWER, *OLDER], TEN_SEEDS),
     "probes": [Run("fashion-search", method, SEARCH_SEED, setting) for method, setting in PROBES],
     "cifar10-tuned": [
+        *_runs("cifar10-search", ["fedtail"], *CANDIDATES, seeds=[SEARCH_SEED]),
         *_searched_and_tuned("cifar10", ON_COMPACT, range(2)),
-        *_runs("cifar10-tuned", [RECORD, "direct"], seeds=range(2)),
+        *_runs("cifar10-tuned", [RECORD], seeds=range(2)),
+        *_runs("cifar10-tuned", ["fedavg"], MOST_CHOSEN, seeds=range(2)),
     ],
     **{
-        f"{name}-tuned": _searched_and_tuned(name, ["fedavg", "fedtail", *RIVALS], SEEDS)
-        for name in SMALL_SETS
+        f"{name}-tuned": _searched_and_tuned(name, methods, SEEDS)
+        for name, methods in SMALL_SETS.items()
     },
     "verdicts": [*_runs("fashion", [*_CURVES, *_CONTROLS], USUAL, seeds=TEN_SEEDS)],
     "grid": [*_runs("fashion", GRID, *points(IMBALANCES, ALPHAS))],
     "sweeps": [
-        *_runs("fashion", ["fedavg", *(with_ci("drop", n) for n in DROPS)], USUAL),
-        *_runs("fashion-period", ["fedavg", *(with_ci("period", n) for n in PERIODS)]),
+        *_runs("fashion", ["fedavg", *_BY_DROP], USUAL, seeds=TEN_SEEDS),
+        *_runs("fashion-period", ["fedavg", *_BY_PERIOD], seeds=TEN_SEEDS),
     ],
     "exclusion": [
-        *_runs("fashion", [name + more for name in EXCLUDING for more in ("", "+ci")], USUAL),
-        *(replace(run, excluding=True) for run in _runs("fashion", EXCLUDING, USUAL)),
+        *_runs("fashion", _SOURCES, USUAL, seeds=TEN_SEEDS),
+        *(
+            replace(run, excluding=True)
+            for run in _runs("fashion", EXCLUDING, USUAL, seeds=TEN_SEEDS)
+        ),
     ],
     "types": [*_runs("fashion", TYPES, *points((1, *IMBALANCES), TYPE_ALPHAS), *LOCAL)],
     "fashion-audit": [*_runs("fashion-audit", ["influence", "ci"])],
     "cifar10": [*_runs("cifar10", ["fedavg", "crepa", "crepa+ci", "fedgrab", "creff", "fedtail"])],
     "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
-    # With 100 classes, a run of `creff` takes longer than all the others together.
-    "cifar100": [
-        *_runs(
-            "cifar100", ["fedavg", "fedtail", "crepa", "crepa+ci", "fedgrab", "balanced-softmax"]
-        ),
-        *_runs("cifar100", ["uniform", "ccvr", "direct"]),
-    ],
-    "covertype": [*_runs("covertype", [*CONTEST, *REFERENCES])],
-    "heart-disease": [*_runs("heart-disease", CONTEST)],
+    "cifar100": [*_runs("cifar100", ["fedavg", "crepa", "crepa+ci"])],
+    "covertype": [*_runs("covertype", REFERENCES)],
     "ptb-xl": [*_runs("ptb-xl", [*CONTEST, "crepa"])],
     "heartbeats": [*_runs("heartbeats", OURS)],
 }

@@ -97,11 +97,13 @@ def crepa() -> Iterator[Claim]:
         best = min((m for m in found if len(found[m])), key=lambda m: found[m].mean())
         claim = "" if index else "Its tail is the best of the baselines'"
         yield judged(claim, where, f"Few over `{best}`", found[best])
-    for index, (where, file, at) in enumerate([fashion, cifar10]):
+    for index, (where, file, at) in enumerate([fashion, grid, cifar10]):
         found = change(file, "crepa", "fedavg", "many", *at)
         yield judged("" if index else "It keeps the head", where, "Many over `fedavg`", found, KEPT)
     found = values("fashion", "crepa", "weight_tail_correlation")
     yield judged("It favours tail-rich clients", FASHION, "correlation × 100", found)
+    found = values("fashion", "crepa", "weight_tail_correlation", *GRID)
+    yield judged("", ON_GRID, "correlation × 100", found)
     found = change("fashion", "crepa", "uniform", "few")
     yield judged("Its learned weights beat equal ones", FASHION, "Few over `uniform`", found)
     for claim, other in (("Equation 5 as printed lifts the tail", "fedavg"), ("", "uniform")):
@@ -117,11 +119,14 @@ def intervention() -> Iterator[Claim]:
     for file in OTHERS:
         yield judged("", SETS[file], "Few, on `crepa`", change(file, "crepa+ci", "crepa", "few"))
     yield judged("", FASHION, f"tail AUC, {two}", with_intervention(STEADIED, "auc_few"))
+    yield judged("", ON_GRID, f"tail AUC, {six}", with_intervention(PAPER, "auc_few", *GRID))
     for claim, key in (("It keeps the head", "many"), ("It keeps the middle", "medium")):
         found = with_intervention(STEADIED, key)
         yield judged(claim, FASHION, f"{key.capitalize()}, {two}", found, KEPT)
     found = change("fashion", "fedavg+ci", "random-drop", "few")
     yield judged("It picks the right clients", FASHION, "Few over `random-drop`", found)
+    found = change("fashion", "fedavg+ci", "random-drop", "few", *GRID)
+    yield judged("", ON_GRID, "Few over `random-drop`", found)
     steep, mild = (with_intervention(PAPER, "few", *points([i], ALPHAS)) for i in (100, 10))
     found = (steep - mild).dropna()
     yield judged("It helps more on a steeper tail", ON_GRID, "IF 100 over 10", found)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from accuracy.studies import USUAL, chosen, described
+from accuracy.studies import CANDIDATES, USUAL, chosen, described
 
 from fedtail.scoring.intervals import Estimate, estimate
 
@@ -47,9 +47,17 @@ def tuned_values(name: str, method: str, column: str) -> pd.Series:
     return values(f"{name}-tuned", method, column, tuned_setting(name, method))
 
 
+def best_fedavg(name: str, column: str) -> pd.Series:
+    """The same for `fedavg`. If it was run at several settings, hindsight gives it the best."""
+    found = runs(f"{name}-tuned")
+    by_setting = found[found.method == "fedavg"].groupby("setting").balanced.mean()
+    (setting,) = (each for each in CANDIDATES if described(each) == by_setting.idxmax())
+    return values(f"{name}-tuned", "fedavg", column, setting)
+
+
 def tuned_change(name: str, method: str, column: str) -> pd.Series:
-    """The same for a tuned method's difference from a tuned `fedavg`, where both were run."""
-    return (tuned_values(name, method, column) - tuned_values(name, "fedavg", column)).dropna()
+    """A tuned method's difference from the best `fedavg`, where both were run."""
+    return (tuned_values(name, method, column) - best_fedavg(name, column)).dropna()
 
 
 def change(file: str, method: str, baseline: str, column: str, *settings: Setting) -> pd.Series:

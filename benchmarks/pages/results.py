@@ -7,6 +7,7 @@ import pandas as pd
 from accuracy.studies import (
     ABLATION,
     CONTEST,
+    MOST_CHOSEN,
     NEWER,
     NO_COUNTS,
     OLDER,
@@ -15,6 +16,7 @@ from accuracy.studies import (
     PROBES,
     RECORD,
     REFERENCES,
+    SMALL_SETS,
     USUAL,
 )
 
@@ -25,6 +27,7 @@ from pages.reading import (
     RESULTS,
     SETS,
     Setting,
+    best_fedavg,
     change,
     interval,
     markdown,
@@ -59,22 +62,28 @@ def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
     return markdown(["Method", *TITLES.values(), "Few gain", "Balanced gain", "Seeds"], rows)
 
 
-def tuned_gain(name: str, method: str, column: str) -> str:
-    if method == "fedavg":
-        return ""
-    return difference(interval(tuned_change(name, method, column)))
+def _tuned_row(name: str, method: str, setting: Setting) -> list[object]:
+    found = {column: values(f"{name}-tuned", method, column, setting) for column in HEADLINE}
+    gains = ["" for _ in GAINS]
+    if method != "fedavg":
+        gains = [difference(interval(tuned_change(name, method, column))) for column in GAINS]
+    means = [percent(mean(found[column])) for column in HEADLINE]
+    written = ", ".join(map(str, setting.values()))
+    return [f"`{method}`", written, *means, *gains, len(found["balanced"])]
 
 
-def tuned(name: str, methods: Sequence[str]) -> str:
-    """The methods that were run on a searched set, from the best balanced accuracy down."""
-    balanced = {method: tuned_values(name, method, "balanced") for method in methods}
-    present = [method for method in methods if len(balanced[method])]
-    rows = []
-    for method in sorted(present, key=lambda method: -balanced[method].mean()):
-        setting = ", ".join(map(str, tuned_setting(name, method).values()))
-        means = [percent(mean(tuned_values(name, method, column))) for column in HEADLINE]
-        gains = [tuned_gain(name, method, column) for column in GAINS]
-        rows.append([f"`{method}`", setting, *means, *gains, len(balanced[method])])
+def tuned(name: str, methods: Sequence[str], *more: tuple[str, Setting]) -> str:
+    """The methods on a searched set, from the best balanced accuracy down.
+
+    `more` are methods at a setting that their search did not choose.
+    """
+
+    def balanced(case: tuple[str, Setting]) -> float:
+        method, setting = case
+        return values(f"{name}-tuned", method, "balanced", setting).mean()
+
+    cases = [*((method, tuned_setting(name, method)) for method in methods), *more]
+    rows = [_tuned_row(name, *case) for case in sorted(cases, key=balanced, reverse=True)]
     header = ["Method", "Rate, momentum", *TITLES.values(), "Few gain", "Balanced gain", "Seeds"]
     return markdown(header, rows)
 
@@ -128,7 +137,7 @@ def headline() -> str:
         return percent(mean(tuned_values(name, method, "balanced")))
 
     def against_fedavg(name: str, title: str, method: str) -> list[str]:
-        scores = balanced(name, "fedavg"), balanced(name, method)
+        scores = percent(mean(best_fedavg(name, "balanced"))), balanced(name, method)
         return [title, "FedAvg, tuned", f"`{method}`", *scores]
 
     on_tables = map(pooling_tables.mean_balanced, (pooling_tables.BEST_POOLED, "direct"))
@@ -139,6 +148,7 @@ def headline() -> str:
     rows = [
         ["16 public tables", "Pooling, with the best of three models", "`direct`", *on_tables],
         ["Covertype's four sites", "Each site fits `direct` alone", "`direct`", *on_sites],
+        against_fedavg("covertype", "Covertype's four sites", "direct"),
         against_fedavg("fashion", "Fashion-MNIST-LT", "direct"),
         against_fedavg("cifar10", "CIFAR-10-LT", RECORD),
         ["CIFAR-10-LT", "FedAvg with ResNet-18, as published", *record],
@@ -181,8 +191,14 @@ def personal() -> str:
 
 TABLES = {
     **{table.__name__: table for table in (headline, probes, audit, personal)},
-    **{name: partial(scores, name, [*CONTEST, "crepa", "uniform"]) for name in SETS},
-    "cifar10-tuned": partial(tuned, "cifar10", [RECORD, "direct", *ON_COMPACT]),
+    **{
+        f"{name}-tuned": partial(tuned, name, ["direct", *methods])
+        for name, methods in SMALL_SETS.items()
+    },
+    "ptb-xl": partial(scores, "ptb-xl", [*CONTEST, "crepa"]),
+    "cifar10-tuned": partial(
+        tuned, "cifar10", [RECORD, "direct", *ON_COMPACT], ("fedavg", MOST_CHOSEN)
+    ),
     "fashion-tuned": partial(tuned, "fashion", ["fedavg", "direct", *OLDER, *NEWER]),
     "record-runs": record_runs,
     "tuned-personal": tuned_personal,
