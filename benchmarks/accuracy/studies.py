@@ -26,7 +26,7 @@ EXCLUDING = ["fedavg", "fedprox", "fedgrab"]
 NO_COUNTS = "balanced-softmax+server-momentum(smoothing=0.8)"
 #: `fedtail`, built up a part at a time as far as its decay and its head.
 ABLATION = ["logit-adjust(tau=1.15)", "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"]
-_STAGES = ["fedavg", "fedtail", *ABLATION, NO_COUNTS]
+STAGES = [*ABLATION, "fedtail", NO_COUNTS]
 REFERENCES = [
     *("fedavg", "local", "pooled"),
     *("fedtail", "balanced-softmax+local", "fedtail+pooled"),
@@ -81,9 +81,15 @@ RECORD = "fedtail+with-direct"
 ON_COMPACT = ["fedavg", "crepa+ci", "fedyoyo"]
 #: At the usual point, these have every round scored, with and without `ci`.
 STEADIED = ["fedavg", "crepa"]
-_CURVES = [name + more for name in STEADIED for more in ("", "+ci")]
-_SOURCES = [name + more for name in EXCLUDING for more in ("", "+ci")]
 _CONTROLS = ["uniform", "random-drop", PRINTED, "creff"]
+
+
+def _plain_and_with_ci(methods: list[str]) -> list[str]:
+    """Return each method, followed by the same with `ci`."""
+    return [name + more for name in methods for more in ("", "+ci")]
+
+
+_CURVES = _plain_and_with_ci(STEADIED)
 
 
 @dataclass(frozen=True)
@@ -227,8 +233,8 @@ _BY_DROP = [with_ci("drop", clients) for clients in DROPS]
 _BY_PERIOD = [with_ci("period", rounds) for rounds in PERIODS]
 
 STUDIES: dict[str, list[Run]] = {
-    "digits": [*_runs("digits", _STAGES)],
-    "ablation": [*_runs("fashion", _STAGES, USUAL)],
+    "digits": [*_runs("digits", ["fedavg", *STAGES])],
+    "ablation": [*_runs("fashion", ["fedavg", *STAGES], USUAL)],
     "fashion-tuned": _searched_and_tuned("fashion", ["fedavg", *NEWER, *OLDER], TEN_SEEDS),
     "probes": [Run("fashion-search", method, SEARCH_SEED, setting) for method, setting in PROBES],
     "cifar10-tuned": [
@@ -248,7 +254,7 @@ STUDIES: dict[str, list[Run]] = {
         *_runs("fashion-period", ["fedavg", *_BY_PERIOD], seeds=TEN_SEEDS),
     ],
     "exclusion": [
-        *_runs("fashion", _SOURCES, USUAL, seeds=TEN_SEEDS),
+        *_runs("fashion", _plain_and_with_ci(EXCLUDING), USUAL, seeds=TEN_SEEDS),
         *(
             replace(run, excluding=True)
             for run in _runs("fashion", EXCLUDING, USUAL, seeds=TEN_SEEDS)

@@ -5,11 +5,9 @@ from functools import partial
 
 import pandas as pd
 from accuracy.studies import (
-    ABLATION,
     CONTEST,
     MOST_CHOSEN,
     NEWER,
-    NO_COUNTS,
     OLDER,
     ON_COMPACT,
     OURS,
@@ -17,6 +15,7 @@ from accuracy.studies import (
     RECORD,
     REFERENCES,
     SMALL_SETS,
+    STAGES,
     USUAL,
 )
 
@@ -33,14 +32,12 @@ from pages.reading import (
     markdown,
     mean,
     runs,
-    tuned_change,
     tuned_setting,
     tuned_values,
     values,
 )
 
 GAINS = ("few", "balanced")
-STAGES = [*ABLATION, "fedtail", NO_COUNTS]
 
 
 def scores(file: str, methods: Sequence[str], baseline: str = "fedavg") -> str:
@@ -66,7 +63,8 @@ def _tuned_row(name: str, method: str, setting: Setting) -> list[object]:
     found = {column: values(f"{name}-tuned", method, column, setting) for column in HEADLINE}
     gains = ["" for _ in GAINS]
     if method != "fedavg":
-        gains = [difference(interval(tuned_change(name, method, column))) for column in GAINS]
+        changes = (found[column] - best_fedavg(name, column) for column in GAINS)
+        gains = [difference(interval(paired.dropna())) for paired in changes]
     means = [percent(mean(found[column])) for column in HEADLINE]
     written = ", ".join(map(str, setting.values()))
     return [f"`{method}`", written, *means, *gains, len(found["balanced"])]
