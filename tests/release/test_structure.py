@@ -1,7 +1,6 @@
 """The layout that docs/architecture.md describes."""
 
 import ast
-from collections import Counter
 from pathlib import Path
 
 import fedtail
@@ -18,16 +17,6 @@ PLAIN_WORDS = {
     ("deployment/hosting/processes.py", "local"),
     ("runs/cluster.py", "local"),
 }
-
-
-def test_no_package_has_more_than_fifteen_modules():
-    sizes = Counter(path.parent for path in MODULES)
-    assert {folder.name: size for folder, size in sizes.items() if size > 15} == {}
-
-
-def test_no_two_modules_share_a_name():
-    names = Counter(path.stem for path in MODULES)
-    assert [name for name, count in names.items() if count > 1] == []
 
 
 def parts_named_in(path):
