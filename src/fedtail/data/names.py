@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 _INVISIBLE = re.compile("[\0\u200b\ufeff]")
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")
+_ZEROS_IN_FRONT = re.compile(r"^0+(?=\d+$)")
 
 
 def key(name: str, exact: bool = False) -> str:
@@ -103,6 +104,17 @@ def hashes(names: Iterable[str], exact: bool = False) -> NDArray[np.uint64]:
     """Return a number for each name, which is the same at every site."""
     digests = (hashlib.blake2b(key(n, exact).encode(), digest_size=8).digest() for n in names)
     return np.frombuffer(b"".join(digests), "<u8")
+
+
+def id_hashes(ids: Iterable[str], exact: bool = False) -> NDArray[np.uint64]:
+    """Return a number for each id, under which `000012`, `12` and `12.0` are one id.
+
+    A pass through a spreadsheet drops the zeros in front, so two files may differ in them.
+    """
+    if exact:
+        return hashes(ids, exact=True)
+    unpadded = (_ZEROS_IN_FRONT.sub("", key(text)) for text in ids)
+    return hashes(unpadded, exact=True)
 
 
 def column_key(name: str) -> str:

@@ -168,21 +168,19 @@ def choose_columns(
             reason: str | None = "as asked"
         else:
             asked_for = name in kept or name in categorical
-            reason = _reason_to_leave_out(name, kind, counts, asked_for, options)
+            reason = _reason_to_leave_out(name, kind, counts, asked_for)
         if reason is None:
             columns.append(Column(name, () if kind == "category" else None, kind))
         else:
             left_out.setdefault(reason, []).append(repr(name))
         if name not in (*ignored, *kept, *categorical) and not options.as_in_release_1:
-            doubts += _doubts(name, counts, reason, is_padded, options)
+            doubts += _doubts(name, counts, reason, is_padded)
     for reason, names in left_out.items():
         notices.append(Notice(f"Left out {listing(names)}: {reason}."))
     return columns, [*notices, *map(Notice, doubts)]
 
 
-def _doubts(
-    name: str, counts: Profile, reason: str | None, is_padded: bool, options: Data
-) -> list[str]:
+def _doubts(name: str, counts: Profile, reason: str | None, is_padded: bool) -> list[str]:
     """Return what a user should know of a column that was left out for this reason, or used."""
     flag = shlex.quote(name)
     if reason is None and is_padded:
@@ -194,16 +192,10 @@ def _doubts(
         return [
             f"Warning: no two rows share a {name!r}. If it is an identifier, add --ignore {flag}."
         ]
-    repeats = counts.filled - counts.distinct
-    is_named_so = _is_named_as_identifier(name, options)
+    is_named_so = is_named_as_identifier(name)
     is_too_varied = reason in (_IDENTIFIES, _TOO_MANY_CATEGORIES)
     if is_too_varied and not is_named_so and counts.numbers < counts.filled / 2:
         return [f"If {name!r} is free text, add --text {flag} to learn from it."]
-    if reason == _IDENTIFIES and is_named_so and repeats and options.group_column is None:
-        return [
-            f"Warning: {name!r} repeats in {repeats:,} rows, so one patient may be in both the "
-            f"training and the test rows. If so, add --group-column {flag}."
-        ]
     return []
 
 
@@ -272,15 +264,13 @@ def _kind(counts: Profile) -> str:
     return "category"
 
 
-def _reason_to_leave_out(
-    name: str, kind: str, counts: Profile, asked_for: bool, options: Data
-) -> str | None:
+def _reason_to_leave_out(name: str, kind: str, counts: Profile, asked_for: bool) -> str | None:
     """Return why a column should not be learned from, or None if it should."""
     if not counts.filled:
         return "empty"
     if not asked_for and _is_row_index(name, kind, counts):
         return "it looks like a saved row index; data.keep overrides this"
-    if not asked_for and _is_identifier(name, kind, counts, options):
+    if not asked_for and _is_identifier(name, kind, counts):
         return _IDENTIFIES
     if kind == "category" and counts.widest > limits.CATEGORIES:
         return _TOO_MANY_CATEGORIES
@@ -299,22 +289,21 @@ def _is_row_index(name: str, kind: str, counts: Profile) -> bool:
     )
 
 
-def _is_identifier(name: str, kind: str, counts: Profile, options: Data) -> bool:
+def _is_identifier(name: str, kind: str, counts: Profile) -> bool:
     """Return whether a column is mostly distinct text, or is named and filled as an ID is."""
     many = counts.widest > FEW_VALUES
     if kind == "category" and many and counts.distinct > counts.filled / 2:
         return True
-    if not _is_named_as_identifier(name, options):
+    if not is_named_as_identifier(name):
         return False
     return _could_name_rows(kind, counts) and (many or counts.distinct == counts.filled)
 
 
-def _is_named_as_identifier(name: str, options: Data) -> bool:
+def is_named_as_identifier(name: str) -> bool:
+    """Return whether a column is named as identifiers are, such as `patient_id` or `Subject No`."""
     if _IDENTIFIER.fullmatch(name):
         return True
-    return not options.as_in_release_1 and bool(
-        _NUMBERED.fullmatch(re.sub(r"[-.]", "", column_key(name)))
-    )
+    return bool(_NUMBERED.fullmatch(re.sub(r"[-.]", "", column_key(name))))
 
 
 def _could_name_rows(kind: str, counts: Profile) -> bool:
