@@ -92,6 +92,11 @@ def wait_for(condition, seconds=120):
     return found
 
 
+def warned(recorded):
+    """The words of all the recorded warnings that are fedtail's."""
+    return " ".join(str(w.message) for w in recorded if w.category is fedtail.FedtailWarning)
+
+
 def rows(path):
     with Path(path).open(newline="", encoding="utf-8") as stream:
         return list(csv.DictReader(stream))

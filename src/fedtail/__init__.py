@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from fedtail.api.estimator import FedtailClassifier
     from fedtail.api.training import compare, run
-    from fedtail.errors import FedtailError
+    from fedtail.errors import FedtailError, FedtailWarning
     from fedtail.methods.part import Part
     from fedtail.methods.views import Batch, Client, Server, Step, Task
     from fedtail.serving.opening import load
@@ -20,6 +20,7 @@ __all__ = [
     "Client",
     "FedtailClassifier",
     "FedtailError",
+    "FedtailWarning",
     "Part",
     "Server",
     "Step",
@@ -35,6 +36,7 @@ _HOMES = {
     "run": "api.training",
     "FedtailClassifier": "api.estimator",
     "FedtailError": "errors",
+    "FedtailWarning": "errors",
     "Part": "methods.part",
 }
 

@@ -20,6 +20,10 @@ class RefusalError(FedtailError):
     """A site's reason that the server may be told. Other errors can quote data, and stay there."""
 
 
+class FedtailWarning(UserWarning):
+    """Something was left out, changed or assumed, or makes a result doubtful."""
+
+
 def missing_extra(feature: str, extra: str, packages: str) -> FedtailError:
     """Return the error for a feature whose optional packages are not installed."""
     return FedtailError(f"{feature} needs fedtail's `{extra}` extra. Run: pip install {packages}")

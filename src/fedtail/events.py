@@ -1,7 +1,7 @@
 """How a run tells whoever is watching what it is doing."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -21,10 +21,27 @@ class NoticeKind(StrEnum):
 
 @dataclass(frozen=True)
 class Notice:
-    """Something the user should know."""
+    """Something the user should know.
+
+    `text` is stored in summaries, model cards and logs, which people share. So it gives only
+    counts and the names of columns, classes and sites. A notice that is clearer with a cell's
+    text, one person's value or an image's file name says it all again in `with_cells`, which only
+    the terminal of whoever holds the data shows.
+    """
 
     text: str
     kind: NoticeKind = NoticeKind.CAUTION
+    with_cells: str = field(default="", repr=False)
+
+    @property
+    def in_full(self) -> str:
+        """The words for whoever holds the data. They must not be stored or sent."""
+        return self.with_cells or self.text
+
+    def prefixed(self, prefix: str) -> "Notice":
+        """Return the notice with some words in front, such as its table's name."""
+        with_cells = prefix + self.with_cells if self.with_cells else ""
+        return replace(self, text=prefix + self.text, with_cells=with_cells)
 
 
 @dataclass(frozen=True)
@@ -92,4 +109,9 @@ def silent(_: Event) -> None:
 
 def texts(notices: Iterable[Notice]) -> list[str]:
     """Return the notices' words, as a summary stores them."""
-    return [notice.text for notice in notices]
+    return list(dict.fromkeys(notice.text for notice in notices))
+
+
+def full_texts(notices: Iterable[Notice]) -> list[str]:
+    """Return the notices' words with any cells, for the terminal of whoever holds the data."""
+    return [notice.in_full for notice in notices]

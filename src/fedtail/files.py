@@ -1,10 +1,15 @@
-"""Writing files so that a crash or a full disk leaves the old version whole."""
+"""Writing files so that a crash or a full disk leaves the old version whole.
+
+Most of what fedtail writes holds rows, labels or keys. So each file and folder is created for its
+owner alone, unless it is written to be `shared`.
+"""
 
 import glob
 import hashlib
 import json
 import os
 import re
+import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,15 +18,42 @@ from typing import Any, BinaryIO
 import psutil
 
 _PARTIAL = ".partial"
+_OWN_FILE, _OWN_FOLDER = 0o600, 0o700
+
+
+def make_folder(folder: Path) -> None:
+    """Create a folder for its owner alone, unless it exists. Any new parents are ordinary."""
+    folder.mkdir(mode=_OWN_FOLDER, parents=True, exist_ok=True)
+
+
+def close_to_others(path: Path) -> None:
+    """Take away other accounts' access to a file or folder, unless it is everyone's, as /tmp is."""
+    mode = path.stat().st_mode
+    if mode & (stat.S_IRWXG | stat.S_IRWXO) and not mode & stat.S_ISVTX:
+        with suppress(PermissionError):  # It is another account's, or the disk has no modes.
+            path.chmod(mode & stat.S_IRWXU)
+
+
+def appending(path: Path) -> BinaryIO:
+    """Open a log at its end. Only its owner can read it, even if others could before."""
+    stream = open(path, "ab", opener=_for_owner)  # noqa: SIM115
+    close_to_others(path)
+    return stream
+
+
+def _for_owner(path: str, flags: int) -> int:
+    return os.open(path, flags, _OWN_FILE)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
+def replacing(path: Path, shared: bool = False) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only once it is complete and on disk."""
     remove_partials(path.parent, [path.name])
     partial = path.with_name(f".{path.name}.{os.getpid()}{_PARTIAL}")
     try:
-        with partial.open("wb") as stream:
+        # A file that is already there would keep its mode.
+        partial.unlink(missing_ok=True)
+        with open(partial, "xb", opener=None if shared else _for_owner) as stream:
             yield stream
             stream.flush()
             os.fsync(stream.fileno())
@@ -34,17 +66,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write(path: Path, content: str | bytes) -> None:
+def write(path: Path, content: str | bytes, shared: bool = False) -> None:
     """Replace a file atomically."""
-    with replacing(path) as stream:
+    with replacing(path, shared) as stream:
         stream.write(content.encode() if isinstance(content, str) else content)
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    """Replace a file atomically by one that only its owner can read."""
-    with replacing(path) as stream:
-        Path(stream.name).chmod(0o600)
-        stream.write(content)
 
 
 def sync_folder(folder: Path) -> None:

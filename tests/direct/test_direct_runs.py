@@ -16,6 +16,7 @@ from support import (
     rates,
     rows,
     summary,
+    warned,
     weights,
 )
 
@@ -119,14 +120,14 @@ def test_an_interrupted_fit_ends_with_the_same_model(monkeypatch):
     assert_same_run(whole.path, fit(**options).path)
 
 
-def test_options_of_training_are_ignored_with_a_notice(capsys):
+def test_options_of_training_are_ignored_with_a_notice(recwarn):
     options = blobs(SITES)
     seen = []
     plain = fit("plain", **options, callback=seen.append)
     assert [(row["round"], row["rounds"]) for row in seen] == [(1, 1)]
-    assert "ignores" not in capsys.readouterr().err
+    assert "ignores" not in warned(recwarn)
     other = fit(**options, rounds=50, lr=3, participation=0.5, model="linear")
-    assert "ignores --lr, --model, --participation, --rounds." in capsys.readouterr().err
+    assert "ignores `lr`, `model`, `participation`, `rounds`." in warned(recwarn)
     torch.testing.assert_close(weights(other.path), weights(plain.path), rtol=0, atol=0)
 
 

@@ -15,6 +15,7 @@ from support import (
     rows,
     run,
     summary,
+    warned,
     weights,
     write_csv,
     write_idx,
@@ -149,9 +150,9 @@ def test_useless_weights_are_an_error_and_never_a_nan_model(weight, message):
 
 @pytest.mark.parametrize("runtime", ["general", "batched"])
 @pytest.mark.parametrize("others", ["fedavg", "fedgrab+crepa+ci"])
-def test_a_nan_update_is_left_out_and_named(others, runtime, capsys):
+def test_a_nan_update_is_left_out_and_named(others, runtime, recwarn):
     result = run(**blobs(SITES), method=odd_parts.Poison() + others, runtime=runtime, rounds=2)
-    assert "Round 2: left out one, for NaN" in capsys.readouterr().err
+    assert "Round 2: left out one, for NaN" in warned(recwarn)
     last = {row["client"]: row for row in rows(result.path / "clients.csv")}
     assert (last["one"]["weight"], last["one"]["invalid"], last["one"]["dropped"]) == (
         "0.0",

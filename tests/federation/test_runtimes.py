@@ -17,6 +17,7 @@ from support import (
     run,
     start,
     wait_for,
+    warned,
     weights,
 )
 
@@ -68,12 +69,12 @@ def test_results_are_identical_for_any_number_of_workers(options):
     assert not any(map(alive, trainers() - {os.getpid()}))
 
 
-def test_a_killed_worker_is_replaced_and_its_work_redone(capsys):
+def test_a_killed_worker_is_replaced_and_its_work_redone(recwarn):
     options = {"method": odd_parts.Trace(), "runtime": "general", "clients": 12, "rounds": 8}
     whole = run(**options, workers=1)
     Path("kill-a-worker").write_text(str(os.getpid()))
     assert_same_run(whole.path, run(**options, workers=2).path)
-    assert "died. Its work is done again" in capsys.readouterr().err
+    assert "died. Its work is done again" in warned(recwarn)
 
 
 def test_no_worker_outlives_a_killed_parent():

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import assert_same_run, blobs, rows, run, weights
+from support import assert_same_run, blobs, rows, run, warned, weights
 from torch import nn
 
 import fedtail
@@ -148,10 +148,10 @@ def test_a_state_that_changes_outside_a_step_counts_alike_in_both_runtimes(hook,
     ],
     ids=["loss", "small penalty", "transform"],
 )
-def test_a_part_that_counts_padding_falls_back_to_the_general_runtime(hooks, precision, capsys):
+def test_a_part_that_counts_padding_falls_back_to_the_general_runtime(hooks, precision, recwarn):
     options = {**blobs(SITES), "method": part(**hooks), "set": {"training.precision": precision}}
     automatic = run(**options)
-    assert "Mine gives other results when clients are stacked" in capsys.readouterr().err
+    assert "Mine gives other results when clients are stacked" in warned(recwarn)
     assert_same_run(automatic.path, run(**options, runtime="general").path)
     with pytest.raises(FedtailError, match=r"cannot be stacked: .*padding"):
         run(**options, runtime="batched")

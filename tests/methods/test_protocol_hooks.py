@@ -9,7 +9,7 @@ import pytest
 import torch
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import StandardScaler
-from support import blobs, federation, prepared, rows, run, weights, write_idx
+from support import blobs, federation, prepared, rows, run, warned, weights, write_idx
 from torch.nn import functional as F
 
 import fedtail
@@ -150,7 +150,7 @@ def test_a_part_that_declares_the_need_sees_each_upload():
     )
 
 
-def test_asking_from_every_server_hook_and_warning(reports, capsys):
+def test_asking_from_every_server_hook_and_warning(reports, recwarn):
     result = run(**blobs(SITES), method=parts.Asker, rounds=2, validation=0.25)
     everyone = "north+south+east+west"
     assert result.summary["warnings"] == [
@@ -160,7 +160,7 @@ def test_asking_from_every_server_hook_and_warning(reports, capsys):
         "announce 2: 42 1 north",
         f"update 2: 33 8 {everyone}",
     ]
-    assert "Warning: announce 2: 42 1 north" in capsys.readouterr().err
+    assert "announce 2: 42 1 north" in warned(recwarn)
     assert "announce 2: 42 1 north" in (result.path / "report.html").read_text(encoding="utf-8")
 
 

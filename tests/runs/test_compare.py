@@ -3,7 +3,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from support import assert_same_run, compare, rows, run, snapshot, summary
+from support import assert_same_run, compare, rows, run, snapshot, summary, warned
 
 import fedtail
 from fedtail import FedtailError
@@ -80,12 +80,12 @@ def test_an_interrupted_comparison_resumes():
     assert_same_run(run(method="odd_parts:Stop").path, runs[2].path)
 
 
-def test_the_window_is_shared_and_covers_every_period(capsys):
+def test_the_window_is_shared_and_covers_every_period(recwarn):
     first = compare(method=["fedavg", "random-drop"], rounds=14, seeds=1)
     assert {own.summary["config"]["scoring.window"] for own in first.runs} == {9}
     second = compare(method=["fedavg", "random-drop", "random-drop(period=2)"], rounds=14, seeds=1)
     assert [own.summary["config"]["scoring.window"] for own in second.runs] == [12] * 3
-    assert "settled window has changed" in capsys.readouterr().err
+    assert "settled window has changed" in warned(recwarn)
 
 
 def test_select_reports_only_the_best_settings_on_validation():

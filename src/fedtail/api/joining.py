@@ -24,7 +24,7 @@ def make_key(path: Path) -> tuple[Path, str]:
     lines = key.line
     if site.identity is not None:
         lines += public_line(make_identity(Path(site.identity)), site.name)
-    files.write(public, lines)
+    files.write(public, lines, shared=True)
     return public, key.fingerprint
 
 
@@ -42,7 +42,7 @@ def pin_roster(path: Path, roster_file: Path) -> KeyRoster:
         raise FedtailError(f"{roster_file} does not have this site's key under {site.name!r}.")
     line = f'roster = "{roster.digest}"'.encode()
     content, replaced = re.subn(rb"(?m)^[ \t]*roster[ \t]*=[^\r\n]*", line, path.read_bytes())
-    files.write(path, content if replaced else b"%b\n%b\n" % (content, line))
+    files.write(path, content if replaced else b"%b\n%b\n" % (content, line), shared=True)
     return roster
 
 

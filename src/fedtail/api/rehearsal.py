@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedtail import files
 from fedtail.api import planning
 from fedtail.api.deploy import certified, server_options
 from fedtail.api.results import RunResult
@@ -141,7 +142,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
 
 def _roster(folder: Path, stems: Mapping[str, str]) -> KeyRoster:
     """Make each site's signing key unless it has one, and return their roster."""
-    folder.mkdir(exist_ok=True)
+    files.make_folder(folder)
     keys = {name: make_identity(folder / f"{stem}.identity") for name, stem in stems.items()}
     return KeyRoster({name: public_text(key) for name, key in keys.items()})
 
@@ -162,7 +163,7 @@ def _write_site_data(
 ) -> dict[str, dict[str, Any]]:
     """Write each site's samples, and return the entries of its file. `config` is the sites'."""
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(mode=0o700, parents=True)
+    files.make_folder(folder)
     split_alone = site_files.sites_split_alone(split, spec.config)
     sides = None if split_alone else split.sides
     consent = consent_for(spec.method, config)

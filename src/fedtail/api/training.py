@@ -11,7 +11,7 @@ from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.api.watching import Callback, watching
 from fedtail.config.layers import GivenOptions, read_options
 from fedtail.errors import DivergedError, FedtailError
-from fedtail.events import Notice, Planned
+from fedtail.events import Notice, NoticeKind, Planned
 from fedtail.hardware import one_run_at_a_time
 from fedtail.runs.compare import carry_out
 from fedtail.runs.execute import execute
@@ -42,21 +42,33 @@ def run(
     `callback` is called with a dict for each scored round and split: that row of `metrics.csv`,
     with the run's `path`, `method`, `seed` and `rounds`. `tensorboard` is a folder to log them to.
 
+    Whatever was left out or assumed, or makes the result doubtful, is raised as a `FedtailWarning`.
     Calls from several threads take turns, since they share torch's generator.
     """
+    return do_run(config, options, tensorboard, callback, in_python=True)
+
+
+def do_run(
+    config: str | Path | None,
+    options: dict[str, Any],
+    tensorboard: str | Path | None,
+    callback: Callback | None = None,
+    in_python: bool = False,
+) -> RunResult:
+    """Do what `run` describes, for the command or for a caller `in_python`."""
     given = _given(config, options)
     extra = given.explicit & {"seeds", "select", "ray"}
     if extra:
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
     with one_run_at_a_time():
-        with watching(callback, tensorboard) as monitor:
+        with watching(callback, tensorboard, in_python) as monitor:
             watched = callback is not None or tensorboard is not None
             spec, folder = planning.one_run(given, "run", monitor, wants_rounds=watched)
             before = read_summary(folder) if (folder / run_folder.SUMMARY).is_file() else None
             monitor(Planned(1, spec.config.rounds_in_all))
             summary = execute(spec, folder, monitor, spec.config.running.workers)
             if summary == before and summary["status"] == run_folder.FINISHED:
-                monitor(Notice(f"The run in {folder} had already finished."))
+                monitor(Notice(f"The run in {folder} had already finished.", NoticeKind.ROUTINE))
         run_folder.tidy(folder)
         if run_folder.lacks_report(folder, summary["status"] == run_folder.FINISHED):
             write_report(folder)
@@ -79,8 +91,19 @@ def compare(
     `config` may also name a shipped experiment. The same call resumes, and skips finished runs. A
     run that fails or diverges is shown as such, and does not stop the others.
     """
+    return do_comparison(config, options, tensorboard, callback, in_python=True)
+
+
+def do_comparison(
+    config: str | Path | None,
+    options: dict[str, Any],
+    tensorboard: str | Path | None,
+    callback: Callback | None = None,
+    in_python: bool = False,
+) -> ComparisonResult:
+    """Do what `compare` describes, for the command or for a caller `in_python`."""
     given = _given(config, options)
-    with one_run_at_a_time(), watching(callback, tensorboard) as monitor:
+    with one_run_at_a_time(), watching(callback, tensorboard, in_python) as monitor:
         specs, folder, select = planning.comparison(given, monitor)
         return ComparisonResult(
             carry_out(specs, folder, select, monitor, write_report, given.cluster)

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedtail.api.python_warnings import PythonWarnings
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Event, Monitor, Scored
 from fedtail.report.formats.tensorboard import TensorBoard
@@ -16,8 +17,13 @@ Callback = Callable[[dict[str, Any]], object]
 
 
 @contextmanager
-def watching(callback: Callback | None, tensorboard: str | Path | None) -> Iterator[Monitor]:
-    """Yield a monitor that shows progress, and calls the callbacks."""
+def watching(
+    callback: Callback | None, tensorboard: str | Path | None, in_python: bool
+) -> Iterator[Monitor]:
+    """Yield a monitor that shows progress, and calls the callbacks.
+
+    For a caller `in_python`, notices that are not routine become Python warnings.
+    """
     if callback is not None and not callable(callback):
         raise FedtailError(f"callback takes a function of one argument, and got {callback!r}.")
     with ExitStack() as stack:
@@ -25,7 +31,7 @@ def watching(callback: Callback | None, tensorboard: str | Path | None) -> Itera
         if tensorboard is not None:
             callbacks.append(stack.enter_context(closing(TensorBoard(Path(tensorboard)))))
         bar = stack.enter_context(ProgressBar())
-        yield _Watcher(bar, callbacks)
+        yield _Watcher(PythonWarnings(bar) if in_python else bar, callbacks)
 
 
 class _Watcher:

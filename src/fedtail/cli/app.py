@@ -52,7 +52,7 @@ def run(options: dict[str, Any], config: ConfigFile = None, tensorboard: Logs = 
     from fedtail.cli import output
 
     with resumable():
-        output.result(training.run(config, tensorboard=tensorboard, **options))
+        output.result(training.do_run(config, options, tensorboard))
 
 
 @app.command(epilog=f"In place of a file, name an experiment: {', '.join(shipped_experiments())}.")
@@ -93,7 +93,7 @@ def compare(
         output.tables([previews.dry_run(config, options)])
         return
     with resumable():
-        result = training.compare(config, tensorboard=tensorboard, **options)
+        result = training.do_comparison(config, options, tensorboard)
     output.result(result)
     failed = sum(run.status == "failed" for run in result._comparison.runs)
     if failed:

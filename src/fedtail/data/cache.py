@@ -7,7 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 5
+_READERS_VERSION = 6
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "images")
 _PLAIN = ("kind", "classes", "sites", "white")
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.
@@ -35,9 +35,10 @@ def cache_folder() -> Path:
 
 def entry(identity: object, suffix: str) -> Path:
     """Return where the cache keeps what these plain values identify."""
-    # Entries can hold patients' rows, so only their owner may list the folder.
+    # Entries can hold patients' rows, and those in an existing folder may be readable by all.
     with suppress(OSError):
-        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        files.make_folder(cache_folder())
+        files.close_to_others(cache_folder())
     return cache_folder() / (files.digest([_READERS_VERSION, identity])[:40] + suffix)
 
 
@@ -97,7 +98,7 @@ def _store(path: Path, dataset: Dataset) -> None:
     """Write an entry. Large inputs get a file of their own, so that they can be mapped."""
     header = {name: getattr(dataset, name) for name in _PLAIN}
     header["columns"] = [asdict(column) for column in dataset.columns]
-    header["notices"] = [[notice.text, notice.kind] for notice in dataset.notices]
+    header["notices"] = [astuple(notice) for notice in dataset.notices]
     arrays = {name: getattr(dataset, name) for name in _ARRAYS}
     arrays = {name: array for name, array in arrays.items() if array is not None}
     header["texts"] = {name: texts.tolist() for name, texts in dataset.texts.items()}
@@ -119,7 +120,9 @@ def _load(path: Path) -> Dataset:
         header["subgroups"] = {column: stored[f"subgroup_{at}"] for at, column in columns}
     header["texts"] = {name: np.array(texts, object) for name, texts in header["texts"].items()}
     header["columns"] = [Column(**column) for column in header["columns"]]
-    header["notices"] = [Notice(text, NoticeKind(kind)) for text, kind in header["notices"]]
+    header["notices"] = [
+        Notice(text, NoticeKind(kind), with_cells) for text, kind, with_cells in header["notices"]
+    ]
     if "inputs" not in arrays:
         arrays["inputs"] = np.load(path.with_suffix(".npy"), mmap_mode="r")
     if len(arrays["inputs"]) != len(arrays["labels"]):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from fedtail import files
 from fedtail.events import Connected, Failed, Notice, Reached
 from fedtail.spreadsheet import to_csv
 
@@ -24,15 +25,21 @@ _EVENT_TYPES: dict[str, type[ServerEvent]] = {
 }
 
 
-def log(folder: Path, text: str) -> None:
-    """Add a line to a server's or a site's log, and show it."""
-    line = "".join(letter if letter.isprintable() else " " for letter in text)
-    print(line, file=sys.stderr, flush=True)
-    _append(folder / LOG, f"{_now()} {line}\n")
+def log(folder: Path, text: str, with_cells: str = "") -> None:
+    """Add a line to a server's or a site's log, and show it. `with_cells` is shown in its place."""
+    print(_one_line(with_cells or text), file=sys.stderr, flush=True)
+    _append(folder / LOG, f"{_now()} {_one_line(text)}\n")
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def log_event(folder: Path, event: ServerEvent) -> None:
     """Log what happened at the server: in words for people, and as JSON for programs."""
+    if isinstance(event, Notice):
+        # The server holds no data, so it neither shows nor stores a cell.
+        event = Notice(event.text, event.kind)
     if isinstance(event, Notice | Connected):
         log(folder, event.text)
     elif isinstance(event, Reached):
@@ -70,8 +77,8 @@ def append_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 
 
 def _append(path: Path, text: str, header: str = "") -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("ab") as stream:
+    files.make_folder(path.parent)
+    with files.appending(path) as stream:
         stream.write((text if stream.tell() else header + text).encode())
 
 

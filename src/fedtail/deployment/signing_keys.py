@@ -22,7 +22,7 @@ def make_identity(path: Path) -> Ed25519PrivateKey:
     if not path.exists():
         key = Ed25519PrivateKey.generate()
         content = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-        files.write_secret(path, content)
+        files.write(path, content)
     return read_identity(path)
 
 

@@ -235,10 +235,11 @@ def _write(folder: Path, contents: Files) -> None:
     The summary says `interrupted` until the rest is there, so a crash here loses one run.
     """
     if contents and not (folder / run_folder.SUMMARY).exists():
+        files.make_folder(folder)
         started = json.loads(contents[run_folder.SUMMARY]) | {"status": run_folder.INTERRUPTED}
         files.write_json(folder / run_folder.SUMMARY, started)
     for name in sorted(contents, key=_order_of_writing):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        files.make_folder((folder / name).parent)
         files.write(folder / name, contents[name])
 
 

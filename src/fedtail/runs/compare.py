@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from fedtail import files
 from fedtail.analysis.stored_runs import Comparison, read_comparison, status_of
 from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
 from fedtail.errors import FedtailError
-from fedtail.events import Monitor, Notice, Planned
+from fedtail.events import Monitor, Notice, NoticeKind, Planned
 from fedtail.hardware import cores, free_gpu_memory, free_memory, repeatable
 from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
@@ -112,7 +113,7 @@ def carry_out(
         final.manifest.save(folder)
         for text in final.notices:
             monitor(Notice(text))
-        scratch.mkdir(exist_ok=True)
+        files.make_folder(scratch)
         errors = _run_all(final, scratch, monitor, report, cluster)
         runs = [
             entry.model_copy(update={"error": errors.get(entry.path, entry.error)})
@@ -141,7 +142,12 @@ def _run_all(
     if not pending:
         return {}
     if len(pending) < len(plan.runs):
-        monitor(Notice(f"Skipping {len(plan.runs) - len(pending)} runs that are already done."))
+        monitor(
+            Notice(
+                f"Skipping {len(plan.runs) - len(pending)} runs that are already done.",
+                NoticeKind.ROUTINE,
+            )
+        )
     monitor(Planned(len(pending), sum(spec.config.rounds_in_all for _, spec in pending)))
     errors: dict[str, str | None] = {}
     with connected(cluster) if cluster else nullcontext():

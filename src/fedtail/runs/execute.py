@@ -70,7 +70,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
                     hashes_of(spec.source) if spec.source_hashes is None else spec.source_hashes
                 )
                 write_hashes(folder, hashes, split.sides == TRAIN, split.sides == TEST)
-                scratch.mkdir(exist_ok=True)
+                files.make_folder(scratch)
                 spent = time.perf_counter() - began
                 finished = [
                     finished_fold(path, execute(fold, path, only_progress(monitor), workers))

@@ -11,7 +11,7 @@ from fedtail.store import codec
 def save(path: Path, state: dict[str, Any]) -> None:
     """Replace the file atomically."""
     content = codec.dumps(state)
-    path.parent.mkdir(exist_ok=True)
+    files.make_folder(path.parent)
     files.write(path, content)
 
 

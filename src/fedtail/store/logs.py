@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedtail import files
 from fedtail.errors import FedtailError
 from fedtail.federation.job import Job
 from fedtail.federation.loop import RoundRecord, ServerState
@@ -35,7 +36,7 @@ class Logs:
                     f"{path} is missing rows that the checkpoint counts on. Restore it, or delete "
                     "the checkpoint folder to start the run again."
                 )
-            with path.open("ab") as stream:
+            with files.appending(path) as stream:
                 stream.truncate(length)
             if not length:
                 self._append(name, [header])
@@ -70,11 +71,11 @@ class Logs:
         """Force the rows to disk, and return each file's length."""
         lengths = {}
         for name in (METRICS, CLIENTS):
-            with (self._folder / name).open("ab") as stream:
+            with files.appending(self._folder / name) as stream:
                 os.fsync(stream.fileno())
                 lengths[name] = stream.tell()
         return lengths
 
     def _append(self, name: str, rows: Iterable[Sequence[object]]) -> None:
-        with (self._folder / name).open("ab") as stream:
+        with files.appending(self._folder / name) as stream:
             stream.write(to_csv(rows).encode())

@@ -149,7 +149,9 @@ def locked(folder: Path) -> Iterator[Path]:
     """
     lock = FileLock(folder / _LOCK, timeout=0)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        files.make_folder(folder)
+        if (folder / SUMMARY).exists() or (folder / MANIFEST).exists():
+            files.close_to_others(folder)
         lock.acquire()
     except Timeout:
         raise FedtailError(

@@ -44,9 +44,10 @@ class SessionFiles:
         greeting = {"token": request.token, "terms": self._terms, "roster": request.roster}
         if not greeting.items() <= self._stored().items():
             end_session(self._site)
-            self._folder.mkdir(mode=0o700, parents=True)
+            files.make_folder(self._folder.parent)
+            self._folder.mkdir(mode=0o700)
             key = X25519PrivateKey.generate().private_bytes_raw().hex()
-            files.write_secret(self._folder / _KEY, codec.dumps({**greeting, "key": key}))
+            files.write(self._folder / _KEY, codec.dumps({**greeting, "key": key}))
         return offer_reply(self._member().offer(identity))
 
     def answer(self, request: Masked, seal: Callable[[Session], Reply]) -> Reply:
@@ -59,7 +60,7 @@ class SessionFiles:
         if request.counter in used or request.counter <= max(used, default=-1) - _KEPT_REPLIES:
             raise RefusalError("the request is a replay, or reuses the masks of an earlier one")
         reply = seal(session)
-        files.write_secret(path, wire.encode(Response(self._site.name, None, [reply])))
+        files.write(path, wire.encode(Response(self._site.name, None, [reply])))
         files.sync_folder(self._folder)
         for counter, kept in used.items():
             if counter <= request.counter - _KEPT_REPLIES:

@@ -205,7 +205,8 @@ class _SiteRun:
         if not isinstance(request, Scatter):
             runs = {path.parent.name for path in self._folder.parent.glob(f"*/{_DATA}")}
             site_data.drop_copies(self._options, runs - {self._folder.name})
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.make_folder(self._folder.parent)
+            files.make_folder(self._folder)
             files.write(self._folder / _DATA, split.dataset.fingerprint)
             files.write(self._folder / run_folder.SPLIT, split_text(split))
         if isinstance(request, Ready):

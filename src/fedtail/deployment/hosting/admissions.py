@@ -41,7 +41,7 @@ def admit(folder: Path, key: PublicKey) -> None:
         stem = new_stem(key.site, [path.stem for path in keys.values()])
         target = folder / KEYS / f"{stem}.pub"
     target.parent.mkdir(exist_ok=True)
-    files.write(target, key.line)
+    files.write(target, key.line, shared=True)
 
 
 def revoke(folder: Path, site: str) -> None:

@@ -71,10 +71,10 @@ def write_certificates(folder: Path, host: str) -> None:
         .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
         .sign(authority_key, hashes.SHA384())
     )
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    files.write_secret(folder / SERVER_KEY, _private_bytes(server_key, PrivateFormat.PKCS8))
-    files.write(folder / CERTIFICATE, certificate.public_bytes(Encoding.PEM))
-    files.write(folder / AUTHORITY, authority.public_bytes(Encoding.PEM))
+    files.make_folder(folder)
+    files.write(folder / SERVER_KEY, _private_bytes(server_key, PrivateFormat.PKCS8))
+    files.write(folder / CERTIFICATE, certificate.public_bytes(Encoding.PEM), shared=True)
+    files.write(folder / AUTHORITY, authority.public_bytes(Encoding.PEM), shared=True)
 
 
 def check_authority(text: str, path: Path) -> None:
@@ -91,7 +91,7 @@ def check_authority(text: str, path: Path) -> None:
 def make_site_key(path: Path, site: str) -> PublicKey:
     """Write a private key unless there is one, and return its public half."""
     if not path.exists():
-        files.write_secret(path, _private_bytes(_new_key(), PrivateFormat.OpenSSH))
+        files.write(path, _private_bytes(_new_key(), PrivateFormat.OpenSSH))
     return PublicKey(_public_text(read_site_key(path).public_key()), site)
 
 

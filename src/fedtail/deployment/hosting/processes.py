@@ -97,8 +97,8 @@ class Programs:
 
     def start(self, name: str, *command: str) -> subprocess.Popen[bytes]:
         """Start a program under this name, and return its process."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with self.log(name).open("ab") as output:
+        files.make_folder(self._folder)
+        with files.appending(self.log(name)) as output:
             self.running[name] = subprocess.Popen(
                 self._located(*command),
                 env=self._environment,
@@ -156,7 +156,7 @@ class Programs:
             connection |= {"insecure": False, "root-certificates": str(authority)}
         flags.append("--disable-runtime-dependency-installation")
         self.start("superlink", "flower-superlink", *flags)
-        self.flower_home.mkdir(exist_ok=True)
+        files.make_folder(self.flower_home)
         files.write(
             self.flower_home / "config.toml",
             tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: connection}}),

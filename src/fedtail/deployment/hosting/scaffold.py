@@ -171,7 +171,7 @@ def write_files(folder: Path, texts: Mapping[Path, str], replace: bool = False) 
         check_free(folder, texts)
     for path, text in texts.items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        files.write(folder / path, text)
+        files.write(folder / path, text, shared=True)
 
 
 def check_free(folder: Path, texts: Mapping[Path, str]) -> None:

@@ -23,7 +23,7 @@ def run_stock_node(path: Path) -> NoReturn:
     """Keep a SuperNode running until the process is stopped. It imports no foreign app."""
     site = read_site(path)
     work = Path(site.out, _NAME)
-    work.mkdir(parents=True, exist_ok=True)
+    files.make_folder(work)
     files.write(work / "sitecustomize.py", _GUARD)
     files.write(work / "node.toml", tomli_w.dumps({"site": str(path.resolve())}))
     flags = [

@@ -57,8 +57,8 @@ def show(console: Console, table: Table) -> None:
 def notice_text(notice: Notice) -> Text:
     """Return a notice in yellow, unless it is routine."""
     if notice.kind is NoticeKind.ROUTINE:
-        return plain(notice.text)
-    return plain(notice.text, "yellow")
+        return plain(notice.in_full)
+    return plain(notice.in_full, "yellow")
 
 
 class ProgressBar:
@@ -106,8 +106,8 @@ class ProgressBar:
             self._show_round(event)
 
     def _show_once(self, notice: Notice) -> None:
-        if notice.text not in self._seen:
-            self._seen.add(notice.text)
+        if notice.in_full not in self._seen:
+            self._seen |= {notice.in_full, notice.text}
             self._console.print(notice_text(notice), soft_wrap=True)
 
     def _show_work(self, work: Working) -> None:
