@@ -119,6 +119,12 @@ class Dataset:
     notices: Sequence[Notice] = ()
     #: A hash of each sample's group, such as its patient.
     groups: Array | None = None
+    #: The columns that may say whose a row is, with a hash of each cell, or 0 for an empty one.
+    identifiers: Mapping[str, Array] = field(default_factory=dict)
+    #: Once they are looked for: each sample's patient, or 0 where that is not known, and the
+    #: column that the groups come from.
+    patients: Array | None = None
+    group_column: str | None = None
     white: int | None = None
     #: A fingerprint to use in place of the content's.
     identity: str | None = None

@@ -79,6 +79,7 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
         sites=sites,
         owners=np.concatenate(owners) if sites else None,
         groups=np.concatenate(groups) if len(groups) == len(parts) else None,
+        identifiers=_joined_identifiers(parts),
         columns=columns,
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
         carried=carried,
@@ -90,6 +91,19 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
             if all(name in part.subgroups for part in parts)
         },
     )
+
+
+def _joined_identifiers(parts: Sequence[Dataset]) -> dict[str, Array]:
+    """Return the columns that may say whose a row is. One that a part lacks is empty there."""
+    joined: dict[str, Array] = {}
+    total = sum(len(part.labels) for part in parts)
+    start = 0
+    for part in parts:
+        for name, ids in part.identifiers.items():
+            spelling = names.Finder(joined)(name) or name
+            joined.setdefault(spelling, np.zeros(total, np.uint64))[start : start + len(ids)] = ids
+        start += len(part.labels)
+    return joined
 
 
 def _check_same_form(parts: Sequence[Dataset]) -> None:

@@ -21,6 +21,8 @@ _MOST_NUMBERS = 6
 _MOST_VALUES = 100
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 EMPTY = "(empty)"
+#: The subgroup of all the values that too few patients have for them to be named.
+RARE = "(rare)"
 
 #: For each column, how many samples have each value.
 ValueCounts = Mapping[str, Mapping[str, int]]
@@ -52,6 +54,8 @@ class Subgrouping:
             found = np.where(np.isnan(numbers), -1, np.searchsorted(self.edges, numbers, "right"))
         else:
             found = np.array(names.positions(distinct.tolist(), self.values), np.int64)
+            if RARE in self.values:
+                found[(found < 0) & (distinct != "")] = self.values.index(RARE)
         positions: _Array = found[codes] % len(self.titles)
         return positions
 

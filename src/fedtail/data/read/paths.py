@@ -184,7 +184,7 @@ def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = 
 
 def _as_one_of_several(part: Dataset, name: str, site: str) -> Dataset:
     """Return a table's samples at their site, with notices that say which table they are on."""
-    notices = [replace(notice, text=f"{name}: {notice.text}") for notice in part.notices]
+    notices = [notice.prefixed(f"{name}: ") for notice in part.notices]
     part = replace(part, notices=notices)
     if part.owners is None and site != ".":
         return at_site(part, site)

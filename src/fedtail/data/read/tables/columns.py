@@ -15,6 +15,7 @@ from fedtail.config.schema import Data
 from fedtail.data import limits
 from fedtail.data.dataset import Array, Column
 from fedtail.data.names import Finder, column_key
+from fedtail.data.patients.headers import names_a_contact, names_a_person
 from fedtail.data.read.tables.cells import Field, matching
 from fedtail.data.read.tables.dates import dates_in, to_days
 from fedtail.data.read.tables.numbers import likely_values, numbers_in
@@ -294,6 +295,9 @@ def _is_identifier(name: str, kind: str, counts: Profile) -> bool:
     many = counts.widest > FEW_VALUES
     if kind == "category" and many and counts.distinct > counts.filled / 2:
         return True
+    holds_contacts = names_a_contact(name) and (kind == "category" or counts.widest > _MANY)
+    if names_a_person(name, many) or (many and holds_contacts):
+        return _could_name_rows(kind, counts)
     if not is_named_as_identifier(name):
         return False
     return _could_name_rows(kind, counts) and (many or counts.distinct == counts.filled)
