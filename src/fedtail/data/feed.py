@@ -4,16 +4,18 @@ from collections.abc import Iterable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedtail.data.dataset import Array, Column
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.strong_views import STRONG_DRAWS, crop_padding, strong_view
-from fedtail.data.table_encoding import Spreader, encode_table, keeps_codes
+from fedtail.data.table_encoding import Spreader, encode_table, keeps_codes, squeezed
 
 #: Uniform draws that `augmented` uses for each image: two for the crop and one for the flip.
 _CROP_FLIP_DRAWS = 3
+#: The end of the range of a channel that has none, in standard deviations.
+_NO_BOUND = 1e30
 
 
 def augment_draws(augment: str) -> int:
@@ -36,6 +38,30 @@ def storable(
     return encode_table(preprocessing, inputs, columns, precision)
 
 
+class SignalGuard(nn.Module):
+    """Fills the gaps in standardised signals, and squeezes values beyond their channel's range."""
+
+    lows: Tensor
+    highs: Tensor
+
+    def __init__(self, fitted: Preprocessing) -> None:
+        super().__init__()
+        self._has_ranges = bool(fitted.ranges)
+        ends = np.tile([-_NO_BOUND, _NO_BOUND], (len(fitted.mean), 1))
+        for index, known in enumerate(fitted.ranges):
+            if known is not None:
+                ends[index] = (np.array(known) - fitted.mean[index]) / fitted.scale[index]
+        lows, highs = torch.from_numpy(ends).float().split(1, dim=1)
+        self.register_buffer("lows", lows.clone(), persistent=False)
+        self.register_buffer("highs", highs.clone(), persistent=False)
+
+    def forward(self, signals: Tensor) -> Tensor:
+        signals = torch.where(signals.isnan(), 0.0, signals)
+        if not self._has_ranges:
+            return signals
+        return squeezed(signals, self.lows, self.highs, mean=0.0, scale=1.0)
+
+
 class Feed:
     """Gathers, augments and scales whole batches at once."""
 
@@ -53,6 +79,9 @@ class Feed:
         self._white = 255.0 if preprocessing.pixels else 1.0
         self._device = device
         self._spread = Spreader(preprocessing, device) if keeps_codes(preprocessing) else None
+        self._guard = None
+        if self._kind == "signal":
+            self._guard = SignalGuard(preprocessing).to(device, dtype)
         self._stored = (
             stored if isinstance(stored, np.memmap) else torch.from_numpy(stored).to(device)
         )
@@ -82,8 +111,10 @@ class Feed:
         elif draws is not None:
             inputs = augmented(inputs, draws, self._augment)
         inputs = inputs.to(self._dtype).mul_(self._scale).add_(self._shift)
+        if self._guard is not None:
+            return self._guard.forward(inputs)
         # Images keep their layout in memory, which makes the batch channels-last.
-        return inputs.permute(0, 3, 1, 2) if self._kind == "image" else inputs
+        return inputs.permute(0, 3, 1, 2)
 
 
 def augmented(images: Tensor, draws: Tensor, augment: str) -> Tensor:

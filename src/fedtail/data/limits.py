@@ -13,6 +13,8 @@ GRADES = 20
 #: Characters in one cell of free text.
 TEXT_CHARACTERS = 100_000
 PIXELS = 150_000_000
+#: Values in one signal, over all its channels.
+SIGNAL_VALUES = 10_000_000
 #: One table, image or array file, once it is unpacked.
 FILE_BYTES = 16 << 30
 

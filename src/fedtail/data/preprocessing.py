@@ -56,15 +56,23 @@ def moments_of(dataset: Dataset, rows: Array) -> Moments:
     )
 
 
+def values_by_channel(dataset: Dataset, rows: Array) -> Iterator[Array]:
+    """Yield these rows of a table in chunks. Signals give a row for each of their steps."""
+    step = max(1, _CHUNK_VALUES // dataset.inputs[0].size)
+    for start in range(0, len(rows), step):
+        values = dataset.inputs[rows[start : start + step]]
+        if dataset.kind == "signal":
+            values = values.transpose(0, 2, 1).reshape(-1, values.shape[1])
+        yield values
+
+
 def sums_within(dataset: Dataset, rows: Array, low: Array, centre: Array, high: Array) -> Array:
-    """Return four sums over the values of each column that lie in its range.
+    """Return four sums over the values of each column or channel that lie in its range.
 
     They are of 1, of the distance from the centre, of its square, and of being neither 0 nor 1.
     """
     sums = np.zeros((4, len(centre)))
-    step = max(1, _CHUNK_VALUES // len(centre))
-    for start in range(0, len(rows), step):
-        values = dataset.inputs[rows[start : start + step]]
+    for values in values_by_channel(dataset, rows):
         inside = (values >= low) & (values <= high)
         distances = np.where(inside, values - centre, 0)
         graded = inside & (values != 0) & (values != 1)
@@ -101,9 +109,10 @@ class Preprocessing(BaseModel, frozen=True):
     """How raw inputs become a model's inputs. It is saved with the model.
 
     Channels and numeric columns are standardised, except columns of only 0 and 1. An empty cell
-    becomes the mean, and a column that had any in training gains a flag for them. Categories are
-    one-hot, and one that is not listed is all zeros. A block of a text's or an image's features
-    is scaled as a whole, so that it weighs about as much as the table's own columns do.
+    or a signal's gap becomes the mean, and a column that had any in training gains a flag for them.
+    Categories are one-hot, and one that is not listed is all zeros. A block of a text's or an
+    image's features is scaled as a whole, so that it weighs about as much as the table's own
+    columns do.
     """
 
     kind: Kind
@@ -115,14 +124,14 @@ class Preprocessing(BaseModel, frozen=True):
     flagged: tuple[int, ...] = ()
     white: int | None = None
     pixels: bool = True
-    #: For a table whose histograms were summed: each number column's range, by which it is scaled
-    #: and beyond which it is squeezed, and about where its values that are not stray lay.
+    #: Where histograms were summed: the range of each number column or signal channel, by which it
+    #: is scaled and beyond which it is squeezed, and about where its values that are not stray lay.
     ranges: tuple[tuple[float, float] | None, ...] = ()
     seen: tuple[tuple[float, float] | None, ...] = ()
     #: Its stray values such as 9999, each as a column and a narrow span. Such a cell becomes the
     #: mean, and sets a flag of its own.
     stand_ins: tuple[tuple[int, float, float], ...] = ()
-    #: Its columns that are empty in most training rows.
+    #: Its columns that are empty in most training rows. A free text is listed by its first feature.
     mostly_empty: tuple[int, ...] = ()
 
     @classmethod
@@ -134,16 +143,23 @@ class Preprocessing(BaseModel, frozen=True):
         mean = np.where(binary, 0, total.mean)
         scale = np.where(varies & ~binary, deviation, 1)
         block_variance = np.clip(form.own_columns, _LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE)
+        mostly_empty_texts = []
         for start, stop in _blocks(form.columns):
             mean[start:stop] = total.mean[start:stop]
             scale[start:stop] = _block_scales(deviation[start:stop], block_variance)
+            # An encoder's features are all 0 for an empty text, and for no other.
+            filled = total.graded[start:stop].max()
+            if form.columns[start].type == "text" and 2 * filled < total.values:
+                mostly_empty_texts.append(start)
+        has_flag = (total.count < total.values) & (form.kind == "table")
         return cls(
             kind=form.kind,
             raw_shape=form.shape,
             mean=tuple(mean.tolist()),
             scale=tuple(scale.tolist()),
             columns=tuple(form.columns),
-            flagged=tuple(np.flatnonzero(total.count < total.values).tolist()),
+            flagged=tuple(np.flatnonzero(has_flag).tolist()),
+            mostly_empty=tuple(mostly_empty_texts),
             white=form.white,
             pixels=form.pixels,
         )

@@ -1,5 +1,6 @@
-"""What in a table of new rows is unlike anything that a model was trained on."""
+"""What in new rows, signals or images is unlike anything that a model was trained on."""
 
+import math
 from collections import Counter
 
 import numpy as np
@@ -7,25 +8,30 @@ import numpy as np
 from fedtail.data import names
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.screening.channels import checked_columns
+from fedtail.data.screening.empty_samples import are_blank, are_constant, chunks_of
 from fedtail.errors import listing
 
 #: A value is far outside if it passes the training values by this many times their range.
 _RANGES_BEYOND = 1.0
 #: For a model that holds no ranges, by this many standard deviations from the mean.
 _DEVIATIONS = 10.0
+#: A sample is nearly flat if no channel deviates by this share of what it did in training.
+_FLAT_SHARE = 0.01
 _MOSTLY_EMPTY = "mostly empty"
 
 
 def row_warnings(fitted: Preprocessing, dataset: Dataset) -> tuple[list[str], list[str]]:
     """Return for each row why its prediction is doubtful, or "", and notices that count them."""
+    if dataset.kind == "table":
+        far = _far_cells(fitted, dataset.inputs)
+        doubts = _doubtful_rows(fitted, dataset)
+    else:
+        far, doubts = _doubtful_samples(fitted, dataset)
+    columns = np.array([column.name for column in checked_columns(dataset.form)], object)
     warnings = [""] * len(dataset.inputs)
-    if dataset.kind != "table":
-        return warnings, []
-    far = _far_cells(fitted, dataset.inputs)
-    empty = _mostly_empty(fitted, dataset)
-    columns = np.array([column.name for column in dataset.columns], object)
-    for row in np.flatnonzero(empty | far.any(axis=1)):
-        reasons = [_MOSTLY_EMPTY] if empty[row] else []
+    for row in np.flatnonzero(np.any([far.any(axis=1), *doubts.values()], axis=0)):
+        reasons = [reason for reason, marked in doubts.items() if marked[row]]
         if far[row].any():
             reasons.append(f"far outside the training data in {listing(columns[far[row]], 5)}")
         warnings[row] = "; ".join(reasons)
@@ -34,10 +40,11 @@ def row_warnings(fitted: Preprocessing, dataset: Dataset) -> tuple[list[str], li
     if far.any():
         by_column = +Counter(dict(zip(columns, far.sum(axis=0).tolist(), strict=True)))
         places = listing((repr(name) for name, _ in by_column.most_common()), 5)
-        rows = _share(far.sum(axis=1) > 0)
+        rows = _share(far.sum(axis=1) > 0, dataset)
         notices.append(f"Warning: {rows} far outside the training data, in {places}.")
-    if empty.any():
-        notices.append(f"Warning: {_share(empty)} {_MOSTLY_EMPTY}.")
+    for reason, marked in doubts.items():
+        if marked.any():
+            notices.append(f"Warning: {_share(marked, dataset)} {reason}.")
     return warnings, notices
 
 
@@ -60,15 +67,71 @@ def unseen_categories(fitted: Preprocessing, dataset: Dataset) -> list[str]:
     return notices
 
 
-def _share(marked: Array) -> str:
+def _share(marked: Array, dataset: Dataset) -> str:
     count = int(marked.sum())
-    return f"{count:,} of the {len(marked):,} rows {'is' if count == 1 else 'are'}"
+    samples = "rows" if dataset.kind == "table" else f"{dataset.kind}s"
+    return f"{count:,} of the {len(marked):,} {samples} {'is' if count == 1 else 'are'}"
+
+
+def _doubtful_rows(fitted: Preprocessing, table: Dataset) -> dict[str, Array]:
+    """Return which rows lack inputs that training rows usually have, by what they lack."""
+    doubts = {_MOSTLY_EMPTY: _mostly_empty(fitted, table)}
+    usually_empty = {fitted.columns[index].name for index in fitted.mostly_empty}
+    for name, texts in table.texts.items():
+        if name not in usually_empty:
+            doubts[f"without text in {name!r}"] = are_blank(texts) & ~doubts[_MOSTLY_EMPTY]
+    if table.images is not None:
+        doubts["given with a blank image"] = are_constant("image", table.images)
+    return doubts
+
+
+def _doubtful_samples(fitted: Preprocessing, dataset: Dataset) -> tuple[Array, dict[str, Array]]:
+    """Return which channels of each signal or image are far outside, and other doubts by reason."""
+    is_constant = are_constant(dataset.kind, dataset.inputs)
+    constant = "constant" if dataset.kind == "signal" else "blank"
+    if fitted.kind == "table":  # The scaling is that of a frozen backbone's features.
+        return _outside_0_to_1(dataset.inputs), {constant: is_constant}
+    far, is_flat, is_empty = zip(
+        *(_compared_with_training(fitted, chunk) for chunk in chunks_of(dataset.inputs)),
+        strict=True,
+    )
+    doubts = {_MOSTLY_EMPTY: np.concatenate(is_empty)}
+    doubts[constant] = is_constant & ~doubts[_MOSTLY_EMPTY]
+    doubts["far flatter than the training data"] = np.concatenate(is_flat) & ~is_constant
+    return np.concatenate(far), doubts
+
+
+def _compared_with_training(fitted: Preprocessing, samples: Array) -> tuple[Array, Array, Array]:
+    """Return each sample's far channels, whether it is nearly flat, and whether mostly gaps."""
+    if fitted.kind == "image":
+        samples = np.moveaxis(samples, -1, 1)
+    values = samples.reshape(*samples.shape[:2], math.prod(samples.shape[2:])).astype(np.float64)
+    known = ~np.isnan(values)
+    counts = known.sum(axis=2).clip(1)
+    means = values.sum(axis=2, where=known) / counts
+    variances = np.square(values - means[..., None]).sum(axis=2, where=known) / counts
+    is_flat = (np.sqrt(variances) < _FLAT_SHARE * np.array(fitted.scale)).all(axis=1)
+    if fitted.seen:
+        far = _far_cells(fitted, np.fmin.reduce(values, axis=2))
+        far |= _far_cells(fitted, np.fmax.reduce(values, axis=2))
+    else:
+        # Single peaks may pass any number of standard deviations, so the whole channel is judged.
+        distances = np.sqrt(variances + np.square(means - fitted.mean))
+        far = known.any(axis=2) & (distances > _DEVIATIONS * np.array(fitted.scale))
+    return far, is_flat, known.mean(axis=(1, 2)) < 0.5
+
+
+def _outside_0_to_1(images: Array) -> Array:
+    """Return which channels of images of floats leave the range that a backbone takes."""
+    if images.dtype == np.uint8:
+        return np.zeros((len(images), images.shape[-1]), bool)
+    return np.asarray((images.min(axis=(1, 2)) < 0) | (images.max(axis=(1, 2)) > 1))
 
 
 def _far_cells(fitted: Preprocessing, values: Array) -> Array:
     """Return which numbers are far outside those of training."""
     far = np.zeros(values.shape, bool)
-    for index, column in enumerate(fitted.columns[: values.shape[1]]):
+    for index, column in enumerate(checked_columns(fitted.form)[: values.shape[1]]):
         if column.categories is not None:
             continue
         seen = fitted.seen[index] if fitted.seen else None
@@ -90,5 +153,5 @@ def _mostly_empty(fitted: Preprocessing, dataset: Dataset) -> Array:
             empty[:, index] = dataset.inputs[:, index] == list(column.categories).index("")
     usual = np.setdiff1d(np.arange(empty.shape[1]), fitted.mostly_empty)
     if dataset.texts and not dataset.columns and dataset.images is None:
-        return np.asarray(np.all([texts == "" for texts in dataset.texts.values()], axis=0))
+        return np.asarray(np.all([are_blank(texts) for texts in dataset.texts.values()], axis=0))
     return np.asarray(2 * empty[:, usual].sum(axis=1) > len(usual))

@@ -1,5 +1,6 @@
 """Arrays: `.npz` files, NumPy arrays and tensors, and torch data sets."""
 
+import math
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence, Sized
@@ -17,6 +18,7 @@ from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.label_marks import empty_mark
 from fedtail.data.read.user_files import open_zip
+from fedtail.data.screening.empty_samples import array_notices, chunks_of
 from fedtail.errors import FedtailError, listing
 
 #: The names of a side's samples and labels in an `.npz` file: Keras's, then MedMNIST's.
@@ -81,8 +83,11 @@ def from_arrays(samples: Any, labels: Any, where: str, reading: Reading) -> Data
             "column), (sample, channel, time) or (sample, height, width, channel), or a DataFrame."
         )
     fields = label_fields(labels, len(values), where, reading)
-    _check_finite(values, where, gaps=values.ndim == 2)
+    if 0 in values.shape[1:]:
+        raise FedtailError(f"The samples of {where} hold no values: its shape is {values.shape}.")
     if values.ndim == 2:
+        limits.check(values.shape[1], limits.COLUMNS, "columns", where)
+        _check_finite(values, where, gaps=True)
         columns = _numbered_columns(values, form, where)
         return Dataset("table", values.astype(np.float64), columns=columns, **fields)
 
@@ -104,12 +109,26 @@ def from_arrays(samples: Any, labels: Any, where: str, reading: Reading) -> Data
         dataset = Dataset("image", _as_images(values, form, where), **fields)
     else:
         dataset = Dataset("signal", _as_signals(values, form), **fields)
+    _check_size(dataset.form, where)
+    _check_finite(dataset.inputs, where, gaps=dataset.kind == "signal")
     if form is not None and dataset.inputs.shape[1:] != form.shape:
         raise FedtailError(
             f"The model takes samples of shape {form.shape}, and {where} has "
             f"{dataset.inputs.shape[1:]}."
         )
-    return dataset
+    if not reading.labelled:
+        return dataset  # A prediction has a warning for each such sample.
+    return replace(dataset, notices=array_notices(dataset))
+
+
+def _check_size(form: Form, where: str) -> None:
+    """Refuse signals or images that are larger than fedtail takes."""
+    sample = f"Each sample of {where}"
+    limits.check(form.channels, limits.COLUMNS, "channels", sample)
+    if form.kind == "signal":
+        limits.check(math.prod(form.shape), limits.SIGNAL_VALUES, "values", sample)
+    else:
+        limits.check(math.prod(form.shape[:2]), limits.PIXELS, "pixels", sample)
 
 
 def _numbered_columns(values: Array, form: Form | None, where: str) -> list[Column]:
@@ -267,8 +286,12 @@ def _check_finite(values: Array, where: str, gaps: bool) -> None:
     """Refuse infinity, and NaN too unless the samples may have gaps."""
     if values.dtype.kind != "f":
         return
-    bad = np.isinf(values) if gaps else ~np.isfinite(values)
-    if bad.any():
-        sample = np.unravel_index(bad.argmax(), bad.shape)[0]
-        what = "infinity" if gaps else "NaN or infinity"
-        raise FedtailError(f"Sample {sample} of {where} holds {what}.")
+    start = 0
+    for chunk in chunks_of(values):
+        bad = np.isinf(chunk) if gaps else ~np.isfinite(chunk)
+        if bad.any():
+            sample = f"Sample {start + np.unravel_index(bad.argmax(), bad.shape)[0]} of {where}"
+            if gaps:
+                raise FedtailError(f"{sample} holds infinity. Give a missing value as NaN.")
+            raise FedtailError(f"{sample} holds NaN or infinity, and an image cannot have gaps.")
+        start += len(chunk)
