@@ -8,7 +8,8 @@ import pandas as pd
 from fedtail.api.previews import partition
 from fedtail.config.schema import Data
 from fedtail.data.read import sources
-from fedtail.events import texts
+from fedtail.data.read.reading import Reading
+from fedtail.events import full_texts
 
 ROLES = {"label": "y", "client_column": "site"}
 
@@ -50,6 +51,12 @@ def read(source, label="y", **options):
     return sources.load(Data(source="<data>", label=label, **options), {"<data>": source})
 
 
+def read_for(form, source, **options):
+    """New rows, as a model of this form reads them."""
+    reading = Reading(Data(source="", **options), form, labelled=False, cached=False)
+    return sources.read(source, reading)
+
+
 def read_text(text, name="table.csv", **options):
     Path(name).write_text(text, encoding="utf-8")
     return read(name, **options)
@@ -71,4 +78,4 @@ def labels(dataset):
 
 
 def said(dataset):
-    return " ".join(texts(dataset.notices))
+    return " ".join(full_texts(dataset.notices))

@@ -13,3 +13,7 @@ def test_zeros_in_front_do_not_make_another_id():
 def test_an_id_without_zeros_in_front_hashes_as_any_name():
     ids = ["12", "12.0", "P-0012", "Ann  Lee", "0"]
     assert names.id_hashes(ids).tolist() == names.hashes(ids).tolist()
+
+
+def test_a_whole_number_with_an_exponent_is_its_digits():
+    assert [names.key(text) for text in ("1e+05", "1.2345678901e+10")] == ["100000", "12345678901"]

@@ -90,7 +90,7 @@ def test_cells_as_people_write_them(cells, values):
         (["5", "1.234"], ";", "row 3: '1.234' .* or thousands", {"decimal": ","}, [5, 1234]),
         (["987", "1.200"], "\t", "row 3: '1.200' .* or thousands", {"decimal": "."}, [987, 1.2]),
         (["1/2/1970", "2/1/1970"], ",", "day or the month", {"date_order": "day-first"}, [31, 1]),
-        (["1"] * 9 + ["<5"], ",", "row 11: '<5' .* not a number", {"missing": ["<5"]}, [1] * 9),
+        (["1"] * 9 + ["x5"], ",", "row 11: 'x5' .* not a number", {"missing": ["x5"]}, [1] * 9),
     ],
 )
 def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
@@ -107,7 +107,7 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(
         (["1.5", "2.5", "3,5"], "row 4: '3,5' in 'x' has another decimal mark"),
         (["2024-02-30", "2024-01-01"], "row 2: '2024-02-30' .* is not a date"),
         (["13/1/2024", "1/13/2024"], "day or the month"),
-        ([*range(0, 90, 3), *["unknown"] * 20], "row 32: 'unknown' .* is not a number"),
+        ([*range(0, 90, 3), *["V27"] * 20], "row 32: 'V27' .* is not a number"),
     ],
 )
 def test_columns_that_contradict_themselves(cells, message):
@@ -142,7 +142,7 @@ def test_identifiers_are_left_out_unless_kept():
 def test_labels_in_other_spellings_are_one_class_unless_names_are_exact():
     text = "x,y\n1,flu\n2,Flu \n3,flu\n4,cold\n"
     assert (list(load(text).classes), load(text).labels.tolist()) == (["cold", "flu"], [1, 1, 1, 0])
-    assert "'Flu' as 'flu'" in load(text).notices[0].text
+    assert "'Flu' as 'flu'" in load(text).notices[0].in_full
     assert list(load(text, exact_names=True).classes) == ["cold", "Flu", "flu"]
 
 

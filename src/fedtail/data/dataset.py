@@ -45,6 +45,15 @@ class Column:
     type: str = "number"
     #: How the training data wrote dates such as 01/02/2024, if it had any.
     date_order: str | None = None
+    #: The label that the training file gave each code. An empty label says that the code is a gap.
+    value_labels: dict[str, str] = field(default_factory=dict)
+    #: The unit that stood behind its numbers, such as `kg`.
+    unit: str | None = None
+    #: Whether it had words such as "Don't know" among its numbers. Any word is then a gap.
+    has_words: bool = False
+    #: Whether training saw only a file's text: value labels in place of their codes, a merged cell
+    #: in its first place alone, and one header row. New rows must then be read in that way too.
+    text_only: bool = True
 
     @property
     def is_feature(self) -> bool:

@@ -39,7 +39,7 @@ def form_of(schema: Schema) -> Form:
     columns = []
     for name, declared in schema.columns.items():
         kind = "category" if declared.categories else declared.type or "number"
-        columns.append(Column(name, declared.categories, kind))
+        columns.append(Column(name, declared.categories, kind, text_only=False))
     return Form("table", (len(columns),), columns, pixels=False)
 
 

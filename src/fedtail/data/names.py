@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 _INVISIBLE = re.compile("[\0\u200b\ufeff]")
 _WHOLE = re.compile(r"(-?\d+)[.,]00?")
+#: How R and Arrow write some whole numbers, such as 1e+05.
+_WITH_EXPONENT = re.compile(r"-?\d(\.\d+)?e\+(0\d|1[0-5])")
 _ZEROS_IN_FRONT = re.compile(r"^0+(?=\d+$)")
 
 
@@ -23,6 +25,8 @@ def key(name: str, exact: bool = False) -> str:
     text = " ".join(visible.split()).casefold()
     if text.endswith(".") and text[-2:-1].isalnum():
         text = text[:-1]
+    if _WITH_EXPONENT.fullmatch(text) and float(text).is_integer():
+        return str(int(float(text)))
     whole_number = _WHOLE.fullmatch(text)
     return whole_number[1] if whole_number else text
 

@@ -1,6 +1,7 @@
 """The subgroups that scores are broken down by: a column's values, or ranges of its numbers."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ _Array = NDArray[Any]
 #: A column with more different numbers is cut into ranges.
 _MOST_NUMBERS = 6
 _MOST_VALUES = 100
+#: Codes repeat: they have at least this many samples each, on average.
+_SAMPLES_A_CODE = 5
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 EMPTY = "(empty)"
 #: The subgroup of all the values that too few patients have for them to be named.
@@ -86,11 +89,26 @@ def holds_codes(column: str, options: Data) -> bool:
     return names.Finder(listed)(column) is not None
 
 
+def are_codes(numbers: _Array, samples: int) -> bool:
+    """Return whether these distinct numbers could be codes, which must not be rounded."""
+    repeat = len(numbers) <= min(_MOST_VALUES, samples / _SAMPLES_A_CODE)
+    are_short = bool((numbers == numbers.round(3)).all())
+    return are_short and (repeat or len(numbers) <= _MOST_NUMBERS)
+
+
+def _are_written_as_codes(counts: Counter[str]) -> bool:
+    """Return whether numbers have zeros in front, or repeat with over four significant digits."""
+    if any(re.match(r"0\d", text) for text in counts):
+        return True
+    are_long = any(len(re.sub(r"\D", "", text).strip("0")) > 4 for text in counts)
+    return are_long and are_codes(np.array(list(map(float, counts))), counts.total())
+
+
 def _subgrouping(column: str, counts: Counter[str], options: Data) -> Subgrouping:
     del counts[""]
     values = names.ordered_names(names.unify(counts, bool(options.exact_names)).values())
     are_numbers = all(map(_is_number, counts)) and not holds_codes(column, options)
-    if are_numbers and len(values) > _MOST_NUMBERS:
+    if are_numbers and len(values) > _MOST_NUMBERS and not _are_written_as_codes(counts):
         return Subgrouping(column, edges=_edges(counts))
     if len(values) > _MOST_VALUES:
         raise FedtailError(

@@ -84,13 +84,15 @@ def _as_frame_if_records(data: Any, columns: Sequence[str]) -> Any:
         return any(map(names.Finder(columns), map(str, keys)))
 
     if isinstance(data, list) and data and all(map(names_columns, data)):
-        return pd.DataFrame(data)
+        return pd.DataFrame(data, dtype=object)
     if not names_columns(data):
         return data
     if all(np.ndim(value) == 0 for value in dict(data).values()):
         return pd.DataFrame([dict(data)])
     try:
-        return pd.DataFrame(data)
+        # As objects, whole numbers beside a None keep every digit.
+        has_lists = any(isinstance(cells, list | tuple) for cells in dict(data).values())
+        return pd.DataFrame(data, dtype=object if has_lists else None)
     except ValueError as error:
         raise FedtailError(f"Cannot make a table of these columns: {error}") from None
 
@@ -129,7 +131,9 @@ def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledIma
         else:
             data, labels = data
     if hasattr(data, "columns") and hasattr(data, "to_pandas"):  # Polars and Arrow.
-        data = data.to_pandas()
+        is_arrow = hasattr(data, "__arrow_c_stream__")
+        # Whole numbers beside a null would become floats, and long ids would lose digits.
+        data = data.to_pandas(integer_object_nulls=True) if is_arrow else data.to_pandas()
     if hasattr(data, "toarray"):  # SciPy's sparse matrices.
         data = data.toarray()
     if hasattr(labels, "toarray"):
@@ -202,4 +206,5 @@ def _with_column(frame: Any, name: str, values: Any, what: str, where: str) -> A
         raise FedtailError(f"{where} has {len(frame):,} rows but {len(values):,} {what}.")
     # A Series that is also a column of the frame must not be learned from.
     frame = frame.drop(columns=[getattr(values, "name", None)], errors="ignore")
-    return frame.assign(**{name: np.asarray(values).ravel()})
+    cells = values.array if hasattr(values, "array") else np.asarray(values).ravel()
+    return frame.assign(**{name: cells})

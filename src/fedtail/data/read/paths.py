@@ -21,6 +21,7 @@ from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.images.parquet import image_column, images_in_parquet
 from fedtail.data.read.mixed_inputs import images_to_join, with_images
 from fedtail.data.read.reading import Reading
+from fedtail.data.read.tables.cells import read_each
 from fedtail.data.read.tables.mending import refuse_mends
 from fedtail.data.read.tables.reader import check_table_mends, read_cells, read_tables
 from fedtail.data.read.tables.roles import Roles, take_roles
@@ -90,6 +91,7 @@ def _images_or_tables(
     """Return the images that some files hold, or else the tables among them."""
     images = [file for file in files if file.is_image]
     others = [file for file in files if not file.is_image]
+    _refuse_wfdb(source, others)
     tables = _tables_among(others)
     parquet = [file for file in tables if file.suffix == ".parquet" and file.archive is None]
     if parquet and image_column(parquet[0].path):
@@ -114,6 +116,19 @@ def _images_or_tables(
     return tables
 
 
+def _refuse_wfdb(source: str, files: Sequence[UserFile]) -> None:
+    """Refuse WFDB records, whose binary `.dat` files would otherwise be taken for tables."""
+    headers = {file.name.with_suffix("") for file in files if file.suffix == ".hea"}
+    for file in files:
+        has_header = file.name.with_suffix("") in headers or file.path.with_suffix(".hea").exists()
+        if file.suffix in (".dat", ".mat", ".hea") and has_header:
+            raise FedtailError(
+                f"{source} holds WFDB records, which have no classes that fedtail can read. Load "
+                "them with wfdb.rdsamp, and save an .npz file with x as (sample, channel, time) "
+                "and the classes as y."
+            )
+
+
 def _tables_among(files: Sequence[UserFile]) -> list[UserFile]:
     """Return the files that hold tables, less any in a rarer format that copy another."""
     files = [file for file in files if file.stem.lower() not in _DOCUMENTS]
@@ -135,11 +150,13 @@ def table_roles(files: Sequence[UserFile], reading: Reading) -> dict[str, Roles]
         stems = [str(file.name.parent) for file in files]
     if len(set(map(names.key, stems))) < len(stems):
         raise FedtailError(f"Two of these files have one name: {listing(files)}. Remove a copy.")
-    tables = {}
-    for stem, file in zip(stems, files, strict=True):
+    by_stem = dict(zip(stems, files, strict=True))
+
+    def read(stem: str) -> Roles:
         site = reading.site or (_site_of(stem, reading) if len(files) > 1 else None)
-        tables[stem] = take_roles(read_cells(file, reading), replace(reading, site=site))
-    return tables
+        return take_roles(read_cells(by_stem[stem], reading), replace(reading, site=site))
+
+    return dict(zip(stems, read_each(stems, read), strict=True))
 
 
 def _side_named(name: str, reading: Reading) -> int | None:

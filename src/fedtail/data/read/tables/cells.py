@@ -1,31 +1,23 @@
-"""A table as text, before anything is made of it. Every kind of table file becomes one."""
+"""A table's cells, before anything is made of them. Every kind of table file becomes one."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, count, islice
-from typing import Any
+from itertools import count
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedtail.data import limits
 from fedtail.data.dataset import Array
-from fedtail.data.names import Finder, key
-from fedtail.data.read.tables.header import (
-    HEAD_ROWS,
-    HeaderClues,
-    Row,
-    filled,
-    find_header,
-    first_row_of_data,
-)
+from fedtail.data.names import Finder
 from fedtail.errors import FedtailError, listing, unknown
-from fedtail.events import Notice, NoticeKind
+from fedtail.events import Notice
 
-_CHUNK_CELLS = 1 << 19
-_TOTALS = ("total", "totals", "grand total", "sum")
+_MOST_PROBLEMS = 50
+_Part = TypeVar("_Part")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -36,8 +28,13 @@ class Field:
     texts: Any
     #: Whether the file says that these are categories, even if they look like numbers.
     is_category: bool = False
+    #: The number that each text stands for, where the file stores one, and NaN where it stores
+    #: text. None if it stores only text.
+    values: Array | None = None
+    #: The value label of each code. A labelled cell has the label as its text.
+    labels: Mapping[str, str] = field(default_factory=dict)
     #: What the parsers have worked out about the texts.
-    known: dict[str, Any] = field(default_factory=dict)
+    known: dict[str, Any] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, cells: Any, is_category: bool = False) -> "Field":
@@ -46,6 +43,37 @@ class Field:
         whole = trimmed.combine_chunks() if isinstance(trimmed, pa.ChunkedArray) else trimmed
         encoded = whole.dictionary_encode()
         return cls(encoded.indices.to_numpy(), encoded.dictionary, is_category)
+
+    def changed(
+        self, codes: Array, texts: Sequence[str] | None = None, values: Array | None = None
+    ) -> "Field":
+        """Return the field with other cells, which may point into other texts and their values.
+
+        Texts that no cell holds are dropped, and those with the same text and value become one.
+        """
+        if texts is None:
+            all_texts, values = self.texts, self.values
+        else:
+            all_texts = pa.array([text.strip() for text in texts], pa.large_string())
+        used = np.flatnonzero(np.bincount(codes, minlength=len(all_texts)))
+        identities = all_texts.take(used).dictionary_encode().indices.to_numpy().astype(np.int64)
+        if values is not None:
+            identities = identities * len(used) + np.unique(values[used], return_inverse=True)[1]
+        _, firsts, places = np.unique(identities, return_index=True, return_inverse=True)
+        new_codes = np.zeros(len(all_texts), np.int32)
+        new_codes[used] = places
+        kept = used[firsts]
+        kept_values = None if values is None else values[kept]
+        return replace(self, codes=new_codes[codes], texts=all_texts.take(kept), values=kept_values)
+
+    def stored_numbers(self) -> Array:
+        """Return a copy of `values`, which is all NaN if the file stores only text."""
+        return np.full(len(self.texts), np.nan) if self.values is None else self.values.copy()
+
+    def quoted(self, marked: Array) -> str:
+        """Return the first few of the marked texts, for a message."""
+        distinct = self.texts.filter(marked).unique().to_pylist()
+        return listing((repr(text[:80]) for text in distinct), 5)
 
     @cached_property
     def counts(self) -> Array:
@@ -85,7 +113,7 @@ def matching(texts: Any, pattern: str, among: Array | None = None) -> Array:
 
 @dataclass(frozen=True)
 class Cells:
-    """A table's columns of text, by name."""
+    """A table's columns, by name."""
 
     #: The file, for messages.
     where: str
@@ -98,6 +126,9 @@ class Cells:
     has_header: bool = True
     #: The names that the header gives to more than one column.
     repeated: Collection[str] = ()
+    #: For each column, the numbers of the rows whose value was declared to mean missing. They look
+    #: like empty cells, and differ from them where an empty cell means no.
+    declared_missing: Mapping[str, Array] = field(default_factory=dict)
 
     @cached_property
     def find(self) -> Finder:
@@ -132,10 +163,7 @@ class Cells:
         if not left_out.any():
             return self
         kept = ~left_out
-        fields = {
-            name: Field.of(column.texts.take(column.codes[kept]), column.is_category)
-            for name, column in self.fields.items()
-        }
+        fields = {name: column.changed(column.codes[kept]) for name, column in self.fields.items()}
         noun = "row" if left_out.sum() == 1 else "rows"
         numbers = listing(self.rows[left_out], 5)
         notice = Notice(f"Left out {left_out.sum():,} {noun} {reason} ({noun} {numbers}).")
@@ -175,116 +203,23 @@ def named_cells(
     return Cells(where, rows, named, separator, notices, repeated=set(repeats.values()))
 
 
-def from_rows(
-    rows: Iterator[Row], where: str, clues: HeaderClues, separator: str | None = None
-) -> Cells:
-    """Return the table among these rows, without titles, notes and empty rows."""
-    rows = (row for row in rows if any(map(str.strip, row[1])))
-    head = list(islice(rows, HEAD_ROWS))
-    if not head:
-        raise FedtailError(f"{where} is empty.")
-    start = first_row_of_data(head, clues)
-    position = find_header(head, clues.names)[0] if start is None else start
-    above = head[:position]
-    _, header = head[position]
-    body = head[position + 1 :] if start is None else head[start:]
-
-    # A sheet's rows end at their last value, so a later one may be longer than the header.
-    ragged = separator is None
-    width = max(len(cells) for _, cells in head[position:]) if ragged else len(header)
-    limits.check(width, limits.COLUMNS, "columns", where)
-    if start is not None:
-        header = [str(number) for number in range(1, width + 1)]
-    elif ragged:
-        header = _padded(header, width)
-    elif _lacks_index_name(header, body):
-        header = ["", *header]
-
-    notes: list[int] = []
-    repeated_header = header if start is None else None
-    records = _records(chain(body, rows), len(header), repeated_header, where, ragged, notes)
-    numbers, fields = _by_column(records, len(header))
-    table = named_cells(where, numbers, header, fields, separator)
-    notices = list(table.notices)
-    if start is not None:
-        notices.append(Notice(f"The file has no header, so its columns are called 1 to {width}."))
-    if any(filled(cells) > 2 for _, cells in above):
-        notices.append(_skipped("what stands above the header", [number for number, _ in above]))
-    if notes:
-        notices.append(_skipped("notes, totals or repeated headers", notes))
-    return replace(table, notices=notices, has_header=start is None)
+def read_each(parts: Iterable[_Part], read: Callable[[_Part], _Result]) -> list[_Result]:
+    """Return what `read` makes of each column or file, or refuse with all of their problems."""
+    results = []
+    problems: list[str] = []
+    for part in parts:
+        try:
+            results.append(read(part))
+        except FedtailError as error:
+            problems.append(str(error))
+    refuse(problems)
+    return results
 
 
-def _by_column(records: Iterator[Row], width: int) -> tuple[Array, list[Field]]:
-    """Return the rows' numbers and their columns. Only a chunk is Python text at any time."""
-    numbers: list[int] = []
-    columns: list[list[Any]] = [[] for _ in range(width)]
-    while chunk := list(islice(records, max(1, _CHUNK_CELLS // width))):
-        numbers += [number for number, _ in chunk]
-        transposed = zip(*(cells for _, cells in chunk), strict=True)
-        for column, cells in zip(columns, transposed, strict=True):
-            column.append(pa.array(cells, pa.string()))
-    fields = []
-    for column in columns:
-        fields.append(Field.of(pa.chunked_array(column, pa.string())))
-        column.clear()  # Frees the text, now that it is encoded.
-    return np.array(numbers), fields
-
-
-def _skipped(what: str, rows: Sequence[int]) -> Notice:
-    return Notice(f"Skipped {what} (row {listing(rows, 5)}).", NoticeKind.SKIPPED_FILES)
-
-
-def _padded(cells: list[str], width: int) -> list[str]:
-    return cells + [""] * (width - len(cells))
-
-
-def _records(
-    rows: Iterator[Row],
-    width: int,
-    header: list[str] | None,
-    where: str,
-    ragged: bool,
-    notes: list[int],
-) -> Iterator[Row]:
-    """Yield the rows that hold data, at the header's width. Others' numbers go to `notes`."""
-    held: list[Row] = []  # Rows that are a footer if no data follows them.
-    for row in rows:
-        number, cells = row
-        if cells == header or (len(cells) == 1 < width and cells[0].startswith("#")):
-            notes.append(number)
-        elif may_be_footer(cells, width):
-            held.append(row)
-        elif len(cells) == width and not held:
-            yield row
-        else:
-            yield from (_fitted(kept, width, where, ragged) for kept in (*held, row))
-            held.clear()
-    notes += [number for number, _ in held]
-
-
-def _fitted(row: Row, width: int, where: str, ragged: bool) -> Row:
-    """Return a row at the header's width. Only a `ragged` table's rows may be short."""
-    number, cells = row
-    if filled(cells[width:]) or (len(cells) < width and not ragged):
-        raise FedtailError(
-            f"{where}, row {number}: {len(cells)} cells, where the header has {width}."
-        )
-    return number, _padded(cells[:width], width)
-
-
-def may_be_footer(cells: list[str], width: int) -> bool:
-    """Return whether a row looks like a total or a remark."""
-    first = cells[0]
-    if first[:1] in "TtGgSs" and width > 2 and key(first) in _TOTALS:
-        return filled(cells) < width
-    alone = (width > 2 or len(cells) < width) and not any(cells[1:])
-    return alone and " " in first.strip()
-
-
-def _lacks_index_name(header: list[str], body: Sequence[Row]) -> bool:
-    """Return whether row names stand under no header cell, as R writes them."""
-    longer = bool(body) and all(len(cells) == len(header) + 1 for _, cells in body)
-    counted = all(cells[0].isdigit() for _, cells in body)
-    distinct = len({cells[0] for _, cells in body}) == len(body) > 2
-    return longer and counted and distinct and any(cells[-1] for _, cells in body)
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one error with a line for each problem, if there are any."""
+    lines = list(dict.fromkeys(problems))
+    if len(lines) > _MOST_PROBLEMS:
+        lines[_MOST_PROBLEMS:] = [f"There are {len(lines) - _MOST_PROBLEMS:,} more such problems."]
+    if lines:
+        raise FedtailError("\n".join(lines))

@@ -8,8 +8,15 @@ import pyarrow as pa
 import pyarrow.csv
 
 from fedtail.data import limits
-from fedtail.data.read.tables.cells import Cells, Field, may_be_footer, named_cells
-from fedtail.data.read.tables.header import HeaderClues, Row, find_header, first_row_of_data
+from fedtail.data.read.tables.cells import Cells, Field, named_cells
+from fedtail.data.read.tables.header import (
+    HeaderClues,
+    Row,
+    find_header,
+    first_row_of_data,
+    rows_of_descriptions,
+)
+from fedtail.data.read.tables.rows import may_be_footer
 
 _BLOCK_BYTES = 1 << 24
 
@@ -18,13 +25,13 @@ def read_if_clean(
     raw: bytes, head: Sequence[Row], where: str, clues: HeaderClues, separator: str
 ) -> Cells | None:
     """Return the table in UTF-8 text whose first rows are `head`, or None unless it is clean."""
-    if separator == " " or len(head) < 2 or head[0][0] != 1:
+    if separator == " " or len(head) < 2 or (head[0][0], head[1][0]) != (1, 2):
         return None
     _, header = head[0]
     is_header_first = (
         first_row_of_data(head, clues) is None and not find_header(head, clues.names)[0]
     )
-    if not is_header_first or b' "' in raw:
+    if not is_header_first or b' "' in raw or rows_of_descriptions(header, head[1:], clues):
         return None
     limits.check(len(header), limits.COLUMNS, "columns", where)
     names = [str(index) for index in range(len(header))]

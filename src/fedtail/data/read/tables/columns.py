@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -17,17 +17,13 @@ from fedtail.data.dataset import Array, Column
 from fedtail.data.names import Finder, column_key
 from fedtail.data.patients.headers import names_a_contact, names_a_person
 from fedtail.data.read.tables.cells import Field, matching
-from fedtail.data.read.tables.dates import dates_in, to_days
+from fedtail.data.read.tables.dates import dates_in, partial_dates_in, to_days
+from fedtail.data.read.tables.measurements import measurements_in
 from fedtail.data.read.tables.numbers import likely_values, numbers_in
+from fedtail.data.read.tables.value_labels import names_categories
+from fedtail.data.read.tables.words import BLANK, FALSE, MISSING, TRUE, words_for_gaps
 from fedtail.errors import FedtailError, listing, nearest, unknown
 from fedtail.events import Notice, texts
-
-#: Ways to write an empty cell, unless `data.missing` gives others.
-MISSING = ("?", "NA", "N/A", "NaN", "null", "#N/A", "<NA>", "NaT", r"\N")
-#: These are empty cells too among numbers and dates. Among categories they are names.
-BLANK = ("None", "-", "--", "–", "—", ".")
-TRUE = ("true", "yes", "t", "y")
-FALSE = ("false", "no", "f", "n")
 
 #: A column with up to this many distinct values never counts as an identifier.
 FEW_VALUES = 20
@@ -41,6 +37,8 @@ _IDENTIFIES = "it looks like an identifier or free text; data.keep overrides thi
 _TOO_MANY_CATEGORIES = f"more than {limits.CATEGORIES:,} categories"
 #: This many whole numbers that all differ are unlikely to be measurements.
 _MANY = 100
+#: With more distinct numbers than this, a column is a measurement whatever words it also has.
+_FEW_CODES = 6
 #: The counts of a `Profile` that release 1 did not send.
 NEWER_COUNTS = ("typed", "padded")
 
@@ -50,13 +48,14 @@ class Profile:
     """How many of a column's cells are of each kind. It holds none of their values."""
 
     filled: int
+    #: Cells that are gaps among numbers or dates, and names among categories.
     blank: int
     numbers: int
     whole: int
     binary: int
     booleans: int
     dates: int
-    #: Cells that count the rows: 1, 2, 3 and so on.
+    #: Cells that count the rows: 1, 2, 3 and so on. Half count if they only nearly always rise.
     counting: int
     #: Distinct values, summed over files, and the most in any one.
     distinct: int
@@ -99,22 +98,33 @@ def marked(field: Field, marks: Sequence[str], options: Data) -> Array:
 def profile(field: Field, options: Data) -> Profile:
     """Return how many of a column's cells are of each kind."""
     filled = ~missing_in(field, options)
+    if names_categories(field):
+        field = replace(field, values=None)
     numbers = numbers_in(field)
-    has_words = (filled & ~numbers.either).any()
-    has_few_values = len(field.texts) < FEW_VALUES
+    values = likely_values(field)
+    is_number = numbers.either
+    booleans = dates = blank = np.zeros(len(filled), bool)
 
     def cells_with(marked: Array) -> int:
         return int(field.counts[marked & filled].sum())
 
+    if (filled & ~is_number).any():
+        booleans = field.among([*TRUE, *FALSE]) & ~is_number
+        is_number = is_number | measurements_in(field).count_as_numbers
+        dates = dates_in(field)
+        if dates.any():
+            dates |= partial_dates_in(field)
+        is_value = filled & (is_number | dates)
+        blank = _blank(field, is_value, filled & ~is_value & ~booleans)
     return Profile(
         filled=cells_with(filled),
-        blank=cells_with(field.among(BLANK)) if has_words else 0,
-        numbers=cells_with(numbers.either),
-        whole=cells_with(matching(numbers.bare, r"-?\d{1,18}([.,]00?)?", numbers.unsettled)),
-        binary=cells_with(matching(numbers.bare, r"[01]([.,]0+)?")) if has_few_values else 0,
-        booleans=cells_with(field.among([*TRUE, *FALSE])) if has_words else 0,
-        dates=cells_with(dates_in(field)) if has_words else 0,
-        counting=cells_with(filled) if _counts_rows(field) else 0,
+        blank=cells_with(blank),
+        numbers=cells_with(is_number),
+        whole=cells_with(values == np.floor(values)),
+        binary=cells_with((values == 0) | (values == 1)) if len(filled) < FEW_VALUES else 0,
+        booleans=cells_with(booleans),
+        dates=cells_with(dates),
+        counting=_cells_that_count(field, values),
         distinct=int(filled.sum()),
         widest=int(filled.sum()),
         typed=cells_with(filled) if field.is_category else 0,
@@ -122,13 +132,27 @@ def profile(field: Field, options: Data) -> Profile:
     )
 
 
-def _counts_rows(field: Field) -> bool:
-    """Return whether each cell is one more than the cell above it."""
-    if len(field.codes) != len(field.texts) or len(field.texts) <= FEW_VALUES:
-        return False
-    if not numbers_in(field).unsettled.all() or not matching(field.texts, r"\d{1,18}").all():
-        return False
-    return bool((np.diff(field.texts.cast(pa.int64()).to_numpy()) == 1).all())
+def _blank(field: Field, is_value: Array, unread: Array) -> Array:
+    """Return which of the unread texts would be gaps if the column held numbers or dates."""
+    blank: Array = field.among(BLANK) & unread
+    if not is_value.any():
+        return blank
+    no_answers, repeated = words_for_gaps(field, unread & ~blank)
+    is_rare = field.counts[repeated].sum() <= field.counts[is_value].sum() / 9
+    if is_rare or is_value.sum() > max(_FEW_CODES, repeated.sum()):
+        blank |= repeated
+    blank |= no_answers
+    return blank
+
+
+def _cells_that_count(field: Field, values: Array) -> int:
+    """Return `Profile.counting`. A saved index rises even after rows were dropped or appended."""
+    if len(values) <= FEW_VALUES or not (values == np.floor(values)).all():
+        return 0
+    steps = np.diff(values[field.codes])
+    if (steps == 1).all():
+        return len(field.codes)
+    return len(field.codes) // 2 if (steps > 0).mean() > 0.9 else 0
 
 
 def decide(
@@ -156,9 +180,10 @@ def choose_columns(
     columns = []
     doubts = []
     left_out: dict[str, list[str]] = {}
+    rows = max((counts.filled for counts in totals.values()), default=0)
     for name in sorted(totals, key=lambda name: (column_key(name), name)):
         counts = totals[name]
-        kind = _kind(counts)
+        kind = kind_of(counts)
         looks_coded = (
             kind in ("number", "date") and name not in kept and not options.as_in_release_1
         )
@@ -169,9 +194,11 @@ def choose_columns(
             reason: str | None = "as asked"
         else:
             asked_for = name in kept or name in categorical
-            reason = _reason_to_leave_out(name, kind, counts, asked_for)
+            reason = _reason_to_leave_out(name, kind, counts, asked_for, rows)
         if reason is None:
-            columns.append(Column(name, () if kind == "category" else None, kind))
+            categories = () if kind == "category" else None
+            has_words = kind in ("number", "date") and counts.blank > 0
+            columns.append(Column(name, categories, kind, has_words=has_words, text_only=False))
         else:
             left_out.setdefault(reason, []).append(repr(name))
         if name not in (*ignored, *kept, *categorical) and not options.as_in_release_1:
@@ -251,10 +278,10 @@ def _refuse_misspelling(
         )
 
 
-def _kind(counts: Profile) -> str:
+def kind_of(counts: Profile) -> str:
     """Return a column's type.
 
-    A few odd cells among numbers or dates are slips. Reading the column then names them.
+    A few odd cells among numbers or dates are slips, which reading the column then names.
     """
     filled = counts.filled - counts.blank
     if counts.booleans and counts.booleans + counts.binary == filled:
@@ -265,10 +292,14 @@ def _kind(counts: Profile) -> str:
     return "category"
 
 
-def _reason_to_leave_out(name: str, kind: str, counts: Profile, asked_for: bool) -> str | None:
+def _reason_to_leave_out(
+    name: str, kind: str, counts: Profile, asked_for: bool, rows: int
+) -> str | None:
     """Return why a column should not be learned from, or None if it should."""
     if not counts.filled:
         return "empty"
+    if not asked_for and column_key(name).startswith("unnamed:") and counts.filled < rows / 2:
+        return "it has no header and few cells; data.keep overrides this"
     if not asked_for and _is_row_index(name, kind, counts):
         return "it looks like a saved row index; data.keep overrides this"
     if not asked_for and _is_identifier(name, kind, counts):
@@ -285,9 +316,11 @@ def _is_row_index(name: str, kind: str, counts: Profile) -> bool:
     key = column_key(name)
     if not _INDEX.fullmatch(key):
         return False
-    return key.startswith("unnamed") or (
-        _could_name_rows(kind, counts) and counts.distinct == counts.filled
-    )
+    if not _could_name_rows(kind, counts):
+        return False
+    if key.startswith("unnamed"):
+        return counts.counting > 0 or counts.distinct > 0.6 * counts.filled
+    return counts.distinct == counts.filled
 
 
 def _is_identifier(name: str, kind: str, counts: Profile) -> bool:

@@ -15,6 +15,9 @@ _YEAR_FIRST = rf"(\d{{4}})[-/.](0?[1-9]|1[0-2])[-/.](\d\d?)({_TIME})"
 _DOTTED = rf"(?:\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d){_TIME}"
 _SLASHED = rf"\d\d?[-/]\d\d?[-/](?:\d\d){{1,2}}{_TIME}"
 _NAMED = rf"(?:\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](?:\d\d){{1,2}}{_TIME}"
+#: A year, or a year and month. Trials' files fill the unknown parts with UN, XX or zeros.
+_UNKNOWN_PART = r"(?:-(?i:unk?|uk|xx|nk|00|-))?"
+_PARTIAL = rf"(?:1[89]|2[01])\d\d(?:-(?:0[1-9]|1[0-2])|{_UNKNOWN_PART}){_UNKNOWN_PART}"
 _OVER_TWELVE = r"(?:1[3-9]|[23]\d)"
 _SHORT_YEAR = r"^(\d\d?[-/. ]\w+\.?[-/. ]|[a-zA-Z.]+ \d\d?,? )({})($|[T ,].*)"
 
@@ -22,6 +25,22 @@ _SHORT_YEAR = r"^(\d\d?[-/. ]\w+\.?[-/. ]|[a-zA-Z.]+ \d\d?,? )({})($|[T ,].*)"
 def dates_in(field: Field) -> Array:
     """Return which texts have the shape of a date."""
     return matching(field.texts, "|".join((_YEAR_FIRST, _DOTTED, _SLASHED, _NAMED)))
+
+
+def partial_dates_in(field: Field) -> Array:
+    """Return which texts give only a year, or a year and a month."""
+    return matching(field.texts, _PARTIAL)
+
+
+def middle_days(field: Field, partial: Array) -> list[float]:
+    """Return the middle of the year or month that each of the marked partial dates gives."""
+    days = []
+    for text in field.texts.filter(partial).to_pylist():
+        has_month = text[5:7].isdigit() and text[5:7] != "00"
+        period = np.datetime64(text[:7] if has_month else text[:4])
+        ends = np.array([period, period + 1]).astype("datetime64[D]")
+        days.append(float(ends.astype(np.int64).mean()))
+    return days
 
 
 def has_short_years(field: Field) -> bool:

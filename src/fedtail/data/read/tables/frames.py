@@ -1,7 +1,9 @@
 """Tables whose columns have types: Parquet files and DataFrames."""
 
+import datetime as dt
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,12 @@ from fedtail.config.options import separated
 from fedtail.config.schema import Data
 from fedtail.data import limits
 from fedtail.data.names import column_key
-from fedtail.data.read.tables.cells import Cells, Field, named_cells
+from fedtail.data.read.tables.cells import Cells, Field, named_cells, refuse
 from fedtail.errors import FedtailError
 
 _TICKS_A_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+#: Below this, a float that is a whole number holds each of its digits.
+_EXACT_WHOLE = 2.0**53
 
 
 def read_parquet_table(raw: bytes, where: str, options: Data) -> Cells:
@@ -68,18 +72,36 @@ def _cells(
 ) -> Cells:
     ignored = separated(options.ignore, names.__contains__)
     fields = []
+    problems = []
     for name, column in zip(names, columns, strict=True):
-        text = _text(column, options)
-        if text is None and _lists_labels(name, column, options):
-            text = _list_text(column)
-        if text is None and name not in ignored:
-            raise FedtailError(
+        field = column if isinstance(column, Field) else _field(column, options)
+        if field is None and _lists_labels(name, column, options):
+            field = Field.of(_list_text(column))
+        if field is None and name not in ignored:
+            problems.append(
                 f"{where}: the column {name!r} holds {column.type}, and a table takes numbers, "
                 "text, dates and booleans. Spread it over several columns, or --ignore it."
             )
-        is_category = name in categorical or pa.types.is_dictionary(column.type)
-        fields.append(Field.of(pa.nulls(rows, pa.string()) if text is None else text, is_category))
+        field = field or Field.of(pa.nulls(rows, pa.string()))
+        fields.append(replace(field, is_category=field.is_category or name in categorical))
+    refuse(problems)
     return named_cells(where, np.arange(1, rows + 1), names, fields)
+
+
+def stored_number(cell: object) -> float | None:
+    """Return the number that a Python value stands for, if any. A time or duration is seconds."""
+    if isinstance(cell, dt.timedelta):
+        return cell.total_seconds()
+    if isinstance(cell, dt.time):
+        return cell.hour * 3600 + cell.minute * 60 + cell.second + cell.microsecond / 1e6
+    is_number = isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
+    return float(str(cell)) if is_number else None
+
+
+def with_numbers(field: Field, numbers: Mapping[str, float]) -> Field:
+    """Return a field whose cells are of several types, given the number behind each such text."""
+    values = np.array([numbers.get(text, np.nan) for text in field.texts.to_pylist()])
+    return field if np.isnan(values).all() else replace(field, values=values)
 
 
 def _lists_labels(name: str, column: Any, options: Data) -> bool:
@@ -101,7 +123,7 @@ def _list_text(column: Any) -> Any:
 
 
 def _from_series(series: Any) -> Any:
-    """Return a Series as an Arrow array."""
+    """Return a Series as an Arrow array, or as a field if its cells are of several types."""
     if hasattr(series, "sparse"):
         series = series.sparse.to_dense()
     if series.dtype.kind == "c":
@@ -113,33 +135,54 @@ def _from_series(series: Any) -> Any:
     except UnicodeEncodeError as error:
         raise FedtailError(f"The column {series.name!r} holds broken text: {error}") from None
     except (pa.ArrowException, OverflowError, TypeError):  # Numbers and text in one column.
-        return pa.array(series.astype(object).astype("string"), from_pandas=True)
+        cells = series.astype(object)
+        numbers = {str(cell): stored_number(cell) for cell in cells.dropna()}
+        field = Field.of(pa.array(cells.astype("string"), from_pandas=True))
+        return with_numbers(field, {text: n for text, n in numbers.items() if n is not None})
 
 
-def _text(column: Any, options: Data) -> Any:
-    """Return a typed column as text, in which NaN is empty, or None if it has no such form."""
+def _field(column: Any, options: Data) -> Field | None:
+    """Return a typed column's cells, in which NaN is empty, or None if they have no such form."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
-        values = _text(column.dictionary, options)
-        return None if values is None else values.take(column.indices)
+        field = _field(column.dictionary.take(column.indices), options)
+        return None if field is None else replace(field, is_category=True)
     extension = getattr(column.type, "extension_name", "")
     if extension == "pandas.interval":
-        return _interval_text(column)
+        return Field.of(_interval_text(column))
     if extension == "pandas.period":
         column = pa.array(column.to_pandas().dt.to_timestamp())
-    if pa.types.is_floating(column.type):
-        if column.type.bit_width == 16:
-            column = pa.array(column.to_numpy(zero_copy_only=False).astype(np.float32))
-        column = pc.if_else(pc.is_nan(column), None, column)
     is_span = pa.types.is_duration(column.type) or pa.types.is_time(column.type)
     if is_span and not options.as_in_release_1:
         ticks = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
         column = pc.divide(ticks.cast(pa.float64(), safe=False), _TICKS_A_SECOND[column.type.unit])
+    kinds_of_number = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)
+    if any(is_kind(column.type) for is_kind in kinds_of_number):
+        return _number_field(column)
     try:
-        return column.cast(pa.large_string())
+        return Field.of(column.cast(pa.large_string()))
     except pa.ArrowException:
         return None
+
+
+def _number_field(column: Any) -> Field:
+    """Return a column of numbers with their values. The text of a whole number has every digit."""
+    if column.type == pa.float16():
+        column = pa.array(column.to_numpy(zero_copy_only=False).astype(np.float32))
+    is_float = pa.types.is_floating(column.type)
+    if is_float:
+        column = pc.if_else(pc.is_nan(column), None, column)
+    encoded = column.dictionary_encode(null_encoding="encode")
+    texts = encoded.dictionary.cast(pa.large_string())
+    # Single precision holds 0.1 as 0.10000000149. Its shortest text is the number that was meant.
+    exact = encoded.dictionary if column.type == pa.float64() else texts
+    values = exact.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    if is_float:
+        is_whole = (values == np.floor(values)) & (np.abs(values) < _EXACT_WHOLE)
+        digits = pa.array(np.where(is_whole, values, 0).astype(np.int64)).cast(texts.type)
+        texts = pc.if_else(is_whole, digits, texts)
+    return Field(encoded.indices.to_numpy(), pc.fill_null(texts, ""), values=values)
 
 
 def _interval_text(column: Any) -> Any:

@@ -1,10 +1,12 @@
 """Finding a table's header among its first rows, or seeing that it has none."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from fedtail.data.names import column_key
+from fedtail.data.read.tables.words import NO_ANSWER
 
 #: A row's number in its file, and its cells.
 Row = tuple[int, list[str]]
@@ -12,6 +14,9 @@ Row = tuple[int, list[str]]
 HEAD_ROWS = 100
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _EMPTY = ("", "?", "na", "nan")
+#: Qualtrics writes two rows under the names, and some exports add a third with units.
+_MOST_DESCRIPTIONS = 3
+_STARTS_AS_NUMBER = re.compile(r"\W*\d")
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,10 @@ class HeaderClues:
     names: Sequence[str]
     #: Whether there is one. None leaves that to the look of the first row.
     exists: bool | None
+    #: Whether only one row can be the header, and a merged cell is in its first place alone.
+    text_only: bool = False
+    #: Whether `names` has every column that will be used, as it does for a trained model.
+    names_all: bool = False
 
 
 def filled(cells: Iterable[str]) -> int:
@@ -59,6 +68,67 @@ def first_row_of_data(head: Sequence[Row], clues: HeaderClues) -> int | None:
         # One row for a model whose columns go by position.
         return start if len(clues.names) > 1 and not words else None
     return start if _looks_like_data(first, below) else None
+
+
+def rows_of_descriptions(header: list[str], body: Sequence[Row], clues: HeaderClues) -> int:
+    """Return how many rows under the names are header too: questions, units or parts of names."""
+    if clues.text_only:
+        return 0
+    rows = [cells for _, cells in body]
+    for count in range(min(_MOST_DESCRIPTIONS, len(rows) - 1), 0, -1):
+        if all(_describes(row, header, rows[count:]) for row in rows[:count]):
+            return count
+    return 0
+
+
+def joined_header(header: list[str], under: list[str]) -> list[str]:
+    """Return the names, where one that spans several columns is followed by the cell under it."""
+    spanned = _spanning_names(header)
+    return [
+        f"{spanned[index]} {under[index].strip()}"
+        if index in spanned and under[index].strip()
+        else name
+        for index, name in enumerate(header)
+    ]
+
+
+def _spanning_names(header: list[str]) -> dict[int, str]:
+    """Return the name over each column that shares one. The next cells repeat it or are empty."""
+    spanned: dict[int, str] = {}
+    name = ""
+    for index, cell in enumerate(map(str.strip, header)):
+        if cell in ("", name):
+            spanned[max(index - 1, 0)] = spanned[index] = name
+        name = cell or name
+    return spanned
+
+
+def _describes(row: list[str], header: list[str], below: Sequence[list[str]]) -> bool:
+    """Return whether no cell of a row is like the cells under it, and enough are clearly unlike.
+
+    Enough is two words over numbers, or three unique words over categories, or one of each.
+    """
+    cells = {index: cell.strip() for index, cell in enumerate(row[: len(header)]) if cell.strip()}
+    spanned = _spanning_names(header)
+    own = [index for index in cells if index not in spanned]
+    only_divides = all(cells[index] == header[index].strip() for index in own)
+    if only_divides and len(cells) - len(own) > 1 and len(spanned) < len(header):
+        return True
+    evidence = 0
+    for index, cell in cells.items():
+        column = Counter(other[index].strip() for other in below if index < len(other))
+        del column[""]
+        if cell in column:
+            return False
+        numbers = sum(count for text, count in column.items() if _STARTS_AS_NUMBER.match(text))
+        if numbers > column.total() / 2:
+            if _NUMBER.fullmatch(cell):
+                return False
+            is_value = _STARTS_AS_NUMBER.match(cell) or re.fullmatch(NO_ANSWER, cell)
+            evidence += 0 if is_value or cell.lower() in _EMPTY else 2
+        elif column and column.total() >= 5 * len(column):
+            evidence += 1
+    return evidence >= 3
 
 
 def _looks_like_data(first: list[str], below: Sequence[list[str]]) -> bool:

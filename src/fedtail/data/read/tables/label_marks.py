@@ -12,9 +12,11 @@ import pyarrow as pa
 from fedtail.config.schema import Data
 from fedtail.data import limits, names
 from fedtail.data.dataset import Array
-from fedtail.data.read.tables.cells import Cells, Field, matching
-from fedtail.data.read.tables.columns import BLANK, FALSE, TRUE, missing_in
+from fedtail.data.read.tables.cells import Cells, Field, matching, read_each
+from fedtail.data.read.tables.columns import marked, missing_in
+from fedtail.data.read.tables.numbers import likely_values
 from fedtail.data.read.tables.values import merged_notice
+from fedtail.data.read.tables.words import BLANK, FALSE, MISSING, NO_ANSWER, TRUE
 from fedtail.data.targets import NO, UNKNOWN, YES
 from fedtail.errors import FedtailError, listing, nearest
 from fedtail.events import Notice
@@ -50,7 +52,8 @@ def marks_in_columns(cells: Cells, options: Data) -> Marks:
     limits.check(len(found), limits.LABELS, "label columns", cells.where)
     column_of = {name.removeprefix(GIVEN_LABEL): name for name in found}
     classes = names.ordered_names(column_of)
-    labels = np.stack([_marks(cells, column_of[name], options) for name in classes], axis=1)
+    by_label = read_each(classes, lambda name: _marks(cells, column_of[name], options))
+    labels = np.stack(by_label, axis=1)
     notices = []
     if lacking:
         text = f"{cells.where} lacks {listing(map(repr, lacking))}, so they count as empty."
@@ -95,18 +98,37 @@ def check_listed(options: Data, classes: Sequence[str]) -> None:
 def _marks(cells: Cells, name: str, options: Data) -> Array:
     """Return each row's mark in a column of 0 and 1, or of no and yes."""
     field = cells.fields[name]
-    is_yes = matching(field.texts, r"1([.,]0*)?") | field.among(TRUE)
-    is_no = matching(field.texts, r"0([.,]0*)?") | field.among(FALSE)
-    is_empty = missing_in(field, options) | field.among(BLANK)
-    is_odd = ~(is_yes | is_no | is_empty)
+    numbers = np.where(field.among([*TRUE, *FALSE]), np.nan, likely_values(field))
+    is_yes = (numbers == 1) | field.among(TRUE)
+    is_no = (numbers == 0) | field.among(FALSE)
+    no_answer = matching(field.texts, NO_ANSWER) & ~field.among(MISSING)
+    is_gap = missing_in(field, options) | (field.among(BLANK) & ~is_no) | no_answer
+    is_odd = ~(is_yes | is_no | is_gap)
     if is_odd.any():
         raise FedtailError(
             f"{cells.example(name, is_odd)} in the label column {name!r} is not 0 or 1. If it "
             "means unknown, list it in data.missing."
         )
-    marks = np.select([is_empty, is_yes], [empty_mark(options), YES], NO).astype(np.int8)
+    marks = np.select([is_gap, is_yes], [UNKNOWN, YES], NO).astype(np.int8)
     by_row: Array = marks[field.codes]
+    by_row[_empty_rows(cells, name, is_gap & ~no_answer, options)] = empty_mark(options)
     return by_row
+
+
+def _empty_rows(cells: Cells, name: str, is_gap: Array, options: Data) -> Array:
+    """Return which rows' cells are empty, as opposed to marked as unknown.
+
+    A mark such as NA is the file's way to write an empty cell, unless the user listed it or the
+    column also has cells with nothing in them.
+    """
+    field = cells.fields[name]
+    declared = np.isin(cells.rows, cells.declared_missing.get(name, []))
+    has_nothing: Array = field.among([""])[field.codes] & ~declared
+    if has_nothing.any():
+        return has_nothing
+    is_listed = marked(field, ["?", *(options.missing_marks or ())], options)
+    written_as_mark: Array = (is_gap & ~is_listed)[field.codes] & ~declared
+    return written_as_mark
 
 
 def empty_mark(options: Data) -> int:
@@ -118,10 +140,10 @@ def marks_in_joined_names(cells: Cells, options: Data) -> Marks:
     """Return the marks for every name that the label's column has. A row lacks the others."""
     name = cells.require(options.label or "", "label column")
     field = cells.fields[name]
-    is_empty = missing_in(field, options)
+    is_gap = missing_in(field, options)
     listed = [
-        [] if empty else _split(text, options.label_separator or "")
-        for text, empty in zip(field.texts.to_pylist(), is_empty, strict=True)
+        [] if gap else _split(text, options.label_separator or "")
+        for text, gap in zip(field.texts.to_pylist(), is_gap, strict=True)
     ]
     written = [part for parts in listed for part in parts]
     positions, classes, merged = names.encode(
@@ -130,10 +152,12 @@ def marks_in_joined_names(cells: Cells, options: Data) -> Marks:
     limits.check(len(classes), limits.LABELS, "labels", cells.where)
     marks = np.full((len(listed), len(classes)), NO, np.int8)
     marks[np.repeat(np.arange(len(listed)), list(map(len, listed))), positions] = YES
-    marks[is_empty] = empty_mark(options)
-    is_unlabelled = is_empty & (empty_mark(options) == UNKNOWN)
-    notices = merged_notice(merged, name)
-    return Marks(marks[field.codes], classes, is_unlabelled[field.codes], [name], notices)
+    is_unlabelled = is_gap[field.codes]
+    if empty_mark(options) == NO:
+        is_unlabelled &= ~_empty_rows(cells, name, is_gap, options)
+    by_row = marks[field.codes]
+    by_row[is_unlabelled] = UNKNOWN
+    return Marks(by_row, classes, is_unlabelled, [name], merged_notice(merged, name))
 
 
 def _split(text: str, separator: str) -> list[str]:

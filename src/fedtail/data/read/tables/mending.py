@@ -13,22 +13,22 @@ from fedtail.data.dataset import Array
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, Field
 from fedtail.data.read.tables.columns import marked, missing_in
-from fedtail.data.read.tables.numbers import to_numbers
+from fedtail.data.read.tables.measurements import to_measurements
+from fedtail.data.read.tables.value_labels import with_labels_of
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.events import Notice, NoticeKind
 
-_DIGITS = 15
-
 
 def mended(cells: Cells, reading: Reading) -> Cells:
-    """Return the table with every mend that applies to it, or to some of its rows."""
+    """Return the table with a model's value labels, and every mend that applies to its rows."""
     options = reading.options
     mends = options.mends
-    if not mends:
-        return cells
     for mend in mends:
         if mend.option == "rename":
             cells = _renamed(cells, mend, reading)
+    if reading.form is not None:
+        labels = {column.name: column.value_labels for column in reading.form.columns}
+        cells = with_labels_of(cells, labels)
     sites = _sites(cells, reading)
     notices = list(cells.notices)
     if sites is None and reading.form is not None:
@@ -40,12 +40,17 @@ def mended(cells: Cells, reading: Reading) -> Cells:
         if name is not None and mend.option != "rename":
             by_column.setdefault(name, []).append(mend)
     fields = dict(cells.fields)
+    declared_missing = dict(cells.declared_missing)
     for name, column_mends in by_column.items():
-        fields[name], idle = _mended_column(cells, name, column_mends, sites, options)
+        fields[name], erased, idle = _mended_column(cells, name, column_mends, sites, options)
+        declared_missing[name] = np.union1d(declared_missing.get(name, []), cells.rows[erased])
         if idle and reading.form is None:
             values = listing(f"{mend.old or mend.value!r} at {mend.site}" for mend in idle)
-            notices.append(Notice(f"No cell of {name!r} holds {values}, so none was changed."))
-    return replace(cells, fields=fields, notices=notices)
+            idle_sites = listing(dict.fromkeys(mend.site for mend in idle))
+            text = f"A correction for {idle_sites} fits no cell of {name!r}."
+            with_cells = f"No cell of {name!r} holds {values}, so none was changed."
+            notices.append(Notice(text, with_cells=with_cells))
+    return replace(cells, fields=fields, notices=notices, declared_missing=declared_missing)
 
 
 def check_mends(mends: Iterable[Mend], columns: Iterable[str], sites: Iterable[str]) -> None:
@@ -125,47 +130,53 @@ def _rows_at(site: str | None, sites: Field | None, rows: int) -> Array:
 
 def _mended_column(
     cells: Cells, name: str, mends: Sequence[Mend], sites: Field | None, options: Data
-) -> tuple[Field, list[Mend]]:
-    """Return a mended column, and the mends for one site that found none of their cells there.
+) -> tuple[Field, Array, list[Mend]]:
+    """Return a mended column, which cells became missing, and the mends that found no cell.
 
-    Each cell is changed by the first mend that fits it, so that two values can swap.
+    Each cell is changed by the first mend that fits it, so that two values can swap. Only a mend
+    for one site is expected to find a cell.
     """
     field = cells.fields[name]
     texts: list[str] = field.texts.to_pylist()
-    original = list(texts)
+    values = [field.stored_numbers()]
     codes = field.codes.astype(np.int64)
     untouched = np.ones(len(codes), bool)
+    erased = np.zeros(len(codes), bool)
     idle = []
     for mend in mends:
-        if mend.option == "missing":
-            fits, new = marked(field, [mend.value], options), [""] * len(original)
-        elif mend.option == "map":
-            fits = np.array([names.key(text) == names.key(mend.old) for text in original], bool)
-            new = [mend.value] * len(original)
-        else:
-            fits, new = _rescaled(cells, name, mend, options)
+        fits, new_texts, new_values = _outcome(cells, name, mend, options)
         applies = _rows_at(mend.site, sites, len(codes))
         changed = applies & untouched & fits[field.codes]
-        if mend.site is not None and applies.any() and not changed.any():
+        if mend.site and mend.option != "rescale" and applies.any() and not changed.any():
             idle.append(mend)
+        if mend.option == "missing":
+            erased |= changed
         codes[changed] += len(texts)
         untouched &= ~changed
-        texts += new
-    column = Field.of(pa.array(texts, pa.large_string()).take(codes), field.is_category)
-    return column, [mend for mend in idle if mend.option != "rescale"]
+        texts += new_texts
+        values.append(new_values)
+    return field.changed(codes, texts, np.concatenate(values)), erased, idle
 
 
-def _rescaled(cells: Cells, name: str, mend: Mend, options: Data) -> tuple[Array, list[str]]:
-    """Return which of a column's texts are numbers, and each as text after rescaling."""
+def _outcome(cells: Cells, name: str, mend: Mend, options: Data) -> tuple[Array, list[str], Array]:
+    """Return which of a column's texts a mend fits, and the text and number that each becomes."""
+    field = cells.fields[name]
+    count = len(field.texts)
+    if mend.option == "missing":
+        return marked(field, [mend.value], options), [""] * count, np.full(count, np.nan)
+    if mend.option == "map":
+        old = names.key(mend.old)
+        fits = np.array([names.key(text) == old for text in field.texts.to_pylist()], bool)
+        if old in field.labels:
+            fits |= field.among([field.labels[old]])
+        return fits, [mend.value] * count, np.full(count, np.nan)
+
     factor, offset = mend.scaling
-    values = to_numbers(cells, name, options.decimal) * factor + offset
-    fits = np.isfinite(values) & ~missing_in(cells.fields[name], options)
-    if len(cells.rows) and not fits.any() and not missing_in(cells.fields[name], options).all():
+    values = to_measurements(cells, name, options.decimal) * factor + offset
+    missing = missing_in(field, options)
+    fits = np.isfinite(values) & ~missing
+    if not fits.any() and not missing.all():
         raise FedtailError(f"For data.rescale: {name!r} in {cells.where} holds no numbers.")
-    return fits, [_without_decimal_mark(value) for value in np.where(fits, values, 0).tolist()]
-
-
-def _without_decimal_mark(value: float) -> str:
-    """Return a number as 125e-2, which reads the same whichever decimal mark the file has."""
-    digits, _, exponent = f"{value:.{_DIGITS - 1}e}".replace(".", "").partition("e")
-    return f"{digits}e{int(exponent) - _DIGITS + 1}"
+    # Fifteen digits drop the rounding error of the product.
+    texts = [f"{value:.15g}" for value in values.tolist()]
+    return fits, texts, np.array(texts, np.float64)

@@ -32,13 +32,13 @@ class Numbers:
     bare: pa.Array
     point: Array
     comma: Array
-    #: The value of each long, plain fraction, and NaN for the other texts. A measurement with all
-    #: its digits needs no pattern to tell what it is, which saves most of the time.
-    fractions: Array
+    #: The value of each text that needs no pattern to tell what it is, and NaN for the others.
+    #: Those are the numbers that the file stores as such, or else long, plain fractions.
+    settled: Array
 
     @property
     def unsettled(self) -> Array:
-        return np.isnan(self.fractions)
+        return np.isnan(self.settled)
 
     @property
     def either(self) -> Array:
@@ -54,19 +54,27 @@ def numbers_in(field: Field) -> Numbers:
     """Return which of a column's texts are numbers. It is worked out once."""
     if "numbers" not in field.known:
         bare = field.texts
-        fractions = _long_fractions(field)
-        others = np.isnan(fractions)
+        settled = _long_fractions(field) if field.values is None else field.values
+        others = np.isnan(settled)
         if not matching(bare.filter(others), _PLAIN).all():
             for pattern, replacement in _DRESS:
                 bare = pc.replace_substring_regex(bare, pattern, replacement)
+        if field.labels:
+            bare = pc.if_else(others, bare, pa.array(settled).cast(bare.type))
         point = matching(bare, _POINT, others) | ~others
-        field.known["numbers"] = Numbers(bare, point, matching(bare, _COMMA, others), fractions)
+        comma = matching(bare, _COMMA, others)
+        if field.values is not None:
+            comma |= ~others  # A stored number has no decimal mark, so it suits either.
+        field.known["numbers"] = Numbers(bare, point, comma, settled)
     found: Numbers = field.known["numbers"]
     return found
 
 
 def _long_fractions(field: Field) -> Array:
-    """Return `Numbers.fractions`. They are all NaN if any long text is not a plain number."""
+    """Return the value of each long, plain fraction, which saves most of the time for patterns.
+
+    They are all NaN if any long text is not a plain number.
+    """
     values = np.full(len(field.texts), np.nan)
     long = field.lengths > len("-123.456")
     with suppress(pa.ArrowInvalid):
@@ -83,27 +91,31 @@ def likely_values(field: Field) -> Array:
     return np.where(found.point, _values(found, "."), _values(found, ","))
 
 
-def to_numbers(cells: Cells, name: str, decimal: str | None) -> Array:
-    """Return the value of each of a column's texts, or NaN where it is no number."""
-    field = cells.fields[name]
-    values = _values(numbers_in(field), decimal or _mark(cells, name))
-    values[mask(pc.ends_with(field.texts, "%"))] /= 100
+def to_numbers(cells: Cells, name: str, decimal: str | None, field: Field | None = None) -> Array:
+    """Return the value of each of a column's texts, or NaN where it is no number.
+
+    `field` stands for the column's own, with the same cells in other words.
+    """
+    field = field or cells.fields[name]
+    found = numbers_in(field)
+    values = _values(found, decimal or _mark(cells, name, found))
+    values[mask(pc.ends_with(field.texts, "%")) & found.unsettled] /= 100
     return values
 
 
 def _values(found: Numbers, mark: str) -> Array:
     """Return the value of each text under this decimal mark, or NaN."""
-    valid = (found.point if mark == "." else found.comma) & found.unsettled
+    suits_mark = found.point if mark == "." else found.comma
+    valid = suits_mark & found.unsettled
     thousands = "," if mark == "." else "."
     plain = pc.replace_substring(found.bare.filter(valid), thousands, "")
-    values = found.fractions.copy() if mark == "." else np.full(len(valid), np.nan)
+    values = np.where(suits_mark, found.settled, np.nan)
     values[valid] = pc.replace_substring(plain, mark, ".").cast(pa.float64()).to_numpy()
     return values
 
 
-def _mark(cells: Cells, name: str) -> str:
+def _mark(cells: Cells, name: str, found: Numbers) -> str:
     """Return a column's decimal mark: from its own cells, or else from the rest of the file."""
-    found = numbers_in(cells.fields[name])
     marks = found.marks()
     if len(marks) > 1:
         rarer = min(found.point & ~found.comma, found.comma & ~found.point, key=np.sum)
@@ -113,7 +125,7 @@ def _mark(cells: Cells, name: str) -> str:
         )
     if marks:
         return marks.pop()
-    doubtful = found.point & found.comma & matching(found.bare, ".*[.,].*")
+    doubtful = found.point & found.comma & matching(found.bare, ".*[.,].*", found.unsettled)
     if not doubtful.any():
         return "."
     only_points = not (doubtful & matching(found.bare, ".*,.*")).any()

@@ -5,16 +5,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from fedtail.config.schema import Data
 from fedtail.data.dataset import Column, Dataset
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.cells import Cells
+from fedtail.data.read.tables.cells import Cells, read_each
 from fedtail.data.read.tables.columns import Profile, decide, profile
 from fedtail.data.read.tables.frames import read_parquet_table
 from fedtail.data.read.tables.header import HeaderClues
+from fedtail.data.read.tables.measurements import measurements_in
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.other_formats import read_other_format
 from fedtail.data.read.tables.roles import Roles, role_names
 from fedtail.data.read.tables.text import read_text
+from fedtail.data.read.tables.value_labels import kept_labels, shared_labels, with_labels_of
 from fedtail.data.read.tables.values import read_column
 from fedtail.data.read.tables.workbook import OLD_FORMAT, read_workbook
 from fedtail.data.read.user_files import UserFile
@@ -24,16 +27,25 @@ from fedtail.events import Notice
 
 def read_cells(file: UserFile, reading: Reading) -> Cells:
     """Return the table in a file of any format."""
-    raw, where, options = file.read(), str(file), reading.options
-    names = role_names(reading)
-    if reading.form is not None:
-        names += [column.name for column in reading.form.columns]
+    options = reading.options
+    columns = () if reading.form is None else reading.form.columns
+    names = [*role_names(reading), *(column.name for column in columns)]
+    text_only = any(column.text_only for column in columns)
     has_header = True if options.header is None and options.as_in_release_1 else options.header
-    clues = HeaderClues(names, has_header)
+    clues = HeaderClues(names, has_header, text_only, names_all=reading.form is not None)
+    cells = _read_format(file, clues, options)
+    if not text_only:
+        return cells
+    fields = {name: replace(field, values=None, labels={}) for name, field in cells.fields.items()}
+    return replace(cells, fields=fields)
+
+
+def _read_format(file: UserFile, clues: HeaderClues, options: Data) -> Cells:
+    raw, where = file.read(), str(file)
     if file.suffix in (".parquet", ".pq"):
         return read_parquet_table(raw, where, options)
     if file.suffix in (".xlsx", ".xlsm") or raw.startswith(OLD_FORMAT):
-        return read_workbook(raw, where, clues, options.sheet)
+        return read_workbook(raw, where, clues, options)
     cells = read_other_format(raw, file.suffix, where, options)
     return read_text(raw, where, clues, options.encoding) if cells is None else cells
 
@@ -49,15 +61,37 @@ def read_tables(
     """Return each table under the same columns, which those in `training` decide, and notices."""
     if reading.form is None:
         check_table_mends(tables, reading)
-        found = {tables[name].cells.where: profiles(tables[name], reading) for name in training}
+        labels = shared_labels([tables[name].cells for name in training])
+        tables = {
+            name: replace(table, cells=with_labels_of(table.cells, labels))
+            for name, table in tables.items()
+        }
+        trained_on = [tables[name] for name in training]
+        found = {table.cells.where: profiles(table, reading) for table in trained_on}
         columns, notices = decide(found, reading.options)
+        columns = [_with_facts(column, trained_on, labels, reading) for column in columns]
     else:
         columns = list(reading.form.columns)
         notices = []
     for name, table in tables.items():
         if reading.form is not None or name not in training:
             _check_columns(table.cells, columns)
-    return {name: read_table(table, columns, reading) for name, table in tables.items()}, notices
+    datasets = read_each(tables.values(), lambda table: read_table(table, columns, reading))
+    return dict(zip(tables, datasets, strict=True)), notices
+
+
+def _with_facts(
+    column: Column, tables: Sequence[Roles], labels: Mapping[str, dict[str, str]], reading: Reading
+) -> Column:
+    """Return a column with the unit and the value labels that its training tables give it."""
+    holders = [
+        (table.cells.fields[name], table.fields.get("groups"))
+        for table in tables
+        if (name := table.cells.find(column.name))
+    ]
+    kept = kept_labels(column, labels, holders, reading.options)
+    units = [measurements_in(field).unit for field, _ in holders if column.type == "number"]
+    return replace(column, value_labels=kept, unit=next(filter(None, units), None))
 
 
 def check_table_mends(tables: Mapping[str, Roles], reading: Reading) -> None:
@@ -72,11 +106,16 @@ def read_table(table: Roles, columns: Sequence[Column], reading: Reading) -> Dat
     inputs = np.empty((len(table.cells.rows), len(columns)))
     columns_read = []
     notices = list(table.notices)
-    for index, column in enumerate(columns):
-        values, as_read, column_notices = read_column(table.cells, column, reading.options)
-        inputs[:, index] = values
+
+    def read(index: int) -> None:
+        column = columns[index]
+        inputs[:, index], as_read, column_notices = read_column(
+            table.cells, column, reading.options
+        )
         columns_read.append(replace(as_read, date_order=as_read.date_order or column.date_order))
-        notices += column_notices
+        notices.extend(column_notices)
+
+    read_each(range(len(columns)), read)
     return Dataset("table", inputs, columns=columns_read, notices=notices, **table.fields)
 
 

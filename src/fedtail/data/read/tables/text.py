@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import chardet
 
-from fedtail.data.read.tables.cells import Cells, from_rows
+from fedtail.data.read.tables.cells import Cells
 from fedtail.data.read.tables.clean_csv import read_if_clean
 from fedtail.data.read.tables.header import (
     HEAD_ROWS,
@@ -20,6 +20,7 @@ from fedtail.data.read.tables.header import (
     find_header,
     first_row_of_data,
 )
+from fedtail.data.read.tables.rows import from_rows
 from fedtail.errors import FedtailError
 from fedtail.events import Notice
 
