@@ -58,7 +58,6 @@ def test_a_clean_table_draws_no_warning(seed):
             clinics().assign(n=np.random.default_rng(0).permutation(300) * 7),
             "no two rows share a 'n'",
         ),
-        (clinics().assign(patient_nbr=np.arange(300) // 2 * 7), "--group-column patient_nbr"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import TypeAdapter
+from pydantic import SerializerFunctionWrapHandler, TypeAdapter, model_serializer
 
 from fedtail.config.schema import Kind
 from fedtail.data.targets import Target, target_of
@@ -54,6 +54,13 @@ class Column:
     #: Whether training saw only a file's text: value labels in place of their codes, a merged cell
     #: in its first place alone, and one header row. New rows must then be read in that way too.
     text_only: bool = True
+
+    @model_serializer(mode="wrap")
+    def _without_unset_facts(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Leave out the facts that have their defaults, since stored fingerprints hash this."""
+        unset = {"value_labels": {}, "unit": None, "has_words": False, "text_only": True}
+        stored = serialize(self).items()
+        return {name: value for name, value in stored if name not in unset or value != unset[name]}
 
     @property
     def is_feature(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from fedtail.config.validation import with_changes
-from fedtail.data import names
+from fedtail.data import limits, names
 from fedtail.data.dataset import Dataset
 from fedtail.data.join import at_site, join
 from fedtail.data.read.arrays import as_array, from_arrays, from_items, label_fields
@@ -135,6 +135,7 @@ def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledIma
         # Whole numbers beside a null would become floats, and long ids would lose digits.
         data = data.to_pandas(integer_object_nulls=True) if is_arrow else data.to_pandas()
     if hasattr(data, "toarray"):  # SciPy's sparse matrices.
+        limits.check(data.shape[-1], limits.COLUMNS, "columns", where)
         data = data.toarray()
     if hasattr(labels, "toarray"):
         labels = labels.toarray()

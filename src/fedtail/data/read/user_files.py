@@ -3,6 +3,7 @@
 import gzip
 import io
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ IMAGE_SUFFIXES = (
 )
 #: Where a DICOM file says what it is.
 _DICOM_MARK = slice(128, 132)
+#: Little-endian, and then big-endian.
+_FIRST_DICOM_TAG = re.compile(rb"[\x02\x08]\x00[\x00-\x20]\x00|\x00\x08\x00[\x00-\x20]")
 
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "__pycache__", "@eadir", "$recycle.bin")
 _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, gzip.BadGzipFile, RuntimeError)
@@ -102,8 +105,11 @@ class UserFile:
 
 
 def is_dicom(raw: bytes) -> bool:
-    """Return whether these are the bytes of a DICOM file."""
-    return raw[_DICOM_MARK] == b"DICM"
+    """Return whether these are the bytes of a DICOM file.
+
+    An older one has no preamble, and starts with one of the first tags of group 2 or 8.
+    """
+    return raw[_DICOM_MARK] == b"DICM" or _FIRST_DICOM_TAG.match(raw) is not None
 
 
 def open_zip(source: Path | bytes, where: object, whole: bool = False) -> zipfile.ZipFile:

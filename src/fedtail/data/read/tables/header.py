@@ -76,7 +76,7 @@ def rows_of_descriptions(header: list[str], body: Sequence[Row], clues: HeaderCl
         return 0
     rows = [cells for _, cells in body]
     for count in range(min(_MOST_DESCRIPTIONS, len(rows) - 1), 0, -1):
-        if all(_describes(row, header, rows[count:]) for row in rows[:count]):
+        if all(_describes(row, header, rows[count:], clues) for row in rows[:count]):
             return count
     return 0
 
@@ -103,10 +103,13 @@ def _spanning_names(header: list[str]) -> dict[int, str]:
     return spanned
 
 
-def _describes(row: list[str], header: list[str], below: Sequence[list[str]]) -> bool:
+def _describes(
+    row: list[str], header: list[str], below: Sequence[list[str]], clues: HeaderClues
+) -> bool:
     """Return whether no cell of a row is like the cells under it, and enough are clearly unlike.
 
     Enough is two words over numbers, or three unique words over categories, or one of each.
+    Categories do not count once `data.header` is set, which keeps a patient who is unique in all.
     """
     cells = {index: cell.strip() for index, cell in enumerate(row[: len(header)]) if cell.strip()}
     spanned = _spanning_names(header)
@@ -126,7 +129,7 @@ def _describes(row: list[str], header: list[str], below: Sequence[list[str]]) ->
                 return False
             is_value = _STARTS_AS_NUMBER.match(cell) or re.fullmatch(NO_ANSWER, cell)
             evidence += 0 if is_value or cell.lower() in _EMPTY else 2
-        elif column and column.total() >= 5 * len(column):
+        elif clues.exists is None and column and column.total() >= 5 * len(column):
             evidence += 1
     return evidence >= 3
 

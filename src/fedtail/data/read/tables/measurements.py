@@ -83,7 +83,7 @@ def _taken_apart(field: Field, unit: str | None) -> Measurements:
     matches = {at: re.fullmatch(_MEASUREMENT, texts[at]) for at in np.flatnonzero(candidates)}
     parts = {index: match for index, match in matches.items() if match}
     suffixes = [match["unit"] for match in parts.values() if match["unit"]]
-    unit = unit or _own_unit(suffixes, is_plain.any())
+    unit = unit or _own_unit(suffixes, bool(is_plain.any()))
     for index, match in parts.items():
         has_suffix[index] = bool(match["unit"])
         has_unit[index] = has_suffix[index] and _unit_key(match["unit"]) == _unit_key(unit or "")

@@ -22,6 +22,8 @@ from fedtail.errors import FedtailError, first_line, listing, unknown
 
 #: How an `.xls` file starts. So does a newer workbook that has a password.
 OLD_FORMAT = b"\xd0\xcf\x11\xe0"
+#: The type that xlrd gives to a cell with a date or a time.
+_OLD_DATE_CELL = 3
 #: The text of a cell whose formula has no saved value.
 _UNSAVED = "=(no saved value)"
 # openpyxl's streaming reader tells neither of these, and its other one holds every cell in memory.
@@ -162,7 +164,6 @@ def _sheets(raw: bytes, where: str) -> dict[str, _Sheet]:
 
 def _old_sheets(raw: bytes) -> dict[str, _Sheet]:
     import pandas as pd
-    import xlrd
 
     def values(title: str) -> Any:
         return frames.parse(title, header=None, dtype=object, na_filter=False).to_numpy().tolist()
@@ -174,12 +175,13 @@ def _old_sheets(raw: bytes) -> dict[str, _Sheet]:
         durations: dict[int, dict[int, object]] = {}
         for row, cells in enumerate(sheet.get_rows(), start=1):
             for column, cell in enumerate(cells, start=1):
-                if cell.ctype == xlrd.XL_CELL_DATE and is_duration[cell.xf_index]:
+                if cell.ctype == _OLD_DATE_CELL and is_duration[cell.xf_index]:
                     durations.setdefault(row, {})[column] = dt.timedelta(days=cell.value)
         return merged, durations
 
-    book = xlrd.open_workbook(file_contents=raw, logfile=io.StringIO(), formatting_info=True)
-    frames = pd.ExcelFile(book, engine="xlrd")
+    settings = {"logfile": io.StringIO(), "formatting_info": True}
+    frames = pd.ExcelFile(io.BytesIO(raw), engine="xlrd", engine_kwargs=settings)
+    book = frames.book
     formats = {key: written.format_str or "" for key, written in book.format_map.items()}
     is_duration = [
         re.match(r"(?i)\[[hms]+\]", formats.get(xf.format_key, "")) for xf in book.xf_list
