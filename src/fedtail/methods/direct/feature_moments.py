@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from fedtail.data.targets import NO, YES
 from fedtail.methods.direct.questions import Named, Steps, ask, prefixed, under
 from fedtail.methods.direct.row_samples import Rows, draws, sampled_rows
+from fedtail.methods.eigenvectors import eigendecomposition
 from fedtail.methods.views import Client, Tensors
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap
@@ -160,6 +161,6 @@ def decompose(moments: Moments, within: bool, standardise: bool) -> Spectrum:
         scales *= torch.rsqrt(variances.clamp_min(0) + 1e-2 * variances[varies].median())
     if within:
         covariance -= means.T @ (shares[:, None] * means)
-    values, vectors = torch.linalg.eigh(covariance * torch.outer(scales, scales))
+    values, vectors = eigendecomposition(covariance * torch.outer(scales, scales))
     basis = scales[:, None] * vectors
     return Spectrum(centre, basis, values.clamp_min(0), means @ basis, moments.counts, shares)

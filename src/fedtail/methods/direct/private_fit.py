@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from fedtail.methods.direct.direct_part import Direct
+from fedtail.methods.eigenvectors import eigendecomposition
 from fedtail.methods.protected.bounded import COUNT_SHARE, Bounded
 from fedtail.methods.views import Client, Server, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
@@ -61,7 +62,7 @@ class Estimator:
         means = _no_longer_than(sums / counts[:, None], (1 + width * errors).sqrt())
 
         between = means.T @ (counts[:, None] * means) - (counts @ errors) * torch.eye(width)
-        values, vectors = torch.linalg.eigh((_square(totals[MOMENTS], width) - between) / samples)
+        values, vectors = eigendecomposition((_square(totals[MOMENTS], width) - between) / samples)
         by_noise = noise * math.sqrt(2 * width / self.shares[MOMENTS]) / float(samples)
         values = values.clamp_min(self.floor * by_noise + _LEAST_FLOOR / width)
 

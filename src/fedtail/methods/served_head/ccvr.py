@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from fedtail.methods.eigenvectors import eigendecomposition
 from fedtail.methods.part import Need, Part
 from fedtail.methods.served_head.head_fit import as_matrix, as_tensors, fit_head
 from fedtail.methods.views import Client, Server, Tensors
@@ -63,7 +64,9 @@ class Ccvr(Part):
             totals["counts"][seen], totals["sums"][seen], totals["moments"][seen]
         )
         variance = covariances.diagonal(dim1=1, dim2=2).mean().clamp_min(1e-12)
-        spectra, axes = torch.linalg.eigh(covariances)
+        by_class = [eigendecomposition(covariance) for covariance in covariances]
+        spectra = torch.stack([values for values, _ in by_class])
+        axes = torch.stack([vectors for _, vectors in by_class])
         deviations = (spectra.clamp_min(0) + self.ridge * variance).sqrt()
         # The symmetric root does not depend on the signs that eigh happens to give the axes.
         roots = axes * deviations[:, None] @ axes.mT

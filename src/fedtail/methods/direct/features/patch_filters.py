@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedtail.methods.direct.questions import Named, Steps, ask
 from fedtail.methods.direct.row_samples import Population, sampled_rows
+from fedtail.methods.eigenvectors import eigendecomposition
 from fedtail.methods.views import Client, Tensors
 from fedtail.models.fixed.patch_map import cell_weights, patches
 
@@ -34,7 +35,7 @@ def fit_filters(
     moments = totals["patch_moments"] / totals["patch_moments"][-1, -1].clamp_min(1)
     mean = moments[-1, :-1]
     covariance = moments[:-1, :-1] - torch.outer(mean, mean)
-    values, vectors = torch.linalg.eigh(covariance)
+    values, vectors = eigendecomposition(covariance)
     whitening = (vectors * torch.rsqrt(values + _RIDGE * values.mean() + 1e-8)) @ vectors.T
 
     centres = torch.randn(len(mean), count, generator=generator, dtype=torch.float64)

@@ -22,6 +22,7 @@ from fedtail.methods.direct.held_out_loss import balanced_worth
 from fedtail.methods.direct.linear_heads import RIDGE, LinearHead, fit_linear
 from fedtail.methods.direct.questions import Named, Steps, ask
 from fedtail.methods.direct.row_samples import Population
+from fedtail.methods.eigenvectors import eigendecomposition
 from fedtail.methods.views import Client, Tensors
 from fedtail.models.fixed.table_map import TableMap
 
@@ -110,7 +111,7 @@ def _next_metric(
     scale = diagonal.mean().clamp_min(1e-30)
     if not full:
         return (products / scale).sqrt()
-    values, vectors = torch.linalg.eigh((products + diagonal.diag()) / (2 * scale))
+    values, vectors = eigendecomposition((products + diagonal.diag()) / (2 * scale))
     metric: Tensor = (vectors * values.clamp_min(0).sqrt()) @ vectors.T
     return metric
 
