@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.data.dataset import Array, Dataset, unlabelled
+from fedtail.data.feed import SignalGuard
 from fedtail.data.table_encoding import squeezed
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.frozen import brightest
@@ -47,6 +48,7 @@ class _Graph(nn.Module):
         replace_adaptive_max_pools(self.model)
         self._preprocessing = served.metadata.preprocessing
         self._form = served.form
+        self.guard = SignalGuard(self._preprocessing) if self._form.kind == "signal" else None
         self._outputs_for = served.outputs_for
         columns = self._preprocessing.columns
         self.numeric = [i for i, column in enumerate(columns) if column.categories is None]
@@ -68,6 +70,8 @@ class _Graph(nn.Module):
             mean = torch.tensor(self._preprocessing.mean).view(by_channel)
             scale = torch.tensor(self._preprocessing.scale).view(by_channel)
             scaled = (values - mean) / scale
+        if self.guard is not None:
+            scaled = self.guard(scaled)
         _, logits = self.model(scaled)
         return tuple(output for output in self._outputs_for(logits) if output is not None)
 
@@ -275,6 +279,8 @@ def _trial(served: ServedModel) -> Dataset:
         values = (values * 255).astype(np.uint8)
     else:
         values = values.astype(np.float32)
+        if form.kind == "signal":
+            values[-1, :, 0] = np.nan
     images = None
     if form.image is not None:
         images = rng.integers(256, size=(len(values), *form.image.shape), dtype=np.uint8)
