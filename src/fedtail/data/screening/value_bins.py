@@ -14,7 +14,10 @@ from fedtail.data.dataset import Array, Dataset
 _NINES = [sign * (10**digits - 1) for digits in range(1, 10) for sign in (1, -1)]
 #: The days since 1970 of 1899-12-30, 1900-01-01, 2099-12-31 and 9999-12-31.
 _DAYS = [-25569, -25567, 47481, 2932896]
-MARKS = np.array([0, -1, 99.9, 999.9, -99.9, -999.9, 777, 888, 998, 8888, 9998, *_NINES, *_DAYS])
+#: The ends of a 16-bit recorder's range.
+_RAILS = [-32768, 32767]
+_CODES = [0, -1, 99.9, 999.9, -99.9, -999.9, 777, 888, 998, 8888, 9998]
+MARKS = np.array([*_CODES, *_NINES, *_DAYS, *_RAILS])
 
 _BINS_PER_DOUBLING = 32
 #: Past 2⁹⁶, where nothing is a measurement, there is one bin for each doubling.
