@@ -40,6 +40,12 @@ def column(*values, **options):
         (["72 kg", "80.5kg", "<40 KG"], [72, 80.5, 39.6]),
         (["1 year", "2 years", "3 years", "4 years", 5], [1, 2, 3, 4, 5]),
         (["5.4 mmol/L", "37 mmol/l"], [5.4, 37]),
+        (["61 лет", "70 лет"], [61, 70]),
+        (["60 mL/min/1.73 m2", ">90 mL/min/1.73 m2"], [60, 90.9]),
+        (["89 years", "90 years or older"], [89, 90]),
+        ([*MANY, "*", "*"], [*MANY, NAN, NAN]),
+        (["1970-02", "02/1970", "Feb 1970", "UN-FEB-1970", "00/02/1970"], [45] * 5),
+        (["1970-01-02T12", "1971---15", "UN-UNK-1971"], [1.5, 547.5, 547.5]),
         (["06:30", "26:00:30"], [23400, 93630]),
         (["1970-01-05", "1970-02", "1971", "1970-02-UN"], [4, 45, 547.5, 45]),
         (["1970-01-05", "1970-01-06", "unknown"], [4, 5, NAN]),
@@ -53,6 +59,7 @@ def test_the_values(written, values):
     "written",
     [
         ["<30", "30-49", "50+"],
+        ["18 to 24", "25 to 34"],
         [">7", ">8", "Norm"],
         ["1a", "1b", "2a", "3a"],
         ["1:40", "1:80", "1:160"],
@@ -72,7 +79,7 @@ def test_different_units_are_categories_with_a_notice():
 
 
 def test_new_rows_may_lack_the_unit_and_may_not_have_another():
-    form = read(frame("70 kg", "80 kg")).form
+    form = read(frame(*["70 kg", "80 kg"] * 3)).form
     assert cells(read_for(form, frame(75, "76kg"))) == {"x": [75, 76]}
     with pytest.raises(FedtailError, match=r"'165 lb' .* is not a number in kg"):
         read_for(form, frame("165 lb"))

@@ -112,9 +112,20 @@ def test_a_site_with_plain_codes_gets_the_labels_of_another_if_they_fit(codes, k
     assert (cells(table), table.columns[0].value_labels) == ({"x": [1, 0, 0, 1]}, kept)
 
 
+def test_a_model_that_learned_plain_codes_takes_a_labelled_file():
+    table = read(pd.DataFrame({"x": [1, 2], "y": [0, 1]}), categorical=["x"])
+    assert cells(read_for(table.form, saved("t.sav", [2, 1], {1: "a", 2: "b"}))) == {
+        "x": ["2", "1"]
+    }
+
+
 def test_a_label_that_few_patients_have_is_not_kept():
     name = saved("t.sav", [1] * 5 + [2] * 4, {1: "Ward A", 2: "Ann Lee", 3: "Bo Chen"})
     assert read(name).columns[0].value_labels == {"1": "Ward A"}
+    assert read(name).columns[0].with_categories(["Ann Lee"]).value_labels == {}
+    visits = pd.DataFrame({"x": [1.0] * 6, "who": [7, 7, 7, 8, 8, 8], "y": [0, 1] * 3})
+    pyreadstat.write_sav(visits, name, variable_value_labels={"x": {1: "Ann Lee"}})
+    assert read(name, group_column="who").columns[0].value_labels == {}
 
 
 @both_formats

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from pydantic import SerializerFunctionWrapHandler, TypeAdapter, model_serializer
 
 from fedtail.config.schema import Kind
+from fedtail.data.names import key
 from fedtail.data.targets import Target, target_of
 from fedtail.errors import FedtailError
 from fedtail.events import Notice
@@ -61,6 +62,15 @@ class Column:
         unset = {"value_labels": {}, "unit": None, "has_words": False, "text_only": True}
         stored = serialize(self).items()
         return {name: value for name, value in stored if name not in unset or value != unset[name]}
+
+    def with_categories(self, kept: Sequence[str]) -> "Column":
+        """Return the column with only these categories, and no value label that names another."""
+        dropped = set(map(key, self.categories or ())) - set(map(key, kept))
+        labels = self.value_labels.items()
+        kept_labels = {
+            code: label for code, label in labels if not label or key(label) not in dropped
+        }
+        return replace(self, categories=kept, value_labels=kept_labels)
 
     @property
     def is_feature(self) -> bool:

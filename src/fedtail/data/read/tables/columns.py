@@ -17,7 +17,7 @@ from fedtail.data.dataset import Array, Column
 from fedtail.data.names import Finder, column_key
 from fedtail.data.patients.headers import names_a_contact, names_a_person
 from fedtail.data.read.tables.cells import Field, matching
-from fedtail.data.read.tables.dates import dates_in, partial_dates_in, to_days
+from fedtail.data.read.tables.dates import dates_in, months_in, partial_dates_in, to_days
 from fedtail.data.read.tables.measurements import measurements_in
 from fedtail.data.read.tables.numbers import likely_values, numbers_in
 from fedtail.data.read.tables.value_labels import names_categories
@@ -112,7 +112,7 @@ def profile(field: Field, options: Data) -> Profile:
     if (filled & ~is_number).any():
         booleans = field.among([*TRUE, *FALSE]) & ~is_number
         is_number = is_number | measurements_in(field).count_as_numbers
-        dates = dates_in(field)
+        dates = dates_in(field) | months_in(field)
         if dates.any():
             dates |= partial_dates_in(field)
         is_value = filled & (is_number | dates)

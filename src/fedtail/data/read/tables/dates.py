@@ -1,5 +1,6 @@
 """Dates and times, as days since 1970 in UTC."""
 
+import re
 import warnings
 
 import numpy as np
@@ -9,15 +10,22 @@ from fedtail.data.dataset import Array
 from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.errors import FedtailError
 
-_TIME = r"(?:[T ,]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)? ?(?i:[ap]m)? ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
+_CLOCK = r"[T ,]+\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)? ?(?i:[ap]m)?|T\d\d"
+_TIME = rf"(?:(?:{_CLOCK}) ?(?:Z|UTC|[+-]\d\d(?::?\d\d)?)?)?"
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-zA-Z]*\.?"
 _YEAR_FIRST = rf"(\d{{4}})[-/.](0?[1-9]|1[0-2])[-/.](\d\d?)({_TIME})"
 _DOTTED = rf"(?:\d\d?\.\d\d?\.\d{{4}}|\d\d\.\d\d\.\d\d){_TIME}"
 _SLASHED = rf"\d\d?[-/]\d\d?[-/](?:\d\d){{1,2}}{_TIME}"
 _NAMED = rf"(?:\d\d?[- ]{_MONTH}|{_MONTH} \d\d?),?[- ](?:\d\d){{1,2}}{_TIME}"
-#: A year, or a year and month. Trials' files fill the unknown parts with UN, XX or zeros.
-_UNKNOWN_PART = r"(?:-(?i:unk?|uk|xx|nk|00|-))?"
-_PARTIAL = rf"(?:1[89]|2[01])\d\d(?:-(?:0[1-9]|1[0-2])|{_UNKNOWN_PART}){_UNKNOWN_PART}"
+#: Trials' files fill the unknown parts of a date with UN, XX or zeros.
+_UNKNOWN = r"(?i:unk?|uk|xx|nk|00)"
+_YEAR = r"(?:1[89]|2[01])\d\d"
+_MONTH_ALONE = (
+    rf"{_YEAR}-(?:0[1-9]|1[0-2])(?:-{_UNKNOWN})?"
+    rf"|(?:{_UNKNOWN}[-/ ])?(?:0[1-9]|1[0-2]|{_MONTH})[-/ ]{_YEAR}"
+)
+_YEAR_ALONE = rf"(?:{_UNKNOWN}[-/ ]){{0,2}}{_YEAR}(?:(?:-{_UNKNOWN}){{1,2}}|---\d\d)?"
+_MONTH_NAMES = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _OVER_TWELVE = r"(?:1[3-9]|[23]\d)"
 _SHORT_YEAR = r"^(\d\d?[-/. ]\w+\.?[-/. ]|[a-zA-Z.]+ \d\d?,? )({})($|[T ,].*)"
 
@@ -27,20 +35,27 @@ def dates_in(field: Field) -> Array:
     return matching(field.texts, "|".join((_YEAR_FIRST, _DOTTED, _SLASHED, _NAMED)))
 
 
+def months_in(field: Field) -> Array:
+    """Return which texts give a year and a month, and no day."""
+    return matching(field.texts, _MONTH_ALONE)
+
+
 def partial_dates_in(field: Field) -> Array:
     """Return which texts give only a year, or a year and a month."""
-    return matching(field.texts, _PARTIAL)
+    return matching(field.texts, f"{_MONTH_ALONE}|{_YEAR_ALONE}")
 
 
-def middle_days(field: Field, partial: Array) -> list[float]:
-    """Return the middle of the year or month that each of the marked partial dates gives."""
-    days = []
-    for text in field.texts.filter(partial).to_pylist():
-        has_month = text[5:7].isdigit() and text[5:7] != "00"
-        period = np.datetime64(text[:7] if has_month else text[:4])
-        ends = np.array([period, period + 1]).astype("datetime64[D]")
-        days.append(float(ends.astype(np.int64).mean()))
-    return days
+def middle_day(text: str) -> float:
+    """Return the middle of the year or month that a partial date gives."""
+    (year,) = re.findall(r"\d{4}", text)
+    period = np.datetime64(year)
+    if re.fullmatch(_MONTH_ALONE, text):
+        rest = text.replace(year, "").lower()
+        named = [number for number, name in enumerate(_MONTH_NAMES, start=1) if name in rest]
+        month = max(named or map(int, re.findall(r"\d\d", rest)))
+        period = np.datetime64(f"{year}-{month:02}")
+    ends = np.array([period, period + 1]).astype("datetime64[D]")
+    return float(ends.astype(np.int64).mean())
 
 
 def has_short_years(field: Field) -> bool:

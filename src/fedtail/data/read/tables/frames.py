@@ -4,6 +4,7 @@ import datetime as dt
 import json
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,9 @@ def stored_number(cell: object) -> float | None:
         return cell.total_seconds()
     if isinstance(cell, dt.time):
         return cell.hour * 3600 + cell.minute * 60 + cell.second + cell.microsecond / 1e6
-    is_number = isinstance(cell, int | float | np.number) and not isinstance(cell, bool)
+    if isinstance(cell, bool | np.timedelta64):
+        return None
+    is_number = isinstance(cell, int | float | np.integer | np.floating | Decimal)
     return float(str(cell)) if is_number else None
 
 

@@ -12,11 +12,14 @@ from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.numbers import numbers_in, to_numbers
 from fedtail.data.read.tables.words import NO_ANSWER
 
+#: A letter of most scripts, or a sign such as °. Arrow and Python have no common name for these.
+_LETTER = "[a-z°µ\u00d8-\u1fff\u2100-\u214f\u3040-\ud7ff]"
+_UNIT = f"[ \u00a0]?/?{_LETTER}[^ +]*(?: {_LETTER}[^ +]*){{0,2}}?"
 _MEASUREMENT = (
     r"(?i)(?:(?P<below><|less than|under|below)|(?P<above>>|more than|greater than|over|above)"
     r"|[<>]=|=[<>]|[≤≥]|at least|at most|up to)? ?"
     r"(?P<number>[-+−]?[\d.,]*\d%?)"
-    "(?P<unit>[ \u00a0]?(?:/?[a-zµμ°][^ +]*|mm Hg|° [CF]))??"
+    f"(?P<unit>{_UNIT})??"
     r"(?: ?(?P<plus>\+)| (?:or|and) (?:more|older|over|above|higher|less|fewer|younger|under))?"
 )
 #: DICOM writes an age as three digits and a letter for days, weeks, months or years.

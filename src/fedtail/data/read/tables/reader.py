@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedtail.config.schema import Data
-from fedtail.data.dataset import Column, Dataset
+from fedtail.data.dataset import Array, Column, Dataset
+from fedtail.data.patients.headers import names_patient_id
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, read_each
 from fedtail.data.read.tables.columns import Profile, decide, profile
@@ -17,7 +18,12 @@ from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.other_formats import read_other_format
 from fedtail.data.read.tables.roles import Roles, role_names
 from fedtail.data.read.tables.text import read_text
-from fedtail.data.read.tables.value_labels import kept_labels, shared_labels, with_labels_of
+from fedtail.data.read.tables.value_labels import (
+    FEWEST_PATIENTS,
+    kept_labels,
+    shared_labels,
+    with_labels_of,
+)
 from fedtail.data.read.tables.values import read_column
 from fedtail.data.read.tables.workbook import OLD_FORMAT, read_workbook
 from fedtail.data.read.user_files import UserFile
@@ -85,13 +91,26 @@ def _with_facts(
 ) -> Column:
     """Return a column with the unit and the value labels that its training tables give it."""
     holders = [
-        (table.cells.fields[name], table.fields.get("groups"))
+        (table.cells.fields[name], _patients(table))
         for table in tables
         if (name := table.cells.find(column.name))
     ]
     kept = kept_labels(column, labels, holders, reading.options)
-    units = [measurements_in(field).unit for field, _ in holders if column.type == "number"]
-    return replace(column, value_labels=kept, unit=next(filter(None, units), None))
+    column = replace(column, value_labels=kept)
+    if column.type == "number":
+        for field, _ in holders:
+            found = measurements_in(field)
+            if field.counts[found.has_unit].sum() >= FEWEST_PATIENTS:
+                return replace(column, unit=found.unit)
+    return column
+
+
+def _patients(table: Roles) -> Array | None:
+    """Return a hash of each row's patient, if the table has a group or a patient's id."""
+    identifiers = table.fields.get("identifiers", {})
+    named = (ids for name, ids in identifiers.items() if names_patient_id(name))
+    patients: Array | None = table.fields.get("groups", next(named, None))
+    return patients
 
 
 def check_table_mends(tables: Mapping[str, Roles], reading: Reading) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,8 +16,8 @@ from fedtail.data.read.tables.words import FALSE, MISSING, NO_ANSWER, TRUE
 
 #: For each column, the label of each code. An empty label says that the code is a gap.
 Labels = Mapping[str, dict[str, str]]
-#: A model keeps no label that fewer patients have, since a label can be a person's name.
-_FEWEST_PATIENTS = 5
+#: A model keeps no label or unit that fewer patients have, since it could be a person's name.
+FEWEST_PATIENTS = 5
 
 
 def with_labels_of(cells: Cells, labels: Labels) -> Cells:
@@ -60,6 +60,15 @@ def _number(text: str) -> float:
         return float(text)
     except ValueError:
         return math.nan
+
+
+def codes_if_known(texts: list[str], labels: Mapping[str, str], known: Iterable[str]) -> list[str]:
+    """Return the texts with codes in place of labels, if a model's categories are the codes."""
+    categories = set(map(key, known))
+    if categories & {key(label) for label in labels.values() if label}:
+        return texts
+    code_of = {label: code for code, label in labels.items() if label and code in categories}
+    return [code_of.get(text, text) for text in texts]
 
 
 def names_categories(field: Field) -> bool:
@@ -112,15 +121,7 @@ def kept_labels(
     name = Finder(labels)(column.name)
     if name is None:
         return {}
-    patients: dict[str, set[object]] = {}
-    for table, (field, groups) in enumerate(holders):
-        texts = [key(text) for text in field.texts.to_pylist()]
-        rows = ((table, row) for row in range(len(field.codes)))
-        for code, patient in zip(field.codes, rows if groups is None else groups, strict=True):
-            found = patients.setdefault(texts[code], set())
-            if len(found) < _FEWEST_PATIENTS:
-                found.add(patient)
-    common = {text for text, found in patients.items() if len(found) == _FEWEST_PATIENTS}
+    common = _common_labels(labels[name].values(), holders)
     mended = {key(mend.old or mend.value) for mend in options.mends}
     harmless = {"", *TRUE, *FALSE, *common, *mended}
 
@@ -132,3 +133,19 @@ def kept_labels(
         elif key(label) in harmless:
             kept[code] = label
     return kept
+
+
+def _common_labels(
+    labels: Iterable[str], holders: Sequence[tuple[Field, Array | None]]
+) -> set[str]:
+    """Return the keys of the labels that enough patients have."""
+    place = {label: index for index, label in enumerate(dict.fromkeys(map(key, labels)))}
+    counts = np.zeros(len(place) + 1, np.int64)
+    for field, patients in holders:
+        places = np.array([place.get(key(text), len(place)) for text in field.texts.to_pylist()])
+        by_row = places[field.codes]
+        if patients is not None:
+            numbered = np.unique(patients, return_inverse=True)[1]
+            by_row = np.unique(numbered * len(counts) + by_row) % len(counts)
+        counts += np.bincount(by_row, minlength=len(counts))
+    return {label for label, index in place.items() if counts[index] >= FEWEST_PATIENTS}

@@ -14,12 +14,13 @@ from fedtail.data.read.tables.columns import FEW_VALUES, kind_of, missing_in, pr
 from fedtail.data.read.tables.dates import (
     date_order,
     has_short_years,
-    middle_days,
+    middle_day,
     partial_dates_in,
     to_days,
 )
 from fedtail.data.read.tables.measurements import measurements_in, to_measurements
 from fedtail.data.read.tables.numbers import likely_values
+from fedtail.data.read.tables.value_labels import codes_if_known
 from fedtail.data.read.tables.words import BLANK, FALSE, TRUE, words_for_gaps
 from fedtail.data.subgroups import are_codes, holds_codes
 from fedtail.errors import listing
@@ -85,7 +86,7 @@ def _read_dates(field: Field, missing: Array, column: Column) -> tuple[Array, li
     """Return the days since 1970 that each text gives, or NaN, and notices."""
     values = to_days(field, column.date_order)
     partial = partial_dates_in(field) & ~missing
-    values[partial] = middle_days(field, partial)
+    values[partial] = list(map(middle_day, field.texts.filter(partial).to_pylist()))
     notices = _notice(field, partial, column, "a year or month alone, which counts as its middle")
     if has_short_years(field):
         notices.append(Notice(f"In {column.name!r}, two-digit years were read as 1930 to 2029."))
@@ -197,6 +198,8 @@ def _read_categories(
 ) -> tuple[Array, Column, list[Notice]]:
     """Return what `read_column` does, for categories. Empty cells are a category too."""
     texts = np.where(missing, "", field.texts.to_numpy(zero_copy_only=False)).tolist()
+    if field.labels and not column.text_only:
+        texts = codes_if_known(texts, field.labels, column.categories or ())
     codes, categories, merged = names.encode(field.codes, texts, bool(options.exact_names))
     notices = merged_notice(merged, column.name)
     marks = field.texts.filter(missing).unique().to_pylist()

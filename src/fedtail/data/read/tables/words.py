@@ -31,7 +31,7 @@ def words_for_gaps(field: Field, unread: Array, must_repeat: bool = True) -> tup
     A text with a digit in it, or of one letter, is more likely a slip or a code, and is no word.
     """
     no_answers = matching(field.texts, NO_ANSWER, unread)
-    words = matching(field.texts, r"\D{2,}", unread & ~no_answers)
+    words = matching(field.texts, r"\D{2,}|[[:punct:]]", unread & ~no_answers)
     if words.sum() > _FEW_WORDS:
         words[:] = False
     if must_repeat:
