@@ -14,7 +14,9 @@ from fedtail.deployment.at_site.site import Site
 from fedtail.deployment.hosting.scaffold import App
 from fedtail.store import codec
 
-TABLE = patients(240)
+#: In the first, patients visit several sites. In the second, each has one.
+VISITORS = patients(240)
+TABLE = VISITORS.assign(patient_id=VISITORS["site"] + VISITORS["patient_id"])
 NAMES = ("north", "south", "zürich")
 
 

@@ -9,6 +9,7 @@ from fedtail import FedtailError
 from fedtail.data import names
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, Dataset
 from fedtail.data.split import holdout
+from fedtail.data.split.assignment import make_split
 from fedtail.events import texts
 
 TABLE = patients(300)
@@ -25,7 +26,9 @@ def test_a_patient_is_on_one_side_at_every_site():
         [0.64, 0.16, 0.2], abs=0.08
     )
     north = TABLE["site"] == "north"
-    alone = split(TABLE[north], group_column="patient_id", validation=0.2).sides
+    ready = prepared(data=TABLE[north], **PATIENTS, group_column="patient_id", validation=0.2)
+    config = ready.setup.config
+    alone = make_split(ready.split.dataset, config, sees_all=False, ids_are_shared=True).sides
     assert alone.tolist() == sides[north].tolist()
 
 
@@ -34,7 +37,9 @@ def test_groups_never_straddle_and_no_class_leaves_training(seed, share):
     rng = np.random.default_rng(seed)
     groups, labels = names.hashes(map(str, rng.integers(0, 15, 30))), rng.geometric(0.4, 30)
     sides = np.full(30, TRAIN)
-    holdout.by_group(Dataset("table", labels, labels, [], groups=groups), sides, TEST, share, seed)
+    dataset = Dataset("table", labels, labels, [], groups=groups)
+    holdout.stratified_groups(dataset, sides, TEST, share, seed)
+    holdout.keep_each_class(dataset, sides, np.ones(30, bool))
     assert not set(groups[sides == TRAIN]) & set(groups[sides == TEST])
     assert set(labels[sides == TRAIN]) == set(labels)
 
@@ -54,7 +59,7 @@ def test_a_whole_site_is_held_out_with_its_patients():
 
 def test_test_data_is_read_under_the_training_columns():
     test = TABLE[:40].drop(columns="site").assign(town="basel").iloc[:, ::-1]
-    result = run(data=TABLE[40:], test_data=test, **PATIENTS)
+    result = run(data=TABLE[40:], test_data=test, group_column="none", **PATIENTS)
     assert result.summary["partition"]["test"] == 40
     assert sum(map(sum, result.summary["partition"]["counts"].values())) == 260
     with pytest.raises(FedtailError, match="lacks these columns: marker"):
@@ -62,7 +67,9 @@ def test_test_data_is_read_under_the_training_columns():
 
 
 def test_duplicates_and_thin_classes_are_warned_of():
-    notices = " ".join(texts(split(TABLE[10:], test_data=TABLE[:17]).notices()))
+    notices = " ".join(
+        texts(split(TABLE[10:], test_data=TABLE[:17], group_column="none").notices())
+    )
     assert "7 of the 17 test samples are exact duplicates" in notices
     thin = sum(TABLE["diagnosis"][:17] == "asthma")
     assert f"too few test samples to judge these classes: asthma ({thin})" in notices

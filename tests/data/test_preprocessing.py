@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 from support import blobs, prepared
 
-from fedtail.config.schema import Data, Model
+from fedtail.config.schema import Data, Exclude, Model
 from fedtail.data.dataset import TEST, TRAIN, Column, Dataset
 from fedtail.data.feed import Feed, augmented
 from fedtail.data.split.assignment import Split
@@ -26,7 +26,8 @@ def fitted(dataset, *shards, rules=1):
     for owner, rows in enumerate(shards):
         owners[list(rows)], sides[list(rows)] = owner, TRAIN
     names = [f"c{owner}" for owner in range(len(shards))]
-    config = SimpleNamespace(data=Data(source="", rules=rules), model=Model(name="mlp"))
+    data = Data(source="", rules=rules)
+    config = SimpleNamespace(data=data, model=Model(name="mlp"), exclude=Exclude())
     host = SetUpHost(Split(dataset, names, owners, sides, "file"), Exit(compose("fedavg")), config)
     return fit_scaling(host, host.total(Describe(), names), dataset.form, exact=False)
 
@@ -46,8 +47,9 @@ def test_summed_summaries_equal_pooled_scaling(seed, cut, offset):
 def test_table_encoding_by_hand():
     columns = [Column("n"), Column("flag"), Column("same"), Column("kind", ["a", "b", "unseen"])]
     values = np.array([[1, 0, 7, 0], [3, 1, 7, 1], [np.nan, 0, 7, 0], [6, 1, 8, 2]], float)
-    dataset = Dataset("table", values, np.array([0, 1, 0, 1]), ["n", "y"], columns=columns)
-    encoded = encode_table(fitted(dataset, [0], [1, 2]), values, columns, np.float32)
+    # A category needs five patients.
+    dataset = Dataset("table", np.repeat(values, 5, 0), np.arange(20) % 2, "ny", columns=columns)
+    encoded = encode_table(fitted(dataset, range(5), range(5, 15)), values, columns, np.float32)
     assert encoded.tolist() == [
         [-1, 0, 0, 1, 0, 0],
         [1, 1, 0, 0, 1, 0],

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from formats import write_images
-from sites import NAMES, TABLE, DirectLink, consortium, edit, logged, serve
+from sites import NAMES, TABLE, VISITORS, DirectLink, consortium, edit, logged, serve
 from support import PATIENTS, command, rows, run, summary, weights
 
 import fedtail
@@ -27,8 +27,8 @@ def same_weights(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
 
 
-def simulated(method, **options):
-    return run(data=TABLE, method=method, runtime="general", **PATIENTS | options)
+def simulated(method, table=TABLE, **options):
+    return run(data=table, method=method, runtime="general", **PATIENTS | options)
 
 
 @pytest.mark.parametrize(
@@ -44,8 +44,9 @@ def simulated(method, **options):
 @pytest.mark.parametrize("warm", [True, False])
 def test_it_ends_with_the_simulator_s_weights(method, options, warm):
     flags = [word for k, v in options.items() for word in (f"--{k.replace('_', '-')}", v)]
-    deployed = serve(DirectLink(consortium(method, *flags), warm))
-    expected = simulated(method, **options)
+    table = VISITORS if "group_column" in options else TABLE
+    deployed = serve(DirectLink(consortium(method, *flags, table=table), warm))
+    expected = simulated(method, table, **options)
     by_round = ["round", "split", "balanced", "bytes_up", "bytes_down"]
     ours, theirs = (pd.read_csv(Path(folder, "metrics.csv")) for folder in ("out", expected.path))
     pd.testing.assert_frame_equal(ours[by_round], theirs[by_round])
@@ -79,7 +80,7 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_scoring_rides_with_trai
     serve(link)
     queries = ["query", "query"]
     assert [(int(row["round"]), row["request"]) for row in rows("out/exchanges.csv")] == [
-        *((0, name) for name in ("outline", "summarise", "scatter")),
+        *((0, name) for name in ("outline", "count patients", "summarise", "scatter")),
         (1, "train"),
         *((2, name) for name in ("train", *queries)),
         *((3, name) for name in ("train", "upload", *queries)),
@@ -407,7 +408,8 @@ def test_sites_with_image_folders_of_other_sizes_and_classes():
     for file, name, side, counts in zip(
         files, NAMES, (8, 12, 12), ({"a": 9}, {"a": 9, "b": 9}, {"b": 9}), strict=True
     ):
-        edit(file, data=str(Path(write_images(f"all/{name}", counts, side=side)).resolve()))
+        seed = NAMES.index(name)
+        edit(file, data=str(Path(write_images(f"all/{name}", counts, seed, side)).resolve()))
     serve(DirectLink(files))
     same_weights("out", run(data="all", method="fedtail", rounds=2, runtime="general").path)
 

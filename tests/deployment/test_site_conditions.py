@@ -136,7 +136,7 @@ def test_nothing_below_the_minimum_count_reaches_the_server(method):
     without_minimum = Recording(files)
     serve(without_minimum, "open")
     assert b"kuru" in without_minimum.received
-    assert b"zermatt" in without_minimum.received
+    assert b"zermatt" not in without_minimum.received
 
     edit(files[0], min_count=5, out="guarded")
     link = Recording(files)
@@ -166,8 +166,8 @@ def test_a_warm_site_reads_its_data_once_for_all_rounds(monkeypatch):
     read = site_data.site_split
     monkeypatch.setattr(site_data, "site_split", lambda *given: reads.append(1) or read(*given))
     serve(DirectLink(consortium("fedtail")))
-    # Twice from its cache during set-up, and once more.
-    assert len(reads) == 3 * len(NAMES)
+    # Three times during set-up, from its cache after the first, and once more.
+    assert len(reads) == 4 * len(NAMES)
 
 
 def test_check_lists_what_would_leave_and_sends_nothing():

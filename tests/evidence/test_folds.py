@@ -153,9 +153,10 @@ def assert_same_evidence(deployed, simulated):
 
 def test_sites_give_the_simulator_s_scores_thresholds_and_importance():
     asked = ["--folds", "2", "--subgroup", "marker", "--subgroup", "town"]
-    link = DirectLink(consortium("fedavg", "--rounds", "2", *asked))
+    table = TABLE.drop(columns="patient_id")
+    link = DirectLink(consortium("fedavg", "--rounds", "2", *asked, table=table))
     serve(link)
-    TABLE.to_csv("all.csv", index=False)
+    table.to_csv("all.csv", index=False)
     options = flags(data="all.csv", method="fedavg", rounds=2, runtime="general", **PATIENTS)
     assert command("run", *options, *asked, "--out", "sim")[0] == 0
     assert_same_evidence("out", "sim")

@@ -115,7 +115,7 @@ def test_the_model_holds_no_category_of_very_few_rows():
 
 
 def test_wide_categories_are_kept_as_codes_and_give_the_same_model(monkeypatch):
-    table = clinics(2000).assign(code=[f"c{row % 400}" for row in range(2000)])
+    table = clinics(4000).assign(code=[f"c{row % 400}" for row in range(4000)], site="one")
     fitted, ready = scaling(table)
     assert (ready.simulator.samples.inputs.shape[1], fitted.shape[0] > 350) == (5, True)
     as_codes = run(data=table, **ROLES, rounds=1)

@@ -284,10 +284,10 @@ def faults_after_kills(secure, monkeypatch, every=1):
     for kill_at in range(0, 100, every):
         writes = count()
 
-        def dying(path, kill_at=kill_at, writes=writes):
+        def dying(path, shared=False, kill_at=kill_at, writes=writes):
             if not {"south", "zürich"} & set(path.parts) and next(writes) == kill_at:
                 raise Killed
-            return replacing(path)
+            return replacing(path, shared)
 
         monkeypatch.setattr(fedtail_files, "replacing", dying)
         link = DirectLink(files, warm=False)
@@ -366,12 +366,12 @@ def test_the_ledger_spans_runs_and_stops_at_the_site_s_limit():
 
 def test_no_site_is_charged_until_all_can_read_their_data():
     table = WARDS.astype({"marker": object})
-    table.loc[(table["site"] == "north").idxmax(), "marker"] = "unknown"
+    table.loc[(table["site"] == "north").idxmax(), "marker"] = "1.2.3"
     files = private(table=table)
     with pytest.raises(FedtailError, match="north cannot take part"):
         serve(DirectLink(files))
     assert [ledger(file) for file in files] == [{}] * 3
-    edit(files[0], missing=["marker=unknown"])
+    edit(files[0], missing=["marker=1.2.3"])
     assert serve(DirectLink(files))["status"] == "finished"
 
 

@@ -76,6 +76,7 @@ def test_all_that_the_server_receives_is_masked_or_on_the_clear_list(method):
 
 def test_crepa_has_the_plain_weights_where_the_largest_site_is_not_the_first_by_name():
     table = TABLE.assign(site=np.resize([*NAMES, "zürich", "zürich", "south"], len(TABLE)))
+    table = table.drop(columns="patient_id")
     serve(DirectLink(consortium("crepa", "--secure", table=table)))
     plain = run(data=table, method="crepa", **PATIENTS)
     torch.testing.assert_close(weights("out"), weights(plain.path), rtol=0, atol=1e-7)

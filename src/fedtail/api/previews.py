@@ -9,14 +9,15 @@ from fedtail import files
 from fedtail.analysis.standings import describe
 from fedtail.api import planning
 from fedtail.config.layers import read_options
-from fedtail.data.declaring import draft_text, drafted
+from fedtail.data.declaring import draft_text
 from fedtail.data.split.census import PartitionDescription
 from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
-from fedtail.events import texts
+from fedtail.events import full_texts
 from fedtail.report.tables.table import Table, count, duration
 from fedtail.runs.compare import plan, side_by_side
-from fedtail.runs.prepare import findings_in, split_for
+from fedtail.runs.prepare import findings_in, split_for, split_notices
+from fedtail.runs.shared_inputs import drafted_schema
 from fedtail.runs.timing import TimeEstimator
 from fedtail.store.manifest import varying
 from fedtail.store.run_folder import SPLIT
@@ -33,13 +34,13 @@ def partition(
         path = given.out if given.out.suffix.lower() == ".csv" else given.out / SPLIT
         _write_new(path, split_text(split))
     census = replace(split.census, group_shares=spec.config.scoring.group_shares)
-    return census.describe(), [*texts(split.notices()), *findings_in(spec, split)]
+    return census.describe(), full_texts([*split_notices(spec, split), *findings_in(spec, split)])
 
 
 def draft_schema(config: str | Path | None, options: Mapping[str, Any]) -> Path:
     """Write a schema that suits the data, for people to review, and return its path."""
     given = read_options(config, options)
-    text = draft_text(drafted(planning.one_spec(given.without_methods(), "schema").source))
+    text = draft_text(drafted_schema(planning.one_spec(given.without_methods(), "schema").source))
     path = given.out if "out" in given.explicit and given.out else Path("schema.toml")
     _write_new(path, text)
     return path

@@ -16,7 +16,8 @@ from fedtail.api.results import RunResult
 from fedtail.config.deployment_options import Address
 from fedtail.config.layers import GivenOptions, read_options
 from fedtail.config.schema import Config, Partition
-from fedtail.data.dataset import Array
+from fedtail.data.dataset import UNUSED, Array
+from fedtail.data.patients.rare_text import subgroup_counts
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.deployment.at_site import site_files
@@ -28,6 +29,7 @@ from fedtail.deployment.terms import SITES, consent_for, explained_items
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Monitor, Notice, NoticeKind, Planned
 from fedtail.federation.messages import CLASS_COUNTS
+from fedtail.federation.set_up import nameable_before_dealing
 from fedtail.hardware import free_memory, repeatable
 from fedtail.privacy.key_roster import KeyRoster, public_text
 from fedtail.report.formats.terminal import ProgressBar
@@ -171,6 +173,11 @@ def _write_site_data(
     folds = np.full(len(split.sides), NO_FOLD)
     if config.data.folds:
         folds = folds_of(split, spec.config)
+    nameable = nameable_before_dealing(split, spec.config)
+    counts = None
+    if not split.has_own_sites:
+        # The first site tells the counts of all, so that they add up to the simulation's.
+        counts = subgroup_counts(split.dataset, np.flatnonzero(split.sides != UNUSED), config.data)
     sites = {}
     for stem, rows in rows_by_stem.items():
         path = site_files.deal(spec.source, rows, sides, config.data, folder / stem)
@@ -181,10 +188,19 @@ def _write_site_data(
             **consent,
         }
         as_read = site_files.in_order_read(spec.source, rows, sides)
-        if config.data.group_column is not None:
+        if spec.source.groups is not None:
             groups = site_files.deal_groups(spec.source, as_read, folder / stem)
             sites[stem]["groups"] = f"../{folder.name}/{groups.name}"
-        if config.data.folds or config.data.subgroups:
-            dealt = site_files.deal_scoring(spec.source, as_read, folds, folder / stem)
-            sites[stem]["dealt"] = f"../{folder.name}/{dealt.name}"
+        patients = spec.source.patients
+        dealt = site_files.Dealt(
+            folds[as_read],
+            None if patients is None else patients[as_read],
+            {column: texts[as_read] for column, texts in spec.source.subgroups.items()},
+            nameable,
+            counts,
+        )
+        path = site_files.write_dealt(dealt, folder / stem)
+        sites[stem]["dealt"] = f"../{folder.name}/{path.name}"
+        if counts is not None:
+            counts = {column: {} for column in counts}
     return sites

@@ -22,7 +22,10 @@ _PANELS: dict[str, dict[str, tuple[str | None, str]]] = {
         "label": ("COLUMN", "The column to predict, or columns of 0 and 1: A,B,C or 'dx_*'."),
         "label_separator": ("MARK", "What joins a row's several labels in one column, such as |."),
         "client_column": ("COLUMN", "The column that says which client holds each row."),
-        "group_column": ("COLUMN", "Rows that share it, such as a patient's, stay on one side."),
+        "group_column": (
+            "COLUMN",
+            "Rows that share it stay on one side. A patient id by default; or none.",
+        ),
         "ignore": ("COLUMNS", "Columns to leave out, joined by commas."),
         "text": ("COLUMN", "Free text to learn from. It can be repeated."),
         "text_model": ("NAME", "A sentence encoder on Hugging Face, or its folder."),

@@ -87,7 +87,7 @@ class SiteOptions(Options):
     test_data: str | None = None
     #: A `.npy` file with a whole number for each sample's group, in place of the group column.
     groups: str | None = None
-    #: In a rehearsal, a `.npz` file with each sample's fold and subgroups in the simulation.
+    #: In a rehearsal, a `.npz` file with what the simulation decided for its samples.
     dealt: str | None = None
     #: The folder for its state, its logs and its per-sample files.
     out: str

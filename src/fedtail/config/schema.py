@@ -68,6 +68,7 @@ class Data(Options):
     #: True keeps marks as several labels, even if every sample has exactly one.
     multi_label: bool | None = None
     client_column: str | None = None
+    #: Unset looks for a patient id and for copies. `none` does not, unless a column has that name.
     group_column: str | None = None
     test_source: str | None = None
     test_clients: Names = ()
@@ -80,6 +81,8 @@ class Data(Options):
     fold: Count | None = None
     subgroups: Names | None = None
     tail: Names = ("few",)
+    #: Whether a deployment keeps the classes that under five patients have.
+    keep_small_classes: bool | None = None
 
     ignore: Names = ()
     keep: Names = ()
@@ -135,6 +138,16 @@ class Data(Options):
         if self.folds is None or self.fold is not None:
             return range(0)
         return range(1, self.folds + 1)
+
+    @property
+    def declines_groups(self) -> bool:
+        """Whether the user says that every sample is independent."""
+        return self.group_column is not None and _none(self.group_column) is None
+
+    @property
+    def named_group(self) -> str | None:
+        """The group column that the user named, if any."""
+        return None if self.declines_groups else self.group_column
 
     @property
     def as_in_release_1(self) -> bool:

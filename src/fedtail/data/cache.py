@@ -21,9 +21,11 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 6
-_ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "images")
-_PLAIN = ("kind", "classes", "sites", "white")
+_READERS_VERSION = 7
+_ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "patients", "images")
+_PLAIN = ("kind", "classes", "sites", "white", "group_column")
+#: The fields that have an array for each of some columns.
+_BY_COLUMN = ("subgroups", "identifiers")
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.
 IN_MEMORY_BYTES = min(2 << 30, psutil.virtual_memory().total // 8)
 
@@ -102,8 +104,10 @@ def _store(path: Path, dataset: Dataset) -> None:
     arrays = {name: getattr(dataset, name) for name in _ARRAYS}
     arrays = {name: array for name, array in arrays.items() if array is not None}
     header["texts"] = {name: texts.tolist() for name, texts in dataset.texts.items()}
-    header["subgroups"] = list(dataset.subgroups)
-    arrays |= {f"subgroup_{at}": values for at, values in enumerate(dataset.subgroups.values())}
+    for name in _BY_COLUMN:
+        by_column = getattr(dataset, name)
+        header[name] = list(by_column)
+        arrays |= {f"{name}_{at}": values for at, values in enumerate(by_column.values())}
     if dataset.inputs.nbytes > IN_MEMORY_BYTES:
         with files.replacing(path.with_suffix(".npy")) as stream:
             np.save(stream, arrays.pop("inputs"))
@@ -116,8 +120,8 @@ def _load(path: Path) -> Dataset:
     with path.open("rb") as stream, np.load(stream, allow_pickle=False) as stored:
         header = json.loads(stored["header"].tobytes())
         arrays = {name: stored[name] for name in _ARRAYS if name in stored}
-        columns = enumerate(header["subgroups"])
-        header["subgroups"] = {column: stored[f"subgroup_{at}"] for at, column in columns}
+        for name in _BY_COLUMN:
+            header[name] = {key: stored[f"{name}_{at}"] for at, key in enumerate(header[name])}
     header["texts"] = {name: np.array(texts, object) for name, texts in header["texts"].items()}
     header["columns"] = [Column(**column) for column in header["columns"]]
     header["notices"] = [

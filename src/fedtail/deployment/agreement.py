@@ -15,14 +15,15 @@ from fedtail.data import declaring
 from fedtail.data.dataset import Array, Form
 from fedtail.data.join import united
 from fedtail.data.names import Finder, column_key, positions
+from fedtail.data.patients.rare_text import nameable_subgroups
 from fedtail.data.read.images.decode import Survey, common_form
 from fedtail.data.read.reading import Reading, unlisted_mark
 from fedtail.data.read.tables.columns import choose_columns, decide
 from fedtail.data.read.tables.label_marks import check_listed
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.split.census import ALL_SITES
-from fedtail.data.subgroups import subgroupings
 from fedtail.data.targets import Target, target_of
+from fedtail.deployment import patient_counts
 from fedtail.deployment.outliers import oversized_site
 from fedtail.deployment.pooled_outline import pooled_outlines
 from fedtail.deployment.remote import Exchanges
@@ -32,6 +33,7 @@ from fedtail.deployment.terms import Terms
 from fedtail.deployment.wire import (
     FIRST_GREETING,
     MULTI_LABEL,
+    CountPatients,
     Letter,
     Outline,
     Ready,
@@ -57,6 +59,7 @@ from fedtail.federation.set_up import CLASSES, MIN_COUNT, allowed_by_all
 from fedtail.federation.totals import Clients, Total
 from fedtail.models.network import Network
 from fedtail.privacy.key_roster import KeyRoster, check_cohort
+from fedtail.privacy.name_tables import NameCounts
 from fedtail.runs.shared_inputs import largest_side
 from fedtail.runs.start.data_check import check_data
 from fedtail.runs.start.protected_start import (
@@ -72,6 +75,15 @@ from fedtail.runs.start.server_setup import (
 )
 
 _SPLITS = ("validation", "test")
+_FOUND_GROUPS = (
+    "Some sites have several samples of one patient, or copies of a record. Each site keeps those "
+    "on one side of its split, and its log says what it found. If a patient may visit several "
+    "sites under one id, name that column with --group-column, so that the sites all agree."
+)
+_GROUPS_UNDER_A_MINIMUM = (
+    "Warning: sums over a few groups would fall below a site's `min_count`. So the test samples "
+    "are kept apart by group, but a method's inner folds and the intervals go by single samples."
+)
 
 
 @dataclass
@@ -153,7 +165,7 @@ def form_of(outlines: Mapping[str, Any], options: Data, network: Network) -> tup
 def _table_form(outlines: Mapping[str, Any], options: Data) -> tuple[Form, list[str]]:
     """Return the form of tables with these profiles of their columns, and notices."""
     free_text = sorted(separated(options.text or (), lambda _: False), key=column_key)
-    roles = filter(None, [options.label, options.group_column, *free_text])
+    roles = filter(None, [options.label, options.named_group, *free_text])
     check_mends(options.mends, [*roles, *(name for o in outlines.values() for name in o)], outlines)
     columns, notices = decide(outlines, options)
     finders = {name: Finder(profiles) for name, profiles in outlines.items()}
@@ -187,6 +199,20 @@ def agree_on_samples(
 ) -> SetupRecord:
     """Return the classes, the counts and the preprocessing of samples in the agreed form."""
     config = terms.config
+    asked = SitesBeforeTraining(exchanges, terms, SetUpChecks(form))
+    patients = _count_patients(asked, names)
+    form, of_columns = patient_counts.without_identifying(form, patients)
+    try:
+        left_out, of_classes = patient_counts.small_classes(patients, config.data)
+    except FedtailError as error:
+        asked.call_off(names, str(error))
+        raise
+    terms = terms.model_copy(update={"left_out": tuple(left_out)})
+    notices = [*notices, *texts([*of_columns, *of_classes])]
+    is_grouped = patient_counts.is_grouped(patients)
+    if is_grouped and config.data.group_column is None:
+        notices.append(_FOUND_GROUPS)
+
     seen = form_in_training(form, network, config.data)
     sites = SitesBeforeTraining(exchanges, terms, SetUpChecks(form, seen.channels))
     clients: Clients = sites
@@ -208,13 +234,16 @@ def agree_on_samples(
     _check_sizes(by_site, exchanges.options.size_ratio)
     target, counts, guessed = _tallies(list(replies.values()), config, form.multi_label)
     if form.multi_label:
-        check_listed(config.data, target.classes)
+        check_listed(config.data, [*target.classes, *left_out])
     if not described.samples:
         raise FedtailError("No site that takes part has any training samples.")
     if guessed:
         estimate = f"Class counts are estimated from held-out samples for {listing(guessed)}."
         notices = [*notices, estimate]
     notices = [*notices, *_minimum_notices(by_site)]
+    has_minimum = any(MIN_COUNT in reply.described for reply in by_site.values())
+    if is_grouped and has_minimum and config.data.named_group is None:
+        notices.append(_GROUPS_UNDER_A_MINIMUM)
 
     held = {
         name: {
@@ -236,12 +265,25 @@ def agree_on_samples(
         tested=counts["test"].sum(axis=0).tolist(),
         notices=list(notices),
         allowed=tuple(allowed_by_all(described, others)),
-        subgroups=tuple(subgroupings(counted, config.data)),
+        subgroups=tuple(nameable_subgroups(counted, config.data)),
+        left_out=terms.left_out,
+        grouped=is_grouped and not has_minimum,
+        has_minimum=has_minimum,
     )
     if config.privacy.secure:
         record = _with_sites(record, {name: by_site[name] for name in names})
-    findings = check_data(described, record.census(), form.columns, config.data)
-    return record.model_copy(update={"notices": [*notices, *findings]})
+    findings = check_data(described, record.census(), form, config.data)
+    return record.model_copy(update={"notices": [*notices, *texts(findings)]})
+
+
+def _count_patients(sites: SitesBeforeTraining, names: Sequence[str]) -> NameCounts:
+    """Return the total of the sites' replies to `CountPatients`."""
+    request = CountPatients()
+    if not sites.terms.config.privacy.secure:
+        return patient_counts.summed(sites.replies(request, names, everyone=True))
+    clients = sites.secured()
+    _, table = clients.survey(request)
+    return clients.counted(request, [], table)[1]
 
 
 def _with_sites(record: SetupRecord, clear: Mapping[str, Reply]) -> SetupRecord:

@@ -20,7 +20,7 @@ from fedtail.config.versions import FORMAT
 from fedtail.data import declaring
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names
-from fedtail.data.split.assignment import census_warnings
+from fedtail.data.split.assignment import census_warnings, options_allow_folds
 from fedtail.data.split.holdout import named_sites
 from fedtail.deployment import agreement
 from fedtail.deployment.agreement import SitesBeforeTraining, key_roster
@@ -32,10 +32,10 @@ from fedtail.deployment.terms import SITES, JobTerms, Terms
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Connected, Event, Monitor, Notice, NoticeKind, Reached, silent
 from fedtail.federation.blanks import blank_samples
-from fedtail.federation.disclosure import TABLE_ITEMS, optional_items
+from fedtail.federation.disclosure import CHECK_ITEMS, optional_items
 from fedtail.federation.messages import BUNDLED_COUNTS, CROSS_SCORING, INPUT_IMPORTANCE
 from fedtail.federation.protected.secure_clients import SecureClients, job_slots
-from fedtail.federation.set_up import screened_columns
+from fedtail.federation.set_up import screening_items
 from fedtail.federation.totals import Clients
 from fedtail.hardware import repeatable
 from fedtail.models.network import Network
@@ -201,6 +201,9 @@ def _finish(
         # A site's own model stays there, and so do the others'.
         sums = loss_sums(setup, clients, replace(model, personal={}))
     conclude(folder, summary, setup, runner, model, folds)
+    if folds is not None:
+        for text in folds.warnings(summary["warnings"]):
+            runner.warn(text)
     if sums is not None:
         save_losses(folder, list(setup.preprocessing.spans), setup.census.classes, sums)
 
@@ -263,9 +266,9 @@ def _set_up(
     terms = Terms(run=run, config=config)
     record = agreement.agree_on_samples(exchanges, terms, names, form, network, notices)
     withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
-    if not screened_columns(config, form):
-        withheld = [item for item in withheld if item not in TABLE_ITEMS]
-    if config.data.group_column is None:
+    of_no_use = set(CHECK_ITEMS) - set(screening_items(config, form, CHECK_ITEMS))
+    withheld = [item for item in withheld if item not in of_no_use]
+    if not record.grouped:
         withheld = [item for item in withheld if item != BUNDLED_COUNTS]
     are_features = network.frozen and form.kind == "image"
     if are_features or not can_be_shuffled(record.preprocessing, record.classes):
@@ -293,6 +296,8 @@ def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> ServerSetup:
         record.preprocessing,
         record.allowed,
         record.subgroups,
+        grouped=record.grouped or config.data.named_group is not None,
+        group_column=config.data.named_group,
     )
 
 
@@ -307,6 +312,8 @@ def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
         sizes=dict(task.sizes),
         counts=setup.tally,
         allowed=record.allowed,
+        left_out=record.left_out,
+        grouped=record.grouped,
     )
 
 
@@ -325,7 +332,7 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
         set() if record.preprocessing.ranges else {"ranges", "seen", "stand_ins", "mostly_empty"}
     )
     scaling = record.preprocessing.model_dump(mode="json", exclude=later)
-    warnings = census_warnings(census, config.data.folds is None and not config.data.test_clients)
+    warnings = census_warnings(census, options_allow_folds(config) and not record.has_minimum)
     description = sentences(form, census.target, totals, census.clients, sizes)
     if config.privacy.epsilon is not None:
         description[0] = (

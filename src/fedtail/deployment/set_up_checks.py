@@ -11,12 +11,14 @@ from fedtail.data import limits
 from fedtail.data.dataset import Form
 from fedtail.data.read.images.decode import Survey
 from fedtail.data.read.tables.columns import Profile
+from fedtail.data.screening.channels import checked_columns
 from fedtail.data.screening.value_bins import BINS
 from fedtail.data.targets import target_of
 from fedtail.deployment.checks import MOST_SAMPLES, check_form, check_keys, counted
 from fedtail.deployment.masked_checks import check_masked
+from fedtail.deployment.patient_counts import SitePatients
 from fedtail.deployment.roster import NotFiniteError, RejectedError
-from fedtail.deployment.wire import Outline, Ready
+from fedtail.deployment.wire import CountPatients, Outline, Ready
 from fedtail.federation.messages import (
     CLASS_COUNTS,
     COLUMN_HISTOGRAMS,
@@ -90,6 +92,9 @@ class SetUpChecks:
         elif isinstance(request, Outline):
             check_keys(reply.summed, {}, "outline")
             outline_in(reply)
+        elif isinstance(request, CountPatients):
+            check_keys(reply.summed, {}, "count of patients")
+            SitePatients.model_validate(reply.described)
         elif isinstance(request, Scatter):
             self._check_scatter(request, reply)
         else:
@@ -111,7 +116,7 @@ class SetUpChecks:
             return
         sent = reply.summed[COLUMN_SUMS]
         assert self.form is not None
-        columns = len(self.form.columns)
+        columns = len(checked_columns(self.form))
         template = {COLUMN_SUMS: {"values": torch.tensor(0), "sums": self._by_column(3)}}
         if CATEGORY_COUNTS in reply.described:
             bins = torch.zeros((), dtype=torch.int64).expand(columns * BINS)
@@ -127,7 +132,7 @@ class SetUpChecks:
         if min(count.min(), graded.min()) < 0 or count.max() > values:
             raise RejectedError(_IMPOSSIBLE)
         categories = _NAME_LISTS.validate_python(reply.described[CATEGORIES])
-        if len(categories) < columns:
+        if len(categories) < len(self.form.columns):
             raise RejectedError("it does not list the categories of every column")
         if CATEGORY_COUNTS in reply.described:
             counts = _COUNT_LISTS.validate_python(reply.described[CATEGORY_COUNTS], strict=True)

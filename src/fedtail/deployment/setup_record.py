@@ -30,6 +30,11 @@ class SetupRecord(BaseModel, frozen=True):
     subgroups: tuple[Subgrouping, ...] = ()
     #: Where `counts` and `held` have only `ALL_SITES`: each site's training samples, if known.
     sizes: dict[str, int | None] | None = None
+    #: As in `Terms` and `JobTerms`.
+    left_out: tuple[str, ...] = ()
+    grouped: bool = False
+    #: Whether some site has a minimum count, which rules out folds.
+    has_minimum: bool = False
 
     @property
     def sites(self) -> list[str]:

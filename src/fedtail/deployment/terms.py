@@ -27,6 +27,8 @@ class Terms(BaseModel, frozen=True):
     #: Names the run's folder at each site.
     run: str
     config: Config
+    #: The classes that too few patients have, as any site spells them.
+    left_out: tuple[str, ...] = ()
 
     @field_validator("config", mode="before")
     @classmethod
@@ -53,6 +55,8 @@ class JobTerms(Terms, frozen=True):
     counts: tuple[int, ...] | None
     #: The optional items that every site allows.
     allowed: tuple[str, ...] = ()
+    #: Whether any site found samples that belong together.
+    grouped: bool = False
 
 
 def outside_code(config: Config) -> list[str]:
@@ -76,8 +80,8 @@ def consent_for(method: Method, config: Config) -> dict[str, Any]:
     if method.private:
         entries["epsilon_limit"] = config.privacy.epsilon
         entries["delta"] = config.privacy.delta_in_force
-    if method.private and config.data.group_column is not None:
-        entries["group_column"] = config.data.group_column
+    if method.private and config.data.named_group is not None:
+        entries["group_column"] = config.data.named_group
     return entries
 
 

@@ -21,6 +21,13 @@ class Outline(Request):
 
 
 @dataclass(frozen=True)
+class CountPatients(Request):
+    """Before any sum: which of your classes and columns of text do enough patients share?"""
+
+    name = "count patients"
+
+
+@dataclass(frozen=True)
 class Ready(Request):
     """Before any site is charged: can you read your data, and does your ledger allow this run?"""
 
@@ -43,7 +50,8 @@ class Close(Request):
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-_KINDS = REQUESTS | {kind.name: kind for kind in (Outline, Ready, Stop, Close, Greet, Masked)}
+_OF_DEPLOYMENTS = (Outline, CountPatients, Ready, Stop, Close, Greet, Masked)
+_KINDS = REQUESTS | {kind.name: kind for kind in _OF_DEPLOYMENTS}
 #: Names the letter that greets sites before training. The job's own greeting has its usual name.
 FIRST_GREETING = "first greeting"
 #: In a reply to `Outline`: that some sample has several labels, or none.

@@ -13,6 +13,7 @@ from fedtail.errors import RefusalError
 from fedtail.federation.messages import (
     BUNDLED_COUNTS,
     CATEGORY_NAMES,
+    CHANNELS_AS_COLUMNS,
     CLASS_COUNTS,
     CLASS_COUNTS_BY_SITE,
     COLUMN_HISTOGRAMS,
@@ -40,8 +41,8 @@ from fedtail.methods.method import Method
 
 #: What every method sends, so that no site file lists it.
 _BASICS = frozenset({COLUMN_SUMS, HELD_OUT_COUNTS, TRAINED_MODEL, OUTCOME_COUNTS, CONFUSION_COUNTS})
-#: What only a table's clients send, for its scaling and for the check of the data.
-TABLE_ITEMS = (COLUMN_HISTOGRAMS, COLUMN_SUMMARIES)
+#: What the scaling and the check of the data use. Signals and images need the last one too.
+CHECK_ITEMS = (COLUMN_HISTOGRAMS, COLUMN_SUMMARIES, CHANNELS_AS_COLUMNS)
 #: The optional items that describe nothing smaller than a whole class.
 _WHOLE_CLASSES = (INPUT_IMPORTANCE, CROSS_SCORING)
 #: What each of fedtail's own items in an `allow` list is. Parts explain theirs in `discloses`.
@@ -50,15 +51,16 @@ _MEANINGS = {
     HEAD_GRADIENT: "the change in the model's last layer, which shows much of its class mix",
     PERSONAL_TENSORS: "its own model, at the end",
     VALIDATION_ANSWERS: "the method's sums over its validation samples too",
-    SUBGROUP_COUNTS: "its samples and outcomes by subgroup, however few those are",
+    SUBGROUP_COUNTS: "its patients and outcomes by subgroup, however few those are",
     COLUMN_HISTOGRAMS: "counts of each column's values and categories, which can show single ones",
     COLUMN_SUMMARIES: "three percentiles of each column, and how the label changes along it",
+    CHANNELS_AS_COLUMNS: "those histograms and percentiles for the channels of signals or images",
     SCORE_HISTOGRAMS: "histograms of its test samples' scores, which can show single ones",
     BUNDLED_COUNTS: "outcomes for 64 bundles of groups, of which one may be a single patient",
     INPUT_IMPORTANCE: "for each class, what its test samples lose when an input is shuffled",
     CROSS_SCORING: "its own model goes to the other sites, and it scores theirs",
     CLASS_COUNTS_BY_SITE: "in a secure run, its own class counts, unmasked",
-    CATEGORY_NAMES: "for a table with categories, their names, of which one may be a person's",
+    CATEGORY_NAMES: "for a table with categories, the names of those that five patients have",
     SCORES_BY_SITE: "in a secure run, its own confusion counts, unmasked",
 }
 
@@ -90,7 +92,7 @@ def optional_items(method: Method) -> list[str]:
     """Return what a run uses if every site allows it, and does without otherwise."""
     if method.private:
         return []
-    items = [*TABLE_ITEMS, SCORE_HISTOGRAMS, BUNDLED_COUNTS, INPUT_IMPORTANCE]
+    items = [*CHECK_ITEMS, SCORE_HISTOGRAMS, BUNDLED_COUNTS, INPUT_IMPORTANCE]
     if _may_be_personal(method):
         items.append(CROSS_SCORING)
     for name, part in method.parts.items():

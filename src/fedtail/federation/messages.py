@@ -21,6 +21,7 @@ Grouped = dict[str, Tensors]
 COLUMN_SUMS = "column sums"
 COLUMN_HISTOGRAMS = "column histograms"
 COLUMN_SUMMARIES = "column summaries"
+CHANNELS_AS_COLUMNS = "channels as columns"
 HELD_OUT_COUNTS = "held-out counts"
 CLASS_COUNTS = "class counts"
 HEAD_GRADIENT = "head gradient"

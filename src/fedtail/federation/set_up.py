@@ -1,18 +1,22 @@
 """The clients' half of set-up: what they tell of their data before round one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
 import torch
 
 from fedtail.config.schema import Config
-from fedtail.data.dataset import Array, Form
+from fedtail.data.dataset import TRAIN, Array, Form
+from fedtail.data.names import positions
+from fedtail.data.patients.rare_text import nameable_categories
 from fedtail.data.preprocessing import Moments, category_counts, moments_of, sums_within
-from fedtail.data.screening import column_summaries, value_bins
+from fedtail.data.screening import channels, column_summaries, value_bins
 from fedtail.data.split.assignment import Split
-from fedtail.federation.disclosure import Exit
+from fedtail.errors import RefusalError
+from fedtail.federation.disclosure import CHECK_ITEMS, Exit
 from fedtail.federation.messages import (
+    CHANNELS_AS_COLUMNS,
     CLASS_COUNTS,
     COLUMN_HISTOGRAMS,
     COLUMN_SUMMARIES,
@@ -38,23 +42,53 @@ CLASSES, CATEGORIES, CATEGORY_COUNTS, ALLOWED = (
 MIN_COUNT = "minimum count"
 #: The tensors of the items `COLUMN_HISTOGRAMS` and `COLUMN_SUMMARIES`.
 VALUE_BINS, USUAL_SUMS, SPREAD, LABEL_EVIDENCE = "bins", "sums", "spread", "label"
+#: For each column, the categories that may be named.
+Nameable = Sequence[Sequence[str]]
 
 
 def screened_columns(config: Config, form: Form) -> int:
-    """Return how many of the first columns a run looks at, as far as the clients allow that."""
+    """Return how many channels or first columns a run looks at, if the clients allow that."""
     are_all_features = config.model.frozen and form.own_columns == len(form.columns)
-    if form.kind != "table" or config.data.as_in_release_1:
+    if config.data.as_in_release_1:
         return 0
+    if form.kind != "table":
+        return 0 if config.model.frozen else form.channels
     return 0 if are_all_features and not form.needs_encoding else form.own_columns
+
+
+def nameable_before_dealing(split: Split, config: Config) -> Nameable | None:
+    """Return the categories that may be named, or None where the clients are the data's own."""
+    if split.has_own_sites:
+        return None
+    excluded = [at for at, name in enumerate(split.clients) if name in config.exclude.clients]
+    rows = np.flatnonzero((split.sides == TRAIN) & ~np.isin(split.owners, excluded))
+    return nameable_categories(split.dataset, rows)
+
+
+def screening_items(config: Config, form: Form, allowed: Collection[str]) -> list[str]:
+    """Return those of the `allowed` items that the scaling and the check of such data use."""
+    if not screened_columns(config, form):
+        return []
+    if form.kind != "table" and CHANNELS_AS_COLUMNS not in allowed:
+        return []
+    unused = {"table": CHANNELS_AS_COLUMNS, "image": COLUMN_HISTOGRAMS}.get(form.kind)
+    return [item for item in CHECK_ITEMS if item in allowed and item != unused]
 
 
 class SetUpHost(Clients):
     """Replies to the requests before training for the clients of a split, simulated or real."""
 
-    def __init__(self, split: Split, way_out: Exit, config: Config) -> None:
+    def __init__(
+        self, split: Split, way_out: Exit, config: Config, nameable: Nameable | None = None
+    ) -> None:
+        """Each client names only the categories that enough of its own patients have.
+
+        Clients that were dealt their rows name those that are `nameable` among all the rows.
+        """
+        self._nameable = nameable or nameable_before_dealing(split, config)
         self._split = split
         self._exit = way_out
-        self._screens = screened_columns(config, split.dataset.form) > 0
+        self._screening = screening_items(config, split.dataset.form, way_out.optional)
         self._moments: dict[str, Moments] = {}
 
     @cached_property
@@ -93,25 +127,45 @@ class SetUpHost(Clients):
 
         moments = self._moments_of(name)
         sums = [moments.count, moments.count * moments.mean, moments.graded]
-        categories = category_counts(dataset, rows)
+        categories = self._named_categories(rows)
         reply.samples = len(rows)
         reply.described[CATEGORIES] = [list(counted) for counted in categories]
         reply.summed[COLUMN_SUMS] = {
             "values": torch.tensor(moments.values),
             "sums": torch.from_numpy(np.stack(sums)),
         }
-        if self._screens and self._exit.allows(COLUMN_HISTOGRAMS):
-            table = dataset.without_features()
-            size = len(table.columns) * value_bins.BINS
-            bins = sparse_counts(*value_bins.count_values(table, rows), size)
-            reply.summed[COLUMN_HISTOGRAMS] = {VALUE_BINS: bins}
+        if COLUMN_HISTOGRAMS in self._screening:
+            reply.summed[COLUMN_HISTOGRAMS] = {VALUE_BINS: self._value_bins(rows)}
             reply.described[CATEGORY_COUNTS] = [list(counted.values()) for counted in categories]
-        if self._screens and self._exit.allows(COLUMN_SUMMARIES):
+        if COLUMN_SUMMARIES in self._screening:
             self._add_summaries(reply, rows)
         return reply
 
+    def _named_categories(self, rows: Array) -> list[dict[str, int]]:
+        """Return how many of these rows have each category that may be named, in each column."""
+        dataset = self._split.dataset
+        nameable = self._nameable or nameable_categories(dataset, rows)
+        named = []
+        for counted, allowed in zip(category_counts(dataset, rows), nameable, strict=True):
+            places = dict(zip(counted, positions(counted, allowed), strict=True))
+            named.append({name: count for name, count in counted.items() if places[name] >= 0})
+        return named
+
+    def _value_bins(self, rows: Array) -> torch.Tensor:
+        dataset = self._split.dataset
+        if dataset.kind == "signal":
+            size = dataset.form.channels * value_bins.BINS
+            return sparse_counts(*channels.count_channel_values(dataset, rows), size)
+        table = dataset.without_features()
+        size = len(table.columns) * value_bins.BINS
+        return sparse_counts(*value_bins.count_values(table, rows), size)
+
     def _add_summaries(self, reply: Reply, rows: Array) -> None:
-        dataset = self._split.dataset.without_features()
+        if self._split.dataset.kind == "table":
+            dataset = self._split.dataset.without_features()
+        else:
+            dataset = channels.sampled_table(self._split.dataset, rows)
+            rows = np.arange(len(dataset.labels))
         values, labels = column_summaries.sample_of(dataset, rows)
         is_category = np.array([column.categories is not None for column in dataset.columns])
         evidence = column_summaries.label_evidence(values, labels, is_category)
@@ -131,6 +185,8 @@ class SetUpHost(Clients):
         scatter = self._moments_of(name).scatter_about(request.mean.numpy())
         reply = Reply(name, summed={COLUMN_SUMS: {"scatter": torch.from_numpy(scatter)}})
         if request.usual is not None:
+            if COLUMN_HISTOGRAMS not in self._screening:
+                raise RefusalError(f"it does not allow {COLUMN_HISTOGRAMS} of this data")
             rows = self._split.shards[name]
             sums = sums_within(self._split.dataset, rows, *request.usual.numpy())
             reply.summed[COLUMN_HISTOGRAMS] = {USUAL_SUMS: torch.from_numpy(sums)}

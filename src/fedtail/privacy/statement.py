@@ -39,7 +39,7 @@ def privacy_record(
     if budget is None:
         sentences = _secure_sentences(sites, scalars)
     else:
-        column = config.data.group_column
+        column = config.data.named_group
         unit = "one record" if column is None else f"all rows of one {column} at one site"
         record["noisy_scores"] = not simulated
         record["unit"] = unit

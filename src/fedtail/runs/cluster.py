@@ -26,7 +26,7 @@ from fedtail.runs.prepare import split_for
 from fedtail.runs.runner import Runner, RunTask, failed
 from fedtail.runs.spec import RunSpec
 from fedtail.store import model_file, run_folder, trust
-from fedtail.store.sample_hashes import hashes_of
+from fedtail.store.sample_hashes import keyed_hashes
 
 #: How often Ray starts a run again after its worker or node is lost.
 _RETRIES = 3
@@ -181,7 +181,7 @@ def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:
     for code in (*spec.method.parts.values(), spec.network.factory):
         _send_source_of(code)
     source = spec.source.with_inputs_of(np.zeros(0, np.int64))
-    return replace(spec, source=source, dataset=source, source_hashes=hashes_of(spec.source))
+    return replace(spec, source=source, dataset=source, source_hashes=keyed_hashes(spec.source))
 
 
 def _send_source_of(code: object) -> None:

@@ -1,6 +1,7 @@
 """Cross-validation: each fold is a run of its own, and their counts add up to one run's scores."""
 
 import operator
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -47,6 +48,10 @@ def finished_fold(folder: Path, summary: Summary) -> FinishedRun:
     return FinishedRun(folder, summary)
 
 
+def _without_numbers(text: str) -> str:
+    return re.sub(r"[\d.,]+", "", text)
+
+
 @dataclass(frozen=True)
 class OutOfFold:
     """The finished folds of a run."""
@@ -78,6 +83,21 @@ class OutOfFold:
                 "seconds": fold.seconds,
             }
             for fold in self.folds
+        ]
+
+    def warnings(self, given: Sequence[str]) -> list[str]:
+        """Return one example of each warning of the folds, unless its like has been `given`."""
+        examples: dict[str, str] = {}
+        warned: dict[str, set[int]] = {}
+        for number, fold in enumerate(self.folds, start=1):
+            for text in fold.summary["warnings"]:
+                examples.setdefault(_without_numbers(text), f"In fold {number}: {text}")
+                warned.setdefault(_without_numbers(text), set()).add(number)
+        known = set(map(_without_numbers, given))
+        return [
+            f"{text} Folds with such a warning: {len(warned[kind])} of {len(self.folds)}."
+            for kind, text in examples.items()
+            if kind not in known
         ]
 
     def corrected(self) -> ByClass | None:

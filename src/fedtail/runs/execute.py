@@ -13,15 +13,23 @@ from fedtail import files
 from fedtail.data.dataset import TEST, TRAIN, Array
 from fedtail.data.description import describe
 from fedtail.data.split.split_file import split_text
-from fedtail.events import Monitor, Notice, texts
+from fedtail.events import Monitor, texts
 from fedtail.federation.loop import RoundRecord
 from fedtail.federation.messages import OUTCOME_COUNTS, Broadcast, Score
 from fedtail.hardware import repeatable
 from fedtail.runs.conclusion import conclude, save_model
 from fedtail.runs.cross_validation import OutOfFold, finished_fold, fold_runs, only_progress
+from fedtail.runs.earlier_runs import as_begun, check_same_inputs, is_earlier
 from fedtail.runs.exclusion import with_exclusions
-from fedtail.runs.prepare import Prepared, prepare, split_for
-from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded, state_privacy
+from fedtail.runs.prepare import Prepared, prepare, small_class_notices, split_for, split_notices
+from fedtail.runs.recording import (
+    RunIdentity,
+    ended_before,
+    new_summary,
+    recorded,
+    state_privacy,
+    stored_notices,
+)
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
 from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, headline_by_class
@@ -29,7 +37,7 @@ from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import run_folder
 from fedtail.store.predictions import HeldOutAnswers, held_out_text, out_of_fold_text
-from fedtail.store.sample_hashes import hashes_of, write_hashes
+from fedtail.store.sample_hashes import keyed_hashes, write_hashes
 from fedtail.store.summary import DataDescription, Summary
 
 
@@ -37,24 +45,32 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
     """Start, resume or skip a run, and return its summary. A run that diverges also has one."""
     began = time.perf_counter()
     split = split_for(spec)
+    if spec.config.data.fold is None:
+        split = as_begun(spec, split, folder)
     spec = with_exclusions(spec, split, monitor)
-    notices = split.notices()
+    notices = split_notices(spec, split)
     data: DataDescription = {
         "fingerprint": spec.dataset.fingerprint,
         "split": split.fingerprint,
         "description": describe(spec.source),
         "notices": texts(notices),
+        "group_column": spec.dataset.group_column or spec.config.data.named_group,
     }
+    if is_earlier(folder):
+        del data["group_column"]
     identity = RunIdentity(spec.config, data, spec.fingerprints)
     earlier = ended_before(folder, identity)
     if earlier is not None:
+        for notice in (*split.remarks, *stored_notices(earlier)):
+            monitor(notice)
         state_privacy(earlier, monitor)
         return earlier
 
     with repeatable():
         prepared = prepare(spec, split, monitor)
-        data["notices"] += prepared.findings
-        for notice in (*notices, *map(Notice, prepared.findings)):
+        check_same_inputs(folder, prepared.setup)
+        data["notices"] += texts(prepared.findings)
+        for notice in (*notices, *prepared.findings):
             monitor(notice)
         with run_folder.locked(folder) as scratch:
             # Another process may have used the folder between the first look and the lock.
@@ -66,9 +82,9 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
             state_privacy(summary, monitor)
             with recorded(folder, summary, spec.config):
                 files.write(folder / run_folder.SPLIT, split_text(split))
-                hashes = (
-                    hashes_of(spec.source) if spec.source_hashes is None else spec.source_hashes
-                )
+                hashes = spec.source_hashes
+                if hashes is None:
+                    hashes = keyed_hashes(spec.source)
                 write_hashes(folder, hashes, split.sides == TRAIN, split.sides == TEST)
                 files.make_folder(scratch)
                 spent = time.perf_counter() - began
@@ -93,8 +109,8 @@ def fit_only(spec: RunSpec, folder: Path, monitor: Monitor) -> None:
     spec = spec.changed("data", folds=2)
     with repeatable():
         prepared = prepare(spec, split_for(spec), monitor)
-        for finding in prepared.findings:
-            monitor(Notice(finding))
+        for notice in (*small_class_notices(prepared.split), *prepared.findings):
+            monitor(notice)
         with closing(prepared.clients(spec.config.running.workers, folder, monitor)) as clients:
             clients.start()
             runner = RoundRunner(
@@ -191,3 +207,5 @@ def _finish_with_folds(
     conclude(folder, summary, folds.setup, runner, model, folds)
     assert summary["final"] is not None
     summary["final"]["corrected"] = folds.corrected()
+    for text in folds.warnings(summary["warnings"]):
+        runner.warn(text)

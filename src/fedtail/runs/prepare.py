@@ -7,13 +7,22 @@ from pathlib import Path
 import numpy as np
 
 from fedtail.config.schema import Config
-from fedtail.data.dataset import UNUSED, Array
+from fedtail.data.dataset import TRAIN, UNUSED, Array
 from fedtail.data.feed import storable
+from fedtail.data.patients.grouping import copies_elsewhere
+from fedtail.data.patients.rare_text import (
+    nameable_subgroups,
+    notices_of_rare,
+    notices_of_small_classes,
+    patients_by_class,
+    subgroup_counts,
+)
 from fedtail.data.preprocessing import Preprocessing
-from fedtail.data.split.assignment import Split, make_split
+from fedtail.data.split.assignment import Split, copy_warnings, make_split, options_allow_folds
 from fedtail.data.split.folds import NO_FOLD, folds_of
+from fedtail.data.split.holdout import by_site
 from fedtail.data.split.split_file import read_split
-from fedtail.data.subgroups import subgroupings, value_counts
+from fedtail.data.subgroups import ValueCounts
 from fedtail.data.table_encoding import stored_width
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
@@ -52,7 +61,7 @@ class Prepared:
     #: Clients in one stacked step. Zero means the general runtime.
     stack: int
     #: What the check of the data found.
-    findings: list[str]
+    findings: list[Notice]
 
     @property
     def job(self) -> Job:
@@ -83,7 +92,7 @@ class _Start:
 
     preprocessing: Preprocessing
     allowed: list[str]
-    findings: list[str]
+    findings: list[Notice]
     released_counts: Array | None = None
 
 
@@ -113,14 +122,40 @@ def _in_fold(split: Split, config: Config) -> Split:
     return split if config.data.fold is None else split.testing_on(folds == config.data.fold)
 
 
+def split_notices(spec: RunSpec, split: Split) -> list[Notice]:
+    """Return what a user should know before trusting a run's split, or sharing its model."""
+    config, dataset = spec.config, split.dataset
+    notices = split.notices(options_allow_folds(config))
+    if config.data.fold_numbers:
+        folds = folds_of(split, config)
+        copied = copies_elsewhere(dataset, folds, folds != NO_FOLD)
+        notices += map(Notice, copy_warnings(int(copied.sum()), int((folds != NO_FOLD).sum())))
+    if not spec.method.private:
+        notices += small_class_notices(split)
+    return notices
+
+
+def small_class_notices(split: Split) -> list[Notice]:
+    """Return a notice of the classes that the model learns from only a few patients."""
+    dataset = split.dataset
+    patients = patients_by_class(dataset, np.flatnonzero(split.sides == TRAIN))
+    return notices_of_small_classes(dict(zip(dataset.classes, patients.tolist(), strict=True)))
+
+
+def _subgroup_counts(split: Split, config: Config) -> list[ValueCounts]:
+    """Return the subgroups' values as each of the data's own sites would count them."""
+    dataset, rows = split.dataset, np.flatnonzero(split.sides != UNUSED)
+    if not split.has_own_sites:
+        return [subgroup_counts(dataset, rows, config.data)]
+    return [subgroup_counts(dataset, owned, config.data) for _, owned in by_site(dataset, rows)]
+
+
 def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     """Return a run that is ready. Whatever can be refused is refused before any file is written."""
     config, method, network = spec.config, spec.method, spec.network
     check_census(config, split.census)
     start = _private_start(spec, split) if method.private else _start(spec, split)
     census = split.census.with_totals_only() if method.secure else split.census
-    counted = value_counts(spec.dataset.subgroups, split.sides != UNUSED)
-    subgroups = subgroupings([counted], config.data)
     setup = set_up_server(
         config,
         method,
@@ -129,8 +164,10 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
         spec.source.form,
         start.preprocessing,
         start.allowed,
-        subgroups,
+        nameable_subgroups(_subgroup_counts(split, config), config.data),
         start.released_counts,
+        grouped=spec.dataset.groups is not None,
+        group_column=spec.dataset.group_column or config.data.named_group,
     )
 
     samples = _samples(split, setup)
@@ -141,13 +178,13 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
     return Prepared(setup, split, Simulator(setup.job, samples, device), stack, start.findings)
 
 
-def findings_in(spec: RunSpec, split: Split) -> list[str]:
+def findings_in(spec: RunSpec, split: Split) -> list[Notice]:
     """Return what the check of the data finds, without preparing a run."""
     if not split.shards:
         return []
     host, names = _before_training(spec, split)
     described = host.total(Describe(), names)
-    return check_data(described, split.census, spec.source.columns, spec.config.data)
+    return check_data(described, split.census, spec.source.form, spec.config.data)
 
 
 def _before_training(spec: RunSpec, split: Split) -> tuple[Clients, list[str]]:
@@ -168,8 +205,11 @@ def _start(spec: RunSpec, split: Split) -> _Start:
     else:
         described = clients.total(Describe(), names)
     preprocessing = fit_preprocessing(clients, described, form, config, spec.network)
-    findings = check_data(described, split.census, spec.source.columns, config.data)
-    return _Start(preprocessing, allowed_by_all(described), [*notices, *findings])
+    findings = check_data(described, split.census, spec.source.form, config.data)
+    findings += notices_of_rare(
+        spec.dataset, np.flatnonzero(split.sides == TRAIN), preprocessing.columns
+    )
+    return _Start(preprocessing, allowed_by_all(described), [*map(Notice, notices), *findings])
 
 
 def _private_start(spec: RunSpec, split: Split) -> _Start:

@@ -136,6 +136,12 @@ def new_summary(
     return summary
 
 
+def stored_notices(summary: Summary) -> list[Notice]:
+    """Return what a run said of its data and warned of, for whoever asks for it again."""
+    warnings = (f"Warning: {text}" for text in summary.get("warnings", []))
+    return [Notice(text) for text in (*summary["data"]["notices"], *warnings)]
+
+
 def state_privacy(summary: Summary, monitor: Monitor) -> None:
     """Show what a secure or private run promises."""
     if "privacy" in summary:

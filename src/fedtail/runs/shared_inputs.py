@@ -1,6 +1,7 @@
 """What the runs of one command share: each data source, model and set of features, made once."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from fedtail import files
@@ -9,6 +10,12 @@ from fedtail.config.schema import Config, Model
 from fedtail.data import declaring
 from fedtail.data.dataset import Dataset, Form
 from fedtail.data.description import describe
+from fedtail.data.patients.grouping import with_groups, with_patients_as_units
+from fedtail.data.patients.rare_text import (
+    without_identifying_columns,
+    without_rare_categories,
+    without_rare_labels,
+)
 from fedtail.data.read import sources
 from fedtail.data.read.reading import USUAL_SIDE, Reading
 from fedtail.errors import FedtailError
@@ -40,6 +47,22 @@ def joins_images(config: Config, network: Network) -> bool:
     return takes_features and is_plain and not config.data.as_in_release_1
 
 
+def drafted_schema(dataset: Dataset) -> Schema:
+    """Return a schema that suits these samples, and names no text that too few patients have."""
+    return without_rare_categories(declaring.drafted(dataset), dataset)
+
+
+def _with_patients(dataset: Dataset, config: Config) -> Dataset:
+    """Return the data with its groups, and without the columns that identify people."""
+    options = config.data
+    grouped = without_rare_labels(with_groups(dataset, options))
+    if config.privacy.epsilon is not None:
+        # A private run's schema is drafted from its patients, but no row may decide its groups.
+        return without_identifying_columns(replace(dataset, patients=grouped.patients), options)
+    # The fingerprint stays that of the data as it was read, so that stored runs still know it.
+    return replace(without_identifying_columns(grouped, options), identity=dataset.fingerprint)
+
+
 class SharedInputs:
     def __init__(self, objects: Mapping[str, Any], monitor: Monitor) -> None:
         self._objects, self._monitor = objects, monitor
@@ -63,12 +86,13 @@ class SharedInputs:
             source = self.read(config, declaring.form_of(schema))
         elif privacy.epsilon is not None:
             source = self.read(config)
-            schema = declaring.drafted(source)
+            schema = drafted_schema(source)
         else:
             return self.read(config), None
         key = id(source), schema.text
         if key not in self._datasets:
-            self._datasets[key] = declaring.conformed(source, schema, bool(config.data.exact_names))
+            conformed = declaring.conformed(source, schema, bool(config.data.exact_names))
+            self._datasets[key] = with_patients_as_units(conformed, config.data)
         return self._datasets[key], schema
 
     def read(self, config: Config, form: Form | None = None) -> Dataset:
@@ -77,9 +101,13 @@ class SharedInputs:
         network = self.network(config.model)
         side, joins = largest_side(network), joins_images(config, network)
         reading = Reading(options, form, joins_images=joins)
-        key = files.digest([options.source, options.test_source, reading.identity(), side])
+        purpose = [side, bool(options.folds), config.privacy.epsilon is None]
+        key = files.digest([options.source, options.test_source, reading.identity(), purpose])
         if key not in self._datasets:
-            dataset = self._datasets[key] = sources.load(options, self._objects, side, form, joins)
+            dataset = sources.load(options, self._objects, side, form, joins)
+            if form is None:
+                dataset = _with_patients(dataset, config)
+            self._datasets[key] = dataset
             for line in describe(dataset):
                 self._monitor(Notice(line, NoticeKind.ROUTINE))
             for notice in dataset.notices:

@@ -68,7 +68,7 @@ class RunSpec:
     fingerprints: dict[str, str]
     #: The clients, owners and sides of `--split-file`, for a machine that lacks the file.
     listed_split: tuple[Sequence[str], Array, Array] | None = None
-    #: A hash of each sample of `source`, for a machine that gets only `dataset`.
+    #: A keyed hash of each sample of `source`, for a machine that gets only `dataset`.
     source_hashes: Array | None = None
     #: In a private run: the declared schema, or else one that is drafted from the data.
     schema: Schema | None = None

@@ -1,5 +1,6 @@
 """A saved model's scores on new labelled data."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,14 @@ import numpy as np
 from fedtail.config.schema import Data
 from fedtail.data import names
 from fedtail.data.dataset import TEST, Array, Dataset
+from fedtail.data.patients.grouping import with_groups
 from fedtail.data.read.reading import unlisted_mark
 from fedtail.data.split.assignment import class_warnings
 from fedtail.data.split.partition import class_groups
 from fedtail.data.subgroups import subgroupings, value_counts
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
-from fedtail.events import texts
+from fedtail.events import Notice, texts
 from fedtail.scoring.class_mix import odds_ratio
 from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
@@ -29,6 +31,17 @@ from fedtail.store.model_file import ModelMetadata
 
 #: A class mix may give a class no share, which leaves nothing to retarget.
 _LEAST_SHARE = 1e-30
+
+
+def with_groups_for_intervals(dataset: Dataset, options: Data, known: str | None) -> Dataset:
+    """Return the data with its patients and copies as groups. `known` grouped the training rows."""
+    grouped = with_groups(replace(dataset, sides=None), options, known)
+    notices = list(dataset.notices)
+    if dataset.groups is None and grouped.groups is not None:
+        column = grouped.group_column
+        together = "copies of one sample" if column is None else f"rows that share a {column!r}"
+        notices.append(Notice(f"The intervals allow for {together}."))
+    return replace(dataset, groups=grouped.groups, notices=notices)
 
 
 def scored_rows(

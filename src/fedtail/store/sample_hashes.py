@@ -1,17 +1,26 @@
-"""Short hashes of a run's training and test samples, by which `evaluate` knows them."""
+"""Short hashes of a run's training and test samples, by which `evaluate` knows them.
 
+A row has so few likely values that a plain hash of it can be searched back. So the hashes are
+keyed, and the key stays in the user's cache, where it does not travel with a run's folder.
+"""
+
+import hashlib
+import secrets
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from fedtail import files
 from fedtail.data import names
+from fedtail.data.cache import cache_folder
 from fedtail.data.dataset import Array, Dataset
 from fedtail.store.run_folder import TEST_HASHES, TRAINING_HASHES
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
+_KEY = "sample-hashes.key"
 
 
 def write_hashes(folder: Path, hashes: Array, trained: Array, tested: Array) -> None:
@@ -24,11 +33,37 @@ def write_hashes(folder: Path, hashes: Array, trained: Array, tested: Array) -> 
 def count_known(path: Path, dataset: Dataset) -> int:
     """Return how many samples equal one in a file of hashes. It is 0 if the file cannot tell."""
     with suppress(OSError, ValueError, EOFError):
-        return int(np.isin(hashes_of(dataset), np.load(path)).sum())
+        stored, plain = np.load(path), _plain_hashes(dataset)
+        # Earlier folders hold plain hashes.
+        return int((np.isin(_keyed(plain), stored) | np.isin(plain, stored)).sum())
     return 0
 
 
-def hashes_of(dataset: Dataset) -> Array:
+def keyed_hashes(dataset: Dataset) -> Array:
+    """Return a hash of each sample that only this user can make again."""
+    return _keyed(_plain_hashes(dataset))
+
+
+def _keyed(hashes: Array) -> Array:
+    key, raw = _key(), hashes.astype("<u8").tobytes()
+    pieces = (raw[start : start + 8] for start in range(0, len(raw), 8))
+    digests = (hashlib.blake2b(piece, digest_size=8, key=key).digest() for piece in pieces)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _key() -> bytes:
+    """Return this user's key. Where the cache cannot keep one, it is one that nobody keeps."""
+    path = cache_folder() / _KEY
+    with suppress(OSError):
+        files.make_folder(path.parent)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                files.write(path, secrets.token_bytes(32))
+            return hashlib.sha256(path.read_bytes()).digest()
+    return secrets.token_bytes(32)
+
+
+def _plain_hashes(dataset: Dataset) -> Array:
     """Return a hash of each sample that does not depend on the others in its file."""
     if dataset.kind != "table":
         return dataset.sample_hashes

@@ -68,6 +68,8 @@ class DataDescription(TypedDict):
     split: str
     description: list[str]
     notices: list[str]
+    #: The column whose rows were kept together, named or found. Earlier runs did not record it.
+    group_column: NotRequired[str | None]
 
 
 class PartialTotal(TypedDict):

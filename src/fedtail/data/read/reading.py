@@ -28,6 +28,10 @@ class Reading:
     site: str | None = None
     #: Whether the images that a table lists may join its other columns, and not replace them.
     joins_images: bool = False
+    #: The column that grouped a model's training rows. New data need not have it.
+    known_group: str | None = None
+    #: Whether DICOM images follow all their display settings. A stored model may go by fewer.
+    all_dicom_settings: bool = True
 
     @property
     def exact(self) -> bool:
@@ -60,6 +64,7 @@ _NOT_FOR_READING = {
     "folds",
     "fold",
     "tail",
+    "keep_small_classes",
     "text_model",
     "word_buckets",
 }

@@ -12,7 +12,7 @@ from fedtail.config.schema import Data
 from fedtail.config.validation import with_changes
 from fedtail.data import limits
 from fedtail.data.cache import IN_MEMORY_BYTES, remembered
-from fedtail.data.dataset import TEST, Dataset, Form
+from fedtail.data.dataset import TEST, Dataset, Form, hash_arrays
 from fedtail.data.join import join, on_side
 from fedtail.data.read.hub import HUB_SETS, is_hub_name
 from fedtail.data.read.in_memory import read_object
@@ -21,6 +21,7 @@ from fedtail.data.read.mixed_inputs import beside_empty_columns, holds_only_imag
 from fedtail.data.read.paths import read_named
 from fedtail.data.read.reading import USUAL_SIDE, Reading
 from fedtail.data.read.tables.label_marks import check_listed
+from fedtail.data.screening.empty_samples import with_checked_texts
 from fedtail.data.subgroups import check_subgroups
 from fedtail.errors import FedtailError, listing, nearest
 
@@ -76,7 +77,7 @@ def read(source: Any, reading: Reading) -> Dataset:
             "--text needs a table with that column, and a model that takes features: the default, "
             "mlp, linear or a frozen backbone."
         )
-    return with_settled_labels(dataset, reading)
+    return with_settled_labels(with_checked_texts(dataset, reading), reading)
 
 
 def load(
@@ -91,7 +92,7 @@ def load(
     given = objects or {}
     dataset = read(given.get(options.source, options.source), reading)
     _check_classes(dataset, options)
-    if options.group_column is not None and dataset.groups is None:
+    if options.named_group is not None and dataset.groups is None:
         raise FedtailError(f"{options.source} has no columns for --group-column to name.")
     dataset = with_test_data(dataset, reading, given)
     check_subgroups(dataset.subgroups, options)
@@ -128,4 +129,5 @@ def with_test_data(dataset: Dataset, reading: Reading, given: Mapping[str, Any])
 
     if dataset.inputs.nbytes + test.inputs.nbytes <= IN_MEMORY_BYTES:
         return joined()
-    return remembered([dataset.fingerprint, test.fingerprint, reading.exact], joined)
+    parts = [hash_arrays(part.fingerprint, *part.identifiers.values()) for part in (dataset, test)]
+    return remembered([*parts, reading.exact], joined)

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedtail.config.mends import mend_flag
 from fedtail.data.dataset import Array, Column
+from fedtail.data.patients.rare_text import FEWEST_PATIENTS
 from fedtail.data.screening.column_summaries import (
     CHANGES,
     CHANGES_BY_CHANCE,
@@ -16,6 +17,7 @@ from fedtail.data.screening.column_summaries import (
 from fedtail.data.screening.usual_values import UsualValues
 from fedtail.data.screening.value_bins import Histogram
 from fedtail.errors import listing
+from fedtail.events import Notice
 
 #: An input gives the label away if it leaves no more than this share of the label's changes.
 _CHANGES_LEFT = 0.02
@@ -34,7 +36,7 @@ def shown(value: float, column: Column, exact: bool = False) -> str:
     return f"{float(f'{value:.3g}') + 0:,.10g}"
 
 
-def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None]) -> list[str]:
+def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None]) -> list[Notice]:
     """Return a warning for each likely mark of a missing value, and one for other strays."""
     marked: dict[str, list[tuple[Column, int]]] = {}
     far = []
@@ -51,10 +53,12 @@ def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None
                 far.append(_far_values(column, strays, values.body))
     findings = [_mark_finding(text, found) for text, found in marked.items()]
     if far:
-        findings.append(
-            f"Warning: some values lie far from all the others: {listing(far, 6)}. The scaling "
-            "goes without them. Correct any slips, or give --set data.missing=COLUMN=VALUE."
+        text = (
+            "Warning: some values lie far from all the others: {}. The scaling goes without them. "
+            "Correct any slips, or give --set data.missing=COLUMN=VALUE."
         )
+        counted, quoted = (text.format(listing(places, 6)) for places in zip(*far, strict=True))
+        findings.append(Notice(counted, with_cells=quoted))
     return findings
 
 
@@ -65,21 +69,29 @@ def _are_doubtful(column: Column, strays: Histogram, body: Histogram) -> bool:
     return column.type == "date" or (len(strays) <= len(body) and is_telling)
 
 
-def _mark_finding(mark: str, found: Sequence[tuple[Column, int]]) -> str:
+def _mark_finding(mark: str, found: Sequence[tuple[Column, int]]) -> Notice:
+    """Return the warning of one mark. In a few rows it may be someone's true value, so a cell."""
     places = listing((f"{column.name!r} ({_rows(rows)})" for column, rows in found), 8)
-    flag = mend_flag("missing", found[0][0].name, mark)
     others = ", and the same for each other column" if len(found) > 1 else ""
-    return (
-        f"Warning: {mark} stands apart from the other values in {places}, so it is not taken "
-        f"as a measurement. If it marks a missing value, add {flag}{others}."
-    )
+
+    def warning(subject: str, value: str) -> str:
+        flag = mend_flag("missing", found[0][0].name, value)
+        return (
+            f"Warning: {subject} stands apart from the other values in {places}, so it is not "
+            f"taken as a measurement. If it marks a missing value, add {flag}{others}."
+        )
+
+    if sum(rows for _, rows in found) >= FEWEST_PATIENTS:
+        return Notice(warning(mark, mark))
+    return Notice(warning("one value", "VALUE"), with_cells=warning(mark, mark))
 
 
-def _far_values(column: Column, strays: Histogram, body: Histogram) -> str:
+def _far_values(column: Column, strays: Histogram, body: Histogram) -> tuple[str, str]:
+    """Return the column with its number of far values, and the same with where they lie."""
     farthest = strays.highs[-1] if strays.lows[0] > body.lows[0] else strays.lows[0]
     rest = f"{shown(body.lows[0], column)} to {shown(body.highs[-1], column)}"
-    rows = _rows(int(strays.counts.sum()))
-    return f"{column.name!r} ({rows} out to about {shown(farthest, column)}, the rest {rest})"
+    counted = f"{column.name!r} ({_rows(int(strays.counts.sum()))}"
+    return f"{counted})", f"{counted} out to about {shown(farthest, column)}, the rest {rest})"
 
 
 def _rows(count: int) -> str:

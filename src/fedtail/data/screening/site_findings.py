@@ -23,11 +23,13 @@ _FAR = 1.5
 _ENOUGH_FOR_SPREAD = 15
 _MOST_SITES = 10
 
-_CONSTANT, _UNITS, _APART = "constant", "units", "apart"
+CONSTANT, UNITS, APART = "constant", "units", "apart"
 
 
-def number_findings(columns: Sequence[Column], spreads: Mapping[str, Array]) -> list[str]:
-    """Return a warning for each site and way in which its numbers differ, given each `spread`."""
+def site_differences(
+    columns: Sequence[Column], spreads: Mapping[str, Array], ordered_by: int = MEDIAN
+) -> dict[tuple[str, str], list[tuple[Column, Array, Array]]]:
+    """Return by site and kind of difference each column, its spread, and the typical site's."""
     sites = list(spreads)
     stacked = np.stack(list(spreads.values()))
     found: dict[tuple[str, str], list[tuple[Column, Array, Array]]] = {}
@@ -36,11 +38,17 @@ def number_findings(columns: Sequence[Column], spreads: Mapping[str, Array]) -> 
         if column.categories is not None or len(described) < 2:
             continue
         summaries = stacked[described, :, index]
-        typical = _typical(summaries)
+        typical = _typical(summaries, ordered_by)
         for site, summary in zip(described, summaries, strict=True):
             kind = _difference(summary, typical, column)
             if kind is not None:
                 found.setdefault((sites[site], kind), []).append((column, summary, typical))
+    return found
+
+
+def number_findings(columns: Sequence[Column], spreads: Mapping[str, Array]) -> list[str]:
+    """Return a warning for each site and way in which its numbers differ, given each `spread`."""
+    found = site_differences(columns, spreads)
     findings = [_number_finding(site, kind, cases) for (site, kind), cases in found.items()]
     if len(findings) > _MOST_SITES:
         others = dict.fromkeys(site for site, _ in list(found)[_MOST_SITES:])
@@ -69,9 +77,9 @@ def against_all_sites(dataset: Dataset, rows: Array, scaling: Preprocessing) -> 
     ]
 
 
-def _typical(summaries: Array) -> Array:
-    """Return the summary of the site that holds the middle row, with sites in order of median."""
-    ordered = summaries[np.argsort(summaries[:, MEDIAN], kind="stable")]
+def _typical(summaries: Array, ordered_by: int) -> Array:
+    """Return the summary of the site with the middle row, when a percentile orders the sites."""
+    ordered = summaries[np.argsort(summaries[:, ordered_by], kind="stable")]
     running = ordered[:, FILLED].cumsum()
     typical: Array = ordered[np.searchsorted(running, running[-1] / 2)]
     return typical
@@ -85,9 +93,7 @@ def _difference(site: Array, typical: Array, column: Column) -> str | None:
         is_usual = site[MEDIAN] in (typical[LOW], typical[MEDIAN], typical[HIGH])
         is_rare = not is_usual or typical[LOW] < typical[MEDIAN] < typical[HIGH]
         return (
-            _CONSTANT
-            if typical[VARIES] and is_rare and site[FILLED] >= _ENOUGH_FOR_SPREAD
-            else None
+            CONSTANT if typical[VARIES] and is_rare and site[FILLED] >= _ENOUGH_FOR_SPREAD else None
         )
     if not (spread and typical_spread):
         return None
@@ -95,10 +101,10 @@ def _difference(site: Array, typical: Array, column: Column) -> str | None:
     if column.type != "date":
         is_enough = min(site[FILLED], typical[FILLED]) >= _ENOUGH_FOR_SPREAD
         if is_enough and _factor(spread, typical_spread) >= _SPREAD_FACTOR:
-            return _UNITS
+            return UNITS
         if gap > 0 and _factor(site[MEDIAN], typical[MEDIAN]) >= _MEDIAN_FACTOR:
-            return _UNITS
-    return _APART if gap > _FAR * max(spread, typical_spread) else None
+            return UNITS
+    return APART if gap > _FAR * max(spread, typical_spread) else None
 
 
 def _factor(one: float, other: float) -> float:
@@ -109,7 +115,7 @@ def _factor(one: float, other: float) -> float:
 
 def _number_finding(site: str, kind: str, cases: Sequence[tuple[Column, Array, Array]]) -> str:
     column, summary, _ = cases[0]
-    if kind == _CONSTANT:
+    if kind == CONSTANT:
         always = (f"{c.name!r} is always {shown(s[MEDIAN], c, exact=True)}" for c, s, _ in cases)
         flag = mend_flag("missing", column.name, shown(summary[MEDIAN], column, exact=True), site)
         return (
@@ -119,7 +125,7 @@ def _number_finding(site: str, kind: str, cases: Sequence[tuple[Column, Array, A
     ranges = listing(
         (f"{c.name!r} (mostly {_range(s, c)}, against {_range(t, c)})" for c, s, t in cases), 6
     )
-    if kind == _UNITS:
+    if kind == UNITS:
         flag = mend_flag("rescale", column.name, "FACTOR", site)
         return f"Warning: {site} seems to use other units in {ranges}. If so, add {flag}."
     return f"Warning: {site} lies far from the other sites in {ranges}. Check how it is recorded."

@@ -18,6 +18,7 @@ from fedtail.data.dataset import (
     Dataset,
     hash_arrays,
 )
+from fedtail.data.patients.grouping import copies_elsewhere
 from fedtail.data.split import holdout, partition
 from fedtail.data.split.census import POOLED, Census
 from fedtail.errors import FedtailError, listing
@@ -54,6 +55,11 @@ class Split:
     def counts(self) -> Array:
         """Training samples by client and class."""
         return self.dataset.target.cases(self.tallies)
+
+    @property
+    def has_own_sites(self) -> bool:
+        """Whether the clients are the data's own sites, and not ones that rows were dealt to."""
+        return self.census.has_real_sites and set(self.clients) <= set(self.dataset.sites)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -114,8 +120,11 @@ class Split:
         owners = np.where(np.isin(owners, used), np.searchsorted(used, owners), NOBODY)
         return replace(self, clients=[clients[at] for at in used], owners=owners, type=POOLED)
 
-    def notices(self) -> list[Notice]:
-        """Return what a user should know before trusting this split."""
+    def notices(self, could_fold: bool = True) -> list[Notice]:
+        """Return what a user should know before trusting this split.
+
+        Folds are advised only if the run's other options say that it `could_fold`.
+        """
         dataset = self.dataset
         texts = []
         holders = self.shards.keys() | self.held_out.keys()
@@ -123,14 +132,12 @@ class Split:
         if empty:
             texts.append(f"Skipping {len(empty):,} clients with no samples: {listing(empty, 5)}.")
         has_own_test_set = dataset.sides is not None and (dataset.sides == TEST).any()
-        texts += census_warnings(self.census, not has_own_test_set and self.type != "file")
-        hashes = dataset.sample_hashes
-        twins = int(np.isin(hashes[self.sides == TEST], hashes[self.sides == TRAIN]).sum())
-        if twins:
-            texts.append(
-                f"Warning: {twins:,} of the {self.census.test:,} test samples are exact duplicates "
-                "of training samples, which flatters the scores if they are copies of one record."
-            )
+        could_fold = could_fold and not has_own_test_set and self.type != "file"
+        texts += census_warnings(self.census, could_fold)
+        is_tested = self.sides == TEST
+        if is_tested.any():
+            is_apart = copies_elsewhere(dataset, self.sides, is_tested | (self.sides == TRAIN))
+            texts += copy_warnings(int((is_apart & is_tested).sum()), self.census.test)
         return [*dataset.notices, *self.remarks, *map(Notice, texts)]
 
 
@@ -149,6 +156,23 @@ def census_warnings(census: Census, could_fold: bool) -> list[str]:
     return texts
 
 
+def copy_warnings(copied: int, tested: int) -> list[str]:
+    """Return a warning if some of the test samples have copies among the training samples."""
+    if not copied:
+        return []
+    return [
+        f"Warning: {copied:,} of the {tested:,} test samples are exact duplicates of training "
+        "samples, which flatters the scores if they are copies of one record."
+    ]
+
+
+def options_allow_folds(config: Config) -> bool:
+    """Return whether `--folds` could be added to these options."""
+    data = config.data
+    has_test_set = data.folds or data.test_source or data.test_clients
+    return not (has_test_set or config.privacy.epsilon or config.scoring.audit_every)
+
+
 def class_warnings(classes: Sequence[str], trained: Array | None, tested: Array) -> list[str]:
     """Return sentences about the classes that have no samples on a side, or too few to judge."""
     names = np.array(classes, object)
@@ -164,14 +188,23 @@ def class_warnings(classes: Sequence[str], trained: Array | None, tested: Array)
 
 
 def make_split(
-    dataset: Dataset, config: Config, *, sees_all: bool = True, holds_out: bool = True
+    dataset: Dataset,
+    config: Config,
+    *,
+    sees_all: bool = True,
+    holds_out: bool = True,
+    ids_are_shared: bool = False,
 ) -> Split:
     """Hold out the test set, cut the long tail, hold out validation, then deal out the rest.
 
     A real site makes its own split here too. Its data set does not `sees_all` sites, and its file
-    may say that it `holds_out` no share of its samples.
+    may say that it `holds_out` no share of its samples. Where its groups' `ids_are_shared` with
+    other sites, each id alone decides its side, so that all sites agree. A simulation does the same
+    where a group column was named, and some group has samples at several sites.
     """
     data, options, seed = config.data, config.partition, config.seed
+    if sees_all and data.named_group is not None:
+        ids_are_shared = holdout.groups_span_sites(dataset)
     size = len(dataset.labels)
     sides = np.full(size, TRAIN, np.int8) if dataset.sides is None else dataset.sides.copy()
 
@@ -185,7 +218,13 @@ def make_split(
         elif dataset.groups is None:
             holdout.stratified(dataset, sides, side, share, seed, sees_all, data.as_in_release_1)
         else:
-            holdout.by_group(dataset, sides, side, share, seed, sees_all)
+            training = sides == TRAIN
+            if ids_are_shared:
+                holdout.by_unit(dataset.groups, sides, side, share, seed)
+            else:
+                holdout.stratified_groups(dataset, sides, side, share, seed)
+            if sees_all:
+                holdout.keep_each_class(dataset, sides, training)
 
     remarks = []
     if data.folds:
@@ -194,9 +233,12 @@ def make_split(
         holdout.by_client(dataset, sides, data.test_clients, sees_all)
     elif data.test_source is None:
         hold_out(TEST, data.test_share)
-    remarks += holdout.keep_groups_apart(dataset, sides)
+    remarks += holdout.keep_groups_apart(dataset, sides, sees_all)
     if data.validation_per_class:
+        if data.named_group is not None:
+            raise FedtailError("data.validation_per_class would split groups. Use --validation.")
         _hold_out_balanced(dataset, sides, data.validation_per_class, seed)
+        remarks += holdout.keep_groups_apart(dataset, sides)
     if options.imbalance is not None:
         counts = _training_counts(dataset, sides)
         kept = partition.long_tail(counts, options.imbalance, options.profile)
@@ -237,8 +279,6 @@ def _set_test_samples_aside(sides: Array) -> list[Notice]:
 
 def _hold_out_balanced(dataset: Dataset, sides: Array, per_class: int, seed: int) -> None:
     """Take a balanced validation set before the long-tail cut, where it costs the tail nothing."""
-    if dataset.groups is not None:
-        raise FedtailError("data.validation_per_class would split groups. Use --validation.")
     if (sides == VALIDATION).any():
         return
     for _, rows in _shuffled_classes(dataset, sides, seed, "balanced validation"):

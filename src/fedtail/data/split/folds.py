@@ -5,7 +5,7 @@ import numpy as np
 from fedtail.config.schema import Config
 from fedtail.data.dataset import TRAIN, Array
 from fedtail.data.split.assignment import Split
-from fedtail.data.split.holdout import by_site, group_draws, grouped, strata_by_site
+from fedtail.data.split.holdout import by_site, group_draws, grouped, rarest_classes, strata_by_site
 from fedtail.seeds import generator
 
 NO_FOLD = 0
@@ -44,11 +44,7 @@ def _stratified_groups(draws: Array, strata: Array, count: int) -> Array:
     classes come first, and of their groups the largest.
     """
     _, members = np.unique(draws, return_inverse=True)
-    sizes = np.bincount(strata)
-    rarity = sizes.argsort(kind="stable").argsort()[strata]
-    rarest = np.full(members.max() + 1, len(sizes))
-    np.minimum.at(rarest, members, rarity)
-    cases = np.bincount(members, rarity == rarest[members])
+    rarity, rarest, cases = rarest_classes(members, strata)
     group_sizes = np.bincount(members)
 
     fold_of_group = np.full(len(rarest), -1)

@@ -1,6 +1,7 @@
 """Choosing test and validation samples. Each function changes `sides` in place."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from fedtail.seeds import derive, generator
 
 #: What stands in a client's place in the seed of samples that belong to nobody.
 _NOBODY_PURPOSE = ""
+#: A group is far larger than the others if it has this many times the median's samples.
+_OUTSIZE = 3
 
 
 def stratified(
@@ -44,28 +47,80 @@ def stratified(
             sides[np.flatnonzero(training & (strata == label))[0]] = TRAIN
 
 
-def by_group(
-    dataset: Dataset, sides: Array, side: int, share: float, seed: int, sees_all: bool = True
-) -> None:
-    """Hold out groups by the seed and their ids alone, so that every site picks the same ones.
+def stratified_groups(dataset: Dataset, sides: Array, side: int, share: float, seed: int) -> None:
+    """Hold out whole groups, with about this share of each class's samples at each site.
 
-    Where that would leave a class with no training sample, one of its groups stays. That takes a
-    data set that `sees_all` sites, since no other site could know of it.
+    A group goes by its rarest class, at the site of its first sample. Groups are taken in the
+    order of a draw from their ids, so sites that split alone mostly agree on a shared patient.
     """
     groups = dataset.groups
     assert groups is not None
+    training = np.flatnonzero(sides == TRAIN)
+    if dataset.owners is not None:
+        _, first, members = np.unique(groups, return_index=True, return_inverse=True)
+        dataset = replace(dataset, owners=dataset.owners[first][members])
+    draws = group_draws(groups, seed, side)
+    strata = strata_by_site(dataset)
+    for name, rows in by_site(dataset, training):
+        rng = generator(seed, "hold out", side, name)
+        _, members = np.unique(draws[rows], return_inverse=True)
+        _, rarest, cases = rarest_classes(members, strata[rows])
+        is_taken = np.zeros(len(rarest), bool)
+        for _, of_class in grouped(np.arange(len(rarest)), rarest):
+            is_taken[of_class] = _first_share(cases[of_class], share, rng.random())
+        sides[rows[is_taken[members]]] = side
+
+
+def keep_each_class(dataset: Dataset, sides: Array, training: Array) -> None:
+    """Put one group back among the `training` samples for each class that has none left there."""
+    groups = dataset.groups
+    assert groups is not None
     strata = dataset.target.strata(dataset.labels)
-    training = sides == TRAIN
-    chosen = training & (group_draws(groups, seed, side) < share)
-    if sees_all:
-        for label in np.setdiff1d(strata[chosen], strata[training & ~chosen]):
-            if not (strata[training & ~chosen] == label).any():
-                chosen &= groups != groups[chosen & (strata == label)].min()
-    sides[chosen] = side
+    for label in np.setdiff1d(strata[training], strata[sides == TRAIN]):
+        if not (strata[sides == TRAIN] == label).any():
+            sides[training & (groups == groups[training & (strata == label)].min())] = TRAIN
+
+
+def groups_span_sites(dataset: Dataset) -> bool:
+    """Return whether some group has samples at several of the data's own sites."""
+    if dataset.groups is None or dataset.owners is None:
+        return False
+    _, first, members = np.unique(dataset.groups, return_index=True, return_inverse=True)
+    return bool((dataset.owners != dataset.owners[first][members]).any())
+
+
+def rarest_classes(members: Array, strata: Array) -> tuple[Array, Array, Array]:
+    """Return how rare each sample's class is, from 0 for the rarest, and two values by group.
+
+    Those are the rarity of its rarest class, and its number of samples of that class.
+    """
+    sizes = np.bincount(strata)
+    rarity = sizes.argsort(kind="stable").argsort()[strata]
+    rarest = np.full(members.max() + 1, len(sizes))
+    np.minimum.at(rarest, members, rarity)
+    return rarity, rarest, np.bincount(members, rarity == rarest[members])
+
+
+def _first_share(sizes: Array, share: float, draw: float) -> Array:
+    """Return which groups to take, from the first on, for this share of their samples.
+
+    The draw decides about the group that passes the share. One group of several always stays, and
+    so does one that is larger than the whole share and than the others.
+    """
+    wanted = share * sizes.sum()
+    fits = sizes <= max(wanted, _OUTSIZE * np.median(sizes))
+    counted = np.where(fits, sizes, 0)
+    is_taken: Array = fits & (counted.cumsum() - draw * counted < wanted)
+    if len(sizes) > 1 and is_taken.all():
+        is_taken[-1] = False
+    return is_taken
 
 
 def by_unit(units: Array, sides: Array, side: int, share: float, seed: int) -> None:
-    """Hold out records or patients by their own hash, so that none can move another."""
+    """Hold out records or patients by their own hash, so that none can move another.
+
+    Every site then picks the same patients.
+    """
     sides[(sides == TRAIN) & (group_draws(units, seed, side) < share)] = side
 
 
@@ -99,7 +154,7 @@ def by_client(dataset: Dataset, sides: Array, asked: Sequence[str], sees_all: bo
     sides[np.isin(dataset.owners, chosen)] = TEST
 
 
-def keep_groups_apart(dataset: Dataset, sides: Array) -> list[Notice]:
+def keep_groups_apart(dataset: Dataset, sides: Array, sees_all: bool = True) -> list[Notice]:
     """Leave out training samples whose group is held out as well, and say so."""
     if dataset.groups is None:
         return []
@@ -109,7 +164,12 @@ def keep_groups_apart(dataset: Dataset, sides: Array) -> list[Notice]:
         return []
     sides[leaking] = UNUSED
     text = f"Left out {leaking.sum():,} training samples whose group is also among the held-out."
-    return [Notice(text)]
+    if (sides == TRAIN).any() or not sees_all:
+        return [Notice(text)]
+    raise FedtailError(
+        "Every training sample's patient or group is also among the held-out samples, so none is "
+        "left to train on. If the samples are independent, add --group-column none."
+    )
 
 
 def strata_by_site(dataset: Dataset) -> Array:

@@ -70,7 +70,7 @@ def check_protection(site: SiteOptions, config: Config) -> None:
         raise RefusalError("a private run needs a declared schema")
     if site.min_count is not None:
         raise RefusalError("its `min_count` would let one record decide what others release")
-    unit = config.data.group_column
+    unit = config.data.named_group
     if site.group_column is not None and column_key(unit or "") != column_key(site.group_column):
         raise RefusalError(f"its file insists on --group-column {site.group_column}")
 

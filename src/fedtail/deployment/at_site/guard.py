@@ -8,9 +8,10 @@ from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.deployment.at_site.ledger import Charge, Ledger, charge_for
 from fedtail.deployment.at_site.session_files import SessionFiles
+from fedtail.deployment.patient_counts import patient_counts
 from fedtail.deployment.pooled_outline import outline_counts
 from fedtail.deployment.terms import Terms
-from fedtail.deployment.wire import Outline, Ready
+from fedtail.deployment.wire import CountPatients, Outline, Ready
 from fedtail.errors import RefusalError
 from fedtail.federation.disclosure import Exit
 from fedtail.federation.messages import Reply, Request
@@ -55,8 +56,12 @@ class Guard:
             reply = Reply(self._site.name)
             if has_a_share(request, self._site.name, held_out()):
                 reply = self._released(request.inner, work, len(session.sites))
-            is_outline = isinstance(request.inner, Outline)
-            counts = outline_counts(reply) if is_outline else counts_in(request, reply)
+            if isinstance(request.inner, Outline):
+                counts = outline_counts(reply)
+            elif isinstance(request.inner, CountPatients):
+                counts = patient_counts(reply)
+            else:
+                counts = counts_in(request, reply)
             try:
                 return sealed(request, reply, counts, session, self._exit)
             except UnsummableError as error:
@@ -81,4 +86,4 @@ class Guard:
     def _charge(self, sites: int) -> Charge:
         config = self._terms.config
         budget = budget_of(config.privacy, sites)
-        return charge_for(budget, config.data.group_column, files.digest(config.flat()))
+        return charge_for(budget, config.data.named_group, files.digest(config.flat()))

@@ -48,7 +48,8 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
     try:
         split = site_data.site_split(site, config, form, run)
         way_out = Exit(spec.point.method, site.allow, site.min_count)
-        (described,) = SetUpHost(split, way_out, config).replies(Describe(), [site.name], True)
+        host = SetUpHost(split, way_out, config, site_data.nameable_at_site(split, config.data))
+        (described,) = host.replies(Describe(), [site.name], True)
     finally:
         site_data.drop_copies(site, [run])
     if site.epsilon_limit is not None:
@@ -77,6 +78,7 @@ def _basics(site: SiteOptions, outline: SiteOutline, form: Form, described: Repl
         yield f"sums of features of the text in {listing(site.text)}, and none of that text"
     classes = described.described[CLASSES]
     yield f"these classes' names: {listing(classes, len(classes))}"
+    yield "whether five patients have each class, and whether some samples are one patient's"
     if form.multi_label:
         yield "that its samples have several labels, and with each count of cases that of non-cases"
     yield f"its number of training samples, about {described.samples:,}"

@@ -12,29 +12,41 @@ import numpy as np
 
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.data.dataset import UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.join import united
+from fedtail.data.patients.grouping import each_alone
+from fedtail.data.patients.rare_text import notices_of_rare
 from fedtail.data.read.reading import unlisted_mark
+from fedtail.data.screening.channel_findings import scale_against_all_sites
 from fedtail.data.screening.site_findings import against_all_sites
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
-from fedtail.data.subgroups import value_counts
 from fedtail.data.targets import target_of
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
 from fedtail.deployment.at_site.conditions import check_agreed, check_protection
 from fedtail.deployment.at_site.guard import Guard
 from fedtail.deployment.at_site.session_files import end_session
+from fedtail.deployment.patient_counts import SitePatients
 from fedtail.deployment.records import log, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
-from fedtail.deployment.wire import FIRST_GREETING, Close, Letter, Outline, Ready, Response, Stop
+from fedtail.deployment.wire import (
+    FIRST_GREETING,
+    Close,
+    CountPatients,
+    Letter,
+    Outline,
+    Ready,
+    Response,
+    Stop,
+)
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.federation.client import ClientHost
 from fedtail.federation.disclosure import Exit, part_item, required_items
 from fedtail.federation.job import float_type
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
+    CLASS_COUNTS,
     SUBGROUP_COUNTS,
     Describe,
     Headcount,
@@ -63,7 +75,7 @@ from fedtail.store.predictions import HeldOutAnswers, held_out_text
 _JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
 _SETTING_UP = (
     FIRST_GREETING,
-    *(kind.name for kind in (Outline, Ready, Describe, Headcount, Scatter)),
+    *(kind.name for kind in (Outline, CountPatients, Ready, Describe, Headcount, Scatter)),
 )
 _NO_ROWS = np.zeros(0, np.int64)
 #: The request that an item left for, the item, and its content.
@@ -156,7 +168,7 @@ class _SiteRun:
         if isinstance(request, Outline):
             outline = site_data.outline(self._options, self._terms.config)
             return way_out.release(request, Reply(self._name, described=outline))
-        if isinstance(request, Ready | Describe | Headcount | Scatter):
+        if isinstance(request, CountPatients | Ready | Describe | Headcount | Scatter):
             return self._set_up(request)
         if isinstance(request, Train):
             return self._train(request)
@@ -194,14 +206,15 @@ class _SiteRun:
             return part_item(group, key), amount
         return group, f"{key}: {amount}"
 
-    def _set_up(self, request: Ready | Describe | Headcount | Scatter) -> Reply:
+    def _set_up(self, request: CountPatients | Ready | Describe | Headcount | Scatter) -> Reply:
         form = self._letter.form
         if form is None:
             raise RefusalError("it was not told the form of the data")
         if isinstance(request, Ready):
             # The run keeps its name after a failed start, and its data may have been mended since.
             site_data.drop_copies(self._options, [self._folder.name])
-        split = site_data.site_split(self._options, self._terms.config, form, self._terms.run)
+        terms = self._terms
+        split = site_data.site_split(self._options, terms.config, form, terms.run, terms.left_out)
         if not isinstance(request, Scatter):
             runs = {path.parent.name for path in self._folder.parent.glob(f"*/{_DATA}")}
             site_data.drop_copies(self._options, runs - {self._folder.name})
@@ -211,12 +224,19 @@ class _SiteRun:
             files.write(self._folder / run_folder.SPLIT, split_text(split))
         if isinstance(request, Ready):
             return Reply(self._name)
-        host = SetUpHost(split, self._exit, self._terms.config)
+        if isinstance(request, CountPatients):
+            told = SitePatients.of(
+                split.dataset, terms.config.data, self._exit.allows(CLASS_COUNTS)
+            )
+            return Reply(self._name, described=told.model_dump())
+        dealt = site_data.dealt_to(self._options)
+        nameable = dealt.categories or site_data.nameable_at_site(split, terms.config.data)
+        host = SetUpHost(split, self._exit, terms.config, nameable)
         reply = next(host.replies(request, [self._name], everyone=True))
         if isinstance(request, Describe) and self._terms.config.data.subgroups:
             # A simulation's server counts these itself, since some of its samples are nobody's.
-            reply.described[SUBGROUP_COUNTS] = value_counts(
-                split.dataset.subgroups, split.sides != UNUSED
+            reply.described[SUBGROUP_COUNTS] = site_data.subgroups_at_site(
+                split, dealt, terms.config.data
             )
         return reply
 
@@ -311,7 +331,9 @@ class _SiteRun:
     @cached_property
     def _split(self) -> Split:
         terms = self._job_terms
-        split = site_data.site_split(self._options, terms.config, terms.form, terms.run)
+        split = site_data.site_split(
+            self._options, terms.config, terms.form, terms.run, terms.left_out
+        )
         if split.dataset.fingerprint != (self._folder / _DATA).read_text():
             raise RefusalError("its data has changed since the run began")
         return split
@@ -330,6 +352,7 @@ class _SiteRun:
             terms.sizes,
             terms.counts,
             terms.allowed,
+            terms.grouped or config.data.named_group is not None,
         )
         _, (_, agreed_labels) = united(
             [terms.classes, dataset.classes], bool(config.data.exact_names)
@@ -344,13 +367,23 @@ class _SiteRun:
                 dataset.without_features(), shards[self._name], preprocessing
             ):
                 log(Path(self._options.out), text)
+        elif job.method.secure and dataset.kind != "table" and config.model.frozen is None:
+            for text in scale_against_all_sites(dataset, shards[self._name], preprocessing):
+                log(Path(self._options.out), text)
+        if not job.method.private:
+            trained = shards.get(self._name, _NO_ROWS)
+            for notice in notices_of_rare(dataset, trained, preprocessing.columns):
+                log(Path(self._options.out), notice.text)
+        groups = dataset.groups
+        if groups is None and job.task.form.grouped:
+            groups = each_alone(dataset)
         samples = Samples(
             preprocessing,
             storable(preprocessing, dataset.inputs, dataset.columns, float_type(config.training)),
             job.target.renumbered(dataset.labels, agreed_labels, unlisted_mark(config.data)),
             shards,
             held_out,
-            groups=dataset.groups,
+            groups=groups,
             subgroups=dataset.subgroups,
         )
         device = training_device(config.changed("running", device=self._options.device), job.method)

@@ -1,7 +1,8 @@
 """A site's own samples: their outline, and reading and splitting them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, fields, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,17 @@ from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
 from fedtail.config.validation import with_changes
 from fedtail.data.cache import forget, remembered
-from fedtail.data.dataset import Array, Dataset, Form
+from fedtail.data.dataset import TRAIN, UNUSED, Array, Dataset, Form
 from fedtail.data.declaring import conformed
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
 from fedtail.data.names import Finder
+from fedtail.data.patients.grouping import with_groups, with_patients_as_units
+from fedtail.data.patients.rare_text import (
+    identifying_columns,
+    nameable_categories,
+    subgroup_counts,
+)
 from fedtail.data.read import paths, sources
 from fedtail.data.read.images.decode import LabelledImages, survey
 from fedtail.data.read.images.listed import images_in_table
@@ -32,13 +39,14 @@ from fedtail.data.read.tables.roles import Roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
-from fedtail.data.subgroups import check_subgroups
+from fedtail.data.subgroups import ValueCounts, check_subgroups
 from fedtail.deployment.at_site.conditions import without_small_counts
-from fedtail.deployment.at_site.site_files import read_dealt
+from fedtail.deployment.at_site.site_files import Dealt, read_dealt
+from fedtail.deployment.patient_counts import without_classes
 from fedtail.deployment.records import log
 from fedtail.deployment.wire import MULTI_LABEL
 from fedtail.errors import FedtailError, RefusalError, listing
-from fedtail.events import silent, texts
+from fedtail.events import Notice, silent
 from fedtail.federation.messages import COLUMN_SUMMARIES
 from fedtail.models.network import find_network
 from fedtail.runs.shared_inputs import SharedInputs, joins_images
@@ -113,48 +121,89 @@ def _agreed_columns(
     return agreed
 
 
-def site_split(site: SiteOptions, config: Config, form: Form, run: str) -> Split:
-    """Return the samples as training sees them. They are read once a run, and then cached."""
+def site_split(
+    site: SiteOptions, config: Config, form: Form, run: str, left_out: Collection[str] = ()
+) -> Split:
+    """Return the samples as training sees them, without the classes that are `left_out`.
 
-    def read() -> Dataset:
-        reading = _reading(site, config, form)
-        source = sources.read(site.data, replace(reading, cached=False))
-        source = at_site(sources.with_test_data(source, reading, {}), site.name)
-        if site.groups is not None:
-            source = replace(source, groups=_read_groups(site.groups, len(source.labels)))
-        folds = None
-        if site.dealt is not None:
-            folds, subgroups = read_dealt(Path(site.dealt))
-            source = replace(source, subgroups=subgroups)
-        check_subgroups(source.subgroups, config.data)
-        holds_out = site.hold_out
-        if config.privacy.declared is not None:
-            _check_read_as_stated(source, config.data, reading.options)
-            source = conformed(source, read_schema(config.privacy.declared), reading.exact)
-            holds_out = site.hold_out and site.test_data is None
-        inputs = SharedInputs({}, silent)
-        here = config.changed("running", device=site.device)
-        dataset = inputs.trainable(source, inputs.network(config.model), here)
-        split = make_split(dataset, config, sees_all=False, holds_out=holds_out)
-        if config.data.fold is not None and folds is not None:
-            split = split.testing_on(folds == config.data.fold)
-        elif config.data.fold is not None and site.hold_out:
-            split = split.testing_on(folds_of(split, config, sees_all=False) == config.data.fold)
-        for line in (*describe(source), *texts([*source.notices, *split.remarks])):
-            log(Path(site.out), line)
-        return replace(dataset, sides=split.sides, identity=None)
-
-    dataset = remembered(_in_cache(site, run), read)
+    They are read once a run, and then cached.
+    """
+    identity = _in_cache(site, run)
+    read = partial(_read_and_split, site, config, form)
+    dataset = remembered(identity, read)
+    if form.columns and dataset.form.own_columns != len(form.columns):
+        # The server has left out columns that identify patients since they were read.
+        forget(identity)
+        dataset = remembered(identity, read)
     if site.min_count is not None:
         dataset = without_small_counts(dataset, site.min_count)
+    dataset = without_classes(dataset, left_out)
     assert dataset.sides is not None
     owners = np.zeros(len(dataset.labels), np.int64)
     return Split(dataset, [site.name], owners, dataset.sides, "natural")
 
 
+def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
+    reading = _reading(site, config, form)
+    source = sources.read(site.data, replace(reading, cached=False))
+    source = at_site(sources.with_test_data(source, reading, {}), site.name)
+    if site.groups is not None:
+        source = replace(source, groups=_read_groups(site.groups, len(source.labels)))
+    ids_are_shared = source.groups is not None
+    dealt = dealt_to(site)
+    holds_out = site.hold_out
+    if site.dealt is not None:
+        source = replace(source, subgroups=dealt.subgroups, patients=dealt.patients)
+    check_subgroups(source.subgroups, config.data)
+    if config.privacy.declared is not None:
+        _check_read_as_stated(source, config.data, reading.options)
+        source = conformed(source, read_schema(config.privacy.declared), reading.exact)
+        source = with_patients_as_units(source, config.data)
+        holds_out = site.hold_out and site.test_data is None
+    elif site.dealt is None:
+        source = with_groups(source, reading.options)
+
+    inputs = SharedInputs({}, silent)
+    here = config.changed("running", device=site.device)
+    dataset = inputs.trainable(source, inputs.network(config.model), here)
+    split = make_split(
+        dataset, config, sees_all=False, holds_out=holds_out, ids_are_shared=ids_are_shared
+    )
+    if config.data.fold is not None and dealt.folds is not None:
+        split = split.testing_on(dealt.folds == config.data.fold)
+    elif config.data.fold is not None and site.hold_out:
+        split = split.testing_on(folds_of(split, config, sees_all=False) == config.data.fold)
+    for notice in (*map(Notice, describe(source)), *source.notices, *split.remarks):
+        log(Path(site.out), notice.text, notice.with_cells)
+    return replace(dataset, sides=split.sides, identity=None)
+
+
+def dealt_to(site: SiteOptions) -> Dealt:
+    """Return what a rehearsal's site is told of the simulation. A real site is told nothing."""
+    return Dealt() if site.dealt is None else read_dealt(Path(site.dealt))
+
+
+def nameable_at_site(split: Split, options: Data) -> list[list[str]]:
+    """Return the categories that a site may name. A column that identifies patients has none."""
+    dataset = split.dataset
+    identifying = identifying_columns(dataset, options)
+    nameable = nameable_categories(dataset, np.flatnonzero(split.sides == TRAIN))
+    return [
+        [""] if column.name in identifying else categories
+        for column, categories in zip(dataset.columns, nameable, strict=True)
+    ]
+
+
+def subgroups_at_site(split: Split, dealt: Dealt, options: Data) -> ValueCounts:
+    """Return a site's counts of the values that make subgroups, as far as it may name them."""
+    if dealt.subgroup_counts is not None:
+        return dealt.subgroup_counts
+    return subgroup_counts(split.dataset, np.flatnonzero(split.sides != UNUSED), options)
+
+
 def _check_read_as_stated(source: Dataset, shared: Data, options: Data) -> None:
     """Refuse samples of a private run that lack their unit, or whose dates had to be guessed."""
-    if shared.group_column is not None and source.groups is None:
+    if shared.named_group is not None and source.groups is None:
         raise RefusalError("its data has no columns for --group-column to name")
     guessed = [column.name for column in source.columns if column.date_order]
     if guessed and options.date_order is None:

@@ -1,5 +1,8 @@
 """For a rehearsal: each client's samples in files of its own, as a real site would have them."""
 
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
+from fedtail import files
 from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import NOBODY, SIDES, TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset
+from fedtail.data.patients.headers import names_patient_id
 from fedtail.data.read.tables.label_marks import GIVEN_LABEL
 from fedtail.data.split.assignment import Split
+from fedtail.data.subgroups import ValueCounts
 from fedtail.data.targets import UNKNOWN
 
 _NPZ_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
@@ -35,6 +41,8 @@ def sites_split_alone(split: Split, config: Config) -> bool:
     # Only a simulation can see that a class would be held out at every site that has it.
     has_thin_class = split.counts.sum(axis=0).min() <= 1
     needs_help = cut or has_sides or has_thin_class or dataset.groups is not None
+    # The dealt files lack the patient ids that a private run holds out by.
+    needs_help = needs_help or any(map(names_patient_id, dataset.identifiers))
     return split.type == "natural" and not needs_help
 
 
@@ -87,22 +95,47 @@ def deal_groups(dataset: Dataset, rows: Array, stem: Path) -> Path:
     """Write these rows' groups, and return the path."""
     assert dataset.groups is not None
     path = stem.with_name(f"{stem.name}-groups.npy")
-    np.save(path, dataset.groups[rows])
+    with files.replacing(path) as stream:
+        np.save(stream, dataset.groups[rows])
     return path
 
 
-def deal_scoring(dataset: Dataset, rows: Array, folds: Array, stem: Path) -> Path:
-    """Write these rows' folds and subgroups, and return the path for the site's `dealt`."""
+@dataclass(frozen=True)
+class Dealt:
+    """What a rehearsal's site takes from the simulation, in place of working it out alone."""
+
+    #: Each of its samples' fold, patient, and value in each column that makes subgroups.
+    folds: Array | None = None
+    patients: Array | None = None
+    subgroups: Mapping[str, Array] = field(default_factory=dict)
+    #: Where the data has no sites of its own: the categories that may be named, and the site's
+    #: share of the subgroups' counts.
+    categories: Sequence[Sequence[str]] | None = None
+    subgroup_counts: ValueCounts | None = None
+
+
+def write_dealt(dealt: Dealt, stem: Path) -> Path:
+    """Write what a site is told, and return the path for its `dealt`."""
     path = stem.with_name(f"{stem.name}-scoring.npz")
-    values = [texts[rows] for texts in dataset.subgroups.values()]
-    np.savez(path, folds=folds[rows], columns=list(dataset.subgroups), values=values)
+    arrays: dict[str, Any] = {
+        "folds": dealt.folds,
+        "columns": list(dealt.subgroups),
+        "values": list(dealt.subgroups.values()),
+        "names": json.dumps([dealt.categories, dealt.subgroup_counts]),
+    }
+    if dealt.patients is not None:
+        arrays["patients"] = dealt.patients
+    with files.replacing(path) as stream:
+        np.savez(stream, **arrays)
     return path
 
 
-def read_dealt(path: Path) -> tuple[Array, dict[str, Array]]:
-    """Return the folds and the subgroups that `deal_scoring` wrote."""
+def read_dealt(path: Path) -> Dealt:
+    """Return what `write_dealt` wrote."""
     with np.load(path, allow_pickle=False) as stored:
-        return stored["folds"], dict(zip(stored["columns"].tolist(), stored["values"], strict=True))
+        subgroups = dict(zip(stored["columns"].tolist(), stored["values"], strict=True))
+        names = json.loads(str(stored["names"])) if "names" in stored else []
+        return Dealt(stored["folds"], stored.get("patients"), subgroups, *names)
 
 
 def _write_arrays(dataset: Dataset, by_side: dict[int, Array], path: Path) -> None:
@@ -116,12 +149,13 @@ def _write_arrays(dataset: Dataset, by_side: dict[int, Array], path: Path) -> No
     for side, rows in by_side.items():
         arrays[f"x_{_NPZ_NAMES[side]}"] = dataset.inputs[rows]
         arrays[f"y_{_NPZ_NAMES[side]}"] = labels[rows]
-    np.savez(path, **arrays)
+    with files.replacing(path) as stream:
+        np.savez(stream, **arrays)
 
 
 def _write_tables(dataset: Dataset, by_side: dict[int, Array], options: Data, folder: Path) -> None:
     """Write a Parquet file for each side, which these options can read."""
-    folder.mkdir(exist_ok=True)
+    files.make_folder(folder)
     for side, rows in by_side.items():
         columns = {}
         for index, column in enumerate(dataset.columns):
@@ -132,18 +166,19 @@ def _write_tables(dataset: Dataset, by_side: dict[int, Array], options: Data, fo
         if dataset.images is not None:
             columns[dataset.image_column or ""] = _write_images(dataset.images, rows, folder)
         columns |= _label_columns(dataset, rows, options)
-        pq.write_table(pa.table(columns), folder / f"{SIDES[side]}.parquet")
+        with files.replacing(folder / f"{SIDES[side]}.parquet") as stream:
+            pq.write_table(pa.table(columns), stream)
 
 
 def _write_images(images: Array, rows: Array, tables: Path) -> list[str]:
     """Write these rows' images beside a folder of tables, and return their paths from there."""
     folder = tables.with_name(f"{tables.name}-images")
-    folder.mkdir(exist_ok=True)
+    files.make_folder(folder)
     for row in rows:
         pixels = images[row]
-        Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels).save(
-            folder / f"{row}.png"
-        )
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
+        with files.appending(folder / f"{row}.png") as stream:
+            image.save(stream, "PNG")
     return [f"../{folder.name}/{row}.png" for row in rows]
 
 

@@ -36,6 +36,7 @@ from fedtail.federation.set_up import (
     VALUE_BINS,
     allowed_by_all,
     screened_columns,
+    screening_items,
 )
 from fedtail.federation.totals import Total
 from fedtail.privacy.fixed_point import MOST_WORDS, Slot
@@ -102,13 +103,14 @@ def describe_securely(clients: SecureClients, form: Form, config: Config) -> Poo
             "training samples."
         )
     allowed = allowed_by_all(clear)
+    screening = screening_items(config, form, allowed)
     notices = []
     slots = [Slot.wide(COLUMN_SUMS, "values", ()), Slot.wide(COLUMN_SUMS, "sums", (3, channels))]
-    if screened and COLUMN_SUMMARIES in allowed:
+    if COLUMN_SUMMARIES in screening:
         slots.append(Slot(COLUMN_SUMMARIES, LABEL_EVIDENCE, (4, screened)))
-    if screened and COLUMN_HISTOGRAMS in allowed and screened <= _MOST_BINNED_COLUMNS:
+    if COLUMN_HISTOGRAMS in screening and screened <= _MOST_BINNED_COLUMNS:
         slots.append(Slot(COLUMN_HISTOGRAMS, VALUE_BINS, (screened * BINS,)))
-    elif screened and COLUMN_HISTOGRAMS in allowed:
+    elif COLUMN_HISTOGRAMS in screening:
         notices.append(
             f"Secure sums hold histograms of up to {_MOST_BINNED_COLUMNS:,} columns, so stray "
             "values are not looked for."

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from fedtail import files
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.dataset import Array
 from fedtail.data.preprocessing import Preprocessing
@@ -77,7 +78,7 @@ def shuffle_in_simulation(spec: RunSpec, folder: Path, summary: Summary, monitor
     runs = tested_runs(spec, folder, summary)
     sums = []
     with repeatable(), run_folder.locked(folder) as scratch:
-        scratch.mkdir(exist_ok=True)
+        files.make_folder(scratch)
         for done, run in enumerate(runs):
             monitor(Working("Shuffling inputs", done, len(runs), unit="model"))
             prepared = prepare(run.spec, run.split, silent)

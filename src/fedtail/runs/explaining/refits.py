@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtail import files
 from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.split.assignment import Split
 from fedtail.events import Monitor, Working, silent
@@ -31,7 +32,7 @@ def refit_without_each(spec: RunSpec, folder: Path, summary: Summary, monitor: M
     """Return a finished run's refits. Each is saved when it is done, and never done again."""
     runs = tested_runs(spec, folder, summary)
     with repeatable(), run_folder.locked(folder) as scratch:
-        scratch.mkdir(exist_ok=True)
+        files.make_folder(scratch)
         refits = read_refits(folder)
         rows = np.concatenate([np.flatnonzero(run.split.sides == TEST) for run in runs])
         saved = np.concatenate(

@@ -11,6 +11,7 @@ from fedtail.data.dataset import Array, Column, Form
 from fedtail.data.join import united
 from fedtail.data.names import key
 from fedtail.data.preprocessing import Moments, Preprocessing
+from fedtail.data.screening.channels import with_room_for_peaks
 from fedtail.data.screening.usual_values import UsualValues, usual_values
 from fedtail.data.screening.value_bins import by_column
 from fedtail.errors import FedtailError, listing
@@ -24,9 +25,6 @@ from fedtail.federation.messages import (
 from fedtail.federation.set_up import CATEGORIES, CATEGORY_COUNTS, USUAL_SUMS, VALUE_BINS
 from fedtail.federation.totals import Clients, Total
 from fedtail.methods.views import Tensors
-
-#: A category of fewer training rows gets no input of its own, so the model does not hold its name.
-FEWEST_IN_CATEGORY = 3
 
 
 def training_replies(described: Total) -> list[Reply]:
@@ -54,7 +52,9 @@ def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> 
     count, total, graded = sums["sums"].numpy()
     mean = total / np.maximum(count, 1)
     # Features have no histograms, so nothing is usual or stray in them.
-    usual = usual_by_column(described, len(form.columns))
+    usual = usual_by_column(described, form.channels)
+    if usual is not None and form.kind == "signal":
+        usual = [with_room_for_peaks(values) for values in usual]
     bounds = _bounds(usual or [])
     request = Scatter(torch.from_numpy(mean), None if bounds is None else torch.from_numpy(bounds))
     scattered = clients.total(request, [reply.client for reply in training], everyone=True)
@@ -62,14 +62,10 @@ def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> 
         int(sums["values"]), count, mean, _column_sums(scattered)["scatter"].numpy(), graded
     )
 
-    columns = []
-    for index, column in enumerate(form.columns):
-        column = _with_categories(column, [r.described[CATEGORIES][index] for r in training], exact)
-        if usual is not None and column.categories is not None:
-            rare = rare_categories(training, index, exact)
-            kept = [name for name in column.categories if key(name, exact) not in rare]
-            column = replace(column, categories=kept or [""])
-        columns.append(column)
+    columns = [
+        _with_categories(column, [reply.described[CATEGORIES][index] for reply in training], exact)
+        for index, column in enumerate(form.columns)
+    ]
     fitted = Preprocessing.fit(replace(form, columns=columns), moments)
     if usual is None:
         return fitted
@@ -77,6 +73,10 @@ def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> 
         within = scattered.sums[COLUMN_HISTOGRAMS][USUAL_SUMS].numpy()
         robust = Preprocessing.fit(fitted.form, _without_outliers(moments, bounds, within))
         fitted = fitted.model_copy(update={"mean": robust.mean, "scale": robust.scale})
+    if form.kind == "signal":
+        ranges = tuple(values and (values.low, values.high) for values in usual)
+        seen = tuple(values and values.extent for values in usual)
+        return fitted.model_copy(update={"ranges": ranges, "seen": seen})
     filled = [
         n - _rows_by_category(training, index, exact)[""] if column.categories else n
         for index, (column, n) in enumerate(zip(columns, count, strict=True))
@@ -96,15 +96,9 @@ def _with_usual_values(
         "ranges": tuple(values and (values.low, values.high) for values in usual),
         "seen": tuple(values and values.extent for values in usual),
         "stand_ins": tuple(stand_ins),
-        "mostly_empty": tuple(np.flatnonzero(is_mostly_empty).tolist()),
+        "mostly_empty": (*np.flatnonzero(is_mostly_empty).tolist(), *fitted.mostly_empty),
     }
     return fitted.model_copy(update=additions)
-
-
-def rare_categories(training: Sequence[Reply], column: int, exact: bool) -> set[str]:
-    """Return the keys of a column's categories that too few rows have."""
-    rows = _rows_by_category(training, column, exact)
-    return {name for name, count in rows.items() if name and count < FEWEST_IN_CATEGORY}
 
 
 def _rows_by_category(training: Sequence[Reply], column: int, exact: bool) -> Counter[str]:
@@ -151,10 +145,11 @@ def _column_sums(total: Total) -> Tensors:
 
 
 def _with_categories(column: Column, seen: Sequence[Sequence[str]], exact: bool) -> Column:
-    """Return a column with the categories that any client has, in its own order if it has one."""
+    """Return a column with the categories that any client names, in its own order if it has one."""
     if column.categories is None:
         return column
     if not column.categories:
-        return replace(column, categories=united(seen, exact)[0])
+        return replace(column, categories=united(seen, exact)[0] or [""])
     anywhere = {name for names in seen for name in names}
-    return replace(column, categories=[name for name in column.categories if name in anywhere])
+    named = [name for name in column.categories if name in anywhere]
+    return column.with_categories(named or [""])

@@ -44,6 +44,8 @@ class ServerSetup:
     subgroups: Sequence[Subgrouping]
     #: What the job's class counts come from, if it has any.
     tally: tuple[int, ...] | None = None
+    #: The column whose rows were kept together, whether it was named or found.
+    group_column: str | None = None
 
     def initial_state(self) -> ServerState:
         """Return the server's state before round one."""
@@ -90,7 +92,10 @@ def check_census(config: Config, census: Census) -> None:
     if config.data.folds and config.scoring.audit_every:
         raise FedtailError("The audit needs a test set, so it cannot go with --folds.")
     if not (census.test or config.data.folds):
-        raise FedtailError("No sample is left for testing. Each class needs two samples or more.")
+        raise FedtailError(
+            "No sample is left for testing. Each class needs two samples or more, from different "
+            "patients."
+        )
     if config.data.validation and not census.validation:
         raise FedtailError("No sample fell into the validation split. Raise --validation.")
 
@@ -105,10 +110,14 @@ def set_up_server(
     allowed: Collection[str],
     subgroups: Sequence[Subgrouping],
     released_counts: Array | None = None,
+    *,
+    grouped: bool,
+    group_column: str | None,
 ) -> ServerSetup:
     """Return the job and the tail. `allowed` are the optional items that every client allows.
 
-    A private run's method goes by the `released_counts` of its classes.
+    A private run's method goes by the `released_counts` of its classes. The samples are `grouped`
+    if some belong together, as copies do or those that share a value of the `group_column`.
     """
     _check_needs(config, method, census, form, preprocessing)
     census = replace(census, group_shares=config.scoring.group_shares)
@@ -118,7 +127,8 @@ def set_up_server(
         tally = tuple(released_counts.tolist())
     elif method.needing("class counts"):
         tally = tuple(census.tallies_of(list(sizes)).sum(axis=0).round().astype(int).tolist())
-    job = make_job(config, method, network, preprocessing, census.target, sizes, tally, allowed)
+    target = census.target
+    job = make_job(config, method, network, preprocessing, target, sizes, tally, allowed, grouped)
 
     audited = config.scoring.audit_every is not None
     if audited and not job.has_global_model:
@@ -133,7 +143,9 @@ def set_up_server(
     totals = census.totals.tolist()
     few = census.groups["few"]
     tail = choose_tail(config.data.tail, census.classes, totals, few, method, audited)
-    return ServerSetup(config, network, census, form, preprocessing, job, tail, subgroups, tally)
+    return ServerSetup(
+        config, network, census, form, preprocessing, job, tail, subgroups, tally, group_column
+    )
 
 
 def make_job(
@@ -145,6 +157,7 @@ def make_job(
     sizes: Mapping[str, int],
     tally: Sequence[int] | None,
     allowed: Collection[str],
+    grouped: bool,
 ) -> Job:
     """Return the job that the server and every site arrive at from the same facts."""
     only_features = _are_one_kind_of_features(preprocessing, network)
@@ -153,7 +166,7 @@ def make_job(
         shape=preprocessing.shape,
         numeric=preprocessing.standardised,
         mirrors=mirrors(config.training.augment),
-        grouped=config.data.group_column is not None,
+        grouped=grouped,
         declared=method.private,
         multi_label=target.multi_label,
         blocks=preprocessing.blocks,

@@ -12,11 +12,13 @@ from fedtail.data.dataset import Array, unlabelled
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables import label_marks
 from fedtail.data.read.tables.cells import Cells, Field, matching
-from fedtail.data.read.tables.columns import MISSING, missing_in
+from fedtail.data.read.tables.columns import missing_in
+from fedtail.data.read.tables.identifiers import identifiers_in
 from fedtail.data.read.tables.label_marks import Marks
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.numbers import numbers_in
 from fedtail.data.read.tables.values import free_text, merged_notice, subgroup_values
+from fedtail.data.read.tables.words import MISSING
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
 
@@ -41,7 +43,7 @@ def role_names(reading: Reading) -> list[str]:
     options = reading.options
     given: list[str | None] = []
     if reading.labelled:
-        given += [options.label, options.client_column, options.group_column]
+        given += [options.label, options.client_column, options.named_group]
         given += (options.label or "").split(",") if "," in (options.label or "") else []
     given += reading.carry
     given += reading.form.texts if reading.form else options.text or ()
@@ -84,7 +86,7 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
         notices += merged
     if "group" in columns:
         field = cells.fields[columns["group"]]
-        fields["groups"] = names.hashes(field.texts.to_pylist(), reading.exact)[field.codes]
+        fields["groups"] = names.id_hashes(field.texts.to_pylist(), reading.exact)[field.codes]
     if reading.labelled:
         asked = separated(reading.options.subgroups or (), cells.find)
         fields["subgroups"] = {
@@ -98,6 +100,8 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     }
     taken.update(text_columns.values())
     others = [name for name in cells.fields if name not in taken]
+    if reading.labelled:
+        fields["identifiers"] = identifiers_in(cells, others, reading)
     return Roles(cells, fields, others, notices, sites)
 
 
@@ -152,8 +156,9 @@ def _role_columns(cells: Cells, reading: Reading, marks: Marks | None) -> dict[s
     client = options.client_column
     if client is not None and (reading.form is None or cells.find(client)):
         columns["client"] = cells.require(client, "client column")
-    if options.group_column is not None:
-        columns["group"] = cells.require(options.group_column, "group column")
+    group = options.group_column
+    if group is not None and (not options.declines_groups or cells.find(group)):
+        columns["group"] = cells.require(group, "group column")
     for label in marks.columns if marks else [columns["label"]]:
         if label in (columns.get("client"), columns.get("group")):
             raise FedtailError(f"{label!r} cannot be the label and a client or group column.")
