@@ -133,6 +133,7 @@ def test_identifiers_are_left_out_unless_kept():
     assert [own.name for own in table.columns] == ["income", "ward_id"]
     assert "'n', 'Unnamed: 0': it looks like a saved row index" in table.notices[0].text
     assert "'name', 'record_id': it looks like an identifier" in table.notices[1].text
+    assert "--text" not in " ".join(texts(table.notices))
     kept = load(text, keep=["record_id"], ignore=["Income,ward id"])
     assert [own.name for own in kept.columns] == ["record_id"]
     with pytest.raises(FedtailError, match=r"For --ignore: .* Did you mean 'income'"):

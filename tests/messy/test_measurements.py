@@ -143,6 +143,12 @@ def test_subgroups_of_codes_keep_their_names(codes):
     assert [found.titles[at] for at in found.positions(table.subgroups["x"])] == codes * 6
 
 
+def test_small_whole_numbers_are_codes_only_under_such_a_name():
+    counts = {str(number): 5 for number in range(1, 13)}
+    clinic, days = subgroupings([{"clinic": counts, "days in hospital": counts}], Data(source=""))
+    assert (clinic.values, days.edges) == (list(counts), [4, 7, 10])
+
+
 def test_subgroups_of_a_measurement_are_still_rounded():
     table = read(frame(*(50_001 + 37 * n for n in range(40)), "Refused"), subgroups=["x"])
     assert table.subgroups["x"][[0, 1, -1]].tolist() == ["50000", "50030", ""]

@@ -22,6 +22,9 @@ _MOST_NUMBERS = 6
 _MOST_VALUES = 100
 #: Codes repeat: they have at least this many samples each, on average.
 _SAMPLES_A_CODE = 5
+_NAMES_CODES = re.compile(
+    r"(.*[\W_])?(id|code)|clinic|site|ward|hospital|cent(er|re)|region|icd\W?\d*|zip", re.IGNORECASE
+)
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 EMPTY = "(empty)"
 #: The subgroup of all the values that too few patients have for them to be named.
@@ -96,19 +99,21 @@ def are_codes(numbers: _Array, samples: int) -> bool:
     return are_short and (repeat or len(numbers) <= _MOST_NUMBERS)
 
 
-def _are_written_as_codes(counts: Counter[str]) -> bool:
-    """Return whether numbers have zeros in front, or repeat with over four significant digits."""
+def _look_like_codes(column: str, counts: Counter[str]) -> bool:
+    """Return whether numbers have zeros in front, or repeat and are long or named as codes are."""
     if any(re.match(r"0\d", text) for text in counts):
         return True
     are_long = any(len(re.sub(r"\D", "", text).strip("0")) > 4 for text in counts)
-    return are_long and are_codes(np.array(list(map(float, counts))), counts.total())
+    if not (are_long or _NAMES_CODES.fullmatch(column)):
+        return False
+    return are_codes(np.array(list(map(float, counts))), counts.total())
 
 
 def _subgrouping(column: str, counts: Counter[str], options: Data) -> Subgrouping:
     del counts[""]
     values = names.ordered_names(names.unify(counts, bool(options.exact_names)).values())
     are_numbers = all(map(_is_number, counts)) and not holds_codes(column, options)
-    if are_numbers and len(values) > _MOST_NUMBERS and not _are_written_as_codes(counts):
+    if are_numbers and len(values) > _MOST_NUMBERS and not _look_like_codes(column, counts):
         return Subgrouping(column, edges=_edges(counts))
     if len(values) > _MOST_VALUES:
         raise FedtailError(

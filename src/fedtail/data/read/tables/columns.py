@@ -221,7 +221,8 @@ def _doubts(name: str, counts: Profile, reason: str | None, is_padded: bool) -> 
         return [
             f"Warning: no two rows share a {name!r}. If it is an identifier, add --ignore {flag}."
         ]
-    is_named_so = is_named_as_identifier(name)
+    names_people = names_a_person(name, has_many_values=True) or names_a_contact(name)
+    is_named_so = names_people or is_named_as_identifier(name)
     is_too_varied = reason in (_IDENTIFIES, _TOO_MANY_CATEGORIES)
     if is_too_varied and not is_named_so and counts.numbers < counts.filled / 2:
         return [f"If {name!r} is free text, add --text {flag} to learn from it."]
