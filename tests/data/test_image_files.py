@@ -68,7 +68,7 @@ def test_mixed_sizes_are_scaled_to_the_median():
     for name, size in (("a/0", (10, 40)), ("a/1", (20, 20)), ("b/0", (300, 200))):
         save(f"set/{name}.jpg", np.full(size, 100, np.uint8))
     assert load().inputs.shape == (3, 20, 20, 1)
-    assert texts(load().notices) == ["Scaled 2 of 3 images to 20×20."]
+    assert texts(load().notices)[0] == "Scaled 2 of 3 images to 20×20."
     assert load(image_size=16).inputs.shape == (3, 16, 16, 1)
 
 

@@ -19,7 +19,7 @@ from fedtail.data.read.images.dicom import open_dicom
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.user_files import UserFile, is_dicom
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Notice, texts
+from fedtail.events import Notice, NoticeKind, texts
 
 #: Gives each image's place, for messages, and its file's bytes or the image. It is called twice.
 Pictures = Callable[[], Iterable[tuple[object, bytes | Image.Image]]]
@@ -54,7 +54,8 @@ class LabelledImages:
 
         def read() -> Dataset:
             form = reading.form or common_form([survey(self.pictures)], reading)
-            images, notices = decode(self.pictures, len(self.fields["labels"]), form)
+            count = len(self.fields["labels"])
+            images, notices = decode(self.pictures, count, form, reading.all_dicom_settings)
             notices = [*self.notices, *notices]
             return Dataset("image", images, notices=notices, white=form.white, **self.fields)
 
@@ -125,20 +126,25 @@ def common_form(surveys: Iterable[Survey], reading: Reading) -> Form:
     return Form("image", (height, width, channels), white=white)
 
 
-def decode(pictures: Pictures, count: int, form: Form) -> tuple[Array, list[Notice]]:
+def decode(
+    pictures: Pictures, count: int, form: Form, all_dicom_settings: bool = True
+) -> tuple[Array, list[Notice]]:
     """Return the images in this form, and notices. Transparent parts become white."""
     if not form.pixels:
         raise FedtailError("The model was trained on arrays of floats, so it cannot take files.")
     height, width, channels = form.shape
     images = allocate((count, *form.shape), np.uint8)
     scaled = 0
-    animated = []
+    animated, flat = [], []
     for index, (where, source) in enumerate(pictures()):
-        with _opened(where, source) as image:
+        with _opened(where, source, all_dicom_settings) as image:
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 animated.append(where)
+            most_levels = 1 if image.mode == "1" else 2  # Some formats only have two.
             image = _eight_bit(ImageOps.exif_transpose(image), where, form.white)
             image = image.convert("L" if channels == 1 else "RGB")
+            if image.getcolors(most_levels) is not None:
+                flat.append(where)
             if image.size != (width, height):
                 image = image.resize((width, height), Image.Resampling.BILINEAR)
                 scaled += 1
@@ -147,12 +153,25 @@ def decode(pictures: Pictures, count: int, form: Form) -> tuple[Array, list[Noti
     if scaled:
         notices.append(Notice(f"Scaled {scaled:,} of {count:,} images to {width}×{height}."))
     if animated:
-        notices.append(Notice(f"Used only the first frame of {listing(animated, 3)}."))
+        text = f"Used only the first frame of {len(animated):,} of {count:,} images"
+        notices.append(notice_of_files(text, animated))
+    if flat:
+        text = f"Warning: {len(flat):,} of {count:,} images are blank or have only two levels"
+        notices.append(notice_of_files(text, flat, NoticeKind.DOUBTFUL_CELLS))
     return images, notices
 
 
+def notice_of_files(
+    text: str, files: Iterable[object], kind: NoticeKind = NoticeKind.CAUTION
+) -> Notice:
+    """Return a notice that names some files, but only to whoever holds them."""
+    return Notice(f"{text}.", kind, with_cells=f"{text}: {listing(files, 3)}.")
+
+
 @contextmanager
-def _opened(where: object, source: bytes | Image.Image) -> Iterator[Image.Image]:
+def _opened(
+    where: object, source: bytes | Image.Image, all_dicom_settings: bool = True
+) -> Iterator[Image.Image]:
     """Open an image, and turn any failure to decode it into a message that names it."""
     try:
         with warnings.catch_warnings():
@@ -160,7 +179,7 @@ def _opened(where: object, source: bytes | Image.Image) -> Iterator[Image.Image]
             if isinstance(source, Image.Image):
                 image = source
             elif is_dicom(source):
-                image = open_dicom(source, where)
+                image = open_dicom(source, where, all_dicom_settings)
             else:
                 image = Image.open(io.BytesIO(source), formats=_FORMATS)
             limits.check(image.width * image.height, limits.PIXELS, "pixels", where)

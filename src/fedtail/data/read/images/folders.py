@@ -8,11 +8,11 @@ import numpy as np
 
 from fedtail.data import names
 from fedtail.data.dataset import NOBODY, SIDE_NAMES, TRAIN, unlabelled
-from fedtail.data.read.images.decode import LabelledImages
+from fedtail.data.read.images.decode import LabelledImages, notice_of_files
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Notice, NoticeKind
+from fedtail.events import NoticeKind
 
 _LAYOUTS = "Use class/, client/class/, or either of them under train/ and test/"
 
@@ -23,9 +23,9 @@ def images_in_folders(
     """Return the images with what their folders say, and a notice of the other files."""
     notices = []
     if others:
-        examples = listing((file.name for file in others), 3)
-        text = f"Skipped {len(others):,} files that are not images: {examples}."
-        notices.append(Notice(text, NoticeKind.SKIPPED_FILES))
+        text = f"Skipped {len(others):,} files that are not images"
+        skipped = (file.name for file in others)
+        notices.append(notice_of_files(text, skipped, NoticeKind.SKIPPED_FILES))
     if reading.labelled:
         fields = _fields_from_folders(images, reading)
     else:
