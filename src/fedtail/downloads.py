@@ -1,7 +1,7 @@
 """Files from Hugging Face, for data sets and pretrained backbones alike."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +15,24 @@ def download_data_file(repository: str, revision: str | None, name: str) -> Path
     return Path(known if isinstance(known, str) else hf_hub_download(repository, name, **place))
 
 
+def earlier_download(repository: str, revision: str | None) -> Path | None:
+    """Return a model's folder in the hub's cache, if it has one. It may lack some of the files."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = try_to_load_from_cache(repository, "config.json", revision=revision)
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def download_model(
-    repository: str,
-    revision: str | None,
-    needed: Sequence[str],
-    optional: Sequence[str] = (),
-) -> Path:
-    """Return a folder with the model's files that match these glob patterns.
+    repository: str, revision: str | None, patterns: Sequence[str]
+) -> tuple[Path, list[str]]:
+    """Return a folder with the model's files that match these glob patterns, and their names.
 
-    The hub's client draws the progress bar and caches the files. An earlier download that has a
-    match for every needed pattern is used without asking the network.
+    The hub's client draws the progress bar and caches the files.
     """
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import list_repo_files, snapshot_download
 
-    request: dict[str, Any] = {
-        "revision": revision,
-        "allow_patterns": [*needed, *optional],
-    }
-    with suppress(OSError, ValueError):
-        folder = Path(snapshot_download(repository, local_files_only=True, **request))
-        if all(any(folder.glob(pattern)) for pattern in needed):
-            return folder
-    return Path(snapshot_download(repository, **request))
+    # This fails if the hub is out of reach, where a download would return whatever is cached.
+    listed = list_repo_files(repository, revision=revision)
+    names = [name for name in listed if any(fnmatchcase(name, pattern) for pattern in patterns)]
+    return Path(snapshot_download(repository, revision=revision, allow_patterns=names)), names

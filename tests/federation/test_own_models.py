@@ -1,4 +1,5 @@
 import importlib
+import json
 import sys
 from pathlib import Path
 
@@ -119,6 +120,9 @@ def tiny():
     config = transformers.ViTConfig(image_size=16, patch_size=8, initializer_range=0.2, **sizes)
     model = transformers.ViTModel(config, add_pooling_layer=False).eval()
     model.save_pretrained("tiny")
+    colours = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    processor = {"image_processor_type": "ViTImageProcessor", "size": 16, **colours}
+    Path("tiny/preprocessor_config.json").write_text(json.dumps(processor))
     return model
 
 

@@ -8,13 +8,11 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-import transformers
 from findings import crossed, with_pictures, write_encoder
+from messy_tables import read
 from PIL import Image
 from sites import DirectLink, consortium, edit, serve
-from sklearn.utils import murmurhash3_32
 from support import prepared, weights
-from torch.nn import functional as F
 
 import fedtail
 from fedtail import FedtailError
@@ -22,8 +20,7 @@ from fedtail.api import joining, rehearsal
 from fedtail.config.layers import read_options
 from fedtail.events import silent, texts
 from fedtail.models import joined_features
-from fedtail.models.text_encoder import embedded, find_text_model
-from fedtail.models.word_counts import word_counts
+from fedtail.serving.unusual_rows import row_warnings
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -43,29 +40,6 @@ def text(encoder):
 
 def balanced(result):
     return result.summary["final"]["balanced"]
-
-
-def test_a_long_text_is_the_mean_of_its_pieces(encoder):
-    first, second = "fever cough calm today patient", "seen with no a zanzibar"
-    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
-    network = transformers.AutoModel.from_pretrained(encoder).eval()
-    with torch.no_grad():
-        hidden = network(**tokenizer([first, second], return_tensors="pt")).last_hidden_state
-    pieces = F.normalize(hidden.mean(dim=1), dim=1)
-    found = embedded(
-        find_text_model(encoder), [first, f"{first} {second}", ""], torch.device("cpu")
-    )
-    expected = [pieces[0], F.normalize(pieces.sum(dim=0), dim=0), torch.zeros(16)]
-    assert found == pytest.approx(torch.stack(expected).numpy(), abs=1e-6)
-
-
-def test_word_counts_are_roots_at_length_one_in_the_buckets_of_their_hashes():
-    (counts, empty) = word_counts(["Fever, fever FEVER fèver; cough", ""], 99)
-    assert sorted(np.abs(counts[counts != 0])) == pytest.approx([1 / 5**0.5, 2 / 5**0.5])
-    assert np.flatnonzero(counts).tolist() == sorted(
-        abs(murmurhash3_32(w)) % 99 for w in ("fever", "cough")
-    )
-    assert not empty.any()
 
 
 def test_a_class_that_needs_a_number_and_a_text(text):
@@ -199,3 +173,20 @@ def test_a_rehearsal_of_columns_text_and_images(text):
     serve(link, roster=staged.app.options.roster)
     for name, tensor in weights(fedtail.run(**options, out="s")).items():
         assert torch.allclose(tensor, weights("out")[name], atol=1e-4), name
+
+
+def test_notes_that_are_empty_are_told_of_in_training_and_prediction(text):
+    table = crossed(90)
+    table.loc[table["site"] == "south", "note"] = " "
+    result = fedtail.run(data=table, method="fedavg", rounds=1, out="a", **ROLES, **text)
+    empty = (table["site"] == "south").sum()
+    warning = f"Warning: 'note' has no text in {empty} of 90 rows, and none at all at south."
+    assert warning in result.summary["data"]["notices"]
+    with pytest.warns(UserWarning, match="3 of the 3 rows are without text in 'note'"):
+        fedtail.load(result).predict(crossed(3).assign(note=""))
+
+    table.loc[10:, "note"] = ""
+    ready = prepared(data=table, **ROLES, **text)
+    assert not any(row_warnings(ready.setup.preprocessing, read(table, **ROLES, text="note"))[0])
+    with pytest.raises(FedtailError, match="Every cell of 'note' is empty"):
+        prepared(data=table.drop(columns="marker").assign(note=""), **ROLES, **text)

@@ -37,6 +37,24 @@ class Ending(nn.Module):
         return logits.log_softmax(1) if self.ending == "logs" else logits.sigmoid().squeeze(1)
 
 
+class Versioned(nn.Linear):
+    """A layer with state that is no tensor. It can count its steps of training there."""
+
+    def __init__(self, counts=False):
+        super().__init__(4, 8)
+        self.counts, self.state = counts, {"version": 2, "steps": 0}
+
+    def forward(self, inputs):
+        self.state["steps"] += self.counts and self.training
+        return super().forward(inputs)
+
+    def get_extra_state(self):
+        return self.state
+
+    def set_extra_state(self, state):
+        self.state = state
+
+
 def normed():
     with warnings.catch_warnings(action="ignore"):
         return nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 8)), nn.ReLU(), nn.Linear(8, 2))
@@ -50,6 +68,7 @@ NETWORKS = {
     "flat sigmoid": lambda: Ending(1, "sigmoid"),
     "sigmoid": lambda: nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1), nn.Sigmoid()),
     "weight norm": normed,
+    "extra state": lambda: nn.Sequential(Versioned(), nn.ReLU(), nn.Linear(8, 2)),
 }
 
 
@@ -60,6 +79,12 @@ def test_the_last_linear_layer_is_replaced_and_the_network_learns(name):
     assert weights(result.path)["head.weight"].shape == (2, 8)
     predicted = fedtail.load(result, network=network).predict(ROWS)
     assert (predicted.astype(int) == LABELS).mean() > 0.9
+
+
+def test_extra_state_that_changes_in_training_is_refused():
+    network = nn.Sequential(Versioned(counts=True), nn.ReLU(), nn.Linear(8, 2))
+    with pytest.raises(FedtailError, match=r"get_extra_state returns changes.*register_buffer"):
+        run(data=(ROWS, LABELS), model=network, clients=2)
 
 
 def test_release_1_s_rules_keep_its_head():

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fedtail import files
 from fedtail.config.schema import Data
 from fedtail.data.dataset import Array, Column, Dataset, Form, hash_arrays
 from fedtail.errors import FedtailError
@@ -14,8 +15,24 @@ from fedtail.models import frozen
 from fedtail.models.fixed.plain_filters import PlainFilters
 from fedtail.models.network import Network
 from fedtail.models.pretrained import Pretrained, build_encoder
-from fedtail.models.text_encoder import USUAL_TEXT_MODEL, TextModel, embedded, find_text_model
+from fedtail.models.text_encoder import (
+    USUAL_TEXT_MODEL,
+    TextModel,
+    embedded,
+    files_digest,
+    find_text_model,
+)
 from fedtail.models.word_counts import USUAL_WORD_BUCKETS, word_counts
+
+
+def pretrained_digests(options: Data, network: Network) -> dict[str, str]:
+    """Return a hash of each of a run's pretrained models, by which sites can compare theirs."""
+    digests = {}
+    if network.pretrained is not None:
+        digests["backbone"] = files.digest(frozen.identity_of(network.pretrained))
+    if options.text:
+        digests["text encoder"] = files_digest(options.text_model or USUAL_TEXT_MODEL)
+    return digests
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,8 @@ class Encoders:
     word_buckets: int
     #: A frozen backbone. Without one, images pass through plain filters.
     backbone: Pretrained | None
+    #: Whether single letters count as words, and scripts without spaces are split.
+    all_words: bool = False
 
     @classmethod
     def of(cls, options: Data, network: Network) -> "Encoders":
@@ -36,7 +55,7 @@ class Encoders:
             return cls(None, 0, network.pretrained)
         text = find_text_model(options.text_model or USUAL_TEXT_MODEL)
         buckets = USUAL_WORD_BUCKETS if options.word_buckets is None else options.word_buckets
-        return cls(text, buckets, network.pretrained)
+        return cls(text, buckets, network.pretrained, all_words=True)
 
     def image_encoder(self, image: Form) -> tuple[nn.Module, int]:
         """Return what encodes images of this form, and the number of its features."""
@@ -94,7 +113,7 @@ class Encoders:
         )
         if not self.word_buckets:
             return [vectors[rows]]
-        return [vectors[rows], word_counts(distinct, self.word_buckets)[rows]]
+        return [vectors[rows], word_counts(distinct, self.word_buckets, self.all_words)[rows]]
 
     def _of_images(self, dataset: Dataset, device: torch.device, monitor: Monitor | None) -> Array:
         images, form = dataset.images, dataset.form.image

@@ -12,7 +12,7 @@ from fedtail.config.options import is_placeholder
 from fedtail.config.schema import Model
 from fedtail.errors import FedtailError, unknown
 from fedtail.models.catalogue import BUILT_IN, Shape, build_backbone, mlp, with_widths
-from fedtail.models.pretrained import Pretrained, build_encoder, find_pretrained
+from fedtail.models.pretrained import BACKBONE_FILES, Pretrained, build_encoder, find_pretrained
 from fedtail.models.user_network import Factory, user_backbone
 from fedtail.user_code.fingerprints import fingerprint
 from fedtail.user_code.loading import imported
@@ -81,13 +81,18 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
             )
         return Network(options, factory)
 
-    folder = Path(name).expanduser()
-    if "/" not in name and not (folder / "config.json").is_file():
+    path = Path(name).expanduser()
+    if path.is_file():
+        raise FedtailError(
+            f"{name} is a file, which --model does not take. Give a function that builds your "
+            "network as --model package.module:factory, or a backbone's folder, with config.json "
+            "and model.safetensors. To use a trained model, run fedtail predict."
+        )
+    if "/" not in name and not (path / "config.json").is_file():
         raise unknown("model", name, [*BUILT_IN, "package.module:factory", "owner/pretrained-name"])
     frozen = options.frozen is not False
     _refuse_options(options, "head", "backbone_rate" if frozen else "widths")
-    if folder.is_dir():
-        name = str(folder.resolve())
+    name = BACKBONE_FILES.located(name)
     pretrained = find_pretrained(name, options)
     settled = {"name": name, "frozen": frozen, "resolution": pretrained.resolution}
     return Network(options.model_copy(update=settled), pretrained=pretrained)

@@ -1,4 +1,4 @@
-"""How a pretrained backbone wants its colours, as its own image processor shows."""
+"""How a pretrained backbone wants its colours and its size, as its own image processor shows."""
 
 from functools import lru_cache
 from pathlib import Path
@@ -10,6 +10,8 @@ from PIL import Image
 from fedtail.errors import FedtailError, first_line, missing_extra
 
 _DECIMALS = 5
+#: A side that no backbone asks for.
+_TRIAL_SIDE = 67
 
 
 class PixelScaling(NamedTuple):
@@ -19,6 +21,8 @@ class PixelScaling(NamedTuple):
     deviation: tuple[float, ...]
     #: Whether it takes blue, green and red in that order.
     blue_first: bool
+    #: The side of the images that it gives, unless it leaves their size as it is.
+    side: int | None
 
 
 def quiet_transformers() -> Any:
@@ -38,21 +42,25 @@ def measured_scaling(folder: Path, processor_text: str) -> PixelScaling:
     transformers = quiet_transformers()
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-        black, white, red = (_centre(processor, colour) for colour in ("black", "white", "red"))
+        images = [_processed(processor, colour) for colour in ("black", "white", "red")]
     except Exception as error:  # transformers raises many kinds.
         raise FedtailError(
             f"Cannot use the image processor in {folder}: {first_line(error)}"
         ) from error
+    _, height, width = images[0].shape
+    black, white, red = (image[:, height // 2, width // 2] for image in images)
     deviation = 1 / (white - black)
     return PixelScaling(
         mean=tuple((-black * deviation + 0).round(_DECIMALS).tolist()),
         deviation=tuple(float(f"{value:.{_DECIMALS}g}") for value in deviation),
         blue_first=bool(red[2] > black[2]),
+        side=None if height == _TRIAL_SIDE else min(height, width),
     )
 
 
-def _centre(processor: Any, colour: str) -> Any:
-    """Return the three values in the middle of a processed image of one colour."""
-    processed = processor(Image.new("RGB", (64, 64), colour), return_tensors="pt")
+def _processed(processor: Any, colour: str) -> Any:
+    """Return what a processor makes of an image of one colour, channels first."""
+    image = Image.new("RGB", (_TRIAL_SIDE, _TRIAL_SIDE), colour)
+    processed = processor(image, return_tensors="pt")
     (pixels,) = processed["pixel_values"].numpy().astype(np.float64)
-    return pixels[:, pixels.shape[1] // 2, pixels.shape[2] // 2]
+    return pixels

@@ -4,6 +4,7 @@ import copy
 import inspect
 import json
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,14 +15,31 @@ from torch.nn import functional as F
 from fedtail.config.schema import Model
 from fedtail.errors import FedtailError, first_line
 from fedtail.models.classifier import channels_first
-from fedtail.models.model_folders import ModelFiles, revision_of, weights_digest
-from fedtail.models.pixel_scaling import measured_scaling, quiet_transformers
+from fedtail.models.model_folders import (
+    ModelFiles,
+    check_no_random_weights,
+    read_settings,
+    revision_of,
+    weights_digest,
+)
+from fedtail.models.pixel_scaling import PixelScaling, measured_scaling, quiet_transformers
 
-_FILES = ModelFiles("--model FOLDER", optional=("preprocessor_config.json",))
+#: A model of images and texts may keep its image processor's settings in the second.
+_PROCESSOR, _JOINT_PROCESSOR = "preprocessor_config.json", "processor_config.json"
 #: The entry by which a configuration is known to be timm's.
 _TIMM = "pretrained_cfg"
-_IMAGENET_MEAN = (0.485, 0.456, 0.406)
-_IMAGENET_DEVIATION = (0.229, 0.224, 0.225)
+
+
+def _expected_files(folder: Path) -> list[str]:
+    """Return the file of a backbone's image processor, unless another file stands in for it."""
+    if _TIMM in read_settings(folder / "config.json") or (folder / _JOINT_PROCESSOR).is_file():
+        return []
+    return [_PROCESSOR]
+
+
+BACKBONE_FILES = ModelFiles("--model", (_PROCESSOR, _JOINT_PROCESSOR), _expected_files)
+#: A saved model holds what its processor said, so it needs no more than the weights.
+_WEIGHT_FILES = ModelFiles("--model")
 
 
 class Pretrained(BaseModel, frozen=True):
@@ -106,42 +124,51 @@ def _forward_keywords(network: Any, pretrained: Pretrained) -> dict[str, Any]:
 
 def find_pretrained(name: str, options: Model) -> Pretrained:
     """Return a backbone's description. It is downloaded, unless it is here already."""
-    folder = _FILES.folder(name)
-    processor_file = folder / "preprocessor_config.json"
-    try:
-        text = (folder / "config.json").read_text(encoding="utf-8")
-        config = json.loads(text)
-        processor = _timm_processor(config)
-        if processor_file.exists():
-            processor = json.loads(processor_file.read_text(encoding="utf-8"))
-    except ValueError as error:
-        raise FedtailError(f"The configuration of {name} is damaged: {error}") from None
-    size = processor.get("crop_size") or processor.get("size") or config.get("image_size")
-    if isinstance(size, dict):
-        size = min(filter(None, size.values()))
-    colours = {
-        "mean": processor.get("image_mean") or _IMAGENET_MEAN,
-        "deviation": processor.get("image_std") or _IMAGENET_DEVIATION,
-    }
-    if options.rules > 1 and processor_file.exists():
-        colours = measured_scaling(folder, json.dumps(processor))._asdict()
+    folder = BACKBONE_FILES.folder(name)
+    config = read_settings(folder / "config.json")
+    scaling = _pixel_scaling(name, folder, config, options)
+    resolution = options.resolution or scaling.side or config.get("image_size")
+    if not isinstance(resolution, int):
+        raise FedtailError(
+            f"{name} does not state the size of its images. Add --set model.resolution=PIXELS."
+        )
     return Pretrained(
         name=name,
         revision=revision_of(name, folder),
         digest=weights_digest(folder),
-        config=text,
-        resolution=options.resolution or size or 224,
+        config=(folder / "config.json").read_text(encoding="utf-8"),
+        mean=scaling.mean,
+        deviation=scaling.deviation,
+        blue_first=scaling.blue_first,
+        resolution=resolution,
         whole_image=options.rules > 1,
-        **colours,
     )
 
 
-def _timm_processor(config: dict[str, Any]) -> dict[str, Any]:
-    """Return what a model from timm says of its images, under a processor's names."""
-    if _TIMM not in config:
-        return {}
-    said = config[_TIMM]
-    return {"image_mean": said["mean"], "image_std": said["std"], "size": said["input_size"][-1]}
+def _pixel_scaling(name: str, folder: Path, config: dict[str, Any], options: Model) -> PixelScaling:
+    """Return how a backbone wants its images, as its own files say."""
+    processor = read_settings(folder / _PROCESSOR)
+    processor = processor or read_settings(folder / _JOINT_PROCESSOR).get("image_processor")
+    if _TIMM in config and not processor:
+        said = config[_TIMM]
+        return PixelScaling(said["mean"], said["std"], False, said["input_size"][-1])
+    if options.rules == 1:
+        return _scaling_of_release_1(processor or {}, config)
+    if not processor:
+        raise FedtailError(
+            f"{name} lacks {_PROCESSOR}, which says how a backbone wants its colours and its size. "
+            "Save its image processor into the same folder, with save_pretrained."
+        )
+    return measured_scaling(folder, json.dumps(processor))
+
+
+def _scaling_of_release_1(processor: dict[str, Any], config: dict[str, Any]) -> PixelScaling:
+    """Return the numbers in a processor's file, or else ImageNet's."""
+    size = processor.get("crop_size") or processor.get("size") or config.get("image_size") or 224
+    if isinstance(size, dict):
+        size = min(filter(None, size.values()))
+    mean = processor.get("image_mean") or (0.485, 0.456, 0.406)
+    return PixelScaling(mean, processor.get("image_std") or (0.229, 0.224, 0.225), False, size)
 
 
 def build_encoder(pretrained: Pretrained, weights: bool = True) -> tuple[Encoder, int]:
@@ -169,12 +196,15 @@ def _network(pretrained: Pretrained, weights: bool) -> nn.Module:
     # Whether this is cached must not change the random numbers that follow.
     with torch.random.fork_rng(devices=[]):
         if weights:
-            folder = _FILES.unchanged_folder(
+            folder = _WEIGHT_FILES.unchanged_folder(
                 pretrained.name, pretrained.revision, pretrained.digest
             )
-            model = transformers.AutoModel.from_pretrained(
-                folder, trust_remote_code=False, use_safetensors=True
+            model, loading = transformers.AutoModel.from_pretrained(
+                folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
             )
+            used = "vision_model." if hasattr(model, "vision_model") else ""
+            missing = [key for key in loading["missing_keys"] if key.startswith(used)]
+            check_no_random_weights(pretrained.name, missing)
         else:
             if _TIMM in settings:
                 config = transformers.TimmWrapperConfig.from_dict(settings)

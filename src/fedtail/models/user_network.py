@@ -64,6 +64,43 @@ class UserBackbone(nn.Module):
         features: Tensor = outputs[0] if isinstance(outputs, tuple | list) else outputs
         return features
 
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        """Return the tensors alone. Other state is constant, so the network's code restores it."""
+        state = super().state_dict(*arguments, **options)
+        for name in _extra_state(self, options.get("prefix", "")):
+            del state[name]
+        return state
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        state.update(_extra_state(self, prefix))
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+def _extra_state(network: nn.Module, prefix: str = "") -> dict[str, Any]:
+    """Return what the layers' `get_extra_state` give, apart from tensors, by name in the state."""
+    found = {}
+    for name, layer in network.named_modules(remove_duplicate=False):
+        if type(layer).get_extra_state is not nn.Module.get_extra_state:
+            state = layer.get_extra_state()
+            if not isinstance(state, Tensor):
+                found[f"{prefix}{name}._extra_state"] = state
+    return found
+
+
+def _check_extra_state(backbone: UserBackbone, name: str, shape: Shape) -> None:
+    """Refuse a network whose extra state changes in training, as it cannot be averaged or saved."""
+    if not _extra_state(backbone):
+        return
+    trial = _copy_of(backbone).train()
+    before = {key: repr(state) for key, state in _extra_state(trial).items()}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        trial(torch.randn(2, *shape))
+    if before != {key: repr(state) for key, state in _extra_state(trial).items()}:
+        raise FedtailError(
+            f"What get_extra_state returns changes while {name} trains, and only tensors can be "
+            "averaged and saved. Keep that state in tensors, with register_buffer."
+        )
+
 
 def user_backbone(
     factory: Factory, options: Model, shape: Shape, classes: int
@@ -80,6 +117,7 @@ def user_backbone(
             raise FedtailError(f"{name} returned a {type(network).__name__}, not a module.")
         backbone = UserBackbone(network).float()
         features = _take_off_head(backbone, options, shape, classes)
+        _check_extra_state(backbone, name, shape)
     except FedtailError:
         raise
     except Exception as error:  # This runs the user's code.

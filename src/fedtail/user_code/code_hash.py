@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from types import FunctionType
 
-from torch import nn
+from torch import Tensor, nn
 
 from fedtail import files
 from fedtail.user_code.inspection import (
@@ -46,7 +46,7 @@ def network_hash(network: nn.Module) -> str:
     sums = [
         float(tensor.double().sum())
         for tensor in network.state_dict().values()
-        if not nn.parameter.is_lazy(tensor)
+        if isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor)
     ]
     return files.digest([code_hash(type(network)), repr(network), repr(sums)])[:16]
 

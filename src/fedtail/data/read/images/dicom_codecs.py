@@ -41,7 +41,7 @@ def decode_frame(encoded: bytes, runner: Any) -> bytes:
 
     syntax = runner.transfer_syntax
     # A damaged frame may claim any size. One that does not fit in here is refused.
-    room = bytearray(4 * runner.rows * runner.columns * runner.samples_per_pixel)
+    room: Any = bytearray(4 * runner.rows * runner.columns * runner.samples_per_pixel)
     if syntax in _JPEG:
         # Naming one colour space twice turns the conversion off, which is pydicom's job.
         space = "RGB" if runner.samples_per_pixel == 3 else "GRAYSCALE"
