@@ -47,7 +47,7 @@ class Column:
     #: How the training data wrote dates such as 01/02/2024, if it had any.
     date_order: str | None = None
     #: The label that the training file gave each code. An empty label says that the code is a gap.
-    value_labels: dict[str, str] = field(default_factory=dict)
+    value_labels: dict[str, str] = field(default_factory=dict, hash=False)
     #: The unit that stood behind its numbers, such as `kg`.
     unit: str | None = None
     #: Whether it had words such as "Don't know" among its numbers. Any word is then a gap.
@@ -59,7 +59,12 @@ class Column:
     @model_serializer(mode="wrap")
     def _without_unset_facts(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """Leave out the facts that have their defaults, since stored fingerprints hash this."""
-        unset = {"value_labels": {}, "unit": None, "has_words": False, "text_only": True}
+        unset: dict[str, object] = {
+            "value_labels": {},
+            "unit": None,
+            "has_words": False,
+            "text_only": True,
+        }
         stored = serialize(self).items()
         return {name: value for name, value in stored if name not in unset or value != unset[name]}
 

@@ -21,8 +21,7 @@ from fedtail.data.read.tables.dates import dates_in, months_in, partial_dates_in
 from fedtail.data.read.tables.measurements import measurements_in
 from fedtail.data.read.tables.numbers import likely_values, numbers_in
 from fedtail.data.read.tables.value_labels import names_categories
-from fedtail.data.read.tables.words import BLANK, FALSE, TRUE, words_for_gaps
-from fedtail.data.read.tables.words import MISSING as MISSING
+from fedtail.data.read.tables.words import BLANK, FALSE, MISSING, TRUE, words_for_gaps
 from fedtail.errors import FedtailError, listing, nearest, unknown
 from fedtail.events import Notice, texts
 
