@@ -1,5 +1,6 @@
 """Free text, and texts or images joined with a table's columns."""
 
+import contextlib
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -11,7 +12,8 @@ import torch
 from findings import crossed, with_pictures, write_encoder
 from messy_tables import read
 from PIL import Image
-from sites import DirectLink, consortium, edit, serve
+from safetensors.torch import load_file, save_file
+from sites import DirectLink, consortium, edit, logged, serve
 from support import prepared, weights
 
 import fedtail
@@ -148,6 +150,24 @@ def test_a_sites_text_cannot_leave_as_categories_or_subgroups(flags):
     with pytest.raises(FedtailError, match="note only as --text"):
         serve(link)
     assert not any(b"zanzibar" in response for _, _, response in link.recorded)
+
+
+def test_a_site_whose_encoder_has_other_weights_refuses(encoder):
+    for folder in ("lab/encoder", "elsewhere/lab/encoder"):
+        shutil.copytree(encoder, folder)
+    other = load_file("lab/encoder/model.safetensors")
+    save_file({name: -w for name, w in other.items()}, "elsewhere/lab/encoder/model.safetensors")
+    flags = ["--rounds", "1", "--text", "note", "--text-model", "lab/encoder"]
+    link = DirectLink([file.resolve() for file in consortium("fedavg", *flags, table=crossed(60))])
+
+    def in_another_folder(_, work):
+        with contextlib.chdir("elsewhere"):
+            return work()
+
+    link.faults["south"] = in_another_folder
+    with contextlib.suppress(FedtailError):
+        serve(link)
+    assert "its text encoder has the name of the server's, but other files" in logged()
 
 
 def test_a_site_with_only_text_can_be_checked_without_an_encoder():

@@ -33,11 +33,17 @@ from fedtail.errors import FedtailError, listing
 from fedtail.events import Connected, Event, Monitor, Notice, NoticeKind, Reached, silent
 from fedtail.federation.blanks import blank_samples
 from fedtail.federation.disclosure import CHECK_ITEMS, optional_items
-from fedtail.federation.messages import BUNDLED_COUNTS, CROSS_SCORING, INPUT_IMPORTANCE
+from fedtail.federation.messages import (
+    BUNDLED_COUNTS,
+    CROSS_SCORING,
+    INPUT_IMPORTANCE,
+    SMALL_CLASSES,
+)
 from fedtail.federation.protected.secure_clients import SecureClients, job_slots
 from fedtail.federation.set_up import screening_items
 from fedtail.federation.totals import Clients
 from fedtail.hardware import repeatable
+from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network
 from fedtail.runs.conclusion import conclude
 from fedtail.runs.cross_validation import OutOfFold, finished_fold, only_progress
@@ -268,6 +274,8 @@ def _set_up(
     withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
     of_no_use = set(CHECK_ITEMS) - set(screening_items(config, form, CHECK_ITEMS))
     withheld = [item for item in withheld if item not in of_no_use]
+    if not record.left_out:
+        withheld = [item for item in withheld if item != SMALL_CLASSES]
     if not record.grouped:
         withheld = [item for item in withheld if item != BUNDLED_COUNTS]
     are_features = network.frozen and form.kind == "image"
@@ -314,6 +322,7 @@ def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
         allowed=record.allowed,
         left_out=record.left_out,
         grouped=record.grouped,
+        pretrained=pretrained_digests(setup.config.data, setup.network),
     )
 
 

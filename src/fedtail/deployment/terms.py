@@ -55,6 +55,8 @@ class JobTerms(Terms, frozen=True):
     counts: tuple[int, ...] | None
     #: The optional items that every site allows.
     allowed: tuple[str, ...] = ()
+    #: The server's `pretrained_digests`.
+    pretrained: dict[str, str] = {}
     #: Whether any site found samples that belong together.
     grouped: bool = False
 

@@ -28,6 +28,7 @@ from fedtail.federation.messages import (
     PERSONAL_TENSORS,
     SCORE_HISTOGRAMS,
     SCORES_BY_SITE,
+    SMALL_CLASSES,
     SUBGROUP_COUNTS,
     TRAINED_MODEL,
     VALIDATION_ANSWERS,
@@ -48,6 +49,7 @@ _WHOLE_CLASSES = (INPUT_IMPORTANCE, CROSS_SCORING)
 #: What each of fedtail's own items in an `allow` list is. Parts explain theirs in `discloses`.
 _MEANINGS = {
     CLASS_COUNTS: "how many training samples it has of each class",
+    SMALL_CLASSES: "for a class of which it has under five patients, how many",
     HEAD_GRADIENT: "the change in the model's last layer, which shows much of its class mix",
     PERSONAL_TENSORS: "its own model, at the end",
     VALIDATION_ANSWERS: "the method's sums over its validation samples too",
@@ -92,7 +94,7 @@ def optional_items(method: Method) -> list[str]:
     """Return what a run uses if every site allows it, and does without otherwise."""
     if method.private:
         return []
-    items = [*CHECK_ITEMS, SCORE_HISTOGRAMS, BUNDLED_COUNTS, INPUT_IMPORTANCE]
+    items = [*CHECK_ITEMS, SCORE_HISTOGRAMS, BUNDLED_COUNTS, INPUT_IMPORTANCE, SMALL_CLASSES]
     if _may_be_personal(method):
         items.append(CROSS_SCORING)
     for name, part in method.parts.items():

@@ -147,7 +147,7 @@ def locked(folder: Path) -> Iterator[Path]:
     Scratch files can be large, and the system's temporary folder may be in memory. The lock goes
     with the process, however that ends.
     """
-    lock = FileLock(folder / _LOCK, timeout=0)
+    lock = FileLock(folder / _LOCK, timeout=0, mode=0o600)
     try:
         files.make_folder(folder)
         if (folder / SUMMARY).exists() or (folder / MANIFEST).exists():

@@ -56,7 +56,7 @@ def _key() -> bytes:
     path = cache_folder() / _KEY
     with suppress(OSError):
         files.make_folder(path.parent)
-        with FileLock(path.with_suffix(".lock")):
+        with FileLock(path.with_suffix(".lock"), mode=0o600):
             if not path.exists():
                 files.write(path, secrets.token_bytes(32))
             return hashlib.sha256(path.read_bytes()).digest()

@@ -23,6 +23,9 @@ _ROOM_FOR_CHANCE = 3
 _SIGNIFICANCE = 1e-3
 #: The estimate is made for so many orders of the columns, and the largest counts.
 _ORDERS = 3
+#: Yes-or-no columns are often dummies of one variable, or signs of one illness, so only this much
+#: of their information counts.
+_WEIGHT_OF_TWO_VALUES = 0.7
 
 
 def copy_keys(dataset: Dataset) -> list[Array]:
@@ -86,7 +89,7 @@ def _twins_by_chance(codes: list[Array], rows: int) -> Array:
     with its value in each of the rest. The cut between the two is wherever it gives the most, so
     that columns which go together are not taken for independent.
     """
-    log_shares = [np.log(np.bincount(column) / rows) for column in codes]
+    log_shares = [_log_shares(column) for column in codes]
     in_all_columns = np.zeros(rows)
     for column, shares in zip(codes, log_shares, strict=True):
         in_all_columns += shares[column]
@@ -108,3 +111,9 @@ def _twins_by_chance(codes: list[Array], rows: int) -> Array:
             most[matched] = np.maximum(most[matched], np.log(others) + in_the_rest)
     twins: Array = np.exp(np.minimum(most, 0))
     return twins
+
+
+def _log_shares(codes: Array) -> Array:
+    """Return the logarithm of each value's share of a column."""
+    log_shares: Array = np.log(np.bincount(codes) / len(codes))
+    return log_shares * _WEIGHT_OF_TWO_VALUES if len(log_shares) == 2 else log_shares

@@ -113,21 +113,16 @@ def _are_patients(column: str | None, groups: Array) -> bool:
 def _copies_to_join(dataset: Dataset, options: Data) -> list[Array]:
     """Return the keys of the copies that must stay together.
 
-    A split that comes with the data, as a benchmark's does, stays as it is. So does one whose test
-    data is mostly the training data again, which is asked for on purpose.
+    A test set that comes with the data, as a benchmark's does, takes no copies out of training.
+    Images and signals with a split of their own keep all of it, so that results stay comparable.
     """
     sides = dataset.sides
     if sides is None or options.folds or not (sides == TEST).any():
         return copy_keys(dataset)
     if options.test_source is None and dataset.kind != "table":
         return []
-    keys = copy_keys(dataset)
-    hashes = dataset.sample_hashes
-    is_tested_again = np.isin(hashes[sides != TEST], hashes[sides == TEST])
-    if options.test_source is not None and is_tested_again.sum() <= len(is_tested_again) / 2:
-        return keys
     by_side = sides.astype(np.uint64) * _SPREAD
-    within_sides = (np.where(key == NO_ID, NO_ID, key ^ by_side) for key in keys)
+    within_sides = (np.where(key == NO_ID, NO_ID, key ^ by_side) for key in copy_keys(dataset))
     return list(filter(patient.repeats, within_sides))
 
 

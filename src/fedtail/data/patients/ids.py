@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedtail.data import names
-from fedtail.data.dataset import TEST, Array, Dataset
+from fedtail.data.dataset import NOBODY, TEST, Array, Dataset
 from fedtail.data.patients.headers import names_a_person, names_patient_id
 from fedtail.data.read.tables.columns import FEW_VALUES, is_named_as_identifier
 
@@ -113,15 +113,24 @@ def _behaves_as_a_name(name: str, ids: Array, dataset: Dataset) -> bool:
 def _within_own_numbering(name: str, ids: Array, dataset: Dataset) -> Array:
     """Return the ids, made different between sites or files that each number their own rows.
 
-    That shows in nearly all of the smaller parts' ids being in another part too, in rows that are
-    no more alike than strangers' are. A patient's id in the test data is always believed.
+    A patient's id in the test data is always believed.
     """
-    parts = np.zeros(len(ids), np.int64) if dataset.owners is None else dataset.owners + 1
     if dataset.sides is not None and not names_a_person(name, has_many_values=True):
-        parts = 2 * parts + (dataset.sides == TEST)
-    if not np.ptp(parts):
-        return ids
+        ids = _apart_by_part(name, ids, dataset, (dataset.sides == TEST).astype(np.int64), "side")
+    if dataset.owners is not None and (dataset.owners != NOBODY).all():
+        ids = _apart_by_part(name, ids, dataset, dataset.owners, "site")
+    return ids
+
+
+def _apart_by_part(name: str, ids: Array, dataset: Dataset, parts: Array, kind: str) -> Array:
+    """Return the ids, made different in each part if the parts share them only by coincidence.
+
+    That shows in nearly all of the smaller parts' ids being in another part too, in rows that are
+    no more alike than strangers' are.
+    """
     rows = np.flatnonzero(ids != NO_ID)
+    if not (len(rows) and np.ptp(parts)):
+        return ids
     in_part = np.stack([ids[rows], parts[rows].astype(np.uint64)])
     rows = rows[np.unique(in_part, axis=1, return_index=True)[1]]
     could_be_shared = len(rows) - np.bincount(parts[rows]).max()
@@ -135,7 +144,7 @@ def _within_own_numbering(name: str, ids: Array, dataset: Dataset) -> Array:
         agreement = _agreement(values, first, second)
         if agreement >= _FIXED or agreement * np.sqrt(len(first)) > _BEYOND_CHANCE:
             return ids
-    part_hashes = names.hashes(map(str, range(parts.max() + 1)))
+    part_hashes = names.hashes(f"{kind} {part}" for part in range(parts.max() + 1))
     return np.where(ids == NO_ID, NO_ID, ids ^ part_hashes[parts])
 
 

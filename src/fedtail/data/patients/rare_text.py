@@ -61,6 +61,11 @@ def identifying_columns(dataset: Dataset, options: Data) -> list[str]:
     rows = np.arange(len(dataset.labels))
     found = []
     for index, column in enumerate(dataset.columns):
+        if column.unit is not None:
+            # The model would hold the words behind the number, as in the address "3 Mill Lane".
+            is_filled = (~np.isnan(dataset.inputs[:, index])).astype(np.int64)
+            if patients_with(dataset, rows, is_filled, 2)[1] < FEWEST_PATIENTS:
+                found.append(column.name)
         if column.categories is None or column.name in asked_for:
             continue
         by_text = _patients_by_category(dataset, rows, index)
@@ -109,7 +114,7 @@ def notice_of_identifying(columns: Iterable[str]) -> Notice:
     """Return the notice that these columns are left out."""
     return Notice(
         f"Left out {listing(map(repr, columns))}: so few patients share each text that it could "
-        "identify them."
+        "identify them. To learn from free text, name its column with --text."
     )
 
 

@@ -224,6 +224,7 @@ def make_split(
             else:
                 holdout.stratified_groups(dataset, sides, side, share, seed)
             if sees_all:
+                holdout.at_least_one_group(dataset.groups, sides, side, seed)
                 holdout.keep_each_class(dataset, sides, training)
 
     remarks = []

@@ -71,6 +71,14 @@ def stratified_groups(dataset: Dataset, sides: Array, side: int, share: float, s
         sides[rows[is_taken[members]]] = side
 
 
+def at_least_one_group(groups: Array, sides: Array, side: int, seed: int) -> None:
+    """Hold out one group of several if none is, as can happen with a few large ones."""
+    training = sides == TRAIN
+    if not (sides == side).any() and len(np.unique(groups[training])) > 1:
+        draws = group_draws(groups, seed, side)
+        sides[training & (draws == draws[training].min())] = side
+
+
 def keep_each_class(dataset: Dataset, sides: Array, training: Array) -> None:
     """Put one group back among the `training` samples for each class that has none left there."""
     groups = dataset.groups

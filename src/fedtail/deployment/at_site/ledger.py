@@ -73,7 +73,8 @@ class Ledger:
         """Return a release. Its noise is drawn once, and any retry gets the stored values."""
         path = Path(self._site.out, run, f"released-{files.slug(request.name)}.safetensors")
         digest = digest_of(request)
-        with FileLock(self._path.with_suffix(".lock")):
+        files.make_folder(self._path.parent)
+        with FileLock(self._path.with_suffix(".lock"), mode=0o600):
             book = self._read()
             entry = book.runs.setdefault(run, charge)
             if (entry.options, entry.own_sigma) != (charge.options, charge.own_sigma):

@@ -47,6 +47,7 @@ from fedtail.federation.job import float_type
 from fedtail.federation.memory import Memory
 from fedtail.federation.messages import (
     CLASS_COUNTS,
+    SMALL_CLASSES,
     SUBGROUP_COUNTS,
     Describe,
     Headcount,
@@ -67,6 +68,7 @@ from fedtail.federation.set_up import SetUpHost
 from fedtail.federation.workspace import Samples, Workspace
 from fedtail.hardware import repeatable
 from fedtail.methods.method import Method
+from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import find_network
 from fedtail.runs.start.server_setup import make_job, training_device
 from fedtail.store import checkpoint, run_folder
@@ -225,9 +227,8 @@ class _SiteRun:
         if isinstance(request, Ready):
             return Reply(self._name)
         if isinstance(request, CountPatients):
-            told = SitePatients.of(
-                split.dataset, terms.config.data, self._exit.allows(CLASS_COUNTS)
-            )
+            tells_counts = any(map(self._exit.allows, (SMALL_CLASSES, CLASS_COUNTS)))
+            told = SitePatients.of(split.dataset, terms.config.data, tells_counts)
             return Reply(self._name, described=told.model_dump())
         dealt = site_data.dealt_to(self._options)
         nameable = dealt.categories or site_data.nameable_at_site(split, terms.config.data)
@@ -343,6 +344,9 @@ class _SiteRun:
         terms, split = self._job_terms, self._split
         config, dataset, preprocessing = terms.config, split.dataset, terms.preprocessing
         network = find_network(config.model, {})
+        for what, digest in pretrained_digests(config.data, network).items():
+            if terms.pretrained.get(what, digest) != digest:
+                raise RefusalError(f"its {what} has the name of the server's, but other files")
         job = make_job(
             config,
             self._method,
