@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from formats import pictures, png, write_parquet
 from messy_tables import labels, read, said
+from PIL import Image
 from support import run
 
 from fedtail import FedtailError
@@ -38,6 +39,17 @@ def test_an_id_that_fits_two_images_is_refused():
     Path("set/masks/ISIC_0.png").write_bytes(png(pictures(1, seed=1, side=8)[0]))
     with pytest.raises(FedtailError, match="'ISIC_0' could be the image"):
         read("set/meta.csv")
+
+
+def test_an_image_of_12_bits_among_those_of_16_is_named():
+    for name, brightest in (("a/one", 65535), ("a/two", 9000), ("b/dark", 4095)):
+        Path("set", name).parent.mkdir(parents=True, exist_ok=True)
+        ramp = np.linspace(0, brightest, 64).reshape(8, 8).astype(np.uint16)
+        Image.fromarray(ramp).save(f"set/{name}.png")
+    (notice,) = read("set", label=None).notices
+    assert "1 of 3 images come out very dark or clipped" in notice.text
+    assert "dark.png" in notice.in_full
+    assert "dark.png" not in notice.text
 
 
 def write_dicom(path, row, interpretation="MONOCHROME2", **tags):

@@ -27,6 +27,8 @@ Pictures = Callable[[], Iterable[tuple[object, bytes | Image.Image]]]
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 _GREY = ("1", "L", "LA", "La")
 _TURNED = (5, 6, 7, 8)
+#: An image of 12 bits stays within this share of the white of one with 16.
+_LEAST_SHARE_OF_WHITE = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -135,11 +137,13 @@ def decode(
     height, width, channels = form.shape
     images = allocate((count, *form.shape), np.uint8)
     scaled = 0
-    animated, flat = [], []
+    animated, flat, other_depth = [], [], []
     for index, (where, source) in enumerate(pictures()):
         with _opened(where, source, all_dicom_settings) as image:
             if image.format != "MPO" and getattr(image, "is_animated", False):
                 animated.append(where)
+            if _is_deep(image) and not _suits_white(image, where, form.white):
+                other_depth.append(where)
             most_levels = 1 if image.mode == "1" else 2  # Some formats only have two.
             image = _eight_bit(ImageOps.exif_transpose(image), where, form.white)
             image = image.convert("L" if channels == 1 else "RGB")
@@ -158,6 +162,12 @@ def decode(
     if flat:
         text = f"Warning: {len(flat):,} of {count:,} images are blank or have only two levels"
         notices.append(notice_of_files(text, flat, NoticeKind.DOUBTFUL_CELLS))
+    if other_depth:
+        text = (
+            f"Warning: {len(other_depth):,} of {count:,} images come out very dark or clipped, and "
+            "may have another bit depth than the training images"
+        )
+        notices.append(notice_of_files(text, other_depth, NoticeKind.DOUBTFUL_CELLS))
     return images, notices
 
 
@@ -206,12 +216,23 @@ def _deep_values(image: Image.Image, where: object) -> Array:
     return values
 
 
+def _white_of(image: Image.Image, white: int | None) -> int:
+    """Return the value that stands for white in a deep image."""
+    if white is not None:
+        return white
+    return 1 if image.mode == "F" else 65535
+
+
+def _suits_white(image: Image.Image, where: object, white: int | None) -> bool:
+    """Return whether a deep image's brightest value is within a few bits below white."""
+    share = float(_deep_values(image, where).max()) / _white_of(image, white)
+    return _LEAST_SHARE_OF_WHITE < share <= 1
+
+
 def _eight_bit(image: Image.Image, where: object, white: int | None) -> Image.Image:
     """Return an opaque image with 8 bits a channel."""
     if _is_deep(image):
-        if white is None:
-            white = 1 if image.mode == "F" else 65535
-        levels = _deep_values(image, where).astype(np.float32) * (255 / white)
+        levels = _deep_values(image, where).astype(np.float32) * (255 / _white_of(image, white))
         return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
