@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from messy_tables import read, said, warnings_of
-from sites import NAMES, DirectLink, deploy, edit, serve
+from sites import NAMES, DirectLink, consortium, edit, logged, serve
 from support import prepared, run
 
 import fedtail
@@ -99,12 +99,12 @@ def test_constant_samples_and_gaps_are_counted_when_they_are_read():
     values = with_dropouts(np.nan)
     values[4] = [[1], [2]]
     dataset = read((values, LABELS), label=None)
-    assert "1 of the 90 signals are constant." in said(dataset)
+    assert dataset.notices[0].text == "Warning: 1 of the 90 signals are constant."
     assert "6 of the 90 signals have gaps" in said(dataset)
     assert dataset.notices[0].in_full.endswith("samples 4.")
     images = np.random.default_rng(0).integers(0, 256, (90, 4, 4, 3), np.uint8)
     images[:2] = [255, 0, 0]
-    assert said(read((images, LABELS), label=None)) == "Warning: 2 of the 90 images are blank."
+    assert "Warning: 2 of the 90 images are blank" in said(read((images, LABELS), label=None))
 
 
 def test_new_signals_that_are_unlike_those_of_training():
@@ -168,14 +168,14 @@ def test_arrays_that_are_refused(shape, value, message):
         read((np.broadcast_to(value, shape), [0, 1]), label=None)
 
 
-def sites_with(values):
-    names = [word for name in NAMES for word in ("--site", name)]
-    deploy("init", *names, "--method", "fedavg", "--rounds", "1", "--model", "linear", "--out", "d")
-    files = sorted(Path("d/sites").glob("*.toml"))
+def sites_with(values, *flags):
+    files = consortium("fedavg", "--rounds", "1", "--model", "linear", *flags)
+    config = Path("d/app/fedtail_app/config.toml")
+    config.write_text(config.read_text().replace('label = "diagnosis"', ""))
     for file in files:
         name = read_site(file).name
         np.savez(f"{name}.npz", x=values[name == SITES], y=LABELS[name == SITES])
-        edit(file, data=str(Path(f"{name}.npz").resolve()))
+        edit(file, data=str(Path(f"{name}.npz").resolve()), label=None)
     return files
 
 
@@ -203,3 +203,14 @@ def test_secure_sums_give_the_same_scaling():
     data = (with_dropouts(-32768), LABELS, SITES)
     secure = prepared(data=data, secure=True).setup.preprocessing
     assert secure.scale == pytest.approx(scaling(data[0]).scale)
+
+
+@pytest.mark.usefixtures("patient_clock")
+def test_under_secure_sums_a_site_on_a_smaller_scale_warns_itself():
+    values = signals()
+    values[SITES == "south", 1] /= 1000
+    files = sites_with(values, "--secure")
+    serve(DirectLink(files))
+    for site in map(read_site, files):
+        warned = "vary far less than all sites' do, in channel 2." in logged(site.out)
+        assert warned == (site.name == "south")
