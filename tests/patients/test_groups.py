@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from formats import write_images
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from sites import NAMES, DirectLink, consortium, serve
@@ -81,6 +82,24 @@ def test_what_many_patients_share_is_no_patient_id(header, values):
     table = measurements(450)
     written = [f"k{number}" for number in np.random.default_rng(1).integers(0, values, 450)]
     assert spec_of(table.assign(**{header: written})).source.groups is None
+
+
+@pytest.mark.parametrize("header", ["patient_name", "Name"])
+def test_a_dozen_patients_with_many_visits_are_found_by_name(header):
+    table = visits(12, 30).drop(columns="patient_id").rename(columns={"patient_name": header})
+    dataset = spec_of(table).source
+    assert (dataset.group_column, len(set(dataset.groups))) == (header, 12)
+    assert header not in [column.name for column in dataset.columns]
+    at_school = measurements(360).assign(subject=np.resize(list("abcdefg"), 360))
+    assert spec_of(at_school).source.groups is None
+
+
+def test_a_list_of_images_has_its_patients_found():
+    paths = sorted(Path(write_images("images", {"a": 30, "b": 30})).rglob("*.png"))
+    listed = pd.DataFrame({"file": paths, "y": [path.parent.name for path in paths]})
+    listed.assign(patient_id=listed.index // 3).to_csv("list.csv", index=False)
+    for _ in range(2):
+        assert straddling(sides_of("list.csv", label="y"), listed.index // 3) == 0
 
 
 def test_the_patient_is_chosen_over_the_encounter_and_over_namesakes():

@@ -216,6 +216,15 @@ def test_the_server_may_keep_a_small_class_and_a_simulation_does():
         )
 
 
+def test_a_deployment_leaves_out_one_of_several_labels_and_keeps_its_rows():
+    table = with_small_class()
+    marks = pd.get_dummies(table.pop("diagnosis"), dtype=int).assign(old=(table["age"] > 50) * 1)
+    site_files = consortium("fedavg", *ONE_ROUND, table=table.join(marks), label=",".join(marks))
+    deployed = serve(DirectLink(site_files))
+    assert sorted(deployed["classes"]) == ["asthma", "lupus", "old", "well"]
+    assert deployed["data"]["description"][0].startswith("Read 450 rows")
+
+
 def test_a_site_with_only_a_small_class_has_nothing_to_train_on():
     table = with_small_class()
     table["site"] = np.where(table["diagnosis"] == "kuru", NAMES[0], table["site"])
@@ -260,6 +269,9 @@ def test_what_holds_rows_or_keys_is_its_owner_s_alone(monkeypatch):
     table = visits(60, 2)
     table.to_csv("t.csv", index=False)
     folder = run(data="t.csv", **ROLES, rounds=1).path
+    with pytest.warns(fedtail.FedtailWarning, match="is taken as the patient"):
+        fedtail.compare(data=table, **ROLES, method="fedavg", rounds=1, seeds=1, workers=1, out="c")
+    assert stat.S_IMODE(Path("c").stat().st_mode) == 0o700
     assert command("predict", folder, "t.csv", "--out", "p.csv")[0] == 0
     site_files = consortium("fedavg", *ONE_ROUND, "--secure", table=table)
     serve(DirectLink(site_files))

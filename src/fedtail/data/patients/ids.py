@@ -22,6 +22,7 @@ _PLACEHOLDERS = names.id_hashes(
     + ["9" * digits for digits in range(2, 11)]
 )
 _PLACEHOLDER_FACTOR = 5
+_FEWEST_PEOPLE = 5
 _NAME_OR_CONTACT = re.compile(r".*(\w\W+\w|\d{3}).*")
 #: The agreement beyond chance at which a value counts as fixed for each patient.
 _FIXED = 0.9
@@ -73,9 +74,12 @@ def _rank(name: str, ids: Array, dataset: Dataset) -> int | None:
     """Return how surely a column tells patients apart, from 0 for most surely; or None."""
     if names_patient_id(name):
         return 0 if count(ids) > 1 else None
-    is_varied = count(ids) > FEW_VALUES
-    if names_a_person(name, is_varied):
-        return 1 if is_varied else None
+    if names_a_person(name, has_many_values=count(ids) > FEW_VALUES):
+        return 1 if count(ids) > 1 else None
+    if names_a_person(name, has_many_values=True):
+        # With few values, `subject` or `name` may be an ordinary category.
+        is_person = count(ids) >= _FEWEST_PEOPLE and _behaves_as_a_name(name, ids, dataset)
+        return 1 if is_person else None
     if not has_few_rows_each(ids):
         return None
     if is_named_as_identifier(name):

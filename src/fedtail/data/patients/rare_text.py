@@ -55,12 +55,15 @@ def nameable_categories(dataset: Dataset, rows: Array) -> list[list[str]]:
 
 
 def identifying_columns(dataset: Dataset, options: Data) -> list[str]:
-    """Return the columns of text that is about one-to-one with patients, or all rare."""
+    """Return the patient's own column, and those whose text is one-to-one with it, or all rare."""
     find = names.Finder(column.name for column in dataset.columns)
     asked_for = set(map(find, separated([*options.keep, *options.categorical], find)))
     rows = np.arange(len(dataset.labels))
     found = []
     for index, column in enumerate(dataset.columns):
+        if column.name == dataset.group_column and column.name not in asked_for:
+            found.append(column.name)
+            continue
         if column.unit is not None:
             # The model would hold the words behind the number, as in the address "3 Mill Lane".
             is_filled = (~np.isnan(dataset.inputs[:, index])).astype(np.int64)
@@ -72,8 +75,7 @@ def identifying_columns(dataset: Dataset, options: Data) -> list[str]:
         counts = [count for name, count in by_text.items() if name]
         is_one_to_one = len(counts) > FEW_VALUES and len(counts) > sum(counts) / 2
         is_all_rare = max(counts, default=0) < FEWEST_PATIENTS
-        is_the_patient = column.name == dataset.group_column
-        if is_one_to_one or is_all_rare or is_the_patient:
+        if is_one_to_one or is_all_rare:
             found.append(column.name)
     return found
 
