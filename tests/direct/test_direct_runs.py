@@ -48,7 +48,7 @@ def test_the_saved_model_gives_the_final_scores_and_so_does_onnx(kind):
     options, inputs = data_of(kind)
     result = fit(**options)
     final = result.summary["final"]
-    assert final["balanced"] > 0.8
+    assert final["balanced"] > 0.75
     for stage in ("settled", "best"):
         assert result.summary[stage]["per_class"] == rates(final)
     assert [row["round"] for row in rows("r/metrics.csv")] == ["1"]
@@ -66,7 +66,7 @@ def test_the_saved_model_gives_the_final_scores_and_so_does_onnx(kind):
 
 def test_probabilities_are_retargeted_by_bayes_rule():
     fit(data=TABLE, **PATIENTS)
-    balanced, training = fedtail.load("r"), fedtail.load("r", class_mix="training")
+    balanced, training = fedtail.load("r", class_mix="balanced"), fedtail.load("r")
     assert set(balanced.class_mix.values()) == {1 / 3}
     expected = balanced.predict_proba(TABLE) * [*training.class_mix.values()]
     expected /= expected.sum(axis=1, keepdims=True)

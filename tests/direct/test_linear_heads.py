@@ -147,7 +147,7 @@ def test_losses_of_candidates_by_hand():
 def test_tiny_classes_leave_the_choice_near_the_prior():
     def chance_of_the_better(counts):
         counts = torch.tensor(counts)
-        population = Population(0, counts > 0, counts, torch.ones(2), grouped=False)
+        population = Population(0, counts > 0, counts, torch.ones(2), torch.ones(2), grouped=False)
         return float(plausibility(torch.tensor([0.5, 0.52]), population, torch.zeros(2))[0])
 
     assert chance_of_the_better([2.0, 2.0]) == pytest.approx(1 / (1 + np.exp(-4 * 0.02)))

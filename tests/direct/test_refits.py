@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from support import blobs, command, rows, snapshot, summary
+from support import blobs, command, snapshot, summary
 
 import fedtail
 from fedtail.runs.explaining import refits
@@ -43,6 +43,13 @@ def test_it_finds_the_site_that_mislabels_and_the_only_holder(reports):
     assert "c does better without careless" in Path("r/report.html").read_text(encoding="utf-8")
 
 
+def balanced_probabilities(run, name):
+    """Return what a class's test cases get for it, where all classes are equally common."""
+    table, mix = pd.read_csv(Path(run, "predictions.csv")), summary(run)["class_mix"]
+    odds = table.filter(like="p_") / list(mix.values())
+    return (odds[f"p_{name}"] / odds.sum(axis=1))[table["label"] == name].to_numpy()
+
+
 def test_the_changes_are_those_of_a_run_that_excludes_the_site_and_are_kept():
     options = {**planted(), "method": SMALL}
     fedtail.run(**options, out="r")
@@ -52,10 +59,7 @@ def test_the_changes_are_those_of_a_run_that_excludes_the_site_and_are_kept():
     for name, changes in stored.items():
         recalls = [summary(run)["final"]["per_class"][name]["recall"] for run in ("r", "without")]
         assert changes["recall"]["mean"] == pytest.approx(recalls[1] - recalls[0])
-        logs = [
-            np.log([max(float(row[f"p_{name}"]), 1e-4) for row in table if row["label"] == name])
-            for table in (rows("r/predictions.csv"), rows("without/predictions.csv"))
-        ]
+        logs = [np.log(balanced_probabilities(run, name).clip(1e-4)) for run in ("r", "without")]
         expected = (np.mean(logs[1] - logs[0]), stats.sem(logs[1] - logs[0]))
         found = changes["log_likelihood"]
         assert (found["mean"], found["error"]) == pytest.approx(expected, abs=2e-3)
@@ -73,7 +77,7 @@ def test_data_that_moved_is_given_again_and_other_data_is_refused():
     pd.read_csv("moved.csv")[1:].to_csv("other.csv", index=False)
     code, _, errors = command("explain", "r", "--data", "other.csv")
     assert (code, "is not the data that the run was fitted on" in errors) == (2, True)
-    assert "No class is seen to depend" in explained("r", "--data", "moved.csv")
+    assert "No class loses 10 points" in explained("r", "--data", "moved.csv")
 
 
 def test_data_from_python_is_explained_by_its_counts_until_it_is_given_as_a_file():

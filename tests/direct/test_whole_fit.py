@@ -106,10 +106,11 @@ def test_probabilities_are_those_of_equally_common_classes():
 
 @pytest.mark.parametrize("name", sorted(Direct().optional_disclosures()))
 def test_what_a_site_withholds_is_never_asked_for(name):
-    federation, notices = Federation(*samples("table", COUNTS)), []
+    groups = torch.arange(sum(COUNTS)) if name == "patient_counts" else None
+    federation, notices = Federation(*samples("table", COUNTS), groups=groups), []
     model = federation.fit(withheld={name}, warn=notices.append)
     assert name not in set().union(*federation.history)
-    assert len(notices) == 1
+    assert len(notices) == 1 + (name == "patient_counts")
     assert accuracy(model, *samples("table", [50, 50, 50], seed=1)) > 0.9
 
 

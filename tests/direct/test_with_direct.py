@@ -59,8 +59,8 @@ def test_the_saved_image_model_gives_the_scored_probabilities_and_so_does_onnx()
 
 def test_the_class_mix_is_the_network_s_to_the_power_of_its_share():
     options = {"data": TABLE, **PATIENTS, "rounds": 1}
-    plain = fedtail.load(run(**options).path).class_mix
-    joined = fedtail.load(run(**options, method=BOTH).path).class_mix
+    plain = run(**options).summary["decision_mix"]
+    joined = run(**options, method=BOTH).summary["decision_mix"]
     expected = np.array([*plain.values()]) ** 0.75
     np.testing.assert_allclose([*joined.values()], expected / expected.sum(), atol=1e-6)
 

@@ -197,7 +197,7 @@ def test_naming_a_recipe_s_part_again_sets_its_options():
 def test_the_recorded_class_mix_is_the_real_one(method, power):
     summary = run(**blobs(SITES), method=method).summary
     expected = np.sum(list(summary["partition"]["counts"].values()), axis=0) ** float(power)
-    assert list(summary["class_mix"].values()) == pytest.approx(expected / expected.sum())
+    assert list(summary["decision_mix"].values()) == pytest.approx(expected / expected.sum())
 
 
 def test_risks_after_a_partial_adjustment_average_to_the_prevalence():

@@ -17,6 +17,8 @@ PIXELS = 150_000_000
 SIGNAL_VALUES = 10_000_000
 #: One table, image or array file, once it is unpacked.
 FILE_BYTES = 16 << 30
+#: The one lower limit: a shared file describes no text, leaf or bin that fewer patients have.
+FEWEST_PATIENTS = 5
 
 
 def check(amount: int, limit: int, what: str, where: object) -> None:

@@ -14,8 +14,8 @@ from pydantic import BaseModel, Field
 from fedtail.config.schema import Data
 from fedtail.data import names
 from fedtail.data.dataset import TRAIN, UNUSED, Dataset, Form
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.patients.rare_text import (
-    FEWEST_PATIENTS,
     identifying_columns,
     notice_of_identifying,
     notices_of_small_classes,

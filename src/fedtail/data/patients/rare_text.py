@@ -10,14 +10,12 @@ from fedtail.config.options import separated
 from fedtail.config.schema import Data
 from fedtail.data import names
 from fedtail.data.dataset import Array, Column, Dataset
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.patients.ids import NO_ID
 from fedtail.data.read.tables.columns import FEW_VALUES
 from fedtail.data.subgroups import RARE, Subgrouping, ValueCounts, holds_codes, subgroupings
 from fedtail.errors import listing
 from fedtail.events import Notice
-
-#: A text is named only if at least this many patients have it.
-FEWEST_PATIENTS = 5
 
 
 def patients_with(dataset: Dataset, rows: Array, codes: Array, length: int) -> Array:

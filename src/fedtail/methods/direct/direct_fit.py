@@ -20,6 +20,7 @@ from fedtail.methods.direct.features.random_units import (
 )
 from fedtail.methods.direct.features.signal_kernels import fit_kernels
 from fedtail.methods.direct.forest_growth import grow_forest
+from fedtail.methods.direct.forest_pruning import without_narrow_splits
 from fedtail.methods.direct.head_blend import blend
 from fedtail.methods.direct.joined_inputs import fit_narrowing
 from fedtail.methods.direct.labels.label_blend import blend_labels
@@ -31,8 +32,11 @@ from fedtail.methods.direct.linear_heads import (
     RIDGE,
     Rule,
     fit_linear,
+    scored_rows,
 )
+from fedtail.methods.direct.patient_counts import PATIENT_COUNTS
 from fedtail.methods.direct.questions import Query, Steps, carry_out, prefixed, together
+from fedtail.methods.direct.risk_calibration import RISK_SUMS
 from fedtail.methods.direct.row_samples import Population, complete_rows, survey
 from fedtail.methods.recorded_labels import partly_known_groups
 from fedtail.methods.views import InputForm, Tensors
@@ -55,6 +59,8 @@ FOREST_CLASSES = 50
 FEATURES = {"table": 768, "image": 3456, "signal": 1440}
 #: Small patches have room for only so many distinct filters, for each of their values.
 _FILTERS_PER_VALUE = 8
+#: The features of images and signals are slow to compute, so only about this many calibrate.
+_COSTLY_CALIBRATION_ROWS = 4_000
 
 
 @dataclass(frozen=True)
@@ -69,6 +75,13 @@ class _Fit:
     warn: Callable[[str], None]
     #: With several labels: the groups of those that are often unknown.
     groups: Tensor
+    #: About how many rows calibrate the risks, or 0 if the logits stay as they are blended.
+    calibration_rows: int
+
+    @property
+    def cannot_count_patients(self) -> bool:
+        """Whether a site withholds what shows that a bin or a leaf has five patients."""
+        return self.population.grouped and PATIENT_COUNTS in self.withheld
 
     def generator(self) -> torch.Generator:
         """Return a new stream of random numbers."""
@@ -111,7 +124,7 @@ class _Fit:
         """Blend the heads over so many features, and return the whole model's tensors."""
         blend_all = blend_labels if self.form.multi_label else blend
         head = yield from blend_all(
-            self.population, describe_map(feature_map), width, heads, forest
+            self.population, describe_map(feature_map), width, heads, forest, self.calibration_rows
         )
         tensors = prefixed("backbone", feature_map.state_dict()) | prefixed("head", head)
         return {name: tensor.contiguous() for name, tensor in tensors.items()}
@@ -127,6 +140,7 @@ def fit_direct(
     features: int | None = None,
     forest: bool = True,
     others: Tensor | None = None,
+    calibrates: bool = True,
 ) -> Tensors:
     """Return the model's tensors. `counts` are the class counts of the rows that `query` sums.
 
@@ -138,7 +152,14 @@ def fit_direct(
     if form.multi_label and others is not None:
         groups = partly_known_groups(counts + others, float(population.counts.sum()))
     features = features or FEATURES.get(form.kind, 0)
-    fit = _Fit(form, population, features, rng, withheld, warn, groups)
+    calibration_rows = 0
+    if calibrates and RISK_SUMS in withheld and not form.multi_label:
+        warn(f"A site withholds “direct: {RISK_SUMS}”, so the risks are not calibrated.")
+    elif calibrates:
+        calibration_rows = scored_rows(len(population.counts))
+    if form.kind in ("image", "signal"):
+        calibration_rows = min(calibration_rows, _COSTLY_CALIBRATION_ROWS)
+    fit = _Fit(form, population, features, rng, withheld, warn, groups, calibration_rows)
     if form.kind == "table" and form.blocks:
         steps = _fit_joined(fit, forest)
     elif form.kind == "table":
@@ -182,6 +203,12 @@ def _fit_columns(
     if HISTOGRAMS in fit.withheld:
         fit.warn("A site withholds histograms, so direct takes each number for normally spread.")
         bins = normal_bins(numeric)
+    elif fit.cannot_count_patients:
+        fit.warn(
+            f"A site withholds “direct: {PATIENT_COUNTS}”, so direct takes each number for "
+            "normally spread."
+        )
+        bins = normal_bins(numeric)
     else:
         bins = yield from fit_bins(fit.population, numeric, TABLE_ROWS)
     # Units and splits that other rows shaped would take an unknown label for an absent one.
@@ -201,6 +228,7 @@ def _fit_forest(
     if not fit.form.multi_label:
         return forest
     labels = len(population.present) - 1
+    forest = without_narrow_splits(forest)
     return (yield from with_label_votes(forest, population.sample(TABLE_ROWS), edges, labels))
 
 
@@ -231,7 +259,7 @@ def _fit_table_heads(
 
 def _forest_is_possible(fit: _Fit) -> bool:
     """Return whether a forest can be grown, with a notice if not."""
-    if SPLIT_COUNTS in fit.withheld:
+    if SPLIT_COUNTS in fit.withheld or fit.cannot_count_patients:
         reason = "a site withholds its counts"
     elif len(fit.population.counts) > FOREST_CLASSES:
         reason = f"there are more than {FOREST_CLASSES} classes"

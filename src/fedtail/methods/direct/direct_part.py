@@ -17,7 +17,9 @@ from fedtail.methods.direct.head_blend import answer_blends
 from fedtail.methods.direct.labels.label_blend import answer_newton, answer_scores
 from fedtail.methods.direct.labels.label_forest import answer_leaves
 from fedtail.methods.direct.linear_heads import answer_penalties
+from fedtail.methods.direct.patient_counts import PATIENT_COUNTS, answer_patients
 from fedtail.methods.direct.questions import Named, prefixed, under
+from fedtail.methods.direct.risk_calibration import RISK_SUMS, answer_risks
 from fedtail.methods.direct.row_samples import answer_repeats, answer_strata
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, InputForm, Server, Tensors
@@ -42,7 +44,9 @@ _ANSWERS = {
     "penalties": answer_penalties,
     "gradients": answer_gradients,
     "splits": answer_splits,
+    "patients": answer_patients,
     "blends": answer_blends,
+    "risks": answer_risks,
     "strata": answer_strata,
     "scores": answer_scores,
     "leaves": answer_leaves,
@@ -83,6 +87,8 @@ class FitFromSums(Part):
             "penalty_losses": "its summed held-out loss for each penalty and temperature",
             "gradient_products": "for a table, one second-moment matrix of the scores' gradients",
             SPLIT_COUNTS: "for a table, its class counts at the forest's splits, which can be 1",
+            PATIENT_COUNTS: "for a table with groups, its rows in each bin and leaf, by a hash of "
+            "the group",
             "blend_losses": "its summed held-out loss for each blend of heads",
             "label_sums": "with several labels, the summed features of each one's cases and others",
             "score_moments": "with several labels, summed products of each one's held-out scores",
@@ -92,7 +98,7 @@ class FitFromSums(Part):
         return {"fold_counts"}
 
     def optional_disclosures(self) -> set[str]:
-        return {HISTOGRAMS, SPLIT_COUNTS}
+        return {HISTOGRAMS, SPLIT_COUNTS, PATIENT_COUNTS}
 
     @staticmethod
     def unfitted(form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
@@ -127,6 +133,7 @@ class FitFromSums(Part):
             self.features,
             self.forest,
             task.others,
+            calibrates=RISK_SUMS in self.discloses(),
         )
         server.state["model"] = _rounded(model, precision)
 
@@ -146,10 +153,18 @@ class Direct(FitFromSums):
     Inputs pass through fixed features: random units for a table, filters of patches for images, and
     random kernels for signals. Linear heads are solved from the features' moments, and a table
     also gets a forest grown from counts. Penalties, temperatures and the blend of the heads are
-    chosen from summed held-out losses, with groups kept whole.
+    chosen from summed held-out losses, with groups kept whole. The same held-out scores then
+    calibrate the risks.
 
     The part is fedtail's own. Each of its modules names the work that it builds on.
     """
+
+    def discloses(self) -> Mapping[str, str]:
+        calibration = {RISK_SUMS: "its held-out risks and their products, summed by class"}
+        return {**super().discloses(), **calibration}
+
+    def optional_disclosures(self) -> set[str]:
+        return super().optional_disclosures() | {RISK_SUMS}
 
     def trains_in_rounds(self) -> bool:
         return False

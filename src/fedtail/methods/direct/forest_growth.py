@@ -6,10 +6,15 @@ Ernst and Wehenkel, 2006) on bags of rows, with two departures. Columns are draw
 the gain that they have shown so far. And a cut with no rows on one side shrinks the box, as nobody
 sees its extent.
 
-A node with n_lc of class c's n_c rows votes (n_lc/n_c)/Σ_k n_lk·n_k^−γ for it. γ = 1 would give
-class-balanced shares, whose mean over trees is too low for a rare class that most leaves lack, and
-γ = 0 plain frequencies divided by the prior. Each step from a parent's vote to its child's is then
-damped by 1 + 3/(the parent's rows): hierarchical shrinkage (Agarwal et al., 2022).
+A node with n_lc of class c's n_c rows votes for it in proportion to n_lc/n_c, which is its share
+among equally common classes. Each step from a parent's vote to its child's is then damped by
+1 + 3/(the parent's rows): hierarchical shrinkage (Agarwal et al., 2022).
+
+The trees are in the model file, so a leaf stands for at least five patients. Even so, a hundred
+boxes that each close in on one rare case would together give that patient's values. A split is
+therefore called broad if it gathers five patients of a class on each side, and a node takes a broad
+split whenever it finds one. The model keeps the other, narrow splits only where held-out rows show
+that they help.
 """
 
 from dataclasses import dataclass
@@ -17,24 +22,25 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedtail.data.limits import FEWEST_PATIENTS
+from fedtail.methods.direct.forest_pruning import without_small_leaves
+from fedtail.methods.direct.patient_counts import rows_by_bucket
 from fedtail.methods.direct.questions import Steps, ask
 from fedtail.methods.direct.row_samples import CERTAIN, Population
 from fedtail.methods.views import Tensors
-from fedtail.models.fixed.blended_head import DEPTH, TREES
+from fedtail.models.fixed.blended_head import DEPTH, TREES, parents_by_depth
 from fedtail.models.fixed.table_map import BINS, NO_EDGE
 
 _BAG_SHARE = 0.7
 #: A tree's bag is drawn from about this many rows.
 TREE_ROWS = 25_000
-#: A leaf needs one row, and one more for every so many rows in a bag.
-_ROWS_PER_LEAF_ROW = 8_000
 #: A node tries this many cuts times the root of the number of columns, up to the limit.
 _CANDIDATES, _MOST_CANDIDATES = 6, 80
 #: The share of the draws of columns that goes by their gains.
 _GUIDED_SHARE = 0.85
 _GAIN_POWER = 0.7
-_VOTE_POWER = 0.4
 _SHRINKAGE = 3.0
+_LEAST_GAIN = 1e-12
 
 
 @dataclass(frozen=True)
@@ -61,12 +67,13 @@ def grow_forest(
     nodes = _leaves(0, TREES)
     level = yield from _roots(shared | nodes, edges)
     class_rows = level.counts.mean(dim=0).clamp_min(_BAG_SHARE)
-    leaf_rows = 1 + int(class_rows.sum()) // _ROWS_PER_LEAF_ROW
+    enough_rows = FEWEST_PATIENTS * population.patient_rows
+    narrow_splits: list[int] = []
     counts = [level.counts]
     gains_seen, times_tried = torch.zeros(2, len(edges), dtype=torch.float64)
     for depth in range(DEPTH):
         mixed = (level.counts > 0).sum(dim=1) > 1
-        is_open = mixed & (level.counts.sum(dim=1) >= 2 * leaf_rows)
+        is_open = mixed & (level.counts.sum(dim=1) >= 2 * FEWEST_PATIENTS)
         if not is_open.any():
             break
         slotted = (level.counts > 0) & is_open[:, None]
@@ -75,23 +82,32 @@ def grow_forest(
         left = yield from _count_left(shared | nodes, depth, slotted, columns, cuts)
         gains, left_rows = _gini_gains(level.counts, left, class_rows**-_GAIN_POWER)
         right_rows = level.counts.sum(dim=1, keepdim=True) - left_rows
-        gains *= torch.minimum(left_rows, right_rows) >= leaf_rows
+        gains *= torch.minimum(left_rows, right_rows) >= FEWEST_PATIENTS
         gains_seen.index_add_(0, columns.flatten(), gains.flatten())
         times_tried += torch.bincount(columns.flatten(), minlength=len(edges))
         _shrink_boxes(level, columns, cuts, left_rows == 0, right_rows == 0)
 
-        best_gains, best = gains.max(dim=1, keepdim=True)
+        broad_gains = gains * _are_broad(level.counts, left, enough_rows)
+        has_broad = broad_gains.amax(dim=1) > _LEAST_GAIN
+        best_gains, best = torch.where(has_broad[:, None], broad_gains, gains).max(1, keepdim=True)
         column, cut = columns.gather(1, best)[:, 0], cuts.gather(1, best)[:, 0]
         node, label = level.counts.nonzero(as_tuple=True)
         left_counts = torch.zeros_like(level.counts)
         left_counts[node, label] = left.gather(1, best[node])[:, 0]
-        splits = best_gains[:, 0] > 1e-12
+        splits = best_gains[:, 0] > _LEAST_GAIN
         parents = len(nodes["child"]) - len(is_open) + is_open.nonzero()[splits, 0]
+        narrow_splits += parents[~has_broad[splits]].tolist()
         nodes = _with_splits(nodes, parents, column[splits], cut[splits])
         level = _children(level.take(splits), column[splits], cut[splits], left_counts[splits])
         counts.append(level.counts)
-    votes = _shrunk_votes(counts, nodes["child"], class_rows)
-    return nodes | {"votes": votes, "bag_rates": bag_rates, "columns": torch.tensor([len(edges)])}
+
+    votes = _shrunk_votes(torch.cat(counts), nodes["child"], class_rows)
+    is_narrow = torch.zeros(len(votes), dtype=torch.bool)
+    is_narrow[narrow_splits] = True
+    forest = nodes | {"votes": votes, "is_narrow": is_narrow}
+    if population.grouped:
+        forest = without_small_leaves(forest, (yield from rows_by_bucket(shared | nodes)))
+    return forest | {"bag_rates": bag_rates, "columns": torch.tensor([len(edges)])}
 
 
 def _leaves(start: int, count: int) -> Tensors:
@@ -167,6 +183,29 @@ def _gini_gains(counts: Tensor, left: Tensor, class_weights: Tensor) -> tuple[Te
     return gains, by_node(left)
 
 
+def _are_broad(counts: Tensor, left: Tensor, enough_rows: Tensor) -> Tensor:
+    """Return whether each candidate gathers enough rows of a class on both of its sides.
+
+    The class that a side gathers is the one of which it takes the largest share, among those that
+    have enough rows in the node.
+    """
+    node, label = counts.nonzero(as_tuple=True)
+    whole, enough = counts[node, label, None], enough_rows[label, None]
+    places = node[:, None].expand_as(left)
+
+    def largest_by_node(values: Tensor) -> Tensor:
+        largest = values.new_zeros(len(counts), values.shape[1])
+        return largest.scatter_reduce_(0, places, values, "amax")
+
+    def gathers_enough(rows: Tensor) -> Tensor:
+        shares = rows / whole * (whole >= enough)
+        largest = largest_by_node(shares)
+        return (largest > 0) & (largest_by_node(shares * (rows >= enough)) == largest)
+
+    has_rivals = (counts >= enough_rows).sum(dim=1, keepdim=True) > 1
+    return has_rivals & gathers_enough(left) & gathers_enough(whole - left)
+
+
 def _shrink_boxes(
     level: Level, columns: Tensor, cuts: Tensor, none_left: Tensor, none_right: Tensor
 ) -> None:
@@ -196,14 +235,13 @@ def _children(parents: Level, column: Tensor, cut: Tensor, left_counts: Tensor) 
     return Level(counts, low, high)
 
 
-def _shrunk_votes(levels: list[Tensor], child: Tensor, class_rows: Tensor) -> Tensor:
-    """Return every node's vote, from the class counts of each level's nodes."""
-    counts = torch.cat(levels)
-    plain = counts / class_rows / (counts @ class_rows**-_VOTE_POWER).clamp_min(1e-30)[:, None]
+def _shrunk_votes(counts: Tensor, child: Tensor, class_rows: Tensor) -> Tensor:
+    """Return every node's vote, from its class counts."""
+    rates = counts / class_rows
+    plain = rates / rates.sum(dim=1, keepdim=True).clamp_min(1e-30)
     damping = 1 + _SHRINKAGE / counts.sum(dim=1, keepdim=True)
     votes = plain.clone()
-    for level in torch.arange(len(counts)).split([len(level) for level in levels]):
-        parents = level[child[level] != level]
+    for parents in parents_by_depth(child):
         for children in (child[parents], child[parents] + 1):
             votes[children] = votes[parents] + (plain[children] - plain[parents]) / damping[parents]
     return votes.clamp_min(0).float()

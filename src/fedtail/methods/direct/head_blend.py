@@ -2,19 +2,28 @@
 
 Clients sum the held-out loss for a grid of shares, overall scales and τ. The coefficients are the
 grid's posterior mean, under a prior that prefers equal shares.
+
+A forest is scored with and without its narrow splits, which describe few patients. They stay only
+if the held-out rows are clearly more likely with them.
 """
 
 import torch
 from torch import Tensor
 
-from fedtail.methods.direct.feature_moments import sampled_features
-from fedtail.methods.direct.forest_counts import out_of_bag_votes
-from fedtail.methods.direct.held_out_loss import class_offsets, plausibility, summed_losses
-from fedtail.methods.direct.linear_heads import LinearHead, held_out_scores, scoring_arguments
-from fedtail.methods.direct.questions import Named, Steps, ask, prefixed, under
+from fedtail.methods.direct.forest_pruning import without_narrow_splits
+from fedtail.methods.direct.held_out_blend import announce_heads, held_out_terms
+from fedtail.methods.direct.held_out_loss import (
+    balanced_worth,
+    class_offsets,
+    plausibility,
+    summed_losses,
+)
+from fedtail.methods.direct.linear_heads import LinearHead, scoring_arguments
+from fedtail.methods.direct.questions import Named, Steps, ask
+from fedtail.methods.direct.risk_calibration import fit_calibration
 from fedtail.methods.direct.row_samples import Population
 from fedtail.methods.views import Client, Tensors
-from fedtail.models.fixed.blended_head import BlendedHead, forest_scores
+from fedtail.models.fixed.blended_head import BlendedHead, is_leaf
 
 _SHARE_STEPS = 6
 _SCALES = torch.tensor([0.6, 0.8, 1.0, 1.25, 1.6, 2.0], dtype=torch.float64)
@@ -22,6 +31,8 @@ _SCALES = torch.tensor([0.6, 0.8, 1.0, 1.25, 1.6, 2.0], dtype=torch.float64)
 _TAU_SHIFTS = torch.tensor([-0.3, -0.15, 0.0, 0.15, 0.3], dtype=torch.float64)
 #: The log prior is minus this times the squared distance from equal shares.
 _PULL = 5.0
+#: Narrow splits must raise the log of the held-out rows' likelihood by this much.
+_CLEAR_EVIDENCE = 2.0
 #: An absent class's logit, which no class that has samples comes near.
 _ABSENT = -1e9
 
@@ -32,18 +43,26 @@ def blend(
     width: int,
     heads: list[LinearHead],
     forest: Tensors | None = None,
+    calibration_rows: int = 0,
 ) -> Steps[Tensors]:
-    """Return the buffers of the `BlendedHead` over `width` features."""
-    if len(heads) == 1 and forest is None:
-        coefficients = torch.tensor([heads[0].scale, heads[0].tau], dtype=torch.float64)
-    else:
-        coefficients = yield from _fit_coefficients(population, described_map, heads, forest)
+    """Return the buffers of the `BlendedHead` over `width` features.
+
+    About `calibration_rows` rows then calibrate its logits. With none, they stay as blended.
+    """
+    coefficients, forest = yield from _fit_coefficients(population, described_map, heads, forest)
+    intercepts = torch.zeros_like(population.counts)
+    if calibration_rows:
+        scoring = announce_heads(described_map, heads, [] if forest is None else [forest])
+        scale, intercepts = yield from fit_calibration(
+            population, scoring, coefficients, calibration_rows
+        )
+        coefficients = scale * coefficients
 
     present = population.present
     buffers = dict(BlendedHead(len(present)).state_dict())
     weight = torch.zeros(len(present), width, dtype=torch.float64)
     bias = torch.full((len(present),), _ABSENT, dtype=torch.float64)
-    bias[present] = coefficients[-1] * class_offsets(population)
+    bias[present] = coefficients[-1] * class_offsets(population) + intercepts
     for coefficient, head in zip(coefficients, heads, strict=False):
         weight[present, head.span.start : head.span.stop] += coefficient * head.weight
         bias[present] += coefficient * head.bias
@@ -51,25 +70,31 @@ def blend(
         buffers |= {name: forest[name] for name in ("column", "cut", "child")}
         buffers["forest_weight"] = coefficients[-2:-1].clone()
         buffers["votes"] = forest["votes"].new_zeros(len(forest["votes"]), len(present))
-        buffers["votes"][:, present] = forest["votes"]
+        # Only leaves vote. A split's vote, less its leaves', would describe any pruned rows.
+        buffers["votes"][:, present] = forest["votes"] * is_leaf(forest["child"])[:, None]
     return buffers | {"weight": weight, "bias": bias}
 
 
 def _fit_coefficients(
     population: Population, described_map: Named, heads: list[LinearHead], forest: Tensors | None
-) -> Steps[Tensor]:
-    """Return a coefficient for each head, then one for the forest if there is one, and then τ."""
-    arguments = dict(described_map)
+) -> Steps[tuple[Tensor, Tensors | None]]:
+    """Return the coefficients of the heads, of any forest and of τ, and the forest to keep."""
     alone = [(head.scale, head.tau) for head in heads]
-    for index, head in enumerate(heads):
-        arguments |= prefixed(f"head{index}", head.held_out)
+    forests = []
     if forest is not None:
         alone.append((1.0, 0.0))
-        arguments |= prefixed("forest", forest)
-    candidates, log_prior = _candidates(*torch.tensor(alone, dtype=torch.float64).T)
-    arguments["heads"] = torch.tensor([len(heads)])
+        forests = [without_narrow_splits(forest), forest]
+    scales_and_taus = torch.tensor(alone, dtype=torch.float64)
+    if len(alone) == 1:
+        return scales_and_taus[0], None
+    candidates, log_prior = _candidates(*scales_and_taus.T)
+    arguments = announce_heads(described_map, heads, forests)
     totals = yield from ask("blends", arguments | scoring_arguments(population, candidates))
-    return plausibility(totals["blend_losses"], population, log_prior) @ candidates
+    losses = totals["blend_losses"]
+    evidence = torch.logsumexp(log_prior - balanced_worth(population) * losses, dim=1)
+    chosen = int(evidence[-1] > evidence[0] + _CLEAR_EVIDENCE)
+    coefficients = plausibility(losses[chosen], population, log_prior) @ candidates
+    return coefficients, forests[chosen] if forests else None
 
 
 def _candidates(scales: Tensor, taus: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,13 +110,12 @@ def _candidates(scales: Tensor, taus: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def answer_blends(client: Client, asked: Named) -> Tensors:
-    heads = [under(f"head{index}", asked) for index in range(int(asked["heads"]))]
-    forest, candidates = under("forest", asked), asked["candidates"]
-    losses = candidates.new_zeros(len(candidates), dtype=torch.float64)
-    for rows, features in sampled_features(client, asked):
-        scores = [held_out_scores(head, rows, features)[0] for head in heads]
-        if forest:
-            votes, _ = out_of_bag_votes(forest, rows, features, client.groups is not None)
-            scores.append(forest_scores(votes))
-        losses += summed_losses(scores, asked["offsets"], candidates, rows.labels, asked["weights"])
+    """Sum each candidate's loss, in a row for each forest, or in one row if there is none."""
+    candidates, offsets, weights = asked["candidates"], asked["offsets"], asked["weights"]
+    forest_count = int(asked["sizes"][1])
+    losses = candidates.new_zeros(max(forest_count, 1), len(candidates), dtype=torch.float64)
+    for rows, by_head, by_forest in held_out_terms(client, asked):
+        for index in range(len(losses)):
+            scores = by_head + by_forest[index : index + 1]
+            losses[index] += summed_losses(scores, offsets, candidates, rows.labels, weights)
     return {"blend_losses": losses}

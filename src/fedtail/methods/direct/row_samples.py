@@ -52,6 +52,8 @@ class Population:
     counts: Tensor
     #: For each class, the mean over its rows of how many rows are the same as that one.
     repeats: Tensor
+    #: For each class, the mean over its rows of how many rows of it that patient has.
+    patient_rows: Tensor
     grouped: bool
     #: What every sample announces besides: the order of several labels, and any narrowing.
     view: Named = field(default_factory=dict)
@@ -86,10 +88,10 @@ class Population:
 def survey(
     counts: Tensor, seed: int, grouped: bool, multi_label: bool = False
 ) -> Steps[Population]:
-    """Describe the rows, asking how much they repeat if there are enough to be sampled.
+    """Describe the rows, asking how much they repeat if they have groups or will be sampled.
 
     Each row adds ±1 by a bit of its key. The square of the total has the expectation Σ m², over
-    the sizes m of the sets of equal rows (Alon, Matias and Szegedy, 1996).
+    the sizes m of the sets of rows that share a key (Alon, Matias and Szegedy, 1996).
     """
     view = {}
     if multi_label:
@@ -97,14 +99,17 @@ def survey(
         counts = (yield from ask("strata", view))["fold_counts"]
     present = counts > 0
     counts = counts[present].double()
-    repeats = torch.ones_like(counts)
-    if counts.sum() > _SMALLEST_SAMPLE:
-        everything = Population(seed, present, counts, repeats, grouped, view).sample()
-        totals = yield from ask("repeats", everything)
-        estimate = totals["repeat_signs"].square().mean(dim=1) / counts
-        # The estimate is good to a fifth, so a smaller excess is taken for noise.
-        repeats = torch.where(estimate > 2, estimate, 1)
-    return Population(seed, present, counts, repeats, grouped, view)
+    ones = torch.ones_like(counts)
+    population = Population(seed, present, counts, ones, ones, grouped, view)
+    if counts.sum() <= _SMALLEST_SAMPLE and not grouped:
+        return population
+    totals = yield from ask("repeats", population.sample())
+    equal_rows, patient_rows = totals["repeat_signs"].square().mean(dim=2) / counts
+    # An estimate is good to a fifth, so a smaller excess of equal rows is taken for noise.
+    population = replace(population, repeats=torch.where(equal_rows > 2, equal_rows, 1))
+    if grouped:
+        population = replace(population, patient_rows=patient_rows.round().clamp_min(1))
+    return population
 
 
 def complete_rows(population: Population, groups: Tensor) -> Steps[Population]:
@@ -134,11 +139,13 @@ def _classes(client: Client, asked: Named) -> Tensor:
 
 
 def answer_repeats(client: Client, asked: Named) -> Tensors:
-    signs = asked["rates"].new_zeros(len(asked["rates"]), _SIGNS)
+    """Sum ±1 by the bits of the rows' own keys and then of their groups', for each class."""
+    signs = asked["rates"].new_zeros(2, len(asked["rates"]), _SIGNS)
     shifts = torch.arange(_SIGNS, device=signs.device)
     for rows in sampled_rows(client, asked):
-        bits = (_content_keys(rows.inputs, rows.labels, asked["seed"])[:, None] >> shifts) & 1
-        signs.index_add_(0, rows.labels, 2 * bits - 1)
+        keys = torch.stack([_content_keys(rows.inputs, rows.labels, asked["seed"]), rows.keys])
+        bits = (keys[..., None] >> shifts) & 1
+        signs.index_add_(1, rows.labels, 2 * bits - 1)
     return {"repeat_signs": signs}
 
 

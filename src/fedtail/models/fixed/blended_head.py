@@ -74,5 +74,22 @@ def leaves_of(
     return nodes.long()
 
 
+def is_leaf(child: Tensor) -> Tensor:
+    """Return whether each of a forest's nodes is a leaf."""
+    return child == torch.arange(len(child), device=child.device)
+
+
+def parents_by_depth(child: Tensor) -> list[Tensor]:
+    """Return the nodes that split, in a tensor for each depth from the roots down."""
+    splits = ~is_leaf(child)
+    by_depth = []
+    level = torch.arange(TREES)
+    while len(level):
+        by_depth.append(level[splits[level]])
+        left = child[by_depth[-1]].long()
+        level = torch.cat([left, left + 1])
+    return by_depth
+
+
 def _at(values: Tensor, nodes: Tensor) -> Tensor:
     return values.index_select(0, nodes.flatten()).view(-1, TREES)

@@ -3,6 +3,9 @@
 The first histogram has the same edges in every column, evenly spaced in asinh. Each later one puts
 its edges at the quantiles that the earlier ones suggest, so that it zooms in where the rows are.
 Half of the weight is shared equally among the classes: rare classes often lie in a column's tails.
+
+The edges are in the model file, so bins are then joined until each holds at least five patients.
+No edge then marks one patient's value, such as the highest.
 """
 
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedtail.data.limits import FEWEST_PATIENTS
+from fedtail.methods.direct.patient_counts import least_patients, rows_by_bucket
 from fedtail.methods.direct.questions import Named, Steps, ask
 from fedtail.methods.direct.row_samples import Population, sampled_rows
 from fedtail.methods.views import Client, Tensors
@@ -33,6 +38,12 @@ class Bins:
     edges: Tensor
     #: The share of the weight in each bin.
     shares: Tensor
+
+    def set_column(self, column: Tensor, edges: Floats, shares: Floats) -> None:
+        """Give a column these inner edges, and these shares for the bins between them."""
+        self.edges[column], self.shares[column] = NO_EDGE, 0
+        self.edges[column, : len(edges)] = torch.from_numpy(edges)
+        self.shares[column, : len(shares)] = torch.from_numpy(shares)
 
 
 def normal_bins(numeric: Tensor) -> Bins:
@@ -69,11 +80,42 @@ def fit_bins(population: Population, numeric: Tensor, budget: int) -> Steps[Bins
         points, below = np.take_along_axis(points, order, 1), np.take_along_axis(below, order, 1)
         probes = np.stack([_next_probes(*known) for known in zip(points, below, strict=True)])
     for index, column in enumerate(columns):
-        edges, shares = _column_bins(points[index], below[index])
-        bins.edges[column], bins.shares[column] = NO_EDGE, 0
-        bins.edges[column, : len(edges)] = torch.from_numpy(edges)
-        bins.shares[column, : len(shares)] = torch.from_numpy(shares)
+        bins.set_column(column, *_column_bins(points[index], below[index]))
+    return (yield from _without_small_bins(population, sample, bins, columns))
+
+
+def _without_small_bins(
+    population: Population, sample: Named, bins: Bins, columns: Tensor
+) -> Steps[Bins]:
+    """Join neighbouring bins of these columns until each holds enough patients."""
+    if population.grouped:
+        by_bucket = yield from rows_by_bucket({**sample, "edges": bins.edges})
+        counts = by_bucket.view(len(bins.edges), BINS, -1)[columns].numpy()
+    else:
+        ones = torch.ones_like(sample["rates"])
+        arguments = {"columns": columns, "probes": bins.edges[columns, :-1], "weights": ones}
+        totals = yield from ask("histograms", {**sample, **arguments})
+        counts = totals["histograms"].numpy()
+    for column, in_bins in zip(columns, counts, strict=True):
+        last_bins = _last_of_joined_bins(in_bins)
+        below = bins.shares[column].cumsum(dim=0)[last_bins].numpy()
+        edges = bins.edges[column, last_bins].numpy()
+        bins.set_column(column, edges, np.diff(below, prepend=0, append=1))
     return bins
+
+
+def _last_of_joined_bins(counts: Floats) -> list[int]:
+    """Return the bins whose upper edges stay, given each bin's rows, or its rows by bucket."""
+    last_bins = []
+    gathered = np.zeros_like(counts[0])
+    for place, rows in enumerate(counts):
+        gathered = gathered + rows
+        patients = least_patients(gathered) if counts.ndim == 2 else gathered
+        if patients >= FEWEST_PATIENTS:
+            last_bins.append(place)
+            gathered = np.zeros_like(gathered)
+    # The highest of the joined bins takes any rows that are left, and has no upper edge.
+    return last_bins[:-1]
 
 
 def answer_histograms(client: Client, asked: Named) -> Tensors:

@@ -2,7 +2,8 @@
 
 Each label has a logistic regression on its held-out scores, with its two sides weighed equally. A
 few Newton steps fit it from sums. They start from what two normal sides would give, with the heads
-in the shares that suit all the labels, and a prior holds a rare label near there.
+in the shares that suit all the labels, and a prior holds a rare label near there. Each label is
+then calibrated as in `risk_calibration`, on the plain log loss at its own prevalence.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from fedtail.methods.direct.labels.label_head import LabelHead, held_out_label_s
 from fedtail.methods.direct.labels.score_moments import ScoreMoments, scoring_question, sum_scores
 from fedtail.methods.direct.linear_heads import PENALTIES
 from fedtail.methods.direct.questions import Named, Steps, ask, under
+from fedtail.methods.direct.risk_calibration import NEWTON_STEPS, newton_step
 from fedtail.methods.direct.row_samples import Population, Rows
 from fedtail.methods.views import Client, Tensors
 from fedtail.models.fixed.blended_head import MultiLabelHead
@@ -39,12 +41,21 @@ def blend_labels(
     width: int,
     heads: list[LabelHead],
     forest: Tensors | None = None,
+    calibration_rows: int = 0,
 ) -> Steps[Tensors]:
-    """Return the buffers of the `MultiLabelHead` over `width` features."""
+    """Return the buffers of the `MultiLabelHead` over `width` features.
+
+    About `calibration_rows` rows then calibrate its logits. With none, they stay as blended.
+    """
     announced = [head.held_out for head in heads]
     moments = yield from sum_scores(population, described_map, announced, forest)
     question = scoring_question(population, described_map, announced, forest)
+    question |= {"centres": moments.means[0], "units": moments.units}
     fitted = yield from _fit_logistic(moments, question)
+    if calibration_rows:
+        question |= population.sample(calibration_rows)
+        question["row_counts"] = 1 / population.rates(calibration_rows)
+        fitted = yield from _calibrated(fitted, moments, question)
     has_others, has_cases = moments.counts > 0
     coefficients = fitted[:, 1:] * moments.units * (has_cases & has_others)[:, None]
     bias = fitted[:, 0] - (coefficients * moments.means[0]).sum(dim=1)
@@ -67,15 +78,32 @@ def _fit_logistic(moments: ScoreMoments, question: Named) -> Steps[Tensor]:
     start = fitted = _normal_blend(moments)
     deviations = torch.tensor([_INTERCEPT_DEVIATION, *[_SLOPE_DEVIATION] * (start.shape[1] - 1)])
     pull = deviations.double() ** -2
-    scaling = {"centres": moments.means[0], "units": moments.units}
     side_weights = moments.worths / (2 * moments.counts.clamp_min(1))
     for _ in range(_NEWTON_STEPS):
-        totals = yield from ask("newton", {**question, **scaling, "fitted": fitted})
+        totals = yield from ask("newton", {**question, "fitted": fitted})
         sums = (side_weights[..., None, None] * totals["score_moments"]).sum(dim=0)
         gradient, hessian = sums[:, 0] + pull * (fitted - start), sums[:, 1:] + pull.diag()
         step = torch.linalg.solve(hessian, gradient)
         fitted = fitted - step / (step.abs().amax(dim=1, keepdim=True) / _LONGEST_STEP).clamp_min(1)
     return fitted
+
+
+def _calibrated(fitted: Tensor, moments: ScoreMoments, question: Named) -> Steps[Tensor]:
+    """Return the coefficients after a scale and an intercept for each label's risks."""
+    intercept = torch.zeros_like(fitted)
+    intercept[:, 0] = 1
+    # How each label's coefficients move with its scale and its intercept, as (label, term, 2).
+    directions = torch.stack([fitted, intercept], dim=-1) * moments.is_judged[:, None, None]
+    others, cases = moments.counts.clamp_min(1)
+    prevalence = intercept * (cases / others).log()[:, None]
+    change = fitted.new_zeros(len(fitted), 2)
+    calibrated = fitted
+    for _ in range(NEWTON_STEPS):
+        totals = yield from ask("newton", {**question, "fitted": calibrated + prevalence})
+        sums = totals["score_moments"].sum(dim=0) @ directions
+        change = newton_step(change, torch.cat([sums[:, :1], directions.mT @ sums[:, 1:]], dim=1))
+        calibrated = fitted + (directions @ change[..., None])[..., 0]
+    return calibrated
 
 
 def _normal_blend(moments: ScoreMoments) -> Tensor:

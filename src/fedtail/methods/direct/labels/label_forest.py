@@ -13,7 +13,7 @@ from fedtail.methods.direct.forest_counts import bins_of, in_bag, out_of_bag_vot
 from fedtail.methods.direct.questions import Named, Steps, ask
 from fedtail.methods.direct.row_samples import Rows, sampled_rows
 from fedtail.methods.views import Client, Tensors
-from fedtail.models.fixed.blended_head import TREES, leaves_of
+from fedtail.models.fixed.blended_head import TREES, is_leaf, leaves_of, parents_by_depth
 
 _PARENT_ROWS = 20.0
 #: One exchange carries about this many counts at most.
@@ -23,9 +23,9 @@ _MOST_COUNTS = 1 << 23
 def with_label_votes(forest: Tensors, sample: Named, edges: Tensor, labels: int) -> Steps[Tensors]:
     """Return the forest with a vote for each label. `sample` announces the rows that grew it."""
     child = forest["child"].long()
-    leaves = _leaves(child)
+    leaves = is_leaf(child)
     nodes = {name: forest[name] for name in ("column", "cut", "child", "bag_rates")}
-    step = max(1, _MOST_COUNTS // (2 * len(leaves)))
+    step = max(1, _MOST_COUNTS // (2 * int(leaves.sum())))
     votes = []
     for start in range(0, labels, step):
         span = torch.tensor([start, min(start + step, labels)])
@@ -36,26 +36,17 @@ def with_label_votes(forest: Tensors, sample: Named, edges: Tensor, labels: int)
     return forest | {"votes": torch.cat(votes, dim=1)}
 
 
-def _leaves(child: Tensor) -> Tensor:
-    return (child == torch.arange(len(child), device=child.device)).nonzero()[:, 0]
-
-
 def _votes(counts: Tensor, child: Tensor) -> Tensor:
     """Return every node's votes, given the leaves' counts as (node, side, label)."""
-    parents_by_depth = []
-    level = torch.arange(TREES)
-    while len(level):
-        parents_by_depth.append(level[child[level] != level])
-        left = child[parents_by_depth[-1]]
-        level = torch.cat([left, left + 1])
-    for parents in reversed(parents_by_depth):
+    by_depth = parents_by_depth(child)
+    for parents in reversed(by_depth):
         counts[parents] = counts[child[parents]] + counts[child[parents] + 1]
 
     cases, known = counts[:, 1], counts.sum(dim=1)
     overall = (cases[:TREES].mean(dim=0) + 0.5) / (known[:TREES].mean(dim=0) + 1)
     # A root has the rate of all bags, or a tree whose bag lacks a case would vote against it.
     rates = overall.repeat(len(child), 1)
-    for parents in parents_by_depth:
+    for parents in by_depth:
         for children in (child[parents], child[parents] + 1):
             smoothed = cases[children] + _PARENT_ROWS * rates[parents]
             rates[children] = smoothed / (known[children] + _PARENT_ROWS)
@@ -72,7 +63,7 @@ def answer_leaves(client: Client, asked: Named) -> Tensors:
         sides = sides_of(rows, counts)[..., start:stop].transpose(0, 1)
         for reached, is_bagged in zip(nodes.T, in_bag(rows, asked["bag_rates"]).T, strict=True):
             counts.index_add_(0, reached[is_bagged], sides[is_bagged])
-    return {"split_counts": counts[_leaves(asked["child"])]}
+    return {"split_counts": counts[is_leaf(asked["child"])]}
 
 
 def out_of_bag_label_scores(forest: Named, rows: Rows, features: Tensor, grouped: bool) -> Tensor:
