@@ -36,7 +36,7 @@ def fitted(dataset, *shards, rules=1):
 def test_summed_summaries_equal_pooled_scaling(seed, cut, offset):
     rng = np.random.default_rng(seed)
     values = rng.normal(offset, 2, (20, 3))
-    values[:cut, 0] = np.nan if cut < 18 else 1
+    values[:cut, 0] = np.nan if cut <= 15 else 1
     columns = [Column(name) for name in "abc"]
     dataset = Dataset("table", values, np.arange(20) % 2, ["n", "y"], columns=columns)
     ours, theirs = fitted(dataset, range(cut), range(cut, 20)), StandardScaler().fit(values)

@@ -1,5 +1,6 @@
 """Scaling that a few cells cannot move, and what a model holds of categories."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -60,13 +61,15 @@ def test_values_beyond_the_range_by_hand():
     )
 
 
-def test_an_open_ended_date_becomes_the_mean_and_a_flag():
+def test_an_open_ended_date_keeps_its_order_and_sets_a_flag():
     table = clinics()[["site", "y"]]
     table["ended"] = (pd.Timestamp("2020-01-01") + pd.to_timedelta(range(300), "D")).astype(str)
     table.loc[:9, "ended"] = "9999-12-31"
     fitted, ready = scaling(table)
     assert fitted.scale[0] == pytest.approx(290 / 12**0.5, rel=0.05)
-    assert ready.simulator.samples.inputs[:10].tolist() == [[0, 1]] * 10
+    values, flags = ready.simulator.samples.inputs.T
+    assert values[10:].max() < values[0] < 7
+    assert flags[:10].all()
     assert not ready.simulator.samples.inputs[10:, 1].any()
 
 
@@ -123,3 +126,17 @@ def test_wide_categories_are_kept_as_codes_and_give_the_same_model(monkeypatch):
     torch.testing.assert_close(
         weights(as_codes.path), weights(run(data=table, **ROLES, rounds=1).path)
     )
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("titres", [(320, 640, 1280), (777, 999, 9999)])
+def test_a_value_keeps_its_order_and_training_rows_are_not_far_outside(sign, titres):
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1], [500, 30])
+    table = pd.DataFrame(rng.normal(size=(530, 3)).round(2)).add_prefix("m")
+    table["titre"] = sign * np.append(rng.choice([0, 10, 20, 40], 500), rng.choice(titres, 30))
+    model = fedtail.FedtailClassifier("direct(features=64)").fit(table, labels)
+    with warnings.catch_warnings(action="error"):
+        assert (model.predict(table) == labels).all()
+    new = pd.DataFrame(0.0, range(5), table.columns)
+    new["titre"] = sign * np.array([20, 800, 1000, 2560, 20_000])
+    assert model.predict(new).tolist() == [0, 1, 1, 1, 1]

@@ -11,10 +11,13 @@ from pydantic import BaseModel
 
 from fedtail.config.schema import Kind
 from fedtail.data.dataset import Array, Column, Dataset, Form
+from fedtail.data.limits import FEWEST_PATIENTS
 
 _CHUNK_VALUES = 1 << 20
 #: A block of features has the variance of the table's own columns together, within these bounds.
 _LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE = 8, 64
+#: Dividing by this leaves nothing of a value, so that a model sees only whether a cell is empty.
+_SCALE_THAT_HIDES = 1e30
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,12 @@ def _moments(kind: Kind, inputs: Array) -> Moments:
     return Moments(values.shape[1], count, mean, scatter, graded)
 
 
+def has_too_few_values(count: Array, rows: int) -> Array:
+    """Return which columns are empty but for so few rows that a mean would be one patient's."""
+    too_few: Array = (count > 0) & (count < min(FEWEST_PATIENTS, rows))
+    return too_few
+
+
 class Preprocessing(BaseModel, frozen=True):
     """How raw inputs become a model's inputs. It is saved with the model.
 
@@ -128,9 +137,10 @@ class Preprocessing(BaseModel, frozen=True):
     #: is scaled and beyond which it is squeezed, and about where its values that are not stray lay.
     ranges: tuple[tuple[float, float] | None, ...] = ()
     seen: tuple[tuple[float, float] | None, ...] = ()
-    #: Its stray values such as 9999, each as a column and a narrow span. Such a cell becomes the
-    #: mean, and sets a flag of its own.
+    #: Its stray values such as 9999, each as a column and a narrow span. Each has a flag, and keeps
+    #: its order among the other values unless the model `blanks_stand_ins`.
     stand_ins: tuple[tuple[int, float, float], ...] = ()
+    blanks_stand_ins: bool = True
     #: Its columns that are empty in most training rows. A free text is listed by its first feature.
     mostly_empty: tuple[int, ...] = ()
 
@@ -142,6 +152,8 @@ class Preprocessing(BaseModel, frozen=True):
         binary = (total.graded == 0) & (form.kind == "table")
         mean = np.where(binary, 0, total.mean)
         scale = np.where(varies & ~binary, deviation, 1)
+        are_hidden = has_too_few_values(total.count, total.values) & ~binary
+        mean[are_hidden], scale[are_hidden] = 0, _SCALE_THAT_HIDES
         block_variance = np.clip(form.own_columns, _LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE)
         mostly_empty_texts = []
         for start, stop in _blocks(form.columns):
@@ -172,6 +184,24 @@ class Preprocessing(BaseModel, frozen=True):
     def flags(self) -> int:
         """The number of a table's inputs that follow those of its columns."""
         return len(self.flagged) + len(self.stand_ins)
+
+    @property
+    def flag_spans(self) -> list[tuple[int, float, float]]:
+        """For each stand-in, its column and the span of the values that set its flag.
+
+        The span begins halfway from the usual range and has no end, so that no value is taken as
+        more ordinary than a less extreme one.
+        """
+        if self.blanks_stand_ins:
+            return list(self.stand_ins)
+        spans = []
+        for index, value, _ in self.stand_ins:
+            low, high = self.ranges[index] or (value, value)
+            if value > self.mean[index]:
+                spans.append((index, min(value, (high + value) / 2), np.inf))
+            else:
+                spans.append((index, -np.inf, max(value, (low + value) / 2)))
+        return spans
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -47,10 +47,11 @@ def encode_table(
     compact[:, features] /= np.array(fitted.scale[features], dtype)
     flags = compact[:, len(fitted.columns) :]
     flags[:, : len(fitted.flagged)] = np.isnan(values[:, list(fitted.flagged)])
-    for flag, (index, low, high) in enumerate(fitted.stand_ins, start=len(fitted.flagged)):
+    for flag, (index, low, high) in enumerate(fitted.flag_spans, start=len(fitted.flagged)):
         stands_in = (values[:, index] >= low) & (values[:, index] <= high)
         flags[:, flag] = stands_in
-        compact[stands_in, index] = 0
+        if fitted.blanks_stand_ins:
+            compact[stands_in, index] = 0
     if keeps_codes(fitted) or all(column.categories is None for column in fitted.columns):
         return compact
     return Spreader(fitted, torch.device("cpu"))(torch.from_numpy(compact)).numpy()

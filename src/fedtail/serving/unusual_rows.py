@@ -142,6 +142,8 @@ def _far_cells(fitted: Preprocessing, values: Array) -> Array:
             low, high = seen
             margin = _RANGES_BEYOND * max(high - low, fitted.scale[index])
         far[:, index] = (values[:, index] < low - margin) | (values[:, index] > high + margin)
+    for index, low, high in fitted.stand_ins:
+        far[:, index] &= (values[:, index] < low) | (values[:, index] > high)
     return far
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedtail.config.mends import mend_flag
 from fedtail.data.dataset import Array, Column
-from fedtail.data.patients.rare_text import FEWEST_PATIENTS
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.screening.column_summaries import (
     CHANGES,
     CHANGES_BY_CHANCE,
@@ -77,8 +77,8 @@ def _mark_finding(mark: str, found: Sequence[tuple[Column, int]]) -> Notice:
     def warning(subject: str, value: str) -> str:
         flag = mend_flag("missing", found[0][0].name, value)
         return (
-            f"Warning: {subject} stands apart from the other values in {places}, so it is not "
-            f"taken as a measurement. If it marks a missing value, add {flag}{others}."
+            f"Warning: {subject} stands apart from the other values in {places}. If it marks a "
+            f"missing value, add {flag}{others}. Until then it counts as a measurement."
         )
 
     if sum(rows for _, rows in found) >= FEWEST_PATIENTS:

@@ -4,10 +4,13 @@ The body is the stretch of values that no wide gap divides. What lies beyond it 
 goes by a range inside the body, which also leaves out a thin, long tail.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedtail.data.dataset import Array
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.screening.value_bins import Histogram
 
 #: The body ends at a gap of more than this many times its width so far.
@@ -21,10 +24,9 @@ _SPACINGS, _SHARE_OF_DISTANCE, _ENOUGH_BINS = 5.0, 0.3, 8
 #: A mark other than 0 that is not beyond a wide gap may be chance, unless it is this common.
 _REPEATS = 3
 _LARGE_MARK, _FAR_FACTOR = 99, 100
-#: More repeated stray values than this on one side are measurements.
-_MOST_STAND_INS = 3
 #: More zeros than this share mean "none" rather than "not measured".
 _MOST_ZEROS = 0.25
+_SHORTEST_STEP = 1e-300
 
 
 @dataclass(frozen=True)
@@ -47,21 +49,52 @@ class UsualValues:
         return float(self.body.lows[0]), float(self.body.highs[-1])
 
     @property
-    def stand_ins(self) -> list[tuple[float, float]]:
-        """The bins of stray values that are marks or repeat, and so stand for something else."""
-        spans = []
+    def marks(self) -> list[float]:
+        """The stray values that often stand for "missing", and that five rows or more have."""
+        return [
+            float(mark)
+            for strays in (self.below, self.above)
+            for mark in strays.lows[_are_common_marks(strays)]
+        ]
+
+    @property
+    def rounded_range(self) -> tuple[float, float]:
+        """The range that scaling goes by, rounded outward so that it ends at no one's value."""
+        return rounded_outward(self.low, self.high, steps=16)
+
+    @property
+    def rounded_extent(self) -> tuple[float, float]:
+        """The ends of all the values but the `marks`, rounded outward in the same way."""
+        low, high = self.extent
         for strays in (self.below, self.above):
-            is_stand_in = (strays.lows == strays.highs) | (strays.counts >= _REPEATS)
-            if 0 < is_stand_in.sum() <= _MOST_STAND_INS:
-                for place in np.flatnonzero(is_stand_in):
-                    spans.append((float(strays.lows[place]), float(strays.highs[place])))
-        return spans
+            are_values = ~_are_common_marks(strays)
+            low = strays.lows[are_values].min(initial=low)
+            high = strays.highs[are_values].max(initial=high)
+        return rounded_outward(float(low), float(high))
 
     @property
     def has_outliers(self) -> bool:
         """Whether any value is outside the range."""
         has_tail = self.body.lows[0] < self.low or self.body.highs[-1] > self.high
         return bool(len(self.below) or len(self.above) or has_tail)
+
+
+def rounded_outward(low: float, high: float, steps: int = 2) -> tuple[float, float]:
+    """Return the ends, moved outward to multiples of 1, 2 or 5 times a power of ten.
+
+    That step is the largest that fits `steps` times between them.
+    """
+    longest = (high - low) / steps
+    if longest < _SHORTEST_STEP:
+        return low, high
+    power = 10.0 ** math.floor(math.log10(longest))
+    step = power * max(factor for factor in (1, 2, 5) if factor == 1 or factor * power <= longest)
+    return step * math.floor(low / step), step * math.ceil(high / step)
+
+
+def _are_common_marks(strays: Histogram) -> Array:
+    common: Array = (strays.lows == strays.highs) & (strays.counts >= FEWEST_PATIENTS)
+    return common
 
 
 def usual_values(histogram: Histogram) -> UsualValues | None:

@@ -10,9 +10,9 @@ import torch
 from fedtail.data.dataset import Array, Column, Form
 from fedtail.data.join import united
 from fedtail.data.names import key
-from fedtail.data.preprocessing import Moments, Preprocessing
+from fedtail.data.preprocessing import Moments, Preprocessing, has_too_few_values
 from fedtail.data.screening.channels import with_room_for_peaks
-from fedtail.data.screening.usual_values import UsualValues, usual_values
+from fedtail.data.screening.usual_values import UsualValues, rounded_outward, usual_values
 from fedtail.data.screening.value_bins import by_column
 from fedtail.errors import FedtailError, listing
 from fedtail.federation.messages import (
@@ -53,6 +53,9 @@ def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> 
     mean = total / np.maximum(count, 1)
     # Features have no histograms, so nothing is usual or stray in them.
     usual = usual_by_column(described, form.channels)
+    if usual is not None:
+        too_few = has_too_few_values(count, int(sums["values"]))
+        usual = [None if hidden else values for hidden, values in zip(too_few, usual, strict=True)]
     if usual is not None and form.kind == "signal":
         usual = [with_room_for_peaks(values) for values in usual]
     bounds = _bounds(usual or [])
@@ -74,8 +77,8 @@ def fit_scaling(clients: Clients, described: Total, form: Form, exact: bool) -> 
         robust = Preprocessing.fit(fitted.form, _without_outliers(moments, bounds, within))
         fitted = fitted.model_copy(update={"mean": robust.mean, "scale": robust.scale})
     if form.kind == "signal":
-        ranges = tuple(values and (values.low, values.high) for values in usual)
-        seen = tuple(values and values.extent for values in usual)
+        ranges = tuple(values and values.rounded_range for values in usual)
+        seen = tuple(values and rounded_outward(*values.extent) for values in usual)
         return fitted.model_copy(update={"ranges": ranges, "seen": seen})
     filled = [
         n - _rows_by_category(training, index, exact)[""] if column.categories else n
@@ -88,13 +91,14 @@ def _with_usual_values(
     fitted: Preprocessing, usual: Sequence[UsualValues | None], is_mostly_empty: Array
 ) -> Preprocessing:
     stand_ins = [
-        (index, low, high)
+        (index, mark, mark)
         for index, values in enumerate(usual)
-        for low, high in (values.stand_ins if values else ())
+        for mark in (values.marks if values else ())
     ]
     additions = {
-        "ranges": tuple(values and (values.low, values.high) for values in usual),
-        "seen": tuple(values and values.extent for values in usual),
+        "ranges": tuple(values and values.rounded_range for values in usual),
+        "seen": tuple(values and values.rounded_extent for values in usual),
+        "blanks_stand_ins": False,
         "stand_ins": tuple(stand_ins),
         "mostly_empty": (*np.flatnonzero(is_mostly_empty).tolist(), *fitted.mostly_empty),
     }
