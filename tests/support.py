@@ -27,6 +27,7 @@ from fedtail.federation.loop import Federation
 from fedtail.hardware import repeatable
 from fedtail.methods.views import Answers, Client, Server, Step, Task
 from fedtail.runs.prepare import prepare, split_for
+from fedtail.store import model_file
 
 TESTS = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "fedtail"]
@@ -271,3 +272,12 @@ def rates(scores):
     """Each class's scores, without those that need histograms."""
     counted = ("support", "recall", "precision", "specificity")
     return {name: {key: own[key] for key in counted} for name, own in scores["per_class"].items()}
+
+
+def at_stored_mix(folder, **options):
+    """Open a model at the class mix that its logits assume, as its file states it."""
+    metadata, _ = model_file.load(folder)
+    client = options.get("client")
+    has_own_mix = client is not None and len(metadata.class_mix) > 1
+    mix = metadata.class_mix[metadata.clients.index(client) if has_own_mix else 0]
+    return fedtail.load(folder, class_mix=dict(zip(metadata.classes, mix, strict=True)), **options)

@@ -13,9 +13,12 @@ import pytest
 from messy_tables import read
 from PIL import Image
 from pydicom import uid
+from support import run
 
+import fedtail
 from fedtail import FedtailError
 from fedtail.data.read.images.dicom import open_dicom
+from fedtail.store import model_file
 
 PUBLIC_FILES = Path(pydicom.__file__).parent / "data" / "test_files"
 RAMP = [0, 819, 1638, 4095]
@@ -138,6 +141,20 @@ def test_a_stored_model_may_go_by_fewer_settings():
     assert shown(scan(RAMP, **further), all_settings=False) == SHOWN_RAMP
     short = table([819, 3276], first=819)
     assert shown(scan(RAMP, VOILUTSequence=short), all_settings=False) == [0, 0, 255, 255]
+
+
+def test_a_model_file_says_which_settings_its_images_followed():
+    for index in range(20):
+        path = Path("set", "ab"[index % 2], f"{index}.dcm")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(saved(scan([0, 100 + index, 3000, 4095][:: 1 - 2 * (index % 2)])))
+    Path("inverse.dcm").write_bytes(saved(scan(RAMP, PresentationLUTShape="INVERSE")))
+    result = run(data="set", model="linear", clients=1, lr=0.1)
+    assert fedtail.load(result).predict(["inverse.dcm"]).tolist() == ["b"]
+    metadata, tensors = model_file.load(result.path)
+    earlier = type(metadata)(**metadata.model_dump(exclude={"all_dicom_settings"}))
+    model_file.save(Path("earlier.safetensors"), earlier, tensors, {})
+    assert fedtail.load("earlier.safetensors").predict(["inverse.dcm"]).tolist() == ["a"]
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int16])

@@ -47,15 +47,18 @@ def test_it_ends_with_the_simulator_s_weights(method, options, warm):
     table = VISITORS if "group_column" in options else TABLE
     deployed = serve(DirectLink(consortium(method, *flags, table=table), warm))
     expected = simulated(method, table, **options)
-    by_round = ["round", "split", "balanced", "bytes_up", "bytes_down"]
+    by_round = ["round", "split", "balanced", "bytes_down"]
     ours, theirs = (pd.read_csv(Path(folder, "metrics.csv")) for folder in ("out", expected.path))
+    # Without class counts a server estimates the prevalence, so risks may fill other bins.
+    tolerance = 1e-3 if method.startswith("creff") else 0
+    np.testing.assert_allclose(ours.pop("bytes_up"), theirs.pop("bytes_up"), rtol=tolerance)
     pd.testing.assert_frame_equal(ours[by_round], theirs[by_round])
     same_weights("out", expected.path)
     assert (
         deployed["confusion"]["test"]["clients"] == expected.summary["confusion"]["test"]["clients"]
     )
     assert rows("out/clients.csv") == rows(expected.path / "clients.csv")
-    assert deployed["bytes"] == expected.summary["bytes"]
+    assert deployed["bytes"] == pytest.approx(expected.summary["bytes"], rel=tolerance)
 
 
 @pytest.mark.slow

@@ -137,7 +137,9 @@ def test_calibration_undoes_a_known_distortion_and_leaves_good_risks_alone():
     for slope, intercept in ((1, 0), (2.5, 1)):
         stated = expit(slope * logit(risks[:, 1]) + intercept)
         stated = np.stack([1 - stated, stated], axis=1)
-        correction = Calibration.fit(evidence_of(labels, stated).risks)
+        correction = Calibration.fit(
+            evidence_of(labels, stated).risks, np.bincount(labels) / 20_000
+        )
         logits = correction.corrected_logits(torch.tensor(stated).log(), Target("ab"))
         corrected = logits.softmax(dim=1).numpy()
         assert np.abs(corrected - risks).max() < 0.02
@@ -145,7 +147,7 @@ def test_calibration_undoes_a_known_distortion_and_leaves_good_risks_alone():
 
 def test_four_cases_move_no_risk():
     labels = np.array([1] * 4 + [0] * 40)
-    correction = Calibration.fit(evidence_of(labels, np.full((44, 2), 0.5)).risks)
+    correction = Calibration.fit(evidence_of(labels, np.full((44, 2), 0.5)).risks, np.ones(2) / 2)
     assert (correction.slopes, correction.intercepts) == ((1, 1), (0, 0))
 
 

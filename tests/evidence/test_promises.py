@@ -101,7 +101,7 @@ def test_the_model_file_alone_gives_candidates(trained):
     table.to_csv("t.csv", index=False)
     code, out, errors = command("predict", "m.safetensors", "t.csv", "--coverage", "0.9")
     assert code == 0, errors
-    assert "always a candidate: rare has 5 of 9" in errors
+    assert "always a candidate: rare needs 9 and has 5" in errors
     sets = fedtail.load("m.safetensors", coverage=0.9).predict_candidates(table)
     assert all("rare" in names for names in sets)
     written = pd.read_csv(io.StringIO(out))["candidates"].str.replace(r"b\|c", "B").str.split("|")

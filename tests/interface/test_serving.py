@@ -35,7 +35,7 @@ def test_predict_and_evaluate_reproduce_the_final_scores(trained):
     code, _, errors = command(
         "predict", "r/model.safetensors", "new.csv", "--out", "out.csv", "--id-column", "patient_id"
     )
-    assert (code, "Class mix in force: balanced" in errors) == (0, True)
+    assert (code, "risks at the training prevalence" in errors) == (0, True)
     found, stored = pd.read_csv("out.csv"), pd.read_csv("r/predictions.csv")
     assert list(found) == ["patient_id", "prediction", "p_asthma", "p_healthy", "p_rare"]
     assert found["patient_id"].tolist() == test["patient_id"].tolist()

@@ -80,8 +80,8 @@ def test_evaluate_and_predict_agree_with_scikit_learn(folded):
 
 
 def test_each_label_is_retargeted_by_its_own_odds(folded):
-    even = fedtail.load(folded).predict_proba(NEW).astype(float)
-    model = fedtail.load(folded, class_mix="training")
+    even = fedtail.load(folded, class_mix="balanced").predict_proba(NEW).astype(float)
+    model = fedtail.load(folded)
     shares = findings()[FINDINGS].mean().to_numpy()
     assert list(model.class_mix.values()) == pytest.approx(shares)
     expected = even * shares / (even * shares + (1 - even) * (1 - shares))
@@ -139,7 +139,8 @@ def test_the_estimator_takes_a_column_for_each_label():
     estimator = fedtail.FedtailClassifier(options={"set": SMALL}).fit(inputs, marks, table["site"])
     assert estimator.classes_.tolist() == FINDINGS[::-1]
     assert metrics.roc_auc_score(table["dx_common"], estimator.predict_proba(inputs)[:, 2]) > 0.95
-    assert (estimator.predict(inputs) == (estimator.predict_proba(inputs) >= 0.5)).all()
+    above_prevalence = estimator.predict_proba(inputs) >= marks.mean().to_numpy()
+    assert (estimator.predict(inputs) == above_prevalence).all()
     is_right = marks.isna() | (marks == estimator.predict(inputs))
     assert estimator.score(inputs, marks) == pytest.approx(is_right.all(axis=1).mean())
 

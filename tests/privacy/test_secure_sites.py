@@ -126,6 +126,9 @@ def test_what_the_server_stores_does_not_show_which_site_has_which_rows():
         shutil.rmtree("out")
     for name in ("model.safetensors", "state.safetensors"):
         torch.testing.assert_close(*(folder.pop(name) for folder in folders), rtol=0, atol=1e-4)
+    # Rounding may move a score into the next bin.
+    cells = (folder["score_histograms.npz"].pop("scores_cells") for folder in folders)
+    np.testing.assert_allclose(*cells, rtol=0, atol=1)
     for folder in folders:
         # It is a hash of the scaling's last digits.
         del folder["summary.json"]["data"]["fingerprint"]

@@ -15,6 +15,7 @@ import numpy as np
 import tomli_w
 from findings import write_encoder
 from sites import DirectLink, deploy, serve
+from support import at_stored_mix
 from write_fixtures import interrupt_at
 
 import fedtail
@@ -77,7 +78,7 @@ def probabilities(name):
     data, _ = finished_runs()[name]
     inputs = data[0] if isinstance(data, tuple) else data
     options = {"labels": {"network": "encoder"}, "personal": {"client": "south"}}.get(name, {})
-    return fedtail.load(name, **options).predict_proba(inputs[:6])
+    return at_stored_mix(name, **options).predict_proba(inputs[:6])
 
 
 def private_sites():

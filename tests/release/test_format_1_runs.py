@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from sites import DirectLink, serve
-from support import command, rows, snapshot, summary, weights
+from support import at_stored_mix, command, rows, snapshot, summary, weights
 
 import fedtail
 
@@ -36,7 +36,7 @@ def test_a_model_predicts_what_it_did(name, options):
         pytest.importorskip("transformers")
         options = {"network": "backbone"}
     inputs = made_up.images()[0] if name in ("images", "frozen") else made_up.table()
-    found = fedtail.load(name, **options).predict_proba(inputs[:6])
+    found = at_stored_mix(name, **options).predict_proba(inputs[:6])
     np.testing.assert_allclose(found, PROBABILITIES[name], atol=1e-4)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from support import command, rows, snapshot, summary, weights
+from support import at_stored_mix, command, rows, snapshot, summary, weights
 
 import fedtail
 from fedtail.report.formats.page import write_report
@@ -48,7 +48,9 @@ def stored(request):
 
 def test_a_model_predicts_what_it_did(stored):
     before = rows(stored[0] / "predictions.csv")
-    found = fedtail.load(stored[0]).predict_proba(table().iloc[[int(r["sample"]) for r in before]])
+    tested = table().iloc[[int(row["sample"]) for row in before]]
+    found = at_stored_mix(stored[0]).predict_proba(tested)
+    assert fedtail.load(stored[0]).predict(tested).tolist() == [row["prediction"] for row in before]
     expected = [[float(row[f"p_{name}"]) for name in "abc"] for row in before]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 

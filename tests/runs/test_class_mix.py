@@ -28,11 +28,12 @@ def table():
 def test_a_model_records_the_mix_that_it_assumes(table, method, common):
     result = run(**table[0], method=method)
     expected = pytest.approx({"a": common, "b,c": 1 - common})
-    assert (
-        fedtail.load(result.path / "model.safetensors").class_mix
-        == result.summary["class_mix"]
-        == expected
-    )
+    assert result.summary["decision_mix"] == expected
+    model = fedtail.load(result.path / "model.safetensors")
+    assert model.class_mix == result.summary["class_mix"] == pytest.approx({"a": 0.7, "b,c": 0.3})
+    at_own_mix = fedtail.load(result.path, class_mix=result.summary["decision_mix"])
+    likeliest = np.array(model.classes)[at_own_mix.predict_proba(table[1]).argmax(axis=1)]
+    assert model.predict(table[1]).tolist() == likeliest.tolist()
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,11 +19,12 @@ Mix = Annotated[
     typer.Option(
         "--class-mix",
         metavar="MIX",
-        help="Retarget to balanced, training, client:NAME, or shares such as a=0.98,b=0.02.",
+        help="Give probabilities and predictions at other class shares: balanced, training, "
+        "client:NAME, or shares such as a=0.98,b=0.02.",
     ),
 ]
 Calibrated = Annotated[
-    bool, typer.Option("--calibrated", help="Give risks, corrected by the held-out scores.")
+    bool, typer.Option("--calibrated", help="Correct the risks by the held-out samples.")
 ]
 Sensitivity = Annotated[
     list[str] | None,
@@ -64,7 +66,7 @@ def predict(
     trust_code: Trust = False,
     settings: Settings = None,
 ) -> None:
-    """Predict a class and its probabilities for each new sample."""
+    """Predict a class for each new sample, and give each class's risk."""
     from fedtail.api import predicting
     from fedtail.cli import output
     from fedtail.config.options import from_flags
@@ -132,14 +134,14 @@ def export(
     client: Client = None,
     trust_code: Trust = False,
 ) -> None:
-    """Write a model as ONNX, with its preprocessing and class names."""
+    """Write a model as ONNX, with its corrections, scaling and class names."""
     from fedtail.cli import output
 
     loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
     if out is None:
         out = model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx")
     loaded.export(out)
-    output.say(f"Wrote {out}")
+    output.say(f"Wrote {out}. Its metadata key test_rows has rows to check a runtime with.")
 
 
 def _load(
@@ -151,20 +153,22 @@ def _load(
     client: str | None,
     trust_code: bool,
 ) -> "Predictor":
-    """Return a saved model, after saying which class mix it assumes and what it promises."""
+    """Return a saved model, after saying what its outputs mean and what it promises."""
     from fedtail.cli import output
-    from fedtail.report.tables.run_tables import mix_sentence
+    from fedtail.errors import FedtailWarning
     from fedtail.serving.opening import load
 
-    loaded = load(
-        model,
-        client=client,
-        class_mix=mix,
-        trust_code=trust_code,
-        calibrated=calibrated,
-        sensitivity=",".join(sensitivity) if sensitivity else None,
-        coverage=coverage,
-    )
-    for text in (mix_sentence(loaded.class_mix, loaded.multi_label), *loaded.promises):
+    # What Python would warn of is among the notices.
+    with warnings.catch_warnings(action="ignore", category=FedtailWarning):
+        loaded = load(
+            model,
+            client=client,
+            class_mix=mix,
+            trust_code=trust_code,
+            calibrated=calibrated,
+            sensitivity=",".join(sensitivity) if sensitivity else None,
+            coverage=coverage,
+        )
+    for text in (*loaded.notices, *loaded.promises):
         output.say(text, stderr=True)
     return loaded

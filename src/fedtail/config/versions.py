@@ -2,8 +2,10 @@
 
 from fedtail.errors import FedtailError
 
-#: The version of the run folder, the checkpoint, the model file and a site's file.
+#: The version of the run folder, the checkpoint and a site's file.
 FORMAT = 1
+#: The version of model files. Format 1 has no checksum, and histograms in place of curves.
+MODEL_FORMAT = 2
 #: The version of config files. In one of format 1, methods mean what they did in release 1.
 CONFIG_FORMAT = 2
 #: The options under which data and networks are taken as release 1 took them. What that release

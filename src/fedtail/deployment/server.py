@@ -37,6 +37,7 @@ from fedtail.federation.messages import (
     BUNDLED_COUNTS,
     CROSS_SCORING,
     INPUT_IMPORTANCE,
+    SCORE_HISTOGRAMS,
     SMALL_CLASSES,
 )
 from fedtail.federation.protected.secure_clients import SecureClients, job_slots
@@ -46,7 +47,13 @@ from fedtail.hardware import repeatable
 from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network
 from fedtail.runs.conclusion import conclude
-from fedtail.runs.cross_validation import OutOfFold, finished_fold, only_progress
+from fedtail.runs.cross_validation import (
+    OutOfFold,
+    finished_fold,
+    only_progress,
+    reopen_incomplete_folds,
+)
+from fedtail.runs.earlier_runs import is_earlier
 from fedtail.runs.explaining.importance import (
     can_be_shuffled,
     loss_sums,
@@ -150,7 +157,10 @@ def _serve(
         record = _earlier_record(folder, options) or _set_up(spec, options, exchanges, folder)
         setup = _server_setup(spec, record)
         code = setup.job.method.fingerprints | setup.network.fingerprints
-        identity = RunIdentity(setup.config, _described(record, setup.config), code)
+        data = _described(record, setup.config)
+        if not is_earlier(folder):
+            data["group_column"] = setup.group_column
+        identity = RunIdentity(setup.config, data, code)
         earlier = ended_before(folder, identity)
         if earlier is not None:
             notice(f"The run in {folder} had already ended.")
@@ -169,6 +179,8 @@ def _serve(
         state_privacy(summary, monitor)
         with recorded(folder, summary, setup.config):
             spent = time.perf_counter() - began
+            if SCORE_HISTOGRAMS in setup.job.allowed:
+                reopen_incomplete_folds(folder, setup.config, has_predictions=False)
             finished = [
                 finished_fold(path, _serve(spec.of_fold(number), options, roster, path, log))
                 for number, path in fold_folders(folder, setup.config.data.fold_numbers).items()
@@ -340,7 +352,7 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
     later = (
         set() if record.preprocessing.ranges else {"ranges", "seen", "stand_ins", "mostly_empty"}
     )
-    scaling = record.preprocessing.model_dump(mode="json", exclude=later)
+    scaling = record.preprocessing.model_dump(mode="json", exclude={*later, "blanks_stand_ins"})
     warnings = census_warnings(census, options_allow_folds(config) and not record.has_minimum)
     description = sentences(form, census.target, totals, census.clients, sizes)
     if config.privacy.epsilon is not None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.data.subgroups import Subgrouping
+from fedtail.data.targets import Target
 from fedtail.federation.job import Job
 from fedtail.federation.messages import (
     BUNDLED_COUNTS,
@@ -41,7 +42,9 @@ class Predictions:
     """What the models say of one holder's samples in one split."""
 
     rows: Array
-    #: The global model's. Without one, the holder's own model's, or else the mean over all.
+    #: The global model's. Without one, the holder's own model's, or else by the mean over all.
+    answers: Array
+    #: Likewise. They are risks if the request has a `risk_shift`.
     probabilities: Array
     #: The answers of each personal model that came with the request, as (model, sample).
     personal_answers: Array | None
@@ -60,45 +63,77 @@ def predict(
         return
     sizes = [len(held) for held in rows.values()]
     on_device = torch.from_numpy(np.concatenate(list(rows.values()))).to(workspace.device)
-    answers = None
+    by_model = None
     if request.personal:
         owners = np.repeat([job.position.get(name, _NO_OWN_MODEL) for name in rows], sizes)
-        probabilities, answers = _under_personal_models(workspace, request, on_device, owners)
+        answers, probabilities, by_model = _under_personal_models(
+            workspace, request, on_device, owners
+        )
     if job.has_global_model or not request.personal:
-        probabilities = workspace.probabilities(on_device, _shift(request, 0))
+        model = 0 if job.has_global_model else job.position[holders[0]]
+        answers, probabilities = _under_one_model(workspace, request, on_device, model)
 
     start = 0
     for name, held in rows.items():
         span = slice(start, start + len(held))
         start += len(held)
-        personal_answers = None if answers is None else answers[:, span]
-        yield name, Predictions(held, probabilities[span], personal_answers)
+        personal_answers = None if by_model is None else by_model[:, span]
+        yield name, Predictions(held, answers[span], probabilities[span], personal_answers)
+
+
+def _under_one_model(
+    workspace: Workspace, request: Score, rows: Tensor, model: int
+) -> tuple[Array, Array]:
+    """Return the answers and probabilities of the model that the workspace holds."""
+    target = workspace.job.target
+    probabilities = torch.empty(len(rows), len(target), dtype=workspace.dtype)
+    answers = []
+    parts = probabilities.split(workspace.pass_size)
+    for part, (_, logits) in zip(parts, workspace.passes(rows), strict=True):
+        preferences, stated = _preferred_and_stated(target, request, logits, model)
+        answers.append(usual_decision(target)(preferences))
+        part.copy_(stated)
+    return torch.cat(answers).numpy(), probabilities.numpy()
 
 
 def _under_personal_models(
     workspace: Workspace, request: Score, rows: Tensor, owners: Array
-) -> tuple[Array, Array]:
-    """Return each row's probabilities from its owner's model, and every model's answers."""
+) -> tuple[Array, Array, Array]:
+    """Return each row's answer and probabilities by its owner's model, and all models' answers."""
     job = workspace.job
     models = len(job.order)
     only_heads_differ = all(name.startswith("head.") for name in request.personal)
     features = workspace.features(rows) if only_heads_differ else None
-    mixed, answers = torch.zeros(()), []
+    mean_preferences = mean_stated = torch.zeros(())
+    answers = []
     for index in range(models):
         workspace.load({name: stack[index] for name, stack in request.personal.items()})
         with torch.no_grad():
             logits = workspace.logits(rows) if features is None else workspace.model.head(features)
-        probabilities = job.target.probabilities(logits.cpu() + _shift(request, index))
+        preferences, stated = _preferred_and_stated(job.target, request, logits, index)
         shares = (owners == index) + (owners == _NO_OWN_MODEL) / models
-        mixed = mixed + torch.from_numpy(shares).to(probabilities)[:, None] * probabilities
-        answers.append(MOST_PROBABLE(probabilities))
+        weights = torch.from_numpy(shares).to(stated)[:, None]
+        mean_preferences = mean_preferences + weights * preferences
+        mean_stated = mean_stated + weights * stated
+        answers.append(MOST_PROBABLE(preferences))
     shared = request.broadcast.model
     workspace.load({name: shared[name] for name in request.personal if name in shared})
-    return mixed.numpy(), torch.stack(answers).numpy()
+    owners_answers = MOST_PROBABLE(mean_preferences).numpy()
+    return owners_answers, mean_stated.numpy(), torch.stack(answers).numpy()
 
 
-def _shift(request: Score, model: int) -> Tensor | float:
-    return 0.0 if request.shift is None else request.shift[model]
+def _preferred_and_stated(
+    target: Target, request: Score, logits: Tensor, model: int
+) -> tuple[Tensor, Tensor]:
+    """Return the probabilities that a model decides by, and those that it states."""
+
+    def shifted(shifts: Tensor) -> Tensor:
+        # A global model has the only row, which then stands for any personal ones too.
+        shift = shifts[min(model, len(shifts) - 1)]
+        return target.probabilities(logits.cpu() + shift.to(logits.dtype))
+
+    preferences = shifted(torch.zeros(1, 1) if request.shift is None else request.shift)
+    return preferences, preferences if request.risk_shift is None else shifted(request.risk_shift)
 
 
 def score_reply(
@@ -110,7 +145,7 @@ def score_reply(
         if not np.isfinite(predictions.probabilities).all():
             return Reply(holder, summed={OUTCOME_COUNTS: {split: torch.tensor(torch.nan)}})
         truth = samples.labels[predictions.rows]
-        answers = usual_decision(job.target)(predictions.probabilities)
+        answers = predictions.answers
         for item, counts in _summed_counts(job, request, truth, answers, predictions).items():
             reply.summed.setdefault(item, {})[split] = counts.double()
         if request.final:
@@ -136,9 +171,8 @@ def bounded_score_reply(workspace: Workspace, holder: str) -> Reply:
     truth = samples.labels[rows]
     answers = truth
     if len(rows):
-        answers = MOST_PROBABLE(
-            workspace.probabilities(torch.from_numpy(rows).to(workspace.device))
-        )
+        logits = workspace.logits(torch.from_numpy(rows).to(workspace.device))
+        answers = MOST_PROBABLE(logits).cpu().numpy()
     weights = unit_weights(None if samples.groups is None else samples.groups[rows], len(rows))
     errors = ERROR_SCALE * weights * (answers != truth)
     counts = [

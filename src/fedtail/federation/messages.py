@@ -164,11 +164,13 @@ class Score(ModelRequest):
     personal: Tensors = field(default_factory=dict)
     #: Whether this is the saved model, for which confusion counts and histograms are wanted too.
     final: bool = False
-    #: For the final model: what makes risks of its probabilities, and the subgroups to count by.
+    #: For the final model: what moves its risks to the scored mix, and the subgroups to count by.
     mix_ratio: Tensor | None = None
     subgroups: list[Subgrouping] = field(default_factory=list)
     #: What to add to the logits, with a row for each personal model or one for the global model.
     shift: Tensor | None = None
+    #: For the final model: what to add to the logits to make risks of them, in the same form.
+    risk_shift: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -176,6 +178,8 @@ class NoisyScore(ModelRequest):
     """In place of `Score` at a private run's real sites: count outcomes by test unit."""
 
     name = "noisy score"
+    #: As in `Score`. It serves only the predictions that a site keeps for itself.
+    risk_shift: Tensor | None = None
 
 
 @dataclass(frozen=True)

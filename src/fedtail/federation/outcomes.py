@@ -102,9 +102,8 @@ def score_model(federation: Federation, request: Score) -> dict[str, Outcomes]:
     return {split: _outcomes(federation, total, split) for split in splits}
 
 
-def score_with_noise(federation: Federation, broadcast: Broadcast) -> dict[str, Outcomes]:
+def score_with_noise(federation: Federation, request: NoisyScore) -> dict[str, Outcomes]:
     """Return a private model's outcomes on the test units, from the sites' one release of them."""
-    request = NoisyScore(broadcast)
     total = federation.clients.total(request, federation.job.order, everyone=True)
     federation.account(request, total)
     hits, *errors = total.sums[OUTCOME_COUNTS]["test"].numpy().clip(0)

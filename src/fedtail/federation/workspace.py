@@ -142,13 +142,6 @@ class Workspace:
         """Return the received model's logits for these rows."""
         return torch.cat([logits for _, logits in self.passes(rows)])
 
-    def probabilities(self, rows: Tensor, shift: Tensor | float = 0.0) -> Array:
-        """Return the received model's probabilities for these rows, with its logits shifted."""
-        found = torch.empty(len(rows), len(self.job.target), dtype=self.dtype)
-        for part, (_, logits) in zip(found.split(self.pass_size), self.passes(rows), strict=True):
-            part.copy_(self.job.target.probabilities(logits.cpu() + shift))
-        return found.numpy()
-
     def features(self, rows: Tensor) -> Tensor:
         """Return the received backbone's features for these rows."""
         if not len(rows):

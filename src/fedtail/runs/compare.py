@@ -21,7 +21,7 @@ from fedtail.runs.runner import Runner, RunTask
 from fedtail.runs.spec import RunSpec, with_window
 from fedtail.runs.start.server_setup import training_device
 from fedtail.simulation.pool.workers import Pool
-from fedtail.store import manifest, run_folder
+from fedtail.store import manifest, model_file, run_folder
 from fedtail.store.manifest import Entry, Manifest
 
 #: A generous guess at one run's memory, for deciding how many fit side by side.
@@ -53,7 +53,7 @@ class ComparisonPlan:
         return [
             run
             for run in self.runs
-            if not run_folder.is_done(
+            if not model_file.is_done(
                 self.folder / run.entry.path, status_of(self.folder, run.entry)
             )
         ]

@@ -5,7 +5,6 @@ from typing import cast
 
 import numpy as np
 
-from fedtail.data.targets import shares_of
 from fedtail.methods import registry
 from fedtail.models.joined_features import Encoders
 from fedtail.runs.cross_validation import OutOfFold
@@ -34,13 +33,25 @@ def conclude(
 ) -> None:
     """Write the model, and fill in the summary of the finished run."""
     census, progress, state = setup.census, runner.progress, runner.state
+    summary["decision_mix"] = None
     if setup.job.has_global_model:
-        summary["class_mix"] = dict(zip(census.classes, runner.assumed_mix().tolist(), strict=True))
+        prevalence, assumed = runner.training_mix().tolist(), runner.assumed_mix().tolist()
+        summary["class_mix"] = dict(zip(census.classes, prevalence, strict=True))
+        summary["decision_mix"] = dict(zip(census.classes, assumed, strict=True))
     if folds is not None:
         summary["folds"] = folds.scores()
         for fold in folds.folds:
             progress.partial_totals += fold.summary["partial_totals"]
     evidence = read_evidence(folder, summary)
+    tested = progress.window["test"]
+    ranking = ranking_scores(
+        evidence, tested[-1]["per_class"], census.groups, census.multi_label, folds is not None
+    )
+    final = cast(FinalScores, {**tested[-1], **ranking, "own_mix": None, "corrected": None})
+    if census.multi_label:
+        final["by_group"] = measures_by_group(ranking["per_class"], census.groups)
+    summary["final"] = final
+
     held_out = None
     # An excluded client's test samples are among the evidence, and must leave no trace in the file.
     # Nor may a private model hold exact scores.
@@ -52,12 +63,6 @@ def conclude(
         _warn_if_mix_is_guessed(setup, runner)
     save_model(folder, setup, runner, model, held_out)
 
-    tested = progress.window["test"]
-    ranking = ranking_scores(evidence, tested[-1]["per_class"], census.groups)
-    final = cast(FinalScores, {**tested[-1], **ranking, "own_mix": None, "corrected": None})
-    if census.multi_label:
-        final["by_group"] = measures_by_group(ranking["per_class"], census.groups)
-    summary["final"] = final
     summary["settled"] = settled(tested)
     summary["best"] = progress.best
     if "validation" in progress.window:
@@ -89,7 +94,7 @@ def save_model(
     global_mix = None
     if job.has_global_model and job.has_personal_models:
         global_mix = mixes[0].tolist()
-        mixes = shares_of(setup.census.counts_of(job.order))
+        mixes = runner.client_mixes()
     model_from = next(iter(job.method.using("whole_model")), None)
     companion_from = next(iter(job.method.using("companion")), None)
     joined = None
@@ -110,6 +115,7 @@ def save_model(
         class_mix=mixes.tolist(),
         global_mix=global_mix,
         training_mix=runner.training_mix().tolist(),
+        client_mixes=runner.client_mixes().tolist() if job.has_personal_models else (),
         group_shares=config.scoring.group_shares,
         head_from=next(iter(job.method.choosing_head()), None),
         model_from=model_from,
@@ -118,8 +124,10 @@ def save_model(
         pretrained=setup.network.pretrained,
         images=setup.form if setup.network.frozen and joined is None else None,
         joined=joined,
+        all_dicom_settings=True,
         reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True)
         | {"rules": config.data.rules},
+        group_column=setup.group_column,
         held_out=held_out,
     )
     model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
@@ -133,7 +141,7 @@ def _warn_if_mix_is_guessed(setup: ServerSetup, runner: RoundRunner) -> None:
     if np.ptp(runner.assumed_mix()) and not np.allclose(per_sample, per_sample[0], atol=0):
         runner.warn(
             "Sites are not weighed by their sizes, and their class counts are hidden, so the "
-            "stated class mix is approximate. For risks, use --calibrated."
+            "risks are approximate. To correct them, use --calibrated."
         )
 
 
@@ -147,7 +155,7 @@ def _warn_if_overconfident(
         return
     text = (
         f"On the test samples the model is {stated / samples:.0%} sure of its confident answers on "
-        f"average, and right in {right / samples:.0%}, so its probabilities are not risks."
+        f"average, and right in {right / samples:.0%}, so its risks are too extreme."
     )
     if setup.job.method.trains_in_rounds:
         text += (

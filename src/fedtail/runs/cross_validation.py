@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from fedtail.analysis.run_facts import FinishedRun
+from fedtail.config.schema import Config
 from fedtail.data.dataset import Array
 from fedtail.errors import DivergedError
 from fedtail.events import Event, Monitor, Reached
@@ -20,15 +21,33 @@ from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.confusion import Confusion, from_stored, summed
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.scores import ByClass, OutcomeCounts, by_class, ratios
-from fedtail.store.evidence_file import read_evidence
-from fedtail.store.run_folder import DIVERGED, fold_folders
-from fedtail.store.summary import FoldScores, RoundCounts, Summary
+from fedtail.spreadsheet import read_csv
+from fedtail.store.evidence_file import holds_risks, read_evidence
+from fedtail.store.run_folder import DIVERGED, MODEL, PREDICTIONS, fold_folders
+from fedtail.store.summary import FoldScores, RoundCounts, Summary, read_summary
 
 
 def fold_runs(spec: RunSpec, folder: Path) -> list[tuple[RunSpec, Path]]:
     """Return the spec and the folder of each of a run's folds. Most runs have none."""
     folders = fold_folders(folder, spec.config.data.fold_numbers)
     return [(spec.changed("data", fold=number), path) for number, path in folders.items()]
+
+
+def reopen_incomplete_folds(folder: Path, config: Config, has_predictions: bool) -> None:
+    """Delete the model of each finished fold that lacks a file which the whole run is made from.
+
+    Such a fold then ends once more from its checkpoint, and writes all its files again.
+    """
+    for fold in fold_folders(folder, config.data.fold_numbers).values():
+        if not (fold / MODEL).exists():
+            continue
+        if not holds_risks(fold) or (has_predictions and not _has_every_prediction(fold)):
+            (fold / MODEL).unlink()
+
+
+def _has_every_prediction(fold: Path) -> bool:
+    path = fold / PREDICTIONS
+    return path.is_file() and len(read_csv(path)) == read_summary(fold)["partition"]["test"]
 
 
 def only_progress(monitor: Monitor) -> Monitor:

@@ -18,7 +18,13 @@ from fedtail.federation.loop import RoundRecord
 from fedtail.federation.messages import OUTCOME_COUNTS, Broadcast, Score
 from fedtail.hardware import repeatable
 from fedtail.runs.conclusion import conclude, save_model
-from fedtail.runs.cross_validation import OutOfFold, finished_fold, fold_runs, only_progress
+from fedtail.runs.cross_validation import (
+    OutOfFold,
+    finished_fold,
+    fold_runs,
+    only_progress,
+    reopen_incomplete_folds,
+)
 from fedtail.runs.earlier_runs import as_begun, check_same_inputs, is_earlier
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, small_class_notices, split_for, split_notices
@@ -54,10 +60,9 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
         "split": split.fingerprint,
         "description": describe(spec.source),
         "notices": texts(notices),
-        "group_column": spec.dataset.group_column or spec.config.data.named_group,
     }
-    if is_earlier(folder):
-        del data["group_column"]
+    if not is_earlier(folder):
+        data["group_column"] = spec.dataset.group_column or spec.config.data.named_group
     identity = RunIdentity(spec.config, data, spec.fingerprints)
     earlier = ended_before(folder, identity)
     if earlier is not None:
@@ -88,6 +93,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
                 write_hashes(folder, hashes, split.sides == TRAIN, split.sides == TEST)
                 files.make_folder(scratch)
                 spent = time.perf_counter() - began
+                reopen_incomplete_folds(folder, spec.config, has_predictions=True)
                 finished = [
                     finished_fold(path, execute(fold, path, only_progress(monitor), workers))
                     for fold, path in fold_runs(spec, folder)
@@ -164,9 +170,9 @@ def _finish(
     model = runner.finish()
     personal = {} if job.has_global_model else model.personal
     request = Score(Broadcast(runner.state.round, model.shared), personal)
-    by_holder = clients.test_predictions(request)
+    by_holder = clients.test_predictions(replace(request, risk_shift=runner.risk_shift()))
     tested = HeldOutAnswers.joined(
-        [HeldOutAnswers.of(job.target, p.rows, p.probabilities) for p in by_holder]
+        [HeldOutAnswers.of(job.target, p.rows, p.answers, p.probabilities) for p in by_holder]
     )
     labels = split.dataset.labels[tested.rows]
     owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
@@ -184,7 +190,8 @@ def _finish(
     can_be_retargeted = job.has_global_model and tested.has_every_class
     if can_be_retargeted and not (job.method.secure or job.task.multi_label):
         counts = split.census.counts_of(job.order)
-        final["own_mix"] = at_own_mix(job.target, labels, tested.probabilities, assumed[0], counts)
+        prevalence = runner.training_mix()
+        final["own_mix"] = at_own_mix(job.target, labels, tested.probabilities, prevalence, counts)
 
 
 def _headline_if_balanced(

@@ -16,7 +16,7 @@ from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.methods import registry, release_1
 from fedtail.runs.start.protected_start import record_for
 from fedtail.runs.start.server_setup import ServerSetup
-from fedtail.store import run_folder
+from fedtail.store import model_file, run_folder
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
 from fedtail.user_code.fingerprints import same_code
 
@@ -50,7 +50,7 @@ def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
             f"{folder} holds a run with another configuration: {'; '.join(differences[:4])}. "
             "Choose another --out, or delete that folder."
         )
-    if extends or not run_folder.is_done(folder, stored["status"]):
+    if extends or not model_file.is_done(folder, stored["status"]):
         return None
     return stored
 

@@ -15,12 +15,12 @@ from fedtail.errors import listing
 from fedtail.events import Monitor, Notice, Reached, Scored
 from fedtail.federation.loop import Federation, RoundRecord, ServerState
 from fedtail.federation.memory import Memory
-from fedtail.federation.messages import SCORE_HISTOGRAMS, Broadcast, Score
+from fedtail.federation.messages import SCORE_HISTOGRAMS, Broadcast, NoisyScore, Score
 from fedtail.federation.outcomes import Outcomes, personal_models, score_model, score_with_noise
 from fedtail.federation.totals import Clients
 from fedtail.methods.views import Tensors
 from fedtail.runs.start.server_setup import ServerSetup
-from fedtail.scoring.class_mix import odds_ratio
+from fedtail.scoring.class_mix import log_shift, odds_ratio, scored_mix
 from fedtail.scoring.confusion import to_stored
 from fedtail.scoring.scores import (
     PersonalisedScores,
@@ -32,7 +32,7 @@ from fedtail.scoring.scores import (
 )
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import checkpoint
-from fedtail.store.evidence_file import write_evidence
+from fedtail.store.evidence_file import holds_risks, write_evidence
 from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
 from fedtail.store.summary import BestScores, ConfusionCounts, PartialTotal, RoundCounts
@@ -122,6 +122,7 @@ class RoundRunner:
             # The run was stopped after its last checkpoint, which already counts these queries.
             counted = state.bytes_up, state.bytes_down
             served = federation.served(final=True)
+            self._replace_lost_evidence(served)
             state.bytes_up, state.bytes_down = counted
         if not self._setup.job.has_personal_models:
             return FinalModel(served, {})
@@ -165,6 +166,29 @@ class RoundRunner:
         if job.has_global_model:
             return self.assumed_mix()[None]
         return np.array([self.assumed_mix({name: 1.0}) for name in job.order])
+
+    def prevalences(self) -> Array:
+        """Return the class mix at which each of those models states its risks."""
+        if self._setup.job.has_global_model:
+            return self.training_mix()[None]
+        return self.client_mixes()
+
+    def client_mixes(self) -> Array:
+        """Return the class mix of each client's training samples, in the job's order."""
+        job = self._setup.job
+        return job.target.shares(self._setup.census.tallies_of(job.order))
+
+    def risk_shift(self) -> torch.Tensor:
+        """Return what makes risks of the logits of each model that is scored."""
+        target = self._setup.job.target
+        return torch.from_numpy(log_shift(target, self.assumed_mixes(), self.prevalences()))
+
+    def _replace_lost_evidence(self, served: Tensors) -> None:
+        """Count the final model's histograms again, unless the folder has them as risks."""
+        if SCORE_HISTOGRAMS in self._setup.job.allowed and not holds_risks(self._folder):
+            evidence = self._outcomes(served, is_last=True)["test"].evidence
+            if evidence is not None:
+                write_evidence(self._folder, evidence)
 
     def _next_round(self) -> Tensors | None:
         """Run one round, and return its served model if it was scored."""
@@ -211,14 +235,18 @@ class RoundRunner:
             served, self._unscored = self._unscored, None
             self._score(served, is_last=False)
 
+    def _outcomes(self, served: Tensors, is_last: bool) -> Mapping[str, Outcomes]:
+        """Return how this round's model does on each held-out split."""
+        if self._scorer is not None:
+            return self._scorer(self.state.round, is_last)
+        if self._setup.job.method.private and self._simulated is None:
+            request = NoisyScore(Broadcast(self.state.round, served), self.risk_shift())
+            return score_with_noise(self._federation, request)
+        return score_model(self._federation, self._score_request(served, is_last))
+
     def _score(self, served: Tensors, is_last: bool) -> None:
         progress = self.progress
-        if self._scorer is not None:
-            by_split = dict(self._scorer(self.state.round, is_last))
-        elif self._setup.job.method.private and self._simulated is None:
-            by_split = score_with_noise(self._federation, Broadcast(self.state.round, served))
-        else:
-            by_split = score_model(self._federation, self._score_request(served, is_last))
+        by_split = self._outcomes(served, is_last)
         is_whole = not self._record_partial_totals()
         for split, outcomes in by_split.items():
             scores = self._scores_of(outcomes)
@@ -247,22 +275,23 @@ class RoundRunner:
     def _score_request(self, served: Tensors, is_last: bool) -> Score:
         request = Score(Broadcast(self.state.round, served), final=is_last)
         if is_last:
-            request = replace(request, subgroups=list(self._setup.subgroups))
+            subgroups = list(self._setup.subgroups)
+            request = replace(request, subgroups=subgroups, risk_shift=self.risk_shift())
         if is_last and SCORE_HISTOGRAMS in self._setup.job.allowed:
             request = replace(request, mix_ratio=torch.from_numpy(self._mix_ratio()))
         return request
 
     def _mix_ratio(self) -> Array:
-        """Return what retargets the model to the class mix of the samples that the run scores."""
-        assumed = self.assumed_mixes()
-        if not np.allclose(assumed, assumed[0]):
-            # Each personal model assumes its own client's mix, and gives risks there as it is.
-            return np.ones(assumed.shape[1])
-        target = self._setup.job.target
-        scored_mix = target.shares(self._setup.census.test_tally)
-        if self._setup.config.data.fold is not None:
-            scored_mix = self.training_mix()
-        return odds_ratio(target, assumed[0], scored_mix)
+        """Return what moves the risks to the class mix at which the run judges them."""
+        job = self._setup.job
+        # Personal models are judged at their clients' mixes, and folds at the training mix.
+        if not job.has_global_model or self._setup.config.data.fold is not None:
+            return np.ones(len(job.target))
+        target, prevalence, tally = job.target, self.training_mix(), self._setup.census.test_tally
+        judged_at = scored_mix(
+            prevalence, target.cases(tally), target.others(tally), target.multi_label
+        )
+        return odds_ratio(target, prevalence, judged_at)
 
     def _scores_of(self, outcomes: Outcomes) -> RunScores:
         census = self._setup.census

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.data.targets import Target
+from fedtail.data.targets import Target, shares_of
 from fedtail.errors import FedtailError, listing, unknown
 
 CLIENT = "client:"
+_CHANCE_DEVIATIONS = 3
 
 
 def odds_ratio(target: Target, assumed: Array, wanted: Array) -> Array:
@@ -24,6 +25,72 @@ def log_shift(target: Target, assumed: Array, wanted: Array) -> Array:
     with np.errstate(divide="ignore"):
         shift: Array = np.log(target.odds(wanted)) - np.log(target.odds(assumed))
     return shift
+
+
+def scored_mix(prevalence: Array, cases: Array, others: Array, multi_label: bool) -> Array:
+    """Return the class mix at which risks are judged on samples with these counts by class.
+
+    That is the training prevalence, unless the counts are further from it than chance allows, as
+    those of a benchmark's balanced test set are. It is then the samples' own mix.
+    """
+    expected = prevalence * (cases + others)
+    by_chance = _CHANCE_DEVIATIONS * np.sqrt(expected * (1 - prevalence)) + 1
+    if (np.abs(cases - expected) <= by_chance).all():
+        return prevalence
+    return mix_of(cases, others, multi_label)
+
+
+def mix_of(cases: Array, others: Array, multi_label: bool) -> Array:
+    """Return the class mix of samples with these counts by class."""
+    if multi_label:
+        return shares_of(np.stack([cases, others], axis=1))[:, 0]
+    return shares_of(cases)
+
+
+def meaning_of_outputs(
+    target: Target, prevalence: Array, assumed: Array, class_mix: Array | None = None
+) -> str:
+    """Return what a model's probabilities and predictions mean, under any given `class_mix`."""
+    if class_mix is not None:
+        return mix_in_force(target, class_mix)
+    risks = (
+        f"The probabilities are risks at the training prevalence: {_shares(target, prevalence)}."
+    )
+    is_balanced = np.allclose(assumed, target.balanced_mix)
+    if target.multi_label and is_balanced:
+        return f"{risks} A label is predicted where its risk is above its prevalence."
+    if is_balanced:
+        return (
+            f"{risks} The prediction treats all classes as equally important, so it is the class "
+            "whose risk is the most times its prevalence."
+        )
+    if np.allclose(assumed, prevalence):
+        rule = (
+            "each label with a risk of 50% or more" if target.multi_label else "the likeliest class"
+        )
+        return f"{risks} The prediction is {rule}."
+    return f"{risks} The prediction is the likeliest answer at {_shares(target, assumed)}."
+
+
+def mix_in_force(target: Target, mix: Array) -> str:
+    """Return the sentence for probabilities and predictions that both assume this class mix."""
+    if np.allclose(mix, target.balanced_mix):
+        assumed = "equally common classes"
+        if target.multi_label:
+            assumed = "that half of all samples have each label"
+        return (
+            f"Class mix in force: balanced. The probabilities and predictions assume {assumed}, so "
+            "the probabilities are not real-world risks."
+        )
+    return (
+        f"Class mix in force: {_shares(target, mix)}. The probabilities are risks at those shares, "
+        "and the prediction is the likeliest answer there."
+    )
+
+
+def _shares(target: Target, mix: Array) -> str:
+    commonest_first = np.argsort(-mix, kind="stable")
+    return listing(f"{target.classes[label]} {100 * mix[label]:.3g}%" for label in commonest_first)
 
 
 def given_mix(mix: str | Mapping[str, float], target: Target) -> Array:

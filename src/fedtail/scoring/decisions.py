@@ -17,8 +17,8 @@ _Values = TypeVar("_Values", Array, Tensor)
 class Decision:
     """A rule that answers with the most probable class, and with the first of equals.
 
-    Thresholds apply to `scores`, which are the probabilities before any retargeting. On tensors,
-    the rule can be traced into ONNX.
+    Its `probabilities` are at the class mix that the decision aims at. Thresholds apply to
+    `scores`, which are the risks. On tensors, the rule can be traced into ONNX.
     """
 
     #: A class that is the answer exactly when its score reaches `threshold`.

@@ -10,7 +10,7 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts, rate_effect
 from fedtail.scoring.histograms import ScoreHistograms, risk_bins, score_bins
-from fedtail.scoring.ranking import auprc, auroc, brier, with_bounds
+from fedtail.scoring.ranking import auprc, auroc, brier, folds_effect, with_bounds
 from fedtail.scoring.scores import (
     RATES,
     ByClass,
@@ -30,7 +30,7 @@ class RankingScores(TypedDict):
 
     #: Each class's AUROC, and its mean in each group.
     auc: ByClass | None
-    #: Means over the classes.
+    #: Means over the classes. With two classes, AUPRC is the rarer one's.
     auroc: NotRequired[float | None]
     auprc: NotRequired[float | None]
     brier: NotRequired[float | None]
@@ -39,13 +39,16 @@ class RankingScores(TypedDict):
 
 @dataclass(frozen=True)
 class ScoreEvidence:
-    """Histograms of a model's probabilities, as it gives them and as risks."""
+    """Histograms of a model's risks."""
 
+    #: At the training prevalence, in fine bins. Curves, their areas and thresholds come from these.
     scores: ScoreHistograms
-    #: After retargeting to the class mix of the held-out samples.
+    #: At the `scored_mix`, in coarser bins. The Brier score and calibration come from these.
     risks: ScoreHistograms
     #: None where the samples have no groups, or the sites did not allow counts by group.
     bundled: BundledCounts | None = None
+    #: False for a stored run whose `scores` are at the class mix that its logits assume.
+    scores_are_risks: bool = True
 
     @classmethod
     def of(
@@ -57,7 +60,7 @@ class ScoreEvidence:
         mix_ratio: Array,
         groups: Array | None = None,
     ) -> Self:
-        """Count these samples. Multiplying by `mix_ratio` makes risks of the probabilities."""
+        """Count these samples. Multiplying by `mix_ratio` moves their risks to the `scored_mix`."""
         classes = len(target)
         scores = ScoreHistograms.of(target, labels, probabilities, score_bins(classes))
         risks = ScoreHistograms.of(target, labels, probabilities, risk_bins(classes), mix_ratio)
@@ -74,7 +77,11 @@ class ScoreEvidence:
 
 
 def ranking_scores(
-    evidence: ScoreEvidence | None, per_class: Mapping[str, ClassScores], groups: Groups
+    evidence: ScoreEvidence | None,
+    per_class: Mapping[str, ClassScores],
+    groups: Groups,
+    multi_label: bool = False,
+    out_of_fold: bool = False,
 ) -> RankingScores:
     """Return the classes' scores with AUROC, AUPRC and the Brier score, and the means of those."""
     if evidence is None:
@@ -86,7 +93,7 @@ def ranking_scores(
             "per_class": {**per_class},
         }
     measured = {
-        name: _with_measures(scores, evidence, label)
+        name: _with_measures(scores, evidence, label, out_of_fold)
         for label, (name, scores) in enumerate(per_class.items())
     }
     if evidence.bundled is not None:
@@ -96,16 +103,22 @@ def ranking_scores(
         return by_class([scores[measure] for scores in measured.values()], list(measured), groups)
 
     areas = summarised("auroc")
+    # Of two classes the rarer is the case. The common one's AUPRC is near 1 for any model.
+    classes_of_interest: Literal["few", "balanced"] = "balanced"
+    if len(measured) == 2 and not multi_label:
+        classes_of_interest = "few"
     return {
         "auc": areas,
         "auroc": areas["balanced"],
-        "auprc": summarised("auprc")["balanced"],
+        "auprc": summarised("auprc")[classes_of_interest],
         "brier": summarised("brier")["balanced"],
         "per_class": measured,
     }
 
 
-def _with_measures(scores: ClassScores, evidence: ScoreEvidence, label: int) -> ClassScores:
+def _with_measures(
+    scores: ClassScores, evidence: ScoreEvidence, label: int, out_of_fold: bool
+) -> ClassScores:
     """Return one class's scores with the three measures, which need cases and other samples."""
     measured: ClassScores = {**scores, "auroc": None, "auprc": None, "brier": None}
     ranked, risks = evidence.scores.of_class(label), evidence.risks.of_class(label)
@@ -115,9 +128,13 @@ def _with_measures(scores: ClassScores, evidence: ScoreEvidence, label: int) -> 
     if evidence.bundled is not None:
         bundled_scores = evidence.bundled.scores[:, label]
         bundled_risks = evidence.bundled.risks[:, label]
+    widening = 1.0
+    if out_of_fold:
+        widening = folds_effect(ranked, bundled_scores)
+        measured["design_effects"] = dict.fromkeys(RATES, widening)
     intervals = measured["intervals"] = {}
-    measured["auroc"], intervals["auroc"] = with_bounds(auroc, ranked, bundled_scores)
-    measured["auprc"], intervals["auprc"] = with_bounds(auprc, ranked, bundled_scores)
+    measured["auroc"], intervals["auroc"] = with_bounds(auroc, ranked, bundled_scores, widening)
+    measured["auprc"], intervals["auprc"] = with_bounds(auprc, ranked, bundled_scores, widening)
     measured["brier"], intervals["brier"] = with_bounds(brier, risks, bundled_risks)
     return measured
 
@@ -127,7 +144,8 @@ def _add_design_effects(per_class: list[ClassScores], bundled: BundledCounts) ->
         for scores, events, trials in zip(
             per_class, *bundled.outcome_counts.rate(rate), strict=True
         ):
-            scores.setdefault("design_effects", {})[rate] = rate_effect(events, trials)
+            effects = scores.setdefault("design_effects", {})
+            effects[rate] = effects.get(rate, 1.0) * rate_effect(events, trials)
 
 
 def measures_by_group(

@@ -60,7 +60,7 @@ class ClassHistogram:
     @property
     def floors(self) -> Array:
         """Return the lowest probability that each bin holds."""
-        return np.where(self.places > 0, _probability(_log_odds_at(self.places, self.bins)), 0.0)
+        return np.where(self.places > 0, probability_at(self.places, self.bins), 0.0)
 
     def roc_curve(self) -> tuple[Array, Array]:
         """Return the rates of false alarms and the recalls, from (0, 0) on."""
@@ -115,9 +115,8 @@ class ScoreHistograms:
         cells = np.concatenate([self.cells, other.cells])
         return self._gathered(cells, np.concatenate([self.counts, other.counts]))
 
-    def coarsened(self, most_bins: int) -> Self:
-        """Return the histograms with neighbouring bins joined into the lowest of them."""
-        width = -(-self.bins // most_bins)
+    def coarsened(self, width: int) -> Self:
+        """Return the histograms with every `width` bins joined into the lowest of them."""
         return self._gathered(self.cells - self.cells % self.bins % width, self.counts)
 
     def of_class(self, label: int) -> ClassHistogram:
@@ -154,6 +153,11 @@ def cells_of(
     histograms = 2 * np.arange(len(target)) + target.membership(labels)
     cells: Array = histograms * bins + place.clip(0, bins - 1).astype(np.int64)
     return cells
+
+
+def probability_at(places: Array, bins: int) -> Array:
+    """Return the probability at these places among so many bins. A bin starts at a whole place."""
+    return _probability(_log_odds_at(places, bins))
 
 
 def _log_odds_at(places: Array, bins: int) -> Array:

@@ -8,25 +8,25 @@ could fail as a whole, which makes that (k − 1 + m)/(n + m).
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.scoring.bundles import group_size
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms
-from fedtail.scoring.intervals import wilson
 from fedtail.scoring.risks import Calibration
+from fedtail.scoring.threshold_curves import ThresholdCurve
 
 #: Which models gave the scores: the saved one, those of the folds, or each client's own.
 ScoredBy = Literal["saved model", "folds", "personal models"]
 
 #: A model file keeps coarser histograms than its run does.
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 12, 1 << 6, 1 << 16
-#: Runtimes round a probability next to 1 differently, so no threshold lies there.
-_HIGHEST_THRESHOLD = 1 - 1e-6
+#: The scores of a patient with more samples than this are taken to be spread over several bins.
+_MOST_ALIKE_SAMPLES = 10
 _ROUNDING = 1e-9
 _APPROXIMATE = {
     "folds": "the scores are those of the folds' models and not of the saved one",
@@ -46,18 +46,12 @@ class OperatingPoint:
     found: int
     others: int
     false_alarms: int
-    #: About how many samples a case's group has, and another sample's.
+    #: About how many samples a case's group has.
     group_size: int
-    others_group_size: int
 
     @property
     def is_possible(self) -> bool:
         return self.cases >= self.needed
-
-    def false_alarm_range(self) -> tuple[float, float]:
-        """Return the 95% interval of the share of other samples that reach the threshold."""
-        size = self.others_group_size
-        return wilson(self.false_alarms / size, self.others / size)
 
     def likely_range(self) -> tuple[float, float]:
         """Return where the true share of cases found lies, for 95% of held-out sets like this."""
@@ -72,62 +66,82 @@ class HeldOutScores(BaseModel, frozen=True):
     """What a model file keeps of its scores on held-out samples."""
 
     scored_by: ScoredBy
-    #: As in `ScoreHistograms`.
-    bins: int
-    cells: tuple[int, ...]
-    counts: tuple[int, ...]
-    #: For each class, as in `OperatingPoint`.
+    #: Whether the scores are risks. Otherwise they are at the class mix that the logits assume.
+    are_risks: bool
+    #: Each of these has an entry for every class.
+    curves: tuple[ThresholdCurve, ...]
+    #: About how many samples a case's group has, and another sample's.
     group_sizes: tuple[int, ...]
     others_group_sizes: tuple[int, ...]
+    #: The recalls of the method's own decision, if they were kept.
+    recalls: tuple[float | None, ...] = ()
     #: None for personal models, whose risks would each need their own.
     calibration: Calibration | None = None
 
     @classmethod
-    def of(cls, evidence: ScoreEvidence, scored_by: ScoredBy, multi_label: bool = False) -> Self:
-        """Return what is kept of a run's evidence."""
+    def of(cls, evidence: ScoreEvidence, scored_by: ScoredBy, to_share: bool = False) -> Self:
+        """Return a run's threshold curves. Those `to_share` show no single patient's score."""
         classes = evidence.scores.classes
-        kept = evidence.scores.coarsened(
-            min(max(_BINS_IN_ALL // classes, _FEWEST_BINS), _MOST_BINS)
-        )
+        most_bins = min(max(_BINS_IN_ALL // classes, _FEWEST_BINS), _MOST_BINS)
+        bin_width = math.ceil(evidence.scores.bins / most_bins)
+        kept = evidence.scores.coarsened(bin_width)
         sizes = others_sizes = [1] * classes
         if evidence.bundled is not None:
             outcomes = evidence.bundled.outcome_counts
             sizes = list(map(group_size, outcomes.support))
             others_sizes = list(map(group_size, outcomes.known - outcomes.support))
-        calibration = None
-        if scored_by != "personal models":
-            calibration = Calibration.fit(evidence.risks, multi_label)
+        curves = []
+        for label in range(classes):
+            histogram = kept.of_class(label)
+            if to_share:
+                alike = min(max(sizes[label], others_sizes[label]), _MOST_ALIKE_SAMPLES)
+                fewest = FEWEST_PATIENTS * alike
+                curves.append(ThresholdCurve.hiding_single_samples(histogram, bin_width, fewest))
+            else:
+                curves.append(ThresholdCurve.of(histogram))
         return cls(
             scored_by=scored_by,
-            bins=kept.bins,
-            cells=kept.cells.tolist(),
-            counts=kept.counts.tolist(),
+            are_risks=evidence.scores_are_risks,
+            curves=curves,
             group_sizes=sizes,
             others_group_sizes=others_sizes,
-            calibration=calibration,
         )
 
-    @cached_property
-    def histograms(self) -> ScoreHistograms:
-        cells, counts = np.array(self.cells), np.array(self.counts)
-        return ScoreHistograms(len(self.group_sizes), self.bins, cells, counts)
+    @model_validator(mode="before")
+    @classmethod
+    def _from_histograms(cls, stored: Any) -> Any:
+        """Return the fields for a model file of format 1, which holds histograms and no curves."""
+        if not isinstance(stored, dict) or "cells" not in stored:
+            return stored
+        classes = len(stored["group_sizes"])
+        cells, counts = np.array(stored["cells"]), np.array(stored["counts"])
+        histograms = ScoreHistograms(classes, stored["bins"], cells, counts)
+        curves = [ThresholdCurve.of(histograms.of_class(label)) for label in range(classes)]
+        return stored | {"curves": curves, "are_risks": False}
 
     def operating_point(self, label: int, share: float) -> OperatingPoint:
         """Return the highest threshold that at least this share of a class's new cases reach."""
-        histogram = self.histograms.of_class(label)
-        size = self.group_sizes[label]
-        sizes = size, self.others_group_sizes[label]
-        false_alarms, found = histogram.counts.cumsum(axis=1).astype(int)
-        others, cases = map(int, histogram.counts.sum(axis=1))
+        curve, size = self.curves[label], self.group_sizes[label]
+        cases, others = curve.cases, curve.others
         needed = max(math.ceil(size * share / (1 - share) - _ROUNDING), 1)
         if cases < needed:
-            return OperatingPoint(0.0, cases, needed, cases, others, others, *sizes)
+            return OperatingPoint(0.0, cases, needed, cases, others, others, size)
         to_find = min(math.ceil(share * (cases + size) - _ROUNDING), cases)
-        last = int(np.searchsorted(found, max(to_find, 1)))
-        threshold = float(np.float32(min(histogram.floors[last], _HIGHEST_THRESHOLD)))
+        last = int(np.searchsorted(curve.found, max(to_find, 1)))
+        found, false_alarms = curve.found[last], curve.false_alarms[last]
         return OperatingPoint(
-            threshold, cases, needed, int(found[last]), others, int(false_alarms[last]), *sizes
+            curve.thresholds[last], cases, needed, found, others, false_alarms, size
         )
+
+    def false_alarm_range(self, label: int, share: float) -> tuple[float, float]:
+        """Return the 95% interval of the false alarm rate at which this share of cases is found.
+
+        A promised threshold errs toward finding more, so the interval is widened to hold its rate.
+        """
+        sizes = self.group_sizes[label], self.others_group_sizes[label]
+        low, high = self.curves[label].false_alarm_range(share, *sizes)
+        point = self.operating_point(label, share)
+        return low, max(high, point.false_alarms / point.others)
 
 
 def assumptions(held_out: HeldOutScores, labels: Iterable[int]) -> str:

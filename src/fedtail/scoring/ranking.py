@@ -17,6 +17,8 @@ from fedtail.scoring.intervals import on_logit_scale, wilson
 #: A few cases that all rank high hide the rare one that does not. AUROC's variance therefore counts
 #: half a case more, of any rank, and ranks that are spread evenly have a variance of 1/12.
 _UNSEEN_RANK = 0.5 / 12
+#: The z² at which `folds_effect` is 1.5. It was set on simulated patients.
+_HALFWAY_SQUARE = 10.0
 
 
 class Linearised(NamedTuple):
@@ -66,18 +68,35 @@ def brier(histogram: ClassHistogram) -> Linearised:
     return Linearised(value, (errors - value) / samples)
 
 
+def folds_effect(histogram: ClassHistogram, bundled: Array | None) -> float:
+    """Return the factor by which scoring out of fold raises the variance of a class's scores.
+
+    Each sample helps to fit the models that score the others, so their errors go together. For a
+    model that has fitted noise alone, that doubles the variance, and for one that has found a clear
+    signal it adds nothing. The factor goes from 2 to 1 with the square of z, the number of standard
+    errors by which the AUROC is above a half.
+    """
+    value, (low, _) = with_bounds(auroc, histogram, bundled)
+    error = max(value - low, 1e-9) / 1.96
+    z = max(value - 0.5, 0.0) / error
+    return 1 + 1 / (1 + z**2 / _HALFWAY_SQUARE)
+
+
 def with_bounds(
-    measure: Measure, histogram: ClassHistogram, bundled: Array | None
+    measure: Measure, histogram: ClassHistogram, bundled: Array | None, widening: float = 1.0
 ) -> tuple[float, list[float]]:
-    """Return a score and its 95% interval. `bundled` is the histogram by bundle of groups."""
+    """Return a score and its 95% interval. `bundled` is the histogram by bundle of groups.
+
+    The variance is multiplied by `widening`.
+    """
     value, influence, unseen = measure(histogram)
     variance = float((histogram.counts * influence**2).sum())
     rarer = int(histogram.counts.sum(axis=1).argmin())
     cases = int(histogram.counts[rarer].sum())
-    effect = 1.0
+    effect = widening
     if bundled is not None:
         coarse, by_bundle = over_all_bundles(bundled)
-        effect = design_effect(by_bundle, measure(coarse).influence, by_bundle[:, rarer].sum(1))
+        effect *= design_effect(by_bundle, measure(coarse).influence, by_bundle[:, rarer].sum(1))
     worth = cases / effect
     if not 1e-9 < value < 1 - 1e-9 or cases < 2:
         return value, list(wilson(min(value, 1.0) * worth, worth))

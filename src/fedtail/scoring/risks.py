@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from fedtail.data.dataset import Array
-from fedtail.data.targets import Target, shares_of
+from fedtail.data.targets import Target
 from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms
 
 #: A class with fewer held-out cases is left as it is.
@@ -26,22 +26,24 @@ _LEAST_SLOPE = 0.05
 class Calibration(BaseModel, frozen=True):
     """A correction of probabilities that have been retargeted to `mix`."""
 
-    #: The class shares of the held-out samples.
+    #: The class mix at which the held-out samples were judged.
     mix: tuple[float, ...]
     slopes: tuple[float, ...]
     intercepts: tuple[float, ...]
 
     @classmethod
-    def fit(cls, risks: ScoreHistograms, multi_label: bool = False) -> Self:
-        """Return the correction that is most probable, given the histograms of risks."""
+    def fit(cls, risks: ScoreHistograms, mix: Array) -> Self:
+        """Return the correction that is most probable, given the histograms of risks at `mix`."""
         histograms = [risks.of_class(label) for label in range(risks.classes)]
         slopes, intercepts = zip(*map(fit_line, histograms), strict=True)
-        counts = np.array([[found.cases.sum(), found.others.sum()] for found in histograms])
-        mix = shares_of(counts)[:, 0] if multi_label else shares_of(counts[:, 0])
         return cls(mix=mix.tolist(), slopes=slopes, intercepts=intercepts)
 
-    def corrected_logits(self, logits: Tensor, target: Target) -> Tensor:
-        """Return the logits of the corrected risks."""
+    def corrected_logits(self, logits: Tensor, target: Target, sought: int | None = None) -> Tensor:
+        """Return the logits of the corrected risks.
+
+        With one class a sample, the classes' corrected risks are then scaled to add up to 1. A
+        `sought` class is left out of that scaling, so that its threshold stays one value.
+        """
         log_odds = logits
         if not target.multi_label:
             log_shares = logits.log_softmax(dim=-1)
@@ -51,7 +53,12 @@ class Calibration(BaseModel, frozen=True):
         if target.multi_label:
             return corrected
         # This is ln sigmoid, in a form that keeps small risks in an ONNX runtime too.
-        return corrected.clamp(max=0) - (1 + (-corrected.abs()).exp()).log()
+        log_risks = corrected.clamp(max=0) - (1 + (-corrected.abs()).exp()).log()
+        if sought is None:
+            return log_risks
+        is_sought = logits.new_tensor([label == sought for label in range(len(target))])
+        others = (log_risks.exp() * (1 - is_sought)).sum(dim=-1, keepdim=True).log()
+        return is_sought * (others + corrected) + (1 - is_sought) * log_risks
 
 
 def fit_line(histogram: ClassHistogram) -> tuple[float, float]:

@@ -45,7 +45,7 @@ class ClassScores(TypedDict):
     brier: NotRequired[float | None]
     #: The 95% interval of each of those three.
     intervals: NotRequired[dict[str, list[float]]]
-    #: Where samples have groups: by what factor those raise the variance of each of `RATES`.
+    #: With groups or folds: by what factor those raise the variance of each of `RATES`.
     design_effects: NotRequired[dict[str, float]]
 
 

@@ -16,7 +16,7 @@ from fedtail.data.subgroups import subgroupings, value_counts
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, texts
-from fedtail.scoring.class_mix import odds_ratio
+from fedtail.scoring.class_mix import odds_ratio, scored_mix
 from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
 from fedtail.scoring.scores import (
@@ -26,11 +26,8 @@ from fedtail.scoring.scores import (
     ratios,
     score,
 )
-from fedtail.serving.served_model import Outputs
+from fedtail.serving.output_rule import OutputRule, Outputs
 from fedtail.store.model_file import ModelMetadata
-
-#: A class mix may give a class no share, which leaves nothing to retarget.
-_LEAST_SHARE = 1e-30
 
 
 def with_groups_for_intervals(dataset: Dataset, options: Data, known: str | None) -> Dataset:
@@ -81,13 +78,13 @@ def evaluation(
     labels: Array,
     outputs: Outputs,
     metadata: ModelMetadata,
-    mix: Array,
+    rule: OutputRule,
     options: Data,
 ) -> dict[str, Any]:
     """Return a run's `final` fields, with the confusion counts, groups, class mix and notices."""
     classes = metadata.classes
     target = metadata.target
-    probabilities, answers = outputs.probabilities.numpy(), outputs.answers.numpy()
+    risks, answers = outputs.risks.numpy(), outputs.answers.numpy()
     groups = class_groups(np.array(metadata.training_mix), metadata.group_shares)
     overall = confusion_of(labels, answers, target)
     by_site = {}
@@ -96,15 +93,18 @@ def evaluation(
         if at_site.any():
             by_site[site] = to_stored(confusion_of(labels[at_site], answers[at_site], target))
     scores = score(OutcomeCounts.of(target, labels, answers), classes, groups)
-    mix_ratio = odds_ratio(target, mix.clip(_LEAST_SHARE), target.shares(target.tally(labels)))
-    evidence = ScoreEvidence.of(target, labels, answers, probabilities, mix_ratio, dataset.groups)
-    ranking = ranking_scores(evidence, scores["per_class"], groups)
+    tally = target.tally(labels)
+    cases, others = target.cases(tally), target.others(tally)
+    judged_at = scored_mix(rule.prevalence, cases, others, target.multi_label)
+    mix_ratio = odds_ratio(target, rule.prevalence, judged_at)
+    evidence = ScoreEvidence.of(target, labels, answers, risks, mix_ratio, dataset.groups)
+    ranking = ranking_scores(evidence, scores["per_class"], groups, target.multi_label)
     found = {
         **scores,
         **ranking,
         "groups": {name: [classes[label] for label in group] for name, group in groups.items()},
         "confusion": {"all": to_stored(overall), "clients": by_site},
-        "class_mix": dict(zip(classes, mix.tolist(), strict=True)),
+        "class_mix": dict(zip(classes, rule.output_mix.tolist(), strict=True)),
         "notices": [*texts(dataset.notices), *class_warnings(classes, None, target.counts(labels))],
     }
     if target.multi_label:

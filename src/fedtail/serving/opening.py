@@ -1,28 +1,33 @@
 """`fedtail.load`: opening a saved model, at the class mix and with the promises asked for."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedtail.analysis.run_facts import knows_clients
 from fedtail.data.dataset import Array
-from fedtail.errors import FedtailError, listing, unknown
+from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
 from fedtail.methods.views import Tensors
-from fedtail.scoring.class_mix import CLIENT, given_mix, log_shift
+from fedtail.scoring.class_mix import CLIENT, given_mix, meaning_of_outputs
+from fedtail.scoring.decisions import usual_decision
 from fedtail.scoring.promises import HeldOutScores
+from fedtail.serving.held_out_recalls import recall_notices
+from fedtail.serving.output_rule import OutputRule
 from fedtail.serving.predictor import Predictor
-from fedtail.serving.promised_decisions import Sensitivity, promised_decision
+from fedtail.serving.promised_decisions import Sensitivity, with_promises
 from fedtail.serving.served_model import rebuild
 from fedtail.store import model_file, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
 from fedtail.store.model_file import ModelMetadata
 from fedtail.store.run_folder import SUMMARY
 from fedtail.store.summary import read_summary
+
+_WARNING = "Warning: "
 
 
 def load(
@@ -41,12 +46,13 @@ def load(
     A personalised method such as `fedper` has a model for each client, and `client` picks one.
     Where a method has a global model as well, that is the one without `client`.
 
-    `class_mix` retargets the probabilities and predictions to other class shares: "balanced",
-    "training", "client:NAME" for that client's own, or a share for each class. Without it the
-    model keeps the mix that it was trained to.
+    `predict_proba` gives risks at the training prevalence. `predict` is the method's own decision,
+    which for `direct` and `fedtail` treats all classes as equally important.
 
-    `calibrated` corrects the probabilities by how they did on held-out samples. They are then risks
-    at the training mix, or at `class_mix`.
+    `class_mix` moves both to other class shares: "balanced", "training", "client:NAME" for that
+    client's own, or a share for each class. `notices` then gives each class's recall.
+
+    `calibrated` corrects the risks by how they did on held-out samples. The decision stays.
 
     `sensitivity={"ill": 0.9}` predicts that class often enough to find this share of its cases.
     `coverage=0.9` gives `predict_candidates` sets that hold the true class at this rate, for every
@@ -68,29 +74,49 @@ def load(
     if client is not None and client not in metadata.clients:
         raise unknown("client", client, metadata.clients)
     state = _state_for(client, metadata, tensors)
-    assumed = _assumed_mix(client, metadata)
-    wanted = assumed
-    if class_mix is not None or calibrated:
-        wanted = _wanted_mix("training" if class_mix is None else class_mix, metadata, path)
-    served = rebuild(metadata, state, log_shift(metadata.target, assumed, wanted), network)
+    needs_scores = calibrated or sensitivity is not None or coverage is not None
+    held_out = None
+    if needs_scores or class_mix is not None:
+        held_out = _held_out(metadata, path, client, needs_scores)
+
+    rule = _plain_rule(client, metadata, held_out)
+    if class_mix is not None:
+        rule = replace(rule, class_mix=_wanted_mix(class_mix, metadata, path))
     promises: list[str] = []
-    if calibrated:
-        correction = _held_out(metadata, path, client).calibration
-        if correction is None:
+    if held_out is not None and needs_scores:
+        if calibrated and held_out.calibration is None:
             raise FedtailError("Personal models cannot be calibrated, as their scores are pooled.")
-        to_its_mix = torch.from_numpy(log_shift(metadata.target, assumed, np.array(correction.mix)))
-        served = replace(served, calibration=(correction, to_its_mix))
-    if sensitivity is not None or coverage is not None:
-        held_out = _held_out(metadata, path, client)
-        decision, promises = promised_decision(held_out, metadata.target, sensitivity, coverage)
-        served = replace(served, decision=decision)
-    return Predictor(served, wanted, path if path.is_dir() else path.parent, promises)
+        rule = replace(rule, calibration=held_out.calibration if calibrated else None)
+        rule, promises = with_promises(rule, held_out, sensitivity, coverage)
+
+    notices = [meaning_of_outputs(rule.target, rule.prevalence, rule.assumed, rule.class_mix)]
+    if class_mix is not None or sensitivity is not None:
+        notices += recall_notices(rule, held_out, path)
+    served = rebuild(metadata, state, rule, network)
+    for text in notices:
+        if text.startswith(_WARNING):
+            warnings.warn(text.removeprefix(_WARNING), FedtailWarning, stacklevel=2)
+    return Predictor(served, path if path.is_dir() else path.parent, promises, notices)
 
 
-def _held_out(metadata: ModelMetadata, path: Path, client: str | None) -> HeldOutScores:
+def _plain_rule(
+    client: str | None, metadata: ModelMetadata, held_out: HeldOutScores | None
+) -> OutputRule:
+    """Return the rule that gives a model's risks and its own decision."""
+    assumed, prevalence = _assumed_mix(client, metadata), _prevalence(client, metadata)
+    threshold_mix = prevalence if held_out is None or held_out.are_risks else assumed
+    decision = usual_decision(metadata.target)
+    return OutputRule(metadata.target, assumed, prevalence, threshold_mix, decision)
+
+
+def _held_out(
+    metadata: ModelMetadata, path: Path, client: str | None, needed: bool
+) -> HeldOutScores | None:
     """Return the model's scores on held-out samples. Where the file has none, the folder may."""
     if client is not None and metadata.global_mix is not None:
-        raise FedtailError("The held-out scores are the global model's, so leave out --client.")
+        if needed:
+            raise FedtailError("The held-out scores are the global model's, so leave out --client.")
+        return None
     if metadata.held_out is not None:
         return metadata.held_out
     if (path / SUMMARY).is_file():
@@ -98,6 +124,8 @@ def _held_out(metadata: ModelMetadata, path: Path, client: str | None) -> HeldOu
         evidence = read_evidence(path, summary)
         if evidence is not None:
             return held_out_scores(evidence, summary)
+    if not needed:
+        return None
     raise FedtailError(
         "This model has no held-out scores to choose thresholds or calibrate risks by. For a model "
         "from release 1, or one with excluded clients, give its run's folder. A deployment needs "
@@ -125,6 +153,16 @@ def _assumed_mix(client: str | None, metadata: ModelMetadata) -> Array:
     if client is not None and len(metadata.class_mix) > 1:
         return np.array(metadata.class_mix[metadata.clients.index(client)])
     return np.array(metadata.class_mix[0])
+
+
+def _prevalence(client: str | None, metadata: ModelMetadata) -> Array:
+    """Return the class shares of the samples that trained the global model, or a client's own."""
+    if client is not None and metadata.client_mixes:
+        return np.array(metadata.client_mixes[metadata.clients.index(client)])
+    # Without those, personal models that assume different mixes each assume their client's.
+    if client is not None and len(set(metadata.class_mix)) > 1:
+        return _assumed_mix(client, metadata)
+    return np.array(metadata.training_mix)
 
 
 def _wanted_mix(mix: str | Mapping[str, float], metadata: ModelMetadata, model: Path) -> Array:

@@ -4,7 +4,7 @@ import csv
 from pathlib import Path
 
 from fedtail.errors import FedtailError
-from fedtail.serving.onnx_export import is_own_export
+from fedtail.serving.onnx.export import is_own_export
 from fedtail.store.run_folder import PREDICTIONS, SUMMARY
 
 

@@ -11,18 +11,20 @@ import numpy as np
 from fedtail import files
 from fedtail.config.options import to_grid
 from fedtail.config.schema import NOTATION, Data
+from fedtail.config.spelling import in_python
 from fedtail.config.validation import validated
 from fedtail.data.dataset import Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading
 from fedtail.data.subgroups import check_subgroups
 from fedtail.data.targets import Target
-from fedtail.errors import FedtailError, listing, unknown
-from fedtail.events import Notice, NoticeKind, texts
-from fedtail.serving.evaluation import evaluation, scored_rows
-from fedtail.serving.onnx_export import to_onnx
+from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
+from fedtail.events import Notice, NoticeKind, full_texts
+from fedtail.serving.evaluation import evaluation, scored_rows, with_groups_for_intervals
+from fedtail.serving.onnx.export import to_onnx
 from fedtail.serving.output_paths import check_export_path
-from fedtail.serving.served_model import Outputs, ServedModel
+from fedtail.serving.output_rule import Outputs
+from fedtail.serving.served_model import ServedModel
 from fedtail.serving.unusual_rows import row_warnings, unseen_categories
 from fedtail.store import model_file
 from fedtail.store.run_folder import TEST_HASHES, TRAINING_HASHES
@@ -44,15 +46,15 @@ class Predictor:
     def __init__(
         self,
         served: ServedModel,
-        mix: Array,
         folder: Path | None = None,
         promises: Sequence[str] = (),
+        notices: Sequence[str] = (),
     ) -> None:
+        self._notices = notices
         self._promises = promises
         self._folder = folder
         self._served = served
         self._metadata = served.metadata
-        self._mix = mix
 
     @property
     def classes(self) -> list[str]:
@@ -66,8 +68,13 @@ class Predictor:
 
     @property
     def class_mix(self) -> dict[str, float]:
-        """The class shares that the probabilities assume. They are risks only at these shares."""
-        return dict(zip(self.classes, self._mix.tolist(), strict=True))
+        """The class shares at which the probabilities are risks: by default, those of training."""
+        return dict(zip(self.classes, self._served.rule.output_mix.tolist(), strict=True))
+
+    @property
+    def notices(self) -> list[str]:
+        """What the probabilities and predictions mean, and what `class_mix` does to the recalls."""
+        return list(self._notices)
 
     @property
     def promises(self) -> list[str]:
@@ -75,7 +82,9 @@ class Predictor:
         return list(self._promises)
 
     def predict(self, inputs: Any, **options: Any) -> Array:
-        """Return a class's name for each sample: the most probable, unless `sensitivity` decides.
+        """Return a class's name for each sample: the method's decision, or a threshold's.
+
+        It need not be the class of highest risk, since most methods favour rare classes.
 
         Names are always text, also where the labels were numbers. `FedtailClassifier` returns
         labels in their own type.
@@ -88,7 +97,7 @@ class Predictor:
         return np.array(self._served.target.names(answers), object)
 
     def predict_proba(self, inputs: Any, **options: Any) -> Array:
-        """Return a row of class probabilities for each sample, in order.
+        """Return a row of risks for each sample, with a column for each of `classes`.
 
         It warns of unseen categories, and of rows that are mostly empty or far out of range.
         """
@@ -104,8 +113,9 @@ class Predictor:
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         """Return scores on labelled data: a run's `final` fields, and confusion counts by site.
 
-        `label` and `client_column` are the training data's, unless they are given. With
-        `group_column` the intervals respect groups, and `subgroup` adds counts by a column.
+        `label` and `client_column` are the training data's, unless they are given. The intervals
+        allow for repeated patients and copies, or for the groups of a `group_column`. `subgroup`
+        adds counts by a column.
         """
         dataset = self._read(data, options, labelled=True)
         data_options = self._data_options(options)
@@ -119,13 +129,14 @@ class Predictor:
         added = map(Notice, [*notices, *self._doubts(dataset)[1], *self._overlap(dataset)])
         dataset = replace(dataset, notices=[*dataset.notices, *added])
         outputs = self._served.outputs(dataset)
-        return evaluation(dataset, labels, outputs, self._metadata, self._mix, data_options)
+        return evaluation(dataset, labels, outputs, self._metadata, self._served.rule, data_options)
 
     def export(self, path: str | Path) -> None:
-        """Write an ONNX file that holds the preprocessing, class mix, decisions and class names."""
+        """Write an ONNX file that gives `predict`'s answers on raw rows, with some test rows."""
         out = Path(path).expanduser()
         check_export_path(out)
-        files.write(out, to_onnx(self._served, self.class_mix, self.promises))
+        statements = {"notices": self.notices, "promises": self.promises}
+        files.write(out, to_onnx(self._served, self._data_options({}), statements), shared=True)
 
     def __repr__(self) -> str:
         name = self._metadata.model_from or self._metadata.model.name
@@ -134,9 +145,9 @@ class Predictor:
     def _outputs(self, inputs: Any, options: Mapping[str, Any]) -> Outputs:
         """Return what the model makes of new samples, and warn of any that are doubtful."""
         dataset = self._read(inputs, options, labelled=False)
-        grave = [notice.text for notice in dataset.notices if notice.kind in _GRAVE]
+        grave = [notice.in_full for notice in dataset.notices if notice.kind in _GRAVE]
         for text in (*grave, *self._doubts(dataset)[1]):
-            warnings.warn(text, stacklevel=3)
+            warnings.warn(in_python(text), FedtailWarning, stacklevel=3)
         return self._served.outputs(dataset)
 
     def _data_options(self, options: Mapping[str, Any]) -> Data:
@@ -150,17 +161,26 @@ class Predictor:
     ) -> Dataset:
         """Return new data in the form that the model takes."""
         data_options = self._data_options(options)
-        reading = Reading(data_options, self._served.form, labelled, carry, cached=False)
+        known_group = self._metadata.group_column
+        reading = Reading(
+            data_options,
+            self._served.form,
+            labelled,
+            carry,
+            cached=False,
+            known_group=known_group,
+            all_dicom_settings=self._metadata.all_dicom_settings,
+        )
         dataset = sources.read(data, reading)
-        if labelled:
-            check_subgroups(dataset.subgroups, data_options)
-            given = _reading_options(options)
-            for role, found in (("client", dataset.owners), ("group", dataset.groups)):
-                if given.get(f"{role}_column") and found is None:
-                    raise FedtailError(
-                        f"The data has no {role} column {given[f'{role}_column']!r}."
-                    )
-        return dataset
+        if not labelled:
+            return dataset
+        check_subgroups(dataset.subgroups, data_options)
+        client_column = _reading_options(options).get("client_column")
+        if client_column and dataset.owners is None:
+            raise FedtailError(f"The data has no client column {client_column!r}.")
+        if data_options.named_group and dataset.groups is None:
+            raise FedtailError(f"The data has no group column {data_options.named_group!r}.")
+        return with_groups_for_intervals(dataset, data_options, known_group)
 
     def _doubts(self, dataset: Dataset) -> tuple[list[str], list[str]]:
         """Return each row's warning or "", and notices of what is unlike the training data."""
@@ -173,7 +193,7 @@ class Predictor:
         if self._folder is None:
             return []
         uses = {TRAINING_HASHES: "the model was trained on"}
-        if self._promises or self._served.calibration is not None:
+        if self._promises or self._served.rule.calibration is not None:
             uses[TEST_HASHES] = "chose the thresholds" if self._promises else "calibrated the risks"
         known = {use: count_known(self._folder / name, dataset) for name, use in uses.items()}
         return [
@@ -199,7 +219,7 @@ def _candidate_names(served: ServedModel, outputs: Outputs) -> list[list[str]] |
     """Return each sample's candidates from the most probable on, if the model gives any."""
     if outputs.candidates is None:
         return None
-    ranked = outputs.probabilities.argsort(dim=1, descending=True, stable=True)
+    ranked = outputs.ranking.argsort(dim=1, descending=True, stable=True)
     chosen = outputs.candidates.gather(1, ranked)
     classes = served.metadata.classes
     rows = zip(ranked.numpy(), chosen.numpy(), strict=True)
@@ -219,6 +239,13 @@ class Predictions:
     #: Why each prediction is doubtful, or "".
     warnings: list[str]
     notices: list[str]
+
+
+def input_columns(model: Predictor) -> list[str]:
+    """Return the columns that new rows need for a model."""
+    form = model._served.form
+    listed_images = [] if form.image_column is None else [form.image_column]
+    return [*(column.name for column in form.columns), *form.texts, *listed_images]
 
 
 def predict_file(
@@ -244,7 +271,7 @@ def predict_file(
         referred = sum(len(names) > 1 for names in candidates)
         notices.append(f"To refer: {referred:,} of the {len(candidates):,} samples.")
     answers, probabilities = outputs.answers.numpy(), outputs.probabilities.numpy()
-    notices = [*texts(dataset.notices), *notices]
+    notices = [*full_texts(dataset.notices), *notices]
     return Predictions(
         dataset.carried, model._served.target, answers, candidates, probabilities, by_row, notices
     )

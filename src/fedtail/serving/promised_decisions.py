@@ -9,28 +9,28 @@ from fedtail.data import names
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.scoring.class_mix import named_values
-from fedtail.scoring.decisions import Decision, usual_decision
-from fedtail.scoring.promises import HeldOutScores, assumptions
+from fedtail.scoring.promises import HeldOutScores, OperatingPoint, assumptions
+from fedtail.serving.output_rule import OutputRule
 
 #: A class and a share: a mapping with one entry, or text such as `ill=0.9`.
 Sensitivity = str | Mapping[Any, float]
 
 
-def promised_decision(
+def with_promises(
+    rule: OutputRule,
     held_out: HeldOutScores,
-    target: Target,
     sensitivity: Sensitivity | None,
     coverage: float | str | None,
-) -> tuple[Decision, list[str]]:
-    """Return the rule that keeps these promises, and sentences that state them."""
-    decision, classes = usual_decision(target), target.classes
+) -> tuple[OutputRule, list[str]]:
+    """Return the rule that keeps any promises, and sentences that state them."""
+    target, classes = rule.target, rule.target.classes
     statements = []
     promised: list[int] = []
     if sensitivity is not None:
         for label, share in _sought(sensitivity, target).items():
-            threshold, statement = _for_sensitivity(held_out, classes[label], label, share)
-            decision = decision.seeking(label, threshold)
-            statements.append(statement)
+            point = _possible_point(held_out, classes[label], label, share)
+            rule = replace(rule, decision=rule.decision.seeking(label, point.threshold))
+            statements.append(_sensitivity_statement(rule, held_out, label, share))
             promised.append(label)
     if coverage is not None:
         if target.multi_label:
@@ -39,10 +39,12 @@ def promised_decision(
                 f"promise, such as --sensitivity {classes[0]}=0.9,{classes[-1]}=0.9."
             )
         floors, sentences = _for_coverage(held_out, classes, _share(coverage, "--coverage"))
-        decision = replace(decision, floors=floors)
+        rule = replace(rule, decision=replace(rule.decision, floors=floors))
         statements += sentences
         promised = list(range(len(classes)))
-    return decision, [*statements, assumptions(held_out, promised)]
+    if promised:
+        statements.append(assumptions(held_out, promised))
+    return rule, statements
 
 
 def _sought(sensitivity: Sensitivity, target: Target) -> dict[int, float]:
@@ -80,30 +82,57 @@ def _share(given: Any, flag: str) -> float:
     return share
 
 
-def _for_sensitivity(
-    held_out: HeldOutScores, name: str, label: int, share: float
-) -> tuple[float, str]:
-    """Return a class's threshold, and what it finds and costs."""
+def _possible_point(held_out: HeldOutScores, name: str, label: int, share: float) -> OperatingPoint:
+    """Return a class's operating point, or refuse a promise that has too few cases to rest on."""
     point = held_out.operating_point(label, share)
     if not point.is_possible:
         raise FedtailError(
             f"A sensitivity of {_percent(share)} needs {point.needed:,} held-out cases of {name}, "
             f"and the model has {point.cases:,}. {_remedy(held_out)}"
         )
-    low, high = point.likely_range()
+    return point
+
+
+def _sensitivity_statement(
+    rule: OutputRule, held_out: HeldOutScores, label: int, share: float
+) -> str:
+    """Return a class's threshold in words, with what it finds and costs."""
+    point = held_out.operating_point(label, share)
     text = (
-        f"Sensitivity {_percent(share)} for {name}: it is predicted when its probability, at the "
-        f"model's own class mix, is {point.threshold:.3g} or more. On the held-out samples that "
-        f"chose this threshold, it finds {point.found:,} of {point.cases:,} cases"
+        f"Sensitivity {_percent(share)} for {rule.target.classes[label]}: it is predicted when "
+        f"{_condition(rule, held_out, label, point.threshold)}. On the held-out samples that chose "
+        f"this threshold, it finds {point.found:,} of {point.cases:,} cases"
     )
     if point.others:
-        fewest, most = point.false_alarm_range()
+        fewest, most = held_out.false_alarm_range(label, share)
         text += (
             f" and raises {point.false_alarms:,} false alarms in {point.others:,} other samples "
-            f"({point.false_alarms / point.others:.1%}, 95% interval {fewest:.1%} to {most:.1%})"
+            f"({point.false_alarms / point.others:.1%}, 95% interval {fewest:.1%} to {most:.1%} "
+            "for that sensitivity)"
         )
-    text += f". With so many cases, its true sensitivity is likely from {low:.0%} to {high:.0%}."
-    return point.threshold, text
+    low, high = point.likely_range()
+    return (
+        f"{text}. With so many cases, its true sensitivity is likely from {low:.0%} to {high:.0%}."
+    )
+
+
+def _condition(rule: OutputRule, held_out: HeldOutScores, label: int, threshold: float) -> str:
+    """Return when a class is predicted, in terms of the output wherever that is possible."""
+    stated = rule.stated_threshold(label, threshold)
+    if stated is not None:
+        return f"its probability is {_probability(stated)} or more"
+    scale = "without --class-mix and --calibrated"
+    if not held_out.are_risks:
+        scale = "at the class mix that the model was trained to"
+    return f"its probability {scale} is {_probability(threshold)} or more"
+
+
+def _probability(value: float) -> str:
+    """Return a probability with four digits of its distance from 0 or 1, whichever is nearer."""
+    distance = min(value, 1 - value)
+    if distance < 1e-12:
+        return f"{value:.4g}"
+    return f"{value:.{3 - math.floor(math.log10(distance))}f}"
 
 
 def _for_coverage(
@@ -119,7 +148,7 @@ def _for_coverage(
         f"thresholds, a sample reaches those of {size:.2f} classes on average."
     ]
     lacking = [
-        f"{name} has {point.cases:,} of {point.needed:,}"
+        f"{name} needs {point.needed:,} and has {point.cases:,}"
         for name, point in zip(classes, points, strict=True)
         if not point.is_possible
     ]

@@ -3,14 +3,14 @@
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fedtail.config.options import is_placeholder
-from fedtail.data.dataset import Array, Dataset, Form
+from fedtail.data.dataset import Dataset, Form
 from fedtail.data.feed import Feed, storable
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
@@ -23,8 +23,7 @@ from fedtail.models.frozen import as_features, encoded
 from fedtail.models.model_folders import weights_digest
 from fedtail.models.network import Network, find_network
 from fedtail.models.pretrained import Encoder, build_encoder
-from fedtail.scoring.decisions import Decision, usual_decision
-from fedtail.scoring.risks import Calibration
+from fedtail.serving.output_rule import OutputRule, Outputs
 from fedtail.store.model_file import ModelMetadata
 
 _PASS_VALUES = 1 << 20
@@ -32,29 +31,16 @@ _CHUNK_VALUES = 1 << 24
 _CPU = torch.device("cpu")
 
 
-class Outputs(NamedTuple):
-    """What a model makes of some samples."""
-
-    probabilities: Tensor
-    #: As labels.
-    answers: Tensor
-    #: Under a promise of coverage: whether each class is among a sample's candidates.
-    candidates: Tensor | None
-
-
 @dataclass(frozen=True)
 class ServedModel:
-    """All that turns raw samples into class probabilities."""
+    """All that turns raw samples into risks and decisions."""
 
     metadata: ModelMetadata
     #: A frozen backbone, which comes before the preprocessing.
     encoder: Encoder | None
     model: Classifier
-    #: What retargeting adds to the logits.
-    shift: Tensor
-    decision: Decision
-    #: The correction of risks, and what retargets the logits to the class mix that it takes.
-    calibration: tuple[Calibration, Tensor] | None = None
+    dtype: torch.dtype
+    rule: OutputRule
 
     @property
     def form(self) -> Form:
@@ -70,10 +56,6 @@ class ServedModel:
     def target(self) -> Target:
         return self.metadata.target
 
-    def probabilities(self, dataset: Dataset) -> Array:
-        """Return a row of class probabilities for each sample."""
-        return self.outputs(dataset).probabilities.numpy()
-
     def outputs(self, dataset: Dataset) -> Outputs:
         """Return the probabilities and the decisions for these samples."""
         logits = self._logits(dataset)
@@ -82,32 +64,16 @@ class ServedModel:
             raise FedtailError(
                 f"Sample {int(overflows[0, 0])} is so far out of range that the model overflows."
             )
-        return self.outputs_for(logits)
-
-    def outputs_for(self, logits: Tensor) -> Outputs:
-        """Return what follows from the network's logits. It can be traced into ONNX."""
-        adjusted = logits
-        if self.calibration is not None:
-            correction, to_its_mix = self.calibration
-            shift = to_its_mix.to(logits)
-            adjusted = correction.corrected_logits(logits + shift, self.target) - shift
-        probabilities = self.target.probabilities(adjusted + self.shift.to(logits))
-        if self.decision == usual_decision(self.target):
-            return Outputs(probabilities, self.decision(probabilities), None)
-        scores = self.target.probabilities(logits)
-        candidates = None
-        if self.decision.floors is not None:
-            candidates = self.decision.candidates(probabilities, scores)
-        return Outputs(probabilities, self.decision(probabilities, scores), candidates)
+        return self.rule(logits)
 
     def _logits(self, dataset: Dataset) -> Tensor:
-        """Return the logits before retargeting, with only a chunk of the samples in memory."""
+        """Return the model's logits, with only a chunk of the samples in memory."""
         preprocessing = self.metadata.preprocessing
-        dtype = self.shift.dtype
+        dtype = self.dtype
         sample_values = int(np.prod(preprocessing.shape))
         chunk_size = max(1, _CHUNK_VALUES // sample_values)
         batch_size = max(1, _PASS_VALUES // sample_values)
-        logits = [torch.zeros(0, len(self.shift), dtype=dtype)]
+        logits = [torch.zeros(0, len(self.target), dtype=dtype)]
         for start in range(0, len(dataset.inputs), chunk_size):
             chunk = self._encoded(dataset.with_inputs_of(slice(start, start + chunk_size)))
             inputs = np.array(chunk.inputs)
@@ -128,7 +94,7 @@ class ServedModel:
         return dataset
 
 
-def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -> ServedModel:
+def rebuild(metadata: ModelMetadata, state: Tensors, rule: OutputRule, given: Any) -> ServedModel:
     """Return the model that a file's metadata and weights describe.
 
     `given` is the network of a model that came from Python, or a moved backbone's folder.
@@ -151,8 +117,7 @@ def rebuild(metadata: ModelMetadata, state: Tensors, shift: Array, given: Any) -
     encoder = None
     if network.pretrained and network.frozen and metadata.joined is None:
         encoder = build_encoder(network.pretrained)[0]
-    decision = usual_decision(metadata.target)
-    return ServedModel(metadata, encoder, model, torch.from_numpy(shift).to(dtype), decision)
+    return ServedModel(metadata, encoder, model, dtype, rule)
 
 
 def _with_moved_encoder(metadata: ModelMetadata, folder: str) -> ModelMetadata:

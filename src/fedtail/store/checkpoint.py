@@ -5,20 +5,26 @@ from typing import Any
 
 from fedtail import files
 from fedtail.errors import FedtailError
-from fedtail.store import codec
+from fedtail.store import checksums, codec
+
+_CHECKSUM = "checksum"
 
 
 def save(path: Path, state: dict[str, Any]) -> None:
     """Replace the file atomically."""
-    content = codec.dumps(state)
+    content = checksums.sealed(codec.dumps({_CHECKSUM: checksums.BLANK, **state}))
     files.make_folder(path.parent)
     files.write(path, content)
 
 
 def load(path: Path) -> dict[str, Any]:
     """Return what `save` was given."""
+    content = Path(path).read_bytes()
     try:
-        return codec.loads(Path(path).read_bytes(), path)
+        state = codec.loads(content, path)
+        if state.pop(_CHECKSUM, None) is not None:
+            checksums.check(content)
+        return state
     except ValueError as error:
         raise FedtailError(
             f"The checkpoint {path} is damaged ({error}). Delete it to start the run again."

@@ -1,7 +1,9 @@
 """`score_histograms.npz`: the final model's histograms on test samples."""
 
+import zlib
+from dataclasses import replace
 from pathlib import Path
-from zipfile import BadZipFile
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
@@ -10,20 +12,24 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target, shares_of
 from fedtail.errors import FedtailError
 from fedtail.scoring.bundles import BundledCounts
+from fedtail.scoring.class_mix import mix_of, scored_mix
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.promises import HeldOutScores, ScoredBy
+from fedtail.scoring.risks import Calibration
 from fedtail.store.predictions import read_predictions
 from fedtail.store.run_folder import HISTOGRAMS, PREDICTIONS
 from fedtail.store.summary import Summary
 
 _BUNDLED = ("outcomes", "scores", "risks")
+#: A file without this entry has scores at the class mix that the model's logits assume.
+_ARE_RISKS = "scores_are_risks"
 
 
 def write_evidence(folder: Path, evidence: ScoreEvidence) -> None:
     """Replace the folder's file."""
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, Array] = {_ARE_RISKS: np.array(True)}
     for name, histograms in (("scores", evidence.scores), ("risks", evidence.risks)):
         arrays[f"{name}_bins"] = np.array(histograms.bins)
         arrays[f"{name}_cells"] = histograms.cells
@@ -44,14 +50,32 @@ def read_evidence(folder: Path, summary: Summary) -> ScoreEvidence | None:
     return None
 
 
+def holds_risks(folder: Path) -> bool:
+    """Return whether a run's folder has whole histograms, and their scores are risks."""
+    try:
+        with ZipFile(folder / HISTOGRAMS) as stored:
+            return f"{_ARE_RISKS}.npy" in stored.namelist() and stored.testzip() is None
+    except (OSError, BadZipFile, zlib.error):
+        return False
+
+
 def held_out_scores(evidence: ScoreEvidence, summary: Summary) -> HeldOutScores:
     """Return what a run's model keeps of its evidence."""
-    scored_by: ScoredBy = "saved model"
     if summary["personal"]:
-        scored_by = "personal models"
-    elif summary.get("folds"):
-        scored_by = "folds"
-    return HeldOutScores.of(evidence, scored_by, summary.get("multi_label", False))
+        return HeldOutScores.of(evidence, "personal models", evidence.scores_are_risks)
+    scored_by: ScoredBy = "folds" if summary.get("folds") else "saved model"
+    held_out = HeldOutScores.of(evidence, scored_by, evidence.scores_are_risks)
+    cases, others = np.array([[curve.cases, curve.others] for curve in held_out.curves]).T
+    multi_label = summary.get("multi_label", False)
+    mix = mix_of(cases, others, multi_label)
+    if evidence.scores_are_risks and summary["class_mix"] is not None:
+        mix = scored_mix(np.array(list(summary["class_mix"].values())), cases, others, multi_label)
+    by_class = {} if summary["final"] is None else summary["final"]["per_class"]
+    additions = {
+        "calibration": Calibration.fit(evidence.risks, mix),
+        "recalls": tuple(scores["recall"] for scores in by_class.values()),
+    }
+    return held_out.model_copy(update=additions)
 
 
 def _read(path: Path, classes: int) -> ScoreEvidence:
@@ -69,16 +93,18 @@ def _read(path: Path, classes: int) -> ScoreEvidence:
             bundled = None
             if "bundled_scores" in stored:
                 bundled = BundledCounts(*(stored[f"bundled_{name}"] for name in _BUNDLED))
-            return ScoreEvidence(scores, risks, bundled)
-    except (ValueError, KeyError, EOFError, BadZipFile) as error:
+            return ScoreEvidence(scores, risks, bundled, _ARE_RISKS in stored)
+    except (ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
         raise FedtailError(f"{path} is damaged: {error}") from None
 
 
 def _from_predictions(path: Path, summary: Summary) -> ScoreEvidence:
-    """Count the evidence from `predictions.csv`, which is all that release 1 stored."""
+    """Count the evidence from `predictions.csv`, for a folder that has no histograms."""
     target = Target(summary["classes"])
     labels, probabilities = read_predictions(path, target.classes)
     mix_ratio = np.ones(len(target))
     if summary["class_mix"] is not None:
         mix_ratio = shares_of(target.counts(labels)) / list(summary["class_mix"].values())
-    return ScoreEvidence.of(target, labels, MOST_PROBABLE(probabilities), probabilities, mix_ratio)
+    answers = MOST_PROBABLE(probabilities)
+    evidence = ScoreEvidence.of(target, labels, answers, probabilities, mix_ratio)
+    return replace(evidence, scores_are_risks="decision_mix" in summary)

@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from fedtail import files
 from fedtail.config.mends import FORMS
 from fedtail.config.schema import Model
-from fedtail.config.versions import FORMAT, check_format
+from fedtail.config.versions import MODEL_FORMAT, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.targets import Target, target_of
@@ -22,7 +22,8 @@ from fedtail.models.classifier import EXTRAS
 from fedtail.models.joined_features import Encoders
 from fedtail.models.pretrained import Pretrained
 from fedtail.scoring.promises import HeldOutScores
-from fedtail.store.run_folder import MODEL, SUMMARY
+from fedtail.store import checksums
+from fedtail.store.run_folder import DIVERGED, FINISHED, MODEL, SUMMARY
 from fedtail.store.summary import read_summary
 
 #: Tensors that each client keeps are stacked under this prefix, in the order of `clients`.
@@ -40,6 +41,10 @@ READING = {
 }
 
 
+class DamagedModelError(FedtailError):
+    """A model file is not as it was written."""
+
+
 class Joined(BaseModel, frozen=True):
     """The texts and images whose features follow a table's own columns."""
 
@@ -52,7 +57,9 @@ class Joined(BaseModel, frozen=True):
 class ModelMetadata(BaseModel, frozen=True):
     """The file's metadata."""
 
-    format: int = FORMAT
+    #: The hash of the whole file. It comes first, before any text of the user's.
+    checksum: str | None = None
+    format: int = MODEL_FORMAT
     classes: tuple[str, ...]
     multi_label: bool = False
     clients: tuple[str, ...]
@@ -60,11 +67,14 @@ class ModelMetadata(BaseModel, frozen=True):
     model: Model
     #: Each part's options, in the method's order.
     parts: dict[str, dict[str, object]]
-    #: The class shares that its probabilities assume. A personal model has a row of its own.
+    #: The class shares that its logits assume, which its decision aims at. Each personal model has
+    #: a row of its own.
     class_mix: tuple[tuple[float, ...], ...]
     #: Where there are both a global and personal models, the global one's class shares.
     global_mix: tuple[float, ...] | None = None
     training_mix: tuple[float, ...]
+    #: With personal models, the class shares of each client's training samples.
+    client_mixes: tuple[tuple[float, ...], ...] = ()
     #: The run's `scoring.group_shares`.
     group_shares: tuple[float, float] | None = None
     #: The part that chose the head, if it is not the linear one.
@@ -78,8 +88,12 @@ class ModelMetadata(BaseModel, frozen=True):
     #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
     images: Form | None = None
     joined: Joined | None = None
+    #: Whether its DICOM images followed functional groups, padding and the presentation table.
+    all_dicom_settings: bool = False
     #: The options under which the training data was read, as far as new data needs them.
     reading: dict[str, Any] = Field(default_factory=dict)
+    #: The column whose rows were kept together in training.
+    group_column: str | None = None
     #: What thresholds and calibrated risks come from. None without score histograms, and
     #: where clients were excluded.
     held_out: HeldOutScores | None = None
@@ -103,7 +117,8 @@ def save(path: Path, metadata: ModelMetadata, shared: Tensors, personal: Tensors
         for name, tensor in tensors.items()
         if not name.removeprefix(PERSONAL).startswith(EXTRAS)
     }
-    files.write(path, safetensors.torch.save(dense, {_KEY: metadata.model_dump_json()}))
+    text = metadata.model_copy(update={"checksum": checksums.BLANK}).model_dump_json()
+    files.write(path, checksums.sealed(safetensors.torch.save(dense, {_KEY: text})))
 
 
 def split_personal(tensors: Tensors) -> tuple[Tensors, Tensors]:
@@ -127,11 +142,28 @@ def load(given: str | Path) -> tuple[ModelMetadata, Tensors]:
     try:
         with safe_open(path, "pt") as stored:
             text = (stored.metadata() or {})[_KEY]
-            check_format(from_json(text).get("format"), path)
+            header = from_json(text)
+            check_format(header.get("format"), path, MODEL_FORMAT)
+            if header["format"] > 1 or "checksum" in header:
+                checksums.check(path.read_bytes())
             names = stored.keys()
             tensors = {name: stored.get_tensor(name).clone() for name in names}
         return ModelMetadata.model_validate_json(text), tensors
     except KeyError:
         raise FedtailError(f"{path} was not written by fedtail.") from None
     except (SafetensorError, ValidationError, ValueError) as error:
-        raise FedtailError(f"{path} is damaged: {first_line(error)}") from None
+        raise DamagedModelError(
+            f"{path} is damaged: {first_line(error).rstrip('.')}. Copy it again, or repeat the "
+            "command that trained it, which makes it anew in the run's folder."
+        ) from None
+
+
+def is_done(folder: Path, status: str) -> bool:
+    """Return whether a run has no work left. A model that is deleted or damaged is made again."""
+    if status != FINISHED or not (folder / MODEL).is_file():
+        return status == DIVERGED
+    try:
+        load(folder / MODEL)
+    except DamagedModelError:
+        return False
+    return True

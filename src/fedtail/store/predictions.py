@@ -1,4 +1,4 @@
-"""`predictions.csv`: a run's test samples, with the final model's probabilities."""
+"""`predictions.csv`: a run's test samples, with the final model's answers and risks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +10,10 @@ import numpy as np
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target, joined_names
 from fedtail.errors import FedtailError
-from fedtail.scoring.decisions import usual_decision
 from fedtail.spreadsheet import read_csv, restore, to_csv
 
 #: Of more classes, a run's file gives only the probability of the one that is predicted.
-_MOST_CLASSES = 1000
+MOST_CLASSES = 1000
 
 
 @dataclass(frozen=True)
@@ -27,10 +26,9 @@ class HeldOutAnswers:
     probabilities: Array
 
     @classmethod
-    def of(cls, target: Target, rows: Array, probabilities: Array) -> Self:
-        """Return what is kept of these probabilities."""
-        answers = usual_decision(target)(probabilities)
-        if probabilities.shape[1] > _MOST_CLASSES and not target.multi_label:
+    def of(cls, target: Target, rows: Array, answers: Array, probabilities: Array) -> Self:
+        """Return what is kept of these answers and risks."""
+        if probabilities.shape[1] > MOST_CLASSES and not target.multi_label:
             probabilities = np.take_along_axis(probabilities, answers[:, None], axis=1)
         return cls(rows, answers, probabilities)
 

@@ -130,11 +130,6 @@ def tidy(folder: Path) -> None:
     files.remove_partials(folder / CHECKPOINT.parent, [CHECKPOINT.name])
 
 
-def is_done(folder: Path, status: str) -> bool:
-    """Return whether a run has no work left. A model that was deleted is made again."""
-    return status == DIVERGED or (status == FINISHED and (folder / MODEL).exists())
-
-
 def lacks_report(folder: Path, finished: bool) -> bool:
     """Return whether a run's report is yet to be written. Only a finished run has a model card."""
     return not (folder / REPORT).exists() or (finished and not (folder / CARD).exists())

@@ -124,7 +124,10 @@ class Summary(TypedDict):
     bytes: Traffic | None
     samples_trained: int | None
     seconds: dict[str, float] | None
+    #: The class mix of the probabilities in `predictions.csv`. None for personal models.
     class_mix: dict[str, float] | None
+    #: The class mix that the decision aims at. A run that has it states its probabilities as risks.
+    decision_mix: NotRequired[dict[str, float] | None]
     final: FinalScores | None
     settled: RunScores | None
     best: BestScores | None

@@ -260,14 +260,16 @@ class _SiteRun:
         return upload_reply(self._name, request, saved["model"])
 
     def _write_predictions(self, request: ModelRequest, memories: dict[str, Memory]) -> None:
-        scoring = request if isinstance(request, Score) else Score(request.broadcast)
+        scoring = request
+        if isinstance(request, NoisyScore):
+            scoring = Score(request.broadcast, risk_shift=request.risk_shift)
+        assert isinstance(scoring, Score)
         tested = self._host.predict(scoring, [self._name], memories)[self._name]["test"]
         labels = self._host.workspace.samples.labels[tested.rows]
         owners = [self._name] * len(tested.rows)
         target = self._host.workspace.job.target
-        text = held_out_text(
-            HeldOutAnswers.of(target, tested.rows, tested.probabilities), owners, labels, target
-        )
+        answers = HeldOutAnswers.of(target, tested.rows, tested.answers, tested.probabilities)
+        text = held_out_text(answers, owners, labels, target)
         files.write(self._folder / run_folder.PREDICTIONS, text)
         log(Path(self._options.out), f"Scored the final model. Its answers are in {self._folder}.")
 

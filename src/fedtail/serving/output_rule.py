@@ -1,0 +1,126 @@
+"""From a model's logits to what users get: risks, and a decision that need not be the likeliest.
+
+The logits assume the class mix that the method aims at, so the largest is the method's decision.
+Bayes' rule moves them to the training prevalence, which gives the risks.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedtail.data.dataset import Array
+from fedtail.data.targets import Target
+from fedtail.scoring.class_mix import log_shift
+from fedtail.scoring.decisions import Decision
+from fedtail.scoring.risks import Calibration
+
+
+class Outputs(NamedTuple):
+    """What a model makes of some samples."""
+
+    #: The risks, or else the probabilities at the class mix that the user gave.
+    probabilities: Tensor
+    #: As labels.
+    answers: Tensor
+    #: Under a promise of coverage: whether each class is among a sample's candidates.
+    candidates: Tensor | None
+    #: The probabilities at the training prevalence.
+    risks: Tensor
+    #: What a sample's candidates are listed by, from the highest down.
+    ranking: Tensor
+
+
+class _Shifts(NamedTuple):
+    """What Bayes' rule adds to the logits, to reach each class mix."""
+
+    to_risks: list[float]
+    to_scores: list[float]
+    to_output: list[float]
+    to_calibration: list[float]
+
+
+@dataclass
+class OutputRule:
+    """All that follows a model's logits. Calling it can be traced into ONNX."""
+
+    target: Target
+    #: The class mix that the logits assume, and that of the training samples.
+    assumed: Array
+    prevalence: Array
+    #: The class mix of the held-out scores, to which thresholds apply.
+    threshold_mix: Array
+    decision: Decision
+    #: A class mix that the user gave, for the probabilities and the plain decision.
+    class_mix: Array | None = None
+    calibration: Calibration | None = None
+    #: These follow from the others. They are worked out once, since tracing takes no NumPy.
+    _shifts: _Shifts = field(init=False)
+    _keeps_the_threshold_mix: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        calibrated_at = self.output_mix
+        if self.calibration is not None:
+            calibrated_at = np.array(self.calibration.mix)
+        mixes = self.prevalence, self.threshold_mix, self.output_mix, calibrated_at
+        self._shifts = _Shifts(*(log_shift(self.target, self.assumed, m).tolist() for m in mixes))
+        self._keeps_the_threshold_mix = all(
+            np.allclose(mix, self.threshold_mix, rtol=1e-6, atol=0)
+            for mix in (self.output_mix, calibrated_at)
+        )
+
+    @property
+    def output_mix(self) -> Array:
+        """The class mix that the stated probabilities assume."""
+        return self.prevalence if self.class_mix is None else self.class_mix
+
+    def __call__(self, logits: Tensor) -> Outputs:
+        corrected = self._corrected(logits)
+        risks = self._shifted(corrected, self._shifts.to_risks)
+        scores = self._shifted(logits, self._shifts.to_scores)
+        if self.class_mix is None:
+            probabilities, ranking = risks, scores
+            preferences = self.target.probabilities(logits)
+        else:
+            probabilities = ranking = preferences = self._shifted(corrected, self._shifts.to_output)
+        candidates = None
+        if self.decision.floors is not None:
+            candidates = self.decision.candidates(preferences, scores)
+        return Outputs(
+            probabilities, self.decision(preferences, scores), candidates, risks, ranking
+        )
+
+    def logits_with(self, label: int, scores: Array, others: Array) -> Tensor:
+        """Return logits that give a class these scores, and the rest in proportion to `others`."""
+        own = scores.clip(1e-30, 1 - 1e-12)[:, None]
+        is_own = np.arange(len(self.target)) == label
+        if self.target.multi_label:
+            at_its_mix = np.log(own / (1 - own)) * is_own
+        else:
+            rest = others.clip(1e-30) * ~is_own
+            at_its_mix = np.log(np.where(is_own, own, (1 - own) * rest / rest.sum()))
+        return torch.from_numpy(at_its_mix - self._shifts.to_scores)
+
+    def stated_threshold(self, label: int, threshold: float) -> float | None:
+        """Return a class's threshold on the scale of the output, or None if it has no one value.
+
+        Among three classes or more, a change of class mix reorders the samples.
+        """
+        is_one_question = self.target.multi_label or len(self.target) == 2
+        if not (is_one_question or self._keeps_the_threshold_mix):
+            return None
+        logits = self.logits_with(label, np.array([threshold]), self.threshold_mix)
+        return float(self(logits).probabilities[0, label])
+
+    def _corrected(self, logits: Tensor) -> Tensor:
+        """Return the logits after any calibration, still at the class mix that they assume."""
+        if self.calibration is None:
+            return logits
+        shift = logits.new_tensor(self._shifts.to_calibration)
+        sought = self.decision.sought if self._keeps_the_threshold_mix else None
+        return self.calibration.corrected_logits(logits + shift, self.target, sought) - shift
+
+    def _shifted(self, logits: Tensor, shift: list[float]) -> Tensor:
+        return self.target.probabilities(logits + logits.new_tensor(shift))
