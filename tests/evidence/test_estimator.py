@@ -5,7 +5,9 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
+import sklearn
 from sklearn.inspection import permutation_importance
 from sklearn.metrics import balanced_accuracy_score
 from sklearn.model_selection import cross_val_predict
@@ -24,7 +26,10 @@ NUMBERS = X[["lung volume", "marker"]].fillna(1500).to_numpy()
 
 
 def test_scikit_learn_s_checks():
-    results = check_estimator(FedtailClassifier(SMALL), on_fail=None)
+    excused = {"check_classifiers_train": "As in FixedThresholdClassifier, predict is no argmax."}
+    results = check_estimator(
+        FedtailClassifier(SMALL), expected_failed_checks=excused, on_fail=None
+    )
     failed = {r["check_name"]: r["exception"] for r in results if r["status"] == "failed"}
     assert failed == {}
     assert sum(result["status"] == "passed" for result in results) > 45
@@ -49,7 +54,8 @@ def test_labels_keep_their_type_and_order(names):
     predicted = model.predict(NUMBERS)
     assert predicted.dtype == labels.dtype
     assert model.classes_.tolist() == sorted(set(names))
-    assert (predicted == model.classes_[model.predict_proba(NUMBERS).argmax(axis=1)]).all()
+    lifts = model.predict_proba(NUMBERS) / np.unique(labels, return_counts=True)[1]
+    assert (predicted == model.classes_[lifts.argmax(axis=1)]).all()
     assert (predicted == labels).mean() > 0.75
 
 
@@ -76,3 +82,41 @@ def test_bad_input_is_both_kinds_of_error():
         assert isinstance(raised.value, fedtail.FedtailError)
     with pytest.raises(ValueError, match="which is the label"):
         FedtailClassifier().fit(TABLE, Y)
+
+
+def repeated_patients(count, visits, rng):
+    """Return nearly equal visits, whether each is an ill patient's, and the patients' ids."""
+    is_ill = rng.random(count) < 0.25
+    own = rng.normal(size=(count, 8)) + 1.2 * np.outer(is_ill, np.eye(8)[0])
+    values = np.repeat(own, visits, axis=0) + 0.1 * rng.normal(size=(count * visits, 8))
+    return values, np.repeat(is_ill, visits), np.repeat(np.arange(count), visits)
+
+
+@pytest.mark.parametrize("given", ["groups", "groups and a frame", "column", "routing"])
+def test_a_promise_holds_on_new_patients_where_visits_repeat(given):
+    rng = np.random.default_rng(0)
+    (values, is_ill, ids), (new, truth, _) = (
+        repeated_patients(*n, rng) for n in ((150, 5), (2000, 1))
+    )
+    model = FedtailClassifier(
+        "direct(features=200, forest=false)", sensitivity={True: 0.9}, options={"folds": 3}
+    )
+    if given != "groups":
+        values, new = (pd.DataFrame(rows).add_prefix("x") for rows in (values, new))
+    if given == "column":
+        with pytest.warns(fedtail.FedtailWarning, match="'patient_id' is taken as the patient"):
+            model.fit(values.assign(patient_id=ids), is_ill)
+    elif given == "routing":
+        with sklearn.config_context(enable_metadata_routing=True):
+            model = make_pipeline(StandardScaler(), model.set_fit_request(groups=True))
+            model.fit(values, is_ill, groups=ids)
+    else:
+        model.fit(values, is_ill, groups=ids)
+    assert 0.82 < model.predict(new)[truth].mean() < 0.995
+
+
+def test_doubts_are_python_warnings_in_python_s_spelling():
+    with pytest.warns(fedtail.FedtailWarning, match=r'add options=\{"ignore": "leak"\}') as raised:
+        model = FedtailClassifier(SMALL).fit(X.assign(leak=Y), Y)
+    assert {warning.filename for warning in raised} == {__file__}
+    assert not any("--" in notice for notice in model.notices_)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state
@@ -18,15 +19,18 @@ from sklearn.utils.validation import (
 )
 
 from fedtail.api import planning, training
+from fedtail.api.python_warnings import PythonWarnings
 from fedtail.config.layers import read_options
+from fedtail.config.spelling import in_python
 from fedtail.data import names
 from fedtail.data.dataset import Array
+from fedtail.data.read.in_memory import GivenSamples
 from fedtail.errors import FedtailError, RunStoppedError, listing
-from fedtail.events import Event, Notice, NoticeKind
+from fedtail.events import Monitor
 from fedtail.hardware import one_run_at_a_time
 from fedtail.runs.execute import execute, fit_only
 from fedtail.serving.opening import load
-from fedtail.serving.predictor import Predictor
+from fedtail.serving.predictor import Predictor, input_columns
 
 _USUAL_FOLDS = 5
 
@@ -39,8 +43,10 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier that is trained across clients, on all the samples that it is given.
 
     `method` is as in `fedtail.run`, and `options` holds any other of its keywords, such as
-    `{"rounds": 20}`. By default the probabilities assume equally common classes, as with
-    `class_weight="balanced"`. `class_mix`, `calibrated` and `sensitivity` are as in `fedtail.load`.
+    `{"rounds": 20}`. `class_mix`, `calibrated` and `sensitivity` are as in `fedtail.load`.
+
+    `predict_proba` gives risks. As in scikit-learn's threshold classifiers, `predict` need not give
+    the class of highest risk: by default it treats all classes as equally important.
 
     For several labels a sample, `y` has a column of 0 and 1 for each, with NaN for unknown.
 
@@ -48,7 +54,7 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     held-out scores, which come from five folds unless `options` gives another number of `folds`.
 
     After `fit`, `model_` is what `fedtail.load` returns, and `notices_` lists what was left out of
-    the data or is doubtful in it.
+    the data or is doubtful in it. Each notice is also raised as a `FedtailWarning`.
     """
 
     def __init__(
@@ -70,29 +76,34 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.out = out
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, clients: Any = None) -> Self:  # noqa: N803
-        """Train on a DataFrame or an array. `clients` names each sample's client, if any."""
+    def fit(self, X: Any, y: Any, clients: Any = None, groups: Any = None) -> Self:  # noqa: N803
+        """Train on a DataFrame or an array.
+
+        `clients` names each sample's client. `groups` names each sample's patient, whose samples
+        then stay together in every fold. A DataFrame's column of patient ids is found without it.
+        """
         samples = self._checked(X, reset=True)
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
         shape = y.shape if hasattr(y, "shape") else np.asarray(y).shape
         self._multi_label = len(shape) == 2 and shape[1] > 1
         labels = self._marks(y) if self._multi_label else self._class_names(y)
-        check_consistent_length(samples, labels, clients)
+        check_consistent_length(samples, labels, clients, groups)
         if hasattr(samples, "columns") and getattr(y, "name", None) in samples.columns:
             raise InputError(f"X has the column {y.name!r}, which is the label. Leave it out.")
 
-        data = [samples, labels]
-        if clients is not None:
-            data.append(column_or_1d(clients))
-        self.notices_: list[str] = []
+        data = GivenSamples(samples, labels, _as_column(clients), _as_column(groups))
+        if groups is not None and pd.isna(data.groups).any():
+            raise InputError("Some groups are missing. Give each such sample a group of its own.")
+        monitor = PythonWarnings(as_options=True)
+        self.notices_ = monitor.notices
         try:
             with one_run_at_a_time(), tempfile.TemporaryDirectory() as scratch:
-                self.model_ = self._trained(tuple(data), Path(scratch))
+                self.model_ = self._trained(data, Path(scratch), monitor)
         except RunStoppedError:
             raise
         except FedtailError as error:
-            raise InputError(str(error)) from None
+            raise InputError(in_python(str(error), as_options=True)) from None
         self._columns = _columns_of(list(map(str, self.classes_)), self.model_)
         return self
 
@@ -116,7 +127,7 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         return y.toarray() if hasattr(y, "toarray") else y
 
     def predict_proba(self, X: Any) -> Array:  # noqa: N803
-        """Return a row of probabilities for each sample, in the order of `classes_`."""
+        """Return a row of risks for each sample, in the order of `classes_`."""
         check_is_fitted(self)
         probabilities = self.model_.predict_proba(self._checked(X, reset=False))
         return probabilities[:, self._columns]
@@ -135,8 +146,6 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         """Return the accuracy. With several labels, a sample needs all its known ones right."""
         answers = self.predict(X)
         if self._multi_label:
-            import pandas as pd
-
             marks = pd.DataFrame(self._dense(y)).to_numpy(float, na_value=np.nan)
             y = np.where(np.isnan(marks), answers, marks)
         return float(accuracy_score(y, answers, sample_weight=sample_weight))
@@ -153,40 +162,50 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _checked(self, samples: Any, reset: bool) -> Any:
         """Return a DataFrame as it is, since it may hold text and dates, or else an array."""
         if hasattr(samples, "columns") and (reset or hasattr(self, "feature_names_in_")):
-            validate_data(self, samples, reset=reset, skip_check_array=True)
+            named = samples if reset else self._with_unused_columns(samples)
+            validate_data(self, named, reset=reset, skip_check_array=True)
             if hasattr(self, "feature_names_in_"):
                 return samples
         checks = {"accept_sparse": "csr", "allow_nd": True, "ensure_all_finite": "allow-nan"}
         checked = validate_data(self, samples, reset=reset, **checks)
         if not reset and hasattr(self, "feature_names_in_"):
-            import pandas as pd
-
             return pd.DataFrame(checked, columns=self.feature_names_in_)
         return checked
 
-    def _trained(self, data: tuple[Any, ...], scratch: Path) -> Predictor:
+    def _with_unused_columns(self, samples: Any) -> Any:
+        """Return a DataFrame with any training columns that it lacks and the model does not use."""
+        trained_on = list(self.feature_names_in_)
+        lacking = [name for name in trained_on if name not in samples.columns]
+        others = [name for name in trained_on if name not in lacking]
+        if not lacking or list(samples.columns) != others or not hasattr(samples, "reindex"):
+            return samples
+        if any(map(names.Finder(input_columns(self.model_)), lacking)):
+            return samples
+        return samples.reindex(columns=trained_on)
+
+    def _trained(self, data: GivenSamples, scratch: Path, monitor: Monitor) -> Predictor:
         """Train with the estimator's parameters, and return the model."""
         options = {"method": self.method, "seed": self._seed(), **(self.options or {})}
         if self._multi_label:
             options["data.multi_label"] = True
-        if len(data) == 2:
+        if data.clients is None:
             options = {"clients": 1, **options}
         is_scored = self.out or self.calibrated or self.sensitivity or options.get("folds")
         if is_scored:
             options = {"folds": _USUAL_FOLDS, **options}
         given = read_options(None, {**options, "data": data, "out": self.out or scratch})
-        spec, folder = planning.one_run(given, "fit", self._note, wants_rounds=False)
+        spec, folder = planning.one_run(given, "fit", monitor, wants_rounds=False)
         if spec.source.kind == "table" and "training.precision" not in given.stated:
             # In single precision, a row's last digits would depend on its place among the others.
             spec = spec.changed("training", precision="float64")
         if is_scored:
-            error = execute(spec, folder, self._note, spec.config.running.workers)["error"]
+            error = execute(spec, folder, monitor, spec.config.running.workers)["error"]
             if self.out:
                 training.write_report(folder)
             if error:
                 raise RunStoppedError(error)
         else:
-            fit_only(spec, folder, self._note)
+            fit_only(spec, folder, monitor)
         return load(
             folder,
             class_mix=self.class_mix,
@@ -200,11 +219,9 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             return int(self.random_state)
         return int(check_random_state(self.random_state).randint(2**31 - 1))
 
-    def _note(self, event: Event) -> None:
-        if not isinstance(event, Notice) or event.kind is NoticeKind.ROUTINE:
-            return
-        if event.text not in self.notices_:
-            self.notices_.append(event.text)
+
+def _as_column(given: Any) -> Array | None:
+    return None if given is None else column_or_1d(given)
 
 
 def _columns_of(class_names: list[str], model: Predictor) -> list[int]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -26,8 +26,17 @@ from fedtail.data.read.tables.roles import Roles, take_roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError
 
-#: The name of the column that holds clients which were given beside a DataFrame.
-_CLIENT = "(client)"
+#: The names of the columns that hold clients and groups which were given beside a DataFrame.
+_CLIENT, _GROUP = "(client)", "(group)"
+
+
+class GivenSamples(NamedTuple):
+    """Samples, with each one's label and perhaps its client and its group."""
+
+    samples: Any
+    labels: Any
+    clients: Any = None
+    groups: Any = None
 
 
 def read_object(data: Any, reading: Reading) -> Dataset:
@@ -122,14 +131,11 @@ def _read_by_client(data: Mapping[Any, Any], reading: Reading) -> Dataset:
 
 def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledImages | Roles:
     """Return a data set, images that are yet to be decoded, or a table that is yet to be read."""
-    labels: Any = None
-    clients = None
     could_be_columns = isinstance(data, tuple | list) and len(data) in (2, 3)
     if reading.labelled and could_be_columns and not isinstance(data[0], tuple):
-        if len(data) == 3:
-            data, labels, clients = data
-        else:
-            data, labels = data
+        data = GivenSamples(*data)
+    given = data if isinstance(data, GivenSamples) else GivenSamples(data, None)
+    data, labels, clients, groups = given
     if hasattr(data, "columns") and hasattr(data, "to_pandas"):  # Polars and Arrow.
         is_arrow = hasattr(data, "__arrow_c_stream__")
         # Whole numbers beside a null would become floats, and long ids would lose digits.
@@ -140,20 +146,29 @@ def _recognise(data: Any, where: str, reading: Reading) -> Dataset | LabelledIma
     if hasattr(labels, "toarray"):
         labels = labels.toarray()
     if hasattr(data, "iloc") and data.ndim == 2:
-        return _frame_roles(data, labels, clients, where, reading)
+        return _frame_roles(GivenSamples(data, labels, clients, groups), where, reading)
 
     if reading.form is None:
         refuse_mends(reading.options, where)
     found = _samples(data, labels, where, reading)
-    if clients is None:
-        return found
-    client_names = map(str, as_array(clients, where).ravel().tolist())
-    owners, sites = names.encode_all(client_names, reading.exact)
-    if labels is None or len(owners) != len(labels):
-        raise FedtailError(f"{where} has {len(owners):,} clients' names, and needs one a sample.")
+    fields: dict[str, Any] = {}
+    if clients is not None:
+        client_names = _one_a_sample(clients, labels, "clients' names", where)
+        fields["owners"], fields["sites"] = names.encode_all(client_names, reading.exact)
+    if groups is not None:
+        ids = _one_a_sample(groups, labels, "groups", where)
+        fields["groups"] = names.id_hashes(ids, reading.exact)
     if isinstance(found, LabelledImages):
-        return replace(found, fields={**found.fields, "owners": owners, "sites": sites})
-    return replace(found, owners=owners, sites=sites)
+        return replace(found, fields={**found.fields, **fields})
+    return replace(found, **fields)
+
+
+def _one_a_sample(values: Any, labels: Any, what: str, where: str) -> list[str]:
+    """Return values as text, or refuse them unless there are as many as there are labels."""
+    texts = list(map(str, as_array(values, where).ravel().tolist()))
+    if labels is None or len(texts) != len(labels):
+        raise FedtailError(f"{where} has {len(texts):,} {what}, and needs one a sample.")
+    return texts
 
 
 def _samples(data: Any, labels: Any, where: str, reading: Reading) -> Dataset | LabelledImages:
@@ -179,8 +194,9 @@ def _samples(data: Any, labels: Any, where: str, reading: Reading) -> Dataset | 
     return from_items(list(zip(data, labels, strict=True)), where, reading)
 
 
-def _frame_roles(frame: Any, labels: Any, clients: Any, where: str, reading: Reading) -> Roles:
-    """Return a DataFrame's roles. Labels and clients that come beside it become columns."""
+def _frame_roles(given: GivenSamples, where: str, reading: Reading) -> Roles:
+    """Return a DataFrame's roles. Labels, clients and groups that come beside it become columns."""
+    frame, labels, clients, groups = given
     columns = {}
     if labels is not None and as_array(labels, where).shape[1:] > (1,):
         import pandas as pd
@@ -197,6 +213,9 @@ def _frame_roles(frame: Any, labels: Any, clients: Any, where: str, reading: Rea
     if clients is not None:
         frame = _with_column(frame, _CLIENT, clients, "clients", where)
         columns["client_column"] = _CLIENT
+    if groups is not None:
+        frame = _with_column(frame, _GROUP, groups, "groups", where)
+        columns["group_column"] = _GROUP
     options = with_changes(reading.options, "data", columns)
     return take_roles(from_frame(frame, where, options), replace(reading, options=options))
 

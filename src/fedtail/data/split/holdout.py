@@ -50,15 +50,17 @@ def stratified(
 def stratified_groups(dataset: Dataset, sides: Array, side: int, share: float, seed: int) -> None:
     """Hold out whole groups, with about this share of each class's samples at each site.
 
-    A group goes by its rarest class, at the site of its first sample. Groups are taken in the
+    A group goes by its rarest class, at the first of its sites by name. Groups are taken in the
     order of a draw from their ids, so sites that split alone mostly agree on a shared patient.
     """
     groups = dataset.groups
     assert groups is not None
     training = np.flatnonzero(sides == TRAIN)
     if dataset.owners is not None:
-        _, first, members = np.unique(groups, return_index=True, return_inverse=True)
-        dataset = replace(dataset, owners=dataset.owners[first][members])
+        _, members = np.unique(groups, return_inverse=True)
+        first_site = np.full(members.max() + 1, len(dataset.sites))
+        np.minimum.at(first_site, members, dataset.owners)
+        dataset = replace(dataset, owners=first_site[members])
     draws = group_draws(groups, seed, side)
     strata = strata_by_site(dataset)
     for name, rows in by_site(dataset, training):

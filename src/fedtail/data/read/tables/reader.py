@@ -7,6 +7,7 @@ import numpy as np
 
 from fedtail.config.schema import Data
 from fedtail.data.dataset import Array, Column, Dataset
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.patients.headers import names_patient_id
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, read_each
@@ -19,7 +20,6 @@ from fedtail.data.read.tables.other_formats import read_other_format
 from fedtail.data.read.tables.roles import Roles, role_names
 from fedtail.data.read.tables.text import read_text
 from fedtail.data.read.tables.value_labels import (
-    FEWEST_PATIENTS,
     kept_labels,
     shared_labels,
     with_labels_of,

@@ -9,6 +9,7 @@ import numpy as np
 
 from fedtail.config.schema import Data
 from fedtail.data.dataset import Array, Column
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.names import Finder, key
 from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.numbers import numbers_in
@@ -16,8 +17,6 @@ from fedtail.data.read.tables.words import FALSE, MISSING, NO_ANSWER, TRUE
 
 #: For each column, the label of each code. An empty label says that the code is a gap.
 Labels = Mapping[str, dict[str, str]]
-#: A model keeps no label or unit that fewer patients have, since it could be a person's name.
-FEWEST_PATIENTS = 5
 
 
 def with_labels_of(cells: Cells, labels: Labels) -> Cells:
