@@ -26,6 +26,18 @@ _NO_PRIVACY = (
     "The run had no differential privacy or secure sums, so the weights may reveal something of "
     "the training data."
 )
+_FILE_HOLDS = (
+    "The model file holds the names of the classes, sites and columns; the categories that at "
+    "least five patients have; each column's mean, scale and rounded range; any corrections as "
+    "they were typed; the fitted weights, and any trees, whose leaves stand for at least five "
+    "patients; and the held-out scores in bins of at least five. It holds no row and no id. "
+    "Without differential privacy, no model is proof against inference about its patients."
+)
+_OLDER_FILE_HOLDS = (
+    "This model file was written by an earlier release. It may name text that only one patient "
+    "has, and its ranges, trees and held-out scores may describe single patients. Train it again "
+    "before you share it."
+)
 
 
 def model_card(run: FinishedRun) -> str:
@@ -39,7 +51,7 @@ def model_card(run: FinishedRun) -> str:
         "Data": _bullets(data),
         "Exclusions and warnings": _bullets(_exclusions_and_warnings(summary) or ["None."]),
         "Method": _bullets(_method(run)),
-        "Privacy": _bullets(statement(summary) or [_NO_PRIVACY]),
+        "Privacy": _bullets(_privacy(summary)),
         "Disclosures": _bullets(_disclosures(summary)),
         "Scores out of fold" if run.folds else "Scores on test data": scores,
         "Limits": _LIMITS,
@@ -72,6 +84,16 @@ def _method(run: FinishedRun) -> list[str]:
         run_tables.cost_sentence(run),
         run_tables.run_mix_sentence(summary),
     ]
+
+
+def _privacy(summary: Summary) -> list[str]:
+    """Return what protected the run, and what its model file holds of the patients."""
+    lines = statement(summary) or [_NO_PRIVACY]
+    if "epsilon" in summary.get("privacy", {}):
+        return lines
+    # A run that an earlier release began may have been fitted by it too.
+    is_current = "decision_mix" in summary and "group_column" in summary["data"]
+    return [*lines, _FILE_HOLDS if is_current else _OLDER_FILE_HOLDS]
 
 
 def _disclosures(summary: Summary) -> list[str]:

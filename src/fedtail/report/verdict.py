@@ -171,16 +171,33 @@ def _lead(gain: Estimate, other: MethodRow) -> str:
 def _finding_across(blocks: Sequence[ScenarioBlock]) -> str:
     """Return which method leads in the most settings, and how it differs from the baseline."""
     rankings = [ranked for ranked in map(ranking, blocks) if ranked.rows]
-    wins = Counter(ranked.rows[0].label for ranked in rankings)
-    (winner, times), *others = wins.most_common()
     all_by_tail = all(ranked.score == "few" for ranked in rankings)
     what = _score_name(rankings[0]) if all_by_tail else "score"
+    contested = [ranked for ranked in rankings if len({row.label for row in ranked.rows}) > 1]
+    if not contested:
+        return _ranges_across(rankings, what)
+    rankings = contested
+    wins = Counter(ranked.rows[0].label for ranked in rankings)
+    (winner, times), *others = wins.most_common()
     text = f"{winner} has the highest {what} in {times} of {count(len(rankings), 'setting')}"
     if others:
         other_wins = listing(f"{label} in {settings}" for label, settings in others)
         text += f" ({other_wins})"
     against_baseline = _gains_across(winner, rankings)
     return f"{text}." if against_baseline is None else f"{text}. {against_baseline}"
+
+
+def _ranges_across(rankings: Sequence[Ranking], what: str) -> str:
+    """Return the range of each method's score, where no setting has two methods to compare."""
+    by_method: dict[str, list[float]] = {}
+    for ranked in rankings:
+        best = ranked.rows[0]
+        by_method.setdefault(best.label, []).append(ranked.means[best].mean)
+    sentences = []
+    for label, scores in by_method.items():
+        ends = " to ".join(dict.fromkeys(f"{percent(end(scores))}%" for end in (min, max)))
+        sentences.append(f"{label} has a {what} of {ends}, over {count(len(scores), 'setting')}.")
+    return " ".join(sentences)
 
 
 def _gains_across(label: str, rankings: Sequence[Ranking]) -> str | None:

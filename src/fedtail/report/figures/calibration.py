@@ -5,6 +5,8 @@ from matplotlib.axes import Axes
 from scipy.special import expit, logit
 
 from fedtail.analysis.run_facts import FinishedRun, has_two_classes, ranked_classes
+from fedtail.data.dataset import Array
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.report.figures.drawing import ACCENT, INK, Picture, diagonal, legend, panels, shortened
 from fedtail.scoring.histograms import ClassHistogram
 from fedtail.scoring.intervals import wilson
@@ -25,7 +27,7 @@ def calibration(run: FinishedRun) -> Picture | None:
     handles = {}
     for axis, (title, names) in zip(axes, shown.items(), strict=True):
         histograms = [run.evidence.risks.of_class(label_of[name]) for name in names]
-        handles["Retargeted, with 95% intervals"] = _draw_ranges(axis, histograms)
+        handles["Observed, with 95% intervals"] = _draw_ranges(axis, histograms)
         if len(names) == 1 and not run.summary["personal"]:
             slope, intercept = fit_line(histograms[0])
             stated = np.linspace(0.01, 0.999, 100) ** 2
@@ -38,9 +40,10 @@ def calibration(run: FinishedRun) -> Picture | None:
     axes[0].set_ylabel("Share that were cases (%)")
     legend(figure, handles)
     caption = (
-        "Risks on the test samples, after retargeting to their class mix. Each point is a range of "
-        "risk, with its cases and its predictions. Points under the diagonal overstate the risk. "
-        "The intervals take samples to be independent, and the axes stretch low risks."
+        "Risks on the test samples. Each point is a range of risk, with its cases and its "
+        "predictions, of which it has at least five. Points under the diagonal overstate the risk. "
+        "The intervals take samples to be independent, and the axes stretch low risks. Where the "
+        "test samples' class mix is unlike that of training, the risks are first moved to it."
     )
     return Picture("calibration", figure, caption)
 
@@ -58,9 +61,8 @@ def _panel_classes(run: FinishedRun) -> dict[str, list[str]]:
 
 
 def _draw_ranges(axis: Axes, histograms: list[ClassHistogram]) -> object:
-    """Draw a point for every range that has predictions, however few, and return their mark."""
-    sums = reliability(histograms, _EDGES)
-    samples, stated, cases = sums[:, sums[0] > 0]
+    """Draw a point for each range of risk, and return their mark."""
+    samples, stated, cases = _without_small_ranges(reliability(histograms, _EDGES))
     across, up = 100 * stated / samples, 100 * cases / samples
     low, high = 100 * np.array(list(map(wilson, cases, samples))).T
     axis.vlines(across, low, high, color=INK, linewidth=1)
@@ -78,6 +80,19 @@ def _draw_ranges(axis: Axes, histograms: list[ClassHistogram]) -> object:
             bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.7, "pad": 0.5},
         )
     return points
+
+
+def _without_small_ranges(sums: Array) -> Array:
+    """Join each range of under five predictions to the next lower one, so as to show no patient."""
+    joined = []
+    gathered = np.zeros(len(sums))
+    for in_range in sums.T[::-1]:
+        gathered = gathered + in_range
+        if gathered[0] >= FEWEST_PATIENTS:
+            joined.append(gathered)
+            gathered = np.zeros(len(sums))
+    lowest = gathered + (joined.pop() if joined else 0)
+    return np.column_stack([lowest, *reversed(joined)])
 
 
 def _stretch_low_risks(axis: Axes) -> None:

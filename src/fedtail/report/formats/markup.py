@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from fedtail.report.tables.table import NumberCell, Rounded, Table
 from fedtail.spreadsheet import to_csv
@@ -13,12 +13,21 @@ if TYPE_CHECKING:
 
 #: What Markdown would take as markup. An underscore inside a word is safe.
 _MARKUP = re.compile(r"([\\`*\[\]<>|#~&$]|(?<![^\W_])_|_(?![^\W_]))")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_Value = TypeVar("_Value")
 
 
 def escaped(text: str) -> str:
     """Return text that Markdown shows as it is, on one line."""
     one_line = " ".join(text.split())
-    return _MARKUP.sub(r"\\\1", one_line)
+    return _MARKUP.sub(r"\\\1", _without_control_characters(one_line))
+
+
+def _without_control_characters(value: _Value) -> _Value:
+    """Return text without the characters that would act on a terminal. Other values stay."""
+    if isinstance(value, str) and _CONTROL.search(value):
+        return type(value)(_CONTROL.sub("?", value))
+    return value
 
 
 def markdown(table: Table) -> str:
@@ -66,6 +75,7 @@ def template(name: str) -> "Template":
     environment = Environment(
         loader=PackageLoader("fedtail.report", "templates"),
         autoescape=True,
+        finalize=_without_control_characters,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

@@ -112,7 +112,7 @@ class Confusions:
     @property
     def intervals_note(self) -> str:
         if any("design_effects" in scores for scores in self.per_class.values()):
-            return "Brackets give 95% intervals, which allow for samples that share a group."
+            return "Brackets give 95% intervals, which allow for related samples and for any folds."
         return "Brackets give 95% intervals, which take the test samples to be independent."
 
     def share(

@@ -19,7 +19,7 @@ from fedtail.report.tables.table import (
     with_interval,
 )
 from fedtail.scoring.intervals import wilson
-from fedtail.scoring.promises import OperatingPoint, assumptions
+from fedtail.scoring.promises import HeldOutScores, assumptions
 
 _USUAL_SENSITIVITY = 0.9
 _TWO_CLASS_SENSITIVITIES = (0.8, 0.9, 0.95)
@@ -48,8 +48,8 @@ def ranking_table(confusions: Confusions) -> Table:
     header = [confusions.noun.capitalize(), "AUROC %", "AUPRC %", "Share %", "Brier", "Constant"]
     note = (
         "Each class against the rest. Guessing gives an AUROC of 50, and an AUPRC of the class's "
-        "share. The Brier score is of risks at these samples' class mix. Lower is better, and "
-        "Constant is that of always stating the share."
+        "share. A lower Brier score is better, and Constant is that of always stating the share. "
+        "Where the shares are unlike those of training, the risks are first moved to them."
     )
     return Table("ranking", _titled("Ranking and risks", confusions), header, rows, [note])
 
@@ -64,12 +64,16 @@ def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = Fals
     shares = (_USUAL_SENSITIVITY,) if confusions.positive is None else _TWO_CLASS_SENSITIVITIES
     labels = _shown_labels(confusions)
     rows = [
-        [confusions.classes[label], percent(share), *_cells(held_out.operating_point(label, share))]
+        [confusions.classes[label], percent(share), *_cells(held_out, label, share)]
         for label in labels
         for share in shares
     ]
     example = f"{confusions.classes[labels[-1]]}={_USUAL_SENSITIVITY}"
-    notes = [f"In percent. To use one, add --sensitivity {shlex.quote(example)} to predict."]
+    scale = "risks" if held_out.are_risks else "at the class mix that the model was trained to"
+    notes = [
+        f"In percent. Thresholds are {scale}, and the interval of the false alarms allows for the "
+        f"threshold's own error. To use one, add --sensitivity {shlex.quote(example)} to predict."
+    ]
     if not brief:
         notes.append(assumptions(held_out, labels))
     return Table("operating-points", title, header, rows, notes)
@@ -108,12 +112,21 @@ def _brier(score: float, low: float, high: float) -> NumberCell:
     return NumberCell(f"{middle} [{start}–{end}]", middle, low=start, high=end)
 
 
-def _cells(point: OperatingPoint) -> list[str]:
+def _cells(held_out: HeldOutScores, label: int, share: float) -> list[str]:
+    """Return an operating point's threshold, cases found, false alarms and precision."""
+    point = held_out.operating_point(label, share)
     if not point.is_possible:
-        return [NOTHING, NumberCell(f"has {point.cases} of {point.needed} cases"), NOTHING, NOTHING]
+        return [
+            NOTHING,
+            NumberCell(f"needs {point.needed} cases, has {point.cases}"),
+            NOTHING,
+            NOTHING,
+        ]
     false_alarms = NOTHING
     if point.others:
-        false_alarms = with_interval(point.false_alarms / point.others, *point.false_alarm_range())
+        false_alarms = with_interval(
+            point.false_alarms / point.others, *held_out.false_alarm_range(label, share)
+        )
     threshold = NumberCell(f"{100 * point.threshold:.3g}", Rounded(100 * point.threshold, 6))
     precision = percent(point.found / (point.found + point.false_alarms))
     return [threshold, out_of(point.found, point.cases), false_alarms, precision]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from fedtail.analysis.run_facts import is_multi_label, ranked_classes
+from fedtail.analysis.run_facts import has_two_classes, is_multi_label, ranked_classes
 from fedtail.analysis.standings import MethodRow, ScenarioBlock
 from fedtail.analysis.stored_runs import read_curves
 from fedtail.report.tables.confusion_tables import balanced_accuracy
@@ -22,6 +22,7 @@ from fedtail.scoring.intervals import estimate, paired
 from fedtail.scoring.scores import PERSONALISED
 
 _LAST_CLASSES = 10
+_AREAS = ("auroc", "auprc")
 
 #: A column's title, and the path to its figure in a summary.
 _Measure = tuple[str, tuple[str, ...]]
@@ -88,6 +89,11 @@ def _area_table(rows: Sequence[MethodRow]) -> Table:
     measures: list[_Measure] = [(title, ("final", "auc", key)) for title, key in groups.items()]
     measures += [("AUPRC", ("final", "auprc"))]
     note = "Each class against the rest, then the mean in each group. AUPRC is over all classes."
+    partition = rows[0].finished[0].summary["partition"]
+    if has_two_classes(partition):
+        rarer = ranked_classes(partition)[-1]
+        measures = [(name.upper(), ("final", "per_class", rarer, name)) for name in _AREAS]
+        note = f"The cases are those of {rarer}."
     return _mean_table("auc", "Area under the ROC curve, final model (%)", rows, measures, [note])
 
 

@@ -25,6 +25,8 @@ _Measure = Literal["recall", "log_likelihood"]
 _CLASSES_IN_A_TABLE = 6
 #: A class depends on a client if it loses at least this share of its recall without it.
 _DEPENDENCE = 0.5
+#: So it does if it loses this much recall, and any change as large gets a sentence.
+_NOTABLE_RECALL = 0.1
 #: A smaller gain, in nats, is not worth a sentence however sure it is.
 _NOTABLE_GAIN = 0.1
 _MOST_SENTENCES = 8
@@ -96,11 +98,31 @@ def _dependences(refits: Refits, summary: Summary) -> list[str]:
             sentences.append(sentence + ".")
             continue
         for client, change in changes.items():
-            is_large = -change.mean >= _DEPENDENCE * _recall(name, summary)
+            is_large = -change.mean >= min(_DEPENDENCE * _recall(name, summary), _NOTABLE_RECALL)
             if is_large and change.mean < 0 and _is_sure(change, refits):
                 recalls = _recalls(name, change, summary)
                 sentences.append(f"{name} depends on {client}: without it, {recalls}.")
-    return _shortened(sentences) or ["No class is seen to depend on a single client."]
+    if sentences:
+        return _shortened(sentences)
+    name, client, loss = _largest_change(refits, sign=-1)
+    if loss is None:
+        return ["No class loses 10 points of recall without any one client."]
+    return [
+        f"{name} loses most without {client}: {_recalls(name, loss, summary)}. With so few test "
+        "samples, that may be noise."
+    ]
+
+
+def _largest_change(refits: Refits, sign: int) -> tuple[str, str, Change | None]:
+    """Return the class and client of the largest gain or loss in recall, with it if notable."""
+    largest: tuple[str, str, Change | None] = "", "", None
+    to_reach = _NOTABLE_RECALL
+    for client, by_class in refits.without.items():
+        for name, changes in by_class.items():
+            if sign * changes.recall.mean >= to_reach:
+                largest = name, client, changes.recall
+                to_reach = sign * changes.recall.mean
+    return largest
 
 
 def _harms(refits: Refits, summary: Summary) -> list[str]:
@@ -123,7 +145,15 @@ def _harms(refits: Refits, summary: Summary) -> list[str]:
                 sentence += " Check how that client labels this class and those like it."
             gains.append((gain.mean, sentence))
     sentences = [sentence for _, sentence in sorted(gains, reverse=True)]
-    return _shortened(sentences) or ["No class clearly does better without any one client."]
+    if sentences:
+        return _shortened(sentences)
+    name, client, rise = _largest_change(refits, sign=1)
+    if rise is None:
+        return ["No class clearly does better without any one client."]
+    return [
+        f"{name} gains most without {client}: {_recalls(name, rise, summary)}. Its log-likelihood "
+        "does not clearly rise, so that may be noise or a moved threshold."
+    ]
 
 
 def _recall(name: str, summary: Summary) -> float:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedtail.analysis.run_facts import (
     FinishedRun,
     client_sizes,
@@ -16,6 +18,7 @@ from fedtail.analysis.standings import shown
 from fedtail.config.options import is_about_rounds, section_of, short_name
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.data.split.partition import USUAL_GROUP_SHARES
+from fedtail.data.targets import target_of
 from fedtail.errors import listing
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_warnings
 from fedtail.report.tables.table import (
@@ -30,6 +33,7 @@ from fedtail.report.tables.table import (
     number,
     percent,
 )
+from fedtail.scoring.class_mix import meaning_of_outputs, mix_in_force
 from fedtail.scoring.scores import PERSONALISED, PersonalisedScores, Scores
 from fedtail.store.summary import Summary
 
@@ -77,7 +81,7 @@ def partition_sentence(partition: PartitionDescription) -> str:
     held_out = f"{partition['test']:,} test and {partition['validation']:,} validation samples."
     noun = "label" if is_multi_label(partition) else "class"
     if not partition["test"]:
-        held_out = "Each training sample is scored out of fold."
+        held_out = "There is no separate test set."
     return (
         f"{_SPLIT_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
         f"{count(len(partition['classes']), noun)} at "
@@ -104,31 +108,23 @@ def cost_sentence(run: FinishedRun) -> str:
 
 
 def run_mix_sentence(summary: Summary) -> str:
-    """Return what a run's probabilities mean."""
-    if has_noisy_scores(summary):
-        return (
-            "The probabilities assume equally common classes, and nothing has checked them against "
-            "outcomes. Do not read them as risks."
-        )
-    return mix_sentence(summary["class_mix"], summary.get("multi_label", False))
-
-
-def mix_sentence(mix: Mapping[str, float] | None, multi_label: bool = False) -> str:
-    """Return what a model's probabilities mean."""
-    if mix is None:
+    """Return what a run's probabilities and predictions mean."""
+    if summary["class_mix"] is None:
+        if "decision_mix" in summary:
+            return "Each client's probabilities are risks at that client's own prevalence."
         return "Each client's probabilities assume that client's own class mix."
-    is_even = set(mix.values()) == {0.5} if multi_label else len(set(mix.values())) == 1
-    if is_even:
-        assumed = (
-            "that half of all samples have each label" if multi_label else "equally common classes"
-        )
+    target = target_of(summary["classes"], summary.get("multi_label", False))
+    stated_mix = np.array(list(summary["class_mix"].values()))
+    decision_mix = summary.get("decision_mix")
+    if decision_mix is None:
         return (
-            f"Class mix in force: balanced. The probabilities assume {assumed}, so they are not "
-            "real-world risks. For those, use --calibrated or --class-mix."
+            f"{mix_in_force(target, stated_mix)} That holds for this run's own files. Its model "
+            "gives risks at the training prevalence."
         )
-    commonest_first = sorted(mix, key=lambda name: -mix[name])
-    shares = listing(f"{name} {100 * mix[name]:.3g}%" for name in commonest_first)
-    return f"Class mix in force: {shares}. The probabilities are risks only at those shares."
+    text = meaning_of_outputs(target, stated_mix, np.array(list(decision_mix.values())))
+    if has_noisy_scores(summary):
+        text += " That prevalence has noise in it, and nothing has checked the risks."
+    return text
 
 
 def cautions(summary: Summary) -> list[str]:
