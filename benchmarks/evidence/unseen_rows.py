@@ -14,20 +14,18 @@ import fedtail
 
 LEVEL = 0.9
 SEEDS = 10
-#: Each table's label and sites.
+COVERTYPE = {"label": "cover_type", "client_column": "site"}
+#: Each clinical table's file, and the roles of its columns.
 RISK_TABLES = {
-    "covertype": {"label": "cover_type", "client_column": "site"},
-    "heart-disease": {"label": "severity", "client_column": "site"},
-    "mammography": {"label": "label"},
-    "page-blocks": {"label": "label"},
-    "steel-plates": {"label": "label"},
-    "wine-quality": {"label": "label"},
+    "stroke.csv.gz": {"label": "label", "client_column": "site", "ignore": ["hospital"]},
+    "gusto.csv.gz": {"label": "label", "client_column": "site"},
+    "heart-disease.csv": {"label": "severity", "client_column": "site"},
 }
 
 
 def covertype(tables: Path) -> Iterator[dict[str, object]]:
     """Yield what each class's promises achieve, and how far the areas are from scikit-learn's."""
-    roles = RISK_TABLES["covertype"]
+    roles = COVERTYPE
     for seed in range(SEEDS):
         seen, unseen = _seen_and_unseen(tables / "covertype.csv", roles["label"], seed)
         with trained(data=seen, method="direct", seed=seed, **roles) as folder:
@@ -52,22 +50,35 @@ def covertype(tables: Path) -> Iterator[dict[str, object]]:
 
 
 def risks(tables: Path) -> Iterator[dict[str, object]]:
-    """Yield the Brier score and the log loss at the training mix, without and with calibration."""
-    for table, roles in RISK_TABLES.items():
-        seen, unseen = _seen_and_unseen(tables / f"{table}.csv", roles["label"], seed=0)
+    """Yield how well each class's default risks agree with what happened, and with calibration."""
+    for file, roles in RISK_TABLES.items():
+        seen, unseen = _seen_and_unseen(tables / file, roles["label"], seed=0)
+        labels = unseen[roles["label"]].to_numpy(str)
         for method in ("direct", "fedtail", "fedavg"):
             with trained(data=seen, method=method, **roles) as folder:
                 for calibrated in (False, True):
-                    model = fedtail.load(folder, class_mix="training", calibrated=calibrated)
-                    stated = model.predict_proba(unseen)
-                    truth = unseen[roles["label"]].to_numpy(str)[:, None] == model.classes
-                    yield {
-                        "table": table,
-                        "method": method,
-                        "calibrated": calibrated,
-                        "brier": np.square(stated - truth).sum(axis=1).mean(),
-                        "log_loss": -np.log(stated[truth].clip(1e-15)).mean(),
-                    }
+                    model = fedtail.load(folder, calibrated=calibrated)
+                    setting = {"table": file.split(".")[0], "method": method}
+                    for scores in _class_scores(model, unseen, labels):
+                        yield {**setting, "calibrated": calibrated, **scores}
+
+
+def _class_scores(
+    model: fedtail.Predictor, unseen: pd.DataFrame, labels: np.ndarray
+) -> Iterator[dict[str, object]]:
+    """Yield each class's counts, its AUROC, and its cases' part of the log loss."""
+    stated = model.predict_proba(unseen).astype(float)
+    for name, own in zip(model.classes, stated.T, strict=True):
+        is_case = labels == name
+        yield {
+            "class": name,
+            "observed": int(is_case.sum()),
+            "expected": own.sum(),
+            "variance": (own * (1 - own)).sum(),
+            "auroc": roc_auc_score(is_case, own),
+            "log_loss": -np.log(own[is_case]).sum() / len(labels),
+            "constant_log_loss": -np.log(model.class_mix[name]) * is_case.mean(),
+        }
 
 
 def _seen_and_unseen(path: Path, label: str, seed: int) -> list[pd.DataFrame]:

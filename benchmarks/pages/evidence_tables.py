@@ -58,14 +58,25 @@ def covertype() -> str:
 
 
 def risks() -> str:
-    rows = []
-    for method, own in _study("risks").groupby("method", sort=False):
-        row = [f"`{method}`"]
-        for score in ("brier", "log_loss"):
-            before, after = (own[own["calibrated"] == flag][score].to_numpy() for flag in (0, 1))
-            row += [f"{before.mean():.3f} → {after.mean():.3f}", f"{(after < before).sum()}"]
-        rows.append(row)
-    return markdown(["", "Brier", "Tables improved", "Log loss", "Tables improved"], rows)
+    study, rows = _study("risks"), []
+    for (table, method), both in study.groupby(["table", "method"], sort=False):
+        own, calibrated = both[~both["calibrated"]], both[both["calibrated"]]
+        ratios = own["expected"] / own["observed"]
+        is_within = (own["expected"] - own["observed"]).abs() <= 1.96 * own["variance"] ** 0.5
+        rows.append(
+            [
+                table,
+                f"`{method}`",
+                f"{ratios.min():.2f} to {ratios.max():.2f}",
+                f"{is_within.sum()} of {len(own)}",
+                f"{100 * own['auroc'].mean():.1f}",
+                f"{own['log_loss'].sum():.3f}",
+                f"{calibrated['log_loss'].sum():.3f}",
+                f"{own['constant_log_loss'].sum():.3f}",
+            ]
+        )
+    header = ["Table", "Method", "Expected ÷ observed", "Within error", "Mean AUROC", "Log loss"]
+    return markdown([*header, "With `--calibrated`", "A constant's"], rows, names=2)
 
 
 TABLES = {f"evidence-{make.__name__}": make for make in (intervals, promises, covertype, risks)}

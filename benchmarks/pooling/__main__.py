@@ -1,4 +1,4 @@
-"""Score `direct` against pooling the rows, on every table in a folder.
+"""Score `direct` against pooling the rows, on the study's 16 tables.
 
     python benchmarks/pooling TABLES [--method NAME ...] [--table NAME ...]
 
@@ -10,24 +10,20 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from contenders import CONTENDERS
+from contenders import CONTENDERS, Answers
 from sklearn.metrics import recall_score, roc_auc_score
 from table_folds import LABEL, Fold, all_folds
 
 _KEY = ["table", "fold", "method"]
 
 
-def score(fold: Fold, probabilities: pd.DataFrame) -> dict[str, float]:
-    """Return balanced accuracy and macro AUROC in %, and the Brier score at the training mix."""
-    labels = fold.test[LABEL].to_numpy()
+def score(fold: Fold, answers: Answers) -> dict[str, float]:
+    """Return balanced accuracy in %, and the risks' macro AUROC in % and Brier score."""
+    labels, risks = fold.test[LABEL].to_numpy(), answers.risks
     present = sorted(set(labels))
-    predicted = probabilities.idxmax(axis=1)
-    balanced = recall_score(labels, predicted, labels=present, average="macro")
-    areas = [roc_auc_score(labels == name, probabilities[name]) for name in present]
-    training_mix = fold.train[LABEL].value_counts(normalize=True)
-    risks = probabilities * (training_mix / probabilities.attrs["mix"])[probabilities.columns]
-    risks = risks.div(risks.sum(axis=1), axis=0)
-    truth = labels[:, None] == probabilities.columns.to_numpy()
+    balanced = recall_score(labels, answers.predicted, labels=present, average="macro")
+    areas = [roc_auc_score(labels == name, risks[name]) for name in present]
+    truth = labels[:, None] == risks.columns.to_numpy()
     return {
         "balanced": round(100 * balanced, 2),
         "auroc": round(100 * sum(areas) / len(areas), 2),
@@ -38,10 +34,10 @@ def score(fold: Fold, probabilities: pd.DataFrame) -> dict[str, float]:
 def record(path: Path, fold: Fold, method: str) -> None:
     """Score one method on one fold, and add its row to the results."""
     start = time.process_time()
-    probabilities = CONTENDERS[method](fold)
+    answers = CONTENDERS[method](fold)
     seconds = round(time.process_time() - start, 1)
     row = {"table": fold.table, "half": fold.half, "fold": fold.number, "method": method}
-    row |= score(fold, probabilities) | {"cpu_seconds": seconds}
+    row |= score(fold, answers) | {"cpu_seconds": seconds}
     pd.DataFrame([row]).to_csv(path, mode="a", header=not path.exists(), index=False)
 
 

@@ -1,10 +1,11 @@
-"""The methods of the study. Each gives test probabilities, with the class mix that they assume."""
+"""The methods of the study. Each gives a decision and risks for every test row."""
 
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import pandas as pd
 from sklearn.base import BaseEstimator, clone
@@ -25,7 +26,13 @@ _RELEASE_1_METHOD = (
 )
 
 
-def federated(method: str, fold: Fold, rules: int = 2) -> pd.DataFrame:
+class Answers(NamedTuple):
+    predicted: Sequence[str]
+    #: Each class's probability at the training rows' class mix.
+    risks: pd.DataFrame
+
+
+def federated(method: str, fold: Fold, rules: int = 2) -> Answers:
     """Run a method over the table's sites, or over the default simulated clients."""
     options = {"set": {"data.rules": rules}}
     if SITE in fold.train:
@@ -40,12 +47,11 @@ def federated(method: str, fold: Fold, rules: int = 2) -> pd.DataFrame:
             data=train, test_data=test, label=LABEL, method=method, workers=1, out=out, **options
         )
         model = fedtail.load(out)
-        probabilities = pd.DataFrame(model.predict_proba(test), columns=model.classes)
-    probabilities.attrs["mix"] = pd.Series(model.class_mix)
-    return probabilities
+        risks = pd.DataFrame(model.predict_proba(test), columns=model.classes)
+        return Answers(model.predict(test), risks)
 
 
-def pooled(estimator: BaseEstimator, fold: Fold) -> pd.DataFrame:
+def pooled(estimator: BaseEstimator, fold: Fold) -> Answers:
     """Fit a class-weighted estimator on all training rows, encoded as fedtail encodes them."""
     numbers = make_pipeline(StandardScaler(), SimpleImputer(add_indicator=True))
     categories = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
@@ -57,22 +63,21 @@ def pooled(estimator: BaseEstimator, fold: Fold) -> pd.DataFrame:
     with warnings.catch_warnings(action="ignore"):
         model.fit(inputs_of(fold.train), labels)
         found = model.predict_proba(inputs_of(fold.test))
-    probabilities = pd.DataFrame(found, columns=classes)
-    probabilities.attrs["mix"] = pd.Series(1 / len(classes), classes)
-    return probabilities
+    balanced = pd.DataFrame(found, columns=classes)
+    weighed = balanced * fold.train[LABEL].value_counts()[classes]
+    return Answers(balanced.idxmax(axis=1), weighed.div(weighed.sum(axis=1), axis=0))
 
 
-def constant(fold: Fold) -> pd.DataFrame:
+def constant(fold: Fold) -> Answers:
     """Give every row the training rows' class shares."""
     shares = fold.train[LABEL].value_counts(normalize=True)
-    probabilities = pd.DataFrame([shares] * len(fold.test))
-    probabilities.attrs["mix"] = shares
-    return probabilities
+    risks = pd.DataFrame([shares] * len(fold.test))
+    return Answers(risks.idxmax(axis=1), risks)
 
 
 _WEIGHTED = {"class_weight": "balanced", "random_state": 0}
 
-CONTENDERS: dict[str, Callable[[Fold], pd.DataFrame]] = {
+CONTENDERS: dict[str, Callable[[Fold], Answers]] = {
     "direct": partial(federated, "direct"),
     "fedtail": partial(federated, "fedtail"),
     "fedavg": partial(federated, "fedavg"),

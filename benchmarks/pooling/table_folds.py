@@ -11,6 +11,25 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train
 LABEL, SITE, GROUP = "label", "site", "recording"
 _OTHER_LABELS = {"cover_type": LABEL, "severity": LABEL}
 
+#: They alternate between the two halves, and the first is for tuning.
+TABLES = [
+    "ann-thyroid",
+    "arrhythmia",
+    "covertype",
+    "ctg10",
+    "eicu-demo-discharge",
+    "hcv",
+    "heart-disease",
+    "mammography",
+    "mi-lethal",
+    "nsl-kdd",
+    "page-blocks",
+    "shuttle",
+    "steel-plates",
+    "thyroid0387",
+    "wine-quality",
+    "yeast",
+]
 WORST_GRADE = "heart-disease, grade 4"
 
 FOLDS = 5
@@ -38,9 +57,9 @@ def all_folds(folder: Path) -> Iterator[Fold]:
 
 
 def halves(folder: Path) -> dict[Path, str]:
-    """Return each table's half. Tables alternate in order of name, and the first is for tuning."""
-    paths = sorted(folder.glob("*.csv*"))
-    return {path: ("tuning", "held out")[index % 2] for index, path in enumerate(paths)}
+    """Return the half of each of the study's tables that is in the folder."""
+    paths = [path for path in sorted(folder.glob("*.csv*")) if table_name(path) in TABLES]
+    return {path: ("tuning", "held out")[TABLES.index(table_name(path)) % 2] for path in paths}
 
 
 def table_name(path: Path) -> str:
