@@ -8,7 +8,7 @@ from summed_clients import Federation, blobs
 from fedtail.methods.direct.features.quantile_bins import fit_bins
 from fedtail.methods.direct.forest_counts import in_bag, out_of_bag_votes
 from fedtail.methods.direct.forest_growth import _are_broad as are_broad
-from fedtail.methods.direct.forest_growth import _gini_gains as gini_gains
+from fedtail.methods.direct.forest_growth import _entropy_gains as entropy_gains
 from fedtail.methods.direct.forest_growth import grow_forest
 from fedtail.methods.direct.forest_pruning import without_narrow_splits
 from fedtail.models.fixed.blended_head import TREES, is_leaf, leaves_of
@@ -71,12 +71,13 @@ def test_bin_numbers_are_searchsorted():
     )
 
 
-def test_gini_gains_by_hand():
+def test_entropy_gains_by_hand():
     counts = torch.tensor([[4.0, 2.0]])
     left = torch.tensor([[4.0, 2.0, 3.0, 0.0], [0.0, 1.0, 0.0, 0.0]])
-    gains, left_rows = gini_gains(counts, left, torch.tensor([0.25, 0.5]))
+    gains, left_rows = entropy_gains(counts, left, torch.tensor([0.25, 0.5]))
     # Each class has mass 1. The third cut leaves masses (0.75, 0) and (0.25, 1).
-    np.testing.assert_allclose(gains[0], [1, 0, 0.75 + 1.0625 / 1.25 - 1, 0], atol=1e-6)
+    third = 2 * np.log(2) + 0.25 * np.log(0.2) + np.log(0.8)
+    np.testing.assert_allclose(gains[0], [2 * np.log(2), 0, third, 0], atol=1e-6)
     assert left_rows.tolist() == [[4, 3, 3, 0]]
 
 
@@ -98,7 +99,7 @@ def test_groups_enter_bags_whole_and_out_of_bag_scores_do_not_know_them():
     forest, rows, bins = forest_of(federation)
     bagged = in_bag(rows, forest["bag_rates"]).view(3, 80, TREES)
     assert (bagged == bagged[0]).all()
-    assert bagged.float().mean() == pytest.approx(0.7, abs=0.02)
+    assert bagged.float().mean() == pytest.approx(0.8, abs=0.02)
     leaves = leaves_of(bins, forest["column"], forest["cut"], forest["child"])
     assert forest["votes"][leaves].sum(dim=1).argmax(dim=1).eq(rows.labels).float().mean() > 0.7
     scores, _ = out_of_bag_votes(forest, rows, bins, grouped=True)

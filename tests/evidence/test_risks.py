@@ -16,6 +16,7 @@ from support import command, summary
 import fedtail
 from fedtail.data.targets import Target
 from fedtail.methods.direct.risk_calibration import _derivatives as derivatives
+from fedtail.methods.direct.risk_calibration import newton_step
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.store import model_file
@@ -175,6 +176,23 @@ def test_the_calibration_s_derivatives_are_autograd_s():
     found = derivatives(logits, logits.softmax(dim=1), is_label, weights, directions)
     torch.testing.assert_close(found[0], torch.autograd.functional.jacobian(loss, at))
     torch.testing.assert_close(found[1:], torch.autograd.functional.hessian(loss, at))
+
+
+def test_a_few_sure_mistakes_do_not_throw_the_calibration():
+    """Two classes are told apart without doubt, but for 15 rows of the first."""
+    labels = torch.tensor([0] * 1000 + [1] * 100)
+    is_label = torch.eye(2, dtype=torch.float64)[labels]
+    logits = 14 * (is_label - 1)
+    logits[:15] = logits[-1]
+    change, weights = torch.zeros(3, dtype=torch.float64), torch.ones(1100, dtype=torch.float64)
+    losses = []
+    for _ in range(4):
+        moved = (1 + change[0]) * logits + change[1:]
+        losses.append(torch.nn.functional.cross_entropy(moved, labels).item())
+        sums = derivatives(logits, moved.softmax(dim=1), is_label, weights, torch.eye(2).double())
+        change = newton_step(change, sums)
+        assert change[1:].abs().max() < 2
+    assert losses[2] < losses[1] < losses[0]
 
 
 def evidence_of(scores, is_case):

@@ -20,7 +20,6 @@ from fedtail.methods.direct.features.random_units import (
 )
 from fedtail.methods.direct.features.signal_kernels import fit_kernels
 from fedtail.methods.direct.forest_growth import grow_forest
-from fedtail.methods.direct.forest_pruning import without_narrow_splits
 from fedtail.methods.direct.head_blend import blend
 from fedtail.methods.direct.joined_inputs import fit_narrowing
 from fedtail.methods.direct.labels.label_blend import blend_labels
@@ -224,11 +223,10 @@ def _fit_forest(
     fit: _Fit, shaping: Population, edges: Tensor, generator: torch.Generator
 ) -> Steps[Tensors]:
     population = fit.population
-    forest = yield from grow_forest(shaping, edges, TABLE_ROWS, generator)
     if not fit.form.multi_label:
-        return forest
+        return (yield from grow_forest(shaping, edges, TABLE_ROWS, generator))
+    forest = yield from grow_forest(shaping, edges, TABLE_ROWS, generator, broad_only=True)
     labels = len(population.present) - 1
-    forest = without_narrow_splits(forest)
     return (yield from with_label_votes(forest, population.sample(TABLE_ROWS), edges, labels))
 
 

@@ -1,20 +1,19 @@
 """Growing a forest from summed counts, one level of every tree in each exchange.
 
 The server knows each node's box of bins, draws candidate cuts inside it, and takes the one with the
-best Gini gain, a row of class c weighing n_c^−0.7. These are extremely randomised trees (Geurts,
-Ernst and Wehenkel, 2006) on bags of rows, with two departures. Columns are drawn in proportion to
-the gain that they have shown so far. And a cut with no rows on one side shrinks the box, as nobody
-sees its extent.
+largest fall in entropy, a row of class c weighing n_c^−0.7. These are extremely randomised trees
+(Geurts, Ernst and Wehenkel, 2006) on bags of rows, with two departures. Columns are drawn in
+proportion to the gain that they have shown so far. And a cut with no rows on one side shrinks the
+box, as nobody sees its extent.
 
-A node with n_lc of class c's n_c rows votes for it in proportion to n_lc/n_c, which is its share
-among equally common classes. Each step from a parent's vote to its child's is then damped by
-1 + 3/(the parent's rows): hierarchical shrinkage (Agarwal et al., 2022).
+A node with n_lc of class c's n_c rows votes n_lc/n_c for it, divided by the weight of all its rows.
+Shares among equally common classes would be too low, in their mean over trees, for a rare class
+that most leaves lack.
 
 The trees are in the model file, so a leaf stands for at least five patients. Even so, a hundred
 boxes that each close in on one rare case would together give that patient's values. A split is
-therefore called broad if it gathers five patients of a class on each side, and a node takes a broad
-split whenever it finds one. The model keeps the other, narrow splits only where held-out rows show
-that they help.
+therefore called broad if it gathers five patients of a class on each side. The model keeps the
+other, narrow splits only where held-out rows show that they help.
 """
 
 from dataclasses import dataclass
@@ -28,19 +27,18 @@ from fedtail.methods.direct.patient_counts import rows_by_bucket
 from fedtail.methods.direct.questions import Steps, ask
 from fedtail.methods.direct.row_samples import CERTAIN, Population
 from fedtail.methods.views import Tensors
-from fedtail.models.fixed.blended_head import DEPTH, TREES, parents_by_depth
+from fedtail.models.fixed.blended_head import DEPTH, TREES
 from fedtail.models.fixed.table_map import BINS, NO_EDGE
 
-_BAG_SHARE = 0.7
+_BAG_SHARE = 0.8
 #: A tree's bag is drawn from about this many rows.
 TREE_ROWS = 25_000
 #: A node tries this many cuts times the root of the number of columns, up to the limit.
-_CANDIDATES, _MOST_CANDIDATES = 6, 80
+_CANDIDATES, _MOST_CANDIDATES = 10, 120
 #: The share of the draws of columns that goes by their gains.
 _GUIDED_SHARE = 0.85
-_GAIN_POWER = 0.7
-_SHRINKAGE = 3.0
-_LEAST_GAIN = 1e-12
+_WEIGHT_POWER = 0.7
+_LEAST_GAIN = 1e-9
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,11 @@ class Level:
 
 
 def grow_forest(
-    population: Population, edges: Tensor, budget: int, generator: torch.Generator
+    population: Population,
+    edges: Tensor,
+    budget: int,
+    generator: torch.Generator,
+    broad_only: bool = False,
 ) -> Steps[Tensors]:
     """Return the nodes of a forest on about `budget` rows, with the rates of its bags."""
     thinning = (population.rates(TREE_ROWS) / population.rates(budget)).clamp_max(1)
@@ -67,6 +69,7 @@ def grow_forest(
     nodes = _leaves(0, TREES)
     level = yield from _roots(shared | nodes, edges)
     class_rows = level.counts.mean(dim=0).clamp_min(_BAG_SHARE)
+    class_weights = class_rows**-_WEIGHT_POWER
     enough_rows = FEWEST_PATIENTS * population.patient_rows
     narrow_splits: list[int] = []
     counts = [level.counts]
@@ -80,28 +83,30 @@ def grow_forest(
         level = level.take(is_open)
         columns, cuts = _draw_candidates(level, _column_chances(gains_seen, times_tried), generator)
         left = yield from _count_left(shared | nodes, depth, slotted, columns, cuts)
-        gains, left_rows = _gini_gains(level.counts, left, class_rows**-_GAIN_POWER)
+        gains, left_rows = _entropy_gains(level.counts, left, class_weights)
         right_rows = level.counts.sum(dim=1, keepdim=True) - left_rows
         gains *= torch.minimum(left_rows, right_rows) >= FEWEST_PATIENTS
         gains_seen.index_add_(0, columns.flatten(), gains.flatten())
         times_tried += torch.bincount(columns.flatten(), minlength=len(edges))
         _shrink_boxes(level, columns, cuts, left_rows == 0, right_rows == 0)
 
-        broad_gains = gains * _are_broad(level.counts, left, enough_rows)
-        has_broad = broad_gains.amax(dim=1) > _LEAST_GAIN
-        best_gains, best = torch.where(has_broad[:, None], broad_gains, gains).max(1, keepdim=True)
+        are_broad = _are_broad(level.counts, left, enough_rows)
+        if broad_only:
+            gains *= are_broad
+        best_gains, best = gains.max(dim=1, keepdim=True)
         column, cut = columns.gather(1, best)[:, 0], cuts.gather(1, best)[:, 0]
         node, label = level.counts.nonzero(as_tuple=True)
         left_counts = torch.zeros_like(level.counts)
         left_counts[node, label] = left.gather(1, best[node])[:, 0]
         splits = best_gains[:, 0] > _LEAST_GAIN
         parents = len(nodes["child"]) - len(is_open) + is_open.nonzero()[splits, 0]
-        narrow_splits += parents[~has_broad[splits]].tolist()
+        narrow_splits += parents[~are_broad.gather(1, best)[splits, 0]].tolist()
         nodes = _with_splits(nodes, parents, column[splits], cut[splits])
         level = _children(level.take(splits), column[splits], cut[splits], left_counts[splits])
         counts.append(level.counts)
 
-    votes = _shrunk_votes(torch.cat(counts), nodes["child"], class_rows)
+    by_node = torch.cat(counts)
+    votes = (by_node / class_rows / (by_node @ class_weights).clamp_min(1e-30)[:, None]).float()
     is_narrow = torch.zeros(len(votes), dtype=torch.bool)
     is_narrow[narrow_splits] = True
     forest = nodes | {"votes": votes, "is_narrow": is_narrow}
@@ -164,10 +169,10 @@ def _draw_candidates(
     return columns, low + (places * (high - low)).to(torch.uint8)
 
 
-def _gini_gains(counts: Tensor, left: Tensor, class_weights: Tensor) -> tuple[Tensor, Tensor]:
+def _entropy_gains(counts: Tensor, left: Tensor, class_weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return each candidate's gain and its rows on the left.
 
-    With class masses m_c, a side's purity is Σ m_c²/Σ m_c, and the gain is the rise in their sum.
+    With class masses m_c, a side's purity is Σ m_c·ln(m_c/Σ m_c). The gain is their sum's rise.
     """
     node, label = counts.nonzero(as_tuple=True)
     weights, whole = class_weights[label, None], counts[node, label, None]
@@ -177,10 +182,11 @@ def _gini_gains(counts: Tensor, left: Tensor, class_weights: Tensor) -> tuple[Te
 
     def purity(rows: Tensor) -> Tensor:
         masses = weights * rows
-        return by_node(masses.square()) / by_node(masses).clamp_min(1e-30)
+        total = by_node(masses)
+        return by_node(masses.xlogy(masses)) - total.xlogy(total)
 
     gains = purity(left) + purity(whole - left) - purity(whole)
-    return gains, by_node(left)
+    return gains.clamp_min(0), by_node(left)
 
 
 def _are_broad(counts: Tensor, left: Tensor, enough_rows: Tensor) -> Tensor:
@@ -233,15 +239,3 @@ def _children(parents: Level, column: Tensor, cut: Tensor, left_counts: Tensor) 
     high[lefts, column] = cut
     low[lefts + 1, column] = cut + 1
     return Level(counts, low, high)
-
-
-def _shrunk_votes(counts: Tensor, child: Tensor, class_rows: Tensor) -> Tensor:
-    """Return every node's vote, from its class counts."""
-    rates = counts / class_rows
-    plain = rates / rates.sum(dim=1, keepdim=True).clamp_min(1e-30)
-    damping = 1 + _SHRINKAGE / counts.sum(dim=1, keepdim=True)
-    votes = plain.clone()
-    for parents in parents_by_depth(child):
-        for children in (child[parents], child[parents] + 1):
-            votes[children] = votes[parents] + (plain[children] - plain[parents]) / damping[parents]
-    return votes.clamp_min(0).float()

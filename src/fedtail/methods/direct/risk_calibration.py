@@ -23,7 +23,7 @@ from fedtail.methods.views import Client, Tensors
 RISK_SUMS = "risk_sums"
 NEWTON_STEPS = 2
 #: The prior's deviations: of the scale, and of an intercept.
-_SCALE_DEVIATION, _INTERCEPT_DEVIATION = 0.5, 1.0
+_SCALE_DEVIATION, _INTERCEPT_DEVIATION = 0.5, 0.5
 #: No step changes the scale by more than this, and the scale stays above the second value.
 _LONGEST_STEP, _LEAST_SCALE = 0.5, 0.25
 #: With more classes, the intercepts are one multiple of −ln n_c, which keeps the Hessian small.
@@ -62,7 +62,10 @@ def newton_step(change: Tensor, sums: Tensor) -> Tensor:
     pull = torch.full((change.shape[-1],), _INTERCEPT_DEVIATION**-2, dtype=torch.float64)
     pull[0] = _SCALE_DEVIATION**-2
     gradient = sums[..., 0, :] + pull * change
-    step = torch.linalg.solve(sums[..., 1:, :] + pull.diag(), gradient)
+    # Where the model is sure, the loss is nearly straight, and a plain step would go far too far.
+    # Adding each intercept's slope to its curvature keeps its step to about 1 at most.
+    damping = gradient.abs() * (torch.arange(len(pull)) > 0)
+    step = torch.linalg.solve(sums[..., 1:, :] + torch.diag_embed(pull + damping), gradient)
     room = (1 + change[..., :1] - _LEAST_SCALE).clamp(1e-9, _LONGEST_STEP)
     allowed = torch.where(step[..., :1] > 0, room, _LONGEST_STEP)
     moved: Tensor = change - step / (step[..., :1].abs() / allowed).clamp_min(1)
