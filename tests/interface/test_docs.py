@@ -142,7 +142,7 @@ def test_the_tutorial():
         assert code == 0, errors
     assert "With the same class correction" in printed["compare"]
     assert all(name in printed["explain"] for name in ("north", "south", "east", "marker_2"))
-    flagged, risks = pd.read_csv("flagged.csv"), pd.read_csv("risks.csv")
+    flagged, risks = pd.read_csv("flagged.csv"), pd.read_csv("candidates.csv")
     is_case = pd.read_csv("new_patients.csv")["diagnosis"] == "sarcoidosis"
     assert (flagged["prediction"][is_case] == "sarcoidosis").mean() > 0.7
     assert risks["p_sarcoidosis"].mean() == pytest.approx(0.03, abs=0.015)
@@ -155,6 +155,7 @@ def test_the_evidence_page_s_example(capsys):
     assert float(capsys.readouterr().out) > 0.9
 
 
+@pytest.mark.slow
 def test_the_direct_page_s_example():
     patients().rename(columns={"site": "hospital"}).to_csv("patients.csv", index=False)
     for line in blocks(DOCS / "direct.md", "sh")[0].splitlines():

@@ -52,6 +52,7 @@ def test_refusals_give_the_reason(text, message):
         compose(text)
 
 
+@pytest.mark.slow
 def test_every_pair_works_or_is_refused():
     options = blobs({"n": {"a": 20, "b": 8, "c": 3}, "s": {"a": 9, "b": 9}})
     light = {

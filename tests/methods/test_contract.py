@@ -151,7 +151,7 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
     assert {row["invalid"] for row in rows(result.path / "clients.csv")} == {"0"}
 
 
-@pytest.mark.parametrize("plain_sgd", [False, True])
+@pytest.mark.parametrize("plain_sgd", [False, pytest.param(True, marks=pytest.mark.slow)])
 @every_part
 def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
     """Plain SGD takes a shortcut through the first layer."""

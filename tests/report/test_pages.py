@@ -119,6 +119,7 @@ def test_a_report_of_100_classes_and_1000_clients():
     assert (folder / "report.html").stat().st_size < 2e6
 
 
+@pytest.mark.slow
 def test_a_comparison_leads_with_its_finding_and_shows_what_failed(reports):
     methods = ["fedavg", "logit-adjust", "fedavg+random-drop"]
     result = compare(method=methods, rounds=3, lr=[0.3, 1e20])

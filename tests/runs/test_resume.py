@@ -59,6 +59,7 @@ def test_sigkill_and_ctrl_c_at_any_moment_lose_nothing():
     assert_same_run(run(**options).path, "broken")
 
 
+@pytest.mark.slow
 def test_a_crash_at_every_write_resumes(monkeypatch):
     """Stop just before each sync in turn, as a full disk would, and then run again."""
     monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
