@@ -11,6 +11,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import fedtail
+from fedtail.serving.predictor import Predictor
 
 LEVEL = 0.9
 SEEDS = 10
@@ -64,7 +65,7 @@ def risks(tables: Path) -> Iterator[dict[str, object]]:
 
 
 def _class_scores(
-    model: fedtail.Predictor, unseen: pd.DataFrame, labels: np.ndarray
+    model: Predictor, unseen: pd.DataFrame, labels: np.ndarray
 ) -> Iterator[dict[str, object]]:
     """Yield each class's counts, its AUROC, and its cases' part of the log loss."""
     stated = model.predict_proba(unseen).astype(float)
