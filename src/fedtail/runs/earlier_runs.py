@@ -19,13 +19,13 @@ _OTHER_SPLIT = (
 
 
 def is_earlier(folder: Path) -> bool:
-    """Return whether a folder holds such a run."""
+    """Return whether a folder holds a run that was begun before patients were found by default."""
     has_run = (folder / run_folder.SUMMARY).is_file()
     return has_run and "group_column" not in read_summary(folder)["data"]
 
 
 def as_begun(spec: RunSpec, split: Split, folder: Path) -> Split:
-    """Return the split that such a run stored for this data, and for any other run `split`."""
+    """Return the split that an earlier release stored for this data, or else `split`."""
     path = folder / run_folder.SPLIT
     if spec.config.data.split_file or not (is_earlier(folder) and path.is_file()):
         return split
@@ -37,7 +37,7 @@ def as_begun(spec: RunSpec, split: Split, folder: Path) -> Split:
 
 
 def check_same_inputs(folder: Path, setup: ServerSetup) -> None:
-    """Refuse to go on with such a run, if its model has inputs for text that is now left out."""
+    """Refuse to resume an earlier release's run whose model has inputs for rare text."""
     path = folder / run_folder.CHECKPOINT
     if not (is_earlier(folder) and path.is_file()):
         return

@@ -94,14 +94,15 @@ class OutputRule:
 
     def logits_with(self, label: int, scores: Array, others: Array) -> Tensor:
         """Return logits that give a class these scores, and the rest in proportion to `others`."""
-        own = scores.clip(1e-30, 1 - 1e-12)[:, None]
-        is_own = np.arange(len(self.target)) == label
+        class_score = scores.clip(1e-30, 1 - 1e-12)[:, None]
+        is_the_class = np.arange(len(self.target)) == label
         if self.target.multi_label:
-            at_its_mix = np.log(own / (1 - own)) * is_own
+            at_threshold_mix = np.log(class_score / (1 - class_score)) * is_the_class
         else:
-            rest = others.clip(1e-30) * ~is_own
-            at_its_mix = np.log(np.where(is_own, own, (1 - own) * rest / rest.sum()))
-        return torch.from_numpy(at_its_mix - self._shifts.to_scores)
+            other_weights = others.clip(1e-30) * ~is_the_class
+            other_scores = (1 - class_score) * other_weights / other_weights.sum()
+            at_threshold_mix = np.log(np.where(is_the_class, class_score, other_scores))
+        return torch.from_numpy(at_threshold_mix - self._shifts.to_scores)
 
     def stated_threshold(self, label: int, threshold: float) -> float | None:
         """Return a class's threshold on the scale of the output, or None if it has no one value.

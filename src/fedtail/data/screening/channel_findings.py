@@ -83,8 +83,8 @@ def _stray_findings(channels: Sequence[Column], usual: Sequence[UsualValues | No
 
 def scale_against_all_sites(dataset: Dataset, rows: Array, scaling: Preprocessing) -> list[str]:
     """Return a site's warning to itself, where no server can compare it with the others."""
-    own = moments_of(dataset, rows)
-    deviations = np.sqrt(own.scatter / np.maximum(own.count, 1))
+    site_moments = moments_of(dataset, rows)
+    deviations = np.sqrt(site_moments.scatter / np.maximum(site_moments.count, 1))
     is_narrow = (deviations > 0) & (_NARROW_FACTOR * deviations < np.array(scaling.scale))
     channels = checked_columns(dataset.form)
     names = [channel.name for channel in compress(channels, is_narrow)]

@@ -87,7 +87,7 @@ def _sites_with_only(marked: Array, dataset: Dataset) -> list[str]:
     """Return the sites all of whose rows are marked."""
     sites = []
     for owner, site in enumerate(dataset.sites):
-        own = marked[dataset.owners == owner]
-        if len(own) >= _FEWEST_ROWS and own.all():
+        are_marked = marked[dataset.owners == owner]
+        if len(are_marked) >= _FEWEST_ROWS and are_marked.all():
             sites.append(site)
     return sites

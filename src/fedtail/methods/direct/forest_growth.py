@@ -105,8 +105,9 @@ def grow_forest(
         level = _children(level.take(splits), column[splits], cut[splits], left_counts[splits])
         counts.append(level.counts)
 
-    by_node = torch.cat(counts)
-    votes = (by_node / class_rows / (by_node @ class_weights).clamp_min(1e-30)[:, None]).float()
+    node_counts = torch.cat(counts)
+    node_weights = (node_counts @ class_weights).clamp_min(1e-30)
+    votes = (node_counts / class_rows / node_weights[:, None]).float()
     is_narrow = torch.zeros(len(votes), dtype=torch.bool)
     is_narrow[narrow_splits] = True
     forest = nodes | {"votes": votes, "is_narrow": is_narrow}

@@ -7,6 +7,7 @@ rules: every value that one of them names is passed through the reader, and the 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -52,8 +53,8 @@ class CellRules:
         sites = _sites_with_corrections(options)
         texts = {column.name: _named_texts(column, options) for column in coded}
         values = {column.name: _named_numbers(column, options) for column in numbers}
-        listed = {text for own in texts.values() for text in own}
-        vocabulary = sorted(listed | {*sites, *map(names.key, sites)})
+        named_texts = set(chain.from_iterable(texts.values()))
+        vocabulary = sorted(named_texts | {*sites, *map(names.key, sites)})
         code_of = {text: code for code, text in enumerate(vocabulary, start=1)}
 
         categories = np.full((1 + len(sites), len(coded), 1 + len(vocabulary)), NO_CATEGORY)
@@ -95,9 +96,10 @@ def read_cells(
     import pandas as pd
 
     dates = {column.name for column in form.columns if column.type == "date"}
-    frame = pd.DataFrame(
-        {name: list(map(_as_date, own)) if name in dates else own for name, own in cells.items()}
-    )
+    written = dict(cells)
+    for name in dates & cells.keys():
+        written[name] = [_as_date(days) for days in cells[name]]
+    frame = pd.DataFrame(written)
     table = replace(form, image=None, image_column=None)
     return sources.read(frame, Reading(options, table, labelled=False, cached=False, site=site))
 

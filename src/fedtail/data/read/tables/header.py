@@ -113,9 +113,10 @@ def _describes(
     """
     cells = {index: cell.strip() for index, cell in enumerate(row[: len(header)]) if cell.strip()}
     spanned = _spanning_names(header)
-    own = [index for index in cells if index not in spanned]
-    only_divides = all(cells[index] == header[index].strip() for index in own)
-    if only_divides and len(cells) - len(own) > 1 and len(spanned) < len(header):
+    under_single_names = [index for index in cells if index not in spanned]
+    only_divides = all(cells[index] == header[index].strip() for index in under_single_names)
+    cells_under_spans = len(cells) - len(under_single_names)
+    if only_divides and cells_under_spans > 1 and len(spanned) < len(header):
         return True
     evidence = 0
     for index, cell in cells.items():
