@@ -7,11 +7,11 @@ import argparse
 from pathlib import Path
 
 import pandas as pd
-from made_up_patients import intervals, promises
+from made_up_patients import areas, intervals, promises
 from unseen_rows import covertype, risks
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
-SIMULATED = {"intervals": intervals, "promises": promises}
+SIMULATED = {"areas": areas, "intervals": intervals, "promises": promises}
 ON_TABLES = {"covertype": covertype, "risks": risks}
 
 

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 from quiet_runs import trained
-from scipy.special import expit, logit
+from scipy.special import expit, logit, ndtri
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 import fedtail
 from fedtail.data.targets import Target
 from fedtail.scoring.evidence import MEASURES, ScoreEvidence, ranking_scores
 from fedtail.scoring.intervals import wilson
+from fedtail.scoring.ranking import auprc, auroc
 
 #: Patients, the class's share, its distance from the rest in deviations, and visits a patient.
 INTERVAL_SETTINGS = [
@@ -24,6 +26,18 @@ INTERVAL_SETTINGS = [
     (300, 0.15, 2.8, 5),
 ]
 INTERVAL_REPEATS = 1000
+#: Patients, the class's share, its true AUROC, and the factor by which log-odds are too large.
+AREA_SETTINGS = [
+    (10_000, 0.4, 0.8, 1),
+    (10_000, 0.4, 0.99, 8),
+    (200, 0.3, 0.8, 1),
+    (20_000, 0.005, 0.8, 1),
+    (20_000, 0.005, 0.999, 1),
+    (20_000, 0.005, 0.99, 8),
+    (2000, 0.01, 0.8, 1),
+    (2000, 0.01, 0.6, 1),
+]
+AREA_REPEATS = 100
 #: Patients, visits a patient, and the options that differ.
 PROMISE_SETTINGS = {
     "test set": (5000, 1, {}),
@@ -33,6 +47,31 @@ PROMISE_SETTINGS = {
 PROMISE_REPEATS = 200
 SHARES = {"common": 0.8, "middle": 0.18, "rare": 0.02}
 LEVEL = 0.9
+
+
+def areas() -> Iterator[dict[str, object]]:
+    """Yield how far the histograms' areas are from scikit-learn's, on average and at most."""
+    rng = np.random.default_rng(1)
+    for setting in AREA_SETTINGS:
+        errors = pd.DataFrame(_area_errors(rng, *setting) for _ in range(AREA_REPEATS))
+        row = dict(zip(("patients", "share", "true", "overconfidence"), setting, strict=True))
+        yield row | dict(errors.mean().add_suffix("_mean")) | dict(errors.max().add_suffix("_most"))
+
+
+def _area_errors(
+    rng: np.random.Generator, patients: int, share: float, true_auroc: float, overconfidence: float
+) -> dict[str, float]:
+    labels = (np.arange(patients) < share * patients).astype(int)
+    gap = 2**0.5 * ndtri(true_auroc)
+    log_odds = gap * (gap * labels + rng.normal(size=patients)) - gap**2 / 2 + logit(share)
+    risk = expit(overconfidence * log_odds).astype(np.float32)
+    stated = np.stack([1 - risk, risk], axis=1)
+    evidence = ScoreEvidence.of(Target("ab"), labels, labels, stated, np.ones(2))
+    histogram = evidence.scores.of_class(1)
+    return {
+        "auroc": abs(auroc(histogram).value - roc_auc_score(labels, risk)),
+        "auprc": abs(auprc(histogram).value - average_precision_score(labels, risk)),
+    }
 
 
 def intervals() -> Iterator[dict[str, object]]:

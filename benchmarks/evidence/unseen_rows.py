@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from quiet_runs import trained
-from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 import fedtail
@@ -25,17 +25,16 @@ RISK_TABLES = {
 
 
 def covertype(tables: Path) -> Iterator[dict[str, object]]:
-    """Yield what each class's promises achieve, and how far the areas are from scikit-learn's."""
+    """Yield what each class's promises achieve."""
     roles = COVERTYPE
     for seed in range(SEEDS):
         seen, unseen = _seen_and_unseen(tables / "covertype.csv", roles["label"], seed)
         with trained(data=seen, method="direct", seed=seed, **roles) as folder:
             model = fedtail.load(folder, coverage=LEVEL)
-            scores, stated = model.evaluate(unseen), model.predict_proba(unseen)
-            for label, name in enumerate(model.classes):
+            scores = model.evaluate(unseen)
+            for name in model.classes:
                 is_case = unseen[roles["label"]] == name
                 flagged = fedtail.load(folder, sensitivity={name: LEVEL}).predict(unseen) == name
-                own, ranked = scores["per_class"][name], (is_case, stated[:, label])
                 yield {
                     "seed": seed,
                     "class": name,
@@ -45,8 +44,6 @@ def covertype(tables: Path) -> Iterator[dict[str, object]]:
                     "coverage": scores["candidates"]["coverage"][name],
                     "size": scores["candidates"]["mean_size"],
                     "referred": scores["candidates"]["referred"],
-                    "auroc_error": abs(own["auroc"] - roc_auc_score(*ranked)),
-                    "auprc_error": abs(own["auprc"] - average_precision_score(*ranked)),
                 }
 
 

@@ -15,6 +15,22 @@ def _mean(shares: pd.Series) -> str:
     return f"{100 * found.mean:.1f} ±{100 * found.margin:.1f}"
 
 
+def areas() -> str:
+    errors = ["auroc_mean", "auroc_most", "auprc_mean", "auprc_most"]
+    rows = [
+        [
+            f"{row['patients']:,.0f}",
+            f"{row['patients'] * row['share']:,.0f}",
+            f"{row['true']:g}",
+            f"×{row['overconfidence']:.0f}",
+            *(f"{row[error]:.5f}" for error in errors),
+        ]
+        for _, row in _study("areas").iterrows()
+    ]
+    header = ["Patients", "Cases", "True AUROC", "Log-odds"]
+    return markdown([*header, "AUROC, mean", "Largest", "AUPRC, mean", "Largest"], rows, names=0)
+
+
 def intervals() -> str:
     measures = ["auroc", "auprc", "brier", "recall", "recall if independent"]
     rows = [
@@ -51,9 +67,7 @@ def covertype() -> str:
     table = markdown(["Class", "Unseen cases", "Sensitivity", "False alarms", "Coverage"], rows)
     return (
         f"{table}\nA set has {found['size'].mean():.2f} classes on average, and "
-        f"{found['referred'].mean():.0%} of the rows are referred. AUROC differs from\n"
-        f"scikit-learn's by at most {found['auroc_error'].max():.6f}, and AUPRC by "
-        f"{found['auprc_error'].max():.6f}.\n"
+        f"{found['referred'].mean():.0%} of the rows are referred.\n"
     )
 
 
@@ -79,4 +93,6 @@ def risks() -> str:
     return markdown([*header, "With `--calibrated`", "A constant's"], rows, names=2)
 
 
-TABLES = {f"evidence-{make.__name__}": make for make in (intervals, promises, covertype, risks)}
+TABLES = {
+    f"evidence-{make.__name__}": make for make in (areas, intervals, promises, covertype, risks)
+}

@@ -9,11 +9,11 @@ from scipy.special import expit, logit
 from scipy.stats import t as student
 from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_score
 
-from fedtail.data.targets import Target
+from fedtail.data.targets import MultiTarget, Target
 from fedtail.scoring import ranking
-from fedtail.scoring.bundles import rate_effect
+from fedtail.scoring.bundles import BundledCounts, rate_effect
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
-from fedtail.scoring.histograms import ClassHistogram
+from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms, cells_of, score_bins
 from fedtail.scoring.intervals import Estimate, over_folds, wilson
 from fedtail.scoring.risks import Calibration, reliability
 
@@ -43,7 +43,7 @@ def patients(rng, count, visits=1, share=0.15, gap=1.5):
 
 
 @given(st.integers(0, 999), st.integers(2, 6), st.sampled_from([0.3, 3, 30]), st.booleans())
-def test_the_measures_are_scikit_learn_s(seed, classes, sharpness, with_ties):
+def test_the_measures_are_scikit_learn_s_on_the_bins(seed, classes, sharpness, with_ties):
     rng = np.random.default_rng(seed)
     labels = np.append(np.arange(classes), rng.geometric(0.6, 150).clip(max=classes) - 1)
     logits = rng.normal(size=(len(labels), classes)) + np.eye(classes)[labels]
@@ -52,20 +52,51 @@ def test_the_measures_are_scikit_learn_s(seed, classes, sharpness, with_ties):
     ratio = rng.uniform(0.1, 1, classes)
     risks = stated * ratio / (stated * ratio).sum(axis=1, keepdims=True)
     found = measured(evidence_of(labels, stated, ratio=ratio))
+    bins = score_bins(classes)
+    binned = cells_of(Target("abcdef"[:classes]), labels, stated, bins, None) % bins
     for label, scores in enumerate(found["per_class"].values()):
         assert scores["brier"] == pytest.approx(
-            brier_score_loss(labels == label, risks[:, label]), abs=3e-4
+            brier_score_loss(labels == label, risks[:, label]), abs=2e-3
         )
-        if not with_ties and sharpness < 30:
-            own = labels == label, stated[:, label]
-            assert scores["auroc"] == pytest.approx(roc_auc_score(*own), abs=2e-3)
-            assert scores["auprc"] == pytest.approx(average_precision_score(*own), abs=2e-3)
+        own = labels == label, binned[:, label]
+        assert scores["auroc"] == pytest.approx(roc_auc_score(*own))
+        assert scores["auprc"] == pytest.approx(average_precision_score(*own))
         for name, (low, high) in scores["intervals"].items():
             assert 0 <= low <= scores[name] + 1e-9
             assert scores[name] <= high + 1e-9 <= 1 + 2e-9
     assert found["auprc"] == pytest.approx(
         np.mean([s["auprc"] for s in found["per_class"].values()])
     )
+
+
+@pytest.mark.parametrize("share", [0.005, 0.4])
+@pytest.mark.parametrize(("gap", "sharpness"), [(1.2, 1), (4, 1), (3, 8)])
+def test_the_bins_keep_the_areas_of_rare_classes_and_confident_models(share, gap, sharpness):
+    labels, stated, _ = patients(np.random.default_rng(0), 20_000, share=share, gap=gap)
+    logits = torch.tensor(sharpness * np.log(stated.clip(1e-300)), dtype=torch.float32)
+    stated = logits.softmax(dim=1).numpy()
+    found = measured(evidence_of(labels, stated))["per_class"]["1"]
+    assert found["auroc"] == pytest.approx(roc_auc_score(labels, stated[:, 1]), abs=5e-4)
+    assert found["auprc"] == pytest.approx(average_precision_score(labels, stated[:, 1]), abs=2e-3)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_the_stated_sizes_are_those_counted_and_nine_classes_take_under_700_kb(multi_label):
+    stated = np.random.default_rng(0).dirichlet(np.ones(9), 20)
+    target, labels = Target("abcdefghi"), stated.argmax(axis=1)
+    if multi_label:
+        target, labels = MultiTarget("abcdefghi"), (stated > 0.2).astype(np.int8)
+    found = ScoreEvidence.of(target, labels, labels, stated, np.ones(9), np.arange(20))
+    sizes, shapes = ScoreEvidence.sizes(9), BundledCounts.shapes(9, multi_label)
+    assert sizes == {"scores": found.scores.size, "risks": found.risks.size}
+    assert shapes == {name: counts.shape for name, counts in vars(found.bundled).items()}
+    assert 4 * (sum(sizes.values()) + sum(map(np.prod, shapes.values()))) < 700_000
+
+
+def test_histograms_with_different_bins_are_not_added():
+    labels, stated, _ = patients(np.random.default_rng(0), 20)
+    with pytest.raises(ValueError, match="16 and 32 bins"):
+        ScoreHistograms.of(TWO, labels, stated, 16) + ScoreHistograms.of(TWO, labels, stated, 32)
 
 
 def test_tied_scores_by_hand():
@@ -155,4 +186,4 @@ def test_reliability_by_hand():
     stated = np.array([0.1, 0.2, 0.3, 0.8, 0.9])
     found = evidence_of(np.array([0, 0, 1, 1, 1]), np.stack([1 - stated, stated], axis=1))
     sums = reliability([found.risks.of_class(1)], np.array([0.5]))
-    np.testing.assert_allclose(sums, [[3, 2], [0.6, 1.7], [1, 2]], atol=2e-3)
+    np.testing.assert_allclose(sums, [[3, 2], [0.6, 1.7], [1, 2]], atol=5e-3)

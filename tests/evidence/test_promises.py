@@ -42,7 +42,7 @@ def trained(tmp_path_factory):
 def test_a_threshold_by_hand():
     """Of 19 cases, 0.9 takes ⌈0.9 × 20⌉ = 18, so the threshold is at the second lowest."""
     point = held_out(np.arange(1, 20) / 20, [0.01, 0.07, 0.3, 0.6]).operating_point(1, 0.9)
-    assert 0.0995 < point.threshold <= 0.1
+    assert 0.099 < point.threshold <= 0.1
     assert (point.found, point.cases, point.false_alarms, point.others) == (18, 19, 2, 4)
 
 

@@ -69,7 +69,7 @@ def test_a_run_s_own_predictions_and_areas_come_from_the_risks(trained):
     stored = pd.read_csv(folder / "predictions.csv")
     np.testing.assert_allclose(stored.filter(like="p_"), risks, atol=1e-5)
     final, is_case = summary(folder)["final"], tested["y"] == "rare"
-    area = pytest.approx(roc_auc_score(is_case, risks[:, -1]), abs=1e-4)
+    area = pytest.approx(roc_auc_score(is_case, risks[:, -1]), abs=5e-4)
     assert final["per_class"]["rare"]["auroc"] == area
     moved = fedtail.load(folder, class_mix="balanced").evaluate(tested)
     assert moved["per_class"]["rare"]["auroc"] == area

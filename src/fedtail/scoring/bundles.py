@@ -19,8 +19,9 @@ from fedtail.scoring.scores import OutcomeCounts
 BUNDLES = 64
 #: With more classes, nothing is counted by bundle, and intervals take samples to be independent.
 MOST_CLASSES = 128
-#: A ratio of two variances needs only coarse bins.
-_BINS = 64
+#: A ratio of two variances needs only coarse bins. With fewer for the scores, a rare class falls
+#: into one or two of them, and its AUROC's interval comes out too narrow.
+_SCORE_BINS, _RISK_BINS = 64, 16
 #: Multiplying by this spreads whole numbers in any pattern over a hash's highest bits.
 _SPREADER = np.uint64(0xD1342543DE82EF95)
 
@@ -49,15 +50,26 @@ class BundledCounts:
         bundles = _bundles_of(groups)
         outcomes = target.outcomes_by_holder(labels, answers, bundles, BUNDLES)
 
-        def histograms(ratio: Array | None) -> Array:
-            counts = np.zeros((BUNDLES, len(target), 2, _BINS), np.int32)
+        def histograms(bins: int, ratio: Array | None) -> Array:
+            counts = np.zeros((BUNDLES, len(target), 2, bins), np.int32)
             for rows in chunks(probabilities):
-                cells = cells_of(target, labels[rows], probabilities[rows], _BINS, ratio)
+                cells = cells_of(target, labels[rows], probabilities[rows], bins, ratio)
                 known = target.is_known(labels[rows])
                 np.add.at(counts.reshape(BUNDLES, -1), (bundles[rows, None], cells), known)
             return counts
 
-        return cls(outcomes, histograms(None), histograms(mix_ratio))
+        return cls(outcomes, histograms(_SCORE_BINS, None), histograms(_RISK_BINS, mix_ratio))
+
+    @staticmethod
+    def shapes(classes: int, multi_label: bool) -> dict[str, tuple[int, ...]]:
+        """Return the shape of each array that `of` gives, by its field."""
+        # Several labels also count the samples that lack a label, and those where it is unknown.
+        outcome_fields = 5 if multi_label else 3
+        return {
+            "outcomes": (outcome_fields, BUNDLES, classes),
+            "scores": (BUNDLES, classes, 2, _SCORE_BINS),
+            "risks": (BUNDLES, classes, 2, _RISK_BINS),
+        }
 
     def __add__(self, other: Self) -> Self:
         return type(self)(
@@ -74,7 +86,7 @@ def over_all_bundles(counts: Array) -> tuple[ClassHistogram, Array]:
     """Return one class's histogram, and its counts by bundle in the same bins."""
     places = np.flatnonzero(counts.sum(axis=(0, 1)))[::-1]
     by_bundle = counts[:, :, places].astype(float)
-    return ClassHistogram(places, _BINS, *by_bundle.sum(axis=0)), by_bundle
+    return ClassHistogram(places, counts.shape[-1], *by_bundle.sum(axis=0)), by_bundle
 
 
 def design_effect(counts: Array, influence: Array, cases: Array) -> float:

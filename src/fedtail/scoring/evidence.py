@@ -69,6 +69,14 @@ class ScoreEvidence:
         bundled = BundledCounts.of(target, labels, groups, answers, probabilities, mix_ratio)
         return cls(scores, risks, bundled)
 
+    @staticmethod
+    def sizes(classes: int) -> dict[str, int]:
+        """Return the number of cells in each of the histograms that `of` gives, by its field."""
+        return {
+            "scores": 2 * classes * score_bins(classes),
+            "risks": 2 * classes * risk_bins(classes),
+        }
+
     def __add__(self, other: Self) -> Self:
         bundled = None
         if self.bundled is not None and other.bundled is not None:

@@ -9,10 +9,12 @@ from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 
 #: Bins are even in asinh(log-odds), which is finest near even odds and reaches float32's ends.
+#: Stored histograms give only their number of bins, so this scale is part of their format.
 _LARGEST_PLACE = float(np.arcsinh(104.0))
-_MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 16, 1 << 8, 1 << 21
+#: Every bin crosses the network under masks, empty or not. With these, a class costs 8,000 counts.
+_MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 3_500, 1 << 8, 1 << 21
 #: Risks are only ever averaged, which takes fewer bins than ranking does.
-_MOST_RISK_BINS = 1 << 11
+_MOST_RISK_BINS = 500
 _CHUNK_VALUES = 1 << 22
 
 
@@ -112,6 +114,8 @@ class ScoreHistograms:
         return 2 * self.classes * self.bins
 
     def __add__(self, other: Self) -> Self:
+        if other.bins != self.bins:
+            raise ValueError(f"Histograms of {self.bins} and {other.bins} bins cannot be added.")
         cells = np.concatenate([self.cells, other.cells])
         return self._gathered(cells, np.concatenate([self.counts, other.counts]))
 

@@ -23,7 +23,7 @@ from fedtail.scoring.threshold_curves import ThresholdCurve
 #: Which models gave the scores: the saved one, those of the folds, or each client's own.
 ScoredBy = Literal["saved model", "folds", "personal models"]
 
-#: A model file keeps coarser histograms than its run does.
+#: A model file keeps at most this many bins, however fine its run's histograms are.
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 12, 1 << 6, 1 << 16
 #: The scores of a patient with more samples than this are taken to be spread over several bins.
 _MOST_ALIKE_SAMPLES = 10

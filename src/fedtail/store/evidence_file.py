@@ -1,7 +1,6 @@
 """`score_histograms.npz`: the final model's histograms on test samples."""
 
 import zlib
-from dataclasses import replace
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
@@ -13,7 +12,6 @@ from fedtail.data.targets import Target, shares_of
 from fedtail.errors import FedtailError
 from fedtail.scoring.bundles import BundledCounts
 from fedtail.scoring.class_mix import mix_of, scored_mix
-from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.promises import HeldOutScores, ScoredBy
@@ -25,6 +23,9 @@ from fedtail.store.summary import Summary
 _BUNDLED = ("outcomes", "scores", "risks")
 #: A file without this entry has scores at the class mix that the model's logits assume.
 _ARE_RISKS = "scores_are_risks"
+#: The bins for counting `predictions.csv`. A folder without histograms gets its thresholds and its
+#: calibration that way, so other bins would change a stored model's answers.
+_RECOUNTED_SCORE_BINS, _RECOUNTED_RISK_BINS, _RECOUNTED_BINS_IN_ALL = 1 << 16, 1 << 11, 1 << 21
 
 
 def write_evidence(folder: Path, evidence: ScoreEvidence) -> None:
@@ -105,6 +106,7 @@ def _from_predictions(path: Path, summary: Summary) -> ScoreEvidence:
     mix_ratio = np.ones(len(target))
     if summary["class_mix"] is not None:
         mix_ratio = shares_of(target.counts(labels)) / list(summary["class_mix"].values())
-    answers = MOST_PROBABLE(probabilities)
-    evidence = ScoreEvidence.of(target, labels, answers, probabilities, mix_ratio)
-    return replace(evidence, scores_are_risks="decision_mix" in summary)
+    bins = min(_RECOUNTED_BINS_IN_ALL // len(target), _RECOUNTED_SCORE_BINS)
+    scores = ScoreHistograms.of(target, labels, probabilities, bins)
+    risks = ScoreHistograms.of(target, labels, probabilities, _RECOUNTED_RISK_BINS, mix_ratio)
+    return ScoreEvidence(scores, risks, scores_are_risks="decision_mix" in summary)
