@@ -11,7 +11,7 @@ from fedtail.methods.direct.direct_fit import fit_direct
 from fedtail.methods.direct.direct_part import Direct
 from fedtail.methods.direct.questions import carry_out
 from fedtail.methods.direct.row_samples import Rows, sampled_rows, survey
-from fedtail.methods.views import InputForm
+from fedtail.models.input_form import InputForm
 
 
 @dataclass

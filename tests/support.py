@@ -64,6 +64,11 @@ def federation(**options):
             yield Federation(ready.job, setup.tail, setup.initial_state(), clients, warn=print)
 
 
+def without_column_histograms():
+    """Runs scale by plain means and deviations, as they do if some site allows no histograms."""
+    return mock.patch("fedtail.federation.set_up.screened_columns", return_value=0)
+
+
 def environment():
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     return os.environ | {"PYTHONPATH": path, "COLUMNS": "100"}

@@ -13,6 +13,7 @@ from fedtail import files
 from fedtail.analysis.effects import client_rows, read_effects
 from fedtail.analysis.run_facts import tail_shares
 from fedtail.analysis.stored_runs import read_curves
+from fedtail.config.options import option_in
 from fedtail.scoring.scores import HEADLINE
 from fedtail.spreadsheet import read_csv
 
@@ -59,9 +60,9 @@ def _figures(folder: Path, summary: dict[str, Any]) -> dict[str, Any]:
         "bytes": sum(summary["bytes"].values()),
         "scored_rounds": len(few),
     }
-    if summary["config"]["model.name"] == "compact":
+    if option_in(summary["config"], "model.name") == "compact":
         row["seconds"] = round(summary["seconds"]["total"])
-    if len(few) == summary["config"]["training.rounds"] > 1:
+    if len(few) == option_in(summary["config"], "training.rounds") > 1:
         row["few_by_round"] = " ".join(f"{score:.5g}" for score in few.values())
     if "ci" in summary["parts"]:
         row |= _drops_by_cosine(folder)

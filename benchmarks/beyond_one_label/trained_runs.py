@@ -33,7 +33,7 @@ class Trained:
     def of(cls, **options: Any) -> "Trained":
         with tempfile.TemporaryDirectory() as scratch:
             given = read_options(None, {**options, "out": scratch})
-            spec, folder = one_run(given, "run", silent, wants_rounds=False)
+            spec, folder = one_run(given, "run", silent)
             start = time.process_time()
             summary = execute(spec, folder, silent, workers=1)
             seconds = time.process_time() - start

@@ -19,12 +19,6 @@ from table_folds import GROUP, LABEL, SITE, Fold, inputs_of
 
 import fedtail
 
-RELEASE_1 = "fedtail, release 1"
-_RELEASE_1_METHOD = (
-    "logit-adjust(tau=1.15)+server-momentum(smoothing=0.8)"
-    "+calibrate(blend=fit, shrinkage=0.2, correction=false)"
-)
-
 
 class Answers(NamedTuple):
     predicted: Sequence[str]
@@ -32,9 +26,9 @@ class Answers(NamedTuple):
     risks: pd.DataFrame
 
 
-def federated(method: str, fold: Fold, rules: int = 2) -> Answers:
+def federated(method: str, fold: Fold) -> Answers:
     """Run a method over the table's sites, or over the default simulated clients."""
-    options = {"set": {"data.rules": rules}}
+    options = {}
     if SITE in fold.train:
         options["client_column"] = SITE
     if GROUP in fold.train:
@@ -81,7 +75,6 @@ CONTENDERS: dict[str, Callable[[Fold], Answers]] = {
     "direct": partial(federated, "direct"),
     "fedtail": partial(federated, "fedtail"),
     "fedavg": partial(federated, "fedavg"),
-    RELEASE_1: partial(federated, _RELEASE_1_METHOD, rules=1),
     "logistic": partial(pooled, LogisticRegression(max_iter=1000, **_WEIGHTED)),
     "boosting": partial(
         pooled,

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
-from support import blobs, prepared
+from support import blobs, prepared, without_column_histograms
 
 from fedtail.config.schema import Data, Exclude, Model
 from fedtail.data.dataset import TEST, TRAIN, Column, Dataset
@@ -20,15 +20,17 @@ from fedtail.methods.method import compose
 from fedtail.runs.start.scaling import fit_scaling
 
 
-def fitted(dataset, *shards, rules=1):
+def fitted(dataset, *shards):
     """The scaling for clients that train on these rows."""
     owners, sides = np.zeros(len(dataset.labels), int), np.full(len(dataset.labels), TEST)
     for owner, rows in enumerate(shards):
         owners[list(rows)], sides[list(rows)] = owner, TRAIN
     names = [f"c{owner}" for owner in range(len(shards))]
-    data = Data(source="", rules=rules)
+    data = Data(source="")
     config = SimpleNamespace(data=data, model=Model(name="mlp"), exclude=Exclude())
-    host = SetUpHost(Split(dataset, names, owners, sides, "file"), Exit(compose("fedavg")), config)
+    split = Split(dataset, names, owners, sides, "file")
+    with without_column_histograms():
+        host = SetUpHost(split, Exit(compose("fedavg")), config)
     return fit_scaling(host, host.total(Describe(), names), dataset.form, exact=False)
 
 

@@ -23,6 +23,7 @@ from support import (
 import fedtail
 from fedtail.federation.messages import Query
 from fedtail.simulation.simulated_clients import SimulatedClients
+from fedtail.store import model_file
 
 SMALL = "direct(features=64)"
 TABLE = patients(240)
@@ -85,14 +86,16 @@ def test_the_spread_over_clients_and_the_number_of_workers_change_nothing():
     np.testing.assert_allclose(*found, atol=1e-3)
 
 
-def test_pooling_gives_the_same_model_and_local_each_client_s_own():
+def test_pooling_gives_the_same_model_and_local_each_client_s_own(monkeypatch):
     options = blobs(SITES, spread=1.5)
     table = pd.read_csv(options["data"])
     fit("federated", **options)
     fit("pooled", f"{SMALL}+pooled", **options)
     local = fit("local", f"{SMALL}+local", **options)
-    # Under these rules the excluded site still counts in the scaling, as it does for `local`.
-    fit("north", **options, set={"exclude.clients": "south", "data.rules": 1})
+    # Under `local`, every site counts in the scaling.
+    scaling = model_file.load("local")[0].preprocessing
+    monkeypatch.setattr("fedtail.runs.prepare.fit_preprocessing", lambda *_: scaling)
+    fit("north", **options, set={"exclude.clients": "south"})
 
     def chances(name, **keywords):
         return fedtail.load(name, **keywords).predict_proba(table)

@@ -1,8 +1,10 @@
 """An edit to anything that a user's model reads gives a new run, and never the old result."""
 
+import copy
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from support import blobs, environment, weights
 from torch import nn
 
 import fedtail
-from fedtail.user_code.fingerprints import fingerprint, same_code
+from fedtail.user_code.fingerprints import fingerprint
 
 CFG = {"width": 4, "more": [{"deep": 1}], "array": np.zeros(2000), "tensor": torch.zeros(3)}
 
@@ -58,7 +60,33 @@ def test_it_is_the_same_in_every_process():
     assert len(found) == 1
 
 
-def test_release_1_s_hash_of_the_code_alone_still_matches():
-    assert same_code({"m": "abc"}, {"m": "abc-123"})
-    assert not same_code({"m": "abc-456"}, {"m": "abc-123"})
-    assert not same_code({"m": "abd"}, {"m": "abc-123"})
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("WIDTH = 4", "WIDTH = 5"),
+        ("WIDTH = '0x10'", "WIDTH = '0x20'"),
+        ("WIDTH = (4, {'a'})", "WIDTH = (4, {'b'})"),
+        ("def WIDTH(): return 4", "def WIDTH(): return 5"),
+        ("class WIDTH:\n  def of(self): return 4", "class WIDTH:\n  def of(self): return -4"),
+    ],
+)
+@pytest.mark.parametrize("use", ["from helpers import WIDTH", "import helpers"])
+def test_an_edit_in_another_of_the_user_s_modules_counts(monkeypatch, use, before, after):
+    def found(source):
+        helpers = ModuleType("helpers")
+        exec(source, vars(helpers))
+        monkeypatch.setitem(sys.modules, "helpers", helpers)
+        notebook = {"__name__": "__main__"}
+        name = "WIDTH" if use.startswith("from") else "helpers.WIDTH"
+        exec(f"{use}\ndef make(): return {name}", notebook)
+        return fingerprint(notebook["make"])
+
+    assert found(before) == found(before) != found(after)
+
+
+def test_a_ready_network_counts_by_each_weight_and_not_by_their_sum():
+    network = nn.Linear(2, 2)
+    before = fingerprint(network)
+    assert fingerprint(copy.deepcopy(network)) == before
+    network.weight.data = network.weight.data.flip(0)
+    assert fingerprint(network) != before

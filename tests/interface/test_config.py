@@ -29,7 +29,8 @@ def test_data_alone_applies_no_preset():
     options = blobs({"n": {"a": 9, "b": 3}})
     assert config(**options).partition.model_dump(exclude_none=True) == {"profile": "exponential"}
     assert config(data="digits").partition.imbalance is None
-    assert (config(**options).model.name, config(data="digits").model.name) == ("mlp", "cnn")
+    trained = (config(**options, rounds=2), config(data="digits", rounds=2))
+    assert [each.model.name for each in trained] == ["mlp", "cnn"]
 
 
 def test_paths_in_a_file_are_read_from_its_folder():

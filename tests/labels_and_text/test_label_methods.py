@@ -96,11 +96,16 @@ def test_the_fit_is_the_same_however_the_rows_are_spread(grouped):
 def test_calibrate_gives_each_label_its_linear_discriminant():
     inputs, marks = marked(400)
     sums = label_sums(inputs, marks)
-    weight, bias = label_discriminant(sums["sums"], sums["moments"], 1e-9, correction=False)
+    weight, bias = label_discriminant(sums["sums"], sums["moments"], 1e-9)
     reference = LinearDiscriminantAnalysis("lsqr").fit(inputs, marks[:, 1])
     assert weight[1].numpy() == pytest.approx(reference.coef_[0], rel=1e-3)
     prior = np.log(reference.priors_[1] / reference.priors_[0])
-    assert bias[1].item() == pytest.approx(reference.intercept_[0] - prior, rel=1e-3)
+    # The means of few cases are too long, in the metric of the covariance of all rows.
+    spread, within = np.cov(inputs.T, bias=True), reference.covariance_
+    others, cases = reference.priors_ * len(inputs)
+    noise = inputs.shape[1] * (1 / cases - 1 / others) / 2
+    noise *= np.linalg.det(spread) / np.linalg.det(within)
+    assert bias[1].item() == pytest.approx(reference.intercept_[0] - prior + noise, rel=1e-3)
 
 
 @pytest.mark.parametrize("method", ["fedavg", "fedtail", "crepa+ci(drop=1, period=2)"])

@@ -2,13 +2,14 @@
 
 import csv
 import io
+from contextlib import nullcontext
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from messy_tables import ROLES, clinics
-from support import command, run
+from support import command, run, without_column_histograms
 
 import fedtail
 from fedtail import FedtailError
@@ -23,9 +24,10 @@ def predicted(folder, table):
     return list(csv.DictReader(io.StringIO(out))), errors
 
 
-@pytest.mark.parametrize("rules", [1, 2])
-def test_far_and_mostly_empty_rows_are_marked_and_counted(rules):
-    folder = run(data=TABLE, **ROLES, set={"data.rules": rules}).path
+@pytest.mark.parametrize("has_ranges", [False, True])
+def test_far_and_mostly_empty_rows_are_marked_and_counted(has_ranges):
+    with nullcontext() if has_ranges else without_column_histograms():
+        folder = run(data=TABLE, **ROLES).path
     new = TABLE.head(3).copy()
     assert "warning" not in predicted(folder, new)[0][0]
     new.loc[1, "weight"] = 750

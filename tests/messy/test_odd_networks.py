@@ -87,11 +87,6 @@ def test_extra_state_that_changes_in_training_is_refused():
         run(data=(ROWS, LABELS), model=network, clients=2)
 
 
-def test_release_1_s_rules_keep_its_head():
-    options = {"model": NETWORKS["sigmoid"](), "clients": 2, "set": {"model.rules": 1}}
-    assert weights(run(data=(ROWS, LABELS), **options).path)["head.weight"].shape == (2, 1)
-
-
 def test_adaptive_max_pooling_and_a_final_sigmoid_export():
     onnxruntime = pytest.importorskip("onnxruntime")
     signals = RNG.normal(size=(60, 2, 12)).astype(np.float32)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from messy_tables import ROLES, at, clinics
-from support import prepared, run, weights
+from support import prepared, run, weights, without_column_histograms
 
 import fedtail
 from fedtail.data.table_encoding import squeezed
@@ -49,9 +49,10 @@ def test_a_small_site_in_other_units_hardly_moves_it():
     assert fitted.scale[0] == pytest.approx(table["a"].std(), rel=0.15)
 
 
-def test_a_clean_table_is_scaled_as_in_release_1():
-    new, old = (scaling(clinics(), set={"data.rules": rules})[1] for rules in (2, 1))
-    np.testing.assert_array_equal(new.simulator.samples.inputs, old.simulator.samples.inputs)
+def test_a_clean_table_is_scaled_by_its_plain_means_and_deviations():
+    screened = scaling(clinics())[1].simulator.samples.inputs
+    with without_column_histograms():
+        np.testing.assert_array_equal(screened, scaling(clinics())[1].simulator.samples.inputs)
 
 
 def test_values_beyond_the_range_by_hand():

@@ -18,9 +18,9 @@ from fedtail.methods.loss.logit_adjust import LogitAdjust
 from fedtail.methods.method import compose
 from fedtail.methods.served_head.calibrate import BLENDS, SCALES, Calibrate
 from fedtail.methods.server_step.server_momentum import ServerMomentum
-from fedtail.methods.views import InputForm
 from fedtail.methods.weights.crepa import Crepa
-from fedtail.models.classifier import CosineHead
+from fedtail.models.heads import CosineHead
+from fedtail.models.input_form import InputForm
 
 
 @pytest.fixture(autouse=True)
@@ -78,12 +78,15 @@ def gaussians():
     return features, labels, [(features[:30], labels[:30]), (features[30:], labels[30:])]
 
 
-def test_calibrate_is_scikit_learns_discriminant_without_its_prior():
+def test_calibrate_is_scikit_learns_discriminant_with_the_noise_in_place_of_its_prior():
     features, labels, clients = gaussians()
-    ours = served(Calibrate(correction=False), clients, torch.nn.Linear(4, 3).double())
+    ours = served(Calibrate(), clients, torch.nn.Linear(4, 3).double())
     theirs = LinearDiscriminantAnalysis("lsqr", shrinkage=0.1).fit(features, labels)
     np.testing.assert_allclose(ours["head.weight"], theirs.coef_)
-    np.testing.assert_allclose(ours["head.bias"], theirs.intercept_ - np.log(theirs.priors_))
+    within = LinearDiscriminantAnalysis("lsqr").fit(features, labels).covariance_
+    noise = np.linalg.solve(theirs.covariance_, within).trace() / labels.bincount().numpy()
+    expected = theirs.intercept_ - np.log(theirs.priors_) + noise / 2
+    np.testing.assert_allclose(ours["head.bias"], expected)
 
 
 def test_calibrate_gives_small_classes_back_what_the_noise_of_their_means_takes():

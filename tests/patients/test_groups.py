@@ -264,7 +264,8 @@ def test_a_run_from_before_resumes_with_the_split_that_it_stored(monkeypatch):
             lambda *_: make_split(ungrouped.dataset, ungrouped.config),
         )
         stored = run(**options, rounds=1).summary
-    del stored["data"]["group_column"]
+    for fact in ("group_column", "protects_patients", "scaled_with_outliers"):
+        del stored["data"][fact]
     Path("old/summary.json").write_text(json.dumps(stored))
     with pytest.warns(fedtail.FedtailWarning, match="keeps the split that it was begun with"):
         run(**options, rounds=2)

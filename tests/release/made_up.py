@@ -24,17 +24,6 @@ DEPLOY_INIT = [
     *(word for site in SITES for word in ("--site", site)),
 ]
 
-PINNED_METHODS = ("fedavg", "fedtail", "crepa+ci", "fedgrab", "fedper")
-PINNED = {
-    **_COLUMNS,
-    "rounds": 6,
-    "epochs": 2,
-    "batch_size": 8,
-    "momentum": 0.5,
-    "seed": 3,
-    "set": {"training.precision": "float64", "model.widths": [6]},
-}
-
 
 def table():
     """Three classes at four sites, with a number that has gaps and a category."""

@@ -1,4 +1,4 @@
-"""Runs that release 1 wrote still open, predict and resume, and its seeds give its weights."""
+"""Runs that release 1 wrote still open, predict and resume."""
 
 import json
 import shutil
@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from sites import DirectLink, serve
-from support import at_stored_mix, command, rows, snapshot, summary, weights
+from sites import DirectLink, logged, serve
+from support import at_stored_mix, command, rows, snapshot, summary, warned, weights
 
 import fedtail
+from fedtail.store import model_file
 
 FIXTURES = Path(__file__).with_name("format-1-runs")
 PROBABILITIES = json.loads((FIXTURES / "probabilities.json").read_text())
@@ -51,32 +52,40 @@ def test_a_finished_run_gets_its_report(name, reports):
 @pytest.mark.parametrize(
     ("name", "data"), [("personal", made_up.table()), ("images", made_up.images())]
 )
-def test_a_finished_run_is_accepted_and_its_config_repeats_it(name, data):
+def test_a_finished_run_is_accepted_and_its_config_runs_with_one_notice(name, data):
     before = snapshot(name)
     fedtail.run(f"{name}/config.toml", data=data, out=name)
     assert snapshot(name) == before
-    again = fedtail.run(f"{name}/config.toml", data=data, out="again")
-    # Convolutions round differently on other processors, and the head's solve magnifies that.
-    tolerance = 1e-2 if name == "images" else 1e-4
-    torch.testing.assert_close(weights(again.path), weights(name), rtol=tolerance, atol=tolerance)
+    with pytest.warns(fedtail.FedtailWarning) as recorded:
+        again = fedtail.run(f"{name}/config.toml", data=data, out="again")
+    assert warned(recorded).count("runs under today's rules") == 1
+    assert again.summary["parts"] == summary(name)["parts"]
+    assert again.summary["data"]["protects_patients"]
+    assert weights("again").keys() == weights(name).keys()
 
 
-def test_a_frozen_run_s_config_repeats_it():
-    pytest.importorskip("transformers")
-    again = fedtail.run("frozen/config.toml", data=made_up.images(), model="backbone", out="again")
-    assert_close(weights(again.path), weights("frozen"), 1e-2)
-
-
-def test_the_command_of_an_interrupted_default_run_finds_its_folder_and_resumes():
+@pytest.mark.parametrize("by", ["config", "out", "name"])
+def test_an_interrupted_default_run_resumes_with_its_split(by):
     made_up.table().to_csv("table.csv", index=False)
     (folder,) = Path("runs").iterdir()
-    result = fedtail.run(**made_up.DEFAULT)
+    split = (folder / "split.csv").read_bytes()
+    if by == "config":
+        result = fedtail.run(folder / "config.toml", data="table.csv")
+    elif by == "out":
+        result = fedtail.run(**made_up.DEFAULT, out=folder)
+    else:
+        result = fedtail.run(**made_up.DEFAULT, method="fedtail")
     assert result.path == folder
     assert 0 < result.summary["resumed_from"] < 60
-    # The head's solve gives values in the hundreds, whose rounding differs between processors.
-    for name, expected in load_file("interrupted-whole.safetensors").items():
-        assert_close(weights(folder)[name], expected, 5e-4 * float(expected.abs().max()))
+    assert (folder / "split.csv").read_bytes() == split
     assert [int(row["round"]) for row in rows(folder / "metrics.csv")][:13] == [*range(5, 70, 5)]
+    table = made_up.table()
+    whole = fedtail.load("interrupted-whole.safetensors").predict(table)
+    assert (fedtail.load(folder).predict(table) == whole).mean() > 0.95
+    if by == "config":  # Today's recipe has a decay, and the run's own config has none.
+        for name, expected in load_file("interrupted-whole.safetensors").items():
+            if name.startswith("backbone"):
+                assert_close(weights(folder)[name], expected, 1e-3)
 
 
 def release_1_sites():
@@ -86,22 +95,26 @@ def release_1_sites():
 
 def test_a_finished_deployment_is_accepted():
     link, before = release_1_sites(), summary("deployed")
-    assert serve(link, "deployed", sites=made_up.SITES, timeout=60) == before
+    accepted = serve(link, "deployed", sites=made_up.SITES, timeout=60)
+    assert accepted["confusion"] == before["confusion"]
+    assert summary("deployed") == before
+    assert logged("deployed").count("runs under today's rules") == 1
     assert link.asked == []
 
 
-def test_an_interrupted_deployment_resumes_with_its_sites_state():
+def test_an_interrupted_deployment_resumes_with_its_sites_state_and_split(monkeypatch):
+    # Sites that split anew would now hold out other samples.
+    monkeypatch.setattr("fedtail.data.split.holdout.generator", lambda *_: np.random.default_rng(1))
     resumed = serve(release_1_sites(), "deployed-interrupted", sites=made_up.SITES, timeout=60)
     assert resumed["resumed_from"] == 2
-    assert_close(weights("deployed-interrupted"), weights("deployed"), 1e-3)
-    assert resumed["confusion"] == summary("deployed")["confusion"]
-
-
-@pytest.mark.parametrize("runtime", ["general", "batched"])
-@pytest.mark.parametrize("method", made_up.PINNED_METHODS)
-def test_the_same_seed_gives_release_1_s_weights(method, runtime):
-    """A config file of format 1 gives `fedtail` the meaning that it had."""
-    Path("old.toml").write_text("format = 1")
-    options = {**made_up.PINNED, "method": method, "runtime": runtime}
-    result = fedtail.run("old.toml", data=made_up.table(), **options)
-    assert_close(weights(result.path), load_file(f"weights/{method}-{runtime}.safetensors"), 1e-9)
+    resumed_model, whole = (
+        model_file.load(name)[0] for name in ("deployed-interrupted", "deployed")
+    )
+    assert resumed_model.preprocessing == whole.preprocessing
+    # The last two rounds have today's decay, and the head today's bias for small classes.
+    for name, expected in weights("deployed").items():
+        if name.startswith("backbone"):
+            assert_close(weights("deployed-interrupted")[name], expected, 0.02)
+    tested = Path("d/sites/west").glob("*/predictions.csv")
+    one, other = ([row["sample"] for row in rows(path)] for path in tested)
+    assert one == other

@@ -14,6 +14,11 @@ from sites import deploy, serve
 from support import command, snapshot, summary, weights
 
 import fedtail
+from fedtail import files
+from fedtail.api import planning
+from fedtail.config.layers import read_options
+from fedtail.events import silent
+from fedtail.store import model_file
 
 FIXTURES = Path(__file__).with_name("release-2-runs")
 PROBABILITIES = json.loads((FIXTURES / "probabilities.json").read_text())
@@ -54,8 +59,31 @@ def test_an_interrupted_run_resumes_with_its_parts_states():
 
 def test_a_private_deployment_is_accepted_and_its_sites_remember_what_they_spent():
     link, before = release_2.private_sites(), summary("deployed")
-    assert serve(link, "deployed", sites=made_up.SITES, timeout=60) == before
+    assert serve(link, "deployed", sites=made_up.SITES, timeout=60)["final"] == before["final"]
+    assert summary("deployed") == before
     assert link.asked == []
     assert "ε = 1 spent" in deploy("check", "d/sites/east.toml")
     with pytest.raises(fedtail.FedtailError, match=r"take its ε to 1\.47"):
         serve(link, "second", sites=made_up.SITES, timeout=60)
+
+
+def test_without_out_an_unfinished_run_goes_on_and_a_finished_one_is_left_alone():
+    Path("runs").mkdir()
+    label = files.slug(release_2.STATEFUL["method"])
+    stopped = Path("interrupted").rename(f"runs/data-{label}-0123456789-seed-0")
+    slower = read_options(None, {"data": made_up.table(), **release_2.STATEFUL, "lr": 0.01})
+    assert planning.one_run(slower, "run", silent)[1] != stopped
+    assert fedtail.run(data=made_up.table(), **release_2.STATEFUL).path == stopped
+    assert summary(stopped)["resumed_from"] > 0
+
+    finished = snapshot(stopped)
+    anew = fedtail.run(data=made_up.table(), **release_2.STATEFUL)
+    assert (anew.summary["resumed_from"], snapshot(stopped)) == (None, finished)
+
+
+def test_a_finished_run_that_is_extended_keeps_its_model_s_scaling():
+    before = model_file.load("personal")[0].preprocessing
+    more = fedtail.run("personal/config.toml", data=made_up.table(), rounds=3, out="personal")
+    assert more.summary["resumed_from"] == 2
+    assert model_file.load("personal")[0].preprocessing == before
+    assert not more.summary["data"]["protects_patients"]

@@ -55,14 +55,15 @@ def test_a_model_predicts_what_it_did(stored):
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
-def test_a_comparison_resumes_and_its_config_repeats_a_run(stored):
+def test_a_comparison_resumes_in_its_own_folders(stored):
     finished = snapshot(stored[0])
-    fedtail.compare(data=table(), **OPTIONS, out="c")
+    with pytest.warns(fedtail.FedtailWarning, match="another version of fedtail began"):
+        compared = fedtail.compare(data=table(), **OPTIONS, out="c")
+    assert [run.path for run in compared.runs] == stored
     assert snapshot(stored[0]) == finished
     assert summary(stored[1])["resumed_from"] == 1
-    for folder in stored:
-        again = fedtail.run(folder / "config.toml", data=table(), out=folder.name)
-        torch.testing.assert_close(weights(again.path), weights(folder), atol=1e-5, rtol=0)
+    again = fedtail.run(stored[1] / "config.toml", data=table(), out="again")
+    torch.testing.assert_close(weights(again.path), weights(stored[1]), atol=1e-5, rtol=0)
 
 
 def test_the_reports_are_rebuilt(stored):

@@ -1,6 +1,7 @@
 """The layout that docs/architecture.md describes."""
 
 import ast
+import re
 from pathlib import Path
 
 import fedtail
@@ -30,11 +31,22 @@ def parts_named_in(path):
             yield from (name for name, part in BUILT_IN.items() if part.__module__ == node.module)
 
 
-def test_no_code_outside_methods_names_a_part():
+def test_no_code_outside_methods_and_the_migration_names_a_part():
     named = {
         (path.relative_to(ROOT).as_posix(), name)
         for path in MODULES
-        if not path.is_relative_to(ROOT / "methods")
+        if not path.is_relative_to(ROOT / "methods") and path.name != "migrate.py"
         for name in parts_named_in(path)
     }
     assert named - PLAIN_WORDS == set()
+
+
+def test_only_the_migration_names_a_release_or_what_a_format_number_means():
+    naming = re.compile(
+        r"release[ _-]?[12]\b|(earlier|older|later|first|last|next) releases?\b(?! is charged)"
+        r"|format[ _-]?(=|==|>|<)? ?\d|FORMAT = \d|\[.format.\] *[<>=]|(data|model|options)\.rules",
+        re.IGNORECASE,
+    )
+    sources = [*ROOT.rglob("*.py"), *ROOT.rglob("*.toml"), *ROOT.rglob("*.jinja")]
+    found = {path.name for path in sources if naming.search(path.read_text(encoding="utf-8"))}
+    assert found == {"migrate.py"}

@@ -1,4 +1,4 @@
-"""A program written against a release keeps working, so nothing in `surface.txt` may go."""
+"""`surface.txt` is a snapshot of the public names, so that every change to them is reviewed."""
 
 import dataclasses
 import inspect
@@ -12,7 +12,7 @@ import fedtail.flower
 from fedtail.cli.app import app
 from fedtail.config.options import SHORT
 from fedtail.config.presets import PRESETS, shipped_experiments
-from fedtail.config.schema import SECTIONS, Options
+from fedtail.config.schema import SECTIONS, Options, options_of
 from fedtail.methods.registry import BUILT_IN, RECIPES
 
 
@@ -60,7 +60,7 @@ def surface():
         yield from members(f"<{name}>", type(thing))
     yield from flags("$ fedtail", typer.main.get_command(app))
     for group, options in (SECTIONS | BUILT_IN).items():
-        yield from (f"option {group}.{name}" for name in options.model_fields)
+        yield from (f"option {group}.{name}" for name in options_of(options))
     named = {"keyword": SHORT, "part": [*BUILT_IN, *RECIPES], "preset": PRESETS}
     for kind, names in (named | {"experiment": shipped_experiments()}).items():
         yield from (f"{kind} {name}" for name in names)
@@ -68,5 +68,6 @@ def surface():
 
 def test_the_public_surface_is_the_recorded_one():
     recorded, found = Path(__file__).with_name("surface.txt").read_text().splitlines(), {*surface()}
-    assert sorted({*recorded} - found) == [], "this breaks programs that use an earlier release"
-    assert sorted(found - {*recorded}) == [], "add these to surface.txt, if they are meant to stay"
+    assert found == {*recorded}, (
+        "if this is meant, edit surface.txt, and CHANGELOG.md for a removal"
+    )

@@ -73,17 +73,6 @@ def write_deployed():
         print(error)
 
 
-def write_weights():
-    """What each of five methods arrives at in float64."""
-    Path("weights").mkdir()
-    for method in made_up.PINNED_METHODS:
-        for runtime in ("general", "batched"):
-            options = {"method": method, "runtime": runtime, "out": "scratch"}
-            fedtail.run(data=made_up.table(), **made_up.PINNED, **options)
-            shutil.move("scratch/model.safetensors", f"weights/{method}-{runtime}.safetensors")
-            shutil.rmtree("scratch")
-
-
 def write_probabilities():
     table, (images, _) = made_up.table()[:6], made_up.images()
     found = {
@@ -109,6 +98,5 @@ if __name__ == "__main__":
     write_simulated()
     write_interrupted()
     write_deployed()
-    write_weights()
     write_probabilities()
     remove_what_is_rebuilt()

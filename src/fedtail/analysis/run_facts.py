@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.errors import FedtailError
-from fedtail.methods.presentation import built_in_slots
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.scoring.scores import ClassScores, RunScores
@@ -37,8 +36,8 @@ class FinishedRun:
 
     @cached_property
     def per_class(self) -> dict[str, ClassScores]:
-        """Each class's final scores. Those that release 1 did not store are worked out now."""
-        if "auroc" in self.final:
+        """Each class's final scores. Ranking measures that the summary lacks are added."""
+        if self.final["auroc"] is not None:
             return self.final["per_class"]
         partition = self.summary["partition"]
         labels = {name: label for label, name in enumerate(partition["classes"])}
@@ -93,8 +92,8 @@ def if_finished(folder: Path, summary: Summary | None) -> FinishedRun | None:
 
 
 def has_rounds(summary: Summary) -> bool:
-    """Return whether a run's method trains in rounds, as all of release 1's did."""
-    return summary.get("trains_in_rounds", True)
+    """Return whether a run's method trains in rounds."""
+    return summary["trains_in_rounds"]
 
 
 def can_be_refitted(summary: Summary) -> bool:
@@ -106,9 +105,7 @@ def can_be_refitted(summary: Summary) -> bool:
 
 def intervention_of(summary: Summary) -> str | None:
     """Return the name of the part that fills the intervention slot, if one does."""
-    # Release 1 did not store the slots.
-    slots = summary.get("slots") or built_in_slots(summary["parts"])
-    for part, slot in slots.items():
+    for part, slot in summary["slots"].items():
         if slot == "intervention":
             return part
     return None
@@ -116,8 +113,7 @@ def intervention_of(summary: Summary) -> str | None:
 
 def personalised_scores_matter(summary: Summary) -> bool:
     """Return whether clients have models or long tails of their own."""
-    has_personal_models = summary["personal"] or summary.get("personal_models", False)
-    return has_personal_models or summary["partition"]["type"] == _LOCAL_TAILS
+    return summary["personal_models"] or summary["partition"]["type"] == _LOCAL_TAILS
 
 
 def is_pooled(partition: PartitionDescription) -> bool:

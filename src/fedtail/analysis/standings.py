@@ -9,7 +9,7 @@ from typing import Any
 from fedtail import files
 from fedtail.analysis.run_facts import FinishedRun, if_finished, intervention_of
 from fedtail.analysis.stored_runs import Comparison, StoredRun
-from fedtail.config.options import essential, section_of, short_name
+from fedtail.config.options import essential, option_in, section_of, short_name
 from fedtail.scoring.intervals import Estimate, estimate, over_folds, paired
 from fedtail.store.manifest import Entry, is_scenario, varying
 from fedtail.store.run_folder import FINISHED
@@ -69,7 +69,7 @@ class MethodRow:
         differences = [score - there[fold] for fold, score in here.items() if fold in there]
         if gain is None or len(differences) < 2:
             return gain
-        return over_folds(gain, differences, self.settings["data.folds"])
+        return over_folds(gain, differences, option_in(self.settings, "data.folds"))
 
     def _by_fold(self, *keys: str) -> dict[tuple[int, int], float]:
         """Return a figure for each finished seed's folds that have it."""
@@ -146,8 +146,8 @@ def standings(comparison: Comparison) -> list[ScenarioBlock]:
 
     blocks: dict[str, ScenarioBlock] = {}
     for entry, runs in zip(entries, variants.values(), strict=True):
-        scenario = {key: entry.settings[key] for key in scenario_keys}
-        tuned = {key: entry.settings.get(key) for key in tuned_keys[entry.label]}
+        scenario = {key: option_in(entry.settings, key) for key in scenario_keys}
+        tuned = {key: option_in(entry.settings, key) for key in tuned_keys[entry.label]}
         row = MethodRow(entry.label, tuned, sorted(runs, key=lambda run: run.entry.seed))
         block = blocks.setdefault(repr(scenario), ScenarioBlock(scenario))
         block.rows.append(row)

@@ -1,21 +1,20 @@
-"""A deployment at its server: making it, keeping its list of sites, and serving its run."""
+"""A deployment at its server: making it, adding sites, and serving its run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from fedtail.api import planning, training
 from fedtail.api.results import RunResult
+from fedtail.api.site_keys import signing_keys, store_app
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
-from fedtail.config.options import section_of, separated
+from fedtail.config.options import config_text, section_of, separated
 from fedtail.config.schema import Config, Data
 from fedtail.config.validation import validated
-from fedtail.config.versions import CONFIG_FORMAT
 from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
@@ -27,11 +26,10 @@ from fedtail.deployment.hosting.vetting import CONFIG
 from fedtail.deployment.records import log_event
 from fedtail.deployment.roster import Link
 from fedtail.deployment.server import DeploymentSpec, serve
-from fedtail.deployment.signing_keys import signing_key_in
 from fedtail.deployment.terms import SITES, consent_for, explained_items
-from fedtail.errors import DivergedError, FedtailError, unknown
-from fedtail.events import Failed, Planned
-from fedtail.privacy.key_roster import KeyRoster, check_cohort
+from fedtail.errors import DivergedError, FedtailError
+from fedtail.events import Failed, Notice, Planned, silent
+from fedtail.privacy.key_roster import check_cohort
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.shared_inputs import joins_images
 from fedtail.store import run_folder
@@ -43,7 +41,8 @@ USUAL_FOLDER = Path("deployment")
 def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -> Summary:
     """Serve a run. Whatever stops it is also in the folder's log, since Flower may not show it."""
     try:
-        summary = serve(_spec_in(config), options, link, folder)
+        spec = _spec_in(config, partial(log_event, folder))
+        summary = serve(spec, options, link, folder)
         training.write_report(folder)
         if summary["status"] == run_folder.DIVERGED:
             raise DivergedError(summary["error"])
@@ -64,7 +63,8 @@ def init(
     The sites and the columns may come from the data.
     """
     given = read_options(config, options, usual_data=SITES)
-    entry = planning.one_method(given, "deploy init")
+    with ProgressBar() as monitor:
+        entry = planning.one_method(given, "deploy init", monitor)
     spec = DeploymentSpec.of(given, entry)
     provisional, network = spec.configured()
     sample = None if server.get("sites") else _data_given(given, joins_images(provisional, network))
@@ -100,72 +100,8 @@ def add_site(folder: Path, name: str) -> Path:
     ((path, text),) = _site_files(folder, spec, [name], agreed | certified(folder, address)).items()
     if not (folder / path).exists():
         scaffold.write_files(folder, {path: text})
-    _store(folder, replace(app, options=options), _signing_keys(app))
+    store_app(folder, replace(app, options=options), signing_keys(app))
     return folder / path
-
-
-def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[str, str]:
-    """Let the holders of these public keys connect, and return each site's fingerprint."""
-    flower_version()
-    from fedtail.deployment.hosting import admissions, credentials
-
-    app = App.read(folder)
-    sites = app.options.sites
-    keys = [credentials.read_public_key(path) for path in paths]
-    if site is not None:
-        keys = [replace(key, site=site) for key in keys]
-    for path, key in zip(paths, keys, strict=True):
-        if key.site not in sites:
-            raise FedtailError(
-                f"{path} is for {key.site!r}, which is not one of this deployment's sites. Name "
-                "its site with --site, or add that one with fedtail deploy add."
-            )
-    if len({key.site for key in keys}) < len(keys):
-        raise FedtailError("Two of these keys are for one site, which can have only one.")
-    signing = {}
-    if _spec_in(folder / scaffold.APP / CONFIG).point.method.secure:
-        signing = {key.site: signing_key_in(path) for key, path in zip(keys, paths, strict=True)}
-    for key in keys:
-        admissions.admit(folder, key)
-    if signing:
-        _store(folder, app, _signing_keys(app) | signing)
-    return {key.site: key.fingerprint for key in keys}
-
-
-def revoke_site(folder: Path, name: str) -> None:
-    """Delete a site's key, and take it off the list for later runs."""
-    flower_version()
-    from fedtail.deployment.hosting import admissions
-
-    app = App.read(folder)
-    if name not in app.options.sites:
-        raise unknown("site", name, app.options.sites)
-    admissions.revoke(folder, name)
-    others = tuple(site for site in app.options.sites if site != name)
-    options = app.options.model_copy(update={"sites": others})
-    keys = {site: key for site, key in _signing_keys(app).items() if site != name}
-    _store(folder, replace(app, options=options), keys)
-
-
-def roster_of(folder: Path) -> KeyRoster | None:
-    """Return a secure deployment's roster, once it has every site's key."""
-    app = App.read(folder)
-    keys = _signing_keys(app)
-    return KeyRoster(keys) if keys and keys.keys() == set(app.options.sites) else None
-
-
-def _signing_keys(app: App) -> dict[str, str]:
-    return dict(KeyRoster.parse(app.options.roster or "{}").keys)
-
-
-def _store(folder: Path, app: App, signing_keys: Mapping[str, str]) -> None:
-    """Write the app with these keys as its roster, and a copy of that for the sites."""
-    texts = {}
-    if signing_keys:
-        roster = KeyRoster(signing_keys).text
-        app = replace(app, options=app.options.model_copy(update={"roster": roster}))
-        texts[Path(scaffold.ROSTER_FILE)] = roster
-    scaffold.write_files(folder, app.files() | texts, replace=True)
 
 
 def host(
@@ -221,8 +157,11 @@ def certified(folder: Path, address: Address) -> dict[str, str]:
     return {"server": str(address), "authority": (tls / AUTHORITY).read_text(encoding="utf-8-sig")}
 
 
-def _spec_in(config: Path) -> DeploymentSpec:
+def _spec_in(config: Path, tell: Callable[[Notice], None] = silent) -> DeploymentSpec:
+    """Return the run in an app's config file, and `tell` whatever the user should know of it."""
     given = read_options(config, {})
+    for notice in given.notices:
+        tell(notice)
     return DeploymentSpec.of(given, planning.one_method(given, "deploy"))
 
 
@@ -272,11 +211,10 @@ def _data_given(given: GivenOptions, joins: bool) -> Dataset | None:
 
 def _config_text(given: GivenOptions, entry: GivenMethod, seed: int) -> str:
     """Return the given options as a config file, without those that are each site's own affair."""
-    file_format = 1 if given.from_release_1 else CONFIG_FORMAT
-    tree: dict[str, Any] = {"format": file_format, "method": entry.method, "seed": seed}
     grid = given.grid | entry.options | given.overrides | {"data.source": [SITES]}
-    for key, (value,) in grid.items():
-        section, _, option = key.rpartition(".")
-        if section != "running" and key != "data.client_column":
-            tree.setdefault(section, {})[option] = value
-    return tomli_w.dumps(tree)
+    shared = {
+        key: value
+        for key, (value,) in grid.items()
+        if section_of(key) != "running" and key != "data.client_column"
+    }
+    return config_text({"method": entry.method, "seed": seed, **shared})

@@ -194,7 +194,7 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         if is_scored:
             options = {"folds": _USUAL_FOLDS, **options}
         given = read_options(None, {**options, "data": data, "out": self.out or scratch})
-        spec, folder = planning.one_run(given, "fit", monitor, wants_rounds=False)
+        spec, folder = planning.one_run(given, "fit", monitor)
         if spec.source.kind == "table" and "training.precision" not in given.stated:
             # In single precision, a row's last digits would depend on its place among the others.
             spec = spec.changed("training", precision="float64")

@@ -7,7 +7,7 @@ from fedtail.analysis.run_facts import can_be_refitted, has_rounds
 from fedtail.analysis.stored_runs import read_comparison
 from fedtail.api import planning, training
 from fedtail.config.layers import read_options
-from fedtail.config.options import is_placeholder
+from fedtail.config.options import is_placeholder, option_in
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, silent
 from fedtail.methods import presentation
@@ -160,7 +160,7 @@ def _obstacle(summary: Summary, data: str | None) -> str | None:
             "The samples of a deployed run are at its sites, so it cannot be fitted again here. To "
             "see what a site brings, deploy it again with --set exclude.clients=NAME."
         )
-    if data is None and is_placeholder(summary["config"]["data.source"]):
+    if data is None and is_placeholder(option_in(summary["config"], "data.source")):
         return (
             "This run's data came from Python, so it cannot be read again. To fit it without each "
             "client, save it as a Parquet file and add --data FILE."

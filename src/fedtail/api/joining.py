@@ -53,9 +53,15 @@ def preview(path: Path, label: str | None) -> list[str]:
     from fedtail.deployment.at_site.preview import what_would_leave
     from fedtail.deployment.server import DeploymentSpec
     from fedtail.deployment.terms import SITES
+    from fedtail.methods.registry import DEFAULT_WITH_ROUNDS
 
     site = read_site(path)
-    options = {"label": site.label or label, "text": site.text or None}
+    # The list explains every part's items, and some of those depend on this recipe's options.
+    options = {
+        "method": DEFAULT_WITH_ROUNDS,
+        "label": site.label or label,
+        "text": site.text or None,
+    }
     given = read_options(None, options, usual_data=SITES)
     return what_would_leave(site, DeploymentSpec.of(given, planning.one_method(given, "deploy")))
 

@@ -15,6 +15,7 @@ from fedtail.api.deploy import certified, server_options
 from fedtail.api.results import RunResult
 from fedtail.config.deployment_options import Address
 from fedtail.config.layers import GivenOptions, read_options
+from fedtail.config.options import config_text
 from fedtail.config.schema import Config, Partition
 from fedtail.data.dataset import UNUSED, Array
 from fedtail.data.patients.rare_text import subgroup_counts
@@ -36,8 +37,8 @@ from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import prepare, split_for
 from fedtail.runs.spec import RunSpec
+from fedtail.runs.used_options import used_options
 from fedtail.store import run_folder
-from fedtail.store.summary import read_summary
 
 _REHEARSAL, _IDENTITY = "rehearsal", "identity"
 _NOT_COVERED = (
@@ -91,9 +92,7 @@ def rehearse(
 
 def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> Staged:
     """Check the run as a simulation would, and write the app and each site's files."""
-    spec, folder = planning.one_run(
-        given, "deploy local", monitor, wants_rounds=True, suffix="-deployed"
-    )
+    spec, folder = planning.one_run(given, "deploy local", monitor, suffix="-deployed")
     check_declared(spec.config)
     split = split_for(spec)
     spec = with_exclusions(spec, split, monitor)
@@ -109,9 +108,6 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         raise FedtailError(f"{folder / _REHEARSAL} is not fedtail's. Choose another --out.")
 
     reading = site_files.reading_options(spec.source, spec.config)
-    if (folder / run_folder.SUMMARY).exists():
-        # Release 1's rehearsals did without the groups, and go on so.
-        reading["group_column"] = read_summary(folder)["config"]["data.group_column"]
     config = spec.config.changed("data", source=SITES, **reading)
     config = config.changed("partition", **dict(Partition()))
     work = folder / _REHEARSAL
@@ -131,7 +127,8 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
             roster = _roster(work / scaffold.SITE_FILES, stems)
             options = options.model_copy(update={"roster": roster.text})
             connection["roster"] = roster.digest
-        app = scaffold.App(config.to_toml(), options, str(folder.resolve()))
+        text = config_text(used_options(config, spec.method))
+        app = scaffold.App(text, options, str(folder.resolve()))
         texts = app.files()
         if spec.method.secure or spec.method.private:
             texts[Path("not-covered.txt")] = _NOT_COVERED

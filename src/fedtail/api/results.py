@@ -14,6 +14,7 @@ from fedtail.analysis.stored_runs import Comparison
 from fedtail.report.finding import run_finding, unfinished_finding
 from fedtail.report.formats import terminal
 from fedtail.report.formats.markup import template
+from fedtail.report.formats.plain_text import plain
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
@@ -42,7 +43,7 @@ class _Shown(ABC):
         console = Console(file=text, width=100, color_system=None, force_jupyter=False)
         for table in self._tables():
             terminal.show(console, table)
-        console.print(terminal.plain(self._finding()))
+        console.print(plain(self._finding()))
         return text.getvalue().rstrip()
 
     def _repr_html_(self) -> str:

@@ -16,7 +16,7 @@ from fedtail.hardware import one_run_at_a_time
 from fedtail.runs.compare import carry_out
 from fedtail.runs.execute import execute
 from fedtail.store import run_folder
-from fedtail.store.summary import read_summary
+from fedtail.store.summary import read_summary, stored_summary
 
 
 def run(
@@ -28,8 +28,8 @@ def run(
 ) -> RunResult:
     """Train one method with one seed. The same call resumes an interrupted run.
 
-    With no `method`, it fits `direct`, unless a preset, a model to train, a callback or an option
-    about training is given. Then it trains `fedtail`.
+    With no `method`, it fits `direct`, unless a preset, a model to train or an option about
+    training is given. Then it trains `fedtail`, and says so.
 
     `config` is a TOML file. Keywords are the command's flags with underscores, such as
     `batch_size=16`, and they override the file. Other options go in `set`, such as
@@ -40,7 +40,8 @@ def run(
     `nn.Module`, or a function that makes one.
 
     `callback` is called with a dict for each scored round and split: that row of `metrics.csv`,
-    with the run's `path`, `method`, `seed` and `rounds`. `tensorboard` is a folder to log them to.
+    with the run's `path`, `method`, `seed` and `rounds`. `direct` has one round. `tensorboard` is a
+    folder to log them to.
 
     Whatever was left out or assumed, or makes the result doubtful, is raised as a `FedtailWarning`.
     Calls from several threads take turns, since they share torch's generator.
@@ -62,9 +63,8 @@ def do_run(
         raise FedtailError(f"{min(extra)} is an option of compare. run does one seed and setting.")
     with one_run_at_a_time():
         with watching(callback, tensorboard, in_python) as monitor:
-            watched = callback is not None or tensorboard is not None
-            spec, folder = planning.one_run(given, "run", monitor, wants_rounds=watched)
-            before = read_summary(folder) if (folder / run_folder.SUMMARY).is_file() else None
+            spec, folder = planning.one_run(given, "run", monitor)
+            before = stored_summary(folder)
             monitor(Planned(1, spec.config.rounds_in_all))
             summary = execute(spec, folder, monitor, spec.config.running.workers)
             if summary == before and summary["status"] == run_folder.FINISHED:

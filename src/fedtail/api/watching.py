@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtail.api.python_warnings import PythonWarnings
+from fedtail.config.options import option_in
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Event, Monitor, Scored
 from fedtail.report.formats.tensorboard import TensorBoard
@@ -79,6 +80,6 @@ class _Watcher:
                 "path": Path(run),
                 "method": summary["method"],
                 "seed": summary["seed"],
-                "rounds": summary["config"]["training.rounds"],
+                "rounds": option_in(summary["config"], "training.rounds"),
             }
         return self._identities[run]

@@ -109,15 +109,15 @@ def partition(
 ) -> None:
     """Check the data and its split, without training. --out saves it for --split-file."""
     from fedtail.api import previews
-    from fedtail.cli import output
+    from fedtail.cli import messages, output
     from fedtail.report.tables.run_tables import partition_sentence, partition_tables
 
     described, notices = previews.partition(config, options)
-    output.notices(notices)
+    messages.notices(notices)
     if as_json:
         print(json.dumps(described))
     else:
-        output.say(partition_sentence(described) + "\n")
+        messages.say(partition_sentence(described) + "\n")
         output.tables(partition_tables(described))
 
 
@@ -126,25 +126,27 @@ def partition(
 def schema(options: dict[str, Any], config: ConfigFile = None) -> None:
     """Draft the classes, columns and ranges that --epsilon needs, for people to review."""
     from fedtail.api import previews
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
     path = previews.draft_schema(config, options)
-    output.say(f"Wrote {path}. It comes from the data, so review it before giving it to --schema.")
+    messages.say(
+        f"Wrote {path}. It comes from the data, so review it before giving it to --schema."
+    )
 
 
 @app.command()
 def report(folder: Folder) -> None:
     """Rebuild report.html, and write its figures and tables as files for a paper."""
     from fedtail.api import training
-    from fedtail.cli import output
+    from fedtail.cli import messages, output
     from fedtail.store.run_folder import FIGURES, TABLES
 
     result, notices = training.rebuild(folder)
-    output.notices(notices)
+    messages.notices(notices)
     output.result(result)
     for name, formats in ((FIGURES, "PDF, PNG"), (TABLES, "Markdown, LaTeX, CSV")):
         if (folder / name).is_dir():
-            output.say(f"{name.capitalize()} ({formats}): {folder / name}")
+            messages.say(f"{name.capitalize()} ({formats}): {folder / name}")
 
 
 @app.command()
@@ -172,14 +174,14 @@ def methods(
     names: Annotated[list[str] | None, typer.Argument(help="Parts to describe in full.")] = None,
 ) -> None:
     """List the parts, their options, and what each discloses."""
-    from fedtail.cli import output
+    from fedtail.cli import messages
     from fedtail.report.part_list import catalogue
 
     for style, line in catalogue(names or [], shutil.get_terminal_size().columns):
-        output.say(line, style)
+        messages.say(line, style)
     if not names:
-        output.say("Every client also sends its model, its size and a summary for scaling.")
-        output.say("Join parts with + and set options in place: crepa(objective=printed)+ci")
+        messages.say("Every client also sends its model, its size and a summary for scaling.")
+        messages.say("Join parts with + and set options in place: crepa(objective=printed)+ci")
 
 
 def main() -> None:

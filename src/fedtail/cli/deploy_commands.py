@@ -47,15 +47,15 @@ def init(
 ) -> None:
     """Write the run's Flower app, the server's certificate, and a file for each site."""
     from fedtail.api import deploy
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
     server = {"sites": site, "timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
     for path in deploy.init(config, options, server, address):
-        output.say(f"Wrote {path}")
+        messages.say(f"Wrote {path}")
     if address is None:
-        output.say("These files are for Flower's own programs. For deploy server, add --address.")
+        messages.say("These files are for Flower's own programs. For deploy server, add --address.")
     else:
-        output.say("Send each site its file. Then admit their keys, and start the server.")
+        messages.say("Send each site its file. Then admit their keys, and start the server.")
 
 
 @app.command(rich_help_panel=_AT_SERVER)
@@ -67,11 +67,11 @@ def admit(
     folder: Folder = _USUAL_FOLDER,
 ) -> None:
     """Let sites connect with these keys, in place of any that they had."""
-    from fedtail.api import deploy
-    from fedtail.cli import output
+    from fedtail.api import site_keys
+    from fedtail.cli import messages
 
-    for name, fingerprint in deploy.admit_keys(folder, keys, site).items():
-        output.say(f"Admitted {name}. Confirm with the site that its key is {fingerprint}")
+    for name, fingerprint in site_keys.admit_keys(folder, keys, site).items():
+        messages.say(f"Admitted {name}. Confirm with the site that its key is {fingerprint}")
     _tell_of_roster(folder)
 
 
@@ -102,21 +102,21 @@ def server(
 def add(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
     """Add a site to later runs, and write its file."""
     from fedtail.api import deploy
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
-    output.say(f"Send {name} its file, {deploy.add_site(folder, name)}, and admit its key.")
-    output.say("A run keeps the sites that it began with, so start a new one with server --out.")
+    messages.say(f"Send {name} its file, {deploy.add_site(folder, name)}, and admit its key.")
+    messages.say("A run keeps the sites that it began with, so start a new one with server --out.")
 
 
 @app.command(rich_help_panel=_AT_SERVER)
 def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
     """Shut a site out at once, and leave it out of later runs."""
-    from fedtail.api import deploy
-    from fedtail.cli import output
+    from fedtail.api import site_keys
+    from fedtail.cli import messages
 
-    deploy.revoke_site(folder, name)
-    output.say(f"Revoked {name}. A run that began with it cannot finish without it.")
-    output.say("Start a new one with server --out.")
+    site_keys.revoke_site(folder, name)
+    messages.say(f"Revoked {name}. A run that began with it cannot finish without it.")
+    messages.say("Start a new one with server --out.")
     _tell_of_roster(folder)
 
 
@@ -124,10 +124,10 @@ def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
 def key(file: SiteFile) -> None:
     """Make the site's key, and the public half to send to the server."""
     from fedtail.api import joining
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
     public, fingerprint = joining.make_key(file)
-    output.say(f"Send {public} to the server's operator, who should see {fingerprint}")
+    messages.say(f"Send {public} to the server's operator, who should see {fingerprint}")
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -137,11 +137,11 @@ def pin(
 ) -> None:
     """Agree to secure runs with the sites of this roster, and with no others."""
     from fedtail.api import joining
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
     pinned = joining.pin_roster(file, roster)
-    output.say(f"Pinned the roster of {', '.join(pinned.keys)}. Its hash is {pinned.digest}")
-    output.say("Before any run, compare that with every other site, and not through the server.")
+    messages.say(f"Pinned the roster of {', '.join(pinned.keys)}. Its hash is {pinned.digest}")
+    messages.say("Before any run, compare that with every other site, and not through the server.")
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -153,11 +153,11 @@ def check(
 ) -> None:
     """Read the site's data, list what would leave, and test the connection. None of it is sent."""
     from fedtail.api import joining
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
     for line in joining.preview(file, label):
-        output.say(line)
-    output.say(joining.try_connection(file))
+        messages.say(line)
+    messages.say(joining.try_connection(file))
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -190,12 +190,12 @@ def local(
 
 
 def _tell_of_roster(folder: Path) -> None:
-    from fedtail.api import deploy
-    from fedtail.cli import output
+    from fedtail.api import site_keys
+    from fedtail.cli import messages
     from fedtail.deployment.hosting.scaffold import ROSTER_FILE
 
-    if deploy.roster_of(folder) is not None:
-        output.say(f"Send every site {folder / ROSTER_FILE}, for fedtail deploy pin.")
+    if site_keys.roster_of(folder) is not None:
+        messages.say(f"Send every site {folder / ROSTER_FILE}, for fedtail deploy pin.")
 
 
 def _stop_as_on_ctrl_c() -> None:

@@ -68,7 +68,7 @@ def predict(
 ) -> None:
     """Predict a class for each new sample, and give each class's risk."""
     from fedtail.api import predicting
-    from fedtail.cli import output
+    from fedtail.cli import messages
     from fedtail.config.options import from_flags
     from fedtail.serving.output_paths import check_predictions_path
 
@@ -77,12 +77,12 @@ def predict(
         check_predictions_path(out, source)
     options = from_flags({}, settings or [])
     text, notices = predicting.predictions(loaded, source, id_column or [], options)
-    output.notices(notices)
+    messages.notices(notices)
     if out is None:
         sys.stdout.buffer.write(text.encode())
     else:
         files.write(out, text)
-        output.say(f"Wrote {out}", stderr=True)
+        messages.say(f"Wrote {out}", stderr=True)
 
 
 def evaluate(
@@ -108,14 +108,14 @@ def evaluate(
 ) -> None:
     """Score a saved model on new labelled data."""
     from fedtail.api import predicting
-    from fedtail.cli import output
+    from fedtail.cli import messages, output
     from fedtail.config.options import from_flags
 
     roles = {"label": label, "client_column": client_column, "group_column": group_column}
     options = from_flags({**roles, "subgroup": subgroup}, settings or [])
     loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
     scores = loaded.evaluate(data, **options)
-    output.notices(scores["notices"])
+    messages.notices(scores["notices"])
     if as_json:
         print(json.dumps(scores))
     else:
@@ -135,13 +135,13 @@ def export(
     trust_code: Trust = False,
 ) -> None:
     """Write a model as ONNX, with its corrections, scaling and class names."""
-    from fedtail.cli import output
+    from fedtail.cli import messages
 
     loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
     if out is None:
         out = model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx")
     loaded.export(out)
-    output.say(f"Wrote {out}. Its metadata key test_rows has rows to check a runtime with.")
+    messages.say(f"Wrote {out}. Its metadata key test_rows has rows to check a runtime with.")
 
 
 def _load(
@@ -154,7 +154,7 @@ def _load(
     trust_code: bool,
 ) -> "Predictor":
     """Return a saved model, after saying what its outputs mean and what it promises."""
-    from fedtail.cli import output
+    from fedtail.cli import messages
     from fedtail.errors import FedtailWarning
     from fedtail.serving.opening import load
 
@@ -170,5 +170,5 @@ def _load(
             coverage=coverage,
         )
     for text in (*loaded.notices, *loaded.promises):
-        output.say(text, stderr=True)
+        messages.say(text, stderr=True)
     return loaded

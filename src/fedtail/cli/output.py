@@ -1,4 +1,4 @@
-"""Printing results to standard output, and notices and errors to standard error."""
+"""Printing tables and results to standard output."""
 
 from collections.abc import Iterable
 
@@ -6,21 +6,14 @@ from rich.console import Console
 
 from fedtail.analysis.run_facts import if_finished
 from fedtail.api.results import ComparisonResult, RunResult
+from fedtail.cli.messages import say
 from fedtail.events import Notice
 from fedtail.report.formats import terminal
+from fedtail.report.formats.plain_text import plain
 from fedtail.report.tables.explanation import Passage
 from fedtail.report.tables.run_tables import cost_sentence, run_mix_sentence
 from fedtail.report.tables.table import Table
 from fedtail.store.run_folder import REPORT
-
-
-def say(text: str, style: str = "", stderr: bool = False) -> None:
-    Console(stderr=stderr).print(terminal.plain(text, style), soft_wrap=True)
-
-
-def notices(texts: Iterable[str]) -> None:
-    for text in texts:
-        say(text, "yellow", stderr=True)
 
 
 def tables(shown: Iterable[Table]) -> None:
@@ -36,7 +29,7 @@ def items(passages: Iterable[Passage]) -> None:
         elif isinstance(passage, Notice):
             Console().print(terminal.notice_text(passage), end="\n\n")
         else:
-            Console().print(terminal.plain(passage), end="\n\n")
+            Console().print(plain(passage), end="\n\n")
 
 
 def result(outcome: RunResult | ComparisonResult) -> None:

@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from fedtail import migrate
 from fedtail.config.schema import Options
-from fedtail.config.versions import FORMAT, check_format
 from fedtail.errors import FedtailError
 
 
@@ -74,7 +74,7 @@ def read_schema(given: str) -> Schema:
         if is_text:
             return Schema.model_validate_json(given)
         tree = tomllib.loads(Path(given).expanduser().read_text(encoding="utf-8-sig"))
-        check_format(tree.pop("format", FORMAT), given)
+        migrate.readable(tree, given).pop("format", None)
         return Schema.model_validate(tree)
     except ValidationError as error:
         problem = error.errors()[0]

@@ -11,10 +11,10 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
+from fedtail import migrate
 from fedtail.config.mends import FORMS
 from fedtail.config.schema import NOTATION, Count, Data, Delta, Epsilon, Names, Options
 from fedtail.config.validation import validated, with_changes
-from fedtail.config.versions import FORMAT, check_format
 from fedtail.errors import FedtailError
 
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9a-fA-F:.]+)\]|(?P<host>[\w.-]+)):(?P<port>[0-9]{1,5})")
@@ -67,15 +67,17 @@ class ServerOptions(Options):
     roster: str | None = None
 
     @classmethod
-    def from_run_config(cls, given: Mapping[str, Any]) -> Self:
-        """Return the options in a Flower app's run config. Release 1's lacks the later ones."""
+    def from_run_config(cls, run_config: Mapping[str, Any]) -> Self:
+        """Return the options in a Flower app's run config."""
+        given = migrate.app_settings(run_config)
         options = {
             "sites": json.loads(str(given["sites"])),
             "timeout": given["timeout"],
             "min_sites": given["min-sites"] or None,
+            "size_ratio": given["size-ratio"],
+            "wait_for_all": given["wait-for-all"],
+            "roster": given.get("roster"),
         }
-        for key in given.keys() & {"size-ratio", "wait-for-all", "roster"}:
-            options[key.replace("-", "_")] = given[key]
         return validated(cls, options, "deploy")
 
 
@@ -156,7 +158,7 @@ def read_site(path: Path) -> SiteOptions:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise FedtailError(f"Cannot read the site's configuration {path}: {error}") from None
-    check_format(tree.pop("format", FORMAT), path)
+    migrate.readable(tree, path).pop("format", None)
     for name in ("name", "data", "out"):
         if name not in tree:
             raise FedtailError(f"{path} needs a line for {name}.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from fedtail import migrate
 from fedtail.config.declared import is_inline, read_schema
 from fedtail.config.options import Grid, is_part_option, section_of, set_aside, short_name, to_grid
 from fedtail.config.presets import (
@@ -17,8 +18,8 @@ from fedtail.config.presets import (
 )
 from fedtail.config.schema import SECTIONS, Cluster, Config
 from fedtail.config.validation import validated
-from fedtail.config.versions import CONFIG_FORMAT, RELEASE_1_RULES, check_format
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.events import Notice
 
 _SCHEMA = "privacy.declared"
 _PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in", _SCHEMA)
@@ -57,8 +58,6 @@ class GivenMethod:
     method: str
     label: str
     options: Grid = field(default_factory=dict)
-    #: Whether its recipes and its parts' defaults are those of release 1.
-    as_in_release_1: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,12 +79,9 @@ class GivenOptions:
     objects: Mapping[str, Any] = field(default_factory=dict)
     #: The options that the user stated, in a file or otherwise, and that no preset filled in.
     stated: frozenset[str] = frozenset()
-    #: Whether the config file says that it is of format 1.
-    from_release_1: bool = False
-
-    def under_release_1_rules(self) -> "GivenOptions":
-        """Return the same options, for data and networks that are taken as release 1 took them."""
-        return replace(self, grid=to_grid(RELEASE_1_RULES) | self.grid)
+    #: The config file, if one was given, and what the user should know of it.
+    file: Path | None = None
+    notices: tuple[Notice, ...] = ()
 
     def without_methods(self) -> "GivenOptions":
         """Return the same options with one value for each that has no bearing on the split."""
@@ -103,10 +99,9 @@ def read_options(
     """Return the preset, the config file and the keywords, merged so that later ones win."""
     from_file: Grid = {}
     methods: list[GivenMethod] = []
-    file_format = CONFIG_FORMAT
+    file_notice = None
     if file is not None:
-        from_file, methods, file_format = _read_file(file)
-    from_release_1 = file_format == 1
+        from_file, methods, file_notice = _read_file(file)
     options, objects = set_aside(options)
     overrides = _with_schemas(to_grid(options))
     given = overlay(from_file, overrides)
@@ -128,21 +123,21 @@ def read_options(
         methods = [labelled.get(text, GivenMethod(text, text)) for text in texts]
     grid.pop("method", None)
     out = _single(grid, "out")
-    merged = GivenOptions(
+    return GivenOptions(
         cluster=_cluster(grid),
         seeds=tuple(grid.pop("seed", ())),
         seed_count=_single(grid, "seeds"),
         select=_single(grid, "select") or False,
         out=None if out is None else Path(str(out)).expanduser(),
-        methods=tuple(replace(entry, as_in_release_1=from_release_1) for entry in methods),
+        methods=tuple(methods),
         explicit=frozenset(overrides),
         overrides={key: values for key, values in overrides.items() if section_of(key)},
         grid=grid,
         objects=objects,
         stated=stated,
-        from_release_1=from_release_1,
+        file=None if file is None else Path(file).expanduser(),
+        notices=() if file_notice is None else (Notice(file_notice),),
     )
-    return merged.under_release_1_rules() if from_release_1 else merged
 
 
 def overlay(lower: Grid, upper: Grid) -> Grid:
@@ -226,8 +221,8 @@ def _method_text(method: object) -> str:
     return f"{method.__module__}:{method.__name__}" if isinstance(method, type) else str(method)
 
 
-def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod], int]:
-    """Return the shared options, methods and format of a config file or shipped experiment."""
+def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod], str | None]:
+    """Return the shared options and methods of a config file or experiment, and any notice."""
     path = Path(file).expanduser()
     if not path.is_file():
         if str(file) in shipped_experiments():
@@ -240,8 +235,7 @@ def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod], int]:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise FedtailError(f"{path} is not a TOML file in UTF-8: {error}.") from None
-    file_format = tree.pop("format", CONFIG_FORMAT)
-    check_format(file_format, path, CONFIG_FORMAT)
+    tree, notice = migrate.config(tree, path)
     entries = tree.pop("methods", [])
     try:
         if not isinstance(entries, list) or (entries and "method" in tree):
@@ -249,7 +243,7 @@ def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod], int]:
         methods = [_method_entry(entry, path.parent) for entry in entries]
         if len({entry.label for entry in methods}) < len(methods):
             raise FedtailError("Two [[methods]] tables have the same label. Give each its own.")
-        return _anchored(to_grid(tree), path.parent), methods, file_format
+        return _anchored(to_grid(tree), path.parent), methods, notice
     except FedtailError as error:
         raise FedtailError(f"In {path}: {error}") from None
 

@@ -9,8 +9,11 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from fedtail.config.schema import SECTIONS
+import tomli_w
+
+from fedtail.config.schema import SECTIONS, options_of
 from fedtail.errors import FedtailError, nearest, unknown
+from fedtail.migrate import CONFIG_FORMAT
 
 Grid = dict[str, list[Any]]
 
@@ -99,7 +102,7 @@ def dotted(name: str) -> str:
     section, _, option = name.rpartition(".")
     option = option.replace("-", "_")
     key = f"{section}.{option}" if section else SHORT.get(option, option)
-    everything = [f"{s}.{field}" for s, group in SECTIONS.items() for field in group.model_fields]
+    everything = [f"{s}.{field}" for s, group in SECTIONS.items() for field in options_of(group)]
     if key in _TOP or key in everything:
         return key
     if section and section not in SECTIONS:
@@ -109,7 +112,7 @@ def dotted(name: str) -> str:
     if elsewhere:
         raise FedtailError(f"Unknown option {name!r}. Did you mean {elsewhere[0]!r}?")
     if section:
-        fields = SECTIONS[section].model_fields
+        fields = options_of(SECTIONS[section])
         match = nearest(option, fields)
         if match:
             raise FedtailError(f"Unknown option {name!r}. Did you mean '{section}.{match}'?")
@@ -204,6 +207,39 @@ def _plain(value: Any) -> Any:
 def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that decide a run's result."""
     return {key: value for key, value in settings.items() if key not in INCIDENTAL}
+
+
+def option_in(recorded: Mapping[str, Any], key: str) -> Any:
+    """Return an option of a summary's `config` or a comparison entry's `settings`.
+
+    Those hold only the options that the run used. One that they lack is unset, except that a fit
+    with no rounds counts as one round.
+    """
+    return recorded.get(key, 1 if key in ("training.rounds", "scoring.window") else None)
+
+
+def differing(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """Return the options that decide a result, in which a stored run is not the wanted one.
+
+    An option that the stored run lacks was unset there. If it is a part's, the part did not have
+    it yet, and any value matches.
+    """
+    return [
+        key
+        for key, value in essential(wanted).items()
+        if (stored[key] != value if key in stored else value and not is_part_option(key))
+    ]
+
+
+def config_text(recorded: Mapping[str, Any]) -> str:
+    """Return the config file that repeats the run with these options."""
+    tree: dict[str, Any] = {"format": CONFIG_FORMAT}
+    for key, value in recorded.items():
+        section, _, name = key.rpartition(".")
+        if value is not None:
+            table = tree.setdefault(section, {}) if section else tree
+            table[name] = value
+    return tomli_w.dumps(tree)
 
 
 def is_placeholder(text: str | None) -> bool:

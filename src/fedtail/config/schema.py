@@ -3,7 +3,6 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-import tomli_w
 from pydantic import (
     BaseModel,
     BeforeValidator,
@@ -16,7 +15,6 @@ from pydantic import (
 
 from fedtail.config.mends import FORMS, Mend, names_a_column, parse_mend
 from fedtail.config.validation import with_changes
-from fedtail.config.versions import CONFIG_FORMAT
 from fedtail.errors import unknown
 
 Kind = Literal["table", "image", "signal"]
@@ -46,7 +44,6 @@ Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
 Epsilon = Annotated[float, Field(ge=0.001, le=1000)]
 Delta = Annotated[float, Field(ge=1e-15, le=0.01)]
-Release = Annotated[int, Field(ge=1, le=2)]
 
 
 class Options(BaseModel):
@@ -103,8 +100,12 @@ class Data(Options):
     header: bool | None = None
     layout: Literal["class", "client/class"] | None = None
     image_size: Side | None = None
-    #: The release whose rules read, hold out and scale the data.
-    rules: Release = 2
+
+    # Not options, but facts in a saved model: how its training data was read, as new rows must be.
+    #: Whether each of `missing` is a text for all columns, so that 9999 does not match 9999.0.
+    marks_are_literal: bool = Field(False, exclude=True)
+    #: Whether typed durations and times of day are read as their text, and not as seconds.
+    durations_are_text: bool = Field(False, exclude=True)
 
     @field_validator("rename", "map", "rescale")
     @classmethod
@@ -150,13 +151,9 @@ class Data(Options):
         return None if self.declines_groups else self.group_column
 
     @property
-    def as_in_release_1(self) -> bool:
-        return self.rules == 1
-
-    @property
     def missing_marks(self) -> tuple[str, ...] | None:
         """The marks for an empty cell in any column, or None if the usual ones apply."""
-        if not self.missing or self.as_in_release_1:
+        if not self.missing or self.marks_are_literal:
             return self.missing
         return tuple(mark for mark in self.missing if not names_a_column(mark)) or None
 
@@ -227,8 +224,6 @@ class Model(Options):
     frozen: bool | None = None
     resolution: Side | None = None
     backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
-    #: The release whose rules find a network's head and a backbone's features, and round averages.
-    rules: Release = 2
 
 
 class Training(Options):
@@ -352,14 +347,6 @@ class Config(Options):
             flat.update({f"{section}.{name}": value for name, value in options.items()})
         return flat
 
-    def to_toml(self) -> str:
-        """Return the text of a config file that repeats this run."""
-        tree = self.model_dump(mode="json", exclude_none=True)
-        for part, options in tree.pop("parts").items():
-            tree[part] = {name: value for name, value in options.items() if value is not None}
-        kept = {name: value for name, value in tree.items() if value != {}}
-        return tomli_w.dumps({"format": CONFIG_FORMAT, **kept})
-
 
 SECTIONS: dict[str, type[Options]] = {
     "data": Data,
@@ -371,3 +358,8 @@ SECTIONS: dict[str, type[Options]] = {
     "privacy": Privacy,
     "running": Running,
 }
+
+
+def options_of(group: type[Options]) -> list[str]:
+    """Return the names of the options that a user can set in a section or a part."""
+    return [name for name, field in group.model_fields.items() if not field.exclude]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import SerializerFunctionWrapHandler, TypeAdapter, model_serializer
+from pydantic import TypeAdapter
 
 from fedtail.config.schema import Kind
 from fedtail.data.names import key
@@ -55,18 +55,6 @@ class Column:
     #: Whether training saw only a file's text: value labels in place of their codes, a merged cell
     #: in its first place alone, and one header row. New rows must then be read in that way too.
     text_only: bool = True
-
-    @model_serializer(mode="wrap")
-    def _without_unset_facts(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Leave out the facts that have their defaults, since stored fingerprints hash this."""
-        unset: dict[str, object] = {
-            "value_labels": {},
-            "unit": None,
-            "has_words": False,
-            "text_only": True,
-        }
-        stored = serialize(self).items()
-        return {name: value for name, value in stored if name not in unset or value != unset[name]}
 
     def with_categories(self, kept: Sequence[str]) -> "Column":
         """Return the column with only these categories, and no value label that names another."""

@@ -11,12 +11,12 @@ import numpy as np
 import tomli_w
 
 from fedtail.config.declared import DeclaredColumn, DeclaredImages, Schema
-from fedtail.config.versions import FORMAT
 from fedtail.data import names
 from fedtail.data.dataset import TRAIN, UNUSED, Array, Column, Dataset, Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice
+from fedtail.migrate import FORMAT
 
 #: A drafted range leaves out this share of the values at each end.
 _CLIPPED_SHARE = 0.01

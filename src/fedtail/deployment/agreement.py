@@ -71,7 +71,6 @@ from fedtail.runs.start.protected_start import (
 from fedtail.runs.start.server_setup import (
     check_multi_label,
     fit_preprocessing,
-    left_out_of_scaling,
 )
 
 _SPLITS = ("validation", "test")
@@ -224,7 +223,7 @@ def agree_on_samples(
         notices = [*notices, *pooled.notices]
         replies = described.contributors
     else:
-        excluded = [name for name in names if name in left_out_of_scaling(config)]
+        excluded = [name for name in names if name in config.exclude.clients]
         taking_part = [name for name in names if name not in excluded]
         described = sites.total(Describe(), taking_part, everyone=True)
         if excluded:

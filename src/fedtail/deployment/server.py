@@ -16,7 +16,6 @@ from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.schema import Config, Kind
-from fedtail.config.versions import FORMAT
 from fedtail.data import declaring
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names
@@ -44,6 +43,7 @@ from fedtail.federation.protected.secure_clients import SecureClients, job_slots
 from fedtail.federation.set_up import screening_items
 from fedtail.federation.totals import Clients
 from fedtail.hardware import repeatable
+from fedtail.migrate import FORMAT
 from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network
 from fedtail.runs.conclusion import conclude
@@ -53,7 +53,6 @@ from fedtail.runs.cross_validation import (
     only_progress,
     reopen_incomplete_folds,
 )
-from fedtail.runs.earlier_runs import is_earlier
 from fedtail.runs.explaining.importance import (
     can_be_shuffled,
     loss_sums,
@@ -68,7 +67,7 @@ from fedtail.runs.start.server_setup import ServerSetup, check_census, set_up_se
 from fedtail.simulation.trial import Trial
 from fedtail.store import run_folder
 from fedtail.store.run_folder import fold_folders
-from fedtail.store.summary import DataDescription, Summary
+from fedtail.store.summary import DataDescription, Summary, stored_summary
 
 SETUP_RECORD = "deployment.json"
 #: Options that need all samples in one place.
@@ -157,10 +156,9 @@ def _serve(
         record = _earlier_record(folder, options) or _set_up(spec, options, exchanges, folder)
         setup = _server_setup(spec, record)
         code = setup.job.method.fingerprints | setup.network.fingerprints
-        data = _described(record, setup.config)
-        if not is_earlier(folder):
-            data["group_column"] = setup.group_column
-        identity = RunIdentity(setup.config, data, code)
+        begun = stored_summary(folder)
+        data = _described(record, setup.config) if begun is None else begun["data"]
+        identity = RunIdentity(setup.config, setup.job.method, data, code)
         earlier = ended_before(folder, identity)
         if earlier is not None:
             notice(f"The run in {folder} had already ended.")
@@ -177,7 +175,7 @@ def _serve(
             notice(line)
         summary = new_summary(spec.point.entry.method, identity, setup, "flower", None)
         state_privacy(summary, monitor)
-        with recorded(folder, summary, setup.config):
+        with recorded(folder, summary):
             spent = time.perf_counter() - began
             if SCORE_HISTOGRAMS in setup.job.allowed:
                 reopen_incomplete_folds(folder, setup.config, has_predictions=False)
@@ -348,11 +346,6 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
     if form.kind == "table":
         form = replace(form, columns=record.preprocessing.columns[: len(form.columns)])
     totals = np.array(record.totals)
-    # A fingerprint that release 1 stored must stay the same.
-    later = (
-        set() if record.preprocessing.ranges else {"ranges", "seen", "stand_ins", "mostly_empty"}
-    )
-    scaling = record.preprocessing.model_dump(mode="json", exclude={*later, "blanks_stand_ins"})
     warnings = census_warnings(census, options_allow_folds(config) and not record.has_minimum)
     description = sentences(form, census.target, totals, census.clients, sizes)
     if config.privacy.epsilon is not None:
@@ -361,8 +354,11 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
         )
         warnings = []
     return {
-        "fingerprint": files.digest(scaling)[:32],
+        "fingerprint": files.digest(record.preprocessing.model_dump(mode="json"))[:32],
         "split": files.digest([record.counts, record.held])[:32],
         "description": description,
         "notices": [*record.notices, *warnings],
+        "group_column": config.data.named_group,
+        "protects_patients": True,
+        "scaled_with_outliers": False,
     }

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from pydantic import BaseModel, field_validator
+from pydantic import BaseModel
 
 from fedtail.config.schema import Config
-from fedtail.config.versions import FORMAT
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.federation.disclosure import meanings, optional_items, required_items
@@ -13,6 +12,7 @@ from fedtail.federation.messages import CATEGORY_NAMES
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose
 from fedtail.methods.syntax import parse
+from fedtail.migrate import FORMAT
 from fedtail.models.catalogue import BUILT_IN
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 
@@ -29,14 +29,6 @@ class Terms(BaseModel, frozen=True):
     config: Config
     #: The classes that too few patients have, as any site spells them.
     left_out: tuple[str, ...] = ()
-
-    @field_validator("config", mode="before")
-    @classmethod
-    def _with_rules(cls, config: Any) -> Any:
-        """Return the configuration. Release 1 stored no options about its rules."""
-        if not isinstance(config, dict):
-            return config
-        return config | {name: {"rules": 1} | config[name] for name in ("data", "model")}
 
     def method(self) -> Method:
         """Return the method. This imports any outside parts."""

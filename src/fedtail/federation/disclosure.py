@@ -1,7 +1,7 @@
 """What may leave a client, and the one exit through which it all passes.
 
-Items are named as in a site file's `allow` list. Whatever a release newly sends must be a new item,
-so that an older site file discloses no more than it did.
+Items are named as in a site file's `allow` list. Whatever fedtail newly sends must be a new item,
+so that a site file never discloses more than it did when it was written.
 """
 
 from collections.abc import Collection, Iterator

@@ -41,8 +41,6 @@ class Job:
     backbone: Callable[[], tuple[nn.Module, int]]
     #: The optional disclosures that every client allows.
     allowed: frozenset[str]
-    #: Whether a float32 average is rounded `with_ties_settled`, as it was not in release 1.
-    settles_ties: bool = False
 
     @cached_property
     def target(self) -> Target:

@@ -118,7 +118,9 @@ class Federation:
             shares[name] = weights[name] / uploads.weight
 
         mean = uploads.mean(TRAINED_MODEL)
-        updated = job.packing.unpack(with_ties_settled(mean) if job.settles_ties else mean)
+        if job.training.precision != "float64":
+            mean = with_ties_settled(mean)
+        updated = job.packing.unpack(mean)
         for part in job.method.using("update"):
             views[part].weights = shares
             updated = checked_model(part, self._call("update", part, views, updated), state.model)

@@ -49,8 +49,6 @@ Nameable = Sequence[Sequence[str]]
 def screened_columns(config: Config, form: Form) -> int:
     """Return how many channels or first columns a run looks at, if the clients allow that."""
     are_all_features = config.model.frozen and form.own_columns == len(form.columns)
-    if config.data.as_in_release_1:
-        return 0
     if form.kind != "table":
         return 0 if config.model.frozen else form.channels
     return 0 if are_all_features and not form.needs_encoding else form.own_columns

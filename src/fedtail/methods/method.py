@@ -13,7 +13,7 @@ from fedtail.config.options import is_part_option, section_of
 from fedtail.config.schema import Privacy
 from fedtail.config.validation import validated
 from fedtail.errors import FedtailError
-from fedtail.methods import registry, release_1
+from fedtail.methods import registry
 from fedtail.methods.part import Need, Part, Slot, overrides
 from fedtail.methods.protected.protection import protected_parts
 from fedtail.methods.syntax import parse
@@ -126,20 +126,16 @@ def disclosures(part: Part) -> list[str]:
     return [*by_need, *part.discloses().values()]
 
 
-def part_names(text: str, as_in_release_1: bool = False) -> list[str]:
+def part_names(text: str) -> list[str]:
     """Return the proper names of a method's parts."""
-    return list(_written_parts(text, as_in_release_1))
+    return list(_written_parts(text))
 
 
-def compose(
-    text: str, settings: Mapping[str, Any] | None = None, as_in_release_1: bool = False
-) -> Method:
+def compose(text: str, settings: Mapping[str, Any] | None = None) -> Method:
     """Build a method. Options set in place win over `part.option` settings, then a recipe's."""
     parts: dict[str, Part] = {}
-    defaults = release_1.OPTIONS if as_in_release_1 else {}
-    for name, written in _written_parts(text, as_in_release_1).items():
-        options = options_for(name, defaults) | (written.from_recipe or {})
-        options |= options_for(name, settings or {})
+    for name, written in _written_parts(text).items():
+        options = (written.from_recipe or {}) | options_for(name, settings or {})
         parts[name] = validated(written.kind, options | (written.in_place or {}), name)
     if not any(part.slot == "weights" for part in parts.values()):
         parts[registry.DEFAULT_WEIGHTS] = registry.BUILT_IN[registry.DEFAULT_WEIGHTS]()
@@ -177,10 +173,8 @@ class _WrittenPart:
     in_place: dict[str, Any] | None = None
 
 
-def _written_parts(text: str, as_in_release_1: bool) -> dict[str, _WrittenPart]:
+def _written_parts(text: str) -> dict[str, _WrittenPart]:
     recipes = registry.RECIPES
-    if as_in_release_1:
-        recipes = recipes | release_1.RECIPES
     parts: dict[str, _WrittenPart] = {}
 
     def note(written_name: str, source: str, options: dict[str, Any]) -> None:

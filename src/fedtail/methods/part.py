@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.config.schema import Options
-from fedtail.methods.views import Batch, Client, InputForm, Server, Step, Task, Tensors
+from fedtail.methods.views import Batch, Client, Server, Step, Task, Tensors
+from fedtail.models.input_form import InputForm
 
 Slot = Literal[
     "loss",

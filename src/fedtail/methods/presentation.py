@@ -49,11 +49,6 @@ def working_parts(parts: Iterable[str], has_rounds: bool) -> list[str]:
     return [part for part in parts if has_rounds or part != DEFAULT_WEIGHTS]
 
 
-def built_in_slots(parts: Iterable[str]) -> dict[str, str]:
-    """Return the slot of each built-in part. Users' parts are left out, and never imported."""
-    return {part: BUILT_IN[part].slot for part in parts if part in BUILT_IN}
-
-
 def multi_label_parts() -> list[str]:
     """Return the built-in parts that take several labels, at their default options."""
     return [name for name, part in BUILT_IN.items() if part().supports_multi_label()]

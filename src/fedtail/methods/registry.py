@@ -86,11 +86,9 @@ RECIPES = {
     "+calibrate(blend=fit, shrinkage=0.2)"
 }
 DEFAULT_WEIGHTS = "fedavg"
-DEFAULT_METHOD = "fedtail"
-#: What `run` uses instead, on the kinds of input where it leads on validation data, unless the
-#: options speak of training.
+#: The method of a command that names none, and the one that it gets by asking for training.
 DEFAULT_WITHOUT_ROUNDS = "direct"
-BEST_WITHOUT_ROUNDS = ("table", "image", "signal", "features")
+DEFAULT_WITH_ROUNDS = "fedtail"
 DEFAULT_COMPARISON = ("fedavg", "uniform", "crepa", "crepa+ci", "fedtail", "direct")
 _GROUP = "fedtail.parts"
 

@@ -8,31 +8,11 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor, nn
 
-Tensors = dict[str, Tensor]
+from fedtail.models.classifier import Tensors as Tensors
+from fedtail.models.input_form import InputForm
+
 #: The rows that a part may ask about. The test rows are never among them.
 Rows = Literal["training", "validation"]
-
-
-@dataclass(frozen=True)
-class InputForm:
-    """What the model's inputs are like."""
-
-    #: `features` are the outputs of a frozen backbone, or of one text's encoders.
-    kind: Literal["table", "image", "signal", "features"]
-    #: One sample's shape, channels first.
-    shape: tuple[int, ...]
-    #: For a table: whether each input is a standardised number, and not a 0 or 1.
-    numeric: tuple[bool, ...] = ()
-    #: Whether a mirrored image keeps its class.
-    mirrors: bool = False
-    #: Whether samples come in groups, such as a patient's.
-    grouped: bool = False
-    #: Whether they are scaled by a declared schema, for a private model.
-    declared: bool = False
-    #: Whether each may have any number of the classes.
-    multi_label: bool = False
-    #: Where each block of a text's or an image's features starts and stops among the inputs.
-    blocks: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +35,7 @@ class Task:
     #: The number of rounds in the run.
     rounds: int = 1
     #: What the model's inputs are like.
-    form: InputForm = InputForm("table", ())
+    form: InputForm = field(default_factory=lambda: InputForm("table", ()))
     #: Whether the method's loss corrects the class prior.
     balanced_loss: bool = False
     #: Under `--epsilon`: the noise's deviation in a total that has the whole budget.

@@ -125,6 +125,8 @@ BUILT_IN = {
     "resnet34": _Entry(partial(resnet, depths=(3, 4, 6, 3)), (64, 128, 256, 512), "image"),
     "resnet1d": _Entry(partial(resnet, depths=(1, 1, 1)), (16, 32, 64), "signal"),
 }
+#: The networks that take flat features of any kind.
+PERCEPTRONS = ("linear", "mlp")
 
 
 def with_widths(model: Model) -> Model:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
+
+Tensors = dict[str, Tensor]
 
 HEAD_WEIGHT, HEAD_BIAS = "head.weight", "head.bias"
 #: What the names of parameters start with if only training uses them.
@@ -58,15 +59,3 @@ class Classifier(nn.Module):
             if name in tensors and tensors[name].shape != buffer.shape:
                 owner, _, attribute = name.rpartition(".")
                 setattr(self.get_submodule(owner), attribute, buffer.new_empty(tensors[name].shape))
-
-
-class CosineHead(nn.Module):
-    """Logits s·cos(h, w_c), with no bias."""
-
-    def __init__(self, features: int, classes: int, scale: float) -> None:
-        super().__init__()
-        self.scale = scale
-        self.weight = nn.Parameter(F.normalize(torch.randn(classes, features), dim=1))
-
-    def forward(self, features: Tensor) -> Tensor:
-        return self.scale * F.linear(F.normalize(features, dim=-1), F.normalize(self.weight, dim=1))

@@ -29,6 +29,8 @@ class Network:
     options: Model
     factory: Factory | None = None
     pretrained: Pretrained | None = None
+    #: As in `ModelMetadata`. It is true only for a saved model that was trained so.
+    keeps_squashed_head: bool = False
 
     @property
     def frozen(self) -> bool:
@@ -47,7 +49,9 @@ class Network:
     def backbone(self, shape: Shape, classes: int, trained: bool = False) -> tuple[nn.Module, int]:
         """Return a backbone and the size of its features. A `trained` one's weights will follow."""
         if self.factory is not None:
-            return user_backbone(self.factory, self.options, shape, classes)
+            return user_backbone(
+                self.factory, self.options, shape, classes, self.keeps_squashed_head
+            )
         if self.pretrained is None:
             return build_backbone(self.options, shape)
         if self.frozen:
@@ -62,6 +66,11 @@ def is_reference(name: str) -> bool:
     """Return whether a model's name is `package.module:factory`."""
     module, _, factory = name.partition(":")
     return all(word.isidentifier() for word in (*module.split("."), *factory.split(".")))
+
+
+def names_a_backbone(name: str) -> bool:
+    """Return whether a model's name can only be that of a pretrained backbone or its folder."""
+    return not (name in BUILT_IN or is_placeholder(name) or is_reference(name))
 
 
 def find_network(options: Model, objects: Mapping[str, Any]) -> Network:

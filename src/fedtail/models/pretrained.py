@@ -56,7 +56,7 @@ class Pretrained(BaseModel, frozen=True):
     resolution: int
     blue_first: bool = False
     #: Whether a transformer that has no class token gives the mean of its patches, and one that
-    #: hides patches is shown them all. Release 1 did neither.
+    #: hides patches is shown them all.
     whole_image: bool = False
 
 
@@ -126,7 +126,7 @@ def find_pretrained(name: str, options: Model) -> Pretrained:
     """Return a backbone's description. It is downloaded, unless it is here already."""
     folder = BACKBONE_FILES.folder(name)
     config = read_settings(folder / "config.json")
-    scaling = _pixel_scaling(name, folder, config, options)
+    scaling = _pixel_scaling(name, folder, config)
     resolution = options.resolution or scaling.side or config.get("image_size")
     if not isinstance(resolution, int):
         raise FedtailError(
@@ -141,34 +141,23 @@ def find_pretrained(name: str, options: Model) -> Pretrained:
         deviation=scaling.deviation,
         blue_first=scaling.blue_first,
         resolution=resolution,
-        whole_image=options.rules > 1,
+        whole_image=True,
     )
 
 
-def _pixel_scaling(name: str, folder: Path, config: dict[str, Any], options: Model) -> PixelScaling:
+def _pixel_scaling(name: str, folder: Path, config: dict[str, Any]) -> PixelScaling:
     """Return how a backbone wants its images, as its own files say."""
     processor = read_settings(folder / _PROCESSOR)
     processor = processor or read_settings(folder / _JOINT_PROCESSOR).get("image_processor")
     if _TIMM in config and not processor:
         said = config[_TIMM]
         return PixelScaling(said["mean"], said["std"], False, said["input_size"][-1])
-    if options.rules == 1:
-        return _scaling_of_release_1(processor or {}, config)
     if not processor:
         raise FedtailError(
             f"{name} lacks {_PROCESSOR}, which says how a backbone wants its colours and its size. "
             "Save its image processor into the same folder, with save_pretrained."
         )
     return measured_scaling(folder, json.dumps(processor))
-
-
-def _scaling_of_release_1(processor: dict[str, Any], config: dict[str, Any]) -> PixelScaling:
-    """Return the numbers in a processor's file, or else ImageNet's."""
-    size = processor.get("crop_size") or processor.get("size") or config.get("image_size") or 224
-    if isinstance(size, dict):
-        size = min(filter(None, size.values()))
-    mean = processor.get("image_mean") or (0.485, 0.456, 0.406)
-    return PixelScaling(mean, processor.get("image_std") or (0.229, 0.224, 0.225), False, size)
 
 
 def build_encoder(pretrained: Pretrained, weights: bool = True) -> tuple[Encoder, int]:

@@ -103,12 +103,13 @@ def _check_extra_state(backbone: UserBackbone, name: str, shape: Shape) -> None:
 
 
 def user_backbone(
-    factory: Factory, options: Model, shape: Shape, classes: int
+    factory: Factory, options: Model, shape: Shape, classes: int, keeps_squashed_head: bool = False
 ) -> tuple[nn.Module, int]:
     """Return the user's network without its head, and the size of its features.
 
     The head is the layer so named, or else the linear layer that gives the network's output.
-    A network that has no such layer is taken to be a backbone already.
+    A network that has no such layer is taken to be a backbone already. A linear layer that only a
+    sigmoid or the like follows is the head too, unless the network `keeps_squashed_head`.
     """
     name = options.name
     try:
@@ -116,7 +117,7 @@ def user_backbone(
         if not isinstance(network, nn.Module):
             raise FedtailError(f"{name} returned a {type(network).__name__}, not a module.")
         backbone = UserBackbone(network).float()
-        features = _take_off_head(backbone, options, shape, classes)
+        features = _take_off_head(backbone, options, shape, classes, keeps_squashed_head)
         _check_extra_state(backbone, name, shape)
     except FedtailError:
         raise
@@ -127,7 +128,9 @@ def user_backbone(
     return backbone.train(), features
 
 
-def _take_off_head(backbone: UserBackbone, options: Model, shape: Shape, classes: int) -> int:
+def _take_off_head(
+    backbone: UserBackbone, options: Model, shape: Shape, classes: int, keeps_squashed_head: bool
+) -> int:
     """Remove the head and any softmax or sigmoid after it, and return the size of the features."""
     name, head = options.name, options.head
     layers = dict(backbone.network.named_modules())
@@ -138,7 +141,7 @@ def _take_off_head(backbone: UserBackbone, options: Model, shape: Shape, classes
     if calls and isinstance(layers[calls[-1].layer], nn.Softmax | nn.LogSoftmax):
         _replace(backbone, calls[-1].layer, nn.Identity())
         calls, outputs = _traced(backbone, probe)
-    if options.rules > 1 and isinstance(outputs, Tensor):
+    if not keeps_squashed_head and isinstance(outputs, Tensor):
         heads = [call for call in calls if _could_be_head(call, layers, head)]
         if heads and _is_squashed(heads[-1].output, outputs):
             _replace(backbone, heads[-1].layer, _WayOut())

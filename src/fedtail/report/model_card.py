@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from fedtail.analysis.run_facts import FinishedRun, has_rounds
 from fedtail.analysis.standings import shown
+from fedtail.config.options import option_in
 from fedtail.errors import listing
 from fedtail.methods.presentation import working_parts
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
@@ -33,10 +34,10 @@ _FILE_HOLDS = (
     "patients; and the held-out scores in bins of at least five. It holds no row and no id. "
     "Without differential privacy, no model is proof against inference about its patients."
 )
-_OLDER_FILE_HOLDS = (
-    "This model file was written by an earlier release. It may name text that only one patient "
-    "has, and its ranges, trees and held-out scores may describe single patients. Train it again "
-    "before you share it."
+_MAY_HOLD_PATIENTS = (
+    "This run began without fedtail's protection of single patients. Its model file may name text "
+    "that only one patient has, and its ranges, trees and held-out scores may describe single "
+    "patients. Train it again before you share it."
 )
 
 
@@ -63,7 +64,7 @@ def model_card(run: FinishedRun) -> str:
 def _exclusions_and_warnings(summary: Summary) -> list[str]:
     """Return what was left out of the run, and what makes its result doubtful."""
     lines = list(summary["data"]["notices"])
-    excluded = summary["config"]["exclude.clients"]
+    excluded = option_in(summary["config"], "exclude.clients")
     if excluded:
         lines.append(f"Excluded clients: {listing(excluded)}.")
     return [*lines, *run_tables.cautions(summary)]
@@ -73,10 +74,10 @@ def _method(run: FinishedRun) -> list[str]:
     """Return how the model was trained, and what its probabilities mean."""
     summary = run.summary
     makeup = f"Parts: {' + '.join(working_parts(summary['parts'], has_rounds(summary)))}."
-    if has_rounds(summary) or summary["config"]["model.frozen"]:
-        makeup += f" Model: {shown('model.name', summary['config']['model.name'])}."
-    if summary["config"].get("data.text"):
-        encoder = summary["config"]["data.text_model"] or USUAL_TEXT_MODEL
+    if has_rounds(summary) or option_in(summary["config"], "model.frozen"):
+        makeup += f" Model: {shown('model.name', option_in(summary['config'], 'model.name'))}."
+    if option_in(summary["config"], "data.text"):
+        encoder = option_in(summary["config"], "data.text_model") or USUAL_TEXT_MODEL
         makeup += f" Text encoder: {shown('data.text_model', encoder)}."
     return [
         makeup,
@@ -91,9 +92,7 @@ def _privacy(summary: Summary) -> list[str]:
     lines = statement(summary) or [_NO_PRIVACY]
     if "epsilon" in summary.get("privacy", {}):
         return lines
-    # A run that an earlier release began may have been fitted by it too.
-    is_current = "decision_mix" in summary and "group_column" in summary["data"]
-    return [*lines, _FILE_HOLDS if is_current else _OLDER_FILE_HOLDS]
+    return [*lines, _FILE_HOLDS if summary["data"]["protects_patients"] else _MAY_HOLD_PATIENTS]
 
 
 def _disclosures(summary: Summary) -> list[str]:
@@ -116,7 +115,7 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     importance = read_importance(run.folder)
     if importance is not None:
         tables.append(importance_table(importance, run.summary))
-    if run.summary.get("personal_models"):
+    if run.summary["personal_models"]:
         tables.append(run_tables.personalised_table(run))
     return [table for table in tables if table.rows]
 

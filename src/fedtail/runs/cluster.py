@@ -44,8 +44,8 @@ class _NodeTask:
     #: The run's folder so far, from which it resumes.
     earlier: Files
     report: Callable[[Path], None]
-    #: The release of fedtail that the node must have.
-    release: str
+    #: The version of fedtail that the node must have.
+    version: str
     workers: int
     #: The user's home folder, which a private cluster was started without.
     home: str | None
@@ -112,7 +112,7 @@ def on_cluster(runner: Runner, cluster: Cluster, monitor: Monitor) -> list[str |
             spec=portable,
             earlier=_read(folder),
             report=runner.reports[index],
-            release=version("fedtail"),
+            version=version("fedtail"),
             workers=cluster.cpus,
             home=home,
         )
@@ -200,10 +200,10 @@ def _send_source_of(code: object) -> None:
 
 def _on_node(task: _NodeTask, dataset: Dataset) -> _NodeResult:
     """Do one run in a temporary folder, and return that folder's files."""
-    release = version("fedtail")
-    if release != task.release:
+    installed = version("fedtail")
+    if installed != task.version:
         return _NodeResult(
-            f"A node has fedtail {release}, and the comparison needs {task.release}."
+            f"A node has fedtail {installed}, and the comparison needs {task.version}."
         )
     # Ray's arrays are read-only, and torch wants its own.
     writable = replace(dataset, inputs=dataset.inputs.copy(), labels=dataset.labels.copy())

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from fedtail import files
 from fedtail.analysis.stored_runs import Comparison, read_comparison, status_of
+from fedtail.config.options import option_in
 from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
 from fedtail.errors import FedtailError
@@ -27,6 +28,10 @@ from fedtail.store.manifest import Entry, Manifest
 #: A generous guess at one run's memory, for deciding how many fit side by side.
 _RUN_BYTES = 1 << 30
 _GPU_RUN_BYTES = 8 << 30
+_OTHER_VERSION = (
+    "Warning: another version of fedtail began this comparison. Its runs are kept, and may differ "
+    "from new ones in their splits and defaults. To compare like with like, choose another --out."
+)
 
 
 class PlannedRun(NamedTuple):
@@ -71,12 +76,17 @@ def plan(specs: Sequence[RunSpec], folder: Path, select: bool) -> ComparisonPlan
     earlier = manifest.earlier_comparison(folder)
     cycle = common_cycle(earlier, specs)
     by_path = {}
+    has_older_runs = False
     for spec in specs:
         windowed = with_window(spec, cycle)
-        entry = entry_for(windowed)
+        named = entry_for(windowed)
+        entry = manifest.stored_as(named, earlier)
+        has_older_runs |= entry.path != named.path
         by_path[entry.path] = PlannedRun(entry, windowed)
     runs = list(by_path.values())
     entries, notices = manifest.grown(earlier, [run.entry for run in runs], folder)
+    if has_older_runs:
+        notices.append(_OTHER_VERSION)
     if select and any(spec.method.private for spec in specs):
         raise FedtailError("--epsilon cannot go with --select: every run that is tried adds to ε.")
     if select:
@@ -210,11 +220,11 @@ def _source_of(spec: RunSpec, plan: ComparisonPlan) -> RunSpec:
     paired = [
         entry
         for entry in named
-        if entry.seed == settings["seed"] and not entry.settings["exclude.dropped_in"]
+        if entry.seed == settings["seed"] and not option_in(entry.settings, "exclude.dropped_in")
     ]
     for key in manifest.varying([entry.settings for entry in paired]):
         if key in settings:
-            paired = [entry for entry in paired if entry.settings[key] == settings[key]]
+            paired = [entry for entry in paired if option_in(entry.settings, key) == settings[key]]
     if len(paired) != 1:
         raise FedtailError(
             f"{spec.label} excludes the clients dropped in {label}, which matches {len(paired)} "

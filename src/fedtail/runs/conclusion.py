@@ -1,11 +1,14 @@
 """The end of a run: the model that it saves, and the scores in its summary."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from fedtail.methods import registry
+from fedtail.methods.method import Method
+from fedtail.models.architecture import Architecture
 from fedtail.models.joined_features import Encoders
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.rounds import FinalModel, RoundRunner
@@ -33,7 +36,6 @@ def conclude(
 ) -> None:
     """Write the model, and fill in the summary of the finished run."""
     census, progress, state = setup.census, runner.progress, runner.state
-    summary["decision_mix"] = None
     if setup.job.has_global_model:
         prevalence, assumed = runner.training_mix().tolist(), runner.assumed_mix().tolist()
         summary["class_mix"] = dict(zip(census.classes, prevalence, strict=True))
@@ -95,8 +97,13 @@ def save_model(
     if job.has_global_model and job.has_personal_models:
         global_mix = mixes[0].tolist()
         mixes = runner.client_mixes()
-    model_from = next(iter(job.method.using("whole_model")), None)
-    companion_from = next(iter(job.method.using("companion")), None)
+    unfitted = job.new_model()
+    unfitted.companion = job.new_companion()
+    architecture = Architecture.of(unfitted)
+    head_from = _users_part(job.method, job.method.choosing_head())
+    model_from = _users_part(job.method, job.method.using("whole_model"))
+    companion_from = _users_part(job.method, job.method.using("companion"))
+    needs_network = architecture.backbone is None and model_from is None
     joined = None
     if setup.form.needs_encoding:
         joined = model_file.Joined(
@@ -110,14 +117,16 @@ def save_model(
         multi_label=job.task.multi_label,
         clients=tuple(job.order),
         preprocessing=setup.preprocessing,
-        model=config.model,
+        architecture=architecture,
+        model=config.model if needs_network else None,
+        method=config.method,
         parts=job.method.options,
         class_mix=mixes.tolist(),
         global_mix=global_mix,
         training_mix=runner.training_mix().tolist(),
         client_mixes=runner.client_mixes().tolist() if job.has_personal_models else (),
         group_shares=config.scoring.group_shares,
-        head_from=next(iter(job.method.choosing_head()), None),
+        head_from=head_from,
         model_from=model_from,
         input_form=job.task.form if model_from or companion_from else None,
         companion_from=companion_from,
@@ -125,13 +134,17 @@ def save_model(
         images=setup.form if setup.network.frozen and joined is None else None,
         joined=joined,
         all_dicom_settings=True,
-        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True)
-        | {"rules": config.data.rules},
+        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
         group_column=setup.group_column,
         held_out=held_out,
     )
     model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
     trust.remember(metadata)
+
+
+def _users_part(method: Method, names: Iterable[str]) -> str | None:
+    """Return the one of these parts that is not built in, if there is one."""
+    return next((name for name in names if name in method.outside_parts), None)
 
 
 def _warn_if_mix_is_guessed(setup: ServerSetup, runner: RoundRunner) -> None:

@@ -124,7 +124,7 @@ class OutOfFold:
         census = self.setup.census
         hits, support = np.zeros((2, len(census.classes)))
         for fold in self.folds:
-            recalls = fold.final.get("corrected")
+            recalls = fold.final["corrected"]
             if recalls is None:
                 return None
             samples = np.array([scores["support"] for scores in fold.final["per_class"].values()])

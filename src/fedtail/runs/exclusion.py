@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+from fedtail.config.options import option_in
 from fedtail.data.split.assignment import Split
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
@@ -32,7 +33,7 @@ def with_exclusions(spec: RunSpec, split: Split, monitor: Monitor) -> RunSpec:
             f"The run in {folder} (seed {earlier['seed']}) has other clients than this one (seed "
             f"{spec.config.seed}). Exclusion needs the same data, partition and seed."
         )
-    rounds = earlier["config"]["training.rounds"]
+    rounds = option_in(earlier["config"], "training.rounds")
     first = options.first_round or max(1, rounds // 3)
     last = options.last_round or rounds
     drops = [

@@ -25,7 +25,6 @@ from fedtail.runs.cross_validation import (
     only_progress,
     reopen_incomplete_folds,
 )
-from fedtail.runs.earlier_runs import as_begun, check_same_inputs, is_earlier
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, small_class_notices, split_for, split_notices
 from fedtail.runs.recording import (
@@ -36,6 +35,7 @@ from fedtail.runs.recording import (
     state_privacy,
     stored_notices,
 )
+from fedtail.runs.resuming import check_checkpoint_fits, data_as_begun, split_as_begun
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.spec import RunSpec
 from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, headline_by_class
@@ -52,7 +52,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
     began = time.perf_counter()
     split = split_for(spec)
     if spec.config.data.fold is None:
-        split = as_begun(spec, split, folder)
+        split = split_as_begun(spec, split, folder)
     spec = with_exclusions(spec, split, monitor)
     notices = split_notices(spec, split)
     data: DataDescription = {
@@ -60,10 +60,12 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
         "split": split.fingerprint,
         "description": describe(spec.source),
         "notices": texts(notices),
+        "group_column": spec.dataset.group_column or spec.config.data.named_group,
+        "protects_patients": True,
+        "scaled_with_outliers": False,
     }
-    if not is_earlier(folder):
-        data["group_column"] = spec.dataset.group_column or spec.config.data.named_group
-    identity = RunIdentity(spec.config, data, spec.fingerprints)
+    data = data_as_begun(data, folder)
+    identity = RunIdentity(spec.config, spec.method, data, spec.fingerprints)
     earlier = ended_before(folder, identity)
     if earlier is not None:
         for notice in (*split.remarks, *stored_notices(earlier)):
@@ -72,8 +74,8 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
         return earlier
 
     with repeatable():
-        prepared = prepare(spec, split, monitor)
-        check_same_inputs(folder, prepared.setup)
+        prepared = prepare(spec, split, monitor, begun_in=folder)
+        check_checkpoint_fits(folder, prepared.setup)
         data["notices"] += texts(prepared.findings)
         for notice in (*notices, *prepared.findings):
             monitor(notice)
@@ -85,7 +87,7 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
             device = str(prepared.simulator.device)
             summary = new_summary(spec.typed, identity, prepared.setup, prepared.runtime, device)
             state_privacy(summary, monitor)
-            with recorded(folder, summary, spec.config):
+            with recorded(folder, summary):
                 files.write(folder / run_folder.SPLIT, split_text(split))
                 hashes = spec.source_hashes
                 if hashes is None:

@@ -8,8 +8,8 @@ from typing import Any
 from fedtail import files
 from fedtail.config.options import essential
 from fedtail.errors import FedtailError
-from fedtail.methods import release_1
 from fedtail.runs.spec import RunSpec
+from fedtail.runs.used_options import used_options
 from fedtail.store.manifest import Entry, Manifest
 
 
@@ -42,16 +42,17 @@ def common_cycle(earlier: Manifest, specs: Iterable[RunSpec]) -> int:
 
 def _name(label: str, settings: dict[str, Any], data: str, code: dict[str, str]) -> str:
     """Return a name made from all that decides a result, so that edited code gets a new one."""
-    # Options that are not set stay out, so that a release which adds one finds the same folders.
-    deciding = release_1.as_stored(essential(settings))
+    # Options that are not set stay out, so that adding an option to fedtail renames no folder.
+    deciding = essential(settings)
     given = {key: value for key, value in deciding.items() if value not in (None, [])}
-    identity = files.digest([label, given, data, code])
+    identity = files.digest({"label": label, "options": given, "data": data, "code": code})
     return f"{files.slug(label)}-{identity[:10]}"
 
 
 def _settings(spec: RunSpec) -> dict[str, Any]:
-    """Return a run's options, apart from the seed."""
-    return {key: value for key, value in spec.config.flat().items() if key != "seed"}
+    """Return the options that a run uses, apart from the seed."""
+    used = used_options(spec.config, spec.method)
+    return {key: value for key, value in used.items() if key != "seed"}
 
 
 def _data_identity(spec: RunSpec) -> str:

@@ -35,6 +35,7 @@ from fedtail.federation.set_up import SetUpHost, allowed_by_all
 from fedtail.federation.totals import Clients
 from fedtail.federation.workspace import Samples
 from fedtail.hardware import free_memory
+from fedtail.runs.resuming import scaling_as_begun
 from fedtail.runs.spec import RunSpec
 from fedtail.runs.start.data_check import check_data
 from fedtail.runs.start.protected_start import declared_scaling, headcount_slots, noisy_counts
@@ -42,7 +43,6 @@ from fedtail.runs.start.server_setup import (
     ServerSetup,
     check_census,
     fit_preprocessing,
-    left_out_of_scaling,
     set_up_server,
     sizes_of_participants,
     training_device,
@@ -150,11 +150,19 @@ def _subgroup_counts(split: Split, config: Config) -> list[ValueCounts]:
     return [subgroup_counts(dataset, owned, config.data) for _, owned in by_site(dataset, rows)]
 
 
-def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
-    """Return a run that is ready. Whatever can be refused is refused before any file is written."""
+def prepare(
+    spec: RunSpec, split: Split, monitor: Monitor, begun_in: Path | None = None
+) -> Prepared:
+    """Return a run that is ready. Whatever can be refused is refused before any file is written.
+
+    A run that was `begun_in` a folder keeps the scaling that it had there.
+    """
     config, method, network = spec.config, spec.method, spec.network
     check_census(config, split.census)
     start = _private_start(spec, split) if method.private else _start(spec, split)
+    preprocessing = start.preprocessing
+    if begun_in is not None:
+        preprocessing = scaling_as_begun(preprocessing, split, begun_in)
     census = split.census.with_totals_only() if method.secure else split.census
     setup = set_up_server(
         config,
@@ -162,7 +170,7 @@ def prepare(spec: RunSpec, split: Split, monitor: Monitor) -> Prepared:
         network,
         census,
         spec.source.form,
-        start.preprocessing,
+        preprocessing,
         start.allowed,
         nameable_subgroups(_subgroup_counts(split, config), config.data),
         start.released_counts,
@@ -189,7 +197,7 @@ def findings_in(spec: RunSpec, split: Split) -> list[Notice]:
 
 def _before_training(spec: RunSpec, split: Split) -> tuple[Clients, list[str]]:
     """Return the clients before training, and the names of those that describe their samples."""
-    names = sizes_of_participants(split.census, left_out_of_scaling(spec.config))
+    names = sizes_of_participants(split.census, spec.config.exclude.clients)
     return SetUpHost(split, Exit(spec.method), spec.config), list(names)
 
 

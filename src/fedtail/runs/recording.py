@@ -6,19 +6,27 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from fedtail import files
-from fedtail.config.options import essential, is_part_option, short_name
+from fedtail.config.options import (
+    config_text,
+    differing,
+    option_in,
+    short_name,
+)
 from fedtail.config.schema import Config
-from fedtail.config.versions import FORMAT
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
 from fedtail.events import Monitor, Notice, NoticeKind
-from fedtail.methods import registry, release_1
+from fedtail.methods import registry
+from fedtail.methods.method import Method
+from fedtail.migrate import FORMAT
+from fedtail.runs.spec import RunSpec
 from fedtail.runs.start.protected_start import record_for
 from fedtail.runs.start.server_setup import ServerSetup
+from fedtail.runs.used_options import used_options
 from fedtail.store import model_file, run_folder
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
-from fedtail.user_code.fingerprints import same_code
 
 #: The options in which a run may differ from one that it extends.
 _LENGTH = ("training.rounds", "scoring.window")
@@ -29,9 +37,14 @@ class RunIdentity:
     """What decides whether a folder holds this run."""
 
     config: Config
+    method: Method
     data: DataDescription
     #: A hash of each part and model that is not fedtail's own.
     code: Mapping[str, str]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return used_options(self.config, self.method)
 
 
 def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
@@ -55,6 +68,21 @@ def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
     return stored
 
 
+def is_unfinished_run_of(spec: RunSpec, folder: Path) -> bool:
+    """Return whether a folder holds a run that was stopped, with this spec's options and data."""
+    try:
+        stored = read_summary(folder)
+    except FedtailError:
+        return False
+    return (
+        stored["status"] in (run_folder.RUNNING, run_folder.INTERRUPTED)
+        and stored["config"]["data.split_file"] == spec.config.data.split_file
+        and stored["data"]["fingerprint"] == spec.dataset.fingerprint
+        and stored["code"] == spec.fingerprints
+        and not differing(stored["config"], used_options(spec.config, spec.method))
+    )
+
+
 def _extends(stored: Summary, identity: RunIdentity) -> bool:
     """Return whether this run has more rounds than the stored one, and the same ones until then.
 
@@ -62,7 +90,7 @@ def _extends(stored: Summary, identity: RunIdentity) -> bool:
     """
     config = identity.config
     return (
-        config.training.rounds > stored["config"]["training.rounds"]
+        config.training.rounds > option_in(stored["config"], "training.rounds")
         and config.training.lr_schedule == "constant"
         and set(config.parts) <= set(registry.BUILT_IN)
         and stored["status"] != run_folder.DIVERGED
@@ -71,20 +99,20 @@ def _extends(stored: Summary, identity: RunIdentity) -> bool:
 
 
 def _differences(stored: Summary, identity: RunIdentity, excused: Collection[str]) -> list[str]:
-    there = release_1.OPTIONS | essential(stored["config"])
+    there, here = stored["config"], identity.options
     differences = []
     if stored["data"]["fingerprint"] != identity.data["fingerprint"]:
         differences.append("the data is not the same")
-    for key, value in essential(identity.config.flat()).items():
-        # An option that an earlier release lacked was unset there.
-        differs = there[key] != value if key in there else value and not is_part_option(key)
-        if differs and key not in excused:
-            differences.append(f"{short_name(key)} is {there.get(key)!r} there and {value!r} here")
+    for key in differing(there, here):
+        if key not in excused:
+            differences.append(
+                f"{short_name(key)} is {there.get(key)!r} there and {here[key]!r} here"
+            )
     if differences:
         return differences
     if stored["data"]["split"] != identity.data["split"]:
         return ["the split is not the same"]
-    if not same_code(stored["code"], identity.code):
+    if stored["code"] != identity.code:
         return [f"the code of {listing(identity.code)} has changed"]
     return []
 
@@ -112,6 +140,8 @@ def new_summary(
         "samples_trained": None,
         "seconds": None,
         "class_mix": None,
+        "states_risks": True,
+        "decision_mix": None,
         "final": None,
         "settled": None,
         "best": None,
@@ -123,7 +153,7 @@ def new_summary(
         "data": identity.data,
         "code": dict(identity.code),
         "disclosures": job.method.disclosures,
-        "config": identity.config.flat(),
+        "config": identity.options,
         "partition": setup.census.describe(),
         "runtime": runtime,
         "device": device,
@@ -138,7 +168,7 @@ def new_summary(
 
 def stored_notices(summary: Summary) -> list[Notice]:
     """Return what a run said of its data and warned of, for whoever asks for it again."""
-    warnings = (f"Warning: {text}" for text in summary.get("warnings", []))
+    warnings = (f"Warning: {text}" for text in summary["warnings"])
     return [Notice(text) for text in (*summary["data"]["notices"], *warnings)]
 
 
@@ -149,7 +179,7 @@ def state_privacy(summary: Summary, monitor: Monitor) -> None:
 
 
 @contextmanager
-def recorded(folder: Path, summary: Summary, config: Config) -> Iterator[None]:
+def recorded(folder: Path, summary: Summary) -> Iterator[None]:
     """Save `summary` before the block and after it. Divergence is recorded and not raised."""
     if (folder / run_folder.SUMMARY).exists():
         # What describes an earlier attempt must not outlive a kill of this one.
@@ -157,7 +187,7 @@ def recorded(folder: Path, summary: Summary, config: Config) -> Iterator[None]:
             (folder / name).unlink(missing_ok=True)
     write_summary(folder, summary)
     try:
-        files.write(folder / run_folder.CONFIG, config.to_toml())
+        files.write(folder / run_folder.CONFIG, config_text(summary["config"]))
         if "privacy" in summary:
             statement = summary["privacy"]["statement"]
             files.write(folder / run_folder.PRIVACY, "\n\n".join(statement) + "\n")

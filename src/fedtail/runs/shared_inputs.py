@@ -21,6 +21,7 @@ from fedtail.data.read.reading import USUAL_SIDE, Reading
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.hardware import choose_device, threads
+from fedtail.models.catalogue import PERCEPTRONS
 from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.joined_features import Encoders
 from fedtail.models.network import Network, find_network
@@ -42,9 +43,9 @@ def largest_side(network: Network) -> int:
 
 def joins_images(config: Config, network: Network) -> bool:
     """Return whether the images that a table lists may join its other columns, as features."""
-    takes_features = network.frozen or config.model.name in ("linear", "mlp")
+    takes_features = network.frozen or config.model.name in PERCEPTRONS
     is_plain = config.training.augment == "none" and config.privacy.epsilon is None
-    return takes_features and is_plain and not config.data.as_in_release_1
+    return takes_features and is_plain
 
 
 def drafted_schema(dataset: Dataset) -> Schema:
@@ -59,7 +60,7 @@ def _with_patients(dataset: Dataset, config: Config) -> Dataset:
     if config.privacy.epsilon is not None:
         # A private run's schema is drafted from its patients, but no row may decide its groups.
         return without_identifying_columns(replace(dataset, patients=grouped.patients), options)
-    # The fingerprint stays that of the data as it was read, so that stored runs still know it.
+    # The fingerprint stays that of the data as it was read, whatever is then found in it.
     return replace(without_identifying_columns(grouped, options), identity=dataset.fingerprint)
 
 

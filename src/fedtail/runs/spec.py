@@ -1,7 +1,7 @@
 """From the given options to the spec of each run: the grid, the data's defaults and the seeds."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
@@ -21,6 +21,7 @@ from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.start.protected_start import check_privacy
+from fedtail.runs.used_options import builds_no_network
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,8 @@ class GridPoint:
         self, kind: Kind, has_own_clients: bool, seed: Any, inputs: SharedInputs
     ) -> tuple[Config, Network]:
         """Return a run's configuration and network, now that its data's kind is known."""
-        defaults = KIND_DEFAULTS[kind]
+        # A method that builds no network must not take one from the kind of its data.
+        defaults = KIND_DEFAULTS["table" if builds_no_network(self.method) else kind]
         if "model.name" in self.values:
             named = inputs.network(self.provisional.model)
             if named.pretrained is not None:
@@ -87,7 +89,7 @@ def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) 
     points = []
     for entry in methods:
         for values in _values(given, entry):
-            method = compose(entry.method, values, entry.as_in_release_1)
+            method = compose(entry.method, values)
             named = values | {"method": method.text, "seed": seed}
             provisional = resolve(named, KIND_DEFAULTS["table"], False)
             check_privacy(provisional)
@@ -120,19 +122,6 @@ def specs(
     return list(distinct.values())
 
 
-def unused_options(spec: RunSpec, stated: Iterable[str]) -> list[str]:
-    """Return those of the stated options that a run has no use for, as it has no rounds."""
-    if spec.method.trains_in_rounds:
-        return []
-    ignores_model = spec.method.using("whole_model") and not spec.network.frozen
-    return [
-        key
-        for key in stated
-        if is_about_rounds(key)
-        or (ignores_model and section_of(key) == "model" and key != "model.rules")
-    ]
-
-
 def _without_rounds(values: Mapping[str, Any]) -> dict[str, Any]:
     """Return the options of a run with no rounds, less those of training, which cannot matter."""
     kept = {
@@ -160,7 +149,7 @@ def windowed(config: Config, cycle: int) -> Config:
 
 def _values(given: GivenOptions, entry: GivenMethod) -> Iterator[dict[str, Any]]:
     """Yield the grid for one method. A part's options multiply only the methods that have it."""
-    parts = part_names(entry.method, entry.as_in_release_1)
+    parts = part_names(entry.method)
     merged: Grid = overlay(overlay(given.grid, entry.options), given.overrides)
     grid = {
         key: values
@@ -180,7 +169,7 @@ def _part_of(key: str) -> str:
 
 def _check_part_options(given: GivenOptions, methods: Sequence[GivenMethod]) -> None:
     """Refuse a flag for a part that is not in use. A file may hold such options, if valid."""
-    used = {name for entry in methods for name in part_names(entry.method, entry.as_in_release_1)}
+    used = {name for entry in methods for name in part_names(entry.method)}
     for key in filter(is_part_option, given.grid):
         part = _part_of(key)
         if part in used:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NotRequired, Self
+from typing import Literal, Self
 
 from typing_extensions import TypedDict
 
@@ -31,9 +31,9 @@ class RankingScores(TypedDict):
     #: Each class's AUROC, and its mean in each group.
     auc: ByClass | None
     #: Means over the classes. With two classes, AUPRC is the rarer one's.
-    auroc: NotRequired[float | None]
-    auprc: NotRequired[float | None]
-    brier: NotRequired[float | None]
+    auroc: float | None
+    auprc: float | None
+    brier: float | None
     per_class: dict[str, ClassScores]
 
 

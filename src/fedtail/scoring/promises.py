@@ -8,15 +8,14 @@ could fail as a whole, which makes that (k − 1 + m)/(n + m).
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel
 
 from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.scoring.bundles import group_size
 from fedtail.scoring.evidence import ScoreEvidence
-from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.risks import Calibration
 from fedtail.scoring.threshold_curves import ThresholdCurve
 
@@ -106,18 +105,6 @@ class HeldOutScores(BaseModel, frozen=True):
             group_sizes=sizes,
             others_group_sizes=others_sizes,
         )
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_histograms(cls, stored: Any) -> Any:
-        """Return the fields for a model file of format 1, which holds histograms and no curves."""
-        if not isinstance(stored, dict) or "cells" not in stored:
-            return stored
-        classes = len(stored["group_sizes"])
-        cells, counts = np.array(stored["cells"]), np.array(stored["counts"])
-        histograms = ScoreHistograms(classes, stored["bins"], cells, counts)
-        curves = [ThresholdCurve.of(histograms.of_class(label)) for label in range(classes)]
-        return stored | {"curves": curves, "are_risks": False}
 
     def operating_point(self, label: int, share: float) -> OperatingPoint:
         """Return the highest threshold that at least this share of a class's new cases reach."""

@@ -12,7 +12,7 @@ import numpy as np
 from fedtail.analysis.run_facts import knows_clients
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
-from fedtail.methods.views import Tensors
+from fedtail.models.classifier import Tensors
 from fedtail.scoring.class_mix import CLIENT, given_mix, meaning_of_outputs
 from fedtail.scoring.decisions import usual_decision
 from fedtail.scoring.promises import HeldOutScores
@@ -127,8 +127,8 @@ def _held_out(
     if not needed:
         return None
     raise FedtailError(
-        "This model has no held-out scores to choose thresholds or calibrate risks by. For a model "
-        "from release 1, or one with excluded clients, give its run's folder. A deployment needs "
+        "This model has no held-out scores to choose thresholds or calibrate risks by. If you gave "
+        "the model file alone, give its run's folder, which may have them. A deployment needs "
         "“score histograms” under allow in each site's file, and a private one has none."
     )
 

@@ -139,7 +139,10 @@ class Predictor:
         files.write(out, to_onnx(self._served, self._data_options({}), statements), shared=True)
 
     def __repr__(self) -> str:
-        name = self._metadata.model_from or self._metadata.model.name
+        metadata = self._metadata
+        name = metadata.method
+        if metadata.model is not None and metadata.has_network_backbone:
+            name = metadata.model.name
         return f"<fedtail model: {name} for {listing(self.classes, 6)}>"
 
     def _outputs(self, inputs: Any, options: Mapping[str, Any]) -> Outputs:
@@ -152,8 +155,7 @@ class Predictor:
 
     def _data_options(self, options: Mapping[str, Any]) -> Data:
         """Return how the training data was read, as far as `options` do not say otherwise."""
-        # Release 1 did not store its rules.
-        stored = {"source": "", "rules": 1, **self._metadata.reading}
+        stored = {"source": "", **self._metadata.reading}
         return validated(Data, stored | _reading_options(options), "data")
 
     def _read(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedtail.config.options import is_placeholder
 from fedtail.data.dataset import Dataset, Form
@@ -15,10 +15,7 @@ from fedtail.data.feed import Feed, storable
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
 from fedtail.hardware import seeded
-from fedtail.methods import registry
-from fedtail.methods.part import Part
-from fedtail.methods.views import Tensors
-from fedtail.models.classifier import HEAD_WEIGHT, Classifier
+from fedtail.models.classifier import HEAD_WEIGHT, Classifier, Tensors
 from fedtail.models.frozen import as_features, encoded
 from fedtail.models.model_folders import weights_digest
 from fedtail.models.network import Network, find_network
@@ -102,21 +99,24 @@ def rebuild(metadata: ModelMetadata, state: Tensors, rule: OutputRule, given: An
     if metadata.joined is not None and isinstance(given, str | os.PathLike):
         metadata = _with_moved_encoder(metadata, str(Path(given).expanduser().resolve()))
         given = None
-    network = _network(metadata, given)
+    if metadata.pretrained is not None and given is not None:
+        folder = str(Path(given).expanduser().resolve())
+        moved = metadata.pretrained.model_copy(update={"name": folder})
+        metadata = metadata.model_copy(update={"pretrained": moved})
     dtype = next(tensor.dtype for tensor in state.values() if tensor.is_floating_point())
     if HEAD_WEIGHT in state:
         dtype = state[HEAD_WEIGHT].dtype
     with seeded(0, "loading"):
-        model = _untrained(metadata, network).placed(_CPU, dtype).eval()
-    if metadata.model_from or metadata.companion_from:
+        model = _unfitted(metadata, given).placed(_CPU, dtype).eval()
+    if not metadata.has_network_backbone or model.companion is not None:
         model.resize_buffers(state)
     try:
         model.load_state_dict(state)
     except RuntimeError as error:
         raise FedtailError(f"The saved weights do not fit the model: {error}") from None
     encoder = None
-    if network.pretrained and network.frozen and metadata.joined is None:
-        encoder = build_encoder(network.pretrained)[0]
+    if metadata.pretrained is not None and metadata.images is not None:
+        encoder = build_encoder(metadata.pretrained)[0]
     return ServedModel(metadata, encoder, model, dtype, rule)
 
 
@@ -134,51 +134,55 @@ def _with_moved_encoder(metadata: ModelMetadata, folder: str) -> ModelMetadata:
     return metadata.model_copy(update={"joined": joined})
 
 
+def _unfitted(metadata: ModelMetadata, given: Any) -> Classifier:
+    """Return the classifier into which the saved weights go."""
+    described, classes = metadata.architecture, len(metadata.classes)
+    form = metadata.input_form
+    if metadata.model_from is not None:
+        backbone, head = _from_users_part(metadata, metadata.model_from, "whole_model", form)
+        model = Classifier(backbone, head, features=0)
+    else:
+        if described.backbone is not None:
+            backbone, features = described.backbone.build(), 0
+        else:
+            network, shape = _network(metadata, given), metadata.preprocessing.shape
+            backbone, features = network.backbone(shape, classes, trained=True)
+        if metadata.head_from is not None:
+            head = _from_users_part(metadata, metadata.head_from, "head", features)
+        else:
+            assert described.head is not None
+            head = described.head.build()
+        model = Classifier(backbone, head, features)
+    if metadata.companion_from is not None:
+        model.companion = _from_users_part(metadata, metadata.companion_from, "companion", form)
+    elif described.companion is not None:
+        model.companion = described.companion.build()
+    return model
+
+
 def _network(metadata: ModelMetadata, given: Any) -> Network:
     """Return the network that the model was trained with."""
     options = metadata.model
+    assert options is not None
     if metadata.pretrained is not None:
-        moved = {} if given is None else {"name": str(Path(given).expanduser().resolve())}
-        return Network(options, pretrained=metadata.pretrained.model_copy(update=moved))
-    if given is not None or metadata.model_from is not None:
-        return Network(options, given)
-    if is_placeholder(options.name):
+        return Network(options, pretrained=metadata.pretrained)
+    if given is None and is_placeholder(options.name):
         raise FedtailError(
             f"The network {options.name} was given from Python. Pass it again: "
             "fedtail.load(path, network=...)"
         )
-    return find_network(options, {})
+    network = find_network(options, {}) if given is None else Network(options, given)
+    return replace(network, keeps_squashed_head=metadata.keeps_squashed_head)
 
 
-def _untrained(metadata: ModelMetadata, network: Network) -> Classifier:
-    """Return the classifier into which the saved weights go."""
-    classes = len(metadata.classes)
-    name = metadata.model_from
-    if name is None or metadata.input_form is None:
-        backbone, features = network.backbone(metadata.preprocessing.shape, classes, trained=True)
-        model = Classifier(backbone, _head(metadata, features), features)
-        if metadata.companion_from is not None and metadata.input_form is not None:
-            part = _part(metadata, metadata.companion_from)
-            model.companion = part.companion(metadata.input_form, classes)
-        return model
-    modules = _part(metadata, name).whole_model(metadata.input_form, classes)
-    if modules is None:
-        raise FedtailError(f"{name} no longer defines the model that was saved here.")
-    return Classifier(*modules, features=0)
+def _from_users_part(metadata: ModelMetadata, name: str, hook: str, inputs: object) -> Any:
+    """Return what a hook of a user's own part builds for these inputs and the model's classes."""
+    # Only such a model needs the methods, so no other imports them.
+    from fedtail.methods import registry
 
-
-def _part(metadata: ModelMetadata, name: str) -> Part:
-    """Return one of the method's parts, with the options that it had."""
-    return registry.find(name)[1].model_validate(metadata.parts[name])
-
-
-def _head(metadata: ModelMetadata, features: int) -> nn.Module:
-    """Return an untrained head: a linear one, or the one that a part defines."""
-    classes = len(metadata.classes)
-    name = metadata.head_from
-    if name is None:
-        return nn.Linear(features, classes)
-    head = _part(metadata, name).head(features, classes)
-    if head is None:
-        raise FedtailError(f"{name} no longer defines the head that this model was trained with.")
-    return head
+    part = registry.find(name)[1].model_validate(metadata.parts[name])
+    built = getattr(part, hook)(inputs, len(metadata.classes))
+    if built is None:
+        what = "head" if hook == "head" else "model"
+        raise FedtailError(f"{name} no longer defines the {what} that was saved here.")
+    return built

@@ -10,8 +10,9 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from fedtail.config.versions import FORMAT, check_format
+from fedtail import migrate
 from fedtail.errors import FedtailError
+from fedtail.migrate import FORMAT
 
 _TENSOR, _SPARSE, _PAIRS, _TUPLE = "$tensor", "$sparse", "$pairs", "$tuple"
 
@@ -65,7 +66,6 @@ def loads(content: bytes, what: object) -> dict[str, Any]:
     try:
         stored = safetensors.torch.load(content)
         tree = json.loads(stored["tree"].numpy().tobytes(), object_hook=decode)
-        check_format(tree["format"], what)
-        return dict(tree["state"])
+        return dict(migrate.readable(tree, what)["state"])
     except (SafetensorError, KeyError, TypeError, RuntimeError) as error:
         raise ValueError(str(error)) from None

@@ -109,4 +109,4 @@ def _from_predictions(path: Path, summary: Summary) -> ScoreEvidence:
     bins = min(_RECOUNTED_BINS_IN_ALL // len(target), _RECOUNTED_SCORE_BINS)
     scores = ScoreHistograms.of(target, labels, probabilities, bins)
     risks = ScoreHistograms.of(target, labels, probabilities, _RECOUNTED_RISK_BINS, mix_ratio)
-    return ScoreEvidence(scores, risks, scores_are_risks="decision_mix" in summary)
+    return ScoreEvidence(scores, risks, scores_are_risks=summary["states_risks"])

@@ -5,9 +5,9 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedtail import files
-from fedtail.config.versions import FORMAT
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError
+from fedtail.migrate import FORMAT
 from fedtail.store import run_folder
 
 

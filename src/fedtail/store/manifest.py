@@ -4,12 +4,20 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError, field_validator
+from pydantic import BaseModel, ValidationError
 
 from fedtail import files
-from fedtail.config.options import essential, is_part_option, section_of, short_name
-from fedtail.config.versions import FORMAT, RELEASE_1_RULES
+from fedtail.config.options import (
+    differing,
+    essential,
+    is_about_rounds,
+    is_part_option,
+    option_in,
+    section_of,
+    short_name,
+)
 from fedtail.errors import FedtailError, listing
+from fedtail.migrate import FORMAT
 from fedtail.store import run_folder
 
 _WINDOW = "scoring.window"
@@ -21,7 +29,7 @@ class Entry(BaseModel, frozen=True):
     label: str
     method: str
     seed: int
-    #: Its options, apart from the seed.
+    #: The options that it uses, apart from the seed. `option_in` reads any option from them.
     settings: dict[str, Any]
     data: str
     code: dict[str, str]
@@ -29,11 +37,6 @@ class Entry(BaseModel, frozen=True):
     path: str
     #: Why it could not start, if it never got a folder.
     error: str | None = None
-
-    @field_validator("settings")
-    @classmethod
-    def _with_rules(cls, settings: dict[str, Any]) -> dict[str, Any]:
-        return settings | {key: settings.get(key, old) for key, old in RELEASE_1_RULES.items()}
 
     @property
     def variant(self) -> str:
@@ -70,6 +73,24 @@ def earlier_comparison(folder: Path) -> Manifest:
     return Manifest()
 
 
+def stored_as(entry: Entry, earlier: Manifest) -> Entry:
+    """Return an entry with the folder and settings that the comparison has for such a run.
+
+    A folder's name can change from one version of fedtail to the next, and its run must not be
+    done twice. An entry for a new kind of run stays as it is.
+    """
+    alike = [
+        stored
+        for stored in earlier.runs
+        if (stored.label, stored.data, stored.code) == (entry.label, entry.data, entry.code)
+        and not differing(stored.settings, entry.settings)
+    ]
+    if not alike or any(stored.variant == entry.variant for stored in earlier.runs):
+        return entry
+    path = f"{alike[0].variant}/seed-{entry.seed}"
+    return entry.model_copy(update={"path": path, "settings": alike[0].settings})
+
+
 def grown(
     earlier: Manifest, entries: Sequence[Entry], folder: Path
 ) -> tuple[list[Entry], list[str]]:
@@ -88,7 +109,7 @@ def grown(
     kept = [
         entry
         for entry in rest
-        if (entry.settings[_WINDOW] in windows or not (windows and _has_rounds(entry)))
+        if (option_in(entry.settings, _WINDOW) in windows or not (windows and _has_rounds(entry)))
         and all(current.get(name, code) == code for name, code in entry.code.items())
     ]
     notices = []
@@ -104,7 +125,7 @@ def grown(
 
 def _has_rounds(entry: Entry) -> bool:
     """Return whether a run has several rounds, so that the settled window matters to it."""
-    return bool(entry.settings["training.rounds"] > 1)
+    return bool(option_in(entry.settings, "training.rounds") > 1)
 
 
 def _check_same_experiment(earlier: Manifest, entries: Sequence[Entry], folder: Path) -> None:
@@ -112,7 +133,7 @@ def _check_same_experiment(earlier: Manifest, entries: Sequence[Entry], folder: 
     if not {entry.data for entry in entries} & {entry.data for entry in earlier.runs}:
         raise FedtailError(f"{folder} holds a comparison on other data. Choose another --out.")
     labels = {entry.label for entry in entries} & {entry.label for entry in earlier.runs}
-    for key in essential(entries[0].settings):
+    for key in essential({key: None for entry in entries for key in entry.settings}):
         if key in ("method", _WINDOW) or is_part_option(key):
             continue
         if is_scenario(key) or key == "scoring.eval_every":
@@ -124,7 +145,7 @@ def _check_same_experiment(earlier: Manifest, entries: Sequence[Entry], folder: 
             here = _values((entry for entry in entries if entry.label in labels), key)
         else:
             continue
-        if not any(value in there for value in here):
+        if there and here and not any(value in there for value in here):
             raise FedtailError(
                 f"{folder} holds a comparison with another configuration: {short_name(key)} is "
                 f"{listing(there)} there and {listing(here)} here. Choose another --out, or give "
@@ -149,6 +170,14 @@ def varying(settings: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _values(entries: Iterable[Entry], key: str) -> list[Any]:
-    """Return the distinct values of an option. They are told apart by `repr`, as some are lists."""
-    values = [entry.settings.get(key) for entry in entries]
+    """Return the distinct values of an option, among the runs that could use it.
+
+    They are told apart by `repr`, as some are lists.
+    """
+    needs_a_network = is_about_rounds(key) or section_of(key) == "model"
+    values = [
+        option_in(entry.settings, key)
+        for entry in entries
+        if key in entry.settings or not needs_a_network
+    ]
     return list({repr(value): value for value in values}.values())

@@ -5,20 +5,20 @@ from typing import Any
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
-from fedtail import files
+from fedtail import files, migrate
 from fedtail.config.mends import FORMS
 from fedtail.config.schema import Model
-from fedtail.config.versions import MODEL_FORMAT, check_format
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.targets import Target, target_of
 from fedtail.errors import FedtailError, first_line
-from fedtail.methods.views import InputForm, Tensors
-from fedtail.models.classifier import EXTRAS
+from fedtail.models.architecture import Architecture
+from fedtail.models.classifier import EXTRAS, Tensors
+from fedtail.models.input_form import InputForm
 from fedtail.models.joined_features import Encoders
 from fedtail.models.pretrained import Pretrained
 from fedtail.scoring.promises import HeldOutScores
@@ -59,12 +59,18 @@ class ModelMetadata(BaseModel, frozen=True):
 
     #: The hash of the whole file. It comes first, before any text of the user's.
     checksum: str | None = None
-    format: int = MODEL_FORMAT
+    format: int = migrate.MODEL_FORMAT
     classes: tuple[str, ...]
     multi_label: bool = False
     clients: tuple[str, ...]
     preprocessing: Preprocessing
-    model: Model
+    architecture: Architecture
+    #: The network that builds the backbone or the frozen features. None if the model needs none.
+    model: Model | None = None
+    #: Whether a user's network keeps a last layer that a sigmoid follows, in front of the head.
+    keeps_squashed_head: bool = False
+    #: The method's parts, joined by +.
+    method: str
     #: Each part's options, in the method's order.
     parts: dict[str, dict[str, object]]
     #: The class shares that its logits assume, which its decision aims at. Each personal model has
@@ -77,13 +83,12 @@ class ModelMetadata(BaseModel, frozen=True):
     client_mixes: tuple[tuple[float, ...], ...] = ()
     #: The run's `scoring.group_shares`.
     group_shares: tuple[float, float] | None = None
-    #: The part that chose the head, if it is not the linear one.
+    #: The user's own parts that build the head, the whole model or the companion, if any do.
     head_from: str | None = None
-    #: The part that made the whole model in place of `model`, and what it was told of the inputs.
     model_from: str | None = None
-    input_form: InputForm | None = None
-    #: The part that gave the model a companion. It too was told the `input_form`.
     companion_from: str | None = None
+    #: What those parts were told of the inputs.
+    input_form: InputForm | None = None
     pretrained: Pretrained | None = None
     #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
     images: Form | None = None
@@ -102,11 +107,10 @@ class ModelMetadata(BaseModel, frozen=True):
     def target(self) -> Target:
         return target_of(self.classes, self.multi_label)
 
-    @field_validator("model", mode="before")
-    @classmethod
-    def _with_rules(cls, options: Any) -> Any:
-        """Return the model's options. Release 1 stored none about its rules."""
-        return {"rules": 1} | options if isinstance(options, dict) else options
+    @property
+    def has_network_backbone(self) -> bool:
+        """Whether the backbone is built by the network that `model` names."""
+        return self.architecture.backbone is None and self.model_from is None
 
 
 def save(path: Path, metadata: ModelMetadata, shared: Tensors, personal: Tensors) -> None:
@@ -141,14 +145,13 @@ def load(given: str | Path) -> tuple[ModelMetadata, Tensors]:
         raise FedtailError(f"There is no model at {path}. Give a run's folder or its {MODEL}.")
     try:
         with safe_open(path, "pt") as stored:
-            text = (stored.metadata() or {})[_KEY]
-            header = from_json(text)
-            check_format(header.get("format"), path, MODEL_FORMAT)
-            if header["format"] > 1 or "checksum" in header:
+            header = from_json((stored.metadata() or {})[_KEY])
+            if migrate.has_checksum(header, path):
                 checksums.check(path.read_bytes())
             names = stored.keys()
             tensors = {name: stored.get_tensor(name).clone() for name in names}
-        return ModelMetadata.model_validate_json(text), tensors
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        return ModelMetadata.model_validate(migrate.model_metadata(header, shapes)), tensors
     except KeyError:
         raise FedtailError(f"{path} was not written by fedtail.") from None
     except (SafetensorError, ValidationError, ValueError) as error:

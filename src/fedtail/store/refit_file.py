@@ -5,8 +5,8 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from fedtail import files
-from fedtail.config.versions import FORMAT
 from fedtail.errors import FedtailError
+from fedtail.migrate import FORMAT
 from fedtail.store import run_folder
 
 

@@ -9,8 +9,7 @@ from typing import Any, Final
 
 from filelock import FileLock, Timeout
 
-from fedtail import files
-from fedtail.config.versions import check_format
+from fedtail import files, migrate
 from fedtail.errors import FedtailError, RunStoppedError, listing
 
 CONFIG = "config.toml"
@@ -70,14 +69,14 @@ _OURS = (
 
 
 def read_record(path: Path, needed: Iterable[str]) -> dict[str, Any]:
-    """Return a `summary.json` or `comparison.json` of a format that this release reads."""
+    """Return one of a folder's JSON files, which must have the `needed` keys."""
     try:
         record = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise FedtailError(f"{path} is damaged: {error}.") from None
     if not isinstance(record, dict) or "format" not in record:
         raise FedtailError(f"{path} was not written by fedtail. Choose another folder.")
-    check_format(record["format"], path)
+    migrate.readable(record, path)
     missing = [key for key in needed if key not in record]
     if missing:
         raise FedtailError(f"{path} is damaged: it lacks {listing(missing)}.")

@@ -34,7 +34,7 @@ def count_known(path: Path, dataset: Dataset) -> int:
     """Return how many samples equal one in a file of hashes. It is 0 if the file cannot tell."""
     with suppress(OSError, ValueError, EOFError):
         stored, plain = np.load(path), _plain_hashes(dataset)
-        # Earlier folders hold plain hashes.
+        # A file does not say whether its hashes are keyed, so both kinds are looked for.
         return int((np.isin(_keyed(plain), stored) | np.isin(plain, stored)).sum())
     return 0
 

@@ -1,12 +1,13 @@
-"""The schema of `summary.json`. Fields that release 1 did not write are `NotRequired`."""
+"""The schema of `summary.json`. Fields that only some kinds of run have are `NotRequired`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NotRequired
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
-from fedtail import files
+from fedtail import files, migrate
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.privacy.statement import PrivacyRecord
@@ -28,13 +29,13 @@ class FinalScores(RunScores):
 
     #: As in `RankingScores`. None where the sites did not allow score histograms.
     auc: ByClass | None
-    auroc: NotRequired[float | None]
-    auprc: NotRequired[float | None]
-    brier: NotRequired[float | None]
+    auroc: float | None
+    auprc: float | None
+    brier: float | None
     #: With several labels: the means of `auroc`, `auprc`, `sensitivity` and `specificity`.
     by_group: NotRequired[dict[str, GroupMeans]]
     #: Recalls after retargeting every model to balanced classes. Only a simulation has them.
-    corrected: NotRequired[ByClass | None]
+    corrected: ByClass | None
     #: When each client retargets the model to its own class mix. Only a simulation has them.
     own_mix: PersonalisedScores | None
 
@@ -68,8 +69,12 @@ class DataDescription(TypedDict):
     split: str
     description: list[str]
     notices: list[str]
-    #: The column whose rows were kept together, named or found. Earlier runs did not record it.
-    group_column: NotRequired[str | None]
+    #: The column whose rows were kept together, named or found.
+    group_column: str | None
+    #: Whether the run began by finding patients and copies, and leaving out text that few have.
+    protects_patients: bool
+    #: Whether it began with each column's plain mean and deviation, whatever its outliers.
+    scaled_with_outliers: bool
 
 
 class PartialTotal(TypedDict):
@@ -109,13 +114,13 @@ class Summary(TypedDict):
     #: The method as the user typed it.
     method: str
     parts: list[str]
-    slots: NotRequired[dict[str, str]]
+    slots: dict[str, str]
     #: Whether there is no global model, so that scores are means over the clients' own.
     personal: bool
     #: Whether personal models are saved, alone or beside a global one.
-    personal_models: NotRequired[bool]
+    personal_models: bool
     #: False for a model that was fitted with no training, whose folder has one round.
-    trains_in_rounds: NotRequired[bool]
+    trains_in_rounds: bool
     seed: int
     classes: list[str]
     #: True if a sample may have any number of the classes.
@@ -126,8 +131,10 @@ class Summary(TypedDict):
     seconds: dict[str, float] | None
     #: The class mix of the probabilities in `predictions.csv`. None for personal models.
     class_mix: dict[str, float] | None
-    #: The class mix that the decision aims at. A run that has it states its probabilities as risks.
-    decision_mix: NotRequired[dict[str, float] | None]
+    #: Whether that mix is the training prevalence, so that the probabilities are risks.
+    states_risks: bool
+    #: The class mix that the decision aims at. None for personal models, and if not `states_risks`.
+    decision_mix: dict[str, float] | None
     final: FinalScores | None
     settled: RunScores | None
     best: BestScores | None
@@ -141,9 +148,9 @@ class Summary(TypedDict):
     #: In the run of one fold: by round and then by split.
     counts_by_round: NotRequired[dict[str, dict[str, RoundCounts]]]
     #: What the method's parts warned of.
-    warnings: NotRequired[list[str]]
+    warnings: list[str]
     #: Scores that rest on these are in `metrics.csv`, but not in `settled` or `best`.
-    partial_totals: NotRequired[list[PartialTotal]]
+    partial_totals: list[PartialTotal]
     #: In a secure or private run.
     privacy: NotRequired[PrivacyRecord]
     versions: dict[str, str]
@@ -151,7 +158,7 @@ class Summary(TypedDict):
     #: A hash of each part and model that is not fedtail's own.
     code: dict[str, str]
     disclosures: dict[str, list[str]]
-    #: Every option by its dotted name.
+    #: The options that the run used, by their dotted names. `option_in` reads any option from them.
     config: dict[str, Any]
     partition: PartitionDescription
     runtime: str
@@ -166,13 +173,21 @@ def read_summary(folder: Path) -> Summary:
     path = folder / SUMMARY
     if not path.is_file():
         raise FedtailError(f"{folder} is not a run folder: it has no {SUMMARY}.")
+    stored = read_record(path, [])
+    with suppress(KeyError, TypeError, AttributeError):  # The schema names what is damaged.
+        stored = migrate.summary(stored)
     try:
-        return _SCHEMA.validate_python(read_record(path, []))
+        return _SCHEMA.validate_python(stored)
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
         reason = f"it lacks {field}" if problem["type"] == "missing" else f"{field} is not valid"
         raise FedtailError(f"{path} is damaged: {reason}.") from None
+
+
+def stored_summary(folder: Path) -> Summary | None:
+    """Return the summary of the run that a folder holds, or None if none has begun there."""
+    return read_summary(folder) if (folder / SUMMARY).is_file() else None
 
 
 def write_summary(folder: Path, summary: Summary) -> None:

@@ -20,7 +20,7 @@ def remember(metadata: ModelMetadata) -> None:
 def check(metadata: ModelMetadata, own_network: bool) -> None:
     """Refuse code that this user has not trained with. A part that is already imported is fine."""
     for reference in _references(metadata):
-        if reference == metadata.model.name:
+        if reference == _network_name(metadata):
             known = own_network
         else:
             module = reference.partition(":")[0]
@@ -34,12 +34,12 @@ def check(metadata: ModelMetadata, own_network: bool) -> None:
 
 def _references(metadata: ModelMetadata) -> list[str]:
     """Return the names of the code from outside fedtail that loading the model would import."""
-    names = (
-        metadata.model_from or metadata.model.name,
-        metadata.head_from,
-        metadata.companion_from,
-    )
-    return [name for name in names if name and is_reference(name)]
+    parts = (metadata.model_from, metadata.head_from, metadata.companion_from)
+    return [name for name in (_network_name(metadata), *parts) if name and is_reference(name)]
+
+
+def _network_name(metadata: ModelMetadata) -> str | None:
+    return metadata.model.name if metadata.model and metadata.has_network_backbone else None
 
 
 def _mark(reference: str) -> Path:

@@ -1,17 +1,20 @@
 """Noticing when a user's part or model has changed.
 
-A fingerprint is a hash of the code, then a hyphen and a hash of the containers, arrays and objects
-that the code refers to, if there are any. Both must be the same in every process.
+A fingerprint is one hash of the user's bytecode, and of every constant, container, array and object
+that it can reach. It must be the same in every process.
 """
 
 import hashlib
+import inspect
+import os
 import re
 from collections import deque
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
 from enum import Enum
 from functools import partial
 from pathlib import Path
-from types import FunctionType, MethodType
+from types import CodeType, EllipsisType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,6 @@ import torch
 from torch import Tensor, nn
 
 from fedtail import files
-from fedtail.user_code.code_hash import code_hash, code_pieces, network_hash
 from fedtail.user_code.inspection import (
     SCALARS,
     arguments_of,
@@ -29,56 +31,77 @@ from fedtail.user_code.inspection import (
     is_record,
     settings_of,
 )
-from fedtail.user_code.loading import is_users
-from fedtail.user_code.reachable import network_values, reachable_values
+from fedtail.user_code.loading import is_users, package_of
+from fedtail.user_code.references import references_of
 
 _ADDRESS = re.compile(r"0x[0-9a-fA-F]+")
+#: Values that count by their content.
+_DATA = (Mapping, Set, list, tuple, deque, bytearray, np.ndarray, Tensor, nn.Module, Enum)
 
 
 def fingerprint(definition: object) -> str:
-    """Return a hash of a class, a callable or a network, and of the values that it refers to."""
-    code = network_hash(definition) if isinstance(definition, nn.Module) else code_hash(definition)
-    values = _Describer().values_behind(definition)
-    if not values:
-        return code
-    return f"{code}-{files.digest(values)[:8]}"
+    """Return a hash of a class, a callable or a ready network, and of all that it refers to.
 
-
-def same_code(stored: Mapping[str, str], current: Mapping[str, str]) -> bool:
-    """Return whether a stored run's fingerprints are those of the current code.
-
-    Release 1 stored only the hash of the code, so that alone is a match too.
+    The whole file of its module counts too. That of a script or a notebook does not, since
+    unrelated lines change there all the time.
     """
-    if stored.keys() != current.keys():
-        return False
-    return all(stored[name] in (whole, whole.partition("-")[0]) for name, whole in current.items())
+    inner = definition
+    while isinstance(inner, partial):
+        inner = inner.func
+    module = inspect.getmodule(class_or_function(inner))
+    describer = _Describer(None if module is None else package_of(module.__name__))
+    if isinstance(definition, nn.Module):
+        pieces = describer.network_pieces(definition)
+    else:
+        pieces = list(describer.pieces(definition, {}))
+    if module is not None and module.__name__ != "__main__":
+        with suppress(OSError, TypeError):
+            pieces.append(Path(inspect.getfile(module)).read_text("utf-8", "replace"))
+    return files.digest(pieces)[:16]
 
 
 class _Describer:
-    """Turns values into text that changes when they do, and is the same in every process."""
+    """Turns code and values into text that changes with them, and not with the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: str | None) -> None:
+        """`home` is the definition's package, which is followed even if it is an installed one."""
+        self._home = home
         #: Each object's text by its id. The object is kept, so that the id is not used again.
         self._known: dict[int, tuple[object, str]] = {}
 
-    def values_behind(self, definition: object) -> list[str]:
-        """Return the text of each value that a definition uses and its code's hash leaves out."""
-        hashed: set[str] = set()
-        inner = definition
-        while isinstance(inner, partial):
-            hashed.update(code_pieces(arguments_of(inner), set()))
-            inner = inner.func
-        hashed.update(code_pieces(class_or_function(inner), set()))
-
-        if isinstance(definition, nn.Module):
-            values = network_values(definition)
+    def pieces(self, value: Any, seen: dict[int, object]) -> Iterator[str]:
+        """Yield the text of the bytecode and of each value that can be reached from a value."""
+        if _is_constant(value):
+            yield repr(value)
+            return
+        if id(value) in seen or isinstance(value, ModuleType) or value is os.environ:
+            return
+        seen[id(value)] = value
+        if isinstance(value, CodeType):
+            yield value.co_code.hex() + repr(value.co_names)
+        elif self._is_data(value):
+            yield self.text(value)
         else:
-            values = reachable_values(definition, {})
-        return [
-            self.text(value)
-            for value in values
-            if not (_is_constant(value) and repr(value) in hashed)
-        ]
+            for member in references_of(value, self._is_followed):
+                yield from self.pieces(member, seen)
+
+    def network_pieces(self, network: nn.Module) -> list[str]:
+        """Return the text of a network's layers and weights, and of the user's own layers' code."""
+        pieces = [_ADDRESS.sub("", repr(network)), self.text(network.state_dict())]
+        seen: dict[int, object] = {}
+        for layer in network.modules():
+            pieces += self.pieces(type(layer), seen)
+            if is_users(type(layer).__module__):
+                pieces.append(self.text(settings_of(layer)))
+        return pieces
+
+    def _is_followed(self, module: str | None) -> bool:
+        return module is None or is_users(module) or package_of(module) == self._home
+
+    @staticmethod
+    def _is_data(value: object) -> bool:
+        has_attributes = is_record(value) and bool(attributes_of(value))
+        return has_attributes or isinstance(value, _DATA) or is_frame(value)
 
     def text(self, value: object) -> str:
         """Return a scalar as it prints, and a hash of anything else."""
@@ -109,8 +132,7 @@ class _Describer:
         if isinstance(value, MethodType):
             return self.text([value.__func__, value.__self__])
         if isinstance(value, type | FunctionType):
-            code = list(code_pieces(value, set())) if is_users(value.__module__) else None
-            return [value.__qualname__, code, self.values_behind(value)]
+            return [value.__qualname__, *self.pieces(value, {})]
         if isinstance(value, Enum):
             return self.text([value.name, value.value])
         if isinstance(value, nn.Module):
@@ -125,9 +147,7 @@ def _is_constant(value: object) -> bool:
     """Return whether a value's `repr` says all that there is to it."""
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    if isinstance(value, type):
-        return not is_users(value.__module__)
-    return isinstance(value, (*SCALARS, torch.dtype, torch.device, Path))
+    return isinstance(value, (*SCALARS, complex, EllipsisType, torch.dtype, torch.device, Path))
 
 
 def _array_content(array: np.ndarray[Any, Any]) -> object:

@@ -92,11 +92,7 @@ def from_arrays(samples: Any, labels: Any, where: str, reading: Reading) -> Data
         return Dataset("table", values.astype(np.float64), columns=columns, **fields)
 
     is_one_row_high = values.ndim == 4 and values.shape[2] == 1 and values.shape[3] not in _CHANNELS
-    if (
-        is_one_row_high
-        and not reading.options.as_in_release_1
-        and (not form or form.kind == "signal")
-    ):
+    if is_one_row_high and (not form or form.kind == "signal"):
         # Sensor windows for a 2-D convolution are (sample, channel, 1, time).
         values = values[:, :, 0].astype(np.float32)
         are_images = False

@@ -22,11 +22,10 @@ def split_of(file: UserFile) -> str:
     return name or file.name.parent.name.lower()
 
 
-def side_of(file: UserFile, reading: Reading) -> int:
+def side_of(file: UserFile) -> int:
     """Return the side that a file's name or folder gives."""
-    known = SIDE_NAMES if reading.options.as_in_release_1 else _KNOWN
     words = re.findall("[a-z]+", str(file.name).lower())
-    return next((known[word] for word in reversed(words) if word in known), TRAIN)
+    return next((_KNOWN[word] for word in reversed(words) if word in _KNOWN), TRAIN)
 
 
 def in_known_splits(
@@ -39,7 +38,7 @@ def in_known_splits(
     splits = {file: split_of(file) for file in files}
     sides = {file: _KNOWN.get(split.removeprefix(_PARTIAL)) for file, split in splits.items()}
     is_hub_layout = TRAIN in sides.values() and all(file.suffix == ".parquet" for file in files)
-    if reading.options.as_in_release_1 or not is_hub_layout or not reading.labelled:
+    if not is_hub_layout or not reading.labelled:
         return list(files), []
     notices = []
     others = sorted({split for file, split in splits.items() if sides[file] is None})

@@ -153,28 +153,27 @@ def table_roles(files: Sequence[UserFile], reading: Reading) -> dict[str, Roles]
     by_stem = dict(zip(stems, files, strict=True))
 
     def read(stem: str) -> Roles:
-        site = reading.site or (_site_of(stem, reading) if len(files) > 1 else None)
+        site = reading.site or (_site_of(stem) if len(files) > 1 else None)
         return take_roles(read_cells(by_stem[stem], reading), replace(reading, site=site))
 
     return dict(zip(stems, read_each(stems, read), strict=True))
 
 
-def _side_named(name: str, reading: Reading) -> int | None:
+def _side_named(name: str) -> int | None:
     """Return the side that a table's name stands for, if any."""
-    known = SIDE_NAMES if reading.options.as_in_release_1 else SIDE_NAMES | HELD_OUT_NAMES
-    return known.get(names.key(Path(name).name).partition("-")[0])
+    return (SIDE_NAMES | HELD_OUT_NAMES).get(names.key(Path(name).name).partition("-")[0])
 
 
-def _site_of(name: str, reading: Reading) -> str | None:
+def _site_of(name: str) -> str | None:
     """Return the site of one of several tables: its name, or its folder's if that is a side's."""
-    if _side_named(name, reading) is None:
+    if _side_named(name) is None:
         return name
     return None if Path(name).parent == Path() else str(Path(name).parent)
 
 
 def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = False) -> Dataset:
     """Return one data set. Tables that are named for sides are those sides, and others clients."""
-    sides = {name: side for name in tables if (side := _side_named(name, reading)) is not None}
+    sides = {name: side for name in tables if (side := _side_named(name)) is not None}
     several = len(tables) > 1
     all_named = len(sides) == len(tables)
     held_out = [name for name, side in sides.items() if side != TRAIN]

@@ -216,7 +216,7 @@ def make_split(
         if dataset.units is not None:
             holdout.by_unit(dataset.units, sides, side, share, seed)
         elif dataset.groups is None:
-            holdout.stratified(dataset, sides, side, share, seed, sees_all, data.as_in_release_1)
+            holdout.stratified(dataset, sides, side, share, seed, sees_all)
         else:
             training = sides == TRAIN
             if ids_are_shared:

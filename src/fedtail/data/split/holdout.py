@@ -19,13 +19,7 @@ _OUTSIZE = 3
 
 
 def stratified(
-    dataset: Dataset,
-    sides: Array,
-    side: int,
-    share: float,
-    seed: int,
-    sees_all: bool = True,
-    keeps_lone_samples: bool = False,
+    dataset: Dataset, sides: Array, side: int, share: float, seed: int, sees_all: bool = True
 ) -> None:
     """Hold out a share of each class. A natural client does so with no knowledge of the others.
 
@@ -39,7 +33,7 @@ def stratified(
         rng = generator(seed, "hold out", side, name)
         for _, rows in grouped(owned, strata):
             taken = int(share * len(rows) + rng.random())
-            if len(rows) > 1 or keeps_lone_samples:
+            if len(rows) > 1:
                 taken = min(taken, len(rows) - 1)
             sides[rng.permutation(rows)[:taken]] = side
     if sees_all:

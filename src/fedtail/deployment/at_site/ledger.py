@@ -1,21 +1,22 @@
 """What a site has spent of its ε, over all runs. A release is charged before it leaves."""
 
+import json
 from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
 from filelock import FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from fedtail import files
+from fedtail import files, migrate
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.schema import USUAL_DELTA
-from fedtail.config.versions import FORMAT, check_format
 from fedtail.deployment import wire
 from fedtail.deployment.wire import Response
 from fedtail.errors import FedtailError, RefusalError
 from fedtail.federation.messages import Reply, Request
 from fedtail.federation.protected.masked import digest_of
+from fedtail.migrate import FORMAT
 from fedtail.privacy.accounting import Budget, spent
 
 LEDGER = "ledger.json"
@@ -104,11 +105,10 @@ class Ledger:
         if not self._path.exists():
             return _Book()
         try:
-            book = _Book.model_validate_json(self._path.read_bytes())
-        except ValidationError:
+            stored = json.loads(self._path.read_bytes())
+            return _Book.model_validate(migrate.readable(stored, self._path))
+        except (ValueError, AttributeError):
             raise FedtailError(f"The ledger {self._path} is damaged. Restore it.") from None
-        check_format(book.format, self._path)
-        return book
 
 
 def charge_for(budget: Budget, unit: str | None, options: str) -> Charge:

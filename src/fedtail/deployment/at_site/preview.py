@@ -93,7 +93,7 @@ def _basics(site: SiteOptions, outline: SiteOutline, form: Form, described: Repl
 
 
 def _allowed(site: SiteOptions, method: Method, described: Reply) -> Iterator[str]:
-    """Yield each allowed item with its meaning. `method` is the default one."""
+    """Yield each allowed item with its meaning. `method` adds the items that its options send."""
     every_part = {name: part() for name, part in BUILT_IN.items()}
     parts = Method(every_part | dict(method.parts))
     known = meanings(parts)

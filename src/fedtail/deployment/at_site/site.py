@@ -1,5 +1,6 @@
 """A real site. A letter may come to a new process, so all that it must remember is on disk."""
 
+import json
 import re
 import traceback
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fedtail import files
+from fedtail import files, migrate
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.feed import storable
 from fedtail.data.join import united
@@ -302,7 +303,7 @@ class _SiteRun:
             raise RefusalError("it has no saved state for this run")
         if self._letter.terms is not None and not path.exists():
             files.write(path, self._letter.terms)
-        return JobTerms.model_validate_json(path.read_bytes())
+        return JobTerms.model_validate(migrate.site_terms(json.loads(path.read_bytes()), path))
 
     @cached_property
     def _method(self) -> Method:
@@ -337,7 +338,10 @@ class _SiteRun:
         split = site_data.site_split(
             self._options, terms.config, terms.form, terms.run, terms.left_out
         )
-        if split.dataset.fingerprint != (self._folder / _DATA).read_text():
+        fingerprint = (self._folder / _DATA).read_text()
+        if split.dataset.fingerprint != fingerprint:
+            split = site_data.with_stored_sides(split, self._folder / run_folder.SPLIT)
+        if split.dataset.fingerprint != fingerprint:
             raise RefusalError("its data has changed since the run began")
         return split
 

@@ -32,13 +32,14 @@ from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.label_kind import are_several
 from fedtail.data.read.mixed_inputs import images_to_join, without_paths
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.columns import NEWER_COUNTS, Profile, summed
+from fedtail.data.read.tables.columns import OPTIONAL_COUNTS, Profile, summed
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.data.read.tables.reader import profiles
 from fedtail.data.read.tables.roles import Roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
+from fedtail.data.split.split_file import read_split
 from fedtail.data.subgroups import ValueCounts, check_subgroups
 from fedtail.deployment.at_site.conditions import without_small_counts
 from fedtail.deployment.at_site.site_files import Dealt, read_dealt
@@ -96,7 +97,7 @@ def _table_outline(
     check_mends(site.data_options(Data(source="")).mends, names, [site.name])
     if site.columns is not None:
         columns = _agreed_columns(site, config.data, columns, names)
-    withheld = () if COLUMN_SUMMARIES in site.allow else NEWER_COUNTS
+    withheld = () if COLUMN_SUMMARIES in site.allow else OPTIONAL_COUNTS
     return {
         **described,
         "columns": {
@@ -141,6 +142,20 @@ def site_split(
     assert dataset.sides is not None
     owners = np.zeros(len(dataset.labels), np.int64)
     return Split(dataset, [site.name], owners, dataset.sides, "natural")
+
+
+def with_stored_sides(split: Split, path: Path) -> Split:
+    """Return the split with the sides that the site stored when the run began.
+
+    It stays as it is if the file uses other samples, as it does once `min_count` has been raised.
+    """
+    try:
+        sides = read_split(path, split.dataset).sides
+    except FedtailError:
+        return split
+    if ((sides == UNUSED) != (split.sides == UNUSED)).any():
+        return split
+    return replace(split, dataset=replace(split.dataset, sides=sides), sides=sides)
 
 
 def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:

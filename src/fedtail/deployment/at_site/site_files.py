@@ -134,7 +134,7 @@ def read_dealt(path: Path) -> Dealt:
     """Return what `write_dealt` wrote."""
     with np.load(path, allow_pickle=False) as stored:
         subgroups = dict(zip(stored["columns"].tolist(), stored["values"], strict=True))
-        names = json.loads(str(stored["names"])) if "names" in stored else []
+        names = json.loads(str(stored["names"]))
         return Dealt(stored["folds"], stored.get("patients"), subgroups, *names)
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from fedtail.config.deployment_options import Address
 from fedtail.deployment.hosting import scaffold
-from fedtail.deployment.hosting.admissions import Registrations
 from fedtail.deployment.hosting.credentials import write_certificates
 from fedtail.deployment.hosting.gate import open_gate
 from fedtail.deployment.hosting.processes import AUTHORITY, CONNECTION, HOST, Programs
+from fedtail.deployment.hosting.registrations import Registrations
 from fedtail.deployment.records import EventReader
 from fedtail.errors import RunStoppedError
 from fedtail.events import Failed, Monitor, Notice, NoticeKind

@@ -12,11 +12,11 @@ from typing import Any, Self
 
 import tomli_w
 
-from fedtail import files
+from fedtail import files, migrate
 from fedtail.config.deployment_options import Address, ServerOptions, read_site
-from fedtail.config.versions import FORMAT, check_format
 from fedtail.deployment.hosting.vetting import COMPONENTS, CONFIG, MODULES, PROJECT
 from fedtail.errors import FedtailError
+from fedtail.migrate import FORMAT
 
 APP, SITE_FILES, KEYS, TLS, RUN = "app", "sites", "keys", "tls", "run"
 SERVER_FILE, ROSTER_FILE = "server.toml", "roster.json"
@@ -116,8 +116,7 @@ def read_server(folder: Path) -> tuple[Address, dict[str, Any]]:
         raise FedtailError(
             f"{folder} has no address or certificate. Run fedtail deploy init with --address."
         )
-    tree = _read_toml(path)
-    check_format(tree.get("format", FORMAT), path)
+    tree = migrate.readable(_read_toml(path), path)
     return Address.of(str(tree.get("address", ""))), tree.get("sites", {})
 
 

@@ -14,7 +14,7 @@ PACKAGE = "fedtail_app"
 PROJECT = "pyproject.toml"
 CONFIG = f"{PACKAGE}/config.toml"
 COMPONENTS = {"serverapp": f"{PACKAGE}.server:app", "clientapp": f"{PACKAGE}.client:app"}
-#: The app's code. Sites compare it letter by letter, so no release may change it.
+#: The app's code. Sites compare it letter by letter, so it must never change.
 MODULES = {
     f"{PACKAGE}/__init__.py": '"""A fedtail run as a Flower app."""\n',
     f"{PACKAGE}/server.py": (

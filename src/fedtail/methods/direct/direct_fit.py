@@ -38,12 +38,13 @@ from fedtail.methods.direct.questions import Query, Steps, carry_out, prefixed, 
 from fedtail.methods.direct.risk_calibration import RISK_SUMS
 from fedtail.methods.direct.row_samples import Population, complete_rows, survey
 from fedtail.methods.recorded_labels import partly_known_groups
-from fedtail.methods.views import InputForm, Tensors
+from fedtail.methods.views import Tensors
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import DILATIONS, KERNEL_FEATURES
 from fedtail.models.fixed.patch_map import CELLS, MirroredPatchMap, PatchMap, patch_size
 from fedtail.models.fixed.table_map import TableMap
+from fedtail.models.input_form import InputForm
 
 #: The disclosures that the fit can do without.
 HISTOGRAMS, SPLIT_COUNTS = "histograms", "split_counts"

@@ -22,16 +22,11 @@ from fedtail.methods.direct.questions import Named, prefixed, under
 from fedtail.methods.direct.risk_calibration import RISK_SUMS, answer_risks
 from fedtail.methods.direct.row_samples import answer_repeats, answer_strata
 from fedtail.methods.part import Need, Part
-from fedtail.methods.views import Client, InputForm, Server, Tensors
+from fedtail.methods.views import Client, Server, Tensors
 from fedtail.models.classifier import COMPANION, HEAD_WEIGHT
-from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
-from fedtail.models.fixed.feature_map import FeatureMap
-from fedtail.models.fixed.joined_map import JoinedMap, narrowed_width
-from fedtail.models.fixed.kernel_map import KernelMap
-from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
 from fedtail.models.fixed.second_opinion import SecondOpinion
-from fedtail.models.fixed.table_map import TableMap
-from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
+from fedtail.models.fixed.unfitted import unfitted_modules
+from fedtail.models.input_form import InputForm
 
 _ANSWERS = {
     "repeats": answer_repeats,
@@ -100,21 +95,6 @@ class FitFromSums(Part):
     def optional_disclosures(self) -> set[str]:
         return {HISTOGRAMS, SPLIT_COUNTS, PATIENT_COUNTS}
 
-    @staticmethod
-    def unfitted(form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
-        """Return the feature map and the head into which the fitted tensors go."""
-        head = MultiLabelHead if form.multi_label else BlendedHead
-        if form.declared:
-            return ClippedUnitMap() if form.kind == "table" else UnitMap(), head(classes)
-        if form.kind == "table":
-            columns = narrowed_width(form.shape[0], form.blocks)
-            return JoinedMap() if form.blocks else TableMap(), head(classes, columns)
-        if form.kind == "image":
-            return MirroredPatchMap() if form.mirrors else PatchMap(), head(classes)
-        if form.kind == "signal":
-            return KernelMap(), head(classes)
-        return FeatureMap(), head(classes)
-
     def before_rounds(self, server: Server) -> None:
         task = server.task
         assert task.counts is not None
@@ -170,7 +150,7 @@ class Direct(FitFromSums):
         return False
 
     def whole_model(self, form: InputForm, classes: int) -> tuple[nn.Module, nn.Module]:
-        return self.unfitted(form, classes)
+        return unfitted_modules(form, classes)
 
     def serve(self, server: Server) -> Tensors:
         return dict(server.state["model"])
@@ -195,7 +175,7 @@ class WithDirect(FitFromSums):
         return mix.pow(1 - self.share)
 
     def companion(self, form: InputForm, classes: int) -> nn.Module:
-        return SecondOpinion(*self.unfitted(form, classes), self.share)
+        return SecondOpinion(*unfitted_modules(form, classes), self.share)
 
     def serve(self, server: Server) -> Tensors:
         return prefixed(COMPANION, server.state["model"])

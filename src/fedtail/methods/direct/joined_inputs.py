@@ -9,9 +9,10 @@ from torch import Tensor
 from fedtail.methods.direct.feature_moments import decompose, describe_map, sum_moments
 from fedtail.methods.direct.questions import Steps
 from fedtail.methods.direct.row_samples import Population
-from fedtail.methods.views import InputForm, Tensors
+from fedtail.methods.views import Tensors
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import COMPONENTS
+from fedtail.models.input_form import InputForm
 
 #: About this many rows give the components.
 _ROWS = 10_000

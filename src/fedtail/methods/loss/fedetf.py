@@ -1,8 +1,5 @@
 """FedETF, a fixed simplex frame as the classifier (Li et al., 2023)."""
 
-import math
-from collections.abc import Mapping
-
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -11,6 +8,7 @@ from torch.nn import functional as F
 from fedtail.methods.losses import cross_entropy
 from fedtail.methods.part import Part
 from fedtail.methods.views import Client, Step, Tensors
+from fedtail.models.heads import FrameHead, frame_logits
 
 #: Stands for a count of zero, whose logarithm would not be finite.
 _NO_SAMPLES = 1e-30
@@ -60,25 +58,3 @@ class FedEtf(Part):
                     tensor.detach().sub_(gradient, alpha=rate)
             head = {name: tensor.detach() for name, tensor in head.items()}
         return {f"head.{name}": tensor for name, tensor in head.items()}
-
-
-class FrameHead(nn.Linear):
-    """The affine map, β, and how far a personal model's frame is from M."""
-
-    def __init__(self, features: int, classes: int, scale: float) -> None:
-        super().__init__(features, classes)
-        self.scale = nn.Parameter(torch.tensor([scale]))
-        # It gets no gradient and stays zero. As a buffer it would keep clients from being stacked.
-        self.frame_change = nn.Parameter(torch.zeros(classes, classes))
-
-    def forward(self, input: Tensor) -> Tensor:
-        tensors = {"weight": self.weight, "bias": self.bias, "scale": self.scale}
-        return frame_logits(input, tensors | {"frame_change": self.frame_change.detach()})
-
-
-def frame_logits(features: Tensor, head: Mapping[str, Tensor]) -> Tensor:
-    """Return β·Mᵀû under the tensors of a `FrameHead`."""
-    classes = len(head["bias"])
-    unit = F.normalize(F.linear(features, head["weight"], head["bias"]), dim=-1)
-    on_simplex = math.sqrt(classes / (classes - 1)) * (unit - unit.mean(dim=-1, keepdim=True))
-    return head["scale"] * (on_simplex + unit @ head["frame_change"])

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from fedtail.methods.losses import cross_entropy
 from fedtail.methods.part import Part
 from fedtail.methods.views import Step, Task, Tensors
-from fedtail.models.classifier import CosineHead
+from fedtail.models.heads import CosineHead
 
 
 class Gcl(Part):

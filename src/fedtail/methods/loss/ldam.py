@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from fedtail.methods.losses import class_shares, cross_entropy
 from fedtail.methods.part import Part
 from fedtail.methods.views import Step, Tensors
-from fedtail.models.classifier import CosineHead
+from fedtail.models.heads import CosineHead
 
 
 class Ldam(Part):

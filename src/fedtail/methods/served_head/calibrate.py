@@ -41,7 +41,7 @@ class Calibrate(Part):
     is computed only when the model is scored or saved, and only from totals over clients.
 
     The mean of n_c samples is too long by tr(Σ⁻¹S)/n_c on average, which counts against small
-    classes. With `correction`, half of that is added back to b_c.
+    classes. So half of that is added back to b_c.
 
     With `blend` below 1, the served logits are blend·(these) + (1 − blend)·(the trained head's),
     which needs a loss that has corrected the trained head's prior. With `blend=fit`, a second query
@@ -62,7 +62,6 @@ class Calibrate(Part):
         1.0, description="weight of this head against the trained one, or fit"
     )
     min_count: int = Field(1, ge=1, description="a client leaves out classes with fewer samples")
-    correction: bool = Field(True, description="whether a small class's bias is corrected")
 
     def needs(self) -> set[Need]:
         blended: set[Need] = set() if self.blend == 1 else {"balanced loss"}
@@ -118,9 +117,7 @@ class Calibrate(Part):
             return self._trained_head_alone(server, counts, hidden)
         if self.blend != 1 and not seen.all():
             return {}
-        closed_form = discriminant(
-            counts, totals["sums"], totals["moments"], self.shrinkage, self.correction
-        )
+        closed_form = discriminant(counts, totals["sums"], totals["moments"], self.shrinkage)
         weight, bias = (tensor.to(server.model[HEAD_BIAS]) for tensor in closed_form)
         bias[~seen] = bias[seen].min() - _ABSENT_MARGIN
         return self._blended(server, weight, bias, counts)
@@ -130,7 +127,7 @@ class Calibrate(Part):
         counts = totals["sums"][..., -1]
         has_both = (counts > 0).all(dim=0)
         trained = server.model[HEAD_WEIGHT], server.model[HEAD_BIAS]
-        solve = partial(label_discriminant, shrinkage=self.shrinkage, correction=self.correction)
+        solve = partial(label_discriminant, shrinkage=self.shrinkage)
         weight, bias = solve(totals["sums"], totals["moments"])
         groups = partly_known_groups(counts.sum(dim=0).round(), float(totals["moments"][-1, -1]))
         if len(groups):
@@ -199,7 +196,7 @@ def _balanced_losses(logits: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
 
 
 def discriminant(
-    counts: Tensor, sums: Tensor, moments: Tensor, shrinkage: float, correction: bool
+    counts: Tensor, sums: Tensor, moments: Tensor, shrinkage: float
 ) -> tuple[Tensor, Tensor]:
     """Return the weights and biases of the closed-form head."""
     means = sums / counts.clamp_min(1)[:, None]
@@ -207,6 +204,5 @@ def discriminant(
     covariance = shrunk(within, moments.diagonal() / counts.sum(), shrinkage)
     weight = torch.linalg.solve(covariance, means.T).T
     lengths = (means * weight).sum(dim=1)
-    if correction:
-        lengths -= torch.linalg.solve(covariance, within).trace() / counts.clamp_min(1)
+    lengths -= torch.linalg.solve(covariance, within).trace() / counts.clamp_min(1)
     return weight, -0.5 * lengths

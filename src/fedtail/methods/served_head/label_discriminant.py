@@ -41,9 +41,7 @@ def group_moments(features: Tensor, marks: Tensor, groups: Tensor) -> Tensors:
     return {"moments": torch.stack([rows.T @ rows for rows in by_group])}
 
 
-def label_discriminant(
-    sums: Tensor, moments: Tensor, shrinkage: float, correction: bool
-) -> tuple[Tensor, Tensor]:
+def label_discriminant(sums: Tensor, moments: Tensor, shrinkage: float) -> tuple[Tensor, Tensor]:
     """Return the weights and biases, from the total of `label_sums`."""
     counts, rows = sums[..., -1].clamp_min(1), moments[-1, -1]
     means = sums[..., :-1] / counts[..., None]
@@ -54,8 +52,8 @@ def label_discriminant(
     lengths = (directions * (means[1] - means[0])).sum(dim=1)
     between = counts.prod(dim=0) / (counts.sum(dim=0) * rows) * lengths
     bias = -(directions * means.mean(dim=0)).sum(dim=1)
-    if correction:
-        noise = torch.linalg.solve(covariance, spread).trace()
-        bias += noise * (1 / counts[1] - 1 / counts[0]) / 2
+    # The mean of few cases is too long on average, by this much divided by their number.
+    noise = torch.linalg.solve(covariance, spread).trace()
+    bias += noise * (1 / counts[1] - 1 / counts[0]) / 2
     factors = 1 / (1 - between).clamp_min(_LEAST_WITHIN)
     return factors[:, None] * directions, factors * bias

@@ -12,18 +12,13 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemaining
 from rich.text import Text
 
 from fedtail.events import Connected, Event, Notice, NoticeKind, Planned, Reached, Working
+from fedtail.report.formats.plain_text import plain
 from fedtail.report.tables.table import Table, count, duration
 
 #: Without a terminal to draw a bar on, progress is a line this often.
 _LINE_SECONDS = 30
 #: A narrow terminal may wrap a column of names to this width.
 _WRAPPED_WIDTH = 16
-
-
-def plain(text: str, style: str = "") -> Text:
-    """Return text that is shown as it is: no markup, and no control codes for the terminal."""
-    letters = (letter if letter.isprintable() or letter == "\n" else "?" for letter in text)
-    return Text("".join(letters), style)
 
 
 def show(console: Console, table: Table) -> None:

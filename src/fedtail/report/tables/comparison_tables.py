@@ -12,7 +12,7 @@ from fedtail.analysis.standings import (
     shown,
 )
 from fedtail.analysis.stored_runs import Comparison
-from fedtail.config.options import short_name
+from fedtail.config.options import option_in, short_name
 from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE, data_name
 from fedtail.report.tables.table import (
     NOTHING,
@@ -146,8 +146,10 @@ def _score_table(block: ScenarioBlock) -> Table:
     for row in block.rows:
         if any(run.summary["personal"] for run in row.finished):
             notes.append(f"{row.name}: means over the clients' own models.")
-    window = count(max(row.settings["scoring.window"] for row in block.rows), "round")
-    kind = "scores out of fold" if block.rows[0].settings.get("data.folds") else "test scores"
+    window = count(max(option_in(row.settings, "scoring.window") for row in block.rows), "round")
+    kind = (
+        "scores out of fold" if option_in(block.rows[0].settings, "data.folds") else "test scores"
+    )
     title = f"{heading(block)}: {kind} (%), mean of the last {window}"
     return Table("scores", title, ["Method", *TITLES.values(), "Seeds"], cells, notes)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from fedtail.analysis.run_facts import has_two_classes, is_multi_label, ranked_classes
 from fedtail.analysis.standings import MethodRow, ScenarioBlock
 from fedtail.analysis.stored_runs import read_curves
+from fedtail.config.options import option_in
 from fedtail.report.tables.confusion_tables import balanced_accuracy
 from fedtail.report.tables.run_tables import PERSONAL_HEADER, PERSONAL_METHOD
 from fedtail.report.tables.table import (
@@ -141,7 +142,7 @@ def _best_round_table(rows: Sequence[MethodRow]) -> Table:
 
 def _stability_table(rows: Sequence[MethodRow]) -> Table:
     """Return how many rounds reach a Few accuracy, by default the first method's settled one."""
-    level = rows[0].settings["scoring.tail_level"]
+    level = option_in(rows[0].settings, "scoring.tail_level")
     note = "scoring.tail_level sets the level."
     settled = rows[0].mean("settled", "few")
     if level is None and settled is not None:

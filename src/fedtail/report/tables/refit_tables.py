@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from fedtail.analysis.run_facts import ranked_classes
+from fedtail.config.options import option_in
 from fedtail.errors import listing
 from fedtail.report.tables.table import (
     MANY_CLASSES,
@@ -67,7 +68,7 @@ def _is_tested(name: str, summary: Summary) -> bool:
 def _only_holders(summary: Summary) -> dict[str, str]:
     """Return, for each class that only one client trains on, that client."""
     partition = summary["partition"]
-    excluded = summary["config"]["exclude.clients"]
+    excluded = option_in(summary["config"], "exclude.clients")
     only = {}
     for label, name in enumerate(partition["classes"]):
         holders = [client for client, held in partition["counts"].items() if held[label]]

@@ -15,7 +15,7 @@ from fedtail.analysis.run_facts import (
     tail_samples,
 )
 from fedtail.analysis.standings import shown
-from fedtail.config.options import is_about_rounds, section_of, short_name
+from fedtail.config.options import is_about_rounds, option_in, section_of, short_name
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.data.split.partition import USUAL_GROUP_SHARES
 from fedtail.data.targets import target_of
@@ -56,7 +56,7 @@ PERSONAL_METHOD = "Each client's model on the test set, weighted by that client'
 
 def data_name(settings: Mapping[str, Any]) -> str:
     """Return the data's name, without the folders that it lies in."""
-    name = Path(settings["data.source"]).name
+    name = Path(option_in(settings, "data.source")).name
     return name.replace("<data>", "data from Python").strip("<>")
 
 
@@ -66,7 +66,7 @@ def run_title(summary: Summary) -> str:
 
 def terms_sentence(settings: Mapping[str, Any], multi_label: bool) -> str:
     """Return what Many, Medium, Few and Balanced are."""
-    many_ends, medium_ends = settings.get("scoring.group_shares") or USUAL_GROUP_SHARES
+    many_ends, medium_ends = option_in(settings, "scoring.group_shares") or USUAL_GROUP_SHARES
     measure, nouns = ("balanced accuracy", "labels") if multi_label else ("recall", "classes")
     return (
         f"Many is the mean {measure} of the commonest {many_ends:.0%} of {nouns}, Few of the "
@@ -94,7 +94,7 @@ def cost_sentence(run: FinishedRun) -> str:
     """Return what a run took in time and traffic."""
     work = "Fitted"
     if has_rounds(run.summary):
-        work = count(run.summary["config"]["training.rounds"], "round")
+        work = count(option_in(run.summary["config"], "training.rounds"), "round")
     text = (
         f"{work} in {duration(run.seconds)}. Clients sent {byte_size(run.traffic['up'])} "
         f"and received {byte_size(run.traffic['down'])}."
@@ -110,12 +110,12 @@ def cost_sentence(run: FinishedRun) -> str:
 def run_mix_sentence(summary: Summary) -> str:
     """Return what a run's probabilities and predictions mean."""
     if summary["class_mix"] is None:
-        if "decision_mix" in summary:
+        if summary["states_risks"]:
             return "Each client's probabilities are risks at that client's own prevalence."
         return "Each client's probabilities assume that client's own class mix."
     target = target_of(summary["classes"], summary.get("multi_label", False))
     stated_mix = np.array(list(summary["class_mix"].values()))
-    decision_mix = summary.get("decision_mix")
+    decision_mix = summary["decision_mix"]
     if decision_mix is None:
         return (
             f"{mix_in_force(target, stated_mix)} That holds for this run's own files. Its model "
@@ -129,10 +129,10 @@ def run_mix_sentence(summary: Summary) -> str:
 
 def cautions(summary: Summary) -> list[str]:
     """Return what the parts warned of, and a sentence on the totals that lacked some sites."""
-    sentences = [f"Warning: {warning}" for warning in summary.get("warnings", [])]
+    sentences = [f"Warning: {warning}" for warning in summary["warnings"]]
     sentences += noise_warnings(summary)
     missing_by_round: dict[int, set[str]] = {}
-    for total in summary.get("partial_totals", []):
+    for total in summary["partial_totals"]:
         missing_by_round.setdefault(total["round"], set()).update(total["missing"])
     if missing_by_round:
         rounds = listing(
@@ -160,7 +160,7 @@ def score_table(run: FinishedRun) -> Table:
             "The saved model is fitted on all of them."
         )
     if has_rounds(summary):
-        window = count(summary["config"]["scoring.window"], "round")
+        window = count(option_in(summary["config"], "scoring.window"), "round")
         stages[f"Settled (last {window})"] = run.settled
         if validation is not None:
             stages["Settled, on validation"] = validation["settled"]
@@ -209,7 +209,9 @@ def settings_table(settings: Mapping[str, Any], with_rounds: bool = True) -> Tab
 
 def _is_for_training(key: str, settings: Mapping[str, Any]) -> bool:
     """Return whether an option has no bearing on a model that is fitted with no rounds."""
-    return is_about_rounds(key) or (section_of(key) == "model" and not settings["model.frozen"])
+    return is_about_rounds(key) or (
+        section_of(key) == "model" and not option_in(settings, "model.frozen")
+    )
 
 
 def partition_tables(partition: PartitionDescription, most: int = 50) -> list[Table]:

@@ -81,7 +81,7 @@ def shuffle_in_simulation(spec: RunSpec, folder: Path, summary: Summary, monitor
         files.make_folder(scratch)
         for done, run in enumerate(runs):
             monitor(Working("Shuffling inputs", done, len(runs), unit="model"))
-            prepared = prepare(run.spec, run.split, silent)
+            prepared = prepare(run.spec, run.split, silent, begun_in=run.folder)
             model = FinalModel(*model_file.split_personal(model_file.load(run.folder)[1]))
             with closing(prepared.clients(spec.config.running.workers, scratch, silent)) as clients:
                 sums.append(loss_sums(prepared.setup, clients, model))

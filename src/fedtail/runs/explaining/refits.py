@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from fedtail import files
+from fedtail.config.options import option_in
 from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.split.assignment import Split
 from fedtail.events import Monitor, Working, silent
 from fedtail.federation.loop import Federation
 from fedtail.federation.messages import Broadcast, Score
 from fedtail.hardware import repeatable
-from fedtail.methods.views import Tensors
 from fedtail.runs.explaining.tested_runs import tested_runs
 from fedtail.runs.prepare import prepare
 from fedtail.runs.spec import RunSpec
@@ -36,10 +36,7 @@ def refit_without_each(spec: RunSpec, folder: Path, summary: Summary, monitor: M
         refits = read_refits(folder)
         rows = np.concatenate([np.flatnonzero(run.split.sides == TEST) for run in runs])
         saved = np.concatenate(
-            [
-                _test_probabilities(run.spec, run.split, scratch, model_file.load(run.folder)[1])
-                for run in runs
-            ]
+            [_test_probabilities(run.spec, run.split, scratch, saved_in=run.folder) for run in runs]
         )
         wanted = clients_to_refit(summary)
         for done, client in enumerate(wanted):
@@ -60,7 +57,7 @@ def refit_without_each(spec: RunSpec, folder: Path, summary: Summary, monitor: M
 
 def clients_to_refit(summary: Summary) -> list[str]:
     """Return the clients that took part, led by those with the largest share of any class."""
-    excluded = summary["config"]["exclude.clients"]
+    excluded = option_in(summary["config"], "exclude.clients")
     counts = {
         client: np.array(held)
         for client, held in summary["partition"]["counts"].items()
@@ -73,13 +70,15 @@ def clients_to_refit(summary: Summary) -> list[str]:
 
 
 def _test_probabilities(
-    spec: RunSpec, split: Split, scratch: Path, model: Tensors | None = None
+    spec: RunSpec, split: Split, scratch: Path, saved_in: Path | None = None
 ) -> Array:
-    """Return the test samples' probabilities under a model, which is fitted if none is given."""
-    prepared = prepare(spec, split, silent)
+    """Return the test samples' probabilities under a folder's saved model, or else a new fit."""
+    prepared = prepare(spec, split, silent, begun_in=saved_in)
     setup = prepared.setup
     with closing(prepared.clients(spec.config.running.workers, scratch, silent)) as clients:
-        if model is None:
+        if saved_in is not None:
+            _, model = model_file.load(saved_in)
+        else:
             clients.start()
             state = setup.initial_state()
             federation = Federation(setup.job, setup.tail, state, clients, warn=lambda _: None)

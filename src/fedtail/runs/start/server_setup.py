@@ -24,9 +24,11 @@ from fedtail.hardware import choose_device
 from fedtail.methods.method import Method
 from fedtail.methods.presentation import multi_label_parts
 from fedtail.methods.tail import Tail, choose_tail
-from fedtail.methods.views import InputForm, Task
+from fedtail.methods.views import Task
+from fedtail.models.catalogue import PERCEPTRONS
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.models.frozen import brightest
+from fedtail.models.input_form import InputForm
 from fedtail.models.network import Network
 from fedtail.runs.start.scaling import fit_scaling
 
@@ -76,7 +78,7 @@ def training_device(config: Config, method: Method) -> torch.device:
     A perceptron's step is too short to cover the cost of launching it on a GPU, and a fit with no
     rounds is many small sums, so `auto` leaves those on the CPU.
     """
-    is_perceptron = config.model.name in ("linear", "mlp") or bool(config.model.frozen)
+    is_perceptron = config.model.name in PERCEPTRONS or bool(config.model.frozen)
     heavy = method.trains_in_rounds and not is_perceptron
     return choose_device(config.running.device, config.training.precision, heavy)
 
@@ -187,9 +189,7 @@ def make_job(
         noise=budget_of(config.privacy, len(sizes)).in_total if method.private else 0.0,
     )
     backbone = partial(network.backbone, preprocessing.shape, len(target))
-    training = config.training
-    settles_ties = config.model.rules > 1 and training.precision != "float64"
-    draft = Job(task, method, training, config.seed, backbone, frozenset(allowed), settles_ties)
+    draft = Job(task, method, config.training, config.seed, backbone, frozenset(allowed))
     model = draft.new_model()
     return replace(
         draft, task=replace(task, features=model.features, shapes=parameter_shapes(model))
@@ -236,11 +236,6 @@ def check_multi_label(config: Config, method: Method) -> None:
             f"{needy[0]} needs one class a sample, and this data has several labels. These parts "
             f"take several: {listing(multi_label_parts(), 30)}."
         )
-
-
-def left_out_of_scaling(config: Config) -> Sequence[str]:
-    """Return the clients whose samples must not shape the scaling or the lists of categories."""
-    return () if config.data.as_in_release_1 else config.exclude.clients
 
 
 def sizes_of_participants(census: Census, excluded: Sequence[str]) -> dict[str, int]:

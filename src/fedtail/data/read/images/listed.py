@@ -31,7 +31,7 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     if reading.form is not None and reading.form.kind != "image":
         return None
     nearby = None
-    if file is not None and file.archive is None and not reading.options.as_in_release_1:
+    if file is not None and file.archive is None:
         nearby = ImagesNearby(file.path.parent)
     name = _path_column(table, reading, nearby)
     if name is None:
@@ -55,7 +55,7 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     unused = [repr(other) for other in table.others if other != name]
     if unused and reading.form is None:
         text = f"Learning from the images in {name!r}, and not from {listing(unused)}."
-        if not (reading.joins_images or reading.options.as_in_release_1):
+        if not reading.joins_images:
             text += " Columns join images under the default model, mlp or a frozen backbone."
         notices.append(Notice(text))
     fields = {**table.fields, "texts": {}}

@@ -40,7 +40,7 @@ def images_in_parquet(files: Sequence[UserFile], reading: Reading) -> LabelledIm
     """Return the files' images. A test file with no labels is left out."""
     files, notices = in_known_splits(files, reading)
     _check_complete(files, reading)
-    files = sorted(files, key=lambda file: side_of(file, reading))
+    files = sorted(files, key=side_of)
     with _opened(files[0].path) as first:
         schema = first.schema_arrow
     label = reading.options.label or next((name for name in _LABELS if name in schema.names), None)
@@ -49,7 +49,7 @@ def images_in_parquet(files: Sequence[UserFile], reading: Reading) -> LabelledIm
     tables = {}
     for file in files:
         table = _plain_columns(file.path)
-        if reading.labelled and side_of(file, reading) == TEST and _hides_labels(table, label):
+        if reading.labelled and side_of(file) == TEST and _hides_labels(table, label):
             notices.append(Notice(f"Left out {file.name}, whose labels are not published."))
         else:
             tables[file] = table
@@ -57,7 +57,7 @@ def images_in_parquet(files: Sequence[UserFile], reading: Reading) -> LabelledIm
     cells = _joined_cells(tables, home, reading)
     roles = take_roles(cells, reading)
     kept = np.isin(cells.rows, roles.cells.rows)
-    sides = [np.full(len(table), side_of(file, reading), np.int8) for file, table in tables.items()]
+    sides = [np.full(len(table), side_of(file), np.int8) for file, table in tables.items()]
     fields = {**roles.fields, "sides": np.concatenate(sides)[kept]}
 
     classes = None
@@ -129,7 +129,7 @@ def _pictures(path: Path) -> Iterator[tuple[str, bytes]]:
 
 def _check_complete(files: Sequence[UserFile], reading: Reading) -> None:
     """Refuse the files of several data sets, or only some of the shards of one."""
-    homes = sorted({file.path.parent for file in files if side_of(file, reading) == TRAIN})
+    homes = sorted({file.path.parent for file in files if side_of(file) == TRAIN})
     if len(homes) > 1:
         raise FedtailError(f"Several folders hold Parquet files: {listing(homes)}. Pass one.")
     if len(files) == 1:

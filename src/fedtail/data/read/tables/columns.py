@@ -39,8 +39,8 @@ _TOO_MANY_CATEGORIES = f"more than {limits.CATEGORIES:,} categories"
 _MANY = 100
 #: With more distinct numbers than this, a column is a measurement whatever words it also has.
 _FEW_CODES = 6
-#: The counts of a `Profile` that release 1 did not send.
-NEWER_COUNTS = ("typed", "padded")
+#: The counts of a `Profile` that a site sends only if it allows column summaries.
+OPTIONAL_COUNTS = ("typed", "padded")
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _usual_marks(options: Data) -> Sequence[str]:
 def marked(field: Field, marks: Sequence[str], options: Data) -> Array:
     """Return which texts are these marks. 9999 is 9999.0 too, and a day is any time of it."""
     found = field.among(marks)
-    if options.as_in_release_1:
+    if options.marks_are_literal:
         return found
     for mark in marks:
         if re.fullmatch(r"[+-]?\d+(\.\d+)?", mark):
@@ -184,9 +184,7 @@ def choose_columns(
     for name in sorted(totals, key=lambda name: (column_key(name), name)):
         counts = totals[name]
         kind = kind_of(counts)
-        looks_coded = (
-            kind in ("number", "date") and name not in kept and not options.as_in_release_1
-        )
+        looks_coded = kind in ("number", "date") and name not in kept
         is_padded = looks_coded and kind == "number" and counts.padded > 0
         if name in categorical or is_padded or (looks_coded and counts.typed):
             kind = "category"
@@ -201,7 +199,7 @@ def choose_columns(
             columns.append(Column(name, categories, kind, has_words=has_words, text_only=False))
         else:
             left_out.setdefault(reason, []).append(repr(name))
-        if name not in (*ignored, *kept, *categorical) and not options.as_in_release_1:
+        if name not in (*ignored, *kept, *categorical):
             doubts += _doubts(name, counts, reason, is_padded)
     for reason, names in left_out.items():
         notices.append(Notice(f"Left out {listing(names)}: {reason}."))

@@ -157,7 +157,7 @@ def _field(column: Any, options: Data) -> Field | None:
     if extension == "pandas.period":
         column = pa.array(column.to_pandas().dt.to_timestamp())
     is_span = pa.types.is_duration(column.type) or pa.types.is_time(column.type)
-    if is_span and not options.as_in_release_1:
+    if is_span and not options.durations_are_text:
         ticks = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
         column = pc.divide(ticks.cast(pa.float64(), safe=False), _TICKS_A_SECOND[column.type.unit])
     kinds_of_number = (pa.types.is_floating, pa.types.is_integer, pa.types.is_decimal)

@@ -37,8 +37,7 @@ def read_cells(file: UserFile, reading: Reading) -> Cells:
     columns = () if reading.form is None else reading.form.columns
     names = [*role_names(reading), *(column.name for column in columns)]
     text_only = any(column.text_only for column in columns)
-    has_header = True if options.header is None and options.as_in_release_1 else options.header
-    clues = HeaderClues(names, has_header, text_only, names_all=reading.form is not None)
+    clues = HeaderClues(names, options.header, text_only, names_all=reading.form is not None)
     cells = _read_format(file, clues, options)
     if not text_only:
         return cells

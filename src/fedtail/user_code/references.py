@@ -1,73 +1,40 @@
-"""The containers, arrays and objects that a user's code can reach."""
+"""What a piece of a user's code refers to: other code, constants, containers and objects."""
 
 import dis
 import importlib.util
 import inspect
-import os
-from collections import deque
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import is_dataclass
-from enum import Enum
 from functools import cached_property, partial, partialmethod
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 from pydantic import BaseModel
-from torch import Tensor, nn
 
 from fedtail.user_code.inspection import (
-    SCALARS,
     arguments_of,
-    attributes_of,
     bound_values,
     codes_in,
-    is_frame,
     is_record,
-    settings_of,
 )
 from fedtail.user_code.loading import is_installed, is_users, package_of
 
-_CONTAINERS = (Mapping, Set, list, tuple, deque, bytearray, np.ndarray, Tensor)
+#: What pydantic, ABCs and named tuples put on a class. Dunder names and Enum's go by their shape.
+_GENERATED = {
+    *("model_config", "model_fields", "model_computed_fields"),
+    *("_abc_impl", "_fields", "_field_defaults"),
+}
 
 
-#: What pydantic and named tuples put on a class. Dunder names and Enum's `_names_` go by shape.
-_GENERATED = {"model_config", "model_fields", "model_computed_fields", "_fields", "_field_defaults"}
+def references_of(value: Any, is_followed: Callable[[str | None], bool]) -> list[object]:
+    """Return all that a piece of code consists of or refers to, one step away.
 
-
-def reachable_values(value: Any, seen: dict[int, object]) -> Iterator[object]:
-    """Yield the containers, arrays and objects that can be reached through the user's code."""
-    if id(value) in seen or isinstance(value, (*SCALARS, Enum, ModuleType)) or value is os.environ:
-        return
-    seen[id(value)] = value
-    if isinstance(value, (*_CONTAINERS, nn.Module)) or is_frame(value):
-        yield value
-        return
-    if is_record(value) and attributes_of(value):
-        yield value
-        return
-    for member in _referred_to(value):
-        yield from reachable_values(member, seen)
-
-
-def network_values(network: nn.Module) -> Iterator[object]:
-    """Yield the settings of the layers that the user wrote, and the values that their code uses."""
-    seen: dict[int, object] = {}
-    for layer in network.modules():
-        if not is_users(type(layer).__module__):
-            continue
-        yield from reachable_values(type(layer), seen)
-        settings = settings_of(layer)
-        if settings:
-            yield settings
-
-
-def _referred_to(value: Any) -> list[object]:
-    """Return what a piece of code leads to. Installed libraries lead only to what they wrap."""
+    Classes and functions are opened only if their module `is_followed`. Those of other libraries
+    lead only to what they wrap.
+    """
     if isinstance(value, partial | partialmethod):
-        arguments = arguments_of(value)
-        return [value.func, arguments] if arguments else [value.func]
+        return [value.func, arguments_of(value)]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, property):
@@ -77,12 +44,13 @@ def _referred_to(value: Any) -> list[object]:
     if isinstance(value, classmethod | staticmethod):
         return [value.__func__]
     if isinstance(value, type):
-        return _class_members(value) if is_users(value.__module__) else []
-    if isinstance(value, FunctionType) and is_users(value.__globals__.get("__name__")):
+        return _class_members(value) if is_followed(value.__module__) else []
+    if isinstance(value, FunctionType) and is_followed(value.__globals__.get("__name__")):
         return _function_members(value)
     if is_record(value):
         return [type(value)]
-    return [inspect.getattr_static(value, "__wrapped__", None)]
+    wrapped = inspect.getattr_static(value, "__wrapped__", None)
+    return [] if wrapped is None else [wrapped]
 
 
 def _class_members(cls: type) -> list[object]:
@@ -105,18 +73,14 @@ def _class_members(cls: type) -> list[object]:
 
 
 def _function_members(function: FunctionType) -> list[object]:
-    """Return a function's defaults, captured values, globals and literal sets."""
-    members = bound_values(function)
+    """Return a function's bytecode, its defaults and captured values, and all that it names."""
+    codes = list(codes_in(function.__code__))
+    members = [*codes, *bound_values(function)]
     names: list[str] = []
-    for code in codes_in(function.__code__):
+    for code in codes:
         names += code.co_names
-        members += [constant for constant in code.co_consts if isinstance(constant, frozenset)]
-        # `co_names` also has attributes, and `batch.data` is no use of a global called `data`.
-        for instruction in dis.get_instructions(code):
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                members.append(function.__globals__.get(instruction.argval))
-            elif instruction.opname == "IMPORT_NAME":
-                members.append(_imported_if_users(instruction.argval))
+        members += [constant for constant in code.co_consts if not isinstance(constant, CodeType)]
+        members += _globals_of(code, function.__globals__)
 
     # `settings.WIDTHS` is found by looking the function's names up in the user's modules.
     searched = set()
@@ -125,6 +89,21 @@ def _function_members(function: FunctionType) -> list[object]:
             searched.add(member)
             members += [vars(member).get(name) for name in names]
     return members
+
+
+def _globals_of(code: CodeType, namespace: Mapping[str, object]) -> list[object]:
+    """Return the global or the user's module that each of some bytecode's names loads, or None.
+
+    The names include attributes, and `batch.data` is no use of a global called `data`.
+    """
+    loaded: dict[str, object] = {}
+    for instruction in dis.get_instructions(code):
+        name = instruction.argval
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            loaded[name] = namespace.get(name)
+        elif instruction.opname == "IMPORT_NAME":
+            loaded[name] = _imported_if_users(name)
+    return [loaded.get(name) for name in code.co_names]
 
 
 def _imported_if_users(name: str) -> ModuleType | None:
