@@ -1,4 +1,7 @@
-"""The tables of docs/direct.md, from the study in benchmarks/pooling."""
+"""The tables of docs/direct.md, from the study in benchmarks/pooling.
+
+A dash stands for a figure that the results file does not have.
+"""
 
 from functools import cache, partial
 
@@ -7,77 +10,83 @@ import pandas as pd
 from fedtail.scoring.intervals import estimate
 from pages.reading import RESULTS, markdown
 
-_RIVALS = ["logistic", "forest", "boosting"]
-BEST_POOLED = "best of those"
-_METHODS = {
-    "direct": "`direct`",
-    "fedtail": "`fedtail`",
-    "fedtail, release 1": "`fedtail` of release 1",
-    "fedavg": "`fedavg`",
-    "logistic": "Pooled logistic",
-    "forest": "Pooled forest",
-    "boosting": "Pooled boosting",
-    BEST_POOLED: "Best pooled, with hindsight",
-}
+_RIVALS = {"catboost": "CatBoost", "lightgbm": "LightGBM", "logistic": "Logistic"}
+_COMPARED = {"direct": "`direct`", **_RIVALS}
+_TRAINED_IN_ROUNDS = {"fedtail": "`fedtail`", "fedavg": "`fedavg`"}
 _HALVES = ("tuning", "held out")
-#: Each score's number of decimals.
-_SCORES = {"balanced": 1, "auroc": 1, "brier": 3}
+_SCORES = {"log_loss": "Log loss", "auprc": "AUPRC", "balanced": "Balanced"}
+_NOT_MEASURED = "–"
 
 
 @cache
-def _by_table(half: str, score: str) -> pd.DataFrame:
-    """Return a score's mean over folds, with a row for each table and a column for each method."""
-    rows = pd.read_csv(RESULTS / "pooling.csv").query("half == @half")
-    means = rows.pivot_table(score, "table", "method")
-    rivals = means[_RIVALS]
-    best = rivals.min(axis=1) if score == "brier" else rivals.max(axis=1)
-    return means.assign(**{BEST_POOLED: best})
+def _by_table(measure: str) -> pd.DataFrame:
+    """Return a measure's mean over folds, by half and table, with a column for each method."""
+    rows = pd.read_csv(RESULTS / "pooling.csv")
+    by_fold = rows.pivot(index=["half", "table", "fold"], columns="method", values=measure)
+    by_table = by_fold.groupby(["half", "table"])
+    has_every_fold = by_table.count().eq(by_table.size(), axis=0)
+    return by_table.mean().where(has_every_fold).loc[list(_HALVES)]
 
 
-def mean_balanced(method: str) -> str:
-    """Return a method's balanced accuracy, as a mean over all the tables."""
-    return f"{pd.concat(_by_table(half, 'balanced')[method] for half in _HALVES).mean():.1f}"
+def _shown(value: float, decimals: int = 1) -> str:
+    return _NOT_MEASURED if pd.isna(value) else f"{value:.{decimals}f}"
+
+
+def headline_row() -> list[str]:
+    """Return the README's row: the best rival for each table against `direct`."""
+    balanced = _by_table("balanced")[list(_COMPARED)].dropna()
+    best_rival = balanced[list(_RIVALS)].max(axis=1)
+    names = [f"{len(balanced)} public tables", "Pooling, with the best of three models", "`direct`"]
+    return [*names, _shown(best_rival.mean()), _shown(balanced["direct"].mean())]
 
 
 def half_table(half: str) -> str:
-    """Return each method's mean scores, and `direct`'s lead with an interval over the tables."""
+    """Return each method's means, and its gap to `direct` with an interval over the tables."""
     rows = []
-    for method, title in _METHODS.items():
+    for method, title in _COMPARED.items():
         row = [title]
-        for score, decimals in _SCORES.items():
-            means = _by_table(half, score)
-            row.append(f"{means[method].mean():.{decimals}f}")
-            lead = estimate((means["direct"] - means[method]).tolist())
-            shown = f"{lead.mean:+z.{decimals}f} ±{lead.margin:.{decimals}f}"
-            row.append("" if method == "direct" else shown)
+        for score in _SCORES:
+            means = _by_table(score).loc[half]
+            row.append(_shown(means[method].mean(skipna=False)))
+            row.append("" if method == "direct" else _gap(means["direct"] - means[method]))
+        row.append(_shown(_by_table("cpu_seconds").loc[half, method].mean(skipna=False)))
         rows.append(row)
-    lead = "`direct` minus it"
-    return markdown(["", "Balanced", lead, "AUROC", lead, "Brier", lead], rows)
+    header = [cell for title in _SCORES.values() for cell in (title, "`direct` minus it")]
+    return markdown(["", *header, "CPU s"], rows)
 
 
-def each_table() -> str:
-    methods = ["direct", "fedtail", "fedavg", *_RIVALS]
-    rows = [
-        [name, half, *(f"{scores[method]:.1f}" for method in methods)]
-        for half in _HALVES
-        for name, scores in _by_table(half, "balanced").iterrows()
-    ]
-    return markdown(["Table", "Half", *(_METHODS[method] for method in methods)], rows, names=2)
+def _gap(by_table: pd.Series) -> str:
+    if by_table.isna().any():
+        return _NOT_MEASURED
+    gap = estimate(by_table.tolist())
+    return f"{gap.mean:+z.1f} ±{gap.margin:.1f}"
 
 
-def worst_grade() -> str:
-    titles = _METHODS | {"constant": "The prevalence, for everyone"}
-    (_, areas), (_, briers) = (
-        next(_by_table("neither", score).iterrows()) for score in ("auroc", "brier")
-    )
-    rows = [
-        [title, f"{areas[method]:.1f}", f"{briers[method]:.4f}"]
-        for method, title in titles.items()
-        if method != BEST_POOLED
-    ]
-    return markdown(["", "AUROC", "Brier"], rows)
+def score_table(score: str, methods: dict[str, str]) -> str:
+    """Return one score for each table and method."""
+    means = _by_table(score)
+    return _with_table_names({title: means[name].map(_shown) for name, title in methods.items()})
 
 
-TABLES = {"pooling-tables": each_table, "worst-grade": worst_grade} | {
-    f"pooling-{half.replace(' ', '-')}": partial(half_table, half) for half in _HALVES
+def cost_table() -> str:
+    """Return each method's CPU seconds for each table, and the traffic of `direct`."""
+    seconds = _by_table("cpu_seconds")
+    columns = {f"{title}, s": seconds[name].map(_shown) for name, title in _COMPARED.items()}
+    columns["MB a site"] = (_by_table("site_bytes")["direct"] / 1e6).map(_shown)
+    columns["Exchanges"] = _by_table("exchanges")["direct"].map(partial(_shown, decimals=0))
+    return _with_table_names(columns)
+
+
+def _with_table_names(columns: dict[str, pd.Series]) -> str:
+    rows = [[table, half, *cells] for (half, table), cells in pd.DataFrame(columns).iterrows()]
+    return markdown(["Table", "Half", *columns], rows, names=2)
+
+
+TABLES = {
+    "pooling-tuning": partial(half_table, "tuning"),
+    "pooling-held-out": partial(half_table, "held out"),
+    "pooling-log-loss": partial(score_table, "log_loss", _COMPARED),
+    "pooling-auprc": partial(score_table, "auprc", _COMPARED),
+    "pooling-balanced": partial(score_table, "balanced", _COMPARED | _TRAINED_IN_ROUNDS),
+    "pooling-cost": cost_table,
 }

@@ -138,13 +138,12 @@ def headline() -> str:
         scores = percent(mean(best_fedavg(name, "balanced"))), balanced(name, method)
         return [title, "FedAvg, tuned", f"`{method}`", *scores]
 
-    on_tables = map(pooling_tables.mean_balanced, (pooling_tables.BEST_POOLED, "direct"))
     on_covertype = (values("covertype", m, "balanced") for m in ("direct+local", "direct"))
     on_sites = (percent(mean(found)) for found in on_covertype)
     published = pd.read_csv(RESULTS / "published.csv", index_col=0).iloc[:, 0]["FedAvg"]
     record = [f"`{RECORD}`", published.partition(" / ")[2], balanced("cifar10", RECORD)]
     rows = [
-        ["16 public tables", "Pooling, with the best of three models", "`direct`", *on_tables],
+        pooling_tables.headline_row(),
         ["Covertype's four sites", "Each site fits `direct` alone", "`direct`", *on_sites],
         against_fedavg("covertype", "Covertype's four sites", "direct"),
         against_fedavg("fashion", "Fashion-MNIST-LT", "direct"),

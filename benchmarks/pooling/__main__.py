@@ -1,50 +1,45 @@
-"""Score `direct` against pooling the rows, on the study's 16 tables.
+"""Score `direct` against pooling the rows, on the study's 18 tables.
 
-    python benchmarks/pooling TABLES [--method NAME ...] [--table NAME ...]
+    pip install -r benchmarks/pooling/requirements.txt
+    python benchmarks/pooling TABLES [--method NAME ...] [--table NAME ...] [--half NAME] [--again]
 
-Rows that the results file already has are skipped.
+A fold for which the results file has a method's log loss is skipped, so a stopped study goes on.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import pandas as pd
-from contenders import CONTENDERS, Answers
-from sklearn.metrics import recall_score, roc_auc_score
-from table_folds import LABEL, Fold, all_folds
+from contenders import CONTENDERS
+from measures import score
+from table_folds import HALF_OF, HALVES, folds_of
 
 _KEY = ["table", "fold", "method"]
+_MEASURES = ["log_loss", "auprc", "balanced", "cpu_seconds", "site_bytes", "exchanges"]
+_COLUMNS = ["table", "half", "fold", "method", *_MEASURES]
 
 
-def score(fold: Fold, answers: Answers) -> dict[str, float]:
-    """Return balanced accuracy in %, and the risks' macro AUROC in % and Brier score."""
-    labels, risks = fold.test[LABEL].to_numpy(), answers.risks
-    present = sorted(set(labels))
-    balanced = recall_score(labels, answers.predicted, labels=present, average="macro")
-    areas = [roc_auc_score(labels == name, risks[name]) for name in present]
-    truth = labels[:, None] == risks.columns.to_numpy()
-    return {
-        "balanced": round(100 * balanced, 2),
-        "auroc": round(100 * sum(areas) / len(areas), 2),
-        "brier": round(((risks.to_numpy() - truth) ** 2).sum(axis=1).mean(), 5),
-    }
-
-
-def record(path: Path, fold: Fold, method: str) -> None:
-    """Score one method on one fold, and add its row to the results."""
-    start = time.process_time()
-    answers = CONTENDERS[method](fold)
-    seconds = round(time.process_time() - start, 1)
-    row = {"table": fold.table, "half": fold.half, "fold": fold.number, "method": method}
-    row |= score(fold, answers) | {"cpu_seconds": seconds}
-    pd.DataFrame([row]).to_csv(path, mode="a", header=not path.exists(), index=False)
-
-
-def recorded(path: Path) -> set[tuple[str, int, str]]:
+def read_results(path: Path) -> pd.DataFrame:
+    """Return the rows that have been recorded."""
     if not path.exists():
-        return set()
-    return set(pd.read_csv(path)[_KEY].itertuples(index=False, name=None))
+        return pd.DataFrame(columns=_COLUMNS)
+    return pd.read_csv(path)
+
+
+def record(path: Path, row: dict[str, object]) -> None:
+    """Add a row to the results, in place of any for the same table, fold and method."""
+    rows = pd.DataFrame([*read_results(path).to_dict("records"), row], columns=_COLUMNS)
+    rows = rows.drop_duplicates(_KEY, keep="last").sort_values(_KEY)
+    unfinished = path.with_suffix(".part")
+    rows.to_csv(unfinished, index=False, float_format="%.12g")
+    unfinished.replace(path)
+
+
+def print_means(rows: pd.DataFrame) -> None:
+    """Print each method's means over the tables of each half that it has been scored on."""
+    by_table = rows.dropna(subset="log_loss").groupby(["half", "method", "table"])[_MEASURES].mean()
+    by_half = by_table.groupby(["half", "method"])
+    print(by_half.mean().assign(tables=by_half.size()).round(2).to_string(na_rep=""))
 
 
 def main() -> None:
@@ -52,17 +47,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", type=Path, help="a folder of CSV files")
     parser.add_argument("--method", action="append", choices=CONTENDERS, help="only these")
-    parser.add_argument("--table", action="append", help="only these")
+    parser.add_argument("--table", action="append", choices=HALF_OF, help="only these")
+    parser.add_argument("--half", choices=HALVES, help="only this half's tables")
+    parser.add_argument("--again", action="store_true", help="replace the rows that are there")
     parser.add_argument("--results", type=Path, default=results)
     given = parser.parse_args()
-    done = recorded(given.results)
-    for fold in all_folds(given.tables):
-        if given.table and fold.table not in given.table:
-            continue
-        for method in given.method or CONTENDERS:
-            if (fold.table, fold.number, method) not in done:
-                print(fold.table, fold.number, method, flush=True)
-                record(given.results, fold, method)
+    scored = read_results(given.results).dropna(subset="log_loss")
+    done = set(scored[_KEY].itertuples(index=False, name=None))
+    for table in given.table or HALVES.get(given.half, HALF_OF):
+        for fold in folds_of(given.tables, table):
+            for method in given.method or CONTENDERS:
+                if (table, fold.number, method) in done and not given.again:
+                    continue
+                answers = CONTENDERS[method](fold)
+                figures = score(fold, answers) | answers.costs
+                print(table, fold.number, method, *figures.values(), flush=True)
+                names = {"table": table, "half": fold.half, "fold": fold.number, "method": method}
+                record(given.results, names | figures)
+    print_means(read_results(given.results))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The tables of the study, their two halves, and the folds that every method is scored on."""
 
 import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,27 +9,34 @@ from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold, train
 
 LABEL, SITE, GROUP = "label", "site", "recording"
 _OTHER_LABELS = {"cover_type": LABEL, "severity": LABEL}
+#: The stroke trial's finer site, which is no input.
+_UNUSED = "hospital"
 
-#: They alternate between the two halves, and the first is for tuning.
-TABLES = [
-    "ann-thyroid",
-    "arrhythmia",
-    "covertype",
-    "ctg10",
-    "eicu-demo-discharge",
-    "hcv",
-    "heart-disease",
-    "mammography",
-    "mi-lethal",
-    "nsl-kdd",
-    "page-blocks",
-    "shuttle",
-    "steel-plates",
-    "thyroid0387",
-    "wine-quality",
-    "yeast",
-]
-WORST_GRADE = "heart-disease, grade 4"
+HALVES = {
+    "tuning": [
+        "ann-thyroid",
+        "covertype",
+        "eicu-demo-discharge",
+        "gusto",
+        "heart-disease",
+        "mi-lethal",
+        "page-blocks",
+        "steel-plates",
+        "wine-quality",
+    ],
+    "held out": [
+        "arrhythmia",
+        "ctg10",
+        "hcv",
+        "mammography",
+        "nsl-kdd",
+        "shuttle",
+        "stroke",
+        "thyroid0387",
+        "yeast",
+    ],
+}
+HALF_OF = {table: half for half, tables in HALVES.items() for table in tables}
 
 FOLDS = 5
 #: A larger table is thinned to this many rows, keeping its class shares.
@@ -48,27 +54,17 @@ class Fold:
     test: pd.DataFrame
 
 
-def all_folds(folder: Path) -> Iterator[Fold]:
-    """Yield every fold of the study."""
-    for path, half in halves(folder).items():
-        yield from folds_of(path, half)
-    if (folder / "heart-disease.csv").exists():
-        yield from worst_grade_folds(folder)
-
-
-def halves(folder: Path) -> dict[Path, str]:
-    """Return the half of each of the study's tables that is in the folder."""
-    paths = [path for path in sorted(folder.glob("*.csv*")) if table_name(path) in TABLES]
-    return {path: ("tuning", "held out")[TABLES.index(table_name(path)) % 2] for path in paths}
-
-
-def table_name(path: Path) -> str:
-    return path.name.split(".")[0]
+def table_path(folder: Path, table: str) -> Path:
+    """Return a table's CSV file, which may be gzipped."""
+    for path in (folder / f"{table}.csv", folder / f"{table}.csv.gz"):
+        if path.exists():
+            return path
+    raise SystemExit(f"{folder} has no {table}.csv. Name the tables that it has with --table.")
 
 
 def read_table(path: Path) -> pd.DataFrame:
     """Read a table, thin it, and leave out the classes with fewer rows than there are folds."""
-    rows = pd.read_csv(path).rename(columns=_OTHER_LABELS)
+    rows = pd.read_csv(path).rename(columns=_OTHER_LABELS).drop(columns=_UNUSED, errors="ignore")
     rows[LABEL] = rows[LABEL].astype(str)
     rows = _without_tiny_classes(rows)
     if len(rows) > MOST_ROWS:
@@ -76,9 +72,9 @@ def read_table(path: Path) -> pd.DataFrame:
     return _without_tiny_classes(rows).sort_index()
 
 
-def folds_of(path: Path, half: str) -> list[Fold]:
+def folds_of(folder: Path, table: str) -> list[Fold]:
     """Cut a table into stratified folds that keep groups whole."""
-    rows = read_table(path)
+    rows = read_table(table_path(folder, table))
     if GROUP in rows:
         splitter = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=0)
     else:
@@ -88,20 +84,8 @@ def folds_of(path: Path, half: str) -> list[Fold]:
     if len(rows) >= LARGE_ROWS:
         splits = splits[:2]
     return [
-        Fold(table_name(path), half, number, rows.iloc[train], rows.iloc[test])
+        Fold(table, HALF_OF[table], number, rows.iloc[train], rows.iloc[test])
         for number, (train, test) in enumerate(splits)
-    ]
-
-
-def worst_grade_folds(folder: Path) -> list[Fold]:
-    """Return Heart Disease's folds as a task of two classes: grade 4, and the rest."""
-
-    def two_classes(rows: pd.DataFrame) -> pd.DataFrame:
-        return rows.assign(**{LABEL: rows[LABEL].where(rows[LABEL] == "4", "rest")})
-
-    return [
-        Fold(WORST_GRADE, "neither", fold.number, two_classes(fold.train), two_classes(fold.test))
-        for fold in folds_of(folder / "heart-disease.csv", "tuning")
     ]
 
 
