@@ -7,12 +7,12 @@ from pathlib import Path
 import tomli_w
 from support import command, patients
 
+from fedtail import codec
 from fedtail.api.deploy import run_server
 from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.deployment import identity
-from fedtail.deployment.at_site.site import Site
+from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.hosting.scaffold import App
-from fedtail.store import codec
 
 #: In the first, patients visit several sites. In the second, each has one.
 VISITORS = patients(240)
@@ -29,7 +29,7 @@ class DirectLink:
 
     def __init__(self, files, warm=True):
         self.sites = dict(enumerate(map(Path, files)))
-        self.owners, self._warm, self._hosts = {}, warm, defaultdict(Site)
+        self.owners, self._warm, self._hosts = {}, warm, defaultdict(Responder)
         self.faults, self.ready, self.asked = {}, {}, []
         #: Each site's name, letter and response, as bytes, for all that left a site.
         self.recorded = []
@@ -49,7 +49,7 @@ class DirectLink:
         request = codec.loads(content, "")["subject"]
         self.asked.append((request["round"], request["request"], site.name))
         fault = self.faults.get(site.name, lambda request, work: work())
-        host = self._hosts[node] if self._warm else Site()
+        host = self._hosts[node] if self._warm else Responder()
 
         def work():
             self.recorded.append((site.name, content, host.handle(site, content)))

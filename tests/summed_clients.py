@@ -5,12 +5,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-
 from fedtail.methods.direct.direct_fit import fit_direct
 from fedtail.methods.direct.direct_part import Direct
 from fedtail.methods.direct.questions import carry_out
 from fedtail.methods.direct.row_samples import Rows, sampled_rows, survey
+from torch import Tensor, nn
+
 from fedtail.models.input_form import InputForm
 
 

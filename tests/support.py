@@ -23,7 +23,6 @@ import fedtail
 from fedtail.api.planning import one_spec
 from fedtail.cli.app import main
 from fedtail.config.layers import read_options
-from fedtail.federation.loop import Federation
 from fedtail.hardware import repeatable
 from fedtail.methods.views import Answers, Client, Server, Step, Task
 from fedtail.runs.prepare import prepare, split_for
@@ -56,17 +55,16 @@ def prepared(**options):
 
 @contextmanager
 def federation(**options):
-    """A federation that a test can step through round by round."""
+    """A loop of rounds that a test can step through."""
     with repeatable():
         ready = prepared(**options)
-        with closing(ready.clients(1, Path.cwd(), lambda event: None)) as clients:
-            setup = ready.setup
-            yield Federation(ready.job, setup.tail, setup.initial_state(), clients, warn=print)
+        with closing(ready.sites(1, Path.cwd(), lambda event: None)) as sites:
+            yield ready.setup.learner.loop(ready.federation(sites))
 
 
 def without_column_histograms():
     """Runs scale by plain means and deviations, as they do if some site allows no histograms."""
-    return mock.patch("fedtail.federation.set_up.screened_columns", return_value=0)
+    return mock.patch("fedtail.agreement.description.screened_columns", return_value=0)
 
 
 def environment():

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 from by_epsilon import BACKBONE, EPSILONS
+from fedtail.methods.direct.private_fit import Estimator, bounded_sums
+from fedtail.methods.protected.bounded import COUNT_SHARE
 
 from fedtail.api.planning import one_spec
 from fedtail.config.layers import read_options
@@ -18,8 +20,6 @@ from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.read import sources
 from fedtail.data.split.partition import profile
 from fedtail.events import silent
-from fedtail.methods.direct.private_fit import Estimator, bounded_sums
-from fedtail.methods.protected.bounded import COUNT_SHARE
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 from fedtail.privacy.accounting import Budget
 from fedtail.runs.prepare import prepare, split_for

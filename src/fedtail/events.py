@@ -85,6 +85,14 @@ class Reached:
 
 
 @dataclass(frozen=True)
+class Exchanged:
+    """A fit from sums has had this many exchanges with its sites."""
+
+    run: str
+    exchanges: int
+
+
+@dataclass(frozen=True)
 class Scored:
     """A run has scored a round on one split. `row` is that of `metrics.csv`."""
 
@@ -99,7 +107,7 @@ class Failed:
     reason: str
 
 
-Event = Notice | Connected | Working | Planned | Reached | Scored | Failed
+Event = Notice | Connected | Working | Planned | Reached | Exchanged | Scored | Failed
 Monitor = Callable[[Event], None]
 
 

@@ -19,12 +19,24 @@ from fedtail.errors import FedtailError
 
 Record = dict[str, Any]
 
-#: The format of everything but models and config files. Later releases have only added fields.
+#: The format of everything but models, configs and site files.
+#: Later releases have only added fields.
 FORMAT = 1
 #: Releases 1 and 2 wrote models of format 1, which has no checksum.
 MODEL_FORMAT = 2
 #: Release 1 wrote config files of format 1.
 CONFIG_FORMAT = 2
+#: Releases 1 and 2 wrote site files of format 1, and one that states no format is taken as such.
+SITE_FORMAT = 2
+
+#: What a site sent in every run without its file listing it, in format 1.
+_IMPLIED_ITEMS = (
+    *("consents", "column outline", "class names", "sample count", "held-out counts"),
+    *("column sums", "category names", "trained model", "outcome counts", "confusion counts"),
+    "session key",
+)
+
+_ALWAYS_SENT = "its number of samples, sums for scaling, scores, and any model that it trained"
 
 #: Options that release 2 had only to repeat release 1's behaviour, as a dotted key ends.
 _RETIRED_OPTIONS = (".data.rules", ".model.rules", ".calibrate.correction")
@@ -41,9 +53,9 @@ _INTERVENTIONS = ("ci", "influence", "random-drop")
 def readable(record: Record, name: object, newest: int = FORMAT) -> Record:
     """Return a record as it is, or refuse one that a later release stored.
 
-    This is all that checkpoints, messages, comparisons, deployment records, site files, schemas
-    and ledgers need: a field that they lack has a default with the meaning that they had. So a site
-    file allows only the items that it lists, and a ledger keeps every charge.
+    This is all that checkpoints, messages, comparisons, deployment records, schemas and ledgers
+    need: a field that they lack has a default with the meaning that they had. So a ledger keeps
+    every charge.
     """
     found = record.get("format", newest)
     if found not in range(1, newest + 1):
@@ -69,6 +81,20 @@ def config(tree: Record, name: object) -> tuple[Record, str | None]:
 def site_terms(terms: Record, name: object) -> Record:
     """Return the terms of a run, as a site stored them when the run began."""
     return readable(terms, name) | {"config": _without_retired_options(terms["config"])}
+
+
+def site_file(tree: Record, name: object) -> Record:
+    """Return a site's options without `format`. An old `allow` list gets the items it implied."""
+    options = dict(readable(tree, name, SITE_FORMAT))
+    allow = options.get("allow", [])
+    if options.pop("format", 1) == SITE_FORMAT or not isinstance(allow, list | str):
+        return options
+    listed = [allow] if isinstance(allow, str) else allow
+    implied = list(_IMPLIED_ITEMS)
+    if "class counts" in listed:
+        # Exact class counts say more than the number of patients in a small class does.
+        implied.append("patients of small classes")
+    return options | {"allow": list(dict.fromkeys([*listed, *implied]))}
 
 
 def app_settings(run_config: Mapping[str, Any]) -> Record:
@@ -110,6 +136,10 @@ def summary(stored: Record) -> Record:
         # Both releases stated probabilities at the class mix that the method aimed at.
         "states_risks": "decision_mix" in stored,
         "decision_mix": None,
+        # Neither release recorded what was sent, but only what each part could send.
+        "sent": {"every method": _ALWAYS_SENT}
+        | {part: "; ".join(texts) for part, texts in stored["disclosures"].items()},
+        "exchanges": None,
     }
     lacking_of_data = {
         "group_column": None,

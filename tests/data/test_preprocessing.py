@@ -3,21 +3,21 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from fedtail.rounds.disclosure import Exit
+from fedtail.rounds.messages import Describe
+from fedtail.rounds.set_up import SetUpHost
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 from support import blobs, prepared, without_column_histograms
 
+from fedtail.agreement.scaling import fit_scaling
 from fedtail.config.schema import Data, Exclude, Model
 from fedtail.data.dataset import TEST, TRAIN, Column, Dataset
 from fedtail.data.feed import Feed, augmented
 from fedtail.data.split.assignment import Split
 from fedtail.data.table_encoding import encode_table
-from fedtail.federation.disclosure import Exit
-from fedtail.federation.messages import Describe
-from fedtail.federation.set_up import SetUpHost
 from fedtail.methods.method import compose
-from fedtail.runs.start.scaling import fit_scaling
 
 
 def fitted(dataset, *shards):

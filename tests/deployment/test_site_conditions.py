@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fedtail.rounds.messages import Describe
 from sites import NAMES, TABLE, DirectLink, consortium, edit, logged, serve
 from support import PATIENTS, command, rows, run, weights
 
@@ -15,8 +16,7 @@ from fedtail.data.dataset import TEST, TRAIN, UNUSED, Column, Dataset, Form
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
 from fedtail.deployment.at_site.conditions import without_small_counts
-from fedtail.deployment.at_site.site import Site
-from fedtail.federation.messages import Describe
+from fedtail.deployment.at_site.responder import Responder
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -100,7 +100,9 @@ def test_set_up_cannot_be_asked_for_again_under_the_terms_of_training():
     subject = wire.Subject(folder.parent.name, 1, "train")
     form = Form("table", (1,), [Column("patient_id", (), "category")], pixels=False)
     letter = wire.Letter(subject, wire.enclosed(Describe()), form=form)
-    response = wire.decode(wire.Response, Site().handle(read_site(files[0]), wire.encode(letter)))
+    response = wire.decode(
+        wire.Response, Responder().handle(read_site(files[0]), wire.encode(letter))
+    )
     assert (response.replies, response.error) == ([], "it does not know this request")
 
 

@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from summed_clients import Federation, blobs
-
 from fedtail.methods.direct.features.quantile_bins import fit_bins
 from fedtail.methods.direct.forest_counts import in_bag, out_of_bag_votes
 from fedtail.methods.direct.forest_growth import _are_broad as are_broad
 from fedtail.methods.direct.forest_growth import _entropy_gains as entropy_gains
 from fedtail.methods.direct.forest_growth import grow_forest
 from fedtail.methods.direct.forest_pruning import without_narrow_splits
+from summed_clients import Federation, blobs
+
 from fedtail.models.fixed.blended_head import TREES, is_leaf, leaves_of
 from fedtail.models.fixed.table_map import BINS, NO_EDGE, bin_numbers
 

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fedtail.rounds.messages import Query
 from summed_clients import waves
 from support import (
     PATIENTS,
@@ -21,7 +22,6 @@ from support import (
 )
 
 import fedtail
-from fedtail.federation.messages import Query
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import model_file
 

@@ -3,9 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
-from summed_clients import Federation, blobs
-
 from fedtail.methods.direct import direction_head, discriminant_head, ridge_head
 from fedtail.methods.direct.feature_moments import decompose, describe_map, folds_of, sum_moments
 from fedtail.methods.direct.held_out_loss import plausibility, summed_losses
@@ -17,6 +14,9 @@ from fedtail.methods.direct.linear_heads import (
     held_out_scores,
 )
 from fedtail.methods.direct.row_samples import Population
+from sklearn.linear_model import Ridge
+from summed_clients import Federation, blobs
+
 from fedtail.models.fixed.feature_map import FeatureMap
 
 PENALTY = torch.tensor(0.3, dtype=torch.float64)

@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from summed_clients import Federation, blobs, waves
-from torch.nn import functional as F
-
 from fedtail.methods.direct import direct_fit
 from fedtail.methods.direct.direct_part import Direct
 from fedtail.methods.direct.features import random_units
+from summed_clients import Federation, blobs, waves
+from torch.nn import functional as F
 
 KINDS = ["table", "image", "signal", "features"]
 COUNTS = [90, 30, 10]

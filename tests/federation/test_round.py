@@ -7,6 +7,9 @@ import numpy as np
 import odd_parts
 import pytest
 import torch
+from fedtail.rounds.messages import Broadcast, Score
+from fedtail.rounds.outcomes import score_model
+from fedtail.rounds.totals import Total
 from support import (
     assert_same_run,
     blobs,
@@ -22,16 +25,12 @@ from support import (
 )
 from torch.nn import functional as F
 
-from fedtail import FedtailError
+from fedtail import FedtailError, checkpoint
 from fedtail.data.dataset import TEST
 from fedtail.errors import DivergedError
-from fedtail.federation.messages import Broadcast, Score
-from fedtail.federation.outcomes import score_model
-from fedtail.federation.packing import Packing
-from fedtail.federation.totals import Total
+from fedtail.rounds.packing import Packing
 from fedtail.runs import rounds
 from fedtail.seeds import generator
-from fedtail.store import checkpoint
 
 SITES = {"big": {"a": 70, "b": 25}, "small": {"a": 10, "b": 5}, "one": {"b": 1}}
 

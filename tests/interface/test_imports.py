@@ -61,7 +61,7 @@ def test_models_open_and_predict_without_the_methods():
     )
     assert "fedtail.serving.predictor" in modules
     assert [
-        name for name in modules if name.startswith(("fedtail.methods", "fedtail.federation"))
+        name for name in modules if name.startswith(("fedtail.methods", "fedtail.rounds"))
     ] == []
 
 

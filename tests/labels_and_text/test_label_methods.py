@@ -3,6 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from fedtail.methods.direct.feature_moments import describe_map
+from fedtail.methods.direct.labels.label_forest import _votes as votes_of
+from fedtail.methods.direct.labels.label_head import fit_label_head, held_out_label_scores
+from fedtail.methods.direct.questions import under
 from findings import ROLES, findings
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from summed_clients import Federation
@@ -11,10 +15,6 @@ from torch.nn import functional as F
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.methods.direct.feature_moments import describe_map
-from fedtail.methods.direct.labels.label_forest import _votes as votes_of
-from fedtail.methods.direct.labels.label_head import fit_label_head, held_out_label_scores
-from fedtail.methods.direct.questions import under
 from fedtail.methods.losses import cross_entropy
 from fedtail.methods.served_head.label_discriminant import label_discriminant, label_sums
 from fedtail.models.fixed.blended_head import TREES

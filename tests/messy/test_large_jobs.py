@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fedtail.rounds.totals import Total
 from messy_tables import ROLES, clinics
 from sites import NAMES, DirectLink, consortium, serve
 from sklearn.metrics import confusion_matrix
@@ -13,7 +14,6 @@ from support import rows, run
 
 from fedtail import FedtailError
 from fedtail.data.targets import Target
-from fedtail.federation.totals import Total
 from fedtail.hardware import choose_device
 from fedtail.scoring import histograms
 from fedtail.scoring.confusion import from_stored

@@ -11,12 +11,11 @@ from sites import NAMES, DirectLink, consortium, edit, logged, serve
 from support import prepared, run
 
 import fedtail
-from fedtail import FedtailError
+from fedtail import FedtailError, codec
 from fedtail.config.deployment_options import read_site
 from fedtail.data.feed import Feed
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.serving.unusual_rows import row_warnings
-from fedtail.store import codec
 
 LABELS, SITES = np.arange(90) % 2, np.repeat(NAMES, 30)
 NO_COLUMNS = {"label": None, "client_column": None}

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from fedtail.rounds.messages import Upload
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
 from support import asking, client, federation, server, step, tensor
 
 from fedtail import FedtailError
-from fedtail.federation.messages import Upload
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.loss.logit_adjust import LogitAdjust

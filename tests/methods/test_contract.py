@@ -5,11 +5,11 @@ import pandas as pd
 import published_parts
 import pytest
 import torch
+from fedtail.rounds.disclosure import Exit
+from fedtail.rounds.messages import HEAD_GRADIENT, TRAINED_MODEL, Train, size
 from support import assert_same_run, blobs, federation, rows, run, weights
 
 import fedtail
-from fedtail.federation.disclosure import Exit
-from fedtail.federation.messages import HEAD_GRADIENT, TRAINED_MODEL, Train, size
 from fedtail.methods.registry import BUILT_IN
 from fedtail.runs import rounds
 from fedtail.simulation.simulated_clients import SimulatedClients

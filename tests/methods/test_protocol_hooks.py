@@ -7,6 +7,7 @@ import pandas as pd
 import published_parts as parts
 import pytest
 import torch
+from fedtail.rounds.messages import Upload
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import StandardScaler
 from support import blobs, federation, prepared, rows, run, warned, weights, write_idx
@@ -14,7 +15,6 @@ from torch.nn import functional as F
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.federation.messages import Upload
 from fedtail.seeds import generator
 
 SITES = {

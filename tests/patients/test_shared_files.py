@@ -13,7 +13,7 @@ from support import command, prepared, run
 from visits import ROLES, visits
 
 import fedtail
-from fedtail import files
+from fedtail import codec, files
 from fedtail.api import rehearsal
 from fedtail.config.deployment_options import read_site
 from fedtail.config.layers import read_options
@@ -21,7 +21,7 @@ from fedtail.config.schema import Data
 from fedtail.data import cache
 from fedtail.data.read import sources
 from fedtail.events import silent
-from fedtail.store import codec, model_file, sample_hashes
+from fedtail.store import model_file, sample_hashes
 
 pytestmark = [
     pytest.mark.usefixtures("patient_clock"),

@@ -15,6 +15,9 @@ import pandas as pd
 import pytest
 import tomli_w
 import torch
+from fedtail.methods.direct.private_fit import Estimator
+from fedtail.methods.protected.bounded import COUNT_SHARE
+from fedtail.rounds.protected.masked import Masked
 from scipy.stats import binom, kstest, norm
 from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, serve
 from support import command
@@ -23,12 +26,9 @@ from fedtail import files as fedtail_files
 from fedtail.config.deployment_options import read_site
 from fedtail.deployment import wire
 from fedtail.deployment.at_site.ledger import Ledger
+from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.at_site.session_files import SessionFiles
-from fedtail.deployment.at_site.site import Site
 from fedtail.errors import FedtailError
-from fedtail.federation.protected.masked import Masked
-from fedtail.methods.direct.private_fit import Estimator
-from fedtail.methods.protected.bounded import COUNT_SHARE
 from fedtail.privacy.accounting import Budget, spent
 from fedtail.privacy.sessions import Session
 
@@ -92,7 +92,7 @@ def largest_move(grouped, monkeypatch):
         pd.concat([added, table]).to_csv(neighbour.data, index=False)
         move = defaultdict(float)
         for _, letter, content in (entry for entry in link.recorded if entry[0] == site.name):
-            responses = [content, Site().handle(neighbour, letter)]
+            responses = [content, Responder().handle(neighbour, letter)]
             before, after = (wire.decode(wire.Response, response) for response in responses)
             (old,), (new,) = before.replies, after.replies
             for group, tensors in old.summed.items():
@@ -147,7 +147,7 @@ def test_one_row_does_not_change_how_the_others_are_taken(stray, monkeypatch):
     with Path(site.test_data or site.data).open("ab") as stream:
         stream.write(row + b"\n")
     _, (_, counting, content), *_ = (entry for entry in link.recorded if entry[0] == site.name)
-    response = Site().handle(site, counting)
+    response = Responder().handle(site, counting)
     if stray == "test row":
         assert response == content
     else:
@@ -307,7 +307,7 @@ def faults_after_kills(secure, monkeypatch, every=1):
         # A site that has come back may first get its last letter again.
         for name, letter, _ in link.recorded[-3:]:
             site = read_site(files[NAMES.index(name)])
-            link.recorded.append((name, letter, Site().handle(site, letter)))
+            link.recorded.append((name, letter, Responder().handle(site, letter)))
         assert serve(link)["status"] == "finished"
         faults |= faults_in(link.recorded)
         if len(ledger(files[0])) > 1:

@@ -9,8 +9,8 @@ import torch
 from support import PATIENTS, command, patients, rows, run, weights
 
 import fedtail
-from fedtail.federation.packing import with_ties_settled
 from fedtail.methods.registry import BUILT_IN
+from fedtail.rounds.packing import with_ties_settled
 
 TABLE = patients(300)
 NEED_MORE_THAN_TOTALS = {

@@ -9,18 +9,18 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from fedtail.rounds.messages import Reply
+from fedtail.rounds.protected.masked import Masked
 from scipy.stats import chisquare
 from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, logged, serve
 from support import PATIENTS, command, rows, run, weights
 
+from fedtail import codec
 from fedtail.config.deployment_options import read_site
 from fedtail.deployment import wire
-from fedtail.deployment.at_site.site import Site
+from fedtail.deployment.at_site.responder import Responder
 from fedtail.errors import FedtailError, RunStoppedError
-from fedtail.federation.messages import Reply
-from fedtail.federation.protected.masked import Masked
 from fedtail.privacy.sessions import Session
-from fedtail.store import codec
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -153,7 +153,7 @@ class Stopped:
 
     def send(self, request):
         letter = wire.encode(replace(self.letter, requests=wire.enclosed(request)))
-        return Site().handle(read_site(self.files[0]), letter)
+        return Responder().handle(read_site(self.files[0]), letter)
 
     def refusal(self, request):
         return wire.decode(wire.Response, self.send(request)).error

@@ -8,7 +8,8 @@ import pytest
 from support import blobs, run
 
 import fedtail
-from fedtail.store import checkpoint, model_file
+from fedtail import checkpoint
+from fedtail.store import model_file
 
 SITES = {"n": {"a": 40, "b": 15}, "s": {"a": 30, "b": 15}}
 DAMAGE = {

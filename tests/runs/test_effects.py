@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from fedtail.rounds.messages import Upload
 from scipy.stats import spearmanr
 from sklearn.datasets import load_digits
 from support import blobs, compare, federation, rows, run, weights, write_csv
@@ -13,7 +14,6 @@ from support import blobs, compare, federation, rows, run, weights, write_csv
 from fedtail import FedtailError
 from fedtail.analysis.effects import read_effects
 from fedtail.api.explain import explain
-from fedtail.federation.messages import Upload
 from fedtail.simulation.audit import shapley
 
 FLOAT64 = {"training.precision": "float64"}

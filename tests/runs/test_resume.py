@@ -23,9 +23,8 @@ from support import (
 )
 
 import fedtail
-from fedtail import FedtailError
+from fedtail import FedtailError, checkpoint
 from fedtail.runs import rounds
-from fedtail.store import checkpoint
 
 METHOD = "fedgrab+crepa+ci(steps=1)"
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals and limits")

@@ -19,6 +19,7 @@ from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
 from fedtail.deployment.agreement import key_roster
+from fedtail.deployment.consent import consent_for, possible_schemas, schema_of_sample
 from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.processes import AUTHORITY, flower_version
 from fedtail.deployment.hosting.scaffold import App
@@ -26,7 +27,7 @@ from fedtail.deployment.hosting.vetting import CONFIG
 from fedtail.deployment.records import log_event
 from fedtail.deployment.roster import Link
 from fedtail.deployment.server import DeploymentSpec, serve
-from fedtail.deployment.terms import SITES, consent_for, explained_items
+from fedtail.deployment.terms import SITES
 from fedtail.errors import DivergedError, FedtailError
 from fedtail.events import Failed, Notice, Planned, silent
 from fedtail.privacy.key_roster import check_cohort
@@ -81,6 +82,9 @@ def init(
     texts = App(text, checked, str((folder / scaffold.RUN).resolve())).files()
 
     entries = _agreed(provisional, sample)
+    if sample is not None:
+        schema = schema_of_sample(sample, provisional, network)
+        entries["allow"] = consent_for(provisional, spec.point.method, [schema])["allow"]
     if address is not None:
         at = Address.of(address)
         texts[Path(scaffold.SERVER_FILE)] = scaffold.server_text(at, entries)
@@ -168,11 +172,11 @@ def _spec_in(config: Path, tell: Callable[[Notice], None] = silent) -> Deploymen
 def _site_files(
     folder: Path, spec: DeploymentSpec, sites: Sequence[str], entries: Mapping[str, Any]
 ) -> dict[Path, str]:
-    method = spec.point.method
-    entries = {**entries, **consent_for(method, spec.configured()[0])}
+    method, (config, _) = spec.point.method, spec.configured()
+    entries = {**consent_for(config, method, possible_schemas(config, method)), **entries}
     texts: dict[Path, str] = {}
     for name, stem in scaffold.site_stems(folder, sites).items():
-        texts |= scaffold.site_file(name, stem, entries, explained_items(method))
+        texts |= scaffold.site_file(name, stem, entries)
     return texts
 
 

@@ -9,6 +9,7 @@ from fedtail.api import planning, training
 from fedtail.config.layers import read_options
 from fedtail.config.options import is_placeholder, option_in
 from fedtail.errors import FedtailError
+from fedtail.evaluation.shuffle import MOST_CLASSES, MOST_INPUTS, can_be_shuffled
 from fedtail.events import Monitor, Notice, silent
 from fedtail.methods import presentation
 from fedtail.report.formats.terminal import ProgressBar
@@ -16,12 +17,7 @@ from fedtail.report.tables.explanation import Passage, explanation
 from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
 from fedtail.report.tables.table import Table
-from fedtail.runs.explaining.importance import (
-    MOST_CLASSES,
-    MOST_INPUTS,
-    can_be_shuffled,
-    shuffle_in_simulation,
-)
+from fedtail.runs.explaining.importance import shuffle_in_simulation
 from fedtail.runs.explaining.refits import MOST_REFITS, clients_to_refit, refit_without_each
 from fedtail.runs.spec import RunSpec
 from fedtail.store import model_file, run_folder, trust
@@ -133,7 +129,8 @@ def _explain_inputs(
 
 def _check_inputs_can_be_shuffled(folder: Path, summary: Summary) -> None:
     metadata, _ = model_file.load(folder)
-    if metadata.images or not can_be_shuffled(metadata.preprocessing, metadata.classes):
+    inputs = len(metadata.preprocessing.spans)
+    if metadata.images or not can_be_shuffled(inputs, len(metadata.classes)):
         raise FedtailError(
             f"That takes a table or signals with 2 to {MOST_INPUTS} columns or channels, and up to "
             f"{MOST_CLASSES} classes."

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedtail import files
+from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.api import planning
 from fedtail.api.deploy import certified, server_options
 from fedtail.api.results import RunResult
@@ -22,20 +23,19 @@ from fedtail.data.patients.rare_text import subgroup_counts
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.deployment.at_site import site_files
+from fedtail.deployment.consent import consent_for
 from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.processes import HOST, flower_version, free_port
 from fedtail.deployment.server import SETUP_RECORD, check_declared
 from fedtail.deployment.signing_keys import make_identity
-from fedtail.deployment.terms import SITES, consent_for, explained_items
+from fedtail.deployment.terms import SITES
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Monitor, Notice, NoticeKind, Planned
-from fedtail.federation.messages import CLASS_COUNTS
-from fedtail.federation.set_up import nameable_before_dealing
 from fedtail.hardware import free_memory, repeatable
 from fedtail.privacy.key_roster import KeyRoster, public_text
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.exclusion import with_exclusions
-from fedtail.runs.prepare import prepare, split_for
+from fedtail.runs.prepare import nameable_before_dealing, prepare, split_for
 from fedtail.runs.spec import RunSpec
 from fedtail.runs.used_options import used_options
 from fedtail.store import run_folder
@@ -99,7 +99,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
     if spec.config.scoring.audit_every or spec.method.needing("pooled data"):
         raise FedtailError("An audit and pooled training need all samples in one place. Use run.")
     with repeatable():
-        prepare(spec.changed("running", runtime="general"), split, monitor)
+        schema = prepare(spec.changed("running", runtime="general"), split, monitor).setup.schema
     rows_by_site = _rows_by_site(split)
     options = server_options({**server, "sites": tuple(rows_by_site)})
     if not (folder / SETUP_RECORD).is_file():
@@ -130,11 +130,13 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         text = config_text(used_options(config, spec.method))
         app = scaffold.App(text, options, str(folder.resolve()))
         texts = app.files()
+        consent = consent_for(config, spec.method, [schema])
+        # The simulation's report has each client's class counts, so the rehearsal's has them too.
+        consent["allow"].setdefault(CLASS_COUNTS.name, f"Optional: {CLASS_COUNTS.meaning}.")
         if spec.method.secure or spec.method.private:
             texts[Path("not-covered.txt")] = _NOT_COVERED
-        comments = explained_items(spec.method)
         for name, stem in stems.items():
-            texts |= scaffold.site_file(name, stem, entries[stem] | connection, comments)
+            texts |= scaffold.site_file(name, stem, entries[stem] | connection | consent)
         scaffold.write_files(work, texts, replace=True)
     return Staged(folder, app, address, stems, config.rounds_in_all)
 
@@ -165,8 +167,6 @@ def _write_site_data(
     files.make_folder(folder)
     split_alone = site_files.sites_split_alone(split, spec.config)
     sides = None if split_alone else split.sides
-    consent = consent_for(spec.method, config)
-    consent["allow"] = list(dict.fromkeys([CLASS_COUNTS, *consent["allow"]]))
     folds = np.full(len(split.sides), NO_FOLD)
     if config.data.folds:
         folds = folds_of(split, spec.config)
@@ -182,7 +182,6 @@ def _write_site_data(
             "data": f"../{folder.name}/{path.name}",
             "hold_out": split_alone,
             "device": config.running.device,
-            **consent,
         }
         as_read = site_files.in_order_read(spec.source, rows, sides)
         if spec.source.groups is not None:

@@ -43,7 +43,7 @@ class DeclaredImages(Options):
     pixels: bool = True
 
 
-class Schema(Options):
+class DeclaredSchema(Options):
     #: Samples of any other class are left out.
     classes: tuple[str, ...] = Field(min_length=2)
     columns: dict[str, DeclaredColumn] = Field(default_factory=dict)
@@ -66,16 +66,16 @@ def is_inline(given: str) -> bool:
     return given.startswith('{"')
 
 
-def read_schema(given: str) -> Schema:
+def read_schema(given: str) -> DeclaredSchema:
     """Return the schema in a TOML file, or the one whose `text` this is."""
     is_text = is_inline(given)
     where = "The schema" if is_text else given
     try:
         if is_text:
-            return Schema.model_validate_json(given)
+            return DeclaredSchema.model_validate_json(given)
         tree = tomllib.loads(Path(given).expanduser().read_text(encoding="utf-8-sig"))
         migrate.readable(tree, given).pop("format", None)
-        return Schema.model_validate(tree)
+        return DeclaredSchema.model_validate(tree)
     except ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"])) or "it"

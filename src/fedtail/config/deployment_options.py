@@ -115,7 +115,7 @@ class SiteOptions(Options):
     delta: Delta | None = None
     #: The column whose rows a private run must protect together.
     group_column: str | None = None
-    #: What may leave, beyond what every method sends.
+    #: The items that may leave.
     allow: Names = ()
     #: Parts and models from outside fedtail that the server may ask for.
     code: Names = ()
@@ -158,7 +158,7 @@ def read_site(path: Path) -> SiteOptions:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise FedtailError(f"Cannot read the site's configuration {path}: {error}") from None
-    migrate.readable(tree, path).pop("format", None)
+    tree = migrate.site_file(tree, path)
     for name in ("name", "data", "out"):
         if name not in tree:
             raise FedtailError(f"{path} needs a line for {name}.")

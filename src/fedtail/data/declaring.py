@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import tomli_w
 
-from fedtail.config.declared import DeclaredColumn, DeclaredImages, Schema
+from fedtail.config.declared import DeclaredColumn, DeclaredImages, DeclaredSchema
 from fedtail.data import names
 from fedtail.data.dataset import TRAIN, UNUSED, Array, Column, Dataset, Form
 from fedtail.data.preprocessing import Preprocessing
@@ -30,7 +30,7 @@ _DRAFT_HEADER = """\
 """
 
 
-def form_of(schema: Schema) -> Form:
+def form_of(schema: DeclaredSchema) -> Form:
     """Return the form in which samples are read."""
     images = schema.images
     if images is not None:
@@ -43,7 +43,7 @@ def form_of(schema: Schema) -> Form:
     return Form("table", (len(columns),), columns, pixels=False)
 
 
-def scaling_of(schema: Schema, form: Form) -> Preprocessing:
+def scaling_of(schema: DeclaredSchema, form: Form) -> Preprocessing:
     """Return what takes each range to −1 and 1. `form` is that of a table, or of features."""
     mean, scale = np.zeros(len(form.columns)), np.ones(len(form.columns))
     flagged = []
@@ -65,7 +65,7 @@ def scaling_of(schema: Schema, form: Form) -> Preprocessing:
     )
 
 
-def conformed(dataset: Dataset, schema: Schema, exact_names: bool) -> Dataset:
+def conformed(dataset: Dataset, schema: DeclaredSchema, exact_names: bool) -> Dataset:
     """Return samples that were read in the schema's form, with its classes and with `units`."""
     _check_distinct(schema.classes, "classes", exact_names)
     for name, declared in schema.columns.items():
@@ -98,7 +98,7 @@ def conformed(dataset: Dataset, schema: Schema, exact_names: bool) -> Dataset:
     )
 
 
-def drafted(dataset: Dataset) -> Schema:
+def drafted(dataset: Dataset) -> DeclaredSchema:
     """Return a schema that suits these samples. Its ranges are rounded outwards."""
     if dataset.target.multi_label or dataset.form.needs_encoding:
         raise FedtailError(
@@ -109,16 +109,16 @@ def drafted(dataset: Dataset) -> Schema:
     if dataset.kind == "table":
         pairs = zip(dataset.columns, dataset.inputs.T, strict=True)
         columns = {column.name: _drafted_column(column, values) for column, values in pairs}
-        return Schema(classes=classes, columns=columns)
+        return DeclaredSchema(classes=classes, columns=columns)
     form = dataset.form
     if dataset.kind != "image" or form.shape[-1] not in (1, 3):
         raise FedtailError("--epsilon works on tables, and on images under a frozen backbone.")
     sizes = dict(zip(("height", "width", "channels"), form.shape, strict=True))
     images = DeclaredImages.model_validate({**sizes, "white": form.white, "pixels": form.pixels})
-    return Schema(classes=classes, images=images)
+    return DeclaredSchema(classes=classes, images=images)
 
 
-def draft_text(schema: Schema) -> str:
+def draft_text(schema: DeclaredSchema) -> str:
     """Return a drafted schema's file."""
     return f"{_DRAFT_HEADER}\n{tomli_w.dumps({'format': FORMAT, **json.loads(schema.text)})}"
 

@@ -11,14 +11,18 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from fedtail.federation.job import Job
-from fedtail.federation.messages import HEAD_GRADIENT, TRAINED_MODEL, Reply, listed_values
-from fedtail.methods.views import Tensors
+from fedtail.evaluation.score import Score
+from fedtail.evaluation.shuffle import Shuffle
 from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.rounds.items import HEAD_GRADIENT, TRAINED_MODEL
+from fedtail.rounds.packing import Packing
+from fedtail.rounds.statistics import Personal
+from fedtail.sums.statistic import Reply, Request, Statistic, Tensors, listed_values, under
 
 #: How many times the others' an update may be, and a sum that a part sends.
 _UPDATE_RATIO = 50
 _SUM_RATIO = 1000
+_UPDATE = "update"
 #: A sum passes whatever the others' are, while its length is under this for each sample.
 _HARMLESS_PER_SAMPLE = 1000
 
@@ -32,45 +36,48 @@ def oversized_site(sizes: Mapping[str, int], ratio: float) -> str | None:
     return None
 
 
-def oversized_replies(job: Job, model: Tensors, replies: Iterable[Reply]) -> dict[str, str]:
+def oversized_replies(
+    sizes: Mapping[str, int], start: Tensors, replies: Iterable[tuple[Request, Reply]]
+) -> dict[str, str]:
     """Return the sites that sent something far too large, with the reason.
 
-    `model` is the one that they were given to train. An update that is shorter than it passes.
+    `start` is the model that they were given to train. An update that is shorter than it passes.
     """
-    lengths: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    for reply in replies:
-        if reply.client in job.task.sizes and not job.method.secure:
-            for item, length in _lengths_in(reply, job, model):
-                lengths[item][reply.client] = length
-
+    lengths: dict[str, dict[str, float]] = defaultdict(dict)
+    for request, reply in replies:
+        if reply.site in sizes and _can_move_the_model(request):
+            for what, length in _lengths_in(reply, start):
+                lengths[what][reply.site] = length
     rejected: dict[str, str] = {}
-    for (group, key), by_site in lengths.items():
+    for what, by_site in lengths.items():
         for site, length in by_site.items():
-            usual = _usual_length(site, by_site, job.task.sizes)
-            if group in job.method.parts:
-                harmless = _HARMLESS_PER_SAMPLE * job.task.sizes[site]
-                is_far = length > max(_SUM_RATIO * usual, harmless)
+            usual = _usual_length(site, by_site, sizes)
+            if what in (_UPDATE, HEAD_GRADIENT.name):
+                before = start.values() if what == _UPDATE else [start[HEAD_WEIGHT]]
+                is_far = length > _UPDATE_RATIO * usual and length > _length(before)
             else:
-                start = [model[HEAD_WEIGHT]] if group == HEAD_GRADIENT else model.values()
-                is_far = length > _UPDATE_RATIO * usual and length > _length(start)
+                is_far = length > max(_SUM_RATIO * usual, _HARMLESS_PER_SAMPLE * sizes[site])
             if usual and is_far:
-                reason = f"its {key} is {length / usual:.2g} times as large as the others'"
+                reason = f"its {what} is {length / usual:.2g} times as large as the others'"
                 rejected.setdefault(site, reason)
     return rejected
 
 
-def _lengths_in(reply: Reply, job: Job, model: Tensors) -> Iterator[tuple[tuple[str, str], float]]:
-    """Yield the length of each item that can move the model, with its group and its name."""
-    for group, tensors in (*reply.summed.items(), *reply.shown.items()):
-        if group == TRAINED_MODEL:
-            start = job.packing.pack(model)
-            changes = (tensors[key] - start[key] for key in start)
-            yield (group, "update"), _length(changes)
-        elif group == HEAD_GRADIENT:
-            yield (group, HEAD_GRADIENT), _length(tensors.values())
-        elif group in job.method.parts:
-            for key, tensor in tensors.items():
-                yield (group, f"{group} ({key})"), _length([tensor])
+def _can_move_the_model(request: Request) -> bool:
+    """Return whether a reply is unmasked, and of a kind that shapes the shared model."""
+    return isinstance(request, Statistic) and not isinstance(request, Score | Shuffle | Personal)
+
+
+def _lengths_in(reply: Reply, start: Tensors) -> Iterator[tuple[str, float]]:
+    """Yield the length of each of a reply's tensors by its key, and of a trained model's change."""
+    tensors = reply.summed | reply.shown
+    trained = under(TRAINED_MODEL, tensors)
+    if trained:
+        packed = Packing(start).pack(start)
+        yield _UPDATE, _length(trained[vector] - packed[vector] for vector in packed)
+        return
+    for key, tensor in tensors.items():
+        yield key, _length([tensor])
 
 
 def _usual_length(site: str, lengths: Mapping[str, float], sizes: Mapping[str, int]) -> float:

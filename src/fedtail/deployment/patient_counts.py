@@ -4,16 +4,16 @@ A class is left out before the first total is taken, since totals with and witho
 its patients away by subtraction.
 """
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
-from typing import Annotated
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-from pydantic import BaseModel, Field
 
+from fedtail.agreement.counts import IMPOSSIBLE, SetUpStatistic
+from fedtail.agreement.description import lists_from_counts
 from fedtail.config.schema import Data
-from fedtail.data import names
-from fedtail.data.dataset import TRAIN, UNUSED, Dataset, Form
+from fedtail.data import limits, names
+from fedtail.data.dataset import UNUSED, Dataset, Form
 from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.patients.rare_text import (
     identifying_columns,
@@ -21,57 +21,140 @@ from fedtail.data.patients.rare_text import (
     notices_of_small_classes,
     patients_by_class,
 )
+from fedtail.data.subgroups import ValueCounts
+from fedtail.deployment.at_site.site_data import site_data
 from fedtail.errors import FedtailError, listing
+from fedtail.evaluation.score import SUBGROUP_COUNTS
 from fedtail.events import Notice
-from fedtail.federation.messages import Reply
 from fedtail.privacy.name_tables import NameCounts
+from fedtail.sums.checks import counted
+from fedtail.sums.site import Site
+from fedtail.sums.statistic import Item, RejectedError, Reply, SideSizes, names_under
+from fedtail.sums.total import Total
 
-_CLASS, _COLUMN, _GROUPED = "patients", "shared text", "grouped"
+CLASS_NAMES = Item(
+    "class names",
+    "its classes' names, whether five patients have each, which columns hold text that five "
+    "share, and whether some samples are one patient's",
+)
+SMALL_CLASSES = Item(
+    "patients of small classes",
+    "for a class of which it has under five patients, how many",
+    optional=True,
+)
+_CLASS, _PATIENTS, _COLUMN, _GROUPED = "class", "patients", "shared text", "grouped"
 _TO_KEEP = "To keep them, add --set data.keep_small_classes=true to the server's options."
 
 
-class SitePatients(BaseModel, frozen=True, extra="forbid", strict=True):
-    """One site's reply to `CountPatients`."""
-
-    #: Each class's patients, counted no further than the rule needs.
-    patients: dict[str, Annotated[int, Field(ge=0, le=FEWEST_PATIENTS)]]
-    #: The columns of categories that do not identify its patients.
-    shared_text: list[str]
-    #: Whether some of its samples are one patient's, or copies of one record.
-    grouped: bool
-
-    @classmethod
-    def of(cls, dataset: Dataset, options: Data, tells_counts: bool) -> "SitePatients":
-        """Return a site's reply. Unless it `tells_counts`, a class with too few patients has 1."""
-        assert dataset.sides is not None
-        counts = patients_by_class(dataset, np.flatnonzero(dataset.sides != UNUSED))
-        counts = np.where(
-            counts >= FEWEST_PATIENTS, FEWEST_PATIENTS, counts if tells_counts else counts > 0
-        )
-        identifying = identifying_columns(dataset, options)
-        with_text = [column.name for column in dataset.columns if column.categories is not None]
-        return cls(
-            patients=dict(zip(dataset.classes, counts.tolist(), strict=True)),
-            shared_text=[name for name in with_text if name not in identifying],
-            grouped=dataset.groups is not None,
-        )
+def _patients_by_class(dataset: Dataset) -> dict[str, int]:
+    assert dataset.sides is not None
+    counts = patients_by_class(dataset, np.flatnonzero(dataset.sides != UNUSED))
+    return dict(zip(dataset.classes, counts.tolist(), strict=True))
 
 
-def patient_counts(reply: Reply) -> NameCounts:
-    """Return all that a reply to `CountPatients` says, in a form that adds up over sites."""
-    told = SitePatients.model_validate(reply.described)
-    counts = NameCounts()
-    for name, patients in told.patients.items():
-        counts[_CLASS, name] = patients
-    for name in told.shared_text:
-        counts[_COLUMN, name] = 1
-    counts[_GROUPED,] = int(told.grouped)
-    return +counts
+@dataclass(frozen=True)
+class CountPatients(SetUpStatistic):
+    """A site's classes, each with 5 if it has that many patients and with 1 if it has fewer."""
+
+    name = "count patients"
+    items = (CLASS_NAMES,)
+
+    def named_items(self) -> Sequence[Item]:
+        return self.items
+
+    def reply(self, site: Site) -> Reply:
+        dataset, counts = site.raw.dataset, NameCounts()
+        for name, patients in _patients_by_class(dataset).items():
+            counts[_CLASS, name] = 1
+            is_enough = patients >= FEWEST_PATIENTS
+            counts[_PATIENTS, name] = FEWEST_PATIENTS if is_enough else min(patients, 1)
+        identifying = identifying_columns(dataset, site.raw.options)
+        for column in dataset.columns:
+            if column.categories is not None and column.name not in identifying:
+                counts[_COLUMN, column.name] = 1
+        counts[_GROUPED, ""] = int(dataset.groups is not None)
+        return Reply(site.name, names={(CLASS_NAMES.name, *at): n for at, n in (+counts).items()})
+
+    def check(self, reply: Reply, sizes: SideSizes) -> None:
+        classes = _by_name(names_under(CLASS_NAMES, reply.names), _CLASS)
+        counted(len(set(map(str.strip, classes))), len(classes), limits.CLASSES, "classes")
+        if max(reply.names.values(), default=0) > FEWEST_PATIENTS:
+            raise RejectedError(IMPOSSIBLE)
+
+
+@dataclass(frozen=True)
+class SmallClasses(SetUpStatistic):
+    """For each class with under five patients at a site: those beyond the first."""
+
+    name = "small classes"
+    items = (SMALL_CLASSES,)
+
+    def named_items(self) -> Sequence[Item]:
+        return self.items
+
+    def reply(self, site: Site) -> Reply:
+        counts: dict[tuple[str, ...], int] = {
+            (SMALL_CLASSES.name, _PATIENTS, name): patients - 1
+            for name, patients in _patients_by_class(site.raw.dataset).items()
+            if 1 < patients < FEWEST_PATIENTS
+        }
+        return Reply(site.name, names=counts)
+
+    def check(self, reply: Reply, sizes: SideSizes) -> None:
+        _by_name(names_under(SMALL_CLASSES, reply.names), _PATIENTS)
+        if max(reply.names.values(), default=0) >= FEWEST_PATIENTS:
+            raise RejectedError(IMPOSSIBLE)
+
+
+@dataclass(frozen=True)
+class SubgroupValues(SetUpStatistic):
+    """How many patients have each value of the columns that make subgroups."""
+
+    name = "subgroup values"
+    items = (SUBGROUP_COUNTS,)
+
+    def named_items(self) -> Sequence[Item]:
+        return self.items
+
+    def reply(self, site: Site) -> Reply:
+        reply = Reply(site.name)
+        for column, by_value in site_data(site).subgroup_counts().items():
+            reply.names[SUBGROUP_COUNTS.name, column] = 1
+            for value, patients in by_value.items():
+                reply.names[SUBGROUP_COUNTS.name, column, value] = patients
+        return reply
+
+    def check(self, reply: Reply, sizes: SideSizes) -> None:
+        if any(len(path) not in (2, 3) for path in reply.names):
+            raise RejectedError(IMPOSSIBLE)
+
+
+def subgroup_values(total: Total) -> ValueCounts:
+    """Return the total of `SubgroupValues` by column, and then by value."""
+    by_column: dict[str, dict[str, int]] = {}
+    for (column, *value), patients in names_under(SUBGROUP_COUNTS, total.names).items():
+        by_column.setdefault(column, {}).update(dict.fromkeys(value, patients))
+    return by_column
+
+
+def _by_name(counts: Mapping[tuple[str, ...], int], kind: str) -> dict[str, int]:
+    return {name: count for (found, name), count in counts.items() if found == kind}
+
+
+def class_lists(total: Total, is_masked: bool, left_out: Collection[str]) -> dict[str, list[str]]:
+    """Return each site's classes in its own order, or under masks lists with the same spellings."""
+    if is_masked:
+        lists = lists_from_counts(_by_name(names_under(CLASS_NAMES, total.names), _CLASS))
+        by_site = {str(rank): listed for rank, listed in enumerate(lists)}
+    else:
+        replies = total.by_site.items()
+        by_site = {n: list(_by_name(names_under(CLASS_NAMES, r.names), _CLASS)) for n, r in replies}
+    return {n: [name for name in listed if name not in left_out] for n, listed in by_site.items()}
 
 
 def is_grouped(counts: NameCounts) -> bool:
     """Return whether any site has samples that belong together."""
-    return counts[_GROUPED,] > 0
+    return counts[_GROUPED, ""] > 0
 
 
 def without_identifying(form: Form, counts: NameCounts) -> tuple[Form, list[Notice]]:
@@ -89,7 +172,7 @@ def without_identifying(form: Form, counts: NameCounts) -> tuple[Form, list[Noti
 
 def small_classes(counts: NameCounts, options: Data) -> tuple[list[str], list[Notice]]:
     """Return every spelling of the classes to leave out, and a notice."""
-    by_spelling = {path[1]: count for path, count in counts.items() if path[0] == _CLASS}
+    by_spelling = _by_name(counts, _PATIENTS)
     spelling = names.unify(by_spelling, bool(options.exact_names))
     patients = dict.fromkeys(names.ordered_names(spelling.values()), 0)
     for written, count in by_spelling.items():
@@ -107,26 +190,3 @@ def small_classes(counts: NameCounts, options: Data) -> tuple[list[str], list[No
         )
     notice = Notice(f"Left out the classes that {reason}: {listing(small, 50)}. {_TO_KEEP}")
     return [written for written in by_spelling if spelling[written] in small], [notice]
-
-
-def without_classes(dataset: Dataset, left_out: Collection[str]) -> Dataset:
-    """Return a site's samples without these classes. With several labels, only their marks go."""
-    is_kept = np.array([name not in left_out for name in dataset.classes])
-    if is_kept.all():
-        return dataset
-    classes = [name for name in dataset.classes if name not in left_out]
-    if dataset.target.multi_label:
-        return replace(dataset, classes=classes, labels=dataset.labels[:, is_kept])
-    sides = TRAIN if dataset.sides is None else dataset.sides
-    sides = np.where(is_kept[dataset.labels], sides, UNUSED).astype(np.int8)
-    # Nothing reads an unused row's label, so any class will do for it.
-    labels = (is_kept.cumsum() - 1).clip(0)[dataset.labels]
-    return replace(dataset, classes=classes, labels=labels, sides=sides)
-
-
-def summed(replies: Iterable[Reply]) -> NameCounts:
-    """Return the total of some sites' replies to `CountPatients`."""
-    total = NameCounts()
-    for reply in replies:
-        total.update(patient_counts(reply))
-    return total

@@ -10,17 +10,18 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from fedtail import files
-from fedtail.events import Connected, Failed, Notice, Reached
+from fedtail.events import Connected, Exchanged, Failed, Notice, Reached
 from fedtail.spreadsheet import to_csv
 
 LOG, SENT, EXCHANGES, EVENTS = "deployment.log", "sent.csv", "exchanges.csv", "events.jsonl"
 _SENT_HEADER = ("time", "run", "round", "request", "item", "content")
 
-ServerEvent = Notice | Connected | Reached | Failed
+ServerEvent = Notice | Connected | Reached | Exchanged | Failed
 _EVENT_TYPES: dict[str, type[ServerEvent]] = {
     "notice": Notice,
     "connected": Connected,
     "reached": Reached,
+    "exchanged": Exchanged,
     "failed": Failed,
 }
 
@@ -44,6 +45,8 @@ def log_event(folder: Path, event: ServerEvent) -> None:
         log(folder, event.text)
     elif isinstance(event, Reached):
         log(folder, f"{'Resuming after' if event.resumed else 'Finished'} round {event.round}.")
+    elif isinstance(event, Exchanged):
+        log(folder, f"Finished exchange {event.exchanges}.")
     else:
         log(folder, f"Error: {event.reason}")
     (name,) = (name for name, kind in _EVENT_TYPES.items() if isinstance(event, kind))

@@ -1,29 +1,27 @@
-"""`Clients` for real sites, and the retries behind it."""
+"""The transport to real sites, and the retries behind it."""
 
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from fedtail.config.deployment_options import ServerOptions
-from fedtail.deployment.checks import Expectation
-from fedtail.deployment.masked_checks import check_masked
+from fedtail.data.dataset import Form
 from fedtail.deployment.outliers import oversized_replies
 from fedtail.deployment.records import EXCHANGES, append_rows
-from fedtail.deployment.roster import Check, Collected, RejectedError, Roster
-from fedtail.deployment.terms import JobTerms
-from fedtail.deployment.wire import Close, Letter, Subject, enclosed
-from fedtail.errors import DivergedError, RunStoppedError, listing
-from fedtail.federation.blanks import BlankClient
-from fedtail.federation.job import Job
-from fedtail.federation.messages import ModelRequest, Reply, Request, Train, Upload
-from fedtail.federation.protected.masked import Greet, Masked, unwrapped
-from fedtail.federation.totals import Clients
-from fedtail.methods.views import Tensors
+from fedtail.deployment.roster import Check, Collected, Roster
+from fedtail.deployment.terms import JobTerms, Terms
+from fedtail.deployment.wire import Close, Encoded, Letter, Stop, Subject, encoded, request_name
+from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
+from fedtail.evaluation.score import NoisyScore, Score
+from fedtail.evaluation.shuffle import Shuffle
+from fedtail.rounds.statistics import PartAnswer, Personal, Train, Upload
+from fedtail.sums.checks import check_reply
+from fedtail.sums.masks import Greet, Masked, check_masked, statistics_in
+from fedtail.sums.policy import Disclosure
+from fedtail.sums.statistic import RejectedError, Reply, Request, SideSizes, Statistic, Tensors
+from fedtail.sums.transport import Transport
 
 _HEADER = ("round", "request", "asked", "answered", "seconds", "bytes_down", "bytes_up")
 #: How often a letter goes out before too few answers stop the run.
@@ -61,6 +59,7 @@ class Exchanges:
     def enough(
         self,
         letters: Mapping[str, Letter],
+        in_full: Callable[[str], Letter],
         check: Check,
         compare: Compare,
         counted: Collection[str],
@@ -68,7 +67,8 @@ class Exchanges:
     ) -> dict[str, list[Reply]]:
         """Return the good replies, in the order of `letters`. Each site without any is named.
 
-        The minimum of answers must come from the `counted` sites.
+        The minimum of answers must come from the `counted` sites. A site that is asked again gets
+        its letter `in_full`, in case it has lost what it was sent before.
         """
         subject = next(iter(letters.values())).subject
         least = len(counted)
@@ -76,8 +76,10 @@ class Exchanges:
             least = min(least, self.options.min_sites or len(counted) // 2 + 1)
         good: dict[str, list[Reply]] = {}
         answered = 0
-        for _ in range(_TRIES):
-            missing = {name: letter for name, letter in letters.items() if name not in good}
+        for attempt in range(_TRIES):
+            missing = letters
+            if attempt:
+                missing = {name: in_full(name) for name in letters if name not in good}
             # After a restart no site is known yet, and all deserve the wait.
             needed = least - answered if self._has_met_sites else len(missing)
             found = self.once(missing, check, needed)
@@ -102,12 +104,74 @@ class Exchanges:
         raise RunStoppedError(
             f"In round {subject.round}, {answered} of {len(counted)} sites answered, and {least} "
             f"must.{why} Missing: {absent}. Start the run again when they are back: it resumes "
-            "from the last round."
+            "where it stopped."
         )
 
 
+def check_against(request: Request, reply: Reply, sizes: SideSizes, disclosure: Disclosure) -> None:
+    """Raise `RejectedError` unless a reply can be that of an honest site with so many rows."""
+    if isinstance(request, Greet | Masked):
+        check_masked(request, reply, disclosure)
+    elif isinstance(request, Statistic):
+        check_reply(request, reply, sizes, disclosure)
+
+
+class SitesInSetUp(Transport):
+    """Real sites while the schema is agreed, when every one must answer at the first try."""
+
+    is_remote = True
+
+    def __init__(
+        self,
+        exchanges: Exchanges,
+        terms: Terms,
+        disclosure: Disclosure,
+        names: Sequence[str],
+        form: Form | None,
+    ) -> None:
+        """`form` is the one that the samples must take, once that is agreed."""
+        self.sizes = {name: {} for name in names}
+        self._exchanges = exchanges
+        self._terms = terms
+        self._disclosure = disclosure
+        self._form = form
+        self._has_failed = False
+
+    def exchange(
+        self, requests: Sequence[Request], names: Sequence[str], everyone: bool
+    ) -> Iterator[list[Reply]]:
+        def check(replies: list[Reply]) -> None:
+            for request, reply in _paired(requests, replies):
+                check_against(request, reply, {}, self._disclosure)
+
+        found = self._exchanges.once(
+            dict.fromkeys(names, self._letter(requests)), check, len(names)
+        )
+        twins = self._exchanges.roster.duplicates()
+        failed = found.failed | dict.fromkeys(twins, "more than one node gives that name")
+        if failed:
+            self._has_failed = True
+            reasons = sorted(failed.items())
+            raise FedtailError(
+                " ".join(f"The site {name} cannot take part: {why}." for name, why in reasons)
+            )
+        return (found.good[name] for name in names)
+
+    def call_off(self, reason: str) -> None:
+        """Tell the sites why the run will not start, unless one site's failure is the reason."""
+        if not self._has_failed:
+            letters = dict.fromkeys(self.sizes, self._letter([Stop(reason)]))
+            self._exchanges.once(letters, lambda _: None, 0)
+
+    def _letter(self, requests: Sequence[Request]) -> Letter:
+        subject = Subject(self._terms.run, 0, request_name(requests))
+        parts = [encoded(request) for request in requests]
+        terms = self._terms.model_dump_json()
+        return Letter.of(subject, parts, terms=terms, is_set_up=True, form=self._form)
+
+
 @dataclass
-class _Errand:
+class _Question:
     """Requests for some sites, and each site's replies once they have come."""
 
     round: int
@@ -117,134 +181,129 @@ class _Errand:
     replies: dict[str, list[Reply]] = field(default_factory=dict)
 
 
-class RemoteClients(Clients):
-    """A job's clients at real sites. Nothing that they send is used before it is checked."""
+class RemoteSites(Transport):
+    """Real sites once the schema is agreed. Nothing that they send is used before it is checked."""
+
+    is_remote = True
 
     def __init__(
         self,
-        job: Job,
-        terms: JobTerms,
-        held_out: Mapping[str, Mapping[str, int]],
         exchanges: Exchanges,
+        terms: JobTerms,
+        disclosure: Disclosure,
+        sizes: Mapping[str, SideSizes],
     ) -> None:
-        self.held_out = {name: sizes for name, sizes in held_out.items() if sizes}
-        self._job = job
-        self._run = terms.run
-        self._terms = terms.model_dump_json()
+        self.sizes = sizes
         self._exchanges = exchanges
-        self._blanks = (
-            BlankClient(job, terms.preprocessing, [0, 1]),
-            BlankClient(job, terms.preprocessing, [0, 0, 0]),
-        )
-        #: The sites that have stored the terms.
-        self._informed: set[str] = set()
+        self._terms = terms
+        self._terms_text = terms.model_dump_json()
+        self._disclosure = disclosure
+        #: For each site that has stored the terms, the digests of the large arguments that it has.
+        self._stored: dict[str, set[str]] = {}
         #: The models that came with this round's reports.
         self._uploads: dict[str, Reply] = {}
         #: The model that was last sent to be trained, which updates are measured from.
         self._start: Tensors = {}
-        #: The round of the last masked request.
         self._round = 0
         self._postponed: Callable[[], None] | None = None
-        #: An errand that waits for the postponed work's first request, to take it along.
-        self._carrier: _Errand | None = None
+        #: A question that waits for the postponed work's first one, to share its exchange.
+        self._waiting: _Question | None = None
 
     def postpone(self, work: Callable[[], None]) -> None:
-        """Do some work just before the next request, so that its first one goes out with that."""
         self._postponed = work
 
-    def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
-        if isinstance(request, Greet | Masked):
-            inner = unwrapped(request)
-            if isinstance(inner, Upload | ModelRequest):
-                self._round = inner.round if isinstance(inner, Upload) else inner.broadcast.round
-            found = self._exchange(self._round, [request], names, everyone)
-            return (reply for (reply,) in found.values())
-        if isinstance(request, Upload):
-            if self._uploads:
-                return (self._uploads.pop(name) for name in names)
-            found = self._exchange(request.round, [request], names, everyone)
-            return (reply for (reply,) in found.values())
-        assert isinstance(request, ModelRequest)
-        number = request.broadcast.round
-        requests: list[Request] = [request]
-        if isinstance(request, Train):
-            self._start = request.broadcast.model
-        method = self._job.method
-        may_drop = any(part.drops(number) for part in method.parts.values())
-        if isinstance(request, Train) and not may_drop:
-            requests.append(Upload(number, shown=bool(method.needing("uploads"))))
-        found = self._exchange(number, requests, names, everyone)
-        if isinstance(request, Train):
-            self._uploads = {} if may_drop else {name: both[1] for name, both in found.items()}
-        return (replies[0] for replies in found.values())
+    def exchange(
+        self, requests: Sequence[Request], names: Sequence[str], everyone: bool
+    ) -> Iterator[list[Reply]]:
+        first = requests[0]
+        if isinstance(first, Upload) and self._uploads:
+            return ([self._uploads.pop(name)] for name in names)
+        self._round = _round_of(first, self._round)
+        if isinstance(first, Train):
+            self._start, self._uploads = first.broadcast.model, {}
+        if not (isinstance(first, Train) and first.upload):
+            return iter(self._ask(_Question(self._round, requests, names, everyone)).values())
+        found = self._ask(_Question(self._round, [first, first.upload], names, everyone))
+        self._uploads = {name: upload for name, (_, upload) in found.items()}
+        return ([report] for report, _ in found.values())
 
     def close(self) -> None:
         """Tell the sites that the run is over. One that misses it tidies up at its next run."""
-        letter = Letter(
-            Subject(self._run, self._job.training.rounds, Close.name), enclosed(Close())
-        )
-        self._exchanges.once(dict.fromkeys(self._job.order, letter), lambda _: None, 0)
+        subject = Subject(self._terms.run, self._terms.config.training.rounds, Close.name)
+        letter = Letter.of(subject, [encoded(Close())])
+        self._exchanges.once(dict.fromkeys(self._terms.sizes, letter), lambda _: None, 0)
 
-    def _exchange(
-        self, number: int, requests: Sequence[Request], names: Sequence[str], everyone: bool
-    ) -> dict[str, list[Reply]]:
-        if not names:
-            return {}
-        errand = _Errand(number, requests, names, everyone)
-        if self._carrier is not None:
-            carrier, self._carrier = self._carrier, None
-            self._send(carrier, errand)
+    def _ask(self, question: _Question) -> dict[str, list[Reply]]:
+        """Return the replies to a question, which may share an exchange with postponed work."""
+        if self._waiting is not None:
+            waiting, self._waiting = self._waiting, None
+            self._send(waiting, question)
         elif self._postponed is not None:
             work, self._postponed = self._postponed, None
-            self._carrier = errand
+            self._waiting = question
             work()
-            if self._carrier is errand:
-                self._carrier = None
-                self._send(errand)
+            if self._waiting is question:
+                self._waiting = None
+                self._send(question)
         else:
-            self._send(errand)
-        return errand.replies
+            self._send(question)
+        return question.replies
 
-    def _expectation(self, request: Request) -> Callable[[Reply], None]:
-        job = self._job
-        if isinstance(request, Greet | Masked):
-            reporters = job.method.using("report")
-            return partial(check_masked, request, reporters=reporters, classes=len(job.target))
-        return Expectation(request, job, self.held_out, self._blanks).check
+    def _send(self, main: _Question, *others: _Question) -> None:
+        """Send each site one letter for all its questions. The others take whoever answers."""
+        subject = Subject(self._terms.run, main.round, request_name(main.requests))
+        asked: dict[str, list[Request]] = defaultdict(list)
+        parts: dict[str, list[Encoded]] = defaultdict(list)
+        for question in (main, *others):
+            question_parts = [encoded(request) for request in question.requests]
+            for name in question.names:
+                asked[name] += question.requests
+                parts[name] += question_parts
 
-    def _send(self, main: _Errand, *riders: _Errand) -> None:
-        """Send each site one letter for all its errands. The riders take whoever answers."""
-        subject = Subject(self._run, main.round, unwrapped(main.requests[0]).name)
-        contents: dict[str, list[tuple[str, dict[str, Any]]]] = defaultdict(list)
-        expected: dict[str, list[Callable[[Reply], None]]] = defaultdict(list)
-        for errand in (main, *riders):
-            enclosures = enclosed(*errand.requests)
-            expectations = list(map(self._expectation, errand.requests))
-            for name in errand.names:
-                contents[name] += enclosures
-                expected[name] += expectations
+        def in_full(name: str) -> Letter:
+            return Letter.of(subject, parts[name], terms=self._terms_text)
 
         def check(replies: list[Reply]) -> None:
-            if not replies or len(replies) != len(expected[replies[0].client]):
-                raise RejectedError("it did not reply to each request")
-            for expectation, reply in zip(expected[replies[0].client], replies, strict=True):
-                expectation(reply)
+            site = replies[0].site if replies else ""
+            for request, reply in _paired(asked.get(site, ()), replies):
+                check_against(request, reply, self.sizes[site], self._disclosure)
 
         def compare(by_site: Mapping[str, list[Reply]]) -> Mapping[str, str]:
-            if self._job.method.private:
+            if self._terms.config.privacy.epsilon is not None:
                 return {}
-            replies = chain.from_iterable(by_site.values())
-            return oversized_replies(self._job, self._start, replies)
+            pairs = [pair for name in by_site for pair in _paired(asked[name], by_site[name])]
+            return oversized_replies(self._terms.sizes, self._start, pairs)
 
         letters = {
-            name: Letter(subject, requests, None if name in self._informed else self._terms)
-            for name, requests in contents.items()
+            name: Letter.of(subject, own, self._stored[name])
+            if name in self._stored
+            else in_full(name)
+            for name, own in parts.items()
         }
-        found = self._exchanges.enough(letters, check, compare, main.names, main.everyone)
-        self._informed |= found.keys()
-        for errand in (main, *riders):
-            count = len(errand.requests)
-            for name in errand.names:
-                if name in found:
-                    errand.replies[name] = found[name][:count]
-                    found[name] = found[name][count:]
+        found = self._exchanges.enough(letters, in_full, check, compare, main.names, main.everyone)
+        for name in letters.keys() - found.keys():
+            self._stored.pop(name, None)
+        for name in found:
+            self._stored.setdefault(name, set()).update(*(part.arguments for part in parts[name]))
+        for question in (main, *others):
+            count = len(question.requests)
+            for name in filter(found.__contains__, question.names):
+                question.replies[name], found[name] = found[name][:count], found[name][count:]
+
+
+def _paired(requests: Sequence[Request], replies: Sequence[Reply]) -> list[tuple[Request, Reply]]:
+    if not replies or len(replies) != len(requests):
+        raise RejectedError("it did not reply to each request")
+    return list(zip(requests, replies, strict=True))
+
+
+def _round_of(request: Request, otherwise: int) -> int:
+    """Return the round that a request is about, for the logs."""
+    for statistic in statistics_in(request):
+        if isinstance(statistic, Train | PartAnswer | Personal):
+            return statistic.broadcast.round
+        if isinstance(statistic, Score | NoisyScore | Shuffle):
+            return statistic.model.round
+        if isinstance(statistic, Upload):
+            return statistic.round
+    return otherwise

@@ -14,7 +14,8 @@ from fedtail.deployment.identity import WHO, WORK, question
 from fedtail.deployment.wire import Letter, Response
 from fedtail.errors import FedtailError
 from fedtail.events import Connected, Monitor, Notice
-from fedtail.federation.messages import Reply
+from fedtail.sums.checks import NotFiniteError
+from fedtail.sums.statistic import RejectedError, Reply
 
 #: The server looks for answers more rarely the longer it has waited, between these pauses.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
@@ -48,15 +49,6 @@ class Link(Protocol):
 
         Text says why there will be none.
         """
-
-
-class RejectedError(Exception):
-    """What is wrong with a site's reply."""
-
-
-class NotFiniteError(RejectedError):
-    def __init__(self) -> None:
-        super().__init__("it sent NaN or infinity")
 
 
 @dataclass
@@ -306,7 +298,7 @@ class Roster:
 def _replies_in(response: Response, name: str, letter: Letter) -> list[Reply]:
     if response.error is not None:
         raise RejectedError(response.error[:500])
-    for claimed in (response.site, *(reply.client for reply in response.replies)):
+    for claimed in (response.site, *(reply.site for reply in response.replies)):
         if claimed != name:
             raise RejectedError(f"it answered as {claimed[:80]!r}")
     if response.subject != letter.subject:

@@ -1,73 +1,71 @@
-"""A deployment's server: the usual round loop and run folder, over real sites."""
+"""A deployment's server: the usual driver and run folder, over real sites."""
 
 import secrets
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from pydantic import ValidationError
 
 from fedtail import files
+from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
 from fedtail.config.schema import Config, Kind
 from fedtail.data import declaring
+from fedtail.data.dataset import Array
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import census_warnings, options_allow_folds
 from fedtail.data.split.holdout import named_sites
-from fedtail.deployment import agreement
-from fedtail.deployment.agreement import SitesBeforeTraining, key_roster
+from fedtail.deployment.agreement import Negotiation, key_roster
+from fedtail.deployment.consent import whole_disclosure
+from fedtail.deployment.patient_counts import SMALL_CLASSES
 from fedtail.deployment.records import log_event
-from fedtail.deployment.remote import Exchanges, RemoteClients
+from fedtail.deployment.remote import Exchanges, RemoteSites
 from fedtail.deployment.roster import Link, Roster
 from fedtail.deployment.setup_record import SetupRecord
-from fedtail.deployment.terms import SITES, JobTerms, Terms
+from fedtail.deployment.terms import SITES, JobTerms
 from fedtail.errors import FedtailError, listing
-from fedtail.events import Connected, Event, Monitor, Notice, NoticeKind, Reached, silent
-from fedtail.federation.blanks import blank_samples
-from fedtail.federation.disclosure import CHECK_ITEMS, optional_items
-from fedtail.federation.messages import (
-    BUNDLED_COUNTS,
-    CROSS_SCORING,
-    INPUT_IMPORTANCE,
-    SCORE_HISTOGRAMS,
-    SMALL_CLASSES,
-)
-from fedtail.federation.protected.secure_clients import SecureClients, job_slots
-from fedtail.federation.set_up import screening_items
-from fedtail.federation.totals import Clients
+from fedtail.evaluation.score import CROSS_SCORING, SCORE_HISTOGRAMS
+from fedtail.evaluation.shuffle import INPUT_IMPORTANCE
+from fedtail.events import Connected, Event, Exchanged, Monitor, Notice, NoticeKind, Reached, silent
 from fedtail.hardware import repeatable
 from fedtail.migrate import FORMAT
 from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network
-from fedtail.runs.conclusion import conclude
+from fedtail.rounds.learner import Rounds
+from fedtail.rounds.probe import blank_samples
 from fedtail.runs.cross_validation import (
     OutOfFold,
-    finished_fold,
     only_progress,
     reopen_incomplete_folds,
 )
-from fedtail.runs.explaining.importance import (
-    can_be_shuffled,
-    loss_sums,
-    save_losses,
-    summed_over_folds,
-)
-from fedtail.runs.recording import RunIdentity, ended_before, new_summary, recorded, state_privacy
+from fedtail.runs.disclosure import run_disclosure
+from fedtail.runs.driver import Run
+from fedtail.runs.explaining.importance import loss_sums, save_losses, summed_over_folds
+from fedtail.runs.recording import RunIdentity, ended_before
+from fedtail.runs.refusals import check_census
 from fedtail.runs.rounds import RoundRunner
+from fedtail.runs.scoreboard import Scoreboard
+from fedtail.runs.setup import Agreement, Setup, set_up
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.spec import GridPoint, grid_points, windowed
-from fedtail.runs.start.server_setup import ServerSetup, check_census, set_up_server
+from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
 from fedtail.store import run_folder
-from fedtail.store.run_folder import fold_folders
 from fedtail.store.summary import DataDescription, Summary, stored_summary
+from fedtail.sums.federation import Federation
+from fedtail.sums.learner import Model
+from fedtail.sums.masks import Masks
+from fedtail.sums.policy import Policy
+from fedtail.sums.site import Holdings
 
 SETUP_RECORD = "deployment.json"
 #: Options that need all samples in one place.
@@ -155,17 +153,15 @@ def _serve(
         exchanges = Exchanges(roster, options, folder, lambda text: log(Notice(text)))
         record = _earlier_record(folder, options) or _set_up(spec, options, exchanges, folder)
         setup = _server_setup(spec, record)
-        code = setup.job.method.fingerprints | setup.network.fingerprints
+        code = setup.method.fingerprints | setup.network.fingerprints
         begun = stored_summary(folder)
         data = _described(record, setup.config) if begun is None else begun["data"]
-        identity = RunIdentity(setup.config, setup.job.method, data, code)
+        identity = RunIdentity(setup.config, setup.method, data, code)
         earlier = ended_before(folder, identity)
         if earlier is not None:
             notice(f"The run in {folder} had already ended.")
             return earlier
-        blanks = blank_samples(setup.job, record.preprocessing, [0, 1])
-        Trial(setup.job, setup.tail, blanks, torch.device("cpu")).check_serving()
-
+        _check_serving(setup)
         files.write_json(
             folder / SETUP_RECORD, {"format": FORMAT, **record.model_dump(mode="json")}
         )
@@ -173,64 +169,76 @@ def _serve(
             monitor(Notice(line, NoticeKind.ROUTINE))
         for line in identity.data["notices"]:
             notice(line)
-        summary = new_summary(spec.point.entry.method, identity, setup, "flower", None)
-        state_privacy(summary, monitor)
-        with recorded(folder, summary):
-            spent = time.perf_counter() - began
-            if SCORE_HISTOGRAMS in setup.job.allowed:
-                reopen_incomplete_folds(folder, setup.config, has_predictions=False)
-            finished = [
-                finished_fold(path, _serve(spec.of_fold(number), options, roster, path, log))
-                for number, path in fold_folders(folder, setup.config.data.fold_numbers).items()
-            ]
-            folds = OutOfFold.if_any(finished, setup)
-            terms = _job_terms(setup, record)
-            sites = RemoteClients(setup.job, terms, record.held_by_site(), exchanges)
-            clients: Clients = sites
-            if setup.job.method.secure:
-                slots_for = job_slots(setup.job, setup.preprocessing, sites)
-                clients = SecureClients(sites, key_roster(options), slots_for)
-            scorer = None if folds is None else folds.outcomes
-            began = time.perf_counter() - spent
-            runner = RoundRunner(setup, clients, folder, monitor, began, scorer=scorer)
-            summary["resumed_from"] = runner.resumed_from
-            _finish(setup, clients, runner, folds, folder, summary)
-            if folds is not None or setup.job.method.secure:
-                sites.close()
-    return summary
+        typed = spec.point.entry.method
+
+        def serve_fold(number: int, path: Path) -> Summary:
+            return _serve(spec.of_fold(number), options, roster, path, log)
+
+        run = _DeployedRun(setup, identity, typed, folder, monitor, record, exchanges, serve_fold)
+        return run.carry_out(began, "flower", None)
 
 
-def _finish(
-    setup: ServerSetup,
-    clients: Clients,
-    runner: RoundRunner,
-    folds: OutOfFold | None,
-    folder: Path,
-    summary: Summary,
-) -> None:
-    """Train to the end. The inputs are shuffled now, since `explain` cannot reach the sites."""
-    model = runner.finish()
-    sums = None
-    if folds is not None:
-        sums = summed_over_folds(folds.folds)
-    elif INPUT_IMPORTANCE in setup.job.allowed and _has_inputs_to_shuffle(setup):
-        # A site's own model stays there, and so do the others'.
-        sums = loss_sums(setup, clients, replace(model, personal={}))
-    conclude(folder, summary, setup, runner, model, folds)
-    if folds is not None:
-        for text in folds.warnings(summary["warnings"]):
-            runner.warn(text)
-    if sums is not None:
-        save_losses(folder, list(setup.preprocessing.spans), setup.census.classes, sums)
+@dataclass
+class _DeployedRun(Run):
+    """A run whose sites are on machines of their own."""
+
+    record: SetupRecord
+    exchanges: Exchanges
+    serve_fold: Callable[[int, Path], Summary]
+    _importance: Array | None = field(init=False, default=None)
+
+    def begin(self) -> None:
+        if SCORE_HISTOGRAMS.name in self.record.allowed:
+            reopen_incomplete_folds(self.folder, self.setup.config, has_predictions=False)
+
+    def fold(self, number: int, folder: Path) -> Summary:
+        return self.serve_fold(number, folder)
+
+    @contextmanager
+    def federation(self) -> Iterator[Federation]:
+        config, method, schema = self.setup.config, self.setup.method, self.setup.schema
+        disclosure = run_disclosure(config, method, schema)
+        terms, sizes = _job_terms(self.setup, self.record), self.record.sizes_by_side(schema)
+        sites = RemoteSites(self.exchanges, terms, disclosure, sizes)
+        masks = None
+        if method.secure:
+            masks = Masks(sites, key_roster(self.exchanges.options), sum(schema.sizes.values()))
+        allowed = self.record.allowed
+        yield Federation(sites, disclosure, seed=config.seed, allowed=allowed, masks=masks)
+        # Sites tidy up after a final scoring. With folds there is none, and masks leave keys.
+        if config.data.fold_numbers or method.secure:
+            sites.close()
+
+    def round_runner(self, rounds: Rounds, scoreboard: Scoreboard) -> RoundRunner:
+        return RoundRunner(rounds, scoreboard)
+
+    def inspect(self, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None) -> None:
+        """Shuffle the inputs now, since `explain` cannot reach the sites later."""
+        if folds is not None:
+            self._importance = summed_over_folds(folds.folds)
+        elif scoreboard.federation.allows(INPUT_IMPORTANCE):
+            # A site's own model stays there, and so do the others'.
+            self._importance = loss_sums(self.setup, scoreboard.federation, model.tensors, {})
+
+    def end(
+        self, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None, summary: Summary
+    ) -> None:
+        if self._importance is not None:
+            inputs = list(model.schema.preprocessing.spans)
+            save_losses(self.folder, inputs, model.schema.target.classes, self._importance)
 
 
-def _has_inputs_to_shuffle(setup: ServerSetup) -> bool:
-    are_features = setup.job.task.form.kind == "features"
-    return not are_features and can_be_shuffled(setup.preprocessing, setup.census.classes)
+def _check_serving(setup: Setup) -> None:
+    """Refuse a user's part whose served model would not load, before any site trains."""
+    if isinstance(setup.learner, Rounds):
+        schema = setup.schema
+        holdings = Holdings(schema, blank_samples(schema, [0, 1]), learner=setup.learner)
+        disclosure = run_disclosure(setup.config, setup.method, schema)
+        Trial(setup.learner, Simulator(holdings, Policy(disclosure))).check_serving()
 
 
 def _log(folder: Path, event: Event) -> None:
-    if isinstance(event, Notice | Connected | Reached):
+    if isinstance(event, Notice | Connected | Reached | Exchanged):
         log_event(folder, event)
 
 
@@ -271,65 +279,63 @@ def _set_up(
         key_roster(options)
     if options.wait_for_all:
         exchanges.roster.wait_for_all()
+    negotiation = Negotiation(exchanges, run, names)
     if config.privacy.declared is not None:
         schema = read_schema(config.privacy.declared)
         config, network = spec.configured(declaring.form_of(schema).kind)
-        terms = Terms(run=run, config=config)
-        return agreement.agree_privately(exchanges, terms, names, schema, network)
-    sites = SitesBeforeTraining(exchanges, Terms(run=run, config=config))
-    form, notices = agreement.agree_on_form(sites, names, network)
+        return negotiation.agree_privately(config, network, schema)
+    form = negotiation.agree_on_form(config, network)
     config, network = spec.configured(form.kind)
-    terms = Terms(run=run, config=config)
-    record = agreement.agree_on_samples(exchanges, terms, names, form, network, notices)
-    withheld = [item for item in optional_items(spec.point.method) if item not in record.allowed]
-    of_no_use = set(CHECK_ITEMS) - set(screening_items(config, form, CHECK_ITEMS))
-    withheld = [item for item in withheld if item not in of_no_use]
-    if not record.left_out:
-        withheld = [item for item in withheld if item != SMALL_CLASSES]
-    if not record.grouped:
-        withheld = [item for item in withheld if item != BUNDLED_COUNTS]
-    are_features = network.frozen and form.kind == "image"
-    if are_features or not can_be_shuffled(record.preprocessing, record.classes):
-        withheld = [item for item in withheld if item != INPUT_IMPORTANCE]
+    record = negotiation.agree_on_samples(config, network, form)
+
+    setup = _server_setup(spec, record)
+    disclosure = whole_disclosure(config, setup.method, setup.schema)
+    negotiation.check_allowed(disclosure, config.method)
+    allowed = negotiation.allowed_by_all(disclosure)
+    notices = [*record.notices, *_notices_of_withheld(disclosure.optional, allowed, record)]
+    return record.model_copy(update={"allowed": tuple(allowed), "notices": notices})
+
+
+def _notices_of_withheld(
+    optional: Sequence[str], allowed: Sequence[str], record: SetupRecord
+) -> list[str]:
+    """Return a notice of the optional items that the run has to do without, if that matters."""
+    harmless = [CLASS_COUNTS.name] if record.left_out else [CLASS_COUNTS.name, SMALL_CLASSES.name]
+    withheld = [name for name in optional if name not in (*allowed, *harmless)]
     if not withheld:
-        return record
+        return []
     text = f"The run does without what some site does not allow: {listing(withheld)}."
-    if CROSS_SCORING in withheld:
+    if CROSS_SCORING.name in withheld:
         text += " Each personal model is scored on its own site's samples only."
-    return record.model_copy(update={"notices": [*record.notices, text]})
+    return [text]
 
 
-def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> ServerSetup:
+def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> Setup:
     config, network = spec.configured(record.form.kind)
-    census = record.census()
-    method = spec.point.method
-    if not method.private:
-        check_census(config, census)
-    return set_up_server(
-        config,
-        method,
-        network,
-        census,
+    method, group_column = spec.point.method, config.data.named_group
+    agreement = Agreement(
         record.form,
         record.preprocessing,
-        record.allowed,
-        record.subgroups,
-        grouped=record.grouped or config.data.named_group is not None,
-        group_column=config.data.named_group,
+        record.census(),
+        grouped=record.grouped or group_column is not None,
+        group_column=group_column,
+        subgroups=record.subgroups,
+        sent=record.sent,
     )
+    if not method.private:
+        check_census(config, agreement.census)
+    return set_up(config, method, network, agreement)
 
 
-def _job_terms(setup: ServerSetup, record: SetupRecord) -> JobTerms:
-    task = setup.job.task
+def _job_terms(setup: Setup, record: SetupRecord) -> JobTerms:
     return JobTerms(
         run=record.run,
         config=setup.config,
         form=record.form,
         preprocessing=record.preprocessing,
-        classes=task.classes,
-        sizes=dict(task.sizes),
-        counts=setup.tally,
-        allowed=record.allowed,
+        classes=record.classes,
+        sizes=dict(setup.schema.sizes),
+        counts=setup.schema.tally,
         left_out=record.left_out,
         grouped=record.grouped,
         pretrained=pretrained_digests(setup.config.data, setup.network),

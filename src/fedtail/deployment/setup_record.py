@@ -9,6 +9,8 @@ from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.census import ALL_SITES, Census, Known, shared_out
 from fedtail.data.subgroups import Subgrouping
+from fedtail.sums.schema import Schema
+from fedtail.sums.statistic import SideSizes
 
 
 class SetupRecord(BaseModel, frozen=True):
@@ -35,16 +37,22 @@ class SetupRecord(BaseModel, frozen=True):
     grouped: bool = False
     #: Whether some site has a minimum count, which rules out folds.
     has_minimum: bool = False
+    #: The items that the sites sent for all this, with their meanings.
+    sent: dict[str, str] = {}
 
     @property
     def sites(self) -> list[str]:
         return list(self.sizes or self.counts)
 
-    def held_by_site(self) -> dict[str, dict[str, int]]:
-        """Return whom to ask about each held-out split. Where that is hidden, it is every site."""
-        if ALL_SITES in self.held and self.sizes:
-            return dict.fromkeys(self.sizes, self.held[ALL_SITES])
-        return self.held
+    def sizes_by_side(self, schema: Schema) -> dict[str, SideSizes]:
+        """Return each site's samples by side. Under masks, each is given all held-out ones."""
+        held = self.held
+        if ALL_SITES in held and self.sizes:
+            held = dict.fromkeys(self.sizes, held[ALL_SITES])
+        sizes: dict[str, SideSizes] = {n: {"training": schema.sizes[n]} for n in schema.order}
+        for name, by_side in held.items():
+            sizes[name] = {**sizes.get(name, {}), **by_side}
+        return {name: by_side for name, by_side in sizes.items() if by_side}
 
     def census(self) -> Census:
         """Return the sites' training counts."""

@@ -1,14 +1,10 @@
 """What the server and the sites agree on before round one."""
 
-from typing import Any
-
 from pydantic import BaseModel
 
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
-from fedtail.federation.disclosure import meanings, optional_items, required_items
-from fedtail.federation.messages import CATEGORY_NAMES
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose
 from fedtail.methods.syntax import parse
@@ -45,8 +41,6 @@ class JobTerms(Terms, frozen=True):
     sizes: dict[str, int]
     #: The tally of all sites, if the method needs class counts.
     counts: tuple[int, ...] | None
-    #: The optional items that every site allows.
-    allowed: tuple[str, ...] = ()
     #: The server's `pretrained_digests`.
     pretrained: dict[str, str] = {}
     #: Whether any site found samples that belong together.
@@ -61,28 +55,3 @@ def outside_code(config: Config) -> list[str]:
     if config.data.text:
         outside_model.add(config.data.text_model or USUAL_TEXT_MODEL)
     return sorted(outside_parts | outside_model)
-
-
-def consent_for(method: Method, config: Config) -> dict[str, Any]:
-    """Return the entries of a site that agrees to all this run can use, and to no less privacy."""
-    allow = [*required_items(method, config.data), *optional_items(method)]
-    entries: dict[str, Any] = {"allow": allow, "code": outside_code(config)}
-    if method.secure:
-        entries["secure"] = True
-    if method.secure and not method.private:
-        allow.append(CATEGORY_NAMES)
-    if method.private:
-        entries["epsilon_limit"] = config.privacy.epsilon
-        entries["delta"] = config.privacy.delta_in_force
-    if method.private and config.data.named_group is not None:
-        entries["group_column"] = config.data.named_group
-    return entries
-
-
-def explained_items(method: Method) -> dict[str, str]:
-    """Return the comment that a site's file has on each item."""
-    optional = optional_items(method)
-    return {
-        item: f"{'Optional' if item in optional else 'Needed'}: {meaning}."
-        for item, meaning in meanings(method).items()
-    }

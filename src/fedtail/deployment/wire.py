@@ -1,30 +1,18 @@
 """Requests and replies as they cross the network. Each is checked against its type on arrival."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
+from torch import Tensor
 
+from fedtail import codec
 from fedtail.data.dataset import Form
-from fedtail.federation.messages import REQUESTS, Message, Reply, Request
-from fedtail.federation.protected.masked import Greet, Masked
-from fedtail.store import codec
-
-
-@dataclass(frozen=True)
-class Outline(Request):
-    """First of all: what shape has your data? A simulation's reader sees that for itself."""
-
-    name = "outline"
-
-
-@dataclass(frozen=True)
-class CountPatients(Request):
-    """Before any sum: which of your classes and columns of text do enough patients share?"""
-
-    name = "count patients"
+from fedtail.sums.arguments import DIGEST_BYTES, LARGE_BYTES, digest_of, map_tensors
+from fedtail.sums.masks import Greet, Masked, statistics_in
+from fedtail.sums.statistic import Reply, Request, Statistic
 
 
 @dataclass(frozen=True)
@@ -44,23 +32,65 @@ class Stop(Request):
 
 @dataclass(frozen=True)
 class Close(Request):
-    """The run is over, and did not end with a scoring. Drop your decoded samples."""
+    """The run is over. Drop your decoded samples, and any keys for masks."""
 
     name = "close"
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
-_OF_DEPLOYMENTS = (Outline, CountPatients, Ready, Stop, Close, Greet, Masked)
-_KINDS = REQUESTS | {kind.name: kind for kind in _OF_DEPLOYMENTS}
-#: Names the letter that greets sites before training. The job's own greeting has its usual name.
-FIRST_GREETING = "first greeting"
-#: In a reply to `Outline`: that some sample has several labels, or none.
-MULTI_LABEL = "several labels"
+_CONTROL = {kind.name: kind for kind in (Ready, Stop, Close, Greet, Masked)}
+#: The only key of a dict that stands for a large argument. Its value is the argument's digest.
+_ARGUMENT = "argument with the digest"
+_CHECKED = ConfigDict(arbitrary_types_allowed=True, extra="forbid")
+
+
+def argument_name(tensor: Tensor) -> str:
+    """Return the name by which a large argument is known once it has been sent."""
+    return digest_of(tensor)[:DIGEST_BYTES]
+
+
+def request_name(requests: Sequence[Request]) -> str:
+    """Return what the logs call an exchange: the name of its first statistic, if it has any."""
+    return (statistics_in(requests[0]) or requests)[0].name
 
 
 @dataclass(frozen=True)
-class Subject(Message):
+class Encoded:
+    """A request's name and fields, and the large arguments that were taken out of those."""
+
+    name: str
+    fields: dict[str, Any]
+    arguments: dict[str, Tensor]
+
+
+def encoded(request: Request) -> Encoded:
+    """Return a request in the form that a `Letter` holds."""
+    arguments: dict[str, Tensor] = {}
+
+    def by_name(tensor: Tensor) -> Any:
+        if tensor.nbytes < LARGE_BYTES:
+            return tensor
+        name = argument_name(tensor)
+        arguments[name] = tensor
+        return {_ARGUMENT: name}
+
+    if isinstance(request, Masked):
+        inner = [encoded(statistic) for statistic in request.inner]
+        arguments = {name: tensor for part in inner for name, tensor in part.arguments.items()}
+        fields = _adapter(Masked).dump_python(replace(request, inner=[]))
+        fields["inner"] = [(part.name, part.fields) for part in inner]
+    else:
+        fields = _adapter(type(request)).dump_python(request)
+        if isinstance(request, Statistic) and request.sends_once():
+            fields = map_tensors(fields, by_name)
+    return Encoded(request.name, fields, arguments)
+
+
+@dataclass(frozen=True)
+class Subject:
     """What an exchange is about. A site's answer repeats it."""
+
+    __pydantic_config__ = _CHECKED
 
     run: str
     round: int
@@ -69,48 +99,66 @@ class Subject(Message):
 
 
 @dataclass(frozen=True)
-class Letter(Message):
+class Letter:
     """From the server: requests to carry out in order, and what a site needs for them."""
+
+    __pydantic_config__ = _CHECKED
 
     subject: Subject
     #: Each request's name and fields.
     requests: list[tuple[str, dict[str, Any]]]
+    #: The large arguments that the site has not had before.
+    arguments: list[Tensor] = field(default_factory=list)
     #: During set-up, the `Terms` as JSON. Afterwards the `JobTerms`, until the site has them.
     terms: str | None = None
-    #: During set-up, once it is agreed: the form that the samples must take.
+    #: Whether the schema is still being agreed, and then any form that the samples must take.
+    is_set_up: bool = False
     form: Form | None = None
 
-    def opened(self) -> list[Request]:
-        """Return the requests. Raises ValueError or KeyError for one that is not known."""
-        return [_opened(name, fields) for name, fields in self.requests]
+    @classmethod
+    def of(
+        cls, subject: Subject, parts: Sequence[Encoded], stored: Collection[str] = (), **more: Any
+    ) -> "Letter":
+        """Return the letter for a site that has already `stored` the arguments of these names."""
+        arguments = {name: tensor for part in parts for name, tensor in part.arguments.items()}
+        new = [tensor for name, tensor in arguments.items() if name not in stored]
+        return cls(subject, [(part.name, part.fields) for part in parts], new, **more)
+
+    def opened(
+        self, statistics: Mapping[str, type[Statistic]], argument: Callable[[str], Tensor]
+    ) -> list[Request]:
+        """Return the requests. Raises ValueError or KeyError for one that the run does not have.
+
+        `argument` gives a large argument by its name.
+        """
+
+        def filled_in(value: Any) -> Any:
+            if isinstance(value, dict) and value.keys() == {_ARGUMENT}:
+                return argument(value[_ARGUMENT])
+            if isinstance(value, dict):
+                return {key: filled_in(item) for key, item in value.items()}
+            return type(value)(map(filled_in, value)) if isinstance(value, list | tuple) else value
+
+        def checked(kinds: Mapping[str, type[Request]], name: str, fields: Any) -> Request:
+            request: Request = _adapter(kinds[name]).validate_python(fields)
+            if isinstance(request, Masked):
+                return replace(request, inner=[checked(statistics, *one) for one in request.inner])
+            return request
+
+        kinds = {**statistics, **_CONTROL}
+        return [checked(kinds, name, filled_in(fields)) for name, fields in self.requests]
 
 
 @dataclass(frozen=True)
-class Response(Message):
+class Response:
     """From a site: a reply to each request, or why there is none."""
+
+    __pydantic_config__ = _CHECKED
 
     site: str
     subject: Subject | None
     replies: list[Reply] = field(default_factory=list)
     error: str | None = None
-
-
-def enclosed(*requests: Request) -> list[tuple[str, dict[str, Any]]]:
-    """Return requests in the form that a `Letter` holds."""
-    return list(map(_enclosed, requests))
-
-
-def _enclosed(request: Request) -> tuple[str, dict[str, Any]]:
-    if isinstance(request, Masked):
-        request = replace(request, inner=_enclosed(request.inner))
-    return request.name, _adapter(type(request)).dump_python(request)
-
-
-def _opened(name: str, fields: dict[str, Any]) -> Request:
-    request: Request = _adapter(_KINDS[name]).validate_python(fields)
-    if isinstance(request, Masked):
-        return replace(request, inner=_opened(*request.inner))
-    return request
 
 
 def encode(message: Letter | Response) -> bytes:

@@ -56,9 +56,9 @@ def client_app() -> "ClientApp":
 
     @app.query(WORK)
     def _(message: Message, context: Context) -> Message:
-        from fedtail.deployment.at_site.site import Site
+        from fedtail.deployment.at_site.responder import Responder
 
-        reply = Site().handle(_site(context), unwrapped(message))
+        reply = Responder().handle(_site(context), unwrapped(message))
         return Message(wrapped(reply), reply_to=message)
 
     return app

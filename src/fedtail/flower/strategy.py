@@ -11,14 +11,14 @@ from flwr.serverapp.strategy import Strategy
 
 from fedtail.data.split.partition import group_sizes
 from fedtail.errors import FedtailError, unknown
-from fedtail.federation.loop import call, weigh
-from fedtail.federation.messages import finite
 from fedtail.methods import stock_clients
 from fedtail.methods.method import compose
 from fedtail.methods.tail import Tail
 from fedtail.methods.views import Server, Task, Tensors
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+from fedtail.rounds.server_hooks import call, weigh
 from fedtail.seeds import generator
+from fedtail.sums.statistic import finite
 
 _LOG = logging.getLogger("flwr")
 

@@ -14,10 +14,14 @@ from fedtail.config.schema import Privacy
 from fedtail.config.validation import validated
 from fedtail.errors import FedtailError
 from fedtail.methods import registry
+from fedtail.methods.learner_part import FittingPart, LearnerPart, defining_class
 from fedtail.methods.part import Need, Part, Slot, overrides
 from fedtail.methods.protected.protection import protected_parts
 from fedtail.methods.syntax import parse
 from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.sums.examples import example_schemas
+from fedtail.sums.learner import Learner
+from fedtail.sums.statistic import Item
 from fedtail.user_code.fingerprints import fingerprint
 
 #: What each need costs a client in disclosure. The others send nothing.
@@ -63,7 +67,23 @@ class Method:
     @property
     def fingerprints(self) -> dict[str, str]:
         """A hash of the code of each outside part."""
-        return {name: fingerprint(type(self.parts[name])) for name in self.outside_parts}
+        return {name: fingerprint(defining_class(self.parts[name])) for name in self.outside_parts}
+
+    @property
+    def learners(self) -> dict[str, Learner]:
+        """The learners that its parts stand for or call on."""
+        parts = self.parts.items()
+        return {name: part.learner for name, part in parts if isinstance(part, FittingPart)}
+
+    @property
+    def sole_learner(self) -> Learner | None:
+        """The learner that does all the work, if the other parts leave its model as it is."""
+        builders = [part for part in self.parts.values() if isinstance(part, LearnerPart)]
+        hooks = ("keeps", "personalise", "before_rounds", "serve")
+        involved = {name for hook in hooks for name in self.using(hook)}
+        if builders and len(involved) == 1:
+            return builders[0].learner
+        return None
 
     @property
     def disclosures(self) -> dict[str, list[str]]:
@@ -123,7 +143,11 @@ def disclosures(part: Part) -> list[str]:
     if "class counts" in needs:
         needs.discard("tail")
     by_need = [text for need, text in DISCLOSED_BY_NEED.items() if need in needs]
-    return [*by_need, *part.discloses().values()]
+    of_learner: dict[str, Item] = {}
+    if isinstance(part, FittingPart):
+        for schema in example_schemas(multi_label=part.supports_multi_label()):
+            of_learner |= part.learner.items(schema, "")
+    return [*by_need, *part.discloses().values(), *(item.meaning for item in of_learner.values())]
 
 
 def part_names(text: str) -> list[str]:

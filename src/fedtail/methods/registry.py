@@ -3,12 +3,13 @@
 from importlib.metadata import entry_points
 from typing import get_args
 
+from fedtail.direct.learner import Direct
 from fedtail.errors import FedtailError, listing, unknown
-from fedtail.methods.direct.direct_part import Direct, WithDirect
 from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.intervention.random_drop import RandomDrop
+from fedtail.methods.learner_part import part_for
 from fedtail.methods.loss.balanced_softmax import BalancedSoftmax
 from fedtail.methods.loss.fedetf import FedEtf
 from fedtail.methods.loss.fedgrab import FedGrab
@@ -40,6 +41,8 @@ from fedtail.methods.server_step.server_momentum import ServerMomentum
 from fedtail.methods.weights.crepa import Crepa
 from fedtail.methods.weights.fedavg import FedAvg
 from fedtail.methods.weights.uniform import Uniform
+from fedtail.methods.with_direct import WithDirect
+from fedtail.sums.learner import Learner
 from fedtail.user_code.loading import imported
 
 BUILT_IN: dict[str, type[Part]] = {
@@ -76,7 +79,7 @@ BUILT_IN: dict[str, type[Part]] = {
     "fedper": FedPer,
     "local": Local,
     "pooled": Pooled,
-    "direct": Direct,
+    "direct": part_for(Direct),
     "with-direct": WithDirect,
 }
 
@@ -110,6 +113,8 @@ def find(name: str) -> tuple[str, type[Part]]:
         return find(name.lower())
     else:
         raise unknown("part", name, [*RECIPES, *available()])
+    if isinstance(found, type) and issubclass(found, Learner):
+        found = part_for(found)
     if not (isinstance(found, type) and issubclass(found, Part)):
         raise FedtailError(f"{name} is not a subclass of fedtail.Part.")
     for known, part in BUILT_IN.items():

@@ -3,13 +3,16 @@
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from torch import Tensor, nn
 
 from fedtail.models.classifier import Tensors as Tensors
 from fedtail.models.input_form import InputForm
+
+if TYPE_CHECKING:
+    from fedtail.sums.learner import Learner, Model
 
 #: The rows that a part may ask about. The test rows are never among them.
 Rows = Literal["training", "validation"]
@@ -38,7 +41,7 @@ class Task:
     form: InputForm = field(default_factory=lambda: InputForm("table", ()))
     #: Whether the method's loss corrects the class prior.
     balanced_loss: bool = False
-    #: Under `--epsilon`: the noise's deviation in a total that has the whole budget.
+    #: Always 0, since no part runs under `--epsilon`.
     noise: float = 0.0
 
     @property
@@ -222,6 +225,7 @@ class Server:
     #: Those of this part's `optional_disclosures` that some site does not allow.
     withheld: frozenset[str] = frozenset()
     _query: Callable[[Tensors, Rows, Sequence[str] | None], Answers] | None = None
+    _fit: Callable[["Learner"], "Model"] | None = None
     _warn: Callable[[str], None] = warnings.warn
 
     def ask(self, **announced: Tensor) -> Tensors:

@@ -18,8 +18,8 @@ FRACTION_BITS = 32
 #: The most words in one reply, which is 512 MiB.
 MOST_WORDS = 1 << 26
 
-#: A slot's group and key.
-Place = tuple[str, str]
+#: A slot's statistic, by its position in the exchange, and its key.
+Place = tuple[int, str]
 
 
 class UnsummableError(DivergedError):
@@ -30,25 +30,30 @@ class UnsummableError(DivergedError):
 class Slot:
     """One tensor's place in the vector, and its ring."""
 
-    group: str
+    statistic: int
     key: str
     shape: tuple[int, ...]
     words: int = 1
     #: The bits after the point. With None, the values are Python's integers, of any size.
     bits: int | None = FRACTION_BITS
+    #: Whether its values are whole numbers of 32 bits, of which two share a word.
+    paired: bool = False
 
     @classmethod
-    def wide(cls, group: str, key: str, shape: tuple[int, ...]) -> "Slot":
+    def wide(cls, statistic: int, key: str, shape: tuple[int, ...]) -> "Slot":
         """Return a slot for values on any scale, such as a raw column's summed squares."""
-        return cls(group, key, shape, words=8, bits=192)
+        return cls(statistic, key, shape, words=8, bits=192)
 
     @property
     def length(self) -> int:
+        if self.paired:
+            return (math.prod(self.shape) + 1) // 2
         return math.prod(self.shape) * self.words
 
     def limit(self, sites: int) -> float:
         """Return the size that each site's values must stay below, for their total to fit."""
-        return 2.0 ** (64 * self.words - (self.bits or 0) - 2) / sites
+        ring_bits = 32 if self.paired else 64 * self.words
+        return 2.0 ** (ring_bits - (self.bits or 0) - 2) / sites
 
 
 class Layout:
@@ -60,15 +65,15 @@ class Layout:
         if self.length > MOST_WORDS:
             largest = max(slots, key=lambda slot: slot.length)
             raise FedtailError(
-                f"A secure sum holds up to {MOST_WORDS:,} numbers, and {largest.group} "
-                f"({largest.key}) alone has {largest.length:,}."
+                f"A secure sum holds up to {MOST_WORDS:,} numbers, and {largest.key} alone "
+                f"has {largest.length:,}."
             )
 
     def encode(self, values: Mapping[Place, Array], sites: int) -> Array:
         """Return one site's vector. A slot that has no values is zero."""
         vector = np.zeros(self.length, WORD)
         for slot, words in self._pieces(vector):
-            given = values.get((slot.group, slot.key))
+            given = values.get((slot.statistic, slot.key))
             if given is not None:
                 _check(slot, given, sites)
                 words[:] = _to_words(slot, given.ravel())
@@ -80,7 +85,7 @@ class Layout:
         if total[-1] != sites:
             return None
         return {
-            (slot.group, slot.key): _from_words(slot, words).reshape(slot.shape)
+            (slot.statistic, slot.key): _from_words(slot, words).reshape(slot.shape)
             for slot, words in self._pieces(total)
         }
 
@@ -104,7 +109,7 @@ class Layout:
 
 
 def _check(slot: Slot, values: Array, sites: int) -> None:
-    name = f"{slot.group} ({slot.key})"
+    name = slot.key
     if slot.bits is not None and not np.isfinite(values).all():
         raise UnsummableError(f"its {name} holds NaN or infinity")
     if values.shape != slot.shape:
@@ -118,6 +123,9 @@ def _check(slot: Slot, values: Array, sites: int) -> None:
 def _to_words(slot: Slot, values: Array) -> Array:
     if slot.bits is not None:
         values = np.rint(np.ldexp(values.astype(np.float64), slot.bits))
+    if slot.paired:
+        low, high = np.pad(values.astype("<i8"), (0, len(values) % 2)).reshape(-1, 2).T
+        values = low + (high << 32)
     if slot.words == 1:
         return values.astype("<i8").view(WORD)[:, None]
     encoded = (int(value).to_bytes(8 * slot.words, "little", signed=True) for value in values)
@@ -125,7 +133,11 @@ def _to_words(slot: Slot, values: Array) -> Array:
 
 
 def _from_words(slot: Slot, words: Array) -> Array:
-    if slot.words == 1:
+    if slot.paired:
+        both = words.view("<i8")[:, 0]
+        low = both.astype("<i4").astype("<i8")
+        values = np.stack([low, (both - low) >> 32], axis=1).ravel()[: math.prod(slot.shape)]
+    elif slot.words == 1:
         values = words.view("<i8")
     else:
         integers = [int.from_bytes(value.tobytes(), "little", signed=True) for value in words]

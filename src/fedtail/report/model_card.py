@@ -18,7 +18,6 @@ from fedtail.report.tables.table import Table
 from fedtail.store.importance_file import read_importance
 from fedtail.store.summary import Summary
 
-_ALWAYS_SENT = "its number of samples, and a summary for scaling"
 _LIMITS = (
     "These scores come from one seed and one split. They hold for data like the test samples, and "
     "say nothing of other sites."
@@ -96,12 +95,8 @@ def _privacy(summary: Summary) -> list[str]:
 
 
 def _disclosures(summary: Summary) -> list[str]:
-    """Return what left the clients."""
-    by_part = [f"Under {part}: {'; '.join(sent)}." for part, sent in summary["disclosures"].items()]
-    if "epsilon" in summary.get("privacy", {}):
-        return by_part
-    model = "its model each round, " if has_rounds(summary) else ""
-    return [f"Every client sent {model}{_ALWAYS_SENT}.", *by_part]
+    """Return each item that left the sites, under the name that their files give it."""
+    return [f"{item}: {meaning}." for item, meaning in summary["sent"].items()]
 
 
 def _score_tables(run: FinishedRun) -> list[Table]:

@@ -19,8 +19,8 @@ from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
 from fedtail.runs.prepare import prepare, split_for
 from fedtail.runs.runner import Runner, RunTask
+from fedtail.runs.setup import training_device
 from fedtail.runs.spec import RunSpec, with_window
-from fedtail.runs.start.server_setup import training_device
 from fedtail.simulation.pool.workers import Pool
 from fedtail.store import manifest, model_file, run_folder
 from fedtail.store.manifest import Entry, Manifest

@@ -6,13 +6,15 @@ from typing import cast
 
 import numpy as np
 
+from fedtail.errors import FedtailError
 from fedtail.methods import registry
 from fedtail.methods.method import Method
 from fedtail.models.architecture import Architecture
 from fedtail.models.joined_features import Encoders
 from fedtail.runs.cross_validation import OutOfFold
-from fedtail.runs.rounds import FinalModel, RoundRunner
-from fedtail.runs.start.server_setup import ServerSetup
+from fedtail.runs.disclosure import sent_to
+from fedtail.runs.scoreboard import Scoreboard
+from fedtail.runs.setup import Setup
 from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
 from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores
@@ -21,29 +23,29 @@ from fedtail.scoring.scores import settled
 from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
 from fedtail.store.summary import FinalScores, Summary
+from fedtail.sums.learner import Model
 
 #: A smaller gap between a model's confidence and its accuracy draws no warning.
 _OVERCONFIDENCE = 0.1
 
 
 def conclude(
-    folder: Path,
-    summary: Summary,
-    setup: ServerSetup,
-    runner: RoundRunner,
-    model: FinalModel,
-    folds: OutOfFold | None,
+    folder: Path, summary: Summary, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None
 ) -> None:
     """Write the model, and fill in the summary of the finished run."""
-    census, progress, state = setup.census, runner.progress, runner.state
-    if setup.job.has_global_model:
-        prevalence, assumed = runner.training_mix().tolist(), runner.assumed_mix().tolist()
+    setup, progress, journal = scoreboard.setup, scoreboard.progress, scoreboard.federation.journal
+    census = setup.census
+    if setup.has_global_model:
+        prevalence, assumed = setup.training_mix().tolist(), model.class_mixes[0].tolist()
         summary["class_mix"] = dict(zip(census.classes, prevalence, strict=True))
         summary["decision_mix"] = dict(zip(census.classes, assumed, strict=True))
+    summary["sent"] = {**setup.agreement.sent, **sent_to(scoreboard.federation)}
     if folds is not None:
         summary["folds"] = folds.scores()
         for fold in folds.folds:
             progress.partial_totals += fold.summary["partial_totals"]
+            summary["sent"] |= fold.summary["sent"]
+
     evidence = read_evidence(folder, summary)
     tested = progress.window["test"]
     ranking = ranking_scores(
@@ -57,13 +59,13 @@ def conclude(
     held_out = None
     # An excluded client's test samples are among the evidence, and must leave no trace in the file.
     # Nor may a private model hold exact scores.
-    if evidence is not None and not (setup.config.exclude.clients or setup.job.method.private):
+    if evidence is not None and not (setup.config.exclude.clients or setup.method.private):
         held_out = held_out_scores(evidence, summary)
-    if evidence is not None and setup.job.has_global_model:
-        _warn_if_overconfident(evidence, setup, runner)
+    if evidence is not None and setup.has_global_model:
+        _warn_if_overconfident(evidence, scoreboard)
     if census.known == "sizes":
-        _warn_if_mix_is_guessed(setup, runner)
-    save_model(folder, setup, runner, model, held_out)
+        _warn_if_mix_is_guessed(scoreboard, model)
+    save_model(folder, setup, model, held_out)
 
     summary["settled"] = settled(tested)
     summary["best"] = progress.best
@@ -77,69 +79,72 @@ def conclude(
         summary["counts_by_round"] = progress.counts_by_round
     summary["warnings"] = progress.warnings
     summary["partial_totals"] = progress.partial_totals
-    summary["bytes"] = {"up": state.bytes_up, "down": state.bytes_down}
-    summary["samples_trained"] = state.samples
-    summary["seconds"] = runner.seconds()
+    summary["bytes"] = {"up": journal.bytes_up, "down": journal.bytes_down}
+    summary["exchanges"] = journal.exchanges
+    summary["samples_trained"] = scoreboard.samples_trained
+    summary["seconds"] = scoreboard.seconds()
     summary["status"] = run_folder.FINISHED
 
 
-def save_model(
-    folder: Path,
-    setup: ServerSetup,
-    runner: RoundRunner,
-    model: FinalModel,
-    held_out: HeldOutScores | None,
-) -> None:
+def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores | None) -> None:
     """Write the model with all that is needed to use it."""
-    job, config = setup.job, setup.config
-    mixes = runner.assumed_mixes()
-    global_mix = None
-    if job.has_global_model and job.has_personal_models:
+    config, method, schema = setup.config, setup.method, model.schema
+    mixes, global_mix = model.class_mixes, None
+    if setup.has_global_model and setup.has_personal_models:
         global_mix = mixes[0].tolist()
-        mixes = runner.client_mixes()
-    unfitted = job.new_model()
-    unfitted.companion = job.new_companion()
-    architecture = Architecture.of(unfitted)
-    head_from = _users_part(job.method, job.method.choosing_head())
-    model_from = _users_part(job.method, job.method.using("whole_model"))
-    companion_from = _users_part(job.method, job.method.using("companion"))
+        mixes = setup.client_mixes()
+    architecture = Architecture.of(setup.learner.network(schema))
+    head_from = _users_part(method, method.choosing_head())
+    model_from = _users_part(method, method.using("whole_model"))
+    if model_from in method.learners:
+        model_from = None
+        _check_described(architecture)
+    companion_from = _users_part(method, method.using("companion"))
     needs_network = architecture.backbone is None and model_from is None
     joined = None
-    if setup.form.needs_encoding:
+    if schema.form.needs_encoding:
         joined = model_file.Joined(
-            texts=setup.form.texts,
-            image=setup.form.image,
-            image_column=setup.form.image_column,
+            texts=schema.form.texts,
+            image=schema.form.image,
+            image_column=schema.form.image_column,
             encoders=Encoders.of(config.data, setup.network),
         )
     metadata = model_file.ModelMetadata(
-        classes=job.task.classes,
-        multi_label=job.task.multi_label,
-        clients=tuple(job.order),
-        preprocessing=setup.preprocessing,
+        classes=tuple(schema.target.classes),
+        multi_label=schema.target.multi_label,
+        clients=tuple(schema.order),
+        preprocessing=schema.preprocessing,
         architecture=architecture,
         model=config.model if needs_network else None,
         method=config.method,
-        parts=job.method.options,
+        parts=method.options,
         class_mix=mixes.tolist(),
         global_mix=global_mix,
-        training_mix=runner.training_mix().tolist(),
-        client_mixes=runner.client_mixes().tolist() if job.has_personal_models else (),
+        training_mix=setup.training_mix().tolist(),
+        client_mixes=setup.client_mixes().tolist() if setup.has_personal_models else (),
         group_shares=config.scoring.group_shares,
         head_from=head_from,
         model_from=model_from,
-        input_form=job.task.form if model_from or companion_from else None,
+        input_form=schema.inputs if model_from or companion_from else None,
         companion_from=companion_from,
         pretrained=setup.network.pretrained,
-        images=setup.form if setup.network.frozen and joined is None else None,
+        images=schema.form if setup.network.frozen and joined is None else None,
         joined=joined,
         all_dicom_settings=True,
         reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
-        group_column=setup.group_column,
+        group_column=setup.agreement.group_column,
         held_out=held_out,
     )
-    model_file.save(folder / run_folder.MODEL, metadata, model.shared, model.personal)
+    model_file.save(folder / run_folder.MODEL, metadata, model.tensors, model.personal)
     trust.remember(metadata)
+
+
+def _check_described(architecture: Architecture) -> None:
+    """Refuse a learner's model that could not be opened again, since only its file rebuilds it."""
+    if architecture.backbone is None or architecture.head is None:
+        raise FedtailError(
+            "A learner's network() must be made of the modules that models/architecture.py lists."
+        )
 
 
 def _users_part(method: Method, names: Iterable[str]) -> str | None:
@@ -147,20 +152,18 @@ def _users_part(method: Method, names: Iterable[str]) -> str | None:
     return next((name for name in names if name in method.outside_parts), None)
 
 
-def _warn_if_mix_is_guessed(setup: ServerSetup, runner: RoundRunner) -> None:
+def _warn_if_mix_is_guessed(scoreboard: Scoreboard, model: Model) -> None:
     """Warn where the stated class mix would depend on class counts that secure sums hide."""
-    sizes, weights = setup.job.task.sizes, runner.progress.weights
+    sizes, weights = model.schema.sizes, scoreboard.progress.weights
     per_sample = [weights.get(name, 0.0) / size for name, size in sizes.items()]
-    if np.ptp(runner.assumed_mix()) and not np.allclose(per_sample, per_sample[0], atol=0):
-        runner.warn(
+    if np.ptp(model.class_mix) and not np.allclose(per_sample, per_sample[0], atol=0):
+        scoreboard.warn(
             "Sites are not weighed by their sizes, and their class counts are hidden, so the "
             "risks are approximate. To correct them, use --calibrated."
         )
 
 
-def _warn_if_overconfident(
-    evidence: ScoreEvidence, setup: ServerSetup, runner: RoundRunner
-) -> None:
+def _warn_if_overconfident(evidence: ScoreEvidence, scoreboard: Scoreboard) -> None:
     """Warn of a model whose risks above a half are far higher than how often they come true."""
     risks = [evidence.risks.of_class(label) for label in range(evidence.risks.classes)]
     samples, stated, right = reliability(risks, np.array([0.5]))[:, 1]
@@ -170,9 +173,9 @@ def _warn_if_overconfident(
         f"On the test samples the model is {stated / samples:.0%} sure of its confident answers on "
         f"average, and right in {right / samples:.0%}, so its risks are too extreme."
     )
-    if setup.job.method.trains_in_rounds:
+    if scoreboard.setup.method.trains_in_rounds:
         text += (
             " It has probably learned its training samples by heart. Try --method "
             f"{registry.DEFAULT_WITHOUT_ROUNDS}, or fewer --rounds."
         )
-    runner.warn(text)
+    scoreboard.warn(text)

@@ -14,10 +14,10 @@ from fedtail.analysis.run_facts import FinishedRun
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array
 from fedtail.errors import DivergedError
-from fedtail.events import Event, Monitor, Reached
-from fedtail.federation.outcomes import Outcomes
+from fedtail.evaluation.outcomes import Outcomes
+from fedtail.events import Event, Exchanged, Monitor, Reached
+from fedtail.runs.setup import Setup
 from fedtail.runs.spec import RunSpec
-from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.confusion import Confusion, from_stored, summed
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.scores import ByClass, OutcomeCounts, by_class, ratios
@@ -54,7 +54,7 @@ def only_progress(monitor: Monitor) -> Monitor:
     """Return the monitor for a fold. What else it has to say, the whole run says once."""
 
     def pass_on(event: Event) -> None:
-        if isinstance(event, Reached):
+        if isinstance(event, Reached | Exchanged):
             monitor(event)
 
     return pass_on
@@ -76,10 +76,10 @@ class OutOfFold:
     """The finished folds of a run."""
 
     folds: Sequence[FinishedRun]
-    setup: ServerSetup
+    setup: Setup
 
     @classmethod
-    def if_any(cls, folds: Sequence[FinishedRun], setup: ServerSetup) -> Self | None:
+    def if_any(cls, folds: Sequence[FinishedRun], setup: Setup) -> Self | None:
         """Return the folds, or None for a run that has a test set instead."""
         return cls(folds, setup) if folds else None
 
@@ -140,7 +140,7 @@ class OutOfFold:
             hits_by_model = np.array(
                 [
                     np.sum([fold["hits_by_model"].get(name, none) for fold in counted], axis=0)
-                    for name in self.setup.job.order
+                    for name in self.setup.schema.order
                 ]
             )
         if not is_last:
@@ -170,7 +170,7 @@ class OutOfFold:
 
     def _subgroups(self) -> dict[str, Array]:
         by_column = {}
-        for by in self.setup.subgroups:
+        for by in self.setup.schema.subgroups:
             by_title = [
                 (by.titles.index(title), OutcomeCounts.from_plain(counted).stacked())
                 for fold in self.folds

@@ -1,50 +1,54 @@
 """One simulated run, from its spec to a finished folder."""
 
 import time
-from contextlib import closing
-from dataclasses import replace
-from functools import partial
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from fedtail import files
-from fedtail.data.dataset import TEST, TRAIN, Array
+from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.description import describe
 from fedtail.data.split.split_file import split_text
-from fedtail.events import Monitor, texts
-from fedtail.federation.loop import RoundRecord
-from fedtail.federation.messages import OUTCOME_COUNTS, Broadcast, Score
+from fedtail.evaluation.outcomes import score_for
+from fedtail.evaluation.predictions import SentModel
+from fedtail.evaluation.score import OUTCOME_COUNTS
+from fedtail.events import Monitor, Notice, texts
 from fedtail.hardware import repeatable
-from fedtail.runs.conclusion import conclude, save_model
+from fedtail.rounds.learner import Rounds
+from fedtail.rounds.loop import RoundRecord
+from fedtail.runs.conclusion import save_model
 from fedtail.runs.cross_validation import (
     OutOfFold,
-    finished_fold,
-    fold_runs,
     only_progress,
     reopen_incomplete_folds,
 )
+from fedtail.runs.driver import Run
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import Prepared, prepare, small_class_notices, split_for, split_notices
 from fedtail.runs.recording import (
     RunIdentity,
     ended_before,
-    new_summary,
-    recorded,
     state_privacy,
     stored_notices,
 )
 from fedtail.runs.resuming import check_checkpoint_fits, data_as_begun, split_as_begun
 from fedtail.runs.rounds import RoundRunner
+from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.spec import RunSpec
 from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, headline_by_class
 from fedtail.simulation.audit import audit
 from fedtail.simulation.simulated_clients import SimulatedClients
+from fedtail.simulation.simulated_sites import SimulatedSites
 from fedtail.store import run_folder
 from fedtail.store.predictions import HeldOutAnswers, held_out_text, out_of_fold_text
 from fedtail.store.sample_hashes import keyed_hashes, write_hashes
 from fedtail.store.summary import DataDescription, Summary
+from fedtail.sums.federation import Federation
+from fedtail.sums.learner import Model
 
 
 def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> Summary:
@@ -84,31 +88,19 @@ def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) 
             earlier = ended_before(folder, identity)
             if earlier is not None:
                 return earlier
-            device = str(prepared.simulator.device)
-            summary = new_summary(spec.typed, identity, prepared.setup, prepared.runtime, device)
-            state_privacy(summary, monitor)
-            with recorded(folder, summary):
-                files.write(folder / run_folder.SPLIT, split_text(split))
-                hashes = spec.source_hashes
-                if hashes is None:
-                    hashes = keyed_hashes(spec.source)
-                write_hashes(folder, hashes, split.sides == TRAIN, split.sides == TEST)
-                files.make_folder(scratch)
-                spent = time.perf_counter() - began
-                reopen_incomplete_folds(folder, spec.config, has_predictions=True)
-                finished = [
-                    finished_fold(path, execute(fold, path, only_progress(monitor), workers))
-                    for fold, path in fold_runs(spec, folder)
-                ]
-                folds = OutOfFold.if_any(finished, prepared.setup)
-                with closing(prepared.clients(workers, scratch, monitor)) as clients:
-                    runner = _runner(prepared, clients, folder, monitor, spent, folds)
-                    summary["resumed_from"] = runner.resumed_from
-                    if folds is None:
-                        _finish(prepared, clients, runner, folder, summary)
-                    else:
-                        _finish_with_folds(folds, runner, folder, summary)
-    return summary
+            run = _SimulatedRun(
+                prepared.setup,
+                identity,
+                spec.typed,
+                folder,
+                monitor,
+                spec,
+                prepared,
+                scratch,
+                workers,
+            )
+            device = str(prepared.simulator.holdings.device)
+            return run.carry_out(began, prepared.runtime, device)
 
 
 def fit_only(spec: RunSpec, folder: Path, monitor: Monitor) -> None:
@@ -117,104 +109,106 @@ def fit_only(spec: RunSpec, folder: Path, monitor: Monitor) -> None:
     spec = spec.changed("data", folds=2)
     with repeatable():
         prepared = prepare(spec, split_for(spec), monitor)
+        setup = prepared.setup
         for notice in (*small_class_notices(prepared.split), *prepared.findings):
             monitor(notice)
-        with closing(prepared.clients(spec.config.running.workers, folder, monitor)) as clients:
-            clients.start()
-            runner = RoundRunner(
-                prepared.setup,
-                prepared.as_the_server_sees(clients),
-                folder,
-                monitor,
-                time.perf_counter(),
-                scorer=lambda *_: {},
-            )
-            save_model(folder, prepared.setup, runner, runner.finish(), held_out=None)
+        with closing(prepared.sites(spec.config.running.workers, folder, monitor)) as sites:
+            sites.start()
+            federation = prepared.federation(sites)
+            federation.warn = lambda text: monitor(Notice(f"Warning: {text}"))
+            save_model(folder, setup, setup.learner.fit(federation, setup.schema), held_out=None)
 
 
-def _runner(
-    prepared: Prepared,
-    clients: SimulatedClients,
-    folder: Path,
-    monitor: Monitor,
-    spent: float,
-    folds: OutOfFold | None,
-) -> RoundRunner:
-    """Return the runner of a run that has `spent` so many seconds on getting ready."""
-    began = time.perf_counter() - spent
-    clients.start()
-    exact = None
-    if prepared.setup.config.scoring.audit_every:
-        exact = partial(_audit, prepared, clients)
-    scorer = None if folds is None else folds.outcomes
-    seen = prepared.as_the_server_sees(clients)
-    return RoundRunner(prepared.setup, seen, folder, monitor, began, exact, scorer)
+@dataclass
+class _SimulatedRun(Run):
+    """A run whose sites are in this process and its workers, so that it sees each test sample."""
 
+    spec: RunSpec
+    prepared: Prepared
+    scratch: Path
+    workers: int | None
+    _sites: SimulatedSites = field(init=False)
+    _tested: HeldOutAnswers = field(init=False)
 
-def _audit(
-    prepared: Prepared, clients: SimulatedClients, record: RoundRecord
-) -> dict[str, dict[str, float]]:
-    job, split = prepared.job, prepared.split
-    tail = prepared.setup.tail.mask(record.broadcast.model, len(job.task.classes))
-    test_rows = np.flatnonzero(split.sides == TEST)
-    return audit(job, clients, record, test_rows, split.dataset.labels, tail)
+    def begin(self) -> None:
+        spec, split = self.spec, self.prepared.split
+        files.write(self.folder / run_folder.SPLIT, split_text(split))
+        hashes = spec.source_hashes
+        if hashes is None:
+            hashes = keyed_hashes(spec.source)
+        write_hashes(self.folder, hashes, split.sides == TRAIN, split.sides == TEST)
+        files.make_folder(self.scratch)
+        reopen_incomplete_folds(self.folder, spec.config, has_predictions=True)
 
+    def fold(self, number: int, folder: Path) -> Summary:
+        spec = self.spec.changed("data", fold=number)
+        return execute(spec, folder, only_progress(self.monitor), self.workers)
 
-def _finish(
-    prepared: Prepared,
-    clients: SimulatedClients,
-    runner: RoundRunner,
-    folder: Path,
-    summary: Summary,
-) -> None:
-    """Train to the end. A simulation sees each test sample, which adds to the usual record."""
-    job, split = prepared.job, prepared.split
-    model = runner.finish()
-    personal = {} if job.has_global_model else model.personal
-    request = Score(Broadcast(runner.state.round, model.shared), personal)
-    by_holder = clients.test_predictions(replace(request, risk_shift=runner.risk_shift()))
-    tested = HeldOutAnswers.joined(
-        [HeldOutAnswers.of(job.target, p.rows, p.answers, p.probabilities) for p in by_holder]
-    )
-    labels = split.dataset.labels[tested.rows]
-    owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
-    text = held_out_text(tested, owners, labels, job.target)
-    files.write(folder / run_folder.PREDICTIONS, text)
+    @contextmanager
+    def federation(self) -> Iterator[Federation]:
+        self._sites = self.prepared.sites(self.workers, self.scratch, self.monitor)
+        with closing(self._sites):
+            self._sites.start()
+            yield self.prepared.federation(self._sites)
 
-    conclude(folder, summary, prepared.setup, runner, model, folds=None)
-    final = summary["final"]
-    assert final is not None
-    assumed = runner.assumed_mixes()
-    recalls = [scores["recall"] for scores in final["per_class"].values()]
-    if np.ptp(assumed) or job.task.multi_label:
-        recalls = _headline_if_balanced(clients, request, job.target.odds(assumed))
-    final["corrected"] = by_class(recalls, job.task.classes, prepared.setup.census.groups)
-    can_be_retargeted = job.has_global_model and tested.has_every_class
-    if can_be_retargeted and not (job.method.secure or job.task.multi_label):
-        counts = split.census.counts_of(job.order)
-        prevalence = runner.training_mix()
-        final["own_mix"] = at_own_mix(job.target, labels, tested.probabilities, prevalence, counts)
+    def round_runner(self, rounds: Rounds, scoreboard: Scoreboard) -> RoundRunner:
+        clients, split = self._sites, self.prepared.split
+        assert isinstance(clients, SimulatedClients)
 
+        def exact_effects(record: RoundRecord) -> dict[str, dict[str, float]]:
+            tail = rounds.tail.mask(record.broadcast.model, len(rounds.job.target))
+            test_rows = np.flatnonzero(split.sides == TEST)
+            return audit(rounds.job, clients, record, test_rows, split.dataset.labels, tail)
 
-def _headline_if_balanced(
-    clients: SimulatedClients, request: Score, odds: Array
-) -> list[float | None]:
-    """Return each class's headline when every model is retargeted to equally common classes."""
-    shifted = replace(request, shift=torch.from_numpy(-np.log(odds)).float())
-    total = clients.total(shifted, list(clients.held_out))
-    counts = OutcomeCounts(*total.sums[OUTCOME_COUNTS]["test"].numpy())
-    return headline_by_class(counts)
+        is_audited = self.setup.config.scoring.audit_every
+        return RoundRunner(rounds, scoreboard, clients, exact_effects if is_audited else None)
 
+    def inspect(self, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None) -> None:
+        """Write `predictions.csv`. With folds, each sample's prediction is that of its fold."""
+        if folds is not None:
+            paths = [fold.folder / run_folder.PREDICTIONS for fold in folds.folds]
+            text = out_of_fold_text(dict(enumerate(paths, 1)))
+            files.write(self.folder / run_folder.PREDICTIONS, text)
+            return
+        split, target = self.prepared.split, model.schema.target
+        by_site = self._sites.test_predictions(self._sent_model(scoreboard, model))
+        self._tested = tested = HeldOutAnswers.joined(
+            [HeldOutAnswers.of(target, p.rows, p.answers, p.probabilities) for p in by_site]
+        )
+        owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
+        text = held_out_text(tested, owners, split.dataset.labels[tested.rows], target)
+        files.write(self.folder / run_folder.PREDICTIONS, text)
 
-def _finish_with_folds(
-    folds: OutOfFold, runner: RoundRunner, folder: Path, summary: Summary
-) -> None:
-    """Train the model to save. Its predictions, like its scores, are those of the folds."""
-    model = runner.finish()
-    paths = [fold.folder / run_folder.PREDICTIONS for fold in folds.folds]
-    files.write(folder / run_folder.PREDICTIONS, out_of_fold_text(dict(enumerate(paths, 1))))
-    conclude(folder, summary, folds.setup, runner, model, folds)
-    assert summary["final"] is not None
-    summary["final"]["corrected"] = folds.corrected()
-    for text in folds.warnings(summary["warnings"]):
-        runner.warn(text)
+    def end(
+        self, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None, summary: Summary
+    ) -> None:
+        """Add the scores at other class mixes, which only a simulation can work out."""
+        setup, final, target = self.setup, summary["final"], model.schema.target
+        assert final is not None
+        if folds is not None:
+            final["corrected"] = folds.corrected()
+            return
+        recalls = [scores["recall"] for scores in final["per_class"].values()]
+        if np.ptp(model.class_mix) or target.multi_label:
+            recalls = self._headline_if_balanced(scoreboard, model)
+        final["corrected"] = by_class(recalls, target.classes, setup.census.groups)
+        tested, split = self._tested, self.prepared.split
+        can_be_retargeted = setup.has_global_model and tested.has_every_class
+        if can_be_retargeted and not (setup.method.secure or target.multi_label):
+            labels = split.dataset.labels[tested.rows]
+            counts, prevalence = split.census.counts_of(model.schema.order), setup.training_mix()
+            final["own_mix"] = at_own_mix(target, labels, tested.probabilities, prevalence, counts)
+
+    def _headline_if_balanced(self, scoreboard: Scoreboard, model: Model) -> list[float | None]:
+        """Return each class's headline when every model is retargeted to equally common classes."""
+        odds = model.schema.target.odds(model.class_mixes)
+        shift = torch.from_numpy(-np.log(odds)).float()
+        shifted = replace(self._sent_model(scoreboard, model), shift=shift, risk_shift=None)
+        unmasked = Federation(self._sites, scoreboard.federation.disclosure)
+        sums = unmasked.total(score_for(unmasked, model.schema, shifted)).sums
+        return headline_by_class(OutcomeCounts(*sums[OUTCOME_COUNTS.key("test")].numpy()))
+
+    def _sent_model(self, scoreboard: Scoreboard, model: Model) -> SentModel:
+        rounds = self.setup.config.training.rounds
+        sent = scoreboard.sent_model(model.tensors, rounds, model.class_mixes)
+        return sent if sent.is_global else replace(sent, personal=model.personal)

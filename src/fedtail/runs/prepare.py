@@ -1,23 +1,34 @@
-"""From a spec to a job that is ready to simulate: the split, the scaling and the trial."""
+"""From a spec to a run that is ready to simulate: the split, the schema and the trial."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from fedtail.agreement.data_check import check_data
+from fedtail.agreement.declared import declared_scaling
+from fedtail.agreement.description import (
+    Description,
+    describe,
+    description_disclosure,
+    mask_notices,
+    noisy_class_counts,
+)
+from fedtail.agreement.scaling import fit_preprocessing
 from fedtail.config.schema import Config
-from fedtail.data.dataset import TRAIN, UNUSED, Array
+from fedtail.data.dataset import TRAIN, UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.patients.grouping import copies_elsewhere
 from fedtail.data.patients.rare_text import (
+    nameable_categories,
     nameable_subgroups,
     notices_of_rare,
     notices_of_small_classes,
     patients_by_class,
     subgroup_counts,
 )
-from fedtail.data.preprocessing import Preprocessing
+from fedtail.data.row_hashes import table_hashes
 from fedtail.data.split.assignment import Split, copy_warnings, make_split, options_allow_folds
 from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.data.split.holdout import by_site
@@ -26,36 +37,30 @@ from fedtail.data.subgroups import ValueCounts
 from fedtail.data.table_encoding import stored_width
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
-from fedtail.federation.disclosure import Exit
-from fedtail.federation.job import Job, float_type
-from fedtail.federation.messages import BUNDLED_COUNTS, SCORE_HISTOGRAMS, Describe
-from fedtail.federation.protected.pooled_description import describe_securely
-from fedtail.federation.protected.secure_clients import SecureClients, job_slots, scatter_slots
-from fedtail.federation.set_up import SetUpHost, allowed_by_all
-from fedtail.federation.totals import Clients
-from fedtail.federation.workspace import Samples
 from fedtail.hardware import free_memory
+from fedtail.rounds.learner import Rounds
+from fedtail.runs.disclosure import needs_class_counts, run_disclosure, sent_to
+from fedtail.runs.refusals import check_census
 from fedtail.runs.resuming import scaling_as_begun
+from fedtail.runs.setup import Agreement, Setup, set_up, sizes_of_participants, training_device
 from fedtail.runs.spec import RunSpec
-from fedtail.runs.start.data_check import check_data
-from fedtail.runs.start.protected_start import declared_scaling, headcount_slots, noisy_counts
-from fedtail.runs.start.server_setup import (
-    ServerSetup,
-    check_census,
-    fit_preprocessing,
-    set_up_server,
-    sizes_of_participants,
-    training_device,
-)
-from fedtail.simulation.protected_sites import protected
-from fedtail.simulation.simulated_clients import SimulatedClients, with_stand_ins
+from fedtail.simulation.guarded_sites import simulated_federation
+from fedtail.simulation.simulated_clients import SimulatedClients
+from fedtail.simulation.simulated_sites import SimulatedSites, with_pseudo_sites
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
+from fedtail.sums.federation import Federation
+from fedtail.sums.policy import Policy
+from fedtail.sums.raw_data import Nameable, RawData
+from fedtail.sums.site import Holdings, Samples, Site
+from fedtail.sums.transport import InProcess
 
 
 @dataclass(frozen=True)
 class Prepared:
-    setup: ServerSetup
+    """A simulated run that is ready."""
+
+    setup: Setup
     split: Split
     simulator: Simulator
     #: Clients in one stacked step. Zero means the general runtime.
@@ -64,36 +69,23 @@ class Prepared:
     findings: list[Notice]
 
     @property
-    def job(self) -> Job:
-        return self.setup.job
-
-    @property
     def runtime(self) -> str:
         return "batched" if self.stack else "general"
 
-    def clients(self, workers: int | None, scratch: Path, monitor: Monitor) -> SimulatedClients:
-        """Return the clients, which the caller must close."""
-        return SimulatedClients(
-            self.simulator, self.stack, workers, scratch, lambda text: monitor(Notice(text))
-        )
+    def sites(self, workers: int | None, scratch: Path, monitor: Monitor) -> SimulatedSites:
+        """Return the sites, which the caller must close."""
 
-    def as_the_server_sees(self, clients: SimulatedClients) -> Clients:
-        """Return the clients under whatever masks and noise the run has."""
-        job, setup = self.job, self.setup
-        if not (job.method.secure or job.method.private):
-            return clients
-        slots_for = job_slots(job, setup.preprocessing, clients)
-        return protected(clients, job.order, setup.config, job.method, slots_for)
+        def notice(text: str) -> None:
+            monitor(Notice(text))
 
+        if isinstance(self.setup.learner, Rounds):
+            return SimulatedClients(self.simulator, workers, scratch, notice, self.stack)
+        return SimulatedSites(self.simulator, workers, scratch, notice)
 
-@dataclass(frozen=True)
-class _Start:
-    """What the server has learned from the clients before training."""
-
-    preprocessing: Preprocessing
-    allowed: list[str]
-    findings: list[Notice]
-    released_counts: Array | None = None
+    def federation(self, sites: SimulatedSites) -> Federation:
+        """Return the sites as the server sees them, under whatever masks and noise the run has."""
+        setup = self.setup
+        return simulated_federation(sites, setup.schema.order, self.simulator.policy, setup.config)
 
 
 def split_for(spec: RunSpec) -> Split:
@@ -157,97 +149,115 @@ def prepare(
 
     A run that was `begun_in` a folder keeps the scaling that it had there.
     """
-    config, method, network = spec.config, spec.method, spec.network
+    config, method = spec.config, spec.method
     check_census(config, split.census)
-    start = _private_start(spec, split) if method.private else _start(spec, split)
-    preprocessing = start.preprocessing
+    agreement, findings = _agree(spec, split)
     if begun_in is not None:
-        preprocessing = scaling_as_begun(preprocessing, split, begun_in)
-    census = split.census.with_totals_only() if method.secure else split.census
-    setup = set_up_server(
-        config,
-        method,
-        network,
-        census,
-        spec.source.form,
-        preprocessing,
-        start.allowed,
-        nameable_subgroups(_subgroup_counts(split, config), config.data),
-        start.released_counts,
-        grouped=spec.dataset.groups is not None,
-        group_column=spec.dataset.group_column or config.data.named_group,
-    )
-
-    samples = _samples(split, setup)
-    device = training_device(config, method)
-    trial = Trial(setup.job, setup.tail, samples, device)
-    stack = trial.choose_stack(config.running.runtime, lambda text: monitor(Notice(text)))
-    trial.check_serving()
-    return Prepared(setup, split, Simulator(setup.job, samples, device), stack, start.findings)
+        scaling = scaling_as_begun(agreement.preprocessing, split, begun_in)
+        agreement = replace(agreement, preprocessing=scaling)
+    setup = set_up(config, method, spec.network, agreement)
+    samples, device = _samples(split, setup), training_device(config, method)
+    holdings = Holdings(setup.schema, samples, device, config.training.augment, setup.learner)
+    disclosure = run_disclosure(config, method, setup.schema, is_simulated=True)
+    simulator = Simulator(holdings, Policy(disclosure))
+    stack = 0
+    if isinstance(setup.learner, Rounds):
+        trial = Trial(setup.learner, simulator)
+        stack = trial.choose_stack(config.running.runtime, lambda text: monitor(Notice(text)))
+        trial.check_serving()
+    return Prepared(setup, split, simulator, stack, findings)
 
 
 def findings_in(spec: RunSpec, split: Split) -> list[Notice]:
     """Return what the check of the data finds, without preparing a run."""
     if not split.shards:
         return []
-    host, names = _before_training(spec, split)
-    described = host.total(Describe(), names)
-    return check_data(described, split.census, spec.source.form, spec.config.data)
+    unprotected = spec.changed("privacy", secure=None, epsilon=None, delta=None)
+    description = _describe(unprotected, split, *_sites_before_the_fit(unprotected, split))
+    return check_data(description, split.census, spec.source.form, spec.config.data)
 
 
-def _before_training(spec: RunSpec, split: Split) -> tuple[Clients, list[str]]:
-    """Return the clients before training, and the names of those that describe their samples."""
-    names = sizes_of_participants(split.census, spec.config.exclude.clients)
-    return SetUpHost(split, Exit(spec.method), spec.config), list(names)
+def nameable_before_dealing(split: Split, config: Config) -> Nameable | None:
+    """Return the categories that may be named, or None where the clients are the data's own."""
+    if split.has_own_sites:
+        return None
+    excluded = [at for at, name in enumerate(split.clients) if name in config.exclude.clients]
+    rows = np.flatnonzero((split.sides == TRAIN) & ~np.isin(split.owners, excluded))
+    return nameable_categories(split.dataset, rows)
 
 
-def _start(spec: RunSpec, split: Split) -> _Start:
-    config, form = spec.config, spec.dataset.form
-    clients, names = _before_training(spec, split)
-    notices: list[str] = []
-    if spec.method.secure:
-        clients = protected(clients, names, config, spec.method, scatter_slots)
-        assert isinstance(clients, SecureClients)
-        pooled = describe_securely(clients, form, config)
-        described, notices = pooled.total, pooled.notices
-    else:
-        described = clients.total(Describe(), names)
-    preprocessing = fit_preprocessing(clients, described, form, config, spec.network)
-    findings = check_data(described, split.census, spec.source.form, config.data)
-    findings += notices_of_rare(
-        spec.dataset, np.flatnonzero(split.sides == TRAIN), preprocessing.columns
+def _sites_before_the_fit(spec: RunSpec, split: Split) -> tuple[Federation, list[str]]:
+    """Return the federation of the sites that take part with their raw samples, and their names."""
+    config = spec.config
+    names = list(sizes_of_participants(split.census, config.exclude.clients))
+    raw = RawData(split, config.data, nameable_before_dealing(split, config))
+    policy = Policy(description_disclosure(config, spec.dataset.form))
+    sites = InProcess([Site(name, policy, _raw=raw) for name in names])
+    return simulated_federation(sites, names, policy, config), names
+
+
+def _describe(
+    spec: RunSpec, split: Split, federation: Federation, names: Sequence[str]
+) -> Description:
+    dataset, compares = spec.dataset, split.census.has_real_sites
+    form, target = dataset.form, dataset.target
+    # The simulation knows its census, so class counts are asked only if the server would need them.
+    needs_counts = needs_class_counts(spec.config, spec.method)
+    hiding = () if needs_counts else names
+    return describe(
+        federation, names, form, target, spec.config, compares_sites=compares, hiding_classes=hiding
     )
-    return _Start(preprocessing, allowed_by_all(described), [*map(Notice, notices), *findings])
 
 
-def _private_start(spec: RunSpec, split: Split) -> _Start:
-    assert spec.schema is not None
-    preprocessing = declared_scaling(spec.schema, spec.network)
-    host, names = _before_training(spec, split)
-    slots_for = partial(headcount_slots, len(spec.schema.classes))
-    counts = noisy_counts(protected(host, names, spec.config, spec.method, slots_for), names)
-    # A simulation scores exactly, with all its evidence.
-    return _Start(preprocessing, [SCORE_HISTOGRAMS, BUNDLED_COUNTS], [], counts)
+def _agree(spec: RunSpec, split: Split) -> tuple[Agreement, list[Notice]]:
+    """Return what the server learns from the sites before any fit, and what seems wrong."""
+    config, dataset = spec.config, spec.dataset
+    federation, names = _sites_before_the_fit(spec, split)
+    released_counts = None
+    findings: list[Notice] = []
+    if spec.schema is not None and spec.method.private:
+        preprocessing = declared_scaling(spec.schema, spec.network)
+        released_counts = noisy_class_counts(federation, names, len(spec.schema.classes))
+    else:
+        description = _describe(spec, split, federation, names)
+        if spec.method.secure:
+            findings += map(
+                Notice, mask_notices(description, dataset.classes, config, dataset.form)
+            )
+        preprocessing = fit_preprocessing(
+            federation, description, dataset.form, config, spec.network
+        )
+        findings += check_data(description, split.census, spec.source.form, config.data)
+        trained = np.flatnonzero(split.sides == TRAIN)
+        findings += notices_of_rare(dataset, trained, preprocessing.columns)
+    agreement = Agreement(
+        spec.source.form,
+        preprocessing,
+        split.census.with_totals_only() if spec.method.secure else split.census,
+        grouped=dataset.groups is not None,
+        group_column=dataset.group_column or config.data.named_group,
+        subgroups=nameable_subgroups(_subgroup_counts(split, config), config.data),
+        released_counts=released_counts,
+        sent=sent_to(federation),
+    )
+    return agreement, findings
 
 
-def _samples(split: Split, setup: ServerSetup) -> Samples:
-    dataset, preprocessing = split.dataset, setup.preprocessing
-    size = 4 * len(dataset.labels) * stored_width(preprocessing)
+def _samples(split: Split, setup: Setup) -> Samples:
+    dataset, schema = split.dataset, setup.schema
+    size = 4 * len(dataset.labels) * stored_width(schema.preprocessing)
     if dataset.kind == "table" and size > free_memory():
         raise FedtailError(
             f"Training on the table needs {size / 1e9:,.1f} GB, which is more than is free. Leave "
             "out some columns with --ignore."
         )
-    dtype = float_type(setup.job.training)
-    inputs = storable(preprocessing, dataset.inputs, dataset.columns, dtype)
-    held_out = with_stand_ins(split, inputs)
+    inputs = storable(schema.preprocessing, dataset.inputs, dataset.columns, schema.dtype)
     return Samples(
-        preprocessing,
         inputs,
         dataset.labels,
-        shards={name: split.shards[name] for name in setup.job.order},
-        held_out=held_out,
-        stand_ins=frozenset(held_out.keys() - split.held_out.keys()),
+        shards={name: split.shards[name] for name in schema.order},
+        held_out=with_pseudo_sites(split, inputs),
         groups=dataset.groups,
+        hashes=table_hashes(dataset) if dataset.kind == "table" and setup.method.learners else None,
         subgroups=dataset.subgroups,
     )

@@ -1,5 +1,6 @@
 """What a run's folder records: which run it holds, and its summary from start to end."""
 
+import math
 import platform
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,17 +17,19 @@ from fedtail.config.options import (
     short_name,
 )
 from fedtail.config.schema import Config
+from fedtail.direct.private import PrivateDirect
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
 from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.methods import registry
 from fedtail.methods.method import Method
 from fedtail.migrate import FORMAT
+from fedtail.privacy.statement import PrivacyRecord, privacy_record
+from fedtail.runs.setup import Setup
 from fedtail.runs.spec import RunSpec
-from fedtail.runs.start.protected_start import record_for
-from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.runs.used_options import used_options
 from fedtail.store import model_file, run_folder
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
+from fedtail.sums.noise import COUNT_SHARE, budget_of
 
 #: The options in which a run may differ from one that it extends.
 _LENGTH = ("training.rounds", "scoring.window")
@@ -118,23 +121,23 @@ def _differences(stored: Summary, identity: RunIdentity, excused: Collection[str
 
 
 def new_summary(
-    typed: str, identity: RunIdentity, setup: ServerSetup, runtime: str, device: str | None
+    typed: str, identity: RunIdentity, setup: Setup, runtime: str, device: str | None
 ) -> Summary:
     """Return the summary of a run that is about to start."""
-    job = setup.job
+    method, target = setup.method, setup.schema.target
     versions = {package: version(package) for package in ("fedtail", "torch", "numpy")}
     summary: Summary = {
         "format": FORMAT,
         "status": run_folder.RUNNING,
         "error": None,
         "method": typed,
-        "parts": list(job.method.parts),
-        "slots": {name: part.slot for name, part in job.method.parts.items()},
-        "personal": not job.has_global_model,
-        "personal_models": job.has_personal_models,
-        "trains_in_rounds": job.method.trains_in_rounds,
-        "seed": job.seed,
-        "classes": list(job.task.classes),
+        "parts": list(method.parts),
+        "slots": {name: part.slot for name, part in method.parts.items()},
+        "personal": not setup.has_global_model,
+        "personal_models": setup.has_personal_models,
+        "trains_in_rounds": method.trains_in_rounds,
+        "seed": setup.config.seed,
+        "classes": list(target.classes),
         "resumed_from": None,
         "bytes": None,
         "samples_trained": None,
@@ -152,18 +155,35 @@ def new_summary(
         "versions": {"python": platform.python_version(), **versions},
         "data": identity.data,
         "code": dict(identity.code),
-        "disclosures": job.method.disclosures,
+        "disclosures": method.disclosures,
+        "sent": {},
+        "exchanges": None,
         "config": identity.options,
         "partition": setup.census.describe(),
         "runtime": runtime,
         "device": device,
     }
-    if job.task.multi_label:
+    if target.multi_label:
         summary["multi_label"] = True
-    privacy = record_for(identity.config, job, simulated=runtime != "flower")
+    privacy = _privacy_record(setup, simulated=runtime != "flower")
     if privacy is not None:
         summary["privacy"] = privacy
     return summary
+
+
+def _privacy_record(setup: Setup, simulated: bool) -> PrivacyRecord | None:
+    """Return what a run's summary says of its privacy, if it has any."""
+    config, method, schema = setup.config, setup.method, setup.schema
+    if not (method.secure or method.private):
+        return None
+    sites = len(schema.order)
+    budget = budget_of(config.privacy, sites) if method.private else None
+    record = privacy_record(config, budget, sites, list(method.using("report")), simulated)
+    if isinstance(setup.learner, PrivateDirect):
+        shares = {"count": COUNT_SHARE, "sum": setup.learner.class_sum_share, "hits": 1.0}
+        record["noise"] = {key: schema.noise / math.sqrt(share) for key, share in shares.items()}
+        record["features"] = math.prod(schema.inputs.shape)
+    return record
 
 
 def stored_notices(summary: Summary) -> list[Notice]:

@@ -10,15 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtail import checkpoint
 from fedtail.data.dataset import TRAIN
 from fedtail.data.preprocessing import Preprocessing, moments_of
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import read_split
 from fedtail.errors import FedtailError
 from fedtail.events import Notice
+from fedtail.runs.setup import Setup
 from fedtail.runs.spec import RunSpec
-from fedtail.runs.start.server_setup import ServerSetup
-from fedtail.store import checkpoint, model_file, run_folder
+from fedtail.store import model_file, run_folder
 from fedtail.store.summary import DataDescription, stored_summary
 
 _OTHER_SPLIT = (
@@ -74,14 +75,14 @@ def data_as_begun(data: DataDescription, folder: Path) -> DataDescription:
     }
 
 
-def check_checkpoint_fits(folder: Path, setup: ServerSetup) -> None:
+def check_checkpoint_fits(folder: Path, setup: Setup) -> None:
     """Refuse to resume from a checkpoint whose model has other inputs than the run now gets."""
     begun, path = stored_summary(folder), folder / run_folder.CHECKPOINT
     if begun is None or begun["data"]["protects_patients"] or not path.is_file():
         return
     stored = checkpoint.load(path)["server"]["model"]
-    fresh = setup.initial_state().model
-    if setup.job.method.trains_in_rounds and any(
+    fresh = setup.learner.network(setup.schema).state_dict()
+    if setup.method.trains_in_rounds and any(
         name in stored and stored[name].shape != tensor.shape for name, tensor in fresh.items()
     ):
         raise _other_inputs(folder)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedtail import files
-from fedtail.config.declared import Schema, read_schema
+from fedtail.config.declared import DeclaredSchema, read_schema
 from fedtail.config.schema import Config, Model
 from fedtail.data import declaring
 from fedtail.data.dataset import Dataset, Form
@@ -48,12 +48,12 @@ def joins_images(config: Config, network: Network) -> bool:
     return takes_features and is_plain
 
 
-def drafted_schema(dataset: Dataset) -> Schema:
+def drafted_schema(dataset: Dataset) -> DeclaredSchema:
     """Return a schema that suits these samples, and names no text that too few patients have."""
     return without_rare_categories(declaring.drafted(dataset), dataset)
 
 
-def _with_patients(dataset: Dataset, config: Config) -> Dataset:
+def with_patients(dataset: Dataset, config: Config) -> Dataset:
     """Return the data with its groups, and without the columns that identify people."""
     options = config.data
     grouped = without_rare_labels(with_groups(dataset, options))
@@ -76,7 +76,7 @@ class SharedInputs:
             self._networks[options] = find_network(options, self._objects)
         return self._networks[options]
 
-    def read_as_declared(self, config: Config) -> tuple[Dataset, Schema | None]:
+    def read_as_declared(self, config: Config) -> tuple[Dataset, DeclaredSchema | None]:
         """Return a run's data and schema. With no schema, a private run drafts one.
 
         The other runs of a comparison follow a declared one too, so that all have the same split.
@@ -107,7 +107,7 @@ class SharedInputs:
         if key not in self._datasets:
             dataset = sources.load(options, self._objects, side, form, joins)
             if form is None:
-                dataset = _with_patients(dataset, config)
+                dataset = with_patients(dataset, config)
             self._datasets[key] = dataset
             for line in describe(dataset):
                 self._monitor(Notice(line, NoticeKind.ROUTINE))

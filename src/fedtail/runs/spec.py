@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from fedtail.config.declared import Schema
+from fedtail.config.declared import DeclaredSchema
 from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
 from fedtail.config.options import Grid, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
@@ -19,8 +19,8 @@ from fedtail.errors import FedtailError, unknown
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
+from fedtail.runs.refusals import check_privacy
 from fedtail.runs.shared_inputs import SharedInputs
-from fedtail.runs.start.protected_start import check_privacy
 from fedtail.runs.used_options import builds_no_network
 
 
@@ -73,7 +73,7 @@ class RunSpec:
     #: A keyed hash of each sample of `source`, for a machine that gets only `dataset`.
     source_hashes: Array | None = None
     #: In a private run: the declared schema, or else one that is drafted from the data.
-    schema: Schema | None = None
+    schema: DeclaredSchema | None = None
 
     def changed(self, section: str, **options: Any) -> "RunSpec":
         """Return the same run with other options in one section."""

@@ -2,21 +2,25 @@
 
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedtail.errors import DivergedError
+from fedtail.evaluation.outcomes import score_for
+from fedtail.evaluation.predictions import SentModel
 from fedtail.events import silent
-from fedtail.federation.loop import Federation
-from fedtail.federation.memory import Memory
-from fedtail.federation.messages import Broadcast, Score, Train
-from fedtail.federation.outcomes import score_model
 from fedtail.hardware import repeatable
+from fedtail.rounds.job import Job
+from fedtail.rounds.learner import Rounds
+from fedtail.rounds.loop import RoundLoop
+from fedtail.rounds.memory import Memory
+from fedtail.rounds.personal import PersonalModels
+from fedtail.rounds.statistics import Train
 from fedtail.runs.prepare import Prepared, prepare, split_for
 from fedtail.runs.spec import RunSpec
-from fedtail.simulation.simulator import Simulator, TrainTask
+from fedtail.simulation.simulator import TrainTask
+from fedtail.simulation.trial import with_training
 
 #: A round up to this long is timed whole. A longer one is worked out from a few steps.
 _AFFORDABLE_SECONDS = 2.0
@@ -59,57 +63,58 @@ class TimeEstimator:
 
 
 def _measure(prepared: Prepared) -> _Pace:
-    job, census = prepared.job, prepared.setup.census
-    per_round = sum(job.task.sizes.values()) * job.training.epochs * job.training.participation
-    with _federation(prepared) as federation:
-        if not job.method.trains_in_rounds:
-            # There is no shorter trial of such a method than the whole of it.
-            seconds, scoring = _time_round(federation)
-            return _Pace(seconds / per_round, 0.0, scoring)
-        each = _time_a_sample(prepared, Train(federation.open_round()[0]))
-        rough = _Pace(each, 0.0, each * _FORWARD_SHARE * (census.test + census.validation))
-        if each * per_round > _AFFORDABLE_SECONDS * (_STACKING_GAIN if prepared.stack else 1):
-            return rough
-        try:
-            federation.run_round()  # The first round pays for one-off set-up.
-            seconds, scoring = _time_round(federation)
-        except DivergedError:
-            return rough
+    setup, training = prepared.setup, prepared.setup.config.training
+    per_round = sum(setup.schema.sizes.values()) * training.epochs * training.participation
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(prepared.sites(1, Path(scratch), silent)) as sites,
+    ):
+        federation = prepared.federation(sites)
+        if isinstance(setup.learner, Rounds) and setup.method.trains_in_rounds:
+            return _pace_of_rounds(prepared, setup.learner.loop(federation), per_round)
+        # There is no shorter trial of a fit without rounds than the whole of it.
         began = time.perf_counter()
-        federation.clients.total(Train(federation.open_round()[0]), job.order[: job.participants])
-        at_clients = min(time.perf_counter() - began, seconds)
+        setup.learner.fit(federation, setup.schema)
+        return _Pace((time.perf_counter() - began) / per_round, 0.0, 0.0)
+
+
+def _pace_of_rounds(prepared: Prepared, loop: RoundLoop, per_round: float) -> _Pace:
+    job, census = loop.job, prepared.setup.census
+    each = _time_a_sample(prepared, loop.job, Train(loop.open_round()[0]))
+    rough = _Pace(each, 0.0, each * _FORWARD_SHARE * (census.test + census.validation))
+    if each * per_round > _AFFORDABLE_SECONDS * (_STACKING_GAIN if prepared.stack else 1):
+        return rough
+    try:
+        loop.run_round()  # The first round pays for one-off set-up.
+        seconds, scoring = _time_round(loop)
+    except DivergedError:
+        return rough
+    began = time.perf_counter()
+    train = loop.with_layout(Train(loop.open_round()[0]))
+    loop.federation.total(train, job.order[: job.participants])
+    at_clients = min(time.perf_counter() - began, seconds)
     return _Pace(at_clients / per_round, seconds - at_clients, scoring)
 
 
-@contextmanager
-def _federation(prepared: Prepared) -> Iterator[Federation]:
-    setup = prepared.setup
-    with (
-        tempfile.TemporaryDirectory() as scratch,
-        closing(prepared.clients(1, Path(scratch), silent)) as clients,
-    ):
-        seen = prepared.as_the_server_sees(clients)
-        yield Federation(setup.job, setup.tail, setup.initial_state(), seen, lambda _: None)
-
-
-def _time_round(federation: Federation) -> tuple[float, float]:
+def _time_round(loop: RoundLoop) -> tuple[float, float]:
     """Return the seconds that a round takes, and those of scoring it."""
     began = time.perf_counter()
-    federation.run_round()
+    loop.run_round()
     trained = time.perf_counter()
-    score_model(federation, Score(Broadcast(federation.state.round, federation.served())))
+    model = SentModel(loop.served(), loop.state.round, loop.job.has_global_model)
+    PersonalModels(loop).score(score_for(loop.federation, loop.job.schema, model))
     return trained - began, time.perf_counter() - trained
 
 
-def _time_a_sample(prepared: Prepared, request: Train) -> float:
+def _time_a_sample(prepared: Prepared, job: Job, request: Train) -> float:
     """Return the seconds that training spends on one sample, from a few steps."""
-    job, samples = prepared.job, prepared.simulator.samples
-    largest = job.order[0]
+    samples, largest = prepared.simulator.holdings.samples, job.order[0]
     rows = samples.shards[largest][: _TRIAL_STEPS * job.training.batch_size]
-    short = replace(job, training=job.training.model_copy(update={"epochs": 1}))
-    trial = Simulator(short, replace(samples, shards={largest: rows}), prepared.simulator.device)
+    short = with_training(
+        prepared.simulator, {"epochs": 1}, replace(samples, shards={largest: rows})
+    )
     task = TrainTask([largest], Memory.initial(job).repeated(1), stacked=False)
-    task.run(trial, request)  # The first pass pays for one-off set-up.
+    task.run(short, request)  # The first pass pays for one-off set-up.
     began = time.perf_counter()
-    task.run(trial, request)
+    task.run(short, request)
     return (time.perf_counter() - began) / len(rows)

@@ -38,11 +38,15 @@ class ListedCells(TypedDict):
 StoredConfusion = list[list[int | float]] | ListedCells
 
 
+def confusion_shape(classes: int, multi_label: bool) -> tuple[int, int]:
+    """Return the shape of the counts for so many classes or labels."""
+    return (_MARKS * classes, 2) if multi_label else (classes, classes)
+
+
 def confusion_of(labels: Array, answers: Array, target: Target) -> Confusion:
     """Return the counts of these samples."""
-    shape = len(target), len(target)
+    shape = confusion_shape(len(target), target.multi_label)
     if target.multi_label:
-        shape = _MARKS * len(target), 2
         labels = (_MARKS * np.arange(len(target)) + (labels - UNKNOWN)).ravel()
         answers = (answers == YES).ravel().astype(np.int64)
     counts = coo_array((np.ones(len(labels), np.int64), (labels, answers)), shape)

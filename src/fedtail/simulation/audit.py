@@ -8,12 +8,15 @@ import numpy as np
 from torch import Tensor
 
 from fedtail.data.dataset import Array
-from fedtail.federation.job import Job
-from fedtail.federation.loop import RoundRecord
-from fedtail.federation.messages import TRAINED_MODEL, Broadcast, Score, Upload
-from fedtail.federation.totals import Total
+from fedtail.evaluation.predictions import SentModel
 from fedtail.methods.views import Tensors
+from fedtail.rounds.items import TRAINED_MODEL
+from fedtail.rounds.job import Job
+from fedtail.rounds.loop import RoundRecord
+from fedtail.rounds.statistics import Upload
 from fedtail.simulation.simulated_clients import SimulatedClients
+from fedtail.sums.statistic import finite, under
+from fedtail.sums.total import Total
 
 #: Shapley values take 2^K evaluations, so they stop at this many participants.
 SHAPLEY_CLIENTS = 10
@@ -43,10 +46,14 @@ def audit(
     number, weights = record.broadcast.round, record.proposed
 
     def worth(model: Tensors) -> float:
-        return float(clients.log_likelihoods(Score(Broadcast(number, model)), rows) @ shares)
+        return float(clients.log_likelihoods(SentModel(model, number), rows) @ shares)
 
     def summed(members: Sequence[str]) -> Total:
-        return clients.total(Upload(number), members, weights=weights)
+        total = Total()
+        for (reply,) in clients.exchange([Upload(number)], members, everyone=True):
+            if finite(reply.tensors()):
+                total.include(reply, weights[reply.site])
+        return total
 
     def worth_of(members: Sequence[str]) -> float:
         if not members:
@@ -54,7 +61,7 @@ def audit(
         return worth(job.packing.unpack(summed(members).mean(TRAINED_MODEL)))
 
     total = summed([name for name, weight in weights.items() if weight])
-    names = list(total.contributors)
+    names = list(total.by_site)
     if len(names) <= SHAPLEY_CLIENTS:
         values = {
             members: worth_of(members)
@@ -74,9 +81,10 @@ def audit(
             effects[name] = everyone - worth_of(_without(names, name))
             continue
         alone = summed([name])
+        taken = under(TRAINED_MODEL, alone.sums)
         rest = {
-            vector: (sums - alone.sums[TRAINED_MODEL][vector]) / (total.weight - alone.weight)
-            for vector, sums in total.sums[TRAINED_MODEL].items()
+            vector: (sums - taken[vector]) / (total.weight - alone.weight)
+            for vector, sums in under(TRAINED_MODEL, total.sums).items()
         }
         effects[name] = everyone - worth(job.packing.unpack(rest))
     return {"exact_effect": effects}

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from fedtail.data.dataset import Array
-from fedtail.federation.memory import Memory
-from fedtail.federation.messages import Grouped
-from fedtail.federation.training.schedule import Schedule
-from fedtail.federation.training.step import GradientStep, StepInputs
-from fedtail.federation.workspace import Workspace
 from fedtail.methods.views import Tensors
+from fedtail.rounds.memory import Grouped, Memory
+from fedtail.rounds.training.schedule import Schedule
+from fedtail.rounds.training.step import GradientStep, StepInputs
+from fedtail.rounds.workspace import Workspace
 from fedtail.simulation.stacking import StackedModel
 
 

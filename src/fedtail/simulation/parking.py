@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from fedtail.federation.packing import FLOATS
 from fedtail.methods.views import Tensors
+from fedtail.rounds.packing import FLOATS
 
 #: A round's models stay in memory up to this many bytes in all. Past it, they all go to disk.
 MEMORY_BUDGET = 256 << 20

@@ -1,8 +1,7 @@
 """The tasks that a simulation hands to its own process or to a worker."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,51 +9,67 @@ import torch
 from torch import Tensor
 
 from fedtail.data.dataset import Array
-from fedtail.federation.client import ClientHost
-from fedtail.federation.disclosure import Exit
-from fedtail.federation.held_out import Predictions
-from fedtail.federation.job import Job
-from fedtail.federation.memory import Memory
-from fedtail.federation.messages import ModelRequest, Reply, Score, Train
-from fedtail.federation.workspace import Samples, Workspace
+from fedtail.evaluation.predictions import Predictions, SentModel, predict
 from fedtail.hardware import reuse_large_blocks
+from fedtail.rounds.client import client_host
+from fedtail.rounds.memory import Memory
+from fedtail.rounds.statistics import Train
+from fedtail.rounds.workspace import workspace_of
 from fedtail.simulation.batched import BatchedTrainer
 from fedtail.simulation.parking import Parked, park
+from fedtail.sums.policy import Policy
+from fedtail.sums.site import Holdings, Site, answer
+from fedtail.sums.statistic import Reply, Statistic
 
 
 class SimulatorTask(Protocol):
     def run(self, simulator: "Simulator", request: Any) -> Any:
-        """Do some clients' share of a request."""
+        """Do some sites' share of a request."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Simulator:
-    """Every client of a job. Each process builds its own models from this on first use."""
+    """Every site of a run. Each process builds its own models from this on first use."""
 
-    job: Job
-    samples: Samples
-    device: torch.device
+    holdings: Holdings
+    policy: Policy
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Simulator, (self.job, self.samples, self.device)
-
-    def __call__(self, request: ModelRequest, task: SimulatorTask, _: Callable[[Any], None]) -> Any:
+    def __call__(self, request: Any, task: SimulatorTask, _: Callable[[Any], None]) -> Any:
         """Do a task, as a pool's service."""
+        self.holdings.cached(reuse_large_blocks, reuse_large_blocks)
         return task.run(self, request)
 
-    @cached_property
-    def host(self) -> ClientHost:
-        reuse_large_blocks()
-        return ClientHost(Workspace(self.job, self.samples, self.device), Exit(self.job.method))
 
-    @cached_property
-    def batched_trainer(self) -> BatchedTrainer:
-        return BatchedTrainer(self.host.workspace)
+@dataclass(frozen=True)
+class SiteGroup:
+    """Some sites, each with what it remembers of the run."""
+
+    names: Sequence[str]
+    memories: Mapping[str, dict[str, Any]] = field(default_factory=dict)
+
+    def sites(self, simulator: Simulator) -> list[Site]:
+        """Return them as sites of this process."""
+        policy, holdings = simulator.policy, simulator.holdings
+        return [
+            Site(name, policy, holdings, memory=self.memories.get(name, {})) for name in self.names
+        ]
+
+
+@dataclass(frozen=True)
+class AnswerTask:
+    """Give each site's replies to the statistics of one exchange."""
+
+    group: SiteGroup
+
+    def run(self, simulator: Simulator, statistics: Sequence[Statistic]) -> list[list[Reply]]:
+        sites = self.group.sites(simulator)
+        by_statistic = [answer(statistic, sites) for statistic in statistics]
+        return [list(replies) for replies in zip(*by_statistic, strict=True)]
 
 
 @dataclass(frozen=True)
 class TrainTask:
-    """Train a group of clients, and park their models as `park` does."""
+    """Train a group of clients, as one stack if that is wanted, and `park` their models."""
 
     names: Sequence[str]
     memory: Memory
@@ -63,31 +78,23 @@ class TrainTask:
     on_device: bool = False
 
     def run(self, simulator: Simulator, request: Train) -> tuple[list[Reply], Parked, Memory]:
-        trainer = simulator.batched_trainer if self.stacked else None
-        trained = simulator.host.train(request, self.names, self.memory, trainer)
-        return trained.replies, park(trained.models, self.spill, self.on_device), trained.memory
-
-
-@dataclass(frozen=True)
-class ReplyTask:
-    """Reply to anything but training, for a group of clients."""
-
-    names: Sequence[str]
-    memories: Mapping[str, Memory]
-
-    def run(self, simulator: Simulator, request: ModelRequest) -> list[Reply]:
-        return simulator.host.reply(request, self.names, self.memories)
+        holdings, trainer = simulator.holdings, None
+        if self.stacked:
+            workspace = workspace_of(holdings)
+            trainer = holdings.cached(BatchedTrainer, lambda: BatchedTrainer(workspace))
+        trained = client_host(holdings).train(request.broadcast, self.names, self.memory, trainer)
+        replies = list(map(simulator.policy.release, trained.replies))
+        return replies, park(trained.models, self.spill, self.on_device), trained.memory
 
 
 @dataclass(frozen=True)
 class PredictTask:
     """Give each held-out sample's predictions, which a real site would keep to itself."""
 
-    names: Sequence[str]
-    memories: Mapping[str, Memory]
+    group: SiteGroup
 
-    def run(self, simulator: Simulator, request: Score) -> dict[str, dict[str, Predictions]]:
-        return simulator.host.predict(request, self.names, self.memories)
+    def run(self, simulator: Simulator, model: SentModel) -> dict[str, dict[str, Predictions]]:
+        return predict(model, self.group.sites(simulator))
 
 
 @dataclass(frozen=True)
@@ -96,9 +103,9 @@ class LikelihoodTask:
 
     rows: Array
 
-    def run(self, simulator: Simulator, request: ModelRequest) -> Tensor:
-        workspace = simulator.host.workspace
-        workspace.receive(request.broadcast)
-        logits = workspace.logits(torch.from_numpy(self.rows).to(workspace.device))
-        labels = torch.from_numpy(simulator.samples.labels[self.rows])
-        return simulator.job.target.log_likelihoods(logits.cpu().double(), labels)
+    def run(self, simulator: Simulator, model: SentModel) -> Tensor:
+        holdings = simulator.holdings
+        holdings.model.receive(model.tensors)
+        logits = holdings.model.logits(torch.from_numpy(self.rows).to(holdings.device))
+        labels = torch.from_numpy(holdings.samples.labels[self.rows])
+        return holdings.schema.target.log_likelihoods(logits.cpu().double(), labels)

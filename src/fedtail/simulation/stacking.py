@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedtail.config.schema import Training
-from fedtail.federation.training.step import Outputs, StepModel
-from fedtail.federation.workspace import Workspace
 from fedtail.methods.views import Tensors
 from fedtail.models.classifier import Classifier
+from fedtail.rounds.training.step import Outputs, StepModel
+from fedtail.rounds.workspace import Workspace
 
 
 def obstacle(model: nn.Module) -> str | None:

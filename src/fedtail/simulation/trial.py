@@ -1,25 +1,27 @@
 """A job's trial on a few samples: what cannot work, what would not fit, and which runtime suits."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from fedtail.errors import FedtailError
-from fedtail.federation.job import Job
-from fedtail.federation.loop import Federation, ServerState
-from fedtail.federation.memory import Memory
-from fedtail.federation.messages import Reply, Request, Train, flattened, size
-from fedtail.federation.workspace import Samples
 from fedtail.hardware import free_memory
 from fedtail.methods.hook_checks import HookError
-from fedtail.methods.tail import Tail
+from fedtail.rounds.learner import Rounds
+from fedtail.rounds.loop import RoundLoop
+from fedtail.rounds.memory import Memory
+from fedtail.rounds.statistics import Train
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.simulation.simulator import Simulator, TrainTask
 from fedtail.simulation.stacking import obstacle, shortcut_layer
+from fedtail.sums.federation import Federation
+from fedtail.sums.site import Holdings, Samples
+from fedtail.sums.statistic import Reply, Request, size
 
 #: Stacking pays while a step's time goes to overhead and not to arithmetic.
 _MAX_STACKED_PARAMETERS = 50_000
@@ -39,7 +41,8 @@ _AGREEMENT = 1e-5
 class Trial:
     """Two of a job's clients, with a few samples each."""
 
-    def __init__(self, job: Job, tail: Tail, samples: Samples, device: torch.device) -> None:
+    def __init__(self, rounds: Rounds, simulator: Simulator) -> None:
+        job, samples = rounds.job, simulator.holdings.samples
         shards = {}
         for name, count in zip(samples.shards, _TRIAL_SAMPLES, strict=False):
             rows = samples.shards[name]
@@ -54,17 +57,13 @@ class Trial:
             "batch_size": min(job.training.batch_size, _TRIAL_BATCH),
         }
         self._job = job
-        self._tail = tail
         self._names = list(shards)
-        self.simulator = Simulator(
-            replace(job, training=job.training.model_copy(update=short)),
-            replace(samples, shards=shards, held_out=held_out),
-            device,
-        )
+        few_samples = replace(samples, shards=shards, held_out=held_out)
+        self.simulator = with_training(simulator, short, few_samples)
 
     def first_request(self) -> Train:
         """Return what clients would be asked to train in round one."""
-        return Train(self._federation().open_round()[0])
+        return Train(self._loop().open_round()[0])
 
     def check_serving(self) -> None:
         """Refuse an outside part whose served model would not load, before any time is spent."""
@@ -72,9 +71,9 @@ class Trial:
         if set(method.outside_parts).isdisjoint(method.using("serve")):
             return
         with _forgiving():
-            federation = self._federation()
-            federation.run_round()
-            federation.served()
+            loop = self._loop()
+            loop.run_round()
+            loop.served()
 
     def choose_stack(self, asked: str, notice: Callable[[str], None]) -> int:
         """Return how many clients to train in one stacked step, or 0 for the general runtime."""
@@ -83,7 +82,7 @@ class Trial:
             return 0
         request = None
         opening = method.using("before_rounds") | method.using("announce")
-        may_ask_early = any(name in opening for name in method.using("answer"))
+        may_ask_early = any(name in opening for name in (*method.using("answer"), *method.learners))
         if may_ask_early:
             with _forgiving():
                 request = self.first_request()
@@ -96,7 +95,7 @@ class Trial:
         stack, pays = self._stack_size()
         if asked == "general" or (asked == "auto" and not pays):
             return 0
-        reason = obstacle(self.simulator.host.workspace.model)
+        reason = obstacle(self.simulator.holdings.model.model)
         if reason is None:
             reason = self._fault_when_stacked(request)
             if reason is not None and asked == "auto":
@@ -105,11 +104,11 @@ class Trial:
             raise FedtailError(f"This job cannot be stacked: {reason}. Use --runtime auto.")
         return stack if reason is None else 0
 
-    def _federation(self) -> Federation:
-        job = self.simulator.job
-        clients = _TrialClients(self.simulator)
-        state = ServerState(job.initial_tensors()[0])
-        return Federation(job, self._tail, state, clients, warn=lambda _: None)
+    def _loop(self) -> RoundLoop:
+        rounds = self.simulator.holdings.learner
+        assert isinstance(rounds, Rounds)
+        clients, disclosure = _TrialClients(self.simulator), self.simulator.policy.disclosure
+        return rounds.loop(Federation(clients, disclosure, seed=self._job.seed))
 
     def _train(
         self, request: Train, names: Sequence[str], stacked: bool
@@ -122,9 +121,9 @@ class Trial:
     def _check_memory(self, request: Train) -> None:
         job = self._job
         (reply,), _ = self._train(request, self._names[:1], stacked=False)
-        each_report = size(flattened(reply.shown))
+        each_report = size(reply.shown.values())
         if job.method.needing("uploads"):
-            each_report += request.size()
+            each_report += size(request.broadcast.model.values())
         each_memory = size(Memory.initial(job).tensors())
         needed = _REPORT_COPIES * each_report * job.participants + 2 * each_memory * len(job.order)
         if needed > free_memory():
@@ -136,8 +135,8 @@ class Trial:
 
     def _stack_size(self) -> tuple[int, bool]:
         """Return the clients in one stack, and whether stacking is likely to be quicker."""
-        job, device = self._job, self.simulator.device
-        model = self.simulator.host.workspace.model
+        job, device = self._job, self.simulator.holdings.device
+        model = self.simulator.holdings.model.model
         parameters = sum(parameter.numel() for parameter in model.parameters())
         limit = _MAX_STACKED_PARAMETERS * (1 if device.type == "cpu" else 100)
         stack = max(2, _STACK_PARAMETERS[device.type] // parameters)
@@ -167,12 +166,10 @@ class Trial:
 
     def _without_bfloat16(self) -> "Trial":
         """Return a trial whose rounding is fine enough to compare the runtimes."""
-        job = self.simulator.job
-        if job.training.precision != "mixed":
+        if self._job.training.precision != "mixed":
             return self
-        training = job.training.model_copy(update={"precision": "float32"})
         exact = copy.copy(self)
-        exact.simulator = replace(self.simulator, job=replace(job, training=training))
+        exact.simulator = with_training(self.simulator, {"precision": "float32"})
         return exact
 
     def _runtimes_agree(self, request: Train) -> bool:
@@ -186,25 +183,38 @@ class Trial:
             for first, stack, single in zip(start, together, alone, strict=True):
                 expected = single[0].double()
                 gap = (stack[row].double() - expected).norm()
-                rounding = (
-                    8 * torch.finfo(self.simulator.host.workspace.dtype).eps * expected.norm()
-                )
+                rounding = 8 * torch.finfo(self._job.schema.dtype).eps * expected.norm()
                 if gap > _AGREEMENT * (expected - first.double()).norm() + rounding:
                     return False
         return True
+
+
+def with_training(
+    simulator: Simulator, changes: Mapping[str, Any], samples: Samples | None = None
+) -> Simulator:
+    """Return the simulator of the same job with other training options, and perhaps samples."""
+    holdings = simulator.holdings
+    assert isinstance(holdings.learner, Rounds)
+    job = holdings.learner.job
+    changed = replace(job, training=job.training.model_copy(update=changes))
+    learner = holdings.learner.model_copy(update={"job": changed})
+    samples = samples or holdings.samples
+    changed_holdings = Holdings(job.schema, samples, holdings.device, holdings.augment, learner)
+    return replace(simulator, holdings=changed_holdings)
 
 
 class _TrialClients(SimulatedClients):
     """Stands in for all of a job's clients, of which only the trial's reply."""
 
     def __init__(self, simulator: Simulator) -> None:
-        super().__init__(simulator, 0, 1, Path(), notice=lambda _: None)
-        samples = simulator.samples
-        self._present = samples.shards.keys() | samples.stand_ins
+        super().__init__(simulator, 1, Path(), notice=lambda _: None)
+        self._present = simulator.holdings.samples.shards.keys() | self.pseudo_sites
 
-    def replies(self, request: Request, names: Sequence[str], everyone: bool) -> Iterator[Reply]:
+    def exchange(
+        self, requests: Sequence[Request], names: Sequence[str], everyone: bool
+    ) -> Iterator[list[Reply]]:
         present = [name for name in names if name in self._present]
-        return super().replies(request, present, everyone)
+        return super().exchange(requests, present, everyone)
 
     def _spills(self, request: Train, names: Sequence[str]) -> bool:
         return False

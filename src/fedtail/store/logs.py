@@ -7,23 +7,28 @@ from typing import Any
 
 from fedtail import files
 from fedtail.errors import FedtailError
-from fedtail.federation.job import Job
-from fedtail.federation.loop import RoundRecord, ServerState
+from fedtail.rounds.loop import RoundRecord
 from fedtail.scoring.scores import HEADLINE, PERSONALISED, RunScores
 from fedtail.spreadsheet import read_csv, to_csv
 from fedtail.store.run_folder import CLIENTS, METRICS
+from fedtail.sums.journal import Journal
 
 
 class Logs:
     """A checkpoint records each file's length, and a resumed run cuts it back to that."""
 
-    def __init__(self, folder: Path, job: Job, lengths: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        classes: Sequence[str],
+        of_parts: Sequence[str],
+        lengths: Mapping[str, int],
+    ) -> None:
+        """`of_parts` are the columns of `clients.csv` that the method's parts fill."""
         self._folder = folder
-        parts = job.method.parts.values()
-        of_parts = [column for part in parts for column in part.columns(job.task)]
         self._columns = list(dict.fromkeys(["effect", "exact_effect", "shapley", *of_parts]))
         personal = [f"personalised_{name}" for name in PERSONALISED]
-        recalls = [f"recall_{name}" for name in job.task.classes]
+        recalls = [f"recall_{name}" for name in classes]
         self._headers = {
             METRICS: ["round", "split", *HEADLINE, *personal, "bytes_up", "bytes_down", *recalls],
             CLIENTS: ["round", "client", "weight", "dropped", "invalid", *self._columns],
@@ -50,11 +55,13 @@ class Logs:
             rows.append([number, name, weight, *flags, *(column.get(name) for column in columns)])
         self._append(CLIENTS, rows)
 
-    def add_scores(self, state: ServerState, split: str, scores: RunScores) -> dict[str, Any]:
+    def add_scores(
+        self, number: int, split: str, scores: RunScores, journal: Journal
+    ) -> dict[str, Any]:
         """Log a round's scores on one split, and return the row by column."""
-        row = [state.round, split, *(scores[name] for name in HEADLINE)]
+        row = [number, split, *(scores[name] for name in HEADLINE)]
         row += [*(scores["personalised"][name] for name in PERSONALISED)]
-        row += [state.bytes_up, state.bytes_down]
+        row += [journal.bytes_up, journal.bytes_down]
         row += [figures["recall"] for figures in scores["per_class"].values()]
         self._append(METRICS, [row])
         return dict(zip(self._headers[METRICS], row, strict=True))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, ValidationError
 from pydantic_core import from_json
 from safetensors import SafetensorError, safe_open
 
-from fedtail import files, migrate
+from fedtail import checksums, files, migrate
 from fedtail.config.mends import FORMS
 from fedtail.config.schema import Model
 from fedtail.data.dataset import Form
@@ -22,7 +22,6 @@ from fedtail.models.input_form import InputForm
 from fedtail.models.joined_features import Encoders
 from fedtail.models.pretrained import Pretrained
 from fedtail.scoring.promises import HeldOutScores
-from fedtail.store import checksums
 from fedtail.store.run_folder import DIVERGED, FINISHED, MODEL, SUMMARY
 from fedtail.store.summary import read_summary
 

@@ -21,6 +21,7 @@ CLIENTS = "clients.csv"
 SPLIT = "split.csv"
 PREDICTIONS = "predictions.csv"
 CHECKPOINT = Path("checkpoint/state.safetensors")
+JOURNAL = Path("checkpoint/journal")
 MANIFEST = "comparison.json"
 RESULTS = "results.csv"
 CARD = "model_card.md"

@@ -20,6 +20,7 @@ from fedtail.scoring.scores import (
     SubgroupCounts,
 )
 from fedtail.store.run_folder import SUMMARY, read_record
+from fedtail.sums.journal import PartialTotal
 
 Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
 
@@ -75,15 +76,6 @@ class DataDescription(TypedDict):
     protects_patients: bool
     #: Whether it began with each column's plain mean and deviation, whatever its outliers.
     scaled_with_outliers: bool
-
-
-class PartialTotal(TypedDict):
-    """A query or a scoring that went ahead without some of the clients."""
-
-    round: int
-    request: str
-    contributors: list[str]
-    missing: list[str]
 
 
 class RoundCounts(TypedDict):
@@ -157,7 +149,12 @@ class Summary(TypedDict):
     data: DataDescription
     #: A hash of each part and model that is not fedtail's own.
     code: dict[str, str]
+    #: What each part adds to what clients send.
     disclosures: dict[str, list[str]]
+    #: Each item that the sites did send, by its name in their files, with its meaning.
+    sent: dict[str, str]
+    #: The trips to the sites and back, after the schema was agreed.
+    exchanges: int | None
     #: The options that the run used, by their dotted names. `option_in` reads any option from them.
     config: dict[str, Any]
     partition: PartitionDescription

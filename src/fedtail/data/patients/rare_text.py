@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedtail.config.declared import DeclaredColumn, Schema
+from fedtail.config.declared import DeclaredColumn, DeclaredSchema
 from fedtail.config.options import separated
 from fedtail.config.schema import Data
 from fedtail.data import names
@@ -148,7 +148,7 @@ def notices_of_small_classes(patients: Mapping[str, int]) -> list[Notice]:
     return [Notice(text)]
 
 
-def without_rare_categories(schema: Schema, dataset: Dataset) -> Schema:
+def without_rare_categories(schema: DeclaredSchema, dataset: Dataset) -> DeclaredSchema:
     """Return a schema that was drafted from the data, less the categories of too few patients."""
     nameable = nameable_categories(dataset, np.arange(len(dataset.labels)))
     columns = dict(schema.columns)

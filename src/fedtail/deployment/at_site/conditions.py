@@ -1,5 +1,6 @@
 """What a site's file demands of a run: its label, columns, privacy and minimum count."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
 from fedtail.data.names import Finder, column_key
 from fedtail.errors import FedtailError, RefusalError, listing
-from fedtail.runs.start.protected_start import check_privacy
+from fedtail.runs.refusals import check_privacy
 
 
 def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
@@ -123,3 +124,18 @@ def _cases(dataset: Dataset, codes: Array, chosen: Array, length: int) -> Array:
         pairs = np.stack([codes, dataset.groups[chosen].astype(np.int64)])
         codes = np.unique(pairs, axis=1)[0]
     return np.bincount(codes, minlength=length)
+
+
+def without_classes(dataset: Dataset, left_out: Collection[str]) -> Dataset:
+    """Return a site's samples without these classes. With several labels, only their marks go."""
+    is_kept = np.array([name not in left_out for name in dataset.classes])
+    if is_kept.all():
+        return dataset
+    classes = [name for name in dataset.classes if name not in left_out]
+    if dataset.target.multi_label:
+        return replace(dataset, classes=classes, labels=dataset.labels[:, is_kept])
+    sides = TRAIN if dataset.sides is None else dataset.sides
+    sides = np.where(is_kept[dataset.labels], sides, UNUSED).astype(np.int8)
+    # Nothing reads an unused row's label, so any class will do for it.
+    labels = (is_kept.cumsum() - 1).clip(0)[dataset.labels]
+    return replace(dataset, classes=classes, labels=labels, sides=sides)

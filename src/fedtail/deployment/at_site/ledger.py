@@ -1,7 +1,9 @@
 """What a site has spent of its ε, over all runs. A release is charged before it leaves."""
 
 import json
+import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -12,12 +14,16 @@ from fedtail import files, migrate
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.schema import USUAL_DELTA
 from fedtail.deployment import wire
+from fedtail.deployment.terms import Terms
 from fedtail.deployment.wire import Response
 from fedtail.errors import FedtailError, RefusalError
-from fedtail.federation.messages import Reply, Request
-from fedtail.federation.protected.masked import digest_of
 from fedtail.migrate import FORMAT
 from fedtail.privacy.accounting import Budget, spent
+from fedtail.privacy.key_roster import FEWEST_SITES
+from fedtail.sums.arguments import digest_of
+from fedtail.sums.guard import Work
+from fedtail.sums.noise import budget_of, check_bounded, noised
+from fedtail.sums.statistic import Reply, Request, Statistic
 
 LEDGER = "ledger.json"
 #: Finding σ from ε and back is exact only to this share.
@@ -122,3 +128,31 @@ def charge_for(budget: Budget, unit: str | None, options: str) -> Charge:
         own_sigma=budget.at_site,
         options=options,
     )
+
+
+@dataclass(frozen=True)
+class ChargedNoise:
+    """A real site's noise. It comes from the system, and each release is charged to the ledger."""
+
+    site: SiteOptions
+    terms: Terms
+
+    def check_limit(self) -> None:
+        """Refuse a run that the ledger has no room for. The limit goes by σ, whatever the sites."""
+        Ledger(self.site).check(self.terms.run, self._charge(FEWEST_SITES))
+
+    def release(self, statistic: Statistic, work: Work, sites: int) -> Reply:
+        check_bounded(statistic)
+        budget = budget_of(self.terms.config.privacy, sites)
+        exact = work(statistic)
+        return Ledger(self.site).release(
+            self.terms.run,
+            self._charge(sites),
+            statistic,
+            lambda: noised(statistic, exact, budget, os.urandom(32)),
+        )
+
+    def _charge(self, sites: int) -> Charge:
+        config = self.terms.config
+        budget = budget_of(config.privacy, sites)
+        return charge_for(budget, config.data.named_group, files.digest(config.flat()))

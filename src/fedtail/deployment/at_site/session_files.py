@@ -10,17 +10,16 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from fedtail import files
+from fedtail import codec, files
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.deployment import wire
 from fedtail.deployment.signing_keys import read_identity
 from fedtail.deployment.wire import Response
 from fedtail.errors import RefusalError
-from fedtail.federation.messages import Reply
-from fedtail.federation.protected.masked import Greet, Masked, offer_reply
 from fedtail.privacy.key_roster import KeyRoster, public_text
 from fedtail.privacy.sessions import Member, Session
-from fedtail.store import codec
+from fedtail.sums.masks import Greet, Masked, offer_reply
+from fedtail.sums.statistic import Reply
 
 _FOLDER, _KEY = "session", "key.safetensors"
 #: One letter holds at most this many masked requests, so older replies are never asked for again.

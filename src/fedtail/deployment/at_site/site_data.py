@@ -1,21 +1,22 @@
 """A site's own samples: their outline, and reading and splitting them."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, fields, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedtail.agreement.columns import COLUMN_SUMMARIES
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
 from fedtail.config.validation import with_changes
 from fedtail.data.cache import forget, remembered
-from fedtail.data.dataset import TRAIN, UNUSED, Array, Dataset, Form
+from fedtail.data.dataset import UNUSED, Array, Dataset, Form
 from fedtail.data.declaring import conformed
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
@@ -41,16 +42,63 @@ from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
 from fedtail.data.split.split_file import read_split
 from fedtail.data.subgroups import ValueCounts, check_subgroups
-from fedtail.deployment.at_site.conditions import without_small_counts
+from fedtail.deployment.at_site.conditions import without_classes, without_small_counts
 from fedtail.deployment.at_site.site_files import Dealt, read_dealt
-from fedtail.deployment.patient_counts import without_classes
 from fedtail.deployment.records import log
-from fedtail.deployment.wire import MULTI_LABEL
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.events import Notice, silent
-from fedtail.federation.messages import COLUMN_SUMMARIES
 from fedtail.models.network import find_network
 from fedtail.runs.shared_inputs import SharedInputs, joins_images
+from fedtail.sums.raw_data import Nameable, RawData
+from fedtail.sums.site import Site
+
+#: In an outline: that some sample has several labels, or none.
+MULTI_LABEL = "several labels"
+
+
+class SiteData(RawData):
+    """A real site's files while the schema is agreed. They are read when first needed."""
+
+    def __init__(self, site: SiteOptions, config: Config, read: Callable[[], Split]) -> None:
+        self.options = config.data
+        self._site = site
+        self._config = config
+        self._read = read
+        self._moments = {}
+
+    @cached_property
+    def split(self) -> Split:
+        return self._read()
+
+    def outline(self) -> dict[str, Any]:
+        """Return the shape of the data, as `outline` does."""
+        return outline(self._site, self._config)
+
+    def nameable(self, site: str) -> Nameable:
+        """Return the categories that it may name. A column that identifies patients has none."""
+        dealt = dealt_to(self._site).categories
+        if dealt is not None:
+            return dealt
+        identifying = identifying_columns(self.dataset, self.options)
+        nameable = nameable_categories(self.dataset, self.rows(site))
+        return [
+            [""] if column.name in identifying else categories
+            for column, categories in zip(self.dataset.columns, nameable, strict=True)
+        ]
+
+    def subgroup_counts(self) -> ValueCounts:
+        """Return its counts of the values that make subgroups, as far as it may name them."""
+        dealt = dealt_to(self._site).subgroup_counts
+        if dealt is not None:
+            return dealt
+        used = np.flatnonzero(self.split.sides != UNUSED)
+        return subgroup_counts(self.dataset, used, self.options)
+
+
+def site_data(site: Site) -> SiteData:
+    """Return the files of a real site."""
+    assert isinstance(site.raw, SiteData)
+    return site.raw
 
 
 def outline(site: SiteOptions, config: Config) -> dict[str, Any]:
@@ -97,7 +145,7 @@ def _table_outline(
     check_mends(site.data_options(Data(source="")).mends, names, [site.name])
     if site.columns is not None:
         columns = _agreed_columns(site, config.data, columns, names)
-    withheld = () if COLUMN_SUMMARIES in site.allow else OPTIONAL_COUNTS
+    withheld = () if COLUMN_SUMMARIES.name in site.allow else OPTIONAL_COUNTS
     return {
         **described,
         "columns": {
@@ -196,24 +244,6 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
 def dealt_to(site: SiteOptions) -> Dealt:
     """Return what a rehearsal's site is told of the simulation. A real site is told nothing."""
     return Dealt() if site.dealt is None else read_dealt(Path(site.dealt))
-
-
-def nameable_at_site(split: Split, options: Data) -> list[list[str]]:
-    """Return the categories that a site may name. A column that identifies patients has none."""
-    dataset = split.dataset
-    identifying = identifying_columns(dataset, options)
-    nameable = nameable_categories(dataset, np.flatnonzero(split.sides == TRAIN))
-    return [
-        [""] if column.name in identifying else categories
-        for column, categories in zip(dataset.columns, nameable, strict=True)
-    ]
-
-
-def subgroups_at_site(split: Split, dealt: Dealt, options: Data) -> ValueCounts:
-    """Return a site's counts of the values that make subgroups, as far as it may name them."""
-    if dealt.subgroup_counts is not None:
-        return dealt.subgroup_counts
-    return subgroup_counts(split.dataset, np.flatnonzero(split.sides != UNUSED), options)
 
 
 def _check_read_as_stated(source: Dataset, shared: Data, options: Data) -> None:

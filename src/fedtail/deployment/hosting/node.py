@@ -12,7 +12,7 @@ from flwr.app import Error, Message
 
 from fedtail import files
 from fedtail.config.deployment_options import SiteOptions, read_site
-from fedtail.deployment.at_site.site import Site
+from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.hosting.credentials import read_site_key
 from fedtail.deployment.hosting.grid_link import unwrapped, wrapped
 from fedtail.deployment.hosting.internals import (
@@ -53,7 +53,7 @@ class WarmNode:
         self._server = site.server
         self._out = Path(site.out)
         self._connection = _connection(site)
-        self._site = Site()
+        self._site = Responder()
         #: Flower's run whose app has passed the check.
         self._trusted_run: int | None = None
         self._last_said = ""
@@ -65,7 +65,7 @@ class WarmNode:
         try:
             while True:
                 problem = self._stay_connected()
-                self._site = Site()
+                self._site = Responder()
                 self._say(f"Not connected to {self._server}: {problem}. It keeps trying.")
                 time.sleep(_RECONNECT_SECONDS)
         finally:

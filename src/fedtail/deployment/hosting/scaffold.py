@@ -16,7 +16,7 @@ from fedtail import files, migrate
 from fedtail.config.deployment_options import Address, ServerOptions, read_site
 from fedtail.deployment.hosting.vetting import COMPONENTS, CONFIG, MODULES, PROJECT
 from fedtail.errors import FedtailError
-from fedtail.migrate import FORMAT
+from fedtail.migrate import FORMAT, SITE_FORMAT
 
 APP, SITE_FILES, KEYS, TLS, RUN = "app", "sites", "keys", "tls", "run"
 SERVER_FILE, ROSTER_FILE = "server.toml", "roster.json"
@@ -140,19 +140,17 @@ def site_stems(folder: Path, names: Iterable[str]) -> dict[str, str]:
     return {name: stems[name] for name in names}
 
 
-def site_file(
-    name: str, stem: str, entries: Mapping[str, Any], meanings: Mapping[str, str]
-) -> dict[Path, str]:
-    """Return a site's file by its path. `meanings` explains each item of its `allow` list."""
+def site_file(name: str, stem: str, entries: Mapping[str, Any]) -> dict[Path, str]:
+    """Return a site's file by its path. Its `allow` entry has each item with its comment."""
     values = {"data": f"{stem}.csv", "out": stem, **entries}
     if "server" in values:
         values["key"] = f"{stem}.key"
     if values.get("secure"):
         values = {"identity": f"{stem}.identity", "roster": "", **values}
-    blocks = [_comment(_HEADER) + tomli_w.dumps({"format": FORMAT, "name": name})]
+    blocks = [_comment(_HEADER) + tomli_w.dumps({"format": SITE_FORMAT, "name": name})]
     for key in _HELP | values:
         if key == "allow":
-            items = (_allowed_item(item, meanings[item]) for item in values[key])
+            items = (_allowed_item(item, comment) for item, comment in values[key].items())
             line = f"allow = [\n{''.join(items)}]\n"
         elif key in values:
             line = tomli_w.dumps({key: values[key]}, multiline_strings=key == "authority")

@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from fedtail.config.schema import Privacy
 from fedtail.errors import FedtailError
 from fedtail.methods import registry
-from fedtail.methods.direct.direct_part import Direct
-from fedtail.methods.direct.private_fit import PrivateDirect
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
 from fedtail.methods.intervention.random_drop import RandomDrop
+from fedtail.methods.learner_part import LearnerPart, part_for
 from fedtail.methods.part import Need, Part, overrides
 from fedtail.methods.protected.secure_variants import (
     SecureCi,
@@ -25,7 +24,6 @@ _SECURE: dict[type[Part], type[Part]] = {
     Influence: SecureInfluence,
     RandomDrop: SecureRandomDrop,
 }
-_PRIVATE: dict[type[Part], type[Part]] = {Direct: PrivateDirect}
 _NEEDS_OF_EACH: dict[Need, str] = {
     "pooled data": "needs all samples in one place",
     "uploads": "needs each site's own model",
@@ -39,7 +37,7 @@ def protected_parts(parts: Mapping[str, Part], privacy: Privacy) -> dict[str, Pa
     for name, part in parts.items():
         variant = None
         if privacy.epsilon is not None and name != registry.DEFAULT_WEIGHTS:
-            variant = _PRIVATE.get(type(part))
+            variant = _private_form(part)
             if variant is None:
                 raise FedtailError(
                     f"--epsilon cannot go with {name}, since nothing bounds what it sends. It "
@@ -58,6 +56,12 @@ def protected_parts(parts: Mapping[str, Part], privacy: Privacy) -> dict[str, Pa
             f"It works with --method {registry.DEFAULT_WITHOUT_ROUNDS}."
         )
     return chosen
+
+
+def _private_form(part: Part) -> type[Part] | None:
+    """Return the part whose statistics all declare a sensitivity, if this one has such a form."""
+    learner = part.learner.private() if isinstance(part, LearnerPart) else None
+    return None if learner is None else part_for(type(learner))
 
 
 def _more_than_totals(part: Part) -> str | None:

@@ -112,6 +112,11 @@ class SecureRandomDrop(RandomDrop):
     fewest_left = FEWEST_SITES
 
 
+def is_sent_unmasked(part: Part, name: str) -> bool:
+    """Return whether a tensor is the one number that a part takes from each site under masks."""
+    return isinstance(part, ComparedAtSite) and name == _SCORE
+
+
 def _announced(direction: Tensor) -> Tensors:
     """Return a direction as its bits, since clients would round floats to the model's precision."""
     return {_DIRECTION: direction.view(torch.int64)}

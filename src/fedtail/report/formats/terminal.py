@@ -11,7 +11,16 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fedtail.events import Connected, Event, Notice, NoticeKind, Planned, Reached, Working
+from fedtail.events import (
+    Connected,
+    Event,
+    Exchanged,
+    Notice,
+    NoticeKind,
+    Planned,
+    Reached,
+    Working,
+)
 from fedtail.report.formats.plain_text import plain
 from fedtail.report.tables.table import Table, count, duration
 
@@ -67,6 +76,7 @@ class ProgressBar:
             TextColumn("{task.fields[unit]} {task.completed:,.0f} of {task.total:,.0f}"),
             TimeRemainingColumn(),
             TextColumn("left"),
+            TextColumn("{task.fields[detail]}"),
             console=self._console,
             transient=True,
             refresh_per_second=4,
@@ -99,6 +109,8 @@ class ProgressBar:
             self._begin(title, event.rounds, "round")
         elif isinstance(event, Reached):
             self._show_round(event)
+        elif isinstance(event, Exchanged):
+            self._show_exchange(event)
 
     def _show_once(self, notice: Notice) -> None:
         if notice.in_full not in self._seen:
@@ -126,11 +138,23 @@ class ProgressBar:
             self._bar.advance(self._task, gained)
         self._draw()
 
+    def _show_exchange(self, exchanged: Exchanged) -> None:
+        """Show how far a fit from sums has got. Its number of exchanges is not known ahead."""
+        if self._task is None:
+            return
+        text = f"exchange {exchanged.exchanges}"
+        self._bar.update(self._task, detail=text)
+        if self._live:
+            self._bar.start()
+        elif time.monotonic() - self._last_line > _LINE_SECONDS:
+            self._last_line = time.monotonic()
+            self._console.print(f"{self._bar.tasks[0].description}: {text}")
+
     def _begin(self, title: str, total: int, unit: str) -> None:
         """Replace the bar by a new one."""
         if self._task is not None:
             self._bar.remove_task(self._task)
-        self._task = self._bar.add_task(title, total=total, unit=unit)
+        self._task = self._bar.add_task(title, total=total, unit=unit, detail="")
 
     def _draw(self) -> None:
         """Show the bar, or without a terminal print a line if one is due."""

@@ -10,50 +10,43 @@ import torch
 from fedtail import files
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.dataset import Array
-from fedtail.data.preprocessing import Preprocessing
+from fedtail.evaluation.predictions import SentModel
+from fedtail.evaluation.shuffle import INPUT_IMPORTANCE, Shuffle
 from fedtail.events import Monitor, Working, silent
-from fedtail.federation.messages import INPUT_IMPORTANCE, Broadcast, Shuffle
-from fedtail.federation.shuffling import LOSS_SUMS
-from fedtail.federation.totals import Clients
 from fedtail.hardware import repeatable
 from fedtail.runs.explaining.tested_runs import tested_runs
 from fedtail.runs.prepare import prepare
-from fedtail.runs.rounds import FinalModel
+from fedtail.runs.setup import Setup
 from fedtail.runs.spec import RunSpec
-from fedtail.runs.start.server_setup import ServerSetup
 from fedtail.scoring.intervals import margin_of
 from fedtail.store import model_file, run_folder
 from fedtail.store.importance_file import Loss, read_importance, write_importance
 from fedtail.store.summary import Summary
+from fedtail.sums.federation import Federation
+from fedtail.sums.statistic import Tensors
 
-#: The work grows with the square of the inputs, and the sums with inputs times classes.
-MOST_INPUTS, MOST_CLASSES = 500, 128
 #: About this many of a class's test samples are shuffled.
 _SAMPLES = 500
 
 
-def can_be_shuffled(preprocessing: Preprocessing, classes: Sequence[str]) -> bool:
-    """Return whether samples have several columns or channels, and are within the limits."""
-    return 1 < len(preprocessing.spans) <= MOST_INPUTS and len(classes) <= MOST_CLASSES
+def loss_sums(setup: Setup, federation: Federation, tensors: Tensors, personal: Tensors) -> Array:
+    """Return the sums over all sites that hold test samples and a model for them.
 
-
-def loss_sums(setup: ServerSetup, clients: Clients, model: FinalModel) -> Array:
-    """Return the sums over all who hold test samples and a model for them.
-
-    Where clients have only their own models, those in `model` take the place of the ones they keep.
+    Where clients have only their own models, any in `personal` replace the ones that they keep.
     """
-    job = setup.job
-    holders = [name for name, sizes in clients.held_out.items() if "test" in sizes]
-    personal = {}
-    if not job.has_global_model:
-        holders = [name for name in holders if name in job.position]
-        personal = model.personal
+    schema, is_global = setup.schema, setup.has_global_model
+    holders = [name for name, sizes in federation.transport.sizes.items() if "test" in sizes]
+    if not is_global:
+        holders = [name for name in holders if name in schema.sizes]
+    model = SentModel(
+        tensors, setup.config.training.rounds, is_global, {} if is_global else personal
+    )
     rates = torch.from_numpy(_SAMPLES / setup.census.tested.clip(_SAMPLES))
-    request = Shuffle(Broadcast(job.training.rounds, model.shared), rates, personal)
-    total = clients.total(request, holders, everyone=True)
-    if not total.contributors:
-        return np.zeros((6, len(setup.preprocessing.spans), len(job.target)))
-    return total.sums[INPUT_IMPORTANCE][LOSS_SUMS].numpy()
+    shuffle = Shuffle(model, rates, len(schema.preprocessing.spans), setup.config.seed)
+    if not holders:
+        return np.zeros(shuffle.layout()[INPUT_IMPORTANCE.name].shape)
+    with federation.journal.uncounted():
+        return federation.total(shuffle, holders).sums[INPUT_IMPORTANCE.name].numpy()
 
 
 def summed_over_folds(folds: Sequence[FinishedRun]) -> Array | None:
@@ -82,10 +75,11 @@ def shuffle_in_simulation(spec: RunSpec, folder: Path, summary: Summary, monitor
         for done, run in enumerate(runs):
             monitor(Working("Shuffling inputs", done, len(runs), unit="model"))
             prepared = prepare(run.spec, run.split, silent, begun_in=run.folder)
-            model = FinalModel(*model_file.split_personal(model_file.load(run.folder)[1]))
-            with closing(prepared.clients(spec.config.running.workers, scratch, silent)) as clients:
-                sums.append(loss_sums(prepared.setup, clients, model))
-        inputs = list(prepared.setup.preprocessing.spans)
+            tensors = model_file.split_personal(model_file.load(run.folder)[1])
+            with closing(prepared.sites(spec.config.running.workers, scratch, silent)) as sites:
+                federation = Federation(sites, prepared.simulator.policy.disclosure)
+                sums.append(loss_sums(prepared.setup, federation, *tensors))
+        inputs = list(prepared.setup.schema.preprocessing.spans)
         save_losses(folder, inputs, summary["classes"], np.sum(sums, axis=0))
 
 

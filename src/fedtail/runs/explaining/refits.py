@@ -9,9 +9,8 @@ from fedtail import files
 from fedtail.config.options import option_in
 from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.split.assignment import Split
+from fedtail.evaluation.predictions import SentModel
 from fedtail.events import Monitor, Working, silent
-from fedtail.federation.loop import Federation
-from fedtail.federation.messages import Broadcast, Score
 from fedtail.hardware import repeatable
 from fedtail.runs.explaining.tested_runs import tested_runs
 from fedtail.runs.prepare import prepare
@@ -75,16 +74,13 @@ def _test_probabilities(
     """Return the test samples' probabilities under a folder's saved model, or else a new fit."""
     prepared = prepare(spec, split, silent, begun_in=saved_in)
     setup = prepared.setup
-    with closing(prepared.clients(spec.config.running.workers, scratch, silent)) as clients:
+    with closing(prepared.sites(spec.config.running.workers, scratch, silent)) as sites:
         if saved_in is not None:
-            _, model = model_file.load(saved_in)
+            _, tensors = model_file.load(saved_in)
         else:
-            clients.start()
-            state = setup.initial_state()
-            federation = Federation(setup.job, setup.tail, state, clients, warn=lambda _: None)
-            federation.run_round()
-            model = federation.served(final=True)
-        found = list(clients.test_predictions(Score(Broadcast(1, model))))
+            sites.start()
+            tensors = setup.learner.fit(prepared.federation(sites), setup.schema).tensors
+        found = list(sites.test_predictions(SentModel(tensors)))
     rows = np.concatenate([predictions.rows for predictions in found])
     probabilities = np.concatenate([predictions.probabilities for predictions in found])
     return probabilities[np.argsort(rows)]

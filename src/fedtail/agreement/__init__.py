@@ -1,0 +1,1 @@
+"""Agreeing on a schema: what sites tell of their data, and the scaling that follows from it."""

@@ -1,0 +1,155 @@
+"""The scaling and the categories, from the sites' totals."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedtail.agreement.columns import (
+    SCATTER,
+    SUMS,
+    USUAL_SUMS,
+    VALUES,
+    ColumnSums,
+    Scatter,
+    UsualSums,
+)
+from fedtail.agreement.description import Description, check_summable
+from fedtail.config.schema import Config
+from fedtail.data.dataset import Array, Column, Form
+from fedtail.data.join import united
+from fedtail.data.names import key
+from fedtail.data.preprocessing import Moments, Preprocessing, has_too_few_values
+from fedtail.data.screening.channels import with_room_for_peaks
+from fedtail.data.screening.usual_values import UsualValues, rounded_outward
+from fedtail.models.frozen import brightest
+from fedtail.models.network import Network
+from fedtail.sums.federation import Federation
+from fedtail.sums.statistic import Statistic
+
+
+def fit_preprocessing(
+    federation: Federation, description: Description, form: Form, config: Config, network: Network
+) -> Preprocessing:
+    """Return the preprocessing for samples that have this form after any frozen encoders."""
+    if network.pretrained is None or network.frozen:
+        return fit_scaling(federation, description, form, bool(config.data.exact_names))
+    # A backbone that is fine-tuned standardises its images itself.
+    channels = form.shape[-1]
+    return Preprocessing(
+        kind="image",
+        raw_shape=form.shape,
+        mean=(0.0,) * channels,
+        scale=(brightest(form),) * channels,
+        white=form.white,
+        pixels=form.pixels,
+    )
+
+
+def fit_scaling(
+    federation: Federation, description: Description, form: Form, exact: bool
+) -> Preprocessing:
+    """Return the preprocessing for the sites' training rows, from one more exchange."""
+    sums = description.totals[ColumnSums].sums
+    values, (count, total, graded) = int(sums[VALUES]), sums[SUMS].numpy()
+    mean = total / np.maximum(count, 1)
+    usual = _usual_values(description, form, has_too_few_values(count, values))
+    bounds = _bounds(usual or [])
+
+    statistics: list[Statistic] = [Scatter(torch.from_numpy(mean))]
+    if bounds is not None:
+        statistics.append(UsualSums(form.channels, form.kind != "table", torch.from_numpy(bounds)))
+    totals = federation.totals(statistics, description.scaled_by)
+    for summed in totals:
+        check_summable(summed)
+    moments = Moments(values, count, mean, totals[0].sums[SCATTER].numpy(), graded)
+
+    spellings = description.spellings(len(form.columns))
+    columns = [_with_categories(*pair, exact) for pair in zip(form.columns, spellings, strict=True)]
+    fitted = Preprocessing.fit(replace(form, columns=columns), moments)
+    if usual is None:
+        return fitted
+    if bounds is not None:
+        within = totals[1].sums[USUAL_SUMS].numpy()
+        robust = Preprocessing.fit(fitted.form, _without_outliers(moments, bounds, within))
+        fitted = fitted.model_copy(update={"mean": robust.mean, "scale": robust.scale})
+    if form.kind == "signal":
+        ranges = tuple(found and found.rounded_range for found in usual)
+        seen = tuple(found and rounded_outward(*found.extent) for found in usual)
+        return fitted.model_copy(update={"ranges": ranges, "seen": seen})
+    empty = [_empty_rows(rows, exact) for rows in description.rows_by_category(len(columns))]
+    return _with_usual_values(fitted, usual, 2 * (count - empty) < values)
+
+
+def _usual_values(
+    description: Description, form: Form, are_hidden: Array
+) -> list[UsualValues | None] | None:
+    """Return each column's usual values, or None without histograms. Features have none."""
+    usual = description.usual_values(form.channels)
+    if usual is None:
+        return None
+    usual = [None if hidden else found for hidden, found in zip(are_hidden, usual, strict=True)]
+    if form.kind == "signal":
+        return [with_room_for_peaks(found) for found in usual]
+    return usual
+
+
+def _with_usual_values(
+    fitted: Preprocessing, usual: Sequence[UsualValues | None], is_mostly_empty: Array
+) -> Preprocessing:
+    stand_ins = [
+        (index, mark, mark)
+        for index, values in enumerate(usual)
+        for mark in (values.marks if values else ())
+    ]
+    additions = {
+        "ranges": tuple(values and values.rounded_range for values in usual),
+        "seen": tuple(values and values.rounded_extent for values in usual),
+        "blanks_stand_ins": False,
+        "stand_ins": tuple(stand_ins),
+        "mostly_empty": (*np.flatnonzero(is_mostly_empty).tolist(), *fitted.mostly_empty),
+    }
+    return fitted.model_copy(update=additions)
+
+
+def _empty_rows(rows_by_category: Mapping[str, int], exact: bool) -> int:
+    """Return how many rows have an empty cell in a column of categories."""
+    return sum(rows for name, rows in rows_by_category.items() if not key(name, exact))
+
+
+def _bounds(usual: Sequence[UsualValues | None]) -> Array | None:
+    """Return the low end, centre and high end of each column that has outliers, if any has.
+
+    Other columns get an empty range, so that nothing more is summed for them.
+    """
+    bounds = np.tile([[1.0], [0.0], [-1.0]], len(usual))
+    for index, values in enumerate(usual):
+        if values is not None and values.has_outliers:
+            bounds[:, index] = values.low, values.median, values.high
+    return bounds if (bounds[0] <= bounds[2]).any() else None
+
+
+def _without_outliers(moments: Moments, bounds: Array, within: Array) -> Moments:
+    """Return the moments, with those of the usual values in each column that has outliers."""
+    count, distances, squares, graded = within
+    shift = distances / np.maximum(count, 1)
+    bounded = count > 0
+    return Moments(
+        moments.values,
+        count=np.where(bounded, count, moments.count),
+        mean=np.where(bounded, bounds[1] + shift, moments.mean),
+        scatter=np.where(bounded, (squares - shift * distances).clip(0), moments.scatter),
+        graded=np.where(bounded, graded, moments.graded),
+    )
+
+
+def _with_categories(column: Column, seen: Sequence[Sequence[str]], exact: bool) -> Column:
+    """Return a column with the categories that any client names, in its own order if it has one."""
+    if column.categories is None:
+        return column
+    if not column.categories:
+        return replace(column, categories=united(seen, exact)[0] or [""])
+    anywhere = {name for names in seen for name in names}
+    named = [name for name in column.categories if name in anywhere]
+    return column.with_categories(named or [""])

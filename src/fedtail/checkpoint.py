@@ -1,0 +1,30 @@
+"""The checkpoint: all of a run's state in one file."""
+
+from pathlib import Path
+from typing import Any
+
+from fedtail import checksums, codec, files
+from fedtail.errors import FedtailError
+
+_CHECKSUM = "checksum"
+
+
+def save(path: Path, state: dict[str, Any]) -> None:
+    """Replace the file atomically."""
+    content = checksums.sealed(codec.dumps({_CHECKSUM: checksums.BLANK, **state}))
+    files.make_folder(path.parent)
+    files.write(path, content)
+
+
+def load(path: Path) -> dict[str, Any]:
+    """Return what `save` was given."""
+    content = Path(path).read_bytes()
+    try:
+        state = codec.loads(content, path)
+        if state.pop(_CHECKSUM, None) is not None:
+            checksums.check(content)
+        return state
+    except ValueError as error:
+        raise FedtailError(
+            f"The checkpoint {path} is damaged ({error}). Delete it to start the run again."
+        ) from None

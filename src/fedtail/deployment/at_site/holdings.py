@@ -1,0 +1,78 @@
+"""A real site's samples, encoded by the schema that all sites have agreed on."""
+
+from pathlib import Path
+
+import numpy as np
+
+from fedtail.config.deployment_options import SiteOptions
+from fedtail.data.feed import storable
+from fedtail.data.join import united
+from fedtail.data.patients.grouping import each_alone
+from fedtail.data.patients.rare_text import notices_of_rare
+from fedtail.data.read.reading import unlisted_mark
+from fedtail.data.row_hashes import table_hashes
+from fedtail.data.screening.channel_findings import scale_against_all_sites
+from fedtail.data.screening.site_findings import against_all_sites
+from fedtail.data.split.assignment import Split
+from fedtail.deployment.records import log
+from fedtail.deployment.terms import JobTerms
+from fedtail.errors import RefusalError
+from fedtail.methods.method import Method
+from fedtail.models.joined_features import pretrained_digests
+from fedtail.models.network import Network
+from fedtail.runs.setup import learner_for, training_device
+from fedtail.sums.schema import Schema
+from fedtail.sums.site import Holdings, Samples
+
+_NO_ROWS = np.zeros(0, np.int64)
+
+
+def holdings_at_site(
+    site: SiteOptions,
+    terms: JobTerms,
+    method: Method,
+    network: Network,
+    schema: Schema,
+    split: Split,
+) -> Holdings:
+    """Return the site's samples on its device, and log what it should know of them."""
+    config, dataset, name = terms.config, split.dataset, site.name
+    for what, digest in pretrained_digests(config.data, network).items():
+        if terms.pretrained.get(what, digest) != digest:
+            raise RefusalError(f"its {what} has the name of the server's, but other files")
+    shards, held_out = split.shards, split.held_out
+    if method.private:
+        # Whether the site has any rows on a side must not show.
+        shards = {name: shards.get(name, _NO_ROWS)}
+        held_out = {name: {"test": _NO_ROWS} | held_out.get(name, {})}
+    else:
+        for text in _findings(terms, split, name):
+            log(Path(site.out), text)
+    groups = dataset.groups
+    if groups is None and schema.inputs.grouped:
+        groups = each_alone(dataset)
+    _, (_, labels) = united([terms.classes, dataset.classes], bool(config.data.exact_names))
+    samples = Samples(
+        storable(schema.preprocessing, dataset.inputs, dataset.columns, schema.dtype),
+        schema.target.renumbered(dataset.labels, labels, unlisted_mark(config.data)),
+        shards,
+        held_out,
+        groups=groups,
+        hashes=table_hashes(dataset) if dataset.kind == "table" and method.learners else None,
+        subgroups=dataset.subgroups,
+    )
+    device = training_device(config.changed("running", device=site.device), method)
+    learner = learner_for(config, method, network, schema)
+    return Holdings(schema, samples, device, config.training.augment, learner)
+
+
+def _findings(terms: JobTerms, split: Split, name: str) -> list[str]:
+    """Return how the site's data differs from the agreed schema. Under masks only it can tell."""
+    config, dataset, scaling = terms.config, split.dataset, terms.preprocessing
+    trained = split.shards.get(name, _NO_ROWS)
+    findings = []
+    if config.privacy.secure and terms.form.columns:
+        findings += against_all_sites(dataset.without_features(), trained, scaling)
+    elif config.privacy.secure and dataset.kind != "table" and config.model.frozen is None:
+        findings += scale_against_all_sites(dataset, trained, scaling)
+    return [*findings, *(rare.text for rare in notices_of_rare(dataset, trained, scaling.columns))]

@@ -1,0 +1,222 @@
+"""The sums of features that the linear heads are solved from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.data.targets import NO, YES
+from fedtail.direct import items
+from fedtail.direct.eigenvectors import eigendecomposition
+from fedtail.direct.row_samples import Rows, Sample, draws, sampled_rows
+from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.models.fixed.joined_map import JoinedMap
+from fedtail.models.fixed.kernel_map import KernelMap
+from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
+from fedtail.models.fixed.table_map import TableMap
+from fedtail.sums.schema import Schema
+from fedtail.sums.site import Site
+from fedtail.sums.statistic import Entry, Item, Layout, Statistic, Tensors
+from fedtail.sums.steps import Steps, ask
+
+_MAPS = {
+    kind.__name__: kind
+    for kind in (FeatureMap, TableMap, PatchMap, MirroredPatchMap, KernelMap, JoinedMap)
+}
+_FOLD_DRAW = -1
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums over some rows, of which each has its class's weight w."""
+
+    weights: Tensor
+    counts: Tensor
+    #: Σ φ for each class.
+    sums: Tensor
+    #: Σ w·φφᵀ.
+    products: Tensor
+    #: For several labels: Σ [φ, 1] over each one's other rows and its cases, as (side, label, ·).
+    label_sums: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """A covariance of the features in its eigenbasis: coordinates are (φ − centre)·basis."""
+
+    centre: Tensor
+    basis: Tensor
+    #: The eigenvalues.
+    values: Tensor
+    #: Each class's mean, in coordinates.
+    means: Tensor
+    counts: Tensor
+    #: Each class's share of the weight.
+    shares: Tensor
+
+
+@dataclass(frozen=True)
+class FoldMoments:
+    """Moments for each fold, along a first dimension. Products are upper triangles."""
+
+    weights: Tensor
+    counts: Tensor
+    sums: Tensor
+    triangles: Tensor
+    label_sums: Tensor | None = None
+
+    def without(self, fold: int | None) -> Moments:
+        """Return the moments of all rows, or of those outside one fold."""
+        kept = torch.tensor([float(index != fold) for index in range(len(self.counts))]).double()
+        width = self.sums.shape[2]
+        products = self.sums.new_empty(width, width)
+        for index, row in enumerate((kept @ self.triangles).split(list(range(width, 0, -1)))):
+            products[index, index:] = products[index:, index] = row
+        sums = torch.tensordot(kept, self.sums, dims=1)
+        by_label = None
+        if self.label_sums is not None:
+            by_label = torch.tensordot(kept, self.label_sums, dims=1)
+        return Moments(self.weights, kept @ self.counts, sums, products, by_label)
+
+
+@dataclass(frozen=True)
+class MapSpec:
+    """A feature map in the form in which it travels."""
+
+    #: The name of its class.
+    kind: str
+    buffers: Tensors
+
+
+def describe_map(feature_map: FeatureMap) -> MapSpec:
+    """Return what a site rebuilds a feature map from."""
+    return MapSpec(type(feature_map).__name__, dict(feature_map.state_dict()))
+
+
+def sampled_features(site: Site, sample: Sample, spec: MapSpec) -> Iterator[tuple[Rows, Tensor]]:
+    """Return the sampled rows in chunks, with their features under a map."""
+    feature_map = _MAPS[spec.kind](**spec.buffers)
+    for rows in sampled_rows(site, sample):
+        yield rows, feature_map(rows.inputs)
+
+
+def sides_of(rows: Rows, like: Tensor) -> Tensor:
+    """Return 1 where a row is known to lack a label, and then to have it, as (side, row, label)."""
+    assert rows.marks is not None
+    return torch.stack([rows.marks == NO, rows.marks == YES]).to(like.dtype)
+
+
+def folds_of(rows: Rows, folds: int) -> Tensor:
+    return draws(rows.keys, _FOLD_DRAW) % folds
+
+
+def sum_moments(
+    sample: Sample,
+    described_map: MapSpec,
+    span: range,
+    weights: Tensor,
+    folds: int,
+    row_counts: Tensor | None = None,
+) -> Steps[FoldMoments]:
+    """Sum the features in `span`.
+
+    With `row_counts`, the rows that one of each class stands for, labels get sums too.
+    """
+    # Both sides must use the same weights, whichever precision they travel in.
+    weights = weights.float().double()
+    totals = yield from ask(
+        FeatureSums(sample, described_map, span.start, span.stop, folds, weights, row_counts)
+    )
+    return FoldMoments(
+        weights,
+        totals["fold_counts"],
+        totals["class_sums"],
+        totals["moments"],
+        totals.get("label_sums"),
+    )
+
+
+@dataclass(frozen=True)
+class FeatureSums(Statistic):
+    """The counts, sums and second moments of the features from `start` to `stop`, by fold."""
+
+    name = "moments"
+    items = (items.FOLD_COUNTS, items.CLASS_SUMS, items.MOMENTS, items.LABEL_SUMS)
+
+    sample: Sample
+    feature_map: MapSpec
+    start: int
+    stop: int
+    folds: int
+    #: The weight of a row of each class in the second moments.
+    weights: Tensor
+    #: With several labels: how many rows one of each class stands for.
+    row_counts: Tensor | None = None
+
+    @classmethod
+    def disclosed(cls, schema: Schema) -> Sequence[Item]:
+        return cls.items if schema.target.multi_label else cls.items[:-1]
+
+    def layout(self) -> Layout:
+        width, classes = self.stop - self.start, len(self.weights)
+        layout = {
+            "fold_counts": Entry((self.folds, classes)),
+            "class_sums": Entry((self.folds, classes, width)),
+            "moments": Entry((self.folds, width * (width + 1) // 2)),
+        }
+        if self.row_counts is not None:
+            labels = len(self.sample.present) - 1
+            layout["label_sums"] = Entry((self.folds, 2, labels, width + 1))
+        return layout
+
+    def compute(self, site: Site) -> Tensors:
+        width, weights = self.stop - self.start, self.weights.double()
+        sums = {key: weights.new_zeros(entry.shape) for key, entry in self.layout().items()}
+        products = weights.new_zeros(self.folds, width, width)
+        for rows, features in sampled_features(site, self.sample, self.feature_map):
+            row_folds = folds_of(rows, self.folds)
+            for fold in range(self.folds):
+                inside = row_folds == fold
+                labels, chosen = (
+                    rows.labels[inside],
+                    features[inside, self.start : self.stop].double(),
+                )
+                sums["fold_counts"][fold] += torch.bincount(labels, minlength=len(weights))
+                sums["class_sums"][fold].index_add_(0, labels, chosen)
+                _add_upper_products(products[fold], chosen * weights[labels, None], chosen)
+                if self.row_counts is not None:
+                    sides = sides_of(rows, chosen)[:, inside] * self.row_counts[labels, None]
+                    sums["label_sums"][fold] += sides.mT @ F.pad(chosen, (0, 1), value=1)
+        sums["moments"] = torch.cat([products[:, index, index:] for index in range(width)], dim=1)
+        return sums
+
+
+def _add_upper_products(total: Tensor, left: Tensor, right: Tensor, block: int = 256) -> None:
+    """Add leftᵀ·right to `total`, skipping the blocks below the diagonal."""
+    for start in range(0, len(total), block):
+        band = slice(start, start + block)
+        total[band, start:].addmm_(left[:, band].T, right[:, start:])
+
+
+def decompose(moments: Moments, within: bool, standardise: bool) -> Spectrum:
+    """Diagonalise the weighted covariance, about the overall mean or `within` the classes."""
+    masses = moments.weights * moments.counts
+    total = masses.sum().clamp_min(1e-300)
+    shares = masses / total
+    means = moments.sums / moments.counts.clamp_min(1)[:, None]
+    centre = shares @ means
+    means = (means - centre) * (moments.counts > 0)[:, None]
+    covariance = moments.products / total - torch.outer(centre, centre)
+    variances = covariance.diagonal()
+    # What is left of a constant feature is rounding error, so it is dropped.
+    varies = variances > 1e-10 * centre.square() + 1e-30
+    scales = varies.double()
+    if standardise and varies.any():
+        scales *= torch.rsqrt(variances.clamp_min(0) + 1e-2 * variances[varies].median())
+    if within:
+        covariance -= means.T @ (shares[:, None] * means)
+    values, vectors = eigendecomposition(covariance * torch.outer(scales, scales))
+    basis = scales[:, None] * vectors
+    return Spectrum(centre, basis, values.clamp_min(0), means @ basis, moments.counts, shares)

@@ -1,0 +1,134 @@
+"""The learner `direct`: its options, the statistics that it asks for, and its modules."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from pydantic import Field
+
+from fedtail.direct.feature_moments import FeatureSums
+from fedtail.direct.features.patch_filters import ClusterSums, PatchMoments
+from fedtail.direct.features.quantile_bins import Histograms
+from fedtail.direct.features.random_units import GradientProducts, Spread
+from fedtail.direct.features.signal_kernels import ResponsePowers
+from fedtail.direct.fit import MOST_COLUMNS, fit_direct, has_numbers, table_columns, why_no_forest
+from fedtail.direct.forest_counts import SplitCounts
+from fedtail.direct.head_blend import BlendLosses
+from fedtail.direct.labels.held_out_labels import LabelDerivatives, ScoreProducts
+from fedtail.direct.labels.label_forest import LeafLabels
+from fedtail.direct.linear_heads import PenaltyLosses
+from fedtail.direct.patient_counts import BinPatients, LeafPatients
+from fedtail.direct.risk_calibration import RiskSums
+from fedtail.direct.row_samples import Repeats, Strata, asks_repeats
+from fedtail.models.classifier import Classifier
+from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
+from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.models.fixed.joined_map import JoinedMap
+from fedtail.models.fixed.kernel_map import KernelMap
+from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
+from fedtail.models.fixed.table_map import TableMap
+from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
+from fedtail.seeds import generator
+from fedtail.sums.arguments import in_precision
+from fedtail.sums.federation import Federation
+from fedtail.sums.learner import Learner, Model
+from fedtail.sums.schema import Schema
+from fedtail.sums.statistic import Statistic, Tensors
+from fedtail.sums.steps import carry_out
+
+
+class Direct(Learner):
+    """Fit the model that pooled rows would give, from sums over clients and with nothing to tune.
+
+    Inputs pass through fixed features: random units for a table, filters of patches for images, and
+    random kernels for signals. Linear heads are solved from the features' moments, and a table
+    also gets a forest grown from counts. Penalties, temperatures and the blend of the heads are
+    chosen from summed held-out losses, with groups kept whole. The same held-out scores then
+    calibrate the risks.
+
+    The method is fedtail's own. Each of its modules names the work that it builds on.
+    """
+
+    #: Whether the blended logits are then calibrated as risks.
+    calibrates: ClassVar[bool] = True
+
+    features: int | None = Field(
+        None, ge=1, le=16_384, description="about how many fixed features; none suits the data"
+    )
+    forest: bool = Field(True, description="whether a table also gets a forest")
+
+    def supports_multi_label(self) -> bool:
+        return True
+
+    def private(self) -> Learner:
+        from fedtail.direct.private import PrivateDirect
+
+        return PrivateDirect(features=self.features, forest=self.forest)
+
+    def statistics(self, schema: Schema) -> Sequence[type[Statistic]]:
+        form, several = schema.inputs, schema.target.multi_label
+        is_table = form.kind == "table"
+        has_bins = is_table and has_numbers(schema)
+        has_forest = is_table and self.forest and why_no_forest(schema) is None
+        is_too_wide = is_table and not form.blocks and table_columns(schema) > MOST_COLUMNS
+        has_one_head = form.kind == "image" or is_too_wide
+        asked: dict[type[Statistic], bool] = {
+            Strata: several,
+            Repeats: asks_repeats(sum(schema.sizes.values()), form.grouped),
+            Histograms: has_bins,
+            BinPatients: has_bins and form.grouped,
+            Spread: is_table,
+            PatchMoments: form.kind == "image",
+            ClusterSums: form.kind == "image",
+            ResponsePowers: form.kind == "signal",
+            FeatureSums: True,
+            PenaltyLosses: is_table or not several,
+            GradientProducts: is_table,
+            SplitCounts: has_forest,
+            LeafPatients: has_forest and form.grouped,
+            LeafLabels: has_forest and several,
+            BlendLosses: not several and not has_one_head,
+            RiskSums: not several and self.calibrates,
+            ScoreProducts: several,
+            LabelDerivatives: several,
+        }
+        return [kind for kind, is_asked in asked.items() if is_asked]
+
+    def network(self, schema: Schema) -> Classifier:
+        form, classes = schema.inputs, len(schema.target)
+        columns = 0
+        feature_map = FeatureMap()
+        if form.declared:
+            feature_map = ClippedUnitMap() if form.kind == "table" else UnitMap()
+        elif form.kind == "table":
+            feature_map = JoinedMap() if form.blocks else TableMap()
+            columns = table_columns(schema)
+        elif form.kind == "image":
+            feature_map = MirroredPatchMap() if form.mirrors else PatchMap()
+        elif form.kind == "signal":
+            feature_map = KernelMap()
+        head = MultiLabelHead if form.multi_label else BlendedHead
+        return Classifier(feature_map, head(classes, columns), features=0)
+
+    def fit(self, federation: Federation, schema: Schema) -> Model:
+        def exchange(statistics: Sequence[Statistic]) -> list[Tensors]:
+            # The server computes in double precision, and sites in that of the model.
+            return federation.sum(*(in_precision(each, schema.dtype) for each in statistics))
+
+        rng = generator(federation.seed, "before rounds", "direct", 0)
+        steps = fit_direct(
+            schema,
+            rng,
+            federation.allows,
+            federation.warn,
+            self.features,
+            self.forest,
+            self.calibrates,
+        )
+        tensors = in_precision(carry_out(steps, exchange), schema.dtype)
+        return Model(schema, tensors, schema.target.balanced_mix)
+
+
+class UncalibratedDirect(Direct):
+    """`direct` without its last step, for mixing with the logits of a trained network."""
+
+    calibrates: ClassVar[bool] = False

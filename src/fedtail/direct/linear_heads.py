@@ -1,0 +1,246 @@
+"""Fitting a linear head, with its penalty and temperature chosen from held-out scores.
+
+Without groups, each row is left out in turn, in closed form. With groups, a group's rows may be at
+several sites, so moments are summed by fold and each fold is scored by the others' head.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedtail.direct import direction_head, discriminant_head, items, ridge_head
+from fedtail.direct.feature_moments import (
+    MapSpec,
+    Spectrum,
+    decompose,
+    folds_of,
+    sampled_features,
+    sum_moments,
+)
+from fedtail.direct.held_out_loss import (
+    class_offsets,
+    loss_weights,
+    plausibility,
+    summed_losses,
+)
+from fedtail.direct.row_samples import Population, Rows, Sample
+from fedtail.sums.site import Site
+from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
+from fedtail.sums.steps import Steps, ask
+
+#: About this many rows give held-out scores, or fewer if those would have more scores than this.
+_SCORED_ROWS, _SCORES = 20_000, 2_000_000
+#: With groups, each fold costs one matrix of moments, so wide features get fewer folds.
+_FOLDS, _WIDE_FOLDS, _WIDE = 5, 3, 2048
+#: Penalties, in units of the mean eigenvalue.
+PENALTIES = torch.logspace(-3, 2, 11, dtype=torch.float64)
+_TAUS = torch.tensor([0.0, 0.25, 0.5, 0.75, 1.0], dtype=torch.float64)
+
+
+@dataclass(frozen=True)
+class Rule:
+    """One way from moments to scores."""
+
+    name: str
+    #: Whether it weighs the classes equally and uses the covariance about the overall mean.
+    balanced: bool
+    solve: Callable[[Spectrum, Tensor], tuple[Tensor, Tensor]]
+    leave_one_out: Callable[[Spectrum, Tensor, Tensor, Tensor], Tensor]
+    #: The powers of ten between which its scores' multiplier is sought.
+    scales: tuple[float, float]
+
+
+RIDGE = Rule("ridge", True, ridge_head.solve, ridge_head.leave_one_out, (0.0, 2.0))
+DISCRIMINANT = Rule(
+    "discriminant", False, discriminant_head.solve, discriminant_head.leave_one_out, (-1.6, 0.4)
+)
+DIRECTION = Rule(
+    "direction", False, direction_head.solve, direction_head.leave_one_out, (-0.7, 1.3)
+)
+_RULES = {rule.name: rule for rule in (RIDGE, DISCRIMINANT, DIRECTION)}
+
+
+@dataclass(frozen=True)
+class FoldHeads:
+    """The heads that are fitted without each fold, as (penalty, fold, class, ...)."""
+
+    weights: Tensor
+    biases: Tensor
+
+
+@dataclass(frozen=True)
+class HeldOutHead:
+    """What gives rows the scores of heads that did not see them, under one or more penalties."""
+
+    start: int
+    stop: int
+    rule: str
+    penalties: Tensor
+    #: Without groups, each row is left out of this. With groups, there are heads by fold instead.
+    spectrum: Spectrum | None = None
+    by_fold: FoldHeads | None = None
+
+    def at(self, index: int) -> "HeldOutHead":
+        """Return it with only one of its penalties."""
+        one = slice(index, index + 1)
+        by_fold = self.by_fold and FoldHeads(self.by_fold.weights[one], self.by_fold.biases[one])
+        return replace(self, penalties=self.penalties[one], by_fold=by_fold)
+
+    def scores(self, rows: Rows, features: Tensor) -> list[Tensor]:
+        """Return the rows' scores for each penalty."""
+        features, spectrum = features[:, self.start : self.stop], self.spectrum
+        if spectrum is None:
+            assert self.by_fold is not None
+            return scores_by_fold(self.by_fold, rows, features)
+        coordinates = (features - spectrum.centre) @ spectrum.basis
+        leave_one_out = _RULES[self.rule].leave_one_out
+        return [leave_one_out(spectrum, each, coordinates, rows.labels) for each in self.penalties]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The rows to score, and the candidates of `summed_losses` to score on them."""
+
+    sample: Sample
+    weights: Tensor
+    offsets: Tensor
+    candidates: Tensor
+
+    def losses(self, scores: list[Tensor], rows: Rows) -> Tensor:
+        """Return each candidate's loss, summed over these rows."""
+        return summed_losses(scores, self.offsets, self.candidates, rows.labels, self.weights)
+
+
+@dataclass(frozen=True)
+class LinearHead:
+    """Scores of the features in `span`. Alone, its logits are scale·scores + tau·offsets."""
+
+    span: range
+    weight: Tensor
+    bias: Tensor
+    scale: float
+    tau: float
+    loss: float
+    held_out: HeldOutHead
+
+
+def fit_linear(
+    rule: Rule,
+    population: Population,
+    described_map: MapSpec,
+    span: range,
+    standardise: bool,
+    budget: float = torch.inf,
+) -> Steps[LinearHead]:
+    """Fit a head on about `budget` rows, in two exchanges."""
+    sample = population.sample(budget)
+    weights = sample.balance if rule.balanced else torch.ones_like(population.counts)
+    folds = fold_count(population, span)
+    moments = yield from sum_moments(sample, described_map, span, weights, folds)
+    spectrum = decompose(moments.without(None), not rule.balanced, standardise)
+    penalties = penalties_for(spectrum.values, spectrum.means)
+
+    held_out = HeldOutHead(span.start, span.stop, rule.name, penalties)
+    if population.grouped:
+        others = (moments.without(fold) for fold in range(folds))
+        spectra = (decompose(other, not rule.balanced, standardise) for other in others)
+        by_fold = fold_heads([_on_features(rule, s, penalties) for s in spectra])
+        held_out = replace(held_out, by_fold=by_fold)
+    else:
+        held_out = replace(held_out, spectrum=spectrum)
+
+    scales = torch.logspace(*rule.scales, 17, dtype=torch.float64)
+    candidates = torch.cartesian_prod(scales, _TAUS)
+    totals = yield from ask(
+        PenaltyLosses(trial_of(population, candidates), described_map, held_out)
+    )
+    losses = totals["penalty_losses"]
+    # Between penalties whose losses differ only by rounding, the larger wins.
+    best = int((losses.amin(dim=1) - 1e-5 * torch.arange(len(penalties))).argmin())
+    chances = plausibility(losses[best], population, torch.zeros(len(candidates)))
+    weight, bias = _on_features(rule, spectrum, penalties[best : best + 1])
+    return LinearHead(
+        span,
+        weight[0],
+        bias[0],
+        scale=float((chances @ candidates[:, 0].log()).exp()),
+        tau=float(chances @ candidates[:, 1]),
+        loss=float(losses[best].min()),
+        held_out=held_out.at(best),
+    )
+
+
+def fold_count(population: Population, span: range) -> int:
+    """Return the number of folds by which these features' moments are summed."""
+    if not population.grouped:
+        return 1
+    return _FOLDS if len(span) <= _WIDE else _WIDE_FOLDS
+
+
+def penalties_for(eigenvalues: Tensor, means: Tensor) -> Tensor:
+    """Return the penalties to try, on the scale of the features."""
+    return (eigenvalues.mean() + 1e-6 * means.square().mean() + 1e-12) * PENALTIES
+
+
+def scored_rows(classes: int) -> int:
+    """Return about how many rows give held-out scores."""
+    return min(_SCORED_ROWS, _SCORES // classes)
+
+
+def trial_of(population: Population, candidates: Tensor) -> Trial:
+    """Return the trial of these candidates on a sample of the rows."""
+    budget = scored_rows(len(population.counts))
+    weights = loss_weights(population, budget)
+    return Trial(population.sample(budget), weights, class_offsets(population), candidates)
+
+
+@dataclass(frozen=True)
+class PenaltyLosses(Statistic):
+    """A head's held-out loss for each penalty and candidate."""
+
+    name = "penalties"
+    items = (items.PENALTY_LOSSES,)
+
+    trial: Trial
+    feature_map: MapSpec
+    head: HeldOutHead
+
+    def layout(self) -> Layout:
+        return {"penalty_losses": Entry((len(self.head.penalties), len(self.trial.candidates)))}
+
+    def compute(self, site: Site) -> Tensors:
+        shape = self.layout()["penalty_losses"].shape
+        losses = torch.zeros(shape, dtype=torch.float64, device=site.device)
+        for rows, features in sampled_features(site, self.trial.sample, self.feature_map):
+            for index, scores in enumerate(self.head.scores(rows, features)):
+                losses[index] += self.trial.losses([scores], rows)
+        return {"penalty_losses": losses}
+
+
+def scores_by_fold(head: FoldHeads, rows: Rows, features: Tensor) -> list[Tensor]:
+    """Give, for each penalty, each row's scores from the head of the other folds."""
+    penalties, folds, classes = head.biases.shape
+    row_folds = folds_of(rows, folds)
+    scores = features.new_empty(len(features), penalties * classes)
+    for fold in range(folds):
+        inside = row_folds == fold
+        weight, bias = head.weights[:, fold].flatten(0, 1), head.biases[:, fold].flatten()
+        scores[inside] = F.linear(features[inside], weight, bias)
+    return list(scores.split(classes, dim=1))
+
+
+def _on_features(rule: Rule, spectrum: Spectrum, penalties: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the weights and biases for each penalty, on features in place of coordinates."""
+    solved = [rule.solve(spectrum, penalty) for penalty in penalties]
+    weights = torch.stack([weight for weight, _ in solved]) @ spectrum.basis.T
+    biases = torch.stack([bias for _, bias in solved]) - weights @ spectrum.centre
+    return weights, biases
+
+
+def fold_heads(heads: list[tuple[Tensor, Tensor]]) -> FoldHeads:
+    """Stack the folds' heads as (penalty, fold, class, ...)."""
+    weights, biases = zip(*heads, strict=True)
+    return FoldHeads(torch.stack(weights, dim=1), torch.stack(biases, dim=1))

@@ -1,0 +1,245 @@
+"""Choosing rows by a hash, so that no choice depends on where a row is kept.
+
+A row's key is a hash of the seed, its class and its rounded inputs. The key decides whether the row
+is in the sample that a costly step reads. Bags and folds go by the group's key, if there is one.
+
+Where a row may have several labels, its class here is its rarest one, or a class for having none.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedtail.data.targets import YES
+from fedtail.direct import items
+from fedtail.direct.labels.recorded_labels import records_every_group
+from fedtail.models.fixed.joined_map import narrowed
+from fedtail.sums.site import Site
+from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
+from fedtail.sums.steps import Steps, ask
+
+#: Draws are whole numbers below this, so that comparing them with a rate is exact.
+CERTAIN = 1 << 24
+#: No step has a smaller budget of rows.
+_SMALLEST_SAMPLE = 1_000
+#: The share of the rows that must be complete, for features to be shaped by those alone.
+_LEAST_COMPLETE = 0.25
+_SIGNS = 48
+_CHUNK_ROWS = 2048
+_CHUNK_VALUES = 1 << 22
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of a site's rows."""
+
+    inputs: Tensor
+    #: Positions among the classes that have samples.
+    labels: Tensor
+    #: A hash of each row's group, or else of the row.
+    keys: Tensor
+    #: With several labels: each row's mark for each.
+    marks: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class View:
+    """How sites see their rows, whichever sample is taken."""
+
+    #: With several labels: their order from the rarest to the most common.
+    rarest_first: Tensor | None = None
+    #: With several labels: only rows that record each of these groups of labels count.
+    recorded: Tensor | None = None
+    #: The arguments of `narrowed`, if blocks of features are narrowed.
+    narrowing: Tensors | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The rows that a statistic reads."""
+
+    view: View
+    seed: int
+    #: True for each class that has samples. The other tensors leave the other classes out.
+    present: Tensor
+    #: A row is taken if its draw is below its class's rate.
+    rates: Tensor
+    #: The weight of a row of each class that makes all classes weigh the same, and 1 together.
+    balance: Tensor
+
+
+@dataclass(frozen=True)
+class Population:
+    """What the server knows of all the rows."""
+
+    seed: int
+    #: True for each class that has samples. Everything else leaves the other classes out.
+    present: Tensor
+    counts: Tensor
+    #: For each class, the mean over its rows of how many rows are the same as that one.
+    repeats: Tensor
+    #: For each class, the mean over its rows of how many rows of it that patient has.
+    patient_rows: Tensor
+    grouped: bool
+    view: View = View()
+
+    def recording(self, groups: Tensor) -> "Population":
+        """Return it with samples that keep to the rows which record all these groups of labels."""
+        return replace(self, view=replace(self.view, recorded=groups.long()))
+
+    def rates(self, budget: float) -> Tensor:
+        """Return each class's sampling rate for about `budget` rows, thinning the largest first.
+
+        Equal rows are taken or left together, so a class with many repeats is thinned less.
+        """
+        distinct = self.counts / self.repeats
+        ordered = distinct.sort().values
+        smaller = ordered.cumsum(0) - ordered
+        caps = (budget - smaller) / torch.arange(len(ordered), 0, -1)
+        return (caps.max() / distinct).clamp_max(1)
+
+    def sample(self, budget: float = torch.inf) -> Sample:
+        """Return a sample of about so many rows. A smaller one lies within a larger."""
+        rates = self.rates(budget)
+        balance = 1 / (len(rates) * self.counts * rates)
+        return Sample(self.view, self.seed, self.present, (rates * CERTAIN).ceil().long(), balance)
+
+
+def survey(
+    counts: Tensor, seed: int, grouped: bool, multi_label: bool = False
+) -> Steps[Population]:
+    """Describe the rows, asking how much they repeat if they have groups or will be sampled.
+
+    Each row adds ±1 by a bit of its key. The square of the total has the expectation Σ m², over
+    the sizes m of the sets of rows that share a key (Alon, Matias and Szegedy, 1996).
+    """
+    view = View()
+    if multi_label:
+        view = View(rarest_first=counts.argsort(stable=True))
+        counts = (yield from ask(Strata(view, len(counts) + 1)))["fold_counts"]
+    present = counts > 0
+    counts = counts[present].double()
+    ones = torch.ones_like(counts)
+    population = Population(seed, present, counts, ones, ones, grouped, view)
+    if not asks_repeats(int(counts.sum()), grouped):
+        return population
+    totals = yield from ask(Repeats(population.sample()))
+    equal_rows, patient_rows = totals["repeat_signs"].square().mean(dim=2) / counts
+    # An estimate is good to a fifth, so a smaller excess of equal rows is taken for noise.
+    population = replace(population, repeats=torch.where(equal_rows > 2, equal_rows, 1))
+    if grouped:
+        population = replace(population, patient_rows=patient_rows.round().clamp_min(1))
+    return population
+
+
+def complete_rows(population: Population, groups: Tensor) -> Steps[Population]:
+    """Return the rows that record every group of labels, or all rows if those are too few."""
+    if not len(groups):
+        return population
+    complete = population.recording(groups)
+    totals = yield from ask(Strata(complete.view, len(population.present)))
+    are_enough = totals["fold_counts"].sum() >= _LEAST_COMPLETE * population.counts.sum()
+    return complete if are_enough else population
+
+
+def asks_repeats(rows: int, grouped: bool) -> bool:
+    """Return whether `survey` needs to know how much so many rows repeat."""
+    return grouped or rows > _SMALLEST_SAMPLE
+
+
+@dataclass(frozen=True)
+class Strata(Statistic):
+    """With several labels: the number of rows that have each label as their rarest, or none."""
+
+    name = "strata"
+    items = (items.FOLD_COUNTS,)
+
+    view: View
+    strata: int
+
+    def layout(self) -> Layout:
+        return {"fold_counts": Entry((self.strata,), torch.int64)}
+
+    def compute(self, site: Site) -> Tensors:
+        labels = site.rows().labels
+        classes = _classes(labels, self.view)
+        if self.view.recorded is not None:
+            classes = classes[records_every_group(labels, self.view.recorded)]
+        return {"fold_counts": classes.bincount(minlength=self.strata)}
+
+
+@dataclass(frozen=True)
+class Repeats(Statistic):
+    """Sums of ±1 by the bits of the rows' own keys and then of their groups', for each class."""
+
+    name = "repeats"
+    items = (items.REPEAT_SIGNS,)
+
+    sample: Sample
+
+    def layout(self) -> Layout:
+        return {"repeat_signs": Entry((2, len(self.sample.rates), _SIGNS), torch.int64)}
+
+    def compute(self, site: Site) -> Tensors:
+        signs = self.sample.rates.new_zeros(2, len(self.sample.rates), _SIGNS)
+        shifts = torch.arange(_SIGNS, device=signs.device)
+        for rows in sampled_rows(site, self.sample):
+            own_keys = _content_keys(rows.inputs, rows.labels, self.sample.seed)
+            bits = (torch.stack([own_keys, rows.keys])[..., None] >> shifts) & 1
+            signs.index_add_(1, rows.labels, 2 * bits - 1)
+        return {"repeat_signs": signs}
+
+
+def _classes(labels: Tensor, view: View) -> Tensor:
+    """Return the class of each row."""
+    if view.rarest_first is None:
+        return labels
+    is_case = labels[:, view.rarest_first] == YES
+    rarest = view.rarest_first[is_case.byte().argmax(dim=1)]
+    return torch.where(is_case.any(dim=1), rarest, labels.shape[1])
+
+
+def sampled_rows(site: Site, sample: Sample) -> Iterator[Rows]:
+    """Return the site's rows that are in a sample, in chunks."""
+    own, view = site.rows(), sample.view
+    labels = (sample.present.cumsum(0) - 1).clamp_min(0)[_classes(own.labels, view)]
+    size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // own.inputs(slice(0, 1)).numel()))
+    positions = torch.arange(len(labels), device=labels.device)
+    if (sample.rates < CERTAIN).any():
+        chunks = (slice(start, start + size) for start in range(0, len(labels), size))
+        keys = [_content_keys(own.inputs(at), labels[at], sample.seed) for at in chunks]
+        positions = positions[draws(torch.cat(keys), 0) < sample.rates[labels]]
+    if view.recorded is not None:
+        positions = positions[records_every_group(own.labels[positions], view.recorded)]
+    for start in range(0, len(positions), size):
+        chosen = positions[start : start + size]
+        inputs = own.inputs(chosen)
+        if own.groups is None:
+            row_keys = _content_keys(inputs, labels[chosen], sample.seed)
+        else:
+            row_keys = _scramble(own.groups[chosen] ^ sample.seed)
+        if view.narrowing is not None:
+            inputs = narrowed(inputs, **view.narrowing)
+        marks = own.labels[chosen] if own.labels.ndim == 2 else None
+        yield Rows(inputs, labels[chosen], row_keys, marks)
+
+
+def draws(keys: Tensor, purpose: int | Tensor) -> Tensor:
+    """Return a uniform draw below `CERTAIN` for each key, independent between purposes."""
+    return _scramble(keys + purpose * 0x632BE59BD9B4E019) & (CERTAIN - 1)
+
+
+def _content_keys(inputs: Tensor, labels: Tensor, seed: int) -> Tensor:
+    # Rounding hides the last digits, which depend on the order in which the means were summed.
+    rounded = (inputs.flatten(1).clamp(-1e9, 1e9) * 4096).round().long()
+    multipliers = _scramble(torch.arange(1, rounded.shape[1] + 1, device=inputs.device) + seed) | 1
+    return _scramble((rounded * multipliers).sum(dim=1) + labels + seed)
+
+
+def _scramble(values: Tensor) -> Tensor:
+    """Mix the bits of 64-bit integers. Products wrap around."""
+    for multiplier in (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D):
+        values = (values ^ ((values >> 32) & 0xFFFFFFFF)) * multiplier
+    return values ^ ((values >> 32) & 0xFFFFFFFF)

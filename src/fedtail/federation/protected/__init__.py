@@ -1,1 +1,0 @@
-"""Totals under masks, and totals with noise: the sites' half and the server's."""

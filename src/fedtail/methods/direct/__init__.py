@@ -1,1 +1,0 @@
-"""`direct`: a model fitted from sums alone."""

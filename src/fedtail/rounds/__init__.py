@@ -1,0 +1,1 @@
+"""Training a network in rounds of SGD: the loop, the clients, and the statistics between them."""

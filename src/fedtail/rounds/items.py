@@ -1,0 +1,45 @@
+"""What clients disclose in rounds of training, according to a method's parts."""
+
+from fedtail.agreement.counts import SAMPLE_COUNT
+from fedtail.methods.method import Method
+from fedtail.methods.protected.secure_variants import is_sent_unmasked
+from fedtail.sums.statistic import Item, Level
+
+TRAINED_MODEL = Item("trained model", "the model that it trains in each round")
+HEAD_GRADIENT = Item(
+    "head gradient",
+    "the change in the model's last layer, which shows much of its class mix",
+    Level.BY_SITE,
+)
+PERSONAL_TENSORS = Item("personal tensors", "its own model, at the end", Level.BY_SITE)
+VALIDATION_ANSWERS = Item("validation rows", "the method's sums over its validation samples too")
+
+
+def part_key(part: str, name: str) -> str:
+    """Return the key, which is also the item, of one of the tensors that a part sends."""
+    return f"{part}: {name}"
+
+
+def items_of(method: Method) -> dict[str, Item]:
+    """Return what a method's parts make clients send, apart from any learner's statistics."""
+    items = []
+    if method.trains_in_rounds:
+        items += [TRAINED_MODEL, SAMPLE_COUNT]
+    if method.needing("head gradient"):
+        items.append(HEAD_GRADIENT)
+    if method.using("keeps") or method.using("personalise"):
+        items.append(PERSONAL_TENSORS)
+    if method.needing("validation rows"):
+        items.append(VALIDATION_ANSWERS)
+    for part_name, part in method.parts.items():
+        for name, meaning in part.discloses().items():
+            items.append(
+                Item(
+                    part_key(part_name, name),
+                    meaning,
+                    Level.CLEAR if is_sent_unmasked(part, name) else Level.TOTALS,
+                    optional=name in part.optional_disclosures(),
+                    counts_rows=name in part.sample_counts(),
+                )
+            )
+    return {item.name: item for item in items}

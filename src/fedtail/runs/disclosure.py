@@ -1,0 +1,63 @@
+"""All that a run asks of its sites once the schema is agreed, from what its statistics declare."""
+
+from dataclasses import replace
+
+from fedtail.agreement.counts import CLASS_COUNTS
+from fedtail.config.schema import Config
+from fedtail.evaluation.score import CROSS_SCORING, SUBGROUP_COUNTS, NoisyScore, Score
+from fedtail.evaluation.shuffle import Shuffle
+from fedtail.methods.method import Method
+from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.rounds.items import items_of
+from fedtail.rounds.statistics import ROUND_STATISTICS
+from fedtail.sums.federation import Federation
+from fedtail.sums.masks import SESSION_KEY
+from fedtail.sums.policy import Disclosure
+from fedtail.sums.schema import Schema
+
+
+def needs_class_counts(config: Config, method: Method) -> bool:
+    """Return whether every site must allow its class counts."""
+    counts_the_tail = method.needing("tail") and list(config.data.tail) == ["few"]
+    return bool(counts_the_tail or method.needing("class counts") or method.secure)
+
+
+def fit_disclosure(config: Config, method: Method, schema: Schema) -> Disclosure:
+    """Return what the method asks for in order to fit its model."""
+    disclosure = Disclosure()
+    if method.sole_learner is None:
+        disclosure = Disclosure.of(ROUND_STATISTICS, items_of(method))
+    each_fits_alone = not method.trains_in_rounds and method.keeping(HEAD_WEIGHT)
+    if not each_fits_alone:
+        for name, learner in method.learners.items():
+            disclosure |= Disclosure.of(learner.statistics(schema), learner.items(schema, name))
+    if needs_class_counts(config, method) and not method.private:
+        disclosure |= Disclosure(items={CLASS_COUNTS.name: replace(CLASS_COUNTS, optional=False)})
+    return disclosure
+
+
+def run_disclosure(
+    config: Config, method: Method, schema: Schema, is_simulated: bool = False
+) -> Disclosure:
+    """Return what a run asks for in order to fit its model, and then to score it."""
+    disclosure = fit_disclosure(config, method, schema) | session_disclosure(config)
+    # A simulation's scores are the experimenter's, so they are exact even in a private run.
+    if method.private and not is_simulated:
+        return disclosure | Disclosure.of([NoisyScore])
+    items = [*Score.disclosed(schema), *Shuffle.disclosed(schema)]
+    if config.data.subgroups:
+        items.append(SUBGROUP_COUNTS)
+    if method.using("keeps") or method.using("personalise"):
+        items.append(CROSS_SCORING)
+    return disclosure | Disclosure.of([Score, Shuffle], {item.name: item for item in items})
+
+
+def session_disclosure(config: Config) -> Disclosure:
+    """Return what sites send so that their masks cancel, in a secure run."""
+    return Disclosure(items={SESSION_KEY.name: SESSION_KEY} if config.privacy.secure else {})
+
+
+def sent_to(federation: Federation) -> dict[str, str]:
+    """Return the items that the sites have sent so far, with their meanings."""
+    meanings = federation.disclosure.meanings | {SESSION_KEY.name: SESSION_KEY.meaning}
+    return {name: meaning for name, meaning in meanings.items() if name in federation.journal.items}
