@@ -1,7 +1,12 @@
 """Errors whose message is meant for the user, and help in wording them."""
 
+import os
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+#: Where an absolute path can start, on POSIX and on Windows.
+_PATH_START = re.compile(r"(?<![^\s'\"(=])(?:/|[A-Za-z]:[/\\])")
 
 
 class FedtailError(Exception):
@@ -32,6 +37,21 @@ def missing_extra(feature: str, extra: str, packages: str) -> FedtailError:
 def first_line(error: BaseException) -> str:
     """Return the gist of another library's error, to quote in one of ours."""
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def without_folders(text: str) -> str:
+    """Return a message with each absolute path cut to its last name, for a file that is shared.
+
+    Folders often name a user, a hospital or a study. Their names may hold spaces, so a path's
+    folder is taken to be the longest one that exists.
+    """
+    for start in reversed([match.start() for match in _PATH_START.finditer(text)]):
+        rest = text[start:]
+        ends = [match.end() for match in re.finditer(r"(?<=.)[/\\]", rest)]
+        # Unlike `Path.is_dir`, this takes text that is too long for a path.
+        folder_ends = [end for end in ends if os.path.isdir(rest[:end])]  # noqa: PTH112
+        text = text[:start] + rest[max(folder_ends, default=0) :]
+    return text
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from fedtail.errors import without_folders
+
 
 class NoticeKind(StrEnum):
     """What sort of thing a notice says. Code picks notices by this, and never by their words."""
@@ -26,12 +28,18 @@ class Notice:
     `text` is stored in summaries, model cards and logs, which people share. So it gives only
     counts and the names of columns, classes and sites. A notice that is clearer with a cell's
     text, one person's value or an image's file name says it all again in `with_cells`, which only
-    the terminal of whoever holds the data shows.
+    the terminal of whoever holds the data shows. The folders of any path in `text` go there too.
     """
 
     text: str
     kind: NoticeKind = NoticeKind.CAUTION
     with_cells: str = field(default="", repr=False)
+
+    def __post_init__(self) -> None:
+        shareable = without_folders(self.text)
+        if shareable != self.text:
+            object.__setattr__(self, "with_cells", self.in_full)
+            object.__setattr__(self, "text", shareable)
 
     @property
     def in_full(self) -> str:

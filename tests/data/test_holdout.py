@@ -50,7 +50,7 @@ def test_a_whole_site_is_held_out_with_its_patients():
     grouped = split(test_client="south", group_column="patient_id")
     shared = TABLE["patient_id"].isin(TABLE["patient_id"][south]).to_numpy() & ~south
     assert ((grouped.sides == UNUSED) == shared).all()
-    assert f"Left out {shared.sum()} training samples whose group" in " ".join(
+    assert f"Left out {shared.sum()} training samples that are" in " ".join(
         texts(grouped.notices())
     )
     with pytest.raises(FedtailError, match="Did you mean 'south'"):

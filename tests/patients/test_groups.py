@@ -210,15 +210,46 @@ def test_identical_notes_are_copies_and_stock_phrases_are_not():
     assert len(set(groups)) == 120
 
 
-def test_a_test_set_that_comes_with_the_data_keeps_its_split():
+def test_a_published_benchmark_keeps_its_split():
     images = np.random.default_rng(0).integers(0, 255, (40, 8, 8), np.uint8)[np.arange(80) % 40]
     labels = np.arange(80) % 2
-    np.savez("set.npz", x_train=images, y_train=labels, x_test=images[:9], y_test=labels[:9])
-    spec = spec_of("set.npz", validation=0.2)
+    np.savez("a_mnist.npz", x_train=images, y_train=labels, x_test=images[:9], y_test=labels[:9])
+    spec = spec_of("a_mnist.npz", validation=0.2)
     assert spec.source.groups is None
     assert "9 of the 9 test samples are exact duplicates" in " ".join(
         texts(split_for(spec).notices())
     )
+
+
+@pytest.mark.parametrize("given", ["test data", "tables", "arrays"])
+def test_copies_of_test_samples_leave_training(given):
+    table = measurements(130)
+    train, test = table[:100], table[93:]
+    if given == "test data":
+        spec = spec_of(train, test_data=test)
+    elif given == "tables":
+        Path("data").mkdir()
+        train.to_csv("data/train.csv", index=False)
+        test.to_csv("data/test.csv", index=False)
+        spec = spec_of("data", **ROLES)
+    else:
+        images = np.random.default_rng(0).integers(0, 255, (130, 8, 8), np.uint8)
+        labels = np.arange(130) % 2
+        sides = {"x_train": images[:100], "y_train": labels[:100]}
+        np.savez("scans.npz", **sides, x_test=images[93:], y_test=labels[93:])
+        spec = spec_of("scans.npz")
+    split = split_for(spec)
+    assert split.sides[spec.source.sides == TRAIN].tolist() == [TRAIN] * 93 + [UNUSED] * 7
+    assert (split.sides == TEST).sum() == 37
+    notices = " ".join(texts(split.notices()))
+    assert "Left out 7 training samples that are copies" in notices
+    assert "exact duplicates" not in notices
+
+
+def test_a_copy_of_a_test_row_takes_its_patient_s_other_rows_out_of_training():
+    train = measurements(120).assign(patient_id=[f"p{row // 3}" for row in range(120)])
+    sides = sides_of(train, test_data=train[:30:3].drop(columns="patient_id"))
+    assert sides.tolist() == [UNUSED] * 30 + [TRAIN] * 90 + [TEST] * 10
 
 
 def test_no_row_decides_the_split_of_a_private_run():

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sites import NAMES, DirectLink, consortium, edit, serve
-from support import command, prepared, run
+from support import command, compare, prepared, run, summary
 from visits import ROLES, visits
 
 import fedtail
@@ -20,7 +20,7 @@ from fedtail.config.layers import read_options
 from fedtail.config.schema import Data
 from fedtail.data import cache
 from fedtail.data.read import sources
-from fedtail.events import silent
+from fedtail.events import Notice, silent
 from fedtail.store import model_file, sample_hashes
 
 pytestmark = [
@@ -286,3 +286,43 @@ def test_a_file_is_closed_from_its_first_byte_unless_it_is_for_others():
         assert stat.S_IMODE(os.fstat(stream.fileno()).st_mode) == 0o600
     files.write(Path("key.pub"), "public", shared=True)
     assert modes(Path("key.pub")) == {0o666}
+
+
+def test_shared_files_name_no_folder_in_their_notices(reports):
+    home = Path("dr smith/ward 7")
+    home.mkdir(parents=True)
+    table = pd.DataFrame(
+        np.random.default_rng(0).normal(size=(120, 2)), columns=["height", "pulse"]
+    )
+    table["diagnosis"] = ["ill", "well"] * 60
+    table[:60].to_csv(home / "north.csv", index=False)
+    table[60:].drop(columns="pulse").to_csv(home / "south.csv", index=False)
+    code, _, shown = command(
+        "run", "--data", home, "--label", "diagnosis", "--rounds", 1, "--out", "r"
+    )
+    assert code == 0, shown
+    assert "ward 7/south.csv lacks" in " ".join(shown.split())
+    notice = "south.csv lacks 'pulse', so they count as empty."
+    assert notice in summary("r")["data"]["notices"]
+    for name in ("report.html", "model_card.md", "model.safetensors"):
+        assert b"ward 7/" not in Path("r", name).read_bytes()
+    assert "dr smith" not in json.dumps(summary("r") | {"config": None})
+
+
+def test_a_stored_error_names_no_folder(monkeypatch):
+    def fail(*_):
+        raise fedtail.FedtailError(
+            f"Cannot read '{Path.cwd()}/a.csv' or {Path.cwd()}/b.csv: 3 mg/dl."
+        )
+
+    monkeypatch.setattr("fedtail.runs.execute.write_hashes", fail)
+    (failed,) = compare(seeds=1).runs
+    (entry,) = json.loads(Path("c/comparison.json").read_text())["runs"]
+    assert failed.summary["error"] == entry["error"] == "Cannot read 'a.csv' or b.csv: 3 mg/dl."
+
+
+@pytest.mark.parametrize(
+    "text", ["Classes: a / b, /c/d, 1/2.", "See https://a.org/b/c.", "/" + "x" * 5000 + "/"]
+)
+def test_other_slashes_in_a_notice_stay(text):
+    assert Notice(text).text == text

@@ -21,7 +21,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 8
+_READERS_VERSION = 9
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "patients", "images")
 _PLAIN = ("kind", "classes", "sites", "white", "group_column")
 #: The fields that have an array for each of some columns.

@@ -157,6 +157,8 @@ class Dataset:
     texts: Mapping[str, Array] = field(default_factory=dict)
     images: Array | None = None
     image_column: str | None = None
+    #: Whether it is a published benchmark, whose own split must stay as others have used it.
+    is_benchmark: bool = False
 
     @property
     def target(self) -> Target:

@@ -12,7 +12,7 @@ from fedtail.analysis.stored_runs import Comparison, read_comparison, status_of
 from fedtail.config.options import option_in
 from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
-from fedtail.errors import FedtailError
+from fedtail.errors import FedtailError, without_folders
 from fedtail.events import Monitor, Notice, NoticeKind, Planned
 from fedtail.hardware import cores, free_gpu_memory, free_memory, repeatable
 from fedtail.runs.cluster import connected, on_cluster
@@ -174,7 +174,7 @@ def _run_all(
             else:
                 stage_errors = _here(runner, scratch, monitor)
             for run, error in zip(stage, stage_errors, strict=True):
-                errors[run.entry.path] = error
+                errors[run.entry.path] = error and without_folders(error)
     return errors
 
 

@@ -18,7 +18,7 @@ from fedtail.config.options import (
 )
 from fedtail.config.schema import Config
 from fedtail.direct.private import PrivateDirect
-from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
+from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing, without_folders
 from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.methods import registry
 from fedtail.methods.method import Method
@@ -218,7 +218,7 @@ def recorded(folder: Path, summary: Summary) -> Iterator[None]:
     except BaseException as error:
         can_resume = isinstance(error, KeyboardInterrupt | OSError | RunStoppedError)
         summary["status"] = run_folder.INTERRUPTED if can_resume else run_folder.FAILED
-        summary["error"] = str(error) or None
+        summary["error"] = without_folders(str(error)) or None
         with suppress(OSError):
             write_summary(folder, summary)
         raise

@@ -113,13 +113,14 @@ def _are_patients(column: str | None, groups: Array) -> bool:
 def _copies_to_join(dataset: Dataset, options: Data) -> list[Array]:
     """Return the keys of the copies that must stay together.
 
-    A test set that comes with the data, as a benchmark's does, takes no copies out of training.
-    Images and signals with a split of their own keep all of it, so that results stay comparable.
+    A copy of a test sample joins its group, and so leaves training. Only a published benchmark's
+    own test set takes no copies out of training, so that results stay comparable with others'.
     """
     sides = dataset.sides
-    if sides is None or options.folds or not (sides == TEST).any():
+    is_published_split = dataset.is_benchmark and options.test_source is None and not options.folds
+    if not is_published_split or sides is None or not (sides == TEST).any():
         return copy_keys(dataset)
-    if options.test_source is None and dataset.kind != "table":
+    if dataset.kind != "table":
         return []
     by_side = sides.astype(np.uint64) * _SPREAD
     within_sides = (np.where(key == NO_ID, NO_ID, key ^ by_side) for key in copy_keys(dataset))

@@ -46,7 +46,18 @@ def read_named(source: str, reading: Reading) -> Dataset:
             f"{source} holds {dataset.kind}s of shape {dataset.inputs.shape[1:]}, where "
             f"{form.kind}s of shape {form.shape} are needed."
         )
-    return dataset
+    return replace(dataset, is_benchmark=_is_benchmark(source, isinstance(found, Dataset)))
+
+
+def _is_benchmark(source: str, has_fixed_form: bool) -> bool:
+    """Return whether data comes from the hub, or in the files of a known benchmark.
+
+    Anyone can write an `.npz` file, so it counts only under a name such as `dermamnist.npz`.
+    """
+    path = Path(source)
+    if path.suffix.lower() == ".npz":
+        return "mnist" in path.stem.lower()
+    return has_fixed_form or (not path.is_absolute() and is_hub_name(source))
 
 
 def find(source: str, reading: Reading) -> Dataset | LabelledImages | list[UserFile]:

@@ -167,12 +167,15 @@ def keep_groups_apart(dataset: Dataset, sides: Array, sees_all: bool = True) -> 
     if not leaking.any():
         return []
     sides[leaking] = UNUSED
-    text = f"Left out {leaking.sum():,} training samples whose group is also among the held-out."
+    text = (
+        f"Left out {leaking.sum():,} training samples that are copies of held-out samples, or "
+        "share a patient or group with one."
+    )
     if (sides == TRAIN).any() or not sees_all:
         return [Notice(text)]
     raise FedtailError(
-        "Every training sample's patient or group is also among the held-out samples, so none is "
-        "left to train on. If the samples are independent, add --group-column none."
+        "Every training sample is a copy of a held-out sample or shares a patient or group with "
+        "one, so none is left to train on. If the samples are independent, add --group-column none."
     )
 
 
