@@ -1,7 +1,7 @@
 """Choosing rows by a hash, so that no choice depends on where a row is kept.
 
-A row's key is a hash of the seed, its class and its rounded inputs. The key decides whether the row
-is in the sample that a costly step reads. Bags and folds go by the group's key, if there is one.
+A row's key is a hash of the seed, its class and its cells as they were read. The key decides
+whether the row is in the sample that a costly step reads. Folds go by the group's key, if any.
 
 Where a row may have several labels, its class here is its rarest one, or a class for having none.
 """
@@ -40,6 +40,8 @@ class Rows:
     labels: Tensor
     #: A hash of each row's group, or else of the row.
     keys: Tensor
+    #: A hash of each row, which equal rows share.
+    own_keys: Tensor
     #: With several labels: each row's mark for each.
     marks: Tensor | None = None
 
@@ -186,8 +188,7 @@ class Repeats(Statistic):
         signs = self.sample.rates.new_zeros(2, len(self.sample.rates), _SIGNS)
         shifts = torch.arange(_SIGNS, device=signs.device)
         for rows in sampled_rows(site, self.sample):
-            own_keys = _content_keys(rows.inputs, rows.labels, self.sample.seed)
-            bits = (torch.stack([own_keys, rows.keys])[..., None] >> shifts) & 1
+            bits = (torch.stack([rows.own_keys, rows.keys])[..., None] >> shifts) & 1
             signs.index_add_(1, rows.labels, 2 * bits - 1)
         return {"repeat_signs": signs}
 
@@ -206,36 +207,24 @@ def sampled_rows(site: Site, sample: Sample) -> Iterator[Rows]:
     own, view = site.rows(), sample.view
     labels = (sample.present.cumsum(0) - 1).clamp_min(0)[_classes(own.labels, view)]
     size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // own.inputs(slice(0, 1)).numel()))
-    positions = torch.arange(len(labels), device=labels.device)
-    if (sample.rates < CERTAIN).any():
-        chunks = (slice(start, start + size) for start in range(0, len(labels), size))
-        keys = [_content_keys(own.inputs(at), labels[at], sample.seed) for at in chunks]
-        positions = positions[draws(torch.cat(keys), 0) < sample.rates[labels]]
+    own_keys = keys = _scramble(_scramble(own.hashes ^ sample.seed) + labels)
+    if own.groups is not None:
+        keys = _scramble(own.groups ^ sample.seed)
+    positions = (draws(own_keys, 0) < sample.rates[labels]).nonzero()[:, 0]
     if view.recorded is not None:
         positions = positions[records_every_group(own.labels[positions], view.recorded)]
     for start in range(0, len(positions), size):
         chosen = positions[start : start + size]
         inputs = own.inputs(chosen)
-        if own.groups is None:
-            row_keys = _content_keys(inputs, labels[chosen], sample.seed)
-        else:
-            row_keys = _scramble(own.groups[chosen] ^ sample.seed)
         if view.narrowing is not None:
             inputs = narrowed(inputs, **view.narrowing)
         marks = own.labels[chosen] if own.labels.ndim == 2 else None
-        yield Rows(inputs, labels[chosen], row_keys, marks)
+        yield Rows(inputs, labels[chosen], keys[chosen], own_keys[chosen], marks)
 
 
 def draws(keys: Tensor, purpose: int | Tensor) -> Tensor:
     """Return a uniform draw below `CERTAIN` for each key, independent between purposes."""
     return _scramble(keys + purpose * 0x632BE59BD9B4E019) & (CERTAIN - 1)
-
-
-def _content_keys(inputs: Tensor, labels: Tensor, seed: int) -> Tensor:
-    # Rounding hides the last digits, which depend on the order in which the means were summed.
-    rounded = (inputs.flatten(1).clamp(-1e9, 1e9) * 4096).round().long()
-    multipliers = _scramble(torch.arange(1, rounded.shape[1] + 1, device=inputs.device) + seed) | 1
-    return _scramble((rounded * multipliers).sum(dim=1) + labels + seed)
 
 
 def _scramble(values: Tensor) -> Tensor:
