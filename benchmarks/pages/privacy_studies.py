@@ -3,8 +3,8 @@
 from dataclasses import asdict
 
 import pandas as pd
-from fedtail.methods.direct.private_fit import Estimator
 
+from fedtail.direct.private import Estimator
 from fedtail.scoring.intervals import estimate
 from pages.reading import RESULTS, SETS, markdown
 

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from by_epsilon import BACKBONE, EPSILONS
-from fedtail.methods.direct.private_fit import Estimator, bounded_sums
 from fedtail.methods.protected.bounded import COUNT_SHARE
 
 from fedtail.api.planning import one_spec
@@ -19,6 +18,7 @@ from fedtail.config.schema import USUAL_DELTA, Data
 from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.read import sources
 from fedtail.data.split.partition import profile
+from fedtail.direct.private import Estimator, bounded_sums
 from fedtail.events import silent
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 from fedtail.privacy.accounting import Budget

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from fedtail.rounds.messages import Query
-from summed_clients import waves
+from invented_samples import waves
 from support import (
     PATIENTS,
     assert_same_run,

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedtail import FedtailError
-from fedtail.methods.eigenvectors import eigendecomposition
+from fedtail.direct.eigenvectors import eigendecomposition
 
 
 # With seed 11, torch 2.13's own eigh does not converge.

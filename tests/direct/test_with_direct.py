@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
+from invented_samples import waves
 from scipy.special import softmax
 from sites import TABLE, DirectLink, consortium, serve
-from summed_clients import waves
 from support import PATIENTS, rows, run, weights
 
 import fedtail

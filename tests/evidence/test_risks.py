@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedtail.methods.direct.risk_calibration import _derivatives as derivatives
-from fedtail.methods.direct.risk_calibration import newton_step
+from fedtail.direct.risk_calibration import _derivatives as derivatives
+from fedtail.direct.risk_calibration import newton_step
 from scipy.special import expit
 from scipy.stats import norm
 from sklearn.metrics import average_precision_score, log_loss, recall_score, roc_auc_score

@@ -20,13 +20,7 @@ from fedtail.direct.patient_counts import BinPatients, LeafPatients
 from fedtail.direct.risk_calibration import RiskSums
 from fedtail.direct.row_samples import Repeats, Strata, asks_repeats
 from fedtail.models.classifier import Classifier
-from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
-from fedtail.models.fixed.feature_map import FeatureMap
-from fedtail.models.fixed.joined_map import JoinedMap
-from fedtail.models.fixed.kernel_map import KernelMap
-from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
-from fedtail.models.fixed.table_map import TableMap
-from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
+from fedtail.models.fixed.unfitted import unfitted_modules
 from fedtail.seeds import generator
 from fedtail.sums.arguments import in_precision
 from fedtail.sums.federation import Federation
@@ -94,20 +88,7 @@ class Direct(Learner):
         return [kind for kind, is_asked in asked.items() if is_asked]
 
     def network(self, schema: Schema) -> Classifier:
-        form, classes = schema.inputs, len(schema.target)
-        columns = 0
-        feature_map = FeatureMap()
-        if form.declared:
-            feature_map = ClippedUnitMap() if form.kind == "table" else UnitMap()
-        elif form.kind == "table":
-            feature_map = JoinedMap() if form.blocks else TableMap()
-            columns = table_columns(schema)
-        elif form.kind == "image":
-            feature_map = MirroredPatchMap() if form.mirrors else PatchMap()
-        elif form.kind == "signal":
-            feature_map = KernelMap()
-        head = MultiLabelHead if form.multi_label else BlendedHead
-        return Classifier(feature_map, head(classes, columns), features=0)
+        return Classifier(*unfitted_modules(schema.inputs, len(schema.target)), features=0)
 
     def fit(self, federation: Federation, schema: Schema) -> Model:
         def exchange(statistics: Sequence[Statistic]) -> list[Tensors]:

@@ -29,13 +29,12 @@ from fedtail.privacy.accounting import unit_weights
 from fedtail.sums.arguments import in_precision
 from fedtail.sums.federation import Federation
 from fedtail.sums.learner import Model
+from fedtail.sums.noise import COUNT_SHARE
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Statistic, Tensors
 
 SUMS, MOMENTS = "class_sums", "moments"
-#: The share of the budget that the class counts take, before the fit asks for anything.
-COUNT_SHARE = 0.05
 _CHUNK_ROWS = 4096
 #: Without noise to speak of, Σ is still raised by this share of a unit variance.
 _LEAST_FLOOR = 1e-4

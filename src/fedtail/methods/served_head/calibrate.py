@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedtail.data.targets import YES, MultiTarget
+from fedtail.direct.labels.recorded_labels import partly_known_groups
 from fedtail.errors import listing
 from fedtail.methods.part import Need, Part
-from fedtail.methods.recorded_labels import partly_known_groups
 from fedtail.methods.served_head.label_discriminant import (
     group_moments,
     label_discriminant,

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedtail.methods.eigenvectors import eigendecomposition
+from fedtail.direct.eigenvectors import eigendecomposition
 from fedtail.methods.part import Need, Part
 from fedtail.methods.served_head.head_fit import as_matrix, as_tensors, fit_head
 from fedtail.methods.views import Client, Server, Tensors

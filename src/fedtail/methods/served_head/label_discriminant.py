@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedtail.data.targets import NO, YES
-from fedtail.methods.recorded_labels import records_every_group
+from fedtail.direct.labels.recorded_labels import records_every_group
 from fedtail.methods.views import Tensors
 
 #: At least this share of a direction's variance is taken to lie within the sides.
