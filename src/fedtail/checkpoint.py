@@ -21,7 +21,8 @@ def load(path: Path) -> dict[str, Any]:
     content = Path(path).read_bytes()
     try:
         state = codec.loads(content, path)
-        if state.pop(_CHECKSUM, None) is not None:
+        # A checkpoint may have no checksum, and damage may hit its key or its value.
+        if state.pop(_CHECKSUM, None) is not None or checksums.is_stated(content):
             checksums.check(content)
         return state
     except ValueError as error:

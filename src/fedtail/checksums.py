@@ -15,6 +15,11 @@ def sealed(content: bytes) -> bytes:
     return content.replace(BLANK.encode(), checksum.encode(), 1)
 
 
+def is_stated(content: bytes) -> bool:
+    """Return whether the content holds a checksum."""
+    return _STATED.search(content) is not None
+
+
 def check(content: bytes) -> None:
     """Raise ValueError unless the content is as it was `sealed`."""
     stated = _STATED.search(content)

@@ -38,7 +38,8 @@ def test_any_flipped_bit_of_a_model_or_a_checkpoint_is_noticed():
     opened = {"model.safetensors": model_file.load, "checkpoint/state.safetensors": checkpoint.load}
     for name, load in opened.items():
         whole = (folder / name).read_bytes()
-        for place in rng.integers(len(whole), size=150):
+        around_checksum = whole.index(b"checksum") + np.arange(-2, 32)
+        for place in (*around_checksum, *rng.integers(len(whole), size=150)):
             damaged = bytearray(whole)
             damaged[place] ^= 1 << rng.integers(8)
             Path("damaged").write_bytes(damaged)
