@@ -32,7 +32,7 @@ from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
 from fedtail.store.summary import BestScores, ConfusionCounts, RoundCounts
 from fedtail.sums.federation import Federation
-from fedtail.sums.journal import PartialTotal
+from fedtail.sums.journal import PartialTotal, SentArguments
 from fedtail.sums.statistic import Tensors
 from fedtail.sums.total import Total
 
@@ -64,6 +64,7 @@ class Progress:
     #: The journal's count of exchanges, and the items that it has seen.
     exchanges: int = 0
     sent: list[str] = field(default_factory=list)
+    sent_arguments: SentArguments | None = None
 
 
 class Scoreboard:
@@ -164,6 +165,7 @@ class Scoreboard:
         journal, progress = self.federation.journal, self.progress
         progress.logs = self.logs.sync()
         progress.exchanges, progress.sent = journal.exchanges, sorted(journal.items)
+        progress.sent_arguments = journal.sent_arguments()
         self.seconds()
         traffic = {"bytes_up": journal.bytes_up, "bytes_down": journal.bytes_down}
         state = {"server": {**server, **traffic}, "progress": vars(progress), **more}
@@ -176,6 +178,8 @@ class Scoreboard:
         journal.bytes_up = saved["server"].pop("bytes_up")
         journal.bytes_down = saved["server"].pop("bytes_down")
         journal.exchanges, journal.items = self.progress.exchanges, set(self.progress.sent)
+        if self.progress.sent_arguments is not None:
+            journal.recall(self.progress.sent_arguments)
 
     def _plain_total(self, statistic: Score) -> Total:
         return self.federation.total(statistic, everyone=statistic.final)

@@ -38,6 +38,13 @@ class PartialTotal(TypedDict):
     missing: list[str]
 
 
+class SentArguments(TypedDict):
+    """The digests of the large arguments that were sent, and the sites that they went to."""
+
+    digests: list[str]
+    sites: list[str]
+
+
 def _ignore(_: int) -> None:
     """Show no progress."""
 
@@ -102,6 +109,15 @@ class Journal:
                 holders.update(sites)
         return total
 
+    def sent_arguments(self) -> SentArguments:
+        """Return which large arguments have been sent, in the form that a checkpoint keeps."""
+        sites = set().union(*self._holders.values())
+        return {"digests": sorted(self._holders), "sites": sorted(sites)}
+
+    def recall(self, sent: SentArguments) -> None:
+        """Take it that the sites still have the large arguments of an earlier attempt."""
+        self._holders = {digest: set(sent["sites"]) for digest in sent["digests"]}
+
     def keep(self, statistics: Sequence[Statistic], sums: list[Tensors], seconds: float) -> None:
         """Store the sums of the last exchange, which took so many seconds, if that pays."""
         length = sum(size(tensors.values()) for tensors in sums)
@@ -113,7 +129,7 @@ class Journal:
             "sums": sums,
             "traffic": [self._last.bytes_down, self._last.bytes_up],
             "items": sorted(self._last.items),
-            "sites": sorted(set().union(*self._holders.values())),
+            "sites": self.sent_arguments()["sites"],
         }
         checkpoint.save(self._path(self.exchanges), state)
 
