@@ -4,7 +4,6 @@ Most of what fedtail writes holds rows, labels or keys. So each file and folder 
 owner alone, unless it is written to be `shared`.
 """
 
-import glob
 import hashlib
 import json
 import os
@@ -91,12 +90,11 @@ def write_json(path: Path, content: object) -> None:
 
 def remove_partials(folder: Path, names: Collection[str]) -> None:
     """Delete what killed writers of these files left behind."""
-    for name in names:
-        for partial in folder.glob(f".{glob.escape(name)}.*{_PARTIAL}"):
-            writer = partial.name.removeprefix(f".{name}.").removesuffix(_PARTIAL)
-            if writer.isdecimal() and not psutil.pid_exists(int(writer)):
-                with suppress(OSError):
-                    partial.unlink()
+    for partial in folder.glob(f".*{_PARTIAL}"):
+        name, _, writer = partial.name[1:].removesuffix(_PARTIAL).rpartition(".")
+        if name in names and writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            with suppress(OSError):
+                partial.unlink()
 
 
 def digest(content: Any) -> str:

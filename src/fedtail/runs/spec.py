@@ -162,7 +162,8 @@ def _values(given: GivenOptions, entry: GivenMethod) -> Iterator[dict[str, Any]]
 
 def _part_of(key: str) -> str:
     section = section_of(key)
-    if ":" not in section and section not in registry.available():
+    is_known = ":" in section or section in registry.BUILT_IN
+    if not is_known and section not in registry.available():
         raise unknown("section or part", section, [*SECTIONS, *registry.available()])
     return registry.find(section)[0]
 

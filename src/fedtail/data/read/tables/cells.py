@@ -104,6 +104,8 @@ def mask(flags: Any) -> Array:
 
 def matching(texts: Any, pattern: str, among: Array | None = None) -> Array:
     """Return which texts match a pattern as a whole. Those not `among` the marked ones do not."""
+    if not len(texts):  # Arrow compiles the pattern even then.
+        return np.zeros(0, bool)
     if among is not None:
         found = np.zeros(len(texts), bool)
         found[among] = matching(texts.filter(among), pattern)
