@@ -112,7 +112,9 @@ def intervention_of(summary: Summary) -> str | None:
 
 
 def personalised_scores_matter(summary: Summary) -> bool:
-    """Return whether clients have models or long tails of their own."""
+    """Return whether clients have models or long tails of their own, and one class a sample."""
+    if is_multi_label(summary["partition"]):
+        return False
     return summary["personal_models"] or summary["partition"]["type"] == _LOCAL_TAILS
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
-from fedtail.scoring.decisions import MOST_PROBABLE, usual_decision
+from fedtail.scoring.decisions import usual_decision
 from fedtail.sums.loaded_model import LoadedModel
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import HELD_OUT, Tensors
@@ -114,6 +114,7 @@ def _under_personal_models(
     """Return each row's answer and probabilities by its owner's model, and all models' answers."""
     schema = loaded.holdings.schema
     models = len(schema.order)
+    decide = usual_decision(schema.target)
     only_heads_differ = all(name.startswith("head.") for name in sent.personal)
     features = loaded.features(rows) if only_heads_differ else None
     mean_preferences = mean_stated = torch.zeros(())
@@ -127,9 +128,9 @@ def _under_personal_models(
         weights = torch.from_numpy(shares).to(stated)[:, None]
         mean_preferences = mean_preferences + weights * preferences
         mean_stated = mean_stated + weights * stated
-        answers.append(MOST_PROBABLE(preferences))
+        answers.append(decide(preferences))
     loaded.load({name: sent.tensors[name] for name in sent.personal if name in sent.tensors})
-    owners_answers = MOST_PROBABLE(mean_preferences).numpy()
+    owners_answers = decide(mean_preferences).numpy()
     return owners_answers, mean_stated.numpy(), torch.stack(answers).numpy()
 
 

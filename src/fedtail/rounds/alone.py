@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import torch
-
 from fedtail.methods.hook_checks import checked_model_tensors
 from fedtail.methods.views import Answers, Rows, Server, Tensors
 from fedtail.rounds.job import Job
@@ -25,9 +23,10 @@ def fit_alone(job: Job, site: Site, model: Tensors, answer: Answer) -> Tensors:
     """Return the model that the method gives on one client's samples. None of its answers leave."""
     labels = site.holdings.samples.labels[site.rows().positions]
     sizes = {site.name: len(labels)}
+    schema = replace(job.schema, sizes=sizes, tally=tuple(job.target.tally(labels).tolist()))
     task = replace(job.task, sizes=sizes)
     if task.counts is not None:
-        task = replace(task, counts=torch.from_numpy(job.target.counts(labels)))
+        task = replace(task, counts=schema.counts, others=schema.others)
 
     def query(part: str, announced: Tensors, rows: Rows, _: object) -> Answers:
         sent = answer(part, announced, rows)
@@ -36,7 +35,6 @@ def fit_alone(job: Job, site: Site, model: Tensors, answer: Answer) -> Tensors:
         return answers
 
     def fit(learner: Learner) -> Model:
-        schema = replace(job.schema, sizes=sizes, tally=tuple(job.target.tally(labels).tolist()))
         disclosure = Disclosure.of(learner.statistics(schema))
         itself = InProcess([replace(site, policy=Policy(disclosure))])
         return learner.fit(Federation(itself, disclosure, seed=job.seed), schema)

@@ -24,6 +24,9 @@ class Scaffold(Part):
 
     slot = "penalty"
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def discloses(self) -> Mapping[str, str]:
         return {_CHANGE: "the change in its control, which follows from its trained model"}
 

@@ -28,6 +28,9 @@ class Disa(Part):
     epsilon: float = Field(1.0, ge=0.05, description="ε, Sinkhorn's entropy weight")
     iterations: int = Field(10, ge=1, description="Sinkhorn iterations; raise it for a small ε")
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def announce(self, server: Server) -> Tensors:
         """Return the frame, which is drawn in the first round."""
         if "frame" not in server.state:

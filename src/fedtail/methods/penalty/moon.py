@@ -27,6 +27,9 @@ class Moon(Part):
     mu: float = Field(1.0, ge=0, description="μ, the strength of the term")
     temperature: float = Field(0.5, gt=0, description="τ")
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def client_state(self, task: Task) -> Tensors:
         backbone = [name for name in task.shapes if name.startswith("backbone.")]
         previous = {name: torch.zeros(task.shapes[name]) for name in backbone}

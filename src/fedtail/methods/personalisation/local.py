@@ -12,5 +12,8 @@ class Local(Part):
 
     slot = "personalisation"
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def keeps(self, name: str) -> bool:
         return True

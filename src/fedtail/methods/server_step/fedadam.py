@@ -24,6 +24,9 @@ class FedAdam(Part):
     tau: float = Field(1e-3, gt=0, description="τ; a larger one makes the step less adaptive")
     smoothing: float = Field(0.0, ge=0, lt=1, description="decay of the served moving average")
 
+    def supports_multi_label(self) -> bool:
+        return True
+
     def update(self, server: Server, average: Tensors) -> Tensors:
         means = server.state.setdefault("means", {})
         squares = server.state.setdefault("squares", {})
