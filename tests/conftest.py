@@ -1,8 +1,13 @@
+import functools
+import gc
 import os
 import tempfile
 
 import pytest
+import typer.main
 from hypothesis import settings
+from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 # Set before huggingface_hub is imported, so that no test can reach the real hub.
 os.environ["HF_HUB_OFFLINE"] = "1"
@@ -13,6 +18,19 @@ os.environ["FEDTAIL_CACHE"] = _cache.name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the libraries' million objects out of every later garbage collection."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _one_parser():
+    """Build the command's parser once, as a real command does, and not for each call."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(typer.main, "get_command", functools.cache(typer.main.get_command))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -30,7 +48,7 @@ def _without_waiting_for_the_disk(monkeypatch):
 def _seeded():
     import torch
 
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture(autouse=True)
@@ -43,6 +61,19 @@ def _without_reports(request, monkeypatch):
 @pytest.fixture
 def reports():
     """Asking for this fixture turns reports on."""
+
+
+@pytest.fixture(autouse=True)
+def _without_rendering(request, monkeypatch):
+    """Figures are built, but matplotlib lays them out and renders them only where a test asks."""
+    if "rendering" not in request.fixturenames:
+        monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
+        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+
+
+@pytest.fixture
+def rendering():
+    """Asking for this fixture gives figures their layout, and their files some content."""
 
 
 @pytest.fixture

@@ -25,8 +25,11 @@ from fedtail.cli.app import main
 from fedtail.config.layers import read_options
 from fedtail.hardware import repeatable
 from fedtail.methods.views import Answers, Client, Server, Step, Task
+from fedtail.rounds.items import TRAINED_MODEL
+from fedtail.rounds.statistics import Upload
 from fedtail.runs.prepare import prepare, split_for
 from fedtail.store import model_file
+from fedtail.sums.statistic import under
 
 TESTS = Path(__file__).parent
 COMMAND = [sys.executable, "-m", "fedtail"]
@@ -60,6 +63,13 @@ def federation(**options):
         ready = prepared(**options)
         with closing(ready.sites(1, Path.cwd(), lambda event: None)) as sites:
             yield ready.setup.learner.loop(ready.federation(sites))
+
+
+def uploads(running):
+    """The model that each client of a `federation` trained in its last round."""
+    upload, job = Upload(running.state.round), running.job
+    sent = running.federation.transport.exchange([upload], job.order, everyone=True)
+    return {reply.site: job.packing.unpack(under(TRAINED_MODEL, reply.summed)) for (reply,) in sent}
 
 
 def without_column_histograms():

@@ -62,7 +62,7 @@ def test_what_cannot_be_done_is_refused(options, reason):
 
 def test_the_field_s_preset():
     data = write_idx("idx", train=200, test=2)
-    job = prepared(preset="cifar10-resnet8", data=data).job
+    job = prepared(preset="cifar10-resnet8", data=data).setup.learner.job
     assert (len(job.order), job.participants, job.task.features) == (20, 8, 256)
     assert (job.training.rounds, job.training.epochs) == (200, 10)
     assert np.ptp(list(job.task.sizes.values())) <= 1

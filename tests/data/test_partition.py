@@ -81,7 +81,7 @@ def test_a_thousand_clients_at_low_alpha():
     ready = prepared(clients=1000, alpha=0.1, imbalance=1)
     rows = np.concatenate(list(ready.split.shards.values()))
     assert len(rows) == len(set(rows)) == 1200
-    empty = 1000 - len(ready.job.order)
+    empty = 1000 - len(ready.setup.learner.job.order)
     assert empty > 0
     assert f"Skipping {empty} clients with no samples" in ready.split.notices()[0].text
 
@@ -104,7 +104,8 @@ def test_descriptions_give_the_type_and_the_real_imbalance():
 def test_the_split_and_the_backbone_depend_on_the_seed_and_not_on_the_method():
     one, other, reseeded = prepared(), prepared(method="gcl+crepa+ci"), prepared(seed=1)
     assert one.split.fingerprint == other.split.fingerprint != reseeded.split.fingerprint
-    first, second, third = (p.job.new_model().backbone[1].weight for p in (one, other, reseeded))
+    jobs = (ready.setup.learner.job for ready in (one, other, reseeded))
+    first, second, third = (job.new_model().backbone[1].weight for job in jobs)
     assert first.equal(second)
     assert not first.equal(third)
 

@@ -3,21 +3,23 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from fedtail.rounds.disclosure import Exit
-from fedtail.rounds.messages import Describe
-from fedtail.rounds.set_up import SetUpHost
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.preprocessing import StandardScaler
 from support import blobs, prepared, without_column_histograms
 
+from fedtail.agreement.description import describe, description_disclosure
 from fedtail.agreement.scaling import fit_scaling
-from fedtail.config.schema import Data, Exclude, Model
+from fedtail.config.schema import Data, Exclude, Model, Privacy
 from fedtail.data.dataset import TEST, TRAIN, Column, Dataset
 from fedtail.data.feed import Feed, augmented
 from fedtail.data.split.assignment import Split
 from fedtail.data.table_encoding import encode_table
-from fedtail.methods.method import compose
+from fedtail.sums.federation import Federation
+from fedtail.sums.policy import Policy
+from fedtail.sums.raw_data import RawData
+from fedtail.sums.site import Site
+from fedtail.sums.transport import InProcess
 
 
 def fitted(dataset, *shards):
@@ -27,11 +29,16 @@ def fitted(dataset, *shards):
         owners[list(rows)], sides[list(rows)] = owner, TRAIN
     names = [f"c{owner}" for owner in range(len(shards))]
     data = Data(source="")
-    config = SimpleNamespace(data=data, model=Model(name="mlp"), exclude=Exclude())
-    split = Split(dataset, names, owners, sides, "file")
+    config = SimpleNamespace(
+        data=data, model=Model(name="mlp"), exclude=Exclude(), privacy=Privacy()
+    )
+    raw, form = RawData(Split(dataset, names, owners, sides, "file"), data), dataset.form
     with without_column_histograms():
-        host = SetUpHost(split, Exit(compose("fedavg")), config)
-    return fit_scaling(host, host.total(Describe(), names), dataset.form, exact=False)
+        disclosure = description_disclosure(config, form)
+        sites = InProcess([Site(name, Policy(disclosure), _raw=raw) for name in names])
+        federation = Federation(sites, disclosure)
+        described = describe(federation, names, form, dataset.target, config, compares_sites=False)
+    return fit_scaling(federation, described, form, exact=False)
 
 
 @given(st.integers(0, 99), st.integers(1, 19), st.sampled_from([0, 1e9]))
@@ -63,7 +70,7 @@ def test_table_encoding_by_hand():
 def test_scaling_sees_training_rows_only():
     ready = prepared(**blobs({"a": {"x": 30, "y": 10}, "b": {"x": 10}}), validation=0.2)
     training = ready.split.dataset.inputs[ready.split.sides == TRAIN]
-    assert ready.simulator.samples.preprocessing.mean == pytest.approx(training.mean(axis=0))
+    assert ready.setup.schema.preprocessing.mean == pytest.approx(training.mean(axis=0))
 
 
 def test_image_batches_are_standardised_and_channels_last():

@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+from functools import cache
 from pathlib import Path
 
 import openpyxl
@@ -99,11 +100,14 @@ def trained(data, **options):
     return weights(run(data=data, rounds=2, **PATIENTS | options).path)
 
 
+@cache
+def trained_on_the_clean_file():
+    return trained(saved("clean.csv", text()))
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_the_same_model(form):
-    torch.testing.assert_close(
-        trained(FORMS[form]()), trained(saved("clean.csv", text())), rtol=0, atol=0
-    )
+    torch.testing.assert_close(trained(FORMS[form]()), trained_on_the_clean_file(), rtol=0, atol=0)
 
 
 def by_site():

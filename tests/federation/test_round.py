@@ -1,15 +1,11 @@
 """The round loop, and the faults that other federated tools have had."""
 
 import copy
-from dataclasses import replace
 
 import numpy as np
 import odd_parts
 import pytest
 import torch
-from fedtail.rounds.messages import Broadcast, Score
-from fedtail.rounds.outcomes import score_model
-from fedtail.rounds.totals import Total
 from support import (
     assert_same_run,
     blobs,
@@ -28,17 +24,22 @@ from torch.nn import functional as F
 from fedtail import FedtailError, checkpoint
 from fedtail.data.dataset import TEST
 from fedtail.errors import DivergedError
+from fedtail.evaluation.outcomes import score_for
+from fedtail.evaluation.predictions import SentModel
+from fedtail.rounds.items import TRAINED_MODEL
 from fedtail.rounds.packing import Packing
 from fedtail.runs import rounds
 from fedtail.seeds import generator
+from fedtail.sums.total import Total
 
 SITES = {"big": {"a": 70, "b": 25}, "small": {"a": 10, "b": 5}, "one": {"b": 1}}
 
 
 def by_hand(ready, rounds):
     """FedAvg written the obvious way, with torch's own optimiser."""
-    job, samples, training = ready.job, ready.simulator.samples, ready.job.training
-    model, feed = job.new_model(), ready.simulator.host.workspace.feed
+    job, samples = ready.setup.learner.job, ready.simulator.holdings.samples
+    training = job.training
+    model, feed = job.new_model(), ready.simulator.holdings.feed
     for number in range(1, rounds + 1):
         states = {}
         for name, shard in samples.shards.items():
@@ -98,10 +99,11 @@ def test_buffers_keep_their_dtype_and_shape():
 
     packing = Packing(state(1))
     total = Total(weight=6)
-    total.add("model", packing.pack(state(1)), 2)
-    total.add("model", packing.pack(state(2)), 4)
+    for scale, weight in ((1, 2), (2, 4)):
+        packed = packing.pack(state(scale))
+        total.add({TRAINED_MODEL.key(name): vector for name, vector in packed.items()}, weight)
     expected = state(5 / 3) | {"n": torch.tensor(17)}
-    torch.testing.assert_close(packing.unpack(total.mean("model")), expected)
+    torch.testing.assert_close(packing.unpack(total.mean(TRAINED_MODEL)), expected)
 
 
 @pytest.mark.parametrize("method", ["fedavg", "gcl", "ldam", "fedgrab", "disa"])
@@ -189,18 +191,22 @@ def test_the_seed_alone_decides_and_the_callers_generators_are_left_alone():
 
 
 def test_no_method_sees_the_test_set():
-    ready = prepared(method="crepa+ci+ccvr")
-    test, samples = ready.split.sides == TEST, ready.simulator.samples
-    inputs = samples.inputs.copy()
-    inputs[test] = 0
-    served = []
-    for data in (samples, replace(samples, inputs=inputs)):
+    is_test = prepared().split.sides == TEST
+    served, scores = [], []
+    for blanked in (False, True):
         with federation(method="crepa+ci+ccvr") as running:
-            running.clients._pool._service.samples = data
+            feed = running.federation.transport._pool._service.holdings.feed
+            if blanked:
+                feed._stored = feed._stored.clone()
+                feed._stored[is_test] = 0
             for _ in range(3):
                 running.run_round()
-                score_model(running, Score(Broadcast(running.state.round, running.served())))
+                sent = SentModel(running.served(), running.state.round)
+                score = score_for(running.federation, running.job.schema, sent)
+                counts = running.federation.total(score).sums["outcome counts/test"]
             served.append(running.served())
+            scores.append(counts)
+    assert not torch.equal(*scores)
     torch.testing.assert_close(*served, rtol=0, atol=0)
 
 
@@ -233,7 +239,8 @@ def test_participation(share, count):
 def test_rate_schedules():
     rates = {
         name: [
-            prepared(rounds=4, lr=1, lr_schedule=name).job.rate(number) for number in range(1, 5)
+            prepared(rounds=4, lr=1, lr_schedule=name).setup.learner.job.rate(number)
+            for number in range(1, 5)
         ]
         for name in ("cosine", "step")
     }

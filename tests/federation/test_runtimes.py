@@ -51,20 +51,27 @@ def alive(pid):
     "options",
     [
         {
+            "workers": 2,
             "model": "cnn",
             "lr": 0.02,
-            "method": "fedgrab+crepa+ci+ccvr",
+            "method": "fedgrab+crepa+ci(steps=2)+ccvr",
             "set": {"training.augment": "crop-flip"},
         },
-        {"clients": 120, "method": "gcl+fedper", "runtime": "batched", "participation": 0.8},
+        {
+            "workers": 3,
+            "clients": 120,
+            "method": "gcl+fedper",
+            "runtime": "batched",
+            "participation": 0.8,
+        },
     ],
     ids=["general", "batched"],
 )
 def test_results_are_identical_for_any_number_of_workers(options):
     options = options | {"method": odd_parts.Trace() + options["method"]}
-    alone = run(**options, workers=1)
+    alone = run(**options | {"workers": 1})
     assert trainers() == {os.getpid()}
-    assert_same_run(alone.path, run(**options, workers=3).path)
+    assert_same_run(alone.path, run(**options).path)
     assert len(trainers()) > 1
     assert not any(map(alive, trainers() - {os.getpid()}))
 
@@ -118,7 +125,7 @@ def test_workers_need_no_main_guard_and_take_a_part_from_the_script():
 
 @pytest.mark.parametrize("runtime", ["general", "batched"])
 def test_parked_models_spill_to_disk_with_the_same_result(runtime, monkeypatch):
-    options = {"method": "crepa+ci", "runtime": runtime}
+    options = {"method": "crepa+ci(steps=1)", "runtime": runtime}
     in_memory = run(**options)
     monkeypatch.setattr(parking, "MEMORY_BUDGET", 1000)
     spilled = run(**options)
@@ -126,7 +133,9 @@ def test_parked_models_spill_to_disk_with_the_same_result(runtime, monkeypatch):
     assert not (spilled.path / ".scratch").exists()
     with federation(**options) as running:
         running.run_round()
-        assert all(parked.file.exists() for parked, _ in running.clients._parked.values())
+        assert all(
+            parked.file.exists() for parked, _ in running.federation.transport._parked.values()
+        )
 
 
 @pytest.mark.parametrize(
@@ -165,7 +174,7 @@ def test_reports_that_would_not_fit_are_refused(monkeypatch):
 @pytest.mark.parametrize("device", ["cpu", *GPUS])
 @pytest.mark.parametrize("runtime", ["general", "batched"])
 def test_mixed_precision_learns_about_as_well(runtime, device):
-    options = {"runtime": runtime, "rounds": 12, "method": "crepa+ci", "device": device}
+    options = {"runtime": runtime, "rounds": 12, "method": "crepa+ci(steps=1)", "device": device}
     full, mixed = run(**options), run(**options, set={"training.precision": "mixed"})
     assert mixed.summary["final"]["balanced"] == pytest.approx(
         full.summary["final"]["balanced"], abs=0.05

@@ -20,7 +20,7 @@ def test_help_imports_nothing_heavy():
     assert not imported & {"torch", "numpy", "pandas", "matplotlib", "pydantic"}
 
 
-def test_run_prints_scores_and_writes_the_whole_folder(reports, tmp_path):
+def test_run_prints_scores_and_writes_the_whole_folder(reports, rendering, tmp_path):
     code, out, _ = command("run", "--rounds", "2", "--out", "r")
     assert code == 0
     assert f"{100 * summary('r')['final']['few']:.1f}" in out.splitlines()[3]

@@ -24,7 +24,7 @@ from support import (
 )
 
 from fedtail.config.layers import read_options
-from fedtail.config.schema import SECTIONS
+from fedtail.config.schema import SECTIONS, options_of
 from fedtail.methods.registry import RECIPES
 
 DOCS = TESTS.parent / "docs"
@@ -108,9 +108,7 @@ def test_the_experiments_page_s_examples():
 
 def test_the_reference_has_every_option_and_the_methods_page_the_recipe():
     text = (DOCS / "reference.md").read_text(encoding="utf-8")
-    options = {
-        f"{section}.{name}" for section, own in SECTIONS.items() for name in own.model_fields
-    }
+    options = {f"{section}.{name}" for section, own in SECTIONS.items() for name in options_of(own)}
     assert {option for option in options if f"`{option}`" not in text} == set()
     assert RECIPES["fedtail"] in (DOCS / "methods.md").read_text(encoding="utf-8")
 

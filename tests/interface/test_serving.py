@@ -186,7 +186,7 @@ def test_the_model_card_and_the_report(reports):
     for text in (
         "Read 300 rows",
         "'patient_id'",
-        "Under calibrate",
+        "- calibrate: counts: ",
         "| south |",
         r"| \<b\>a\|b\</b\> | Few |",
     ):

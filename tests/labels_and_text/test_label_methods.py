@@ -123,7 +123,7 @@ def test_methods_with_rounds_learn_alike_on_both_runtimes(method):
     [
         ({"method": "ldam"}, "ldam needs one class a sample.*take several: .*crepa"),
         ({"method": "crepa(reference=tail)"}, "crepa needs one class"),
-        ({"method": "direct+local"}, "local needs one class"),
+        ({"method": "tau-norm"}, "tau-norm needs one class"),
         ({"audit_every": 1}, "The audit needs one class"),
         ({"method": "direct", "epsilon": 1}, "--epsilon and its schema need one class"),
     ],

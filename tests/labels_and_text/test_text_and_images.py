@@ -86,14 +86,14 @@ def test_a_class_that_needs_a_number_and_an_image():
 
 def test_a_network_for_images_still_takes_them_alone():
     ready = prepared(data=with_pictures(crossed(40)), model="cnn", **ROLES)
-    assert ready.job.task.form.kind == "image"
+    assert ready.setup.learner.job.task.form.kind == "image"
     assert "and not from 'marker'. Columns join" in texts(ready.split.dataset.notices)[0]
 
 
 def test_each_block_has_the_same_variance_however_wide(text):
     ready = prepared(data=crossed(), **ROLES, **text | {"data.word_buckets": 500})
-    inputs = ready.simulator.samples.inputs[ready.split.sides == 0]
-    assert ready.job.task.form.blocks == ((1, 17), (17, 517))
+    inputs = ready.simulator.holdings.samples.inputs[ready.split.sides == 0]
+    assert ready.setup.learner.job.task.form.blocks == ((1, 17), (17, 517))
     variances = [part.var(axis=0).sum() for part in np.split(inputs, [1, 17], axis=1)]
     assert variances == pytest.approx([1, 8, 8], rel=1e-3)
 
@@ -172,7 +172,10 @@ def test_a_site_whose_encoder_has_other_weights_refuses(encoder):
 
 def test_a_site_with_only_text_can_be_checked_without_an_encoder():
     files = consortium("fedavg", "--text", "note", table=crossed(60).drop(columns="marker"))
-    assert "- these classes' names: ill, well" in joining.preview(files[0], None)
+    (names,) = (
+        line for line in joining.preview(files[0], None) if line.startswith("- class names")
+    )
+    assert names.endswith("\n    ill, well")
 
 
 def test_a_model_of_one_text_takes_lists_of_texts(text):
@@ -207,6 +210,8 @@ def test_notes_that_are_empty_are_told_of_in_training_and_prediction(text):
 
     table.loc[10:, "note"] = ""
     ready = prepared(data=table, **ROLES, **text)
-    assert not any(row_warnings(ready.setup.preprocessing, read(table, **ROLES, text="note"))[0])
+    assert not any(
+        row_warnings(ready.setup.schema.preprocessing, read(table, **ROLES, text="note"))[0]
+    )
     with pytest.raises(FedtailError, match="Every cell of 'note' is empty"):
         prepared(data=table.drop(columns="marker").assign(note=""), **ROLES, **text)

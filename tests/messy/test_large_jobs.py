@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedtail.rounds.totals import Total
 from messy_tables import ROLES, clinics
 from sites import NAMES, DirectLink, consortium, serve
 from sklearn.metrics import confusion_matrix
@@ -18,6 +17,7 @@ from fedtail.hardware import choose_device
 from fedtail.scoring import histograms
 from fedtail.scoring.confusion import from_stored
 from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.sums.total import Total
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -27,7 +27,7 @@ def many_classes(classes):
     return table.assign(y=np.arange(len(table)) % classes, site=np.repeat(["a", "b"], 2 * classes))
 
 
-def test_many_classes_store_only_the_cells_in_use_and_get_a_report(reports):
+def test_many_classes_store_only_the_cells_in_use_and_get_a_report(reports, rendering):
     result = run(data=many_classes(1100), **ROLES, rounds=1)
     predictions = pd.read_csv(result.path / "predictions.csv")
     assert list(predictions)[-2:] == ["prediction", "probability"]
@@ -53,8 +53,8 @@ def test_a_large_sparse_total_stays_sparse():
         tensor = torch.sparse_coo_tensor(
             cells, [1] * len(cells[0]), (10**9,), check_invariants=True
         )
-        total.add("group", {"counts": tensor})
-    summed = total.sums["group"]["counts"].coalesce()
+        total.add({"counts": tensor})
+    summed = total.sums["counts"].coalesce()
     assert (summed.indices().tolist(), summed.values().tolist()) == ([[3, 9999]], [2, 1])
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import xlwt
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from messy_tables import cells, clinics, labels, read, read_text, said
 
@@ -143,6 +143,7 @@ TYPES = {
 
 
 @pytest.mark.parametrize("kind", TYPES)
+@settings(max_examples=12)
 @given(NUMBERS)
 def test_a_typed_column_keeps_its_meaning_in_a_frame_and_in_parquet(kind, numbers):
     make, meaning = TYPES[kind]

@@ -8,10 +8,10 @@ import pytest
 import torch
 from messy_tables import read, said, warnings_of
 from sites import NAMES, DirectLink, consortium, edit, logged, serve
-from support import prepared, run
+from support import prepared, rows, run
 
 import fedtail
-from fedtail import FedtailError, codec
+from fedtail import FedtailError
 from fedtail.config.deployment_options import read_site
 from fedtail.data.feed import Feed
 from fedtail.data.preprocessing import Preprocessing
@@ -35,7 +35,7 @@ def with_dropouts(value):
 
 
 def scaling(values):
-    return prepared(data=(values, LABELS, SITES)).setup.preprocessing
+    return prepared(data=(values, LABELS, SITES)).setup.schema.preprocessing
 
 
 def found(values):
@@ -175,6 +175,7 @@ def sites_with(values, *flags):
         name = read_site(file).name
         np.savez(f"{name}.npz", x=values[name == SITES], y=LABELS[name == SITES])
         edit(file, data=str(Path(f"{name}.npz").resolve()), label=None)
+        edit(file, allow=[*read_site(file).allow, "channels as columns"])
     return files
 
 
@@ -189,18 +190,18 @@ def test_real_sites_describe_their_channels_only_if_their_files_allow_it():
 
     for file in files:
         edit(file, allow=sorted(set(read_site(file).allow) - {"channels as columns"}))
-    link = DirectLink(files)
+    link, logged_before = DirectLink(files), len(rows("d/sites/south/sent.csv"))
     notices = " ".join(serve(link, out="again")["data"]["notices"])
     assert "does without what some site does not allow: channels as columns" in notices
-    sent = repr([codec.loads(response, "") for _, _, response in link.recorded])
-    assert "'column sums':" in sent
-    assert "'column histograms':" not in sent
-    assert "'column summaries':" not in sent
+    sent = {row["item"] for row in rows("d/sites/south/sent.csv")[logged_before:]}
+    assert "column sums" in sent
+    assert not sent & {"column histograms", "column summaries"}
+    assert [name for _, name, _ in link.asked if "histograms" in name or "summaries" in name] == []
 
 
 def test_secure_sums_give_the_same_scaling():
     data = (with_dropouts(-32768), LABELS, SITES)
-    secure = prepared(data=data, secure=True).setup.preprocessing
+    secure = prepared(data=data, secure=True).setup.schema.preprocessing
     assert secure.scale == pytest.approx(scaling(data[0]).scale)
 
 

@@ -20,7 +20,7 @@ SMALL_DIRECT = "direct(features=32, forest=false)"
 
 def scaling(table, **options):
     ready = prepared(data=table, **ROLES, **options)
-    return ready.setup.preprocessing, ready
+    return ready.setup.schema.preprocessing, ready
 
 
 @given(
@@ -39,7 +39,7 @@ def test_stray_values_do_not_move_the_scaling(seed, unit, distance, share, all_e
     usual = table["a"][~stray & (ready.split.sides == 0)]
     assert fitted.mean[0] == pytest.approx(usual.mean(), rel=1e-9)
     assert fitted.scale[0] == pytest.approx(usual.std(ddof=0), rel=1e-6)
-    assert np.abs(ready.simulator.samples.inputs).max() < 15
+    assert np.abs(ready.simulator.holdings.samples.inputs).max() < 15
 
 
 def test_a_small_site_in_other_units_hardly_moves_it():
@@ -50,9 +50,11 @@ def test_a_small_site_in_other_units_hardly_moves_it():
 
 
 def test_a_clean_table_is_scaled_by_its_plain_means_and_deviations():
-    screened = scaling(clinics())[1].simulator.samples.inputs
+    screened = scaling(clinics())[1].simulator.holdings.samples.inputs
     with without_column_histograms():
-        np.testing.assert_array_equal(screened, scaling(clinics())[1].simulator.samples.inputs)
+        np.testing.assert_array_equal(
+            screened, scaling(clinics())[1].simulator.holdings.samples.inputs
+        )
 
 
 def test_values_beyond_the_range_by_hand():
@@ -68,10 +70,10 @@ def test_an_open_ended_date_keeps_its_order_and_sets_a_flag():
     table.loc[:9, "ended"] = "9999-12-31"
     fitted, ready = scaling(table)
     assert fitted.scale[0] == pytest.approx(290 / 12**0.5, rel=0.05)
-    values, flags = ready.simulator.samples.inputs.T
+    values, flags = ready.simulator.holdings.samples.inputs.T
     assert values[10:].max() < values[0] < 7
     assert flags[:10].all()
-    assert not ready.simulator.samples.inputs[10:, 1].any()
+    assert not ready.simulator.holdings.samples.inputs[10:, 1].any()
 
 
 @pytest.mark.parametrize("method", [SMALL_DIRECT, "fedtail"])
@@ -121,7 +123,7 @@ def test_the_model_holds_no_category_of_very_few_rows():
 def test_wide_categories_are_kept_as_codes_and_give_the_same_model(monkeypatch):
     table = clinics(4000).assign(code=[f"c{row % 400}" for row in range(4000)], site="one")
     fitted, ready = scaling(table)
-    assert (ready.simulator.samples.inputs.shape[1], fitted.shape[0] > 350) == (5, True)
+    assert (ready.simulator.holdings.samples.inputs.shape[1], fitted.shape[0] > 350) == (5, True)
     as_codes = run(data=table, **ROLES, rounds=1)
     monkeypatch.setattr("fedtail.data.table_encoding._MOST_ADDED", 1000)
     torch.testing.assert_close(

@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from fedtail.rounds.messages import Upload
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss
-from support import asking, client, federation, server, step, tensor
+from support import asking, client, federation, server, step, tensor, uploads
 
 from fedtail import FedtailError
 from fedtail.methods.intervention.ci import CausalIntervention
@@ -50,11 +49,9 @@ def test_server_momentum_never_touches_batch_norm_statistics():
     with federation(model="cnn", lr=0.02, method="server-momentum") as running:
         for _ in range(3):
             record = running.run_round()
-        replies = running.clients.replies(Upload(3), list(record.weights), everyone=True)
-        uploads = {reply.client: reply.summed["trained model"] for reply in replies}
-    unpack = running.job.packing.unpack
+        models = uploads(running)
     for name, follows in (("backbone.1.running_var", True), ("backbone.1.weight", False)):
-        average = sum(share * unpack(uploads[own])[name] for own, share in record.weights.items())
+        average = sum(share * models[own][name] for own, share in record.weights.items())
         assert torch.allclose(running.state.model[name], average) == follows
 
 

@@ -80,8 +80,10 @@ def test_every_pair_works_or_is_refused():
 def test_the_round_loop_and_the_runtimes_name_no_method():
     package = Path(fedtail.__file__).parent
     forms = "|".join(name.replace("-", "[-_]?") for name in registry.BUILT_IN)
-    for path in [*package.glob("federation/*.py"), *package.glob("runtimes/*.py")]:
-        assert not re.findall(rf"(?i)\b({forms})\b(?! draws)", path.read_text()), path
+    paths = [*package.glob("rounds/**/*.py"), *package.glob("simulation/**/*.py")]
+    assert package / "rounds/loop.py" in paths
+    for path in paths:
+        assert not re.findall(rf"(?i)\b({forms})\b(?! draws| training)", path.read_text()), path
 
 
 def test_an_entry_point_adds_a_name(monkeypatch):

@@ -1,18 +1,25 @@
-"""What every part must do, alone and with `ci`."""
+"""What every part must do, alone and with others."""
+
+from functools import cache
 
 import numpy as np
 import pandas as pd
 import published_parts
 import pytest
 import torch
-from fedtail.rounds.disclosure import Exit
-from fedtail.rounds.messages import HEAD_GRADIENT, TRAINED_MODEL, Train, size
+from findings import ROLES, findings
 from support import assert_same_run, blobs, federation, rows, run, weights
 
 import fedtail
+from fedtail.agreement.counts import SAMPLE_COUNT
+from fedtail.methods.presentation import multi_label_parts
 from fedtail.methods.registry import BUILT_IN
+from fedtail.rounds.items import HEAD_GRADIENT, TRAINED_MODEL, part_key
+from fedtail.rounds.statistics import Train, Upload
 from fedtail.runs import rounds
 from fedtail.simulation.simulated_clients import SimulatedClients
+from fedtail.sums.policy import Policy
+from fedtail.sums.statistic import size
 
 #: Settings that shorten the slow parts.
 LIGHT = {
@@ -28,23 +35,27 @@ LIGHT = {
 APART = ("local", "pooled", "direct")
 PARTS = {name: part for name, part in BUILT_IN.items() if name not in APART}
 ALONE = [LIGHT.get(name, name) for name in PARTS]
-#: These parts take the longer tests several at a time and with `ci`, which is quicker.
+#: The parts take the longer tests several at a time. One that is in no group takes them with `ci`.
 TOGETHER = [
-    ("fedyoyo", "scaffold", "rucr"),
-    ("fedetf", "moon", "fedadam"),
-    ("fedloge", "median"),
-    ("fedlf", "feddyn", "with-direct"),
+    ("fedyoyo", "scaffold", "rucr", "ci"),
+    ("fedetf", "moon", "fedadam", "ci"),
+    ("fedloge", "median", "ci"),
+    ("fedlf", "feddyn", "with-direct", "ci"),
+    ("fedgrab", "crepa", "creff", "ci"),
+    ("gcl", "disa", "influence"),
+    ("focal", "fedprox", "uniform", "ccvr", "random-drop"),
+    ("ldam", "fedavg", "fedper", "ci"),
+    ("fedlc", "tau-norm", "influence"),
+    ("balanced-softmax", "server-momentum", "random-drop"),
+    ("logit-adjust", "calibrate", "ci"),
 ]
 GROUPED = {name for names in TOGETHER for name in names}
-SINGLY = [
-    (name,) for name, part in PARTS.items() if part.slot != "intervention" and name not in GROUPED
-]
-WITH_CI = [
-    "+".join(LIGHT.get(name, name) for name in (*names, "ci")) for names in (*SINGLY, *TOGETHER)
+GROUPS = [
+    "+".join(LIGHT.get(name, name) for name in names)
+    for names in (*TOGETHER, *((name, "ci") for name in PARTS if name not in GROUPED))
 ]
 OTHER_OPTIONS = [
-    "crepa(objective=printed)",
-    "fedgrab(bypass=rank)",
+    "fedgrab(bypass=rank)+crepa(objective=printed)",
     "crepa(reference=tail)+ci(reference=tail, steps=2)",
     "gcl+influence(per_class=false)",
     "fedtail",
@@ -58,26 +69,24 @@ SITES = {
     "west": {"a": 20, "b": 20, "c": 9},
 }
 
-every_method = pytest.mark.parametrize("method", [*ALONE, *WITH_CI, *OTHER_OPTIONS])
-every_part = pytest.mark.parametrize(
-    "method",
-    [*(LIGHT.get(name, name) for name in PARTS if name not in GROUPED), *WITH_CI, *OTHER_OPTIONS],
-)
+every_method = pytest.mark.parametrize("method", [*ALONE, *GROUPS, *OTHER_OPTIONS])
+every_part = pytest.mark.parametrize("method", ["fedavg", *GROUPS, *OTHER_OPTIONS])
+
+
+@cache
+def risks_after(method):
+    options = {**blobs(SITES), "set": {"training.precision": "float64", "scoring.window": 1}}
+    model = fedtail.load(run(**options, method=method).path, client="west")
+    return model.predict_proba(pd.read_csv(options["data"]))
 
 
 def assert_it_changes_the_model(part):
     """The saved model must differ from that of the same run without the part."""
-    options = {**blobs(SITES), "set": {"training.precision": "float64", "scoring.window": 1}}
     control = "uniform" if part == "fedavg" else "fedavg"
-    with_it, without = (
-        fedtail.load(run(**options, method=method).path, client="west")
-        for method in (part, control)
-    )
-    table = pd.read_csv(options["data"])
-    assert np.abs(with_it.predict_proba(table) - without.predict_proba(table)).max() > 1e-6
+    assert np.abs(risks_after(part) - risks_after(control)).max() > 1e-6
 
 
-@pytest.mark.parametrize("part", [*ALONE, "direct"])
+@pytest.mark.parametrize("part", [*ALONE, "direct(features=16)"])
 def test_it_changes_the_model(part):
     assert_it_changes_the_model(part)
 
@@ -95,6 +104,14 @@ def test_it_learns(method):
     assert final["balanced"] > 0.85
 
 
+@pytest.mark.parametrize("part", [name for name in multi_label_parts() if name != "direct"])
+def test_it_learns_several_labels(part):
+    options = {"rounds": 6, "epochs": 2, "lr": 0.3, "set": {"scoring.window": 1}}
+    result = run(data=findings(), method=LIGHT.get(part, part), **ROLES, **options)
+    assert result.summary["final"]["auroc"] > 0.9
+    assert result.summary["final"]["many"] > 0.8
+
+
 @every_part
 def test_it_resumes_exactly(method, monkeypatch):
     monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
@@ -105,15 +122,15 @@ def test_it_resumes_exactly(method, monkeypatch):
         "participation": 0.75,
         "momentum": 0.5,
     }
-    whole, replies = run(**options), SimulatedClients.replies
+    whole, exchange = run(**options), SimulatedClients.exchange
 
-    def interrupted(self, request, names, everyone):
-        yield from replies(self, request, names, everyone)
-        if isinstance(request, Train) and request.broadcast.round == 4:
+    def interrupted(self, requests, names, everyone):
+        yield from exchange(self, requests, names, everyone)
+        if isinstance(requests[0], Train) and requests[0].broadcast.round == 4:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(SimulatedClients, "replies", interrupted)
+        patch.setattr(SimulatedClients, "exchange", interrupted)
         with pytest.raises(KeyboardInterrupt):
             run(**options, out="broken")
     assert run(**options, out="broken").summary["resumed_from"] == 3
@@ -151,14 +168,15 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
     assert {row["invalid"] for row in rows(result.path / "clients.csv")} == {"0"}
 
 
-@pytest.mark.parametrize("plain_sgd", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("plain_sgd", [False, True])
 @every_part
 def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
     """Plain SGD takes a shortcut through the first layer."""
     options = {
         **blobs(SITES),
         "method": method,
-        "batch_size": 13,
+        "rounds": 3,
+        "batch_size": 23,
         "epochs": 2,
         "momentum": 0 if plain_sgd else 0.5,
         "weight_decay": 0 if plain_sgd else 0.01,
@@ -172,29 +190,37 @@ def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
 
 @every_method
 def test_it_sends_only_what_it_discloses(method, monkeypatch):
-    sent, payloads = {}, []
+    sent, payloads, release = set(), [], Policy.release
 
-    def watched(self, request, reply):
-        for group, tensors in (*reply.summed.items(), *reply.shown.items()):
-            sent.setdefault(group, set()).update(tensors)
-            payloads.extend(tensors.values())
-        return release(self, request, reply)
+    def watched(self, reply):
+        sent.update(key.partition("/")[0] for key in (*reply.summed, *reply.shown))
+        payloads.extend(reply.tensors())
+        return release(self, reply)
 
-    release = Exit.release
+    def carrying(self, client, packed):
+        return watched(policy, carry(self, client, packed))
+
+    carry = Upload.carrying
     with federation(**blobs(SITES), method=method) as running:
-        monkeypatch.setattr(Exit, "release", watched)
+        policy = Policy(running.federation.disclosure)
+        monkeypatch.setattr(Policy, "release", watched)
+        monkeypatch.setattr(Upload, "carrying", carrying)
         for _ in range(3):
             running.run_round()
         running.served()
-    assert sent.pop(TRAINED_MODEL)
-    parts = running.job.method.parts
-    needs = set().union(*(part.needs() for part in parts.values()))
-    declared = {name: set(part.discloses()) for name, part in parts.items()}
-    if "with-direct" in parts:
-        # It also declares what it would send about other kinds of input.
-        declared["with-direct"] &= sent["with-direct"]
-    declared[HEAD_GRADIENT] = {"head.weight"} if "head gradient" in needs else set()
-    assert {k: v for k, v in sent.items() if v} == {k: v for k, v in declared.items() if v}
-    assert running.state.bytes_up == size(payloads)
+    method = running.job.method
+    needs = set().union(*(part.needs() for part in method.parts.values()))
+    declared = {TRAINED_MODEL.name}
+    for name, part in method.parts.items():
+        declared |= {part_key(name, key) for key in part.discloses()}
+    for name, learner in method.learners.items():
+        # Some of a learner's statistics are asked only if the earlier totals call for them.
+        declared |= learner.items(running.job.schema, name).keys() & sent
+    if "head gradient" in needs:
+        declared.add(HEAD_GRADIENT.name)
+    if method.using("resample"):
+        declared.add(SAMPLE_COUNT.name)
+    assert sent == declared
+    assert running.federation.journal.bytes_up == size(payloads)
     assert (running.job.task.counts is not None) == ("class counts" in needs)
-    assert ("head.weight" in running.state.model) == ("fedper" not in parts)
+    assert ("head.weight" in running.state.model) == ("fedper" not in method.parts)

@@ -253,7 +253,7 @@ def test_feddyn():
 def test_a_correction_for_drift_ends_near_the_pooled_minimum(method):
     """Ten local steps on unlike clients leave plain averaging with a gradient."""
     options = blobs(SITES, spread=1) | {"model": "linear", "epochs": 10, "batch_size": 64}
-    samples = prepared(**options).simulator.samples
+    samples = prepared(**options).simulator.holdings.samples
     rows = np.concatenate(list(samples.shards.values()))
     inputs, labels = torch.from_numpy(samples.inputs[rows]), torch.from_numpy(samples.labels[rows])
 

@@ -7,10 +7,9 @@ import pandas as pd
 import published_parts as parts
 import pytest
 import torch
-from fedtail.rounds.messages import Upload
 from sklearn.neighbors import NearestCentroid
 from sklearn.preprocessing import StandardScaler
-from support import blobs, federation, prepared, rows, run, warned, weights, write_idx
+from support import blobs, federation, prepared, rows, run, uploads, warned, weights, write_idx
 from torch.nn import functional as F
 
 import fedtail
@@ -29,8 +28,8 @@ RUNTIMES = pytest.mark.parametrize("runtime", ["general", "batched"])
 
 def by_hand(ready, loss_of, after_client=lambda *_: None, after_round=lambda: None):
     """FedAvg in plain torch, on `loss_of(name, local, received, rows, inputs, labels)`."""
-    job, samples = ready.job, ready.simulator.samples
-    model, feed = job.new_model(), ready.simulator.host.workspace.feed
+    job, samples = ready.setup.learner.job, ready.simulator.holdings.samples
+    model, feed = job.new_model(), ready.simulator.holdings.feed
     labels, total = torch.tensor(samples.labels), sum(job.task.sizes.values())
     for number in range(1, job.training.rounds + 1):
         average = {key: 0 * value for key, value in model.state_dict().items()}
@@ -142,12 +141,10 @@ def test_indices_step_numbers_and_the_rate(runtime):
 def test_a_part_that_declares_the_need_sees_each_upload():
     with federation(**blobs(SITES), method=parts.Median) as running:
         running.run_round()
-        replies = running.clients.replies(Upload(1), running.job.order, everyone=True)
-        uploads = np.stack([reply.summed["trained model"]["floats"] for reply in replies])
-    lower_median = np.sort(uploads, axis=0)[1]
-    np.testing.assert_array_equal(
-        running.job.packing.pack(running.state.model)["floats"], lower_median
-    )
+        models = uploads(running).values()
+    for name, tensor in running.state.model.items():
+        lower_median = np.sort([model[name].numpy() for model in models], axis=0)[1]
+        np.testing.assert_array_equal(tensor, lower_median)
 
 
 def test_asking_from_every_server_hook_and_warning(reports, recwarn):

@@ -166,7 +166,7 @@ def test_copies_stay_together_in_every_split():
     assert (straddling(sides, record), set(sides)) == (0, {TRAIN, VALIDATION, TEST})
     spec = spec_of(table, folds=5)
     assert straddling(folds_of(split_for(spec), spec.config), record) == 0
-    assert prepared(data=table, **ROLES).job.task.form.grouped
+    assert prepared(data=table, **ROLES).setup.learner.job.task.form.grouped
 
 
 def test_copies_that_were_declined_are_warned_of_with_folds_too():

@@ -8,12 +8,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.torch
 from sites import NAMES, DirectLink, consortium, edit, serve
 from support import command, compare, prepared, run, summary
 from visits import ROLES, visits
 
 import fedtail
-from fedtail import codec, files
+from fedtail import files
 from fedtail.api import rehearsal
 from fedtail.config.deployment_options import read_site
 from fedtail.config.layers import read_options
@@ -68,7 +69,7 @@ def found(secrets, content):
 
 def words_in(message):
     """All of a message but its tensors' numbers. What masks hide shows in the server's files."""
-    return json.dumps(codec.loads(message, "A message"), default=lambda tensor: "").encode()
+    return safetensors.torch.load(message)["tree"].numpy().tobytes()
 
 
 def leaks(secrets, folder):
@@ -101,7 +102,9 @@ def test_a_run_s_folder_holds_no_rare_text(seed, each, id_header, options):
 
 
 @pytest.mark.slow
-def test_the_report_card_and_exports_hold_no_name_and_the_terminal_has_the_cells(reports):
+def test_the_report_card_and_exports_hold_no_name_and_the_terminal_has_the_cells(
+    reports, rendering
+):
     table, secrets = planted(0, 3)
     table.to_csv("visits.csv", index=False)
     roles = ["--label", "diagnosis", "--client-column", "site", "--subgroup", "town"]
@@ -145,7 +148,9 @@ def with_village(patients):
 
 
 def named_towns(table, **options):
-    columns = prepared(data=table, **ROLES | {"folds": 2} | options).setup.preprocessing.columns
+    columns = prepared(
+        data=table, **ROLES | {"folds": 2} | options
+    ).setup.schema.preprocessing.columns
     return list(columns[-1].categories)
 
 
@@ -202,7 +207,9 @@ def test_a_deployment_leaves_out_a_class_of_four_patients_before_any_sum(flags):
     trained = sum(map(sum, deployed["partition"]["counts"].values()))
     assert trained + deployed["partition"]["test"] == 430
     requests = [request for _, request, _ in link.asked]
-    assert "count patients" not in requests[requests.index("summarise") :]
+    first_sum = next(at for at, request in enumerate(requests) if "sample count" in request)
+    assert "count patients" in " ".join(requests[:first_sum])
+    assert "count patients" not in " ".join(requests[first_sum:])
 
 
 def test_the_server_may_keep_a_small_class_and_a_simulation_does():

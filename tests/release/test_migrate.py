@@ -138,7 +138,7 @@ def test_a_run_of_release_1_goes_on_with_the_plain_scaling_that_it_began_with():
     table = clinics()
     table.loc[:9, "a"] = 9999
     ready = prepared(data=table, **ROLES)
-    fitted, split = ready.setup.preprocessing, ready.split
+    fitted, split = ready.setup.schema.preprocessing, ready.split
     assert fitted.stand_ins
     for name in ("format-1-runs/deployed-interrupted", "release-2-runs/interrupted"):
         shutil.copytree(HERE / name, name)

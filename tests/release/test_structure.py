@@ -15,6 +15,8 @@ PLAIN_WORDS = {
     ("cli/deploy_commands.py", "local"),
     ("cli/flags.py", "local"),
     ("data/split/census.py", "pooled"),
+    ("direct/learner.py", "direct"),
+    ("direct/private.py", "direct"),
     ("deployment/hosting/processes.py", "local"),
     ("runs/cluster.py", "local"),
 }

@@ -10,6 +10,7 @@ from support import compare, rows, run
 from fedtail.analysis.standings import standings
 from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
 from fedtail.report.figures.drawing import Series, Style, shortened, styles
+from fedtail.scoring.histograms import probability_at, score_bins
 
 
 def series(*results):
@@ -32,15 +33,13 @@ def test_roc_recall_and_confusion_agree_with_scikit_learn():
     result = run()
     table, names = rows(result.path / "predictions.csv"), list("0123456789")
     truth, chosen = ([row[column] for row in table] for column in ("label", "prediction"))
-    alarms, recalls, _ = metrics.roc_curve(
-        np.array(truth) == "9", [float(row["p_9"]) for row in table]
-    )
+    # Scores that share a histogram's bin are a tie.
+    edges = probability_at(np.arange(1, score_bins(10)), score_bins(10))
+    binned = np.digitize([float(row["p_9"]) for row in table], edges)
+    alarms, recalls, _ = metrics.roc_curve(np.array(truth) == "9", binned, drop_intermediate=False)
     expected = [recalls[alarms <= level + 1e-12].max() for level in np.linspace(0, 1, 101) ** 2]
     rarest = roc.roc([series(result)]).figure.axes[-1]
-    # Two scores that share a histogram's bin are a tie, which can move one case.
-    gaps = np.abs(rarest.lines[0].get_ydata() / 100 - expected)
-    assert gaps.max() <= 2 / truth.count("9")
-    assert (gaps > 1e-9).sum() <= 2
+    assert rarest.lines[0].get_ydata() / 100 == pytest.approx(expected)
 
     shares = 100 * metrics.confusion_matrix(truth, chosen, labels=names, normalize="true")
     image = class_figures.confusion([series(result)]).figure.axes[0].images[0]

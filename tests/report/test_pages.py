@@ -63,7 +63,7 @@ def compiled(*files):
 
 
 @pytest.mark.slow
-def test_awkward_names_stay_text_in_every_format():
+def test_awkward_names_stay_text_in_every_format(rendering):
     sites = {name: dict(zip(AWKWARD, (30, 20, 10, 10, 10), strict=True)) for name in AWKWARD}
     folder = run(**blobs(sites), method="crepa+influence").path
     code, out, errors = command("report", folder)
@@ -108,7 +108,7 @@ def test_latex_keeps_two_hyphens_apart_in_a_way_that_lualatex_respects():
 
 
 @pytest.mark.slow
-def test_a_report_of_100_classes_and_1000_clients():
+def test_a_report_of_100_classes_and_1000_clients(rendering):
     labels = np.repeat(np.arange(100), 60)
     inputs = np.random.default_rng(0).normal(size=(6000, 4)) + labels[:, None]
     options = {"clients": 1000, "alpha": "iid", "imbalance": 5, "model": "linear", "rounds": 3}
@@ -120,7 +120,7 @@ def test_a_report_of_100_classes_and_1000_clients():
 
 
 @pytest.mark.slow
-def test_a_comparison_leads_with_its_finding_and_shows_what_failed(reports):
+def test_a_comparison_leads_with_its_finding_and_shows_what_failed(reports, rendering):
     methods = ["fedavg", "logit-adjust", "fedavg+random-drop"]
     result = compare(method=methods, rounds=3, lr=[0.3, 1e20])
     frame = result.to_frame().query("status == 'finished'")
@@ -138,7 +138,7 @@ def test_a_comparison_leads_with_its_finding_and_shows_what_failed(reports):
 
 
 @pytest.mark.slow
-def test_a_grid_has_an_overview_a_sweep_and_a_section_for_each_setting():
+def test_a_grid_has_an_overview_a_sweep_and_a_section_for_each_setting(rendering):
     frame = compare(alpha=[0.5, "iid"], seeds=1).to_frame()
     assert command("report", "c")[0] == 0
     assert rows("c/tables/overview-few.csv") == [

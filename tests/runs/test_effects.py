@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fedtail.rounds.messages import Upload
 from scipy.stats import spearmanr
 from sklearn.datasets import load_digits
-from support import blobs, compare, federation, rows, run, weights, write_csv
+from support import blobs, compare, federation, prepared, rows, run, uploads, weights, write_csv
 
 from fedtail import FedtailError
 from fedtail.analysis.effects import read_effects
@@ -46,16 +45,10 @@ def test_exact_effects_use_the_weights_before_the_drop(clients):
     }
     with federation(**options) as running:
         running.run_round()
-        before, job, site = (
-            running.state.model,
-            running.job,
-            running.clients._pool._service.host.workspace,
-        )
+        before, job = running.state.model, running.job
         running.run_round()
-        models = {
-            reply.client: job.packing.unpack(reply.summed["trained model"])
-            for reply in running.clients.replies(Upload(2), job.order, everyone=True)
-        }
+        models = uploads(running)
+        site = prepared(**options).simulator.holdings
         test = torch.tensor(
             np.concatenate([rows["test"] for rows in site.samples.held_out.values()])
         )
