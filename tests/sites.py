@@ -10,9 +10,10 @@ from support import command, patients
 from fedtail import codec
 from fedtail.api.deploy import run_server
 from fedtail.config.deployment_options import ServerOptions, read_site
-from fedtail.deployment import identity
+from fedtail.deployment import identity, wire
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.hosting.scaffold import App
+from fedtail.migrate import SITE_FORMAT
 
 #: In the first, patients visit several sites. In the second, each has one.
 VISITORS = patients(240)
@@ -93,7 +94,7 @@ def consortium(method, *flags, table=TABLE, label="diagnosis"):
 
 
 def edit(file, **changes):
-    given = read_site(file).model_dump() | changes
+    given = {"format": SITE_FORMAT} | read_site(file).model_dump() | changes
     stated = {key: value for key, value in given.items() if value is not None}
     file.write_text(tomli_w.dumps(stated), encoding="utf-8")
 
@@ -103,6 +104,13 @@ def serve(link, out="out", **options):
         options = {"roster": App.read(Path("d")).options.roster} | options
     server = ServerOptions(**{"sites": NAMES, "timeout": 0.01} | options)
     return run_server(Path("d/app/fedtail_app/config.toml"), server, link, Path(out))
+
+
+def opened(content, statistics):
+    """Return the requests in a letter that brings all its arguments, given the run's statistics."""
+    letter = wire.decode(wire.Letter, content)
+    arguments = {wire.argument_name(tensor): tensor for tensor in letter.arguments}
+    return letter.opened({kind.name: kind for kind in statistics}, arguments.__getitem__)
 
 
 def logged(folder="out"):

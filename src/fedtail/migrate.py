@@ -33,7 +33,7 @@ SITE_FORMAT = 2
 _IMPLIED_ITEMS = (
     *("consents", "column outline", "class names", "sample count", "held-out counts"),
     *("column sums", "category names", "trained model", "outcome counts", "confusion counts"),
-    "session key",
+    *("name and version", "session key"),
 )
 
 _ALWAYS_SENT = "its number of samples, sums for scaling, scores, and any model that it trained"

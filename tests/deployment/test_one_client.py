@@ -114,10 +114,11 @@ def test_a_site_that_withdraws_an_item_during_a_run_does_not_send_it():
 
 
 def spoiled(response):
-    for tensors in response["replies"][0]["summed"].values():
-        for key, tensor in tensors.items():
-            tensors[key] = tensor.to_dense() * torch.nan
-    response["replies"][0]["shown"] = {"not": {"asked for": torch.zeros(1)}}
+    (reply, *_) = response["replies"]
+    reply["summed"] = {
+        key: tensor.to_dense() * torch.nan for key, tensor in reply["summed"].items()
+    }
+    reply["shown"] = {"not asked for": torch.zeros(1)}
     return response
 
 

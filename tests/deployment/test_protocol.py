@@ -71,7 +71,7 @@ def test_the_run_folder_works_and_samples_stay_at_the_sites(reports):
     assert [command(use, "out")[0] for use in ("report", "explain")] == [0, 0]
     sent = {(row["request"], row["item"]) for row in rows("d/sites/north/sent.csv")}
     assert {
-        ("summarise", "class counts"),
+        ("class counts", "class counts"),
         ("upload", "trained model"),
         ("score", "outcome counts"),
         ("query", "calibrate: sums"),
@@ -83,7 +83,7 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_scoring_rides_with_trai
     serve(link)
     queries = ["query", "query"]
     assert [(int(row["round"]), row["request"]) for row in rows("out/exchanges.csv")] == [
-        *((0, name) for name in ("outline", "count patients", "summarise", "scatter")),
+        *((0, name) for name in ("consents", "count patients", "sample count", "scatter")),
         (1, "train"),
         *((2, name) for name in ("train", *queries)),
         *((3, name) for name in ("train", "upload", *queries)),
@@ -116,31 +116,31 @@ def replaced(*path, by):
     return change
 
 
-MODEL = ("replies", 1, "summed", "trained model", "floats")
+MODEL = ("replies", 1, "summed", "trained model/floats")
 REPLY = ("replies", 0)
 
 
 @pytest.mark.parametrize(
     ("request_name", "change", "reason"),
     [
-        ("train", replaced(*MODEL, by=lambda m: m[1:]), "its trained model (floats) has shape"),
+        ("train", replaced(*MODEL, by=lambda m: m[1:]), "its trained model/floats has shape"),
         ("train", replaced(*MODEL, by=lambda m: m / 0), "it sent NaN"),
         (
             "train",
-            replaced(*REPLY, "shown", "head gradient", "head.weight", by=torch.t),
-            "its head gradient (head.weight) has shape",
+            replaced(*REPLY, "shown", "head gradient", by=torch.t),
+            "its head gradient has shape",
         ),
         (
             "train",
-            replaced(*REPLY, "samples", by=lambda _: 10**12),
-            "it counts 1000000000000 samples trained",
+            replaced(*REPLY, "names", by=lambda _: {("x",): 1}),
+            "it sent values that were not",
         ),
         ("train", replaced("subject", "round", by=lambda _: 1), "its reply is for another round"),
         ("train", replaced("site", by=lambda _: "north"), "it answered as 'north'"),
-        ("train", replaced(*REPLY, "client", by=lambda _: "north"), "it answered as 'north'"),
+        ("train", replaced(*REPLY, "site", by=lambda _: "north"), "it answered as 'north'"),
         (
             "train",
-            replaced(*REPLY, "summed", "x", by=lambda _: {}),
+            replaced(*REPLY, "summed", "x", by=lambda _: torch.zeros(1)),
             "its reply does not have the entries",
         ),
         ("train", replaced("replies", by=lambda both: both[:1]), "it did not reply to each"),
@@ -148,26 +148,24 @@ REPLY = ("replies", 0)
         ("train", lambda r: "Flower reports: it died", "Flower reports: it died"),
         (
             "query",
-            replaced(*REPLY, "summed", "calibrate", "counts", by=lambda counts: counts + 1e6),
+            replaced(*REPLY, "summed", "calibrate: counts", by=lambda counts: counts + 1e6),
             "its counts cannot be",
         ),
         (
             "train",
-            replaced(
-                "replies", 2, "summed", "outcome counts", "test", by=lambda counts: 2 * counts
-            ),
+            replaced("replies", 2, "summed", "outcome counts/test", by=lambda counts: 2 * counts),
             "it counts",
         ),
         ("train", replaced(*MODEL, by=lambda m: m * 1e30), "its update is"),
         (
             "train",
-            replaced(*REPLY, "shown", "head gradient", "head.weight", by=lambda g: g * 1e4),
+            replaced(*REPLY, "shown", "head gradient", by=lambda g: g * 1e4),
             "its head gradient is",
         ),
         (
             "query",
-            replaced(*REPLY, "summed", "calibrate", "sums", by=lambda sums: sums * 1e6),
-            "its calibrate (sums) is",
+            replaced(*REPLY, "summed", "calibrate: sums", by=lambda sums: sums * 1e6),
+            "its calibrate: sums is",
         ),
     ],
 )
@@ -330,15 +328,14 @@ def test_a_small_site_s_huge_update_is_left_out_as_if_it_had_not_come(factor):
 
 def test_a_size_far_from_the_others_is_refused_unless_the_server_is_told_to_expect_it():
     def inflate(response):
-        reply = response["replies"][0]
-        reply["samples"] *= 10**6
-        reply["shown"]["class counts"]["training"] *= 10**6
-        for tensor in reply["summed"]["column sums"].values():
-            tensor *= 10**6
+        sizes, classes, *_ = response["replies"]
+        for tensors in (sizes["shown"], classes["shown"], classes["summed"]):
+            for tensor in tensors.values():
+                tensor *= 10**6
         return response
 
     link = DirectLink(consortium("fedtail"))
-    link.faults["south"] = changed("summarise", inflate, number=0)
+    link.faults["south"] = changed("sample count", inflate, number=0)
     with pytest.raises(FedtailError, match=r"south cannot take part: it counts 6.,000,000 train"):
         serve(link)
     assert oversized_site({"a": 2001, "b": 1, "c": 1}, 1000) == "a"
@@ -368,14 +365,14 @@ def test_a_site_with_another_version_is_told_before_round_one(monkeypatch):
 
 def test_a_site_refuses_what_it_does_not_allow():
     files = consortium("calibrate+odd_parts:Stop")
-    edit(files[0], allow=["class counts"])
+    edit(files[0], format=1, allow=["class counts"])
     edit(files[1], code=[])
     with pytest.raises(
         FedtailError,
         match=r"north .* `allow` list has: calibrate: counts.* south .* odd_parts:Stop",
     ):
         serve(DirectLink(files))
-    assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name", "version", "error"}
+    assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name and version", "error"}
 
 
 def test_class_counts_and_cells_stay_at_a_site_unless_allowed():

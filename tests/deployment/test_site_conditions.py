@@ -6,11 +6,11 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedtail.rounds.messages import Describe
 from sites import NAMES, TABLE, DirectLink, consortium, edit, logged, serve
 from support import PATIENTS, command, rows, run, weights
 
 from fedtail import FedtailError
+from fedtail.agreement.columns import Categories
 from fedtail.config.deployment_options import read_site
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, Column, Dataset, Form
 from fedtail.deployment import wire
@@ -40,7 +40,7 @@ def test_a_site_refuses_another_label():
     edit(files[0], label="smoker")
     with pytest.raises(FedtailError, match=r"north .* label 'smoker', and the run 'diagnosis'"):
         serve(DirectLink(files))
-    assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name", "version", "error"}
+    assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name and version", "error"}
 
 
 @pytest.mark.parametrize("flags", [[], ["--ignore", "patient_id"]])
@@ -99,7 +99,7 @@ def test_set_up_cannot_be_asked_for_again_under_the_terms_of_training():
     (folder,) = Path("d/sites/north").glob("*/plan.json")
     subject = wire.Subject(folder.parent.name, 1, "train")
     form = Form("table", (1,), [Column("patient_id", (), "category")], pixels=False)
-    letter = wire.Letter(subject, wire.enclosed(Describe()), form=form)
+    letter = wire.Letter.of(subject, [wire.encoded(Categories(counts_rows=False))], form=form)
     response = wire.decode(
         wire.Response, Responder().handle(read_site(files[0]), wire.encode(letter))
     )
@@ -147,7 +147,7 @@ def test_nothing_below_the_minimum_count_reaches_the_server(method):
     assert b"zermatt" not in link.received
     notices = " ".join(described["data"]["notices"])
     assert "north leaves out classes and categories of under 5 samples" in notices
-    assert "column histograms, column summaries, score histograms" in notices
+    assert "does not allow: column histograms, column summaries, " in notices
     sent = {row["item"] for row in rows("d/sites/guarded/sent.csv")}
     assert sent.isdisjoint({"column histograms", "score histograms", "direct: split_counts"})
     (split,) = Path("d/sites/guarded").glob("*/split.csv")
@@ -176,13 +176,13 @@ def test_check_lists_what_would_leave_and_sends_nothing():
     north, *_ = consortium("fedtail", table=TABLE.assign(town=TABLE["town"].fillna("[b]x")))
     code, said, _ = command("deploy", "check", north)
     assert code == 0
-    assert "these classes' names: asthma, healthy, rare" in said
-    assert "the categories of town: '[b]x', 'bern', 'genève'" in said
+    assert "\n    asthma, healthy, rare\n" in said
+    assert "town: '[b]x', 'bern', 'genève'" in said
     assert "calibrate: losses: its summed loss for each candidate head" in said
     assert 'columns = ["lung volume", "marker", "smoker", "town", "visit"]' in said
     assert not Path("d/sites/north/sent.csv").exists()
 
-    edit(north, columns=["smoker"], min_count=5, allow=["score histograms"])
+    edit(north, columns=["smoker"], min_count=5, allow=["score histograms", "column outline"])
     said = command("deploy", "check", north)[1]
     assert "score histograms: not sent, because of `min_count`" in said
     assert "town" not in said

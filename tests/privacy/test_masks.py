@@ -103,8 +103,8 @@ def test_a_frozen_transcript_is_what_the_protocol_s_description_gives():
         masks = chacha_block(key)
         expected = [(word + sign * masks[at]) % 2**64 for at, word in enumerate(expected)]
 
-    layout = Layout([Slot("g", "k", (2,))])
-    vector = layout.encode({("g", "k"): np.array([1.5, -0.25])}, 3)
+    layout = Layout([Slot(0, "k", (2,))])
+    vector = layout.encode({(0, "k"): np.array([1.5, -0.25])}, 3)
     Session(members[1], offers).mask(vector, layout, 7, "request")
     assert vector.tolist() == expected
     assert vector.tobytes().hex() == "bb36d7f3dc06385349d4a84016f35680ea062a47b0292cad"
@@ -115,18 +115,18 @@ def test_a_frozen_transcript_is_what_the_protocol_s_description_gives():
     st.lists(st.floats(-1e90, 1e90), min_size=3, max_size=3),
 )
 def test_masks_cancel_in_both_rings(narrow, wide):
-    layout = Layout([Slot.wide("g", "wide", ()), Slot("g", "narrow", ())])
+    layout = Layout([Slot.wide(0, "wide", ()), Slot(0, "narrow", ())])
     pairs = zip(narrow, wide, strict=True)
     found = masked_total(
-        layout, [{("g", "narrow"): np.array(n), ("g", "wide"): np.array(w)} for n, w in pairs]
+        layout, [{(0, "narrow"): np.array(n), (0, "wide"): np.array(w)} for n, w in pairs]
     )
-    assert found["g", "narrow"] == pytest.approx(math.fsum(narrow), rel=1e-15, abs=3 * 2**-33)
+    assert found[0, "narrow"] == pytest.approx(math.fsum(narrow), rel=1e-15, abs=3 * 2**-33)
     exact = float(sum(map(Fraction, wide)))
-    assert found["g", "wide"] == pytest.approx(exact, rel=1e-15, abs=3 * 2**-193)
+    assert found[0, "wide"] == pytest.approx(exact, rel=1e-15, abs=3 * 2**-193)
 
 
 def test_the_check_word_catches_a_site_with_other_masks():
-    assert masked_total(Layout([Slot("g", "k", ())]), [{}] * 3, counters=(0, 0, 1)) is None
+    assert masked_total(Layout([Slot(0, "k", ())]), [{}] * 3, counters=(0, 0, 1)) is None
 
 
 @pytest.mark.parametrize(
@@ -134,15 +134,15 @@ def test_the_check_word_catches_a_site_with_other_masks():
     [(np.nan, "NaN"), (np.inf, "NaN"), (2**28, "too large"), (-(2**28), "too large")],
 )
 def test_a_value_that_a_total_cannot_hold_is_refused_by_name(value, reason):
-    layout = Layout([Slot("direct", "moments", (1,))])
-    with pytest.raises(UnsummableError, match=rf"direct \(moments\).*{reason}"):
-        layout.encode({("direct", "moments"): np.array([value], float)}, 4)
-    layout.encode({("direct", "moments"): np.array([2.0**28 - 1])}, 4)
+    layout = Layout([Slot(0, "moments", (1,))])
+    with pytest.raises(UnsummableError, match=f"moments.*{reason}"):
+        layout.encode({(0, "moments"): np.array([value], float)}, 4)
+    layout.encode({(0, "moments"): np.array([2.0**28 - 1])}, 4)
 
 
 def test_a_sum_past_the_stated_size_is_refused_before_it_is_made():
     with pytest.raises(FedtailError, match="confusion"):
-        Layout([Slot("confusion counts", "test", (10_000, 10_000))])
+        Layout([Slot(0, "confusion counts/test", (10_000, 10_000))])
 
 
 def test_a_site_checks_every_offer():
@@ -170,9 +170,9 @@ COUNTS = st.dictionaries(PATHS, st.integers(1, 2**50), max_size=30).map(Counter)
 def test_masked_tables_of_names_give_the_summed_counts(by_site):
     by_site[1] += by_site[0]
     table = NameTable.holding(sum(map(extent, by_site)), "salt")
-    layout = Layout([Slot("g", "k", (table.cells,), table.words, bits=None)])
-    cells = masked_total(layout, [{("g", "k"): table.filled(counts)} for counts in by_site])
-    assert table.read(cells["g", "k"]) == sum(by_site, Counter())
+    layout = Layout([Slot(0, "k", (table.cells,), table.words, bits=None)])
+    cells = masked_total(layout, [{(0, "k"): table.filled(counts)} for counts in by_site])
+    assert table.read(cells[0, "k"]) == sum(by_site, Counter())
 
 
 def test_thousands_of_names_are_read_and_an_overfull_table_is_not_misread():

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fedtail.methods.direct.private_fit import Estimator, bounded_sums
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from support import PATIENTS, command, compare, patients, run, weights
 
 import fedtail
+from fedtail.direct.private import Estimator, bounded_sums
 from fedtail.models.fixed.unit_map import UnitMap
 from fedtail.scoring.intervals import noisy_share
 

@@ -15,22 +15,24 @@ import pandas as pd
 import pytest
 import tomli_w
 import torch
-from fedtail.methods.direct.private_fit import Estimator
-from fedtail.methods.protected.bounded import COUNT_SHARE
-from fedtail.rounds.protected.masked import Masked
 from scipy.stats import binom, kstest, norm
-from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, serve
+from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, opened, serve
 from support import command
 
 from fedtail import files as fedtail_files
+from fedtail.agreement.counts import NoisyClassCounts
 from fedtail.config.deployment_options import read_site
 from fedtail.deployment import wire
 from fedtail.deployment.at_site.ledger import Ledger
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.at_site.session_files import SessionFiles
+from fedtail.direct.private import BoundedSums, Estimator
 from fedtail.errors import FedtailError
+from fedtail.evaluation.score import NoisyScore
 from fedtail.privacy.accounting import Budget, spent
 from fedtail.privacy.sessions import Session
+from fedtail.sums.masks import Masked
+from fedtail.sums.noise import COUNT_SHARE
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -56,13 +58,12 @@ def private(*flags, table=WARDS, schema=SCHEMA, epsilon=1):
 
 
 def released(link, site="north"):
-    """A site's sums in the clear, by their group and key."""
+    """A site's sums in the clear, by their keys."""
     return {
-        (group, key): tensor
+        key: tensor
         for name, _, content in link.recorded
         for reply in wire.decode(wire.Response, content).replies
-        for group, tensors in reply.summed.items()
-        for key, tensor in tensors.items()
+        for key, tensor in reply.summed.items()
         if name == site
     }
 
@@ -78,7 +79,7 @@ def ledger(file):
 def largest_move(grouped, monkeypatch):
     """Replay a run's letters, with the same noise, to a site that has one extreme unit more."""
     files = private(*(["--group-column", "patient_id"] if grouped else []))
-    monkeypatch.setattr("fedtail.deployment.at_site.guard.os.urandom", bytes)
+    monkeypatch.setattr("fedtail.deployment.at_site.ledger.os.urandom", bytes)
     link = DirectLink(files)
     serve(link)
     site = read_site(files[0])
@@ -95,12 +96,12 @@ def largest_move(grouped, monkeypatch):
             responses = [content, Responder().handle(neighbour, letter)]
             before, after = (wire.decode(wire.Response, response) for response in responses)
             (old,), (new,) = before.replies, after.replies
-            for group, tensors in old.summed.items():
-                for key, tensor in tensors.items():
-                    move[key] = float((new.summed[group][key] - tensor).norm())
+            for key, tensor in old.summed.items():
+                move[key] = float((new.summed[key] - tensor).norm())
             assert wire.encode(replace(after, replies=[replace(new, summed=old.summed)])) == content
         # A unit is on one side only, which is why the scores have a budget of their own.
-        moves.append(max(move.values()) + 10 * (move["test"] > 0 and move["training"] > 0))
+        is_on_both = move["outcome counts"] > 0 and move["class counts"] > 0
+        moves.append(max(move.values()) + 10 * is_on_both)
     return max(moves)
 
 
@@ -114,7 +115,7 @@ def test_one_unit_moves_each_release_by_its_bound_and_nothing_else(grouped, monk
     [
         (False, "models.fixed.unit_map.UnitMap.forward", lambda _, inputs: inputs),
         (False, "data.declaring._record_hashes", lambda *_: None),
-        (True, "methods.direct.private_fit.unit_weights", lambda _, rows: np.ones(rows)),
+        (True, "direct.private.unit_weights", lambda _, rows: np.ones(rows)),
     ],
     ids=["long features", "a split by class", "rows clipped singly"],
 )
@@ -128,7 +129,7 @@ def test_one_row_does_not_change_how_the_others_are_taken(stray, monkeypatch):
     schema = SCHEMA | {"columns": SCHEMA["columns"] | {"seen": {"type": "date", "range": [0, 3e4]}}}
     table = WARDS.assign(seen="2020-01-02", marker=WARDS["marker"].round(-1) / 1000 + 0.001)
     files = private(schema=schema, table=table)
-    monkeypatch.setattr("fedtail.deployment.at_site.guard.os.urandom", bytes)
+    monkeypatch.setattr("fedtail.deployment.at_site.ledger.os.urandom", bytes)
     header = ",".join(table.columns.drop("site")).encode()
     Path("test.csv").write_bytes(
         header + b"\nx,3,1,unlisted,a,2020-01-02\nx,3,1,other,a,2020-01-02\n"
@@ -180,9 +181,7 @@ def noise_is_right(secure):
         total = defaultdict(int)
         for file in files:
             stored = Path(read_site(file).out, run, "released-query.safetensors").read_bytes()
-            for key, tensor in (
-                wire.decode(wire.Response, stored).replies[0].summed["direct"].items()
-            ):
+            for key, tensor in wire.decode(wire.Response, stored).replies[0].summed.items():
                 total[key] += tensor
         draws.append(total)
     in_total = SIGMA * math.sqrt(3 / 2 if secure else 3)
@@ -256,7 +255,7 @@ def audit_refutes_epsilon():
     edit(files[0], hold_out=False)
     link = DirectLink(files)
     serve(link)
-    ranked = released(link)["direct", "class_sums"].flatten().argsort().numpy()
+    ranked = released(link)["class_sums"].flatten().argsort().numpy()
     right = is_in[ranked[-300:]].sum() + (~is_in[ranked[:300]]).sum()
     return binom.sf(right - 1, 600, math.e / (1 + math.e)) < 1e-4
 
@@ -321,7 +320,7 @@ def faults_in(recorded):
     """Return what has left a site with two different values."""
     seen, faults = {}, set()
     for name, letter, content in recorded:
-        (request,) = wire.decode(wire.Letter, letter).opened()
+        (request,) = opened(letter, (NoisyClassCounts, BoundedSums, NoisyScore))
         for reply in wire.decode(wire.Response, content).replies:
             values = [tensor.tolist() for tensor in reply.tensors()]
             fault, key = "noise drawn twice", request.name

@@ -141,7 +141,7 @@ class Favouring(fedtail.Part):
         ({"participation": 0.8}, "by subtraction"),
         ({"set": {"exclude.clients": "c0"}}, "by subtraction"),
         ({"audit_every": 1}, "each client's own model"),
-        ({"lr": 1e12}, r"trained model \(floats\)"),
+        ({"lr": 1e12}, "trained model/floats holds NaN"),
     ],
 )
 def test_what_is_not_covered_is_refused_with_the_reason(options, reason):

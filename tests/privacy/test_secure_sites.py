@@ -9,10 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedtail.rounds.messages import Reply
-from fedtail.rounds.protected.masked import Masked
 from scipy.stats import chisquare
-from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, logged, serve
+from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, logged, opened, serve
 from support import PATIENTS, command, rows, run, weights
 
 from fedtail import codec
@@ -20,13 +18,17 @@ from fedtail.config.deployment_options import read_site
 from fedtail.deployment import wire
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.errors import FedtailError, RunStoppedError
-from fedtail.privacy.sessions import Session
+from fedtail.privacy.sessions import Offer, Session
+from fedtail.rounds.statistics import ROUND_STATISTICS
+from fedtail.sums.masks import WORDS
+from fedtail.sums.statistic import Reply
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
 DIRECT = "direct(features=16, forest=false)"
-#: All that a site may tell in the clear, as the privacy page lists it, besides a size and a score.
-CLEAR = {"allowed", "session key", "signature"}
+#: All that a site may tell in the clear, as the privacy page lists it: names, and single numbers.
+CLEAR_NAMES = {"consents", "session key"}
+CLEAR_NUMBERS = {"sample count", "crepa: score", "influence: score"}
 
 
 def secure_run(method="fedavg", *flags, **link_options):
@@ -42,12 +44,14 @@ def masked_words(link):
         response = wire.decode(wire.Response, content)
         rebuilt = []
         for reply in response.replies:
-            clear = {key: value for key, value in reply.described.items() if key in CLEAR}
-            scores = {part: {"score": sent["score"].view(())} for part, sent in reply.shown.items()}
-            rebuilt.append(Reply(name, shown=scores, samples=reply.samples, described=clear))
+            names = {path: count for path, count in reply.names.items() if path[0] in CLEAR_NAMES}
+            numbers = {
+                key: one.view(()) for key, one in reply.shown.items() if key in CLEAR_NUMBERS
+            }
+            rebuilt.append(Reply(name, shown=numbers, names=names))
             if reply.summed:
-                vectors.append(reply.summed["masked sums"]["words"])
-                rebuilt[-1].summed = {"masked sums": {"words": vectors[-1]}}
+                vectors.append(reply.summed[WORDS])
+                rebuilt[-1].summed = {WORDS: vectors[-1]}
         subject = wire.decode(wire.Letter, letter).subject
         assert wire.encode(wire.Response(name, subject, rebuilt)) == content
     return vectors
@@ -149,10 +153,10 @@ class Stopped:
         self.link = link
         self.exchanges = [pair for name, *pair in link.recorded if name == "north"]
         self.letter = wire.decode(wire.Letter, self.exchanges[-1][0])
-        (self.upload,) = self.letter.opened()
+        (self.upload,) = opened(self.exchanges[-1][0], ROUND_STATISTICS)
 
     def send(self, request):
-        letter = wire.encode(replace(self.letter, requests=wire.enclosed(request)))
+        letter = wire.encode(wire.Letter.of(self.letter.subject, [wire.encoded(request)]))
         return Responder().handle(read_site(self.files[0]), letter)
 
     def refusal(self, request):
@@ -165,23 +169,31 @@ def test_a_site_gives_no_second_view_of_its_model():
     assert stopped.send(upload) == stopped.exchanges[-1][1]
     later = replace(upload, counter=upload.counter + 1)
     north, south, zurich = upload.offers
-    letters = [wire.decode(wire.Letter, letter) for letter, _ in stopped.exchanges]
-    masked = [r for letter in letters for r in letter.opened() if isinstance(r, Masked)]
-    first_upload = next(request for request in masked if request.inner.name == "upload")
+    letters = {content: wire.decode(wire.Letter, content) for content, _ in stopped.exchanges}
+    first_upload = next(
+        opened(content, ROUND_STATISTICS)[0]
+        for content, letter in letters.items()
+        if letter.subject.request == "upload"
+    )
+    of_set_up = next(
+        fields for one in letters.values() for _, fields in one.requests if "offers" in fields
+    )
+    earlier_offers = [Offer(**offer) for offer in of_set_up["offers"]]
     equal = dict.fromkeys(NAMES, 1 / 3)
     cases = [
         (first_upload, "a replay"),
         (replace(upload, weights=equal), "reuses the masks"),
         (replace(later, offers=[north, replace(south, key=zurich.key), zurich]), "not signed"),
-        (replace(later, offers=masked[0].offers), "not signed"),
+        (replace(later, offers=earlier_offers), "not signed"),
         (replace(later, offers=[north, zurich]), "every site of its roster"),
         (replace(later, weights={"north": 0.5, "zürich": 0.5}), "every site of its roster"),
         (replace(later, weights=equal | {"south": 0.0}), "3 sites with a weight"),
-        (replace(later, weights=equal | {"north": 1e12}), "trained model (floats) reaches"),
-        (upload.inner, "masks all"),
+        (replace(later, weights=equal | {"north": 1e12}), "its own log says why"),
+        (upload.inner[0], "masks all"),
     ]
     for request, reason in cases:
         assert reason in stopped.refusal(request)
+    assert "trained model/floats reaches" in logged("d/sites/north")
     key = Path(read_site(stopped.files[0]).out, "session/key.safetensors")
     assert key.stat().st_mode & 0o777 == 0o600
 

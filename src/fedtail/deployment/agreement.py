@@ -26,6 +26,7 @@ from fedtail.deployment import patient_counts
 from fedtail.deployment.consent import set_up_disclosure
 from fedtail.deployment.outliers import oversized_site
 from fedtail.deployment.outline import (
+    IDENTITY,
     Consents,
     Outline,
     form_of,
@@ -77,7 +78,7 @@ class Negotiation:
         self._names = names
         #: What each site has said that it allows.
         self.policies: dict[str, Policy] = {}
-        self._sent: dict[str, str] = {}
+        self._sent = {IDENTITY.name: IDENTITY.meaning}
         self._notices: list[str] = []
 
     def agree_on_form(self, config: Config, network: Network) -> Form:
@@ -319,6 +320,8 @@ def _counts_of(
 
 def _guessed_tally(target: Target, held_out: Array, classes: Array, samples: int) -> Array:
     """Return a tally of so many samples in the mix of a site's held-out ones, of these classes."""
+    if not samples:
+        return np.zeros_like(held_out)
     evidence = held_out.astype(float)
     evidence[classes] += 0.5
     if target.multi_label:

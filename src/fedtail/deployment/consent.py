@@ -13,7 +13,7 @@ from fedtail.agreement.description import description_disclosure
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Dataset, Form
 from fedtail.data.preprocessing import Preprocessing, moments_of
-from fedtail.deployment.outline import Consents, Outline
+from fedtail.deployment.outline import IDENTITY, Consents, Outline
 from fedtail.deployment.patient_counts import CountPatients, SmallClasses, SubgroupValues
 from fedtail.deployment.terms import outside_code
 from fedtail.methods.method import Method
@@ -37,7 +37,7 @@ def set_up_disclosure(config: Config, form: Form | None) -> Disclosure:
         subgroups = [SubgroupValues] if config.data.subgroups else []
         first = Disclosure.of([Consents, Outline, CountPatients, SmallClasses, *subgroups])
         disclosure = first | disclosure
-    return disclosure | session_disclosure(config)
+    return Disclosure(items={IDENTITY.name: IDENTITY}) | disclosure | session_disclosure(config)
 
 
 def whole_disclosure(config: Config, method: Method, schema: Schema) -> Disclosure:
@@ -82,7 +82,12 @@ def schema_of_sample(sample: Dataset, config: Config, network: Network) -> Schem
 
 def needed_whatever_the_data(config: Config, method: Method) -> list[str]:
     """Return the items that a site must allow for a method on any kind of data."""
-    schemas = example_schemas(multi_label=not method.single_label_parts and not method.private)
+    examples = example_schemas(multi_label=not method.single_label_parts and not method.private)
+    # Few rows, each of another patient, need the least.
+    schemas = [
+        replace(each, inputs=replace(each.inputs, grouped=False), sizes={"site": 1})
+        for each in examples
+    ]
     first, *others = (whole_disclosure(config, method, schema).needed for schema in schemas)
     return [name for name in first if all(name in needed for needed in others)]
 

@@ -9,6 +9,8 @@ from fedtail.deployment.records import log, log_sent
 
 #: The two kinds of message: this question, and all others.
 WHO, WORK = "who", "work"
+#: The item that a site's answer discloses.
+NAME_AND_VERSION = "name and version"
 
 
 def question() -> bytes:
@@ -23,6 +25,8 @@ def identify(site: SiteOptions, request: bytes) -> bytes:
     ours = version("fedtail")
     if theirs != ours:
         log(folder, f"Error: the server runs fedtail {theirs}, and this site runs {ours}.")
-    reply = {"name": site.name, "version": ours}
-    log_sent(folder, [[None, None, WHO, item, text] for item, text in reply.items()])
-    return json.dumps(reply).encode()
+    if NAME_AND_VERSION not in site.allow:
+        log(folder, f"Error: no site can take part without “{NAME_AND_VERSION}” under allow.")
+        return b"{}"
+    log_sent(folder, [[None, None, WHO, NAME_AND_VERSION, f"{site.name}, {ours}"]])
+    return json.dumps({"name": site.name, "version": ours}).encode()

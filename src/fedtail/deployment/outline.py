@@ -21,6 +21,7 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.columns import FEW_VALUES, Profile, choose_columns, decide
 from fedtail.data.read.tables.mending import check_mends
 from fedtail.deployment.at_site.site_data import MULTI_LABEL, site_data
+from fedtail.deployment.identity import NAME_AND_VERSION
 from fedtail.errors import FedtailError, listing
 from fedtail.events import texts
 from fedtail.models.network import Network
@@ -31,6 +32,7 @@ from fedtail.sums.site import Site
 from fedtail.sums.statistic import Item, Level, RejectedError, Reply, SideSizes, names_under
 from fedtail.sums.total import Total
 
+IDENTITY = Item(NAME_AND_VERSION, "its name, and its version of fedtail", Level.CLEAR)
 CONSENTS = Item("consents", "this `allow` list, and any `min_count`", Level.CLEAR)
 COLUMN_OUTLINE = Item(
     "column outline",

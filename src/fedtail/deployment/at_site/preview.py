@@ -17,6 +17,7 @@ from fedtail.deployment.at_site.site_data import MULTI_LABEL, SiteData
 from fedtail.deployment.consent import set_up_disclosure
 from fedtail.deployment.outline import (
     COLUMN_OUTLINE,
+    IDENTITY,
     DataOutline,
     MixedOutline,
     form_of,
@@ -68,7 +69,7 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
         site_data.drop_copies(site, [run])
     if site.epsilon_limit is not None:
         return [*_IN_PRIVATE_RUNS, Ledger(site).balance(), *_advice(site, form)]
-    lines = [f"its name, {site.name}, and its version of fedtail"]
+    lines = []
     if site.text:
         lines.append(f"sums of features of the text in {listing(site.text)}, and none of that text")
     lines += _allowed(site, _known_items(config, spec.point.method), contents)
@@ -91,6 +92,7 @@ def _contents(
     for position, category in names_under(CATEGORY_NAMES, reply.names):
         categories.setdefault(form.columns[int(position)].name, []).append(repr(category))
     return {
+        IDENTITY.name: [name],
         COLUMN_OUTLINE.name: [listing(columns, len(columns))] if isinstance(columns, dict) else [],
         CLASS_NAMES.name: [listing(target.classes, len(target))],
         SAMPLE_COUNT.name: [f"about {len(data.rows(name)):,}"],

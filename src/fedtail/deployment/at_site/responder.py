@@ -27,7 +27,7 @@ from fedtail.deployment.wire import Close, Letter, Ready, Response, Stop
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.evaluation.predictions import SentModel, predict
 from fedtail.evaluation.score import NoisyScore, Score
-from fedtail.evaluation.shuffle import Shuffle
+from fedtail.evaluation.shuffle import INPUT_IMPORTANCE, Shuffle
 from fedtail.hardware import repeatable
 from fedtail.methods.method import Method
 from fedtail.models.network import Network, find_network
@@ -143,7 +143,9 @@ class _RunAtSite:
             checkpoint.save(self._folder / _STATE, dict(site.memory))
         if isinstance(statistic, NoisyScore) or (isinstance(statistic, Score) and statistic.final):
             self._write_predictions(statistic.model)
-            self._drop_copies([self._folder.name])
+            site_data.drop_copies(self._options, [self._folder.name])
+            if not self._may_be_shuffled:
+                drop_arguments(self._folder)
         if isinstance(statistic, Shuffle):
             self._drop_copies([self._folder.name])
         return reply
@@ -164,6 +166,12 @@ class _RunAtSite:
         site_data.drop_copies(self._options, runs)
         for run in runs:
             drop_arguments(self._folder.with_name(run))
+
+    @property
+    def _may_be_shuffled(self) -> bool:
+        """Whether the final model may be needed once more, to score it on shuffled inputs."""
+        is_declared = INPUT_IMPORTANCE.name in self._policy.disclosure.items
+        return is_declared and self._policy.allows(INPUT_IMPORTANCE)
 
     @cached_property
     def _terms(self) -> Terms:
