@@ -10,13 +10,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pandas as pd
 import psutil
 from safetensors.torch import load_file
 
-from fedtail.deployment.hosting.processes import HOST, QUIET, Programs, free_port
+from fedtail.deployment.hosting.environment import HOST, QUIET, free_port
 
 FEDTAIL = [sys.executable, "-m", "fedtail"]
 ROLES = ["--label", "cover_type", "--client-column", "site"]
@@ -63,7 +64,7 @@ def rehearsal(table: Path, method: str, rounds: int | None, source: Path | None)
 
 def idle_share() -> float:
     """Return the share of a core that a connected site uses while the server waits for another."""
-    with tempfile.TemporaryDirectory() as work, Programs(Path(work)) as programs:
+    with tempfile.TemporaryDirectory() as work, ExitStack() as programs:
         site = "deployment/sites/here"
         for step in (
             ["init", "--site", "here", "--site", "away", "--address", f"{HOST}:{free_port()}"],
@@ -71,11 +72,14 @@ def idle_share() -> float:
             ["admit", f"{site}.pub"],
         ):
             subprocess.run([*FEDTAIL, "deploy", *step], cwd=work, capture_output=True, check=True)
-        programs.start("server", *FEDTAIL, "deploy", "server")
-        node = psutil.Process(
-            programs.start("site", *FEDTAIL, "deploy", "site", f"{site}.toml").pid
-        )
-        while "Connected: here" not in programs.log("server").read_text():
+        for step in (["server"], ["site", f"{site}.toml"]):
+            process = programs.enter_context(
+                subprocess.Popen([*FEDTAIL, "deploy", *step], cwd=work, stderr=subprocess.DEVNULL)
+            )
+            programs.callback(process.terminate)
+        node = psutil.Process(process.pid)
+        log = Path(work, "deployment/run/deployment.log")
+        while not (log.exists() and "Connected: here" in log.read_text()):
             time.sleep(1)
         time.sleep(SETTLING_SECONDS)
         return node.cpu_percent(IDLE_SECONDS) / 100

@@ -89,4 +89,4 @@ def patient_clock(monkeypatch):
         def sleep(self, seconds):
             self.now += 0.001
 
-    monkeypatch.setattr("fedtail.deployment.roster.time", Clock())
+    monkeypatch.setattr("fedtail.deployment.connected_sites.time", Clock())

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from programs import Programs
 from sites import TABLE
 from support import COMMAND, command
 
-from fedtail.deployment.hosting.processes import HOST, Programs, free_port
+from fedtail.deployment.hosting.environment import HOST, free_port
 
 PATIENCE = 600
 
@@ -16,7 +17,7 @@ class Consortium:
     def __init__(self, names, *flags, host=HOST):
         self.names = names
         self.address = f"{host}:{free_port()}"
-        self.programs = Programs(Path())
+        self.programs = Programs()
         sites = [word for name in names for word in ("--site", name)]
         steps = [["init", *sites, "--address", self.address, "--label", "diagnosis", *flags]]
         for name in names:

@@ -10,7 +10,7 @@ from support import command, patients
 from fedtail import codec
 from fedtail.api.deploy import run_server
 from fedtail.config.deployment_options import ServerOptions, read_site
-from fedtail.deployment import identity, wire
+from fedtail.deployment import connected_sites, identity, wire
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.hosting.scaffold import App
 from fedtail.migrate import SITE_FORMAT
@@ -63,6 +63,9 @@ class DirectLink:
 
     def receive(self, tickets):
         return {ticket: self.ready.pop(ticket) for ticket in tickets if ticket in self.ready}
+
+    def wait(self, seconds):
+        connected_sites.time.sleep(seconds)  # The fixture `patient_clock` replaces this clock.
 
 
 def deploy(*arguments):

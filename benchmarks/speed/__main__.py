@@ -17,14 +17,14 @@ from export import export
 from measure import machine, matrix_rate, watch
 from platformdirs import user_cache_path
 
-from fedtail.deployment.hosting import processes
+from fedtail.deployment.hosting import environment as flower_environment
 from fedtail.hardware import cores
 
 HERE = Path(__file__).resolve().parent
 PEERS = {"pfl": "pfl[pytorch]==0.6.0", "flower": "flwr[simulation]==1.42.0"}
 
 #: Flower and Ray report usage and probe cloud addresses unless they are told not to.
-QUIET = processes.QUIET | {
+QUIET = flower_environment.QUIET | {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -46,7 +46,7 @@ def peer_python(work: Path, peer: str) -> str:
 
 def contenders(work: Path, images: bool) -> dict[str, list[str]]:
     pfl, ours = peer_python(work, "pfl"), [sys.executable, str(HERE / "with_fedtail.py")]
-    address = ["--master-addr=127.0.0.1", f"--master-port={processes.free_port()}"]
+    address = ["--master-addr=127.0.0.1", f"--master-port={flower_environment.free_port()}"]
     torchrun = [pfl, "-m", "torch.distributed.run", f"--nproc-per-node={cores()}", *address]
     return {
         "fedtail": [*ours, "fedavg"],

@@ -68,6 +68,8 @@ class Connected:
 
     here: list[str]
     away: list[str]
+    #: The hash of the plan that each connected site has pinned. None if it has pinned none.
+    plans: dict[str, str | None] = field(default_factory=dict)
 
     @property
     def text(self) -> str:

@@ -4,15 +4,14 @@ import json
 import shlex
 import shutil
 import ssl
-import sys
 import urllib.error
 import urllib.request
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+from programs import Programs
 from real_sites import PATIENCE, Consortium, logged
 from sites import NAMES, TABLE
 from support import (
@@ -30,26 +29,14 @@ from support import (
     weights,
 )
 
-from fedtail.config.deployment_options import Address
-from fedtail.deployment.hosting import scaffold
-from fedtail.deployment.hosting.processes import CONNECTION, HOST, Programs, free_port
-from fedtail.errors import RunStoppedError
-from fedtail.events import silent
+from fedtail.deployment.hosting.environment import HOST, free_port
 
 pytest.importorskip("flwr")
 pytestmark = pytest.mark.slow
 
-from fedtail.deployment.hosting.coordinator import Coordinator  # noqa: E402
 
 REHEARSE, INIT, SERVE, ADMIT, *_ = blocks(TESTS.parent / "docs/deployment.md", "sh")
 KEY, CHECK, JOIN, *_ = blocks(TESTS.parent / "docs/site.md", "sh")
-#: The command, as if the installed Flower were a version that fedtail has not been tested with.
-ON_UNTESTED_FLOWER = [
-    sys.executable,
-    "-c",
-    "from fedtail.deployment.hosting import processes; processes._TESTED_FLOWER = 'none';"
-    "from fedtail.cli.app import main; main()",
-]
 
 
 def same_weights(folder, expected):
@@ -88,19 +75,16 @@ def test_a_secure_rehearsal_on_four_sites_gives_the_plain_weights():
     assert not list(Path("rehearsed/rehearsal/sites").glob("*/session"))
 
 
-def start_stock_node(programs, name, node_config):
-    addresses = ["--superlink", f"{HOST}:{programs.port}", "--port", str(free_port())]
-    programs.start(name, "flower-supernode", "--insecure", *addresses, "--node-config", node_config)
-
-
 def test_an_ordinary_app_runs_under_the_wrapper():
     shutil.copytree(TESTS / "tutorial_app", "app")
     with Programs(Path()) as programs:
-        programs.start_superlink()
+        superlink = programs.start_superlink()
         for index in range(2):
-            start_stock_node(programs, f"node-{index}", f"partition-id={index}")
+            programs.start_supernode(
+                f"node-{index}", superlink, f"partition-id={index}", "--insecure"
+            )
         out = ["--run-config", f'out="{Path("found.json").resolve()}"']
-        programs.start("run", "flwr", "run", "app", CONNECTION, "--stream", *out).wait(PATIENCE)
+        programs.start("run", "flwr", "run", "app", "local", "--stream", *out).wait(PATIENCE)
     losses, records = json.loads(Path("found.json").read_text())
     assert losses[-1] < losses[0]
     assert [row["round"] for row in records if row["dropped"]] == [3]
@@ -116,9 +100,9 @@ def test_release_1_s_app_and_site_file_run_on_flower_s_own_programs():
     north.drop(columns="site").to_csv("d/sites/north.csv", index=False)
     Path("run.toml").write_text(f"out = '{Path('out').resolve()}'\nsites = '[\"north\"]'")
     with Programs(Path()) as programs:
-        programs.start_superlink()
-        start_stock_node(programs, "north", 'site="d/sites/north.toml"')
-        submit = ["flwr", "run", "d/app", CONNECTION, "--stream", "--run-config", "run.toml"]
+        superlink = programs.start_superlink()
+        programs.start_supernode("north", superlink, 'site="d/sites/north.toml"', "--insecure")
+        submit = ["flwr", "run", "d/app", "local", "--stream", "--run-config", "run.toml"]
         programs.start("run", *submit).wait(PATIENCE)
     expected = run(config=config, data=north, rounds=1, runtime="general", **PATIENTS)
     same_weights("out", expected)
@@ -206,50 +190,3 @@ def test_a_stranger_a_submitted_run_and_a_revoked_site_are_refused():
         wait_for(lambda: "Connected: north. Not connected: south." in logged("deployment/run"))
         assert "Revoked south's key" in consortium.programs.log("server").read_text()
         assert server.poll() is None
-
-
-FOREIGN_SERVER = """
-import json, pathlib, time
-from flwr.app import Message, RecordDict
-from flwr.serverapp import ServerApp
-
-app = ServerApp()
-
-@app.main()
-def main(grid, context):
-    while len(nodes := list(grid.get_node_ids())) < 2:
-        time.sleep(0.5)
-    replies = grid.send_and_receive([Message(RecordDict(), node, "query.who") for node in nodes])
-    reasons = [reply.error.reason for reply in replies]
-    pathlib.Path({path!r}).write_text(json.dumps(reasons))
-"""
-
-
-class ForeignApp(scaffold.App):
-    def files(self):
-        here = Path.cwd()
-        ours = super().files()
-        client = Path("app/fedtail_app/client.py")
-        return ours | {
-            Path("app/fedtail_app/server.py"): FOREIGN_SERVER.format(path=str(here / "told.json")),
-            client: f"open({str(here / 'ran')!r}, 'w')\n{ours[client]}",
-        }
-
-
-def test_no_site_runs_a_foreign_app_and_one_on_untested_flower_still_trains():
-    with Consortium(NAMES[:2], "--method", "fedavg", "--rounds", "1") as consortium:
-        consortium.start_site("north")
-        consortium.start_site("south", ON_UNTESTED_FLOWER)
-        folder = Path("deployment")
-        app = replace(ForeignApp.read(folder), out=str(Path("nothing").resolve()))
-        with Coordinator.opened(folder, silent) as coordinator, pytest.raises(RunStoppedError):
-            coordinator.run(app, Address.of(consortium.address))
-        told = json.loads(Path("told.json").read_text())
-        assert ["runs only fedtail's own app" in reason for reason in told] == [True, True]
-        assert not Path("ran").exists()
-        assert not list(Path("deployment/sites/north").rglob("*.py"))
-        assert "runs Flower's own SuperNode" in logged("deployment/sites/south")
-
-        assert consortium.start_server().wait(PATIENCE) == 0
-    both = TABLE[TABLE["site"].isin(consortium.names)]
-    same_weights("deployment/run", run(data=both, rounds=1, runtime="general", **PATIENTS))

@@ -1,34 +1,26 @@
-"""A deployment's files, keys, gate and link, without Flower's programs."""
+"""A deployment's files, keys and link, without Flower's programs."""
 
-import http.client
 import io
 import shutil
-import ssl
 import subprocess
 import threading
-import tomllib
 import zipfile
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from sites import TABLE, edit
+from sites import edit
 from support import TESTS, command, snapshot, wait_for
 
-from fedtail import FedtailError
 from fedtail.config.deployment_options import Address, read_site
 from fedtail.deployment.hosting import scaffold, vetting
-from fedtail.deployment.hosting.processes import HOST, Programs, free_port
+from fedtail.deployment.hosting.environment import HOST
 
 pytest.importorskip("flwr")
 
 from flwr.cli.build import build_fab_from_disk
 
 from fedtail.deployment.hosting import admissions, credentials, grid_link
-from fedtail.deployment.hosting.gate import open_gate
 
 RELEASE_1 = TESTS / "release/format-1-runs/d"
 
@@ -59,29 +51,6 @@ def test_sites_get_readable_files_in_any_script():
     found = {read_site(path).name: path.stem for path in Path("deployment/sites").iterdir()}
     stems = ["北京-协和", "москва", "दिल्ली", "st-mary-s", "st-marys", "st-marys-2", "site", "a-b"]
     assert found == dict(zip(names, stems, strict=True))
-
-
-@given(st.text(min_size=1), st.text())
-def test_any_text_stays_text_in_a_site_s_file(name, item):
-    stem = scaffold.new_stem(name, ["site"])
-    entries = {"label": name, "allow": [item]}
-    ((path, text),) = scaffold.site_file(name, stem, entries, {item: item}).items()
-    found = tomllib.loads(text)
-    assert (found["name"], found["label"], found["allow"]) == (name, name, [item])
-    assert path.parent == Path("sites")
-
-
-def test_a_site_s_file_states_the_table_and_explains_each_item():
-    TABLE.to_csv("t.csv", index=False)
-    init(flags=["--data", "t.csv", "--label", "diagnosis", "--client-column", "site"])
-    path = Path("deployment/sites/zürich.toml")
-    site = read_site(path)
-    assert (site.label, site.server) == ("diagnosis", f"{HOST}:9")
-    assert site.columns == ("lung volume", "marker", "smoker", "town", "visit")
-    lines = [line.strip() for line in path.read_text(encoding="utf-8").splitlines()]
-    above = {item: lines[lines.index(f'"{item}",') - 1] for item in site.allow}
-    assert above["class counts"] == "# Needed: how many training samples it has of each class."
-    assert all(line.startswith(("# Needed: ", "# Optional: ")) for line in above.values())
 
 
 def test_init_and_key_can_be_repeated_and_never_replace_a_secret():
@@ -196,62 +165,6 @@ def test_only_fedtail_s_own_app_passes(name, change, reason):
         vetting.check_bundle(bundle({name: change}))
 
 
-@pytest.fixture
-def gate():
-    """A function that posts through the gate, and the paths that reached the server behind it."""
-    reached = []
-
-    class Echo(BaseHTTPRequestHandler):
-        def do_POST(self):
-            reached.append(self.path)
-            body = self.rfile.read(int(self.headers["content-length"]))
-            self.send_response(201)
-            self.end_headers()
-            self.wfile.write(body + self.headers["signature"].encode())
-
-    tls = Path("tls")
-    credentials.write_certificates(tls, HOST)
-    behind = ThreadingHTTPServer((HOST, 0), Echo)
-    own = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    own.load_cert_chain(tls / "server.crt", tls / "server.key")
-    behind.socket = own.wrap_socket(behind.socket, server_side=True)
-    threading.Thread(target=behind.serve_forever, daemon=True).start()
-    trusting = ssl.create_default_context(cafile=tls / "authority.crt")
-    trusting.verify_flags |= ssl.VERIFY_X509_STRICT
-    listen = Address(HOST, free_port())
-
-    def post(path, body=b"sent ", method="POST"):
-        connection = http.client.HTTPSConnection(HOST, listen.port, context=trusting)
-        connection.request(method, path, body, {"signature": "signed"})
-        response = connection.getresponse()
-        return response.status, response.read()
-
-    places = (listen, tls, Address(HOST, behind.server_port), tls / "authority.crt")
-    with open_gate(*places):
-        with pytest.raises(FedtailError, match="Cannot listen"), open_gate(*places):
-            pass
-        yield post, reached
-    behind.shutdown()
-
-
-def test_the_gate_passes_only_the_sites_requests(gate):
-    post, reached = gate
-    assert post("/v1/fleet/pull-messages") == (201, b"sent signed")
-    for path in (
-        "/v1/control/start-run",
-        "/v1/runtime/acquire-task",
-        "/v1/fleet/../control/start-run",
-        "/v1/fleet/%2e%2e/control/start-run",
-        "/v1/fleet/..%2fcontrol%2fstart-run",
-        "//v1/control/start-run",
-        "/docs",
-    ):
-        assert post(path)[0] == 403, path
-    assert post("/v1/fleet/pull-messages", method="GET")[0] == 403
-    assert post("/v1/fleet/push-object", bytes((16 << 20) + 1))[0] == 413
-    assert reached == ["/v1/fleet/pull-messages"]
-
-
 def test_a_stalled_upload_holds_up_no_other_site(monkeypatch):
     """Flower's pull does not return while a reply is still arriving."""
     arrived = threading.Event()
@@ -278,15 +191,3 @@ def test_a_stalled_upload_holds_up_no_other_site(monkeypatch):
     finally:
         arrived.set()
     assert wait_for(lambda: link.receive(["stalled"])) == {"stalled": b"stalled" * 10**6}
-
-
-def test_a_later_start_ends_what_a_killed_one_left_and_nothing_else():
-    left = Programs(Path("work")).start("left", "sleep", "600")
-    with Programs(Path("other")) as other:
-        bystander = other.start("bystander", "sleep", "600")
-        Programs(Path("work")).end_leftovers()
-        assert left.poll() is not None
-        # The same process id with another starting time is another process.
-        Path("work/programs.json").write_text(f"[[{bystander.pid}, 1.0]]")
-        Programs(Path("work")).end_leftovers()
-        assert bystander.poll() is None

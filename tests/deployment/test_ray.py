@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from programs import Programs
 from support import COMMAND, assert_same_run, blobs, compare, flags, rows, start, wait_for
 
 import fedtail
 from fedtail.api.previews import partition
-from fedtail.deployment.hosting.processes import Programs
 
 pytest.importorskip("ray")
 
@@ -102,7 +102,7 @@ def test_two_nodes_give_the_local_scores_although_one_is_killed(two_hosts, repor
     )
     options = flags(method="seen:Flat", rounds=3, clients=3, seeds=4, device="cpu")
     address = "10.77.0.1:6399"
-    with Programs(Path()) as programs:
+    with Programs() as programs:
         for index, host in enumerate(two_hosts, start=1):
             role = ["--head", "--port=6399", "--include-dashboard=false", "--disable-usage-stats"]
             ports = [
@@ -119,7 +119,7 @@ def test_two_nodes_give_the_local_scores_although_one_is_killed(two_hosts, repor
         command = [*COMMAND, "compare", *options, "--ray", address, "--out", "../ray"]
         driver = programs.start("driver", *two_hosts[0], "env", "-C", "work", *command)
         wait_for(lambda: Path("on-2").exists() or driver.poll() is not None, 300)
-        programs.stop("node-2", at_once=True)
+        programs.kill("node-2")
         assert driver.wait(600) == 0, programs.log("driver").read_text()
     assert Path("on-1").exists()
     assert Path("on-2").exists()

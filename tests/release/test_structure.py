@@ -17,7 +17,6 @@ PLAIN_WORDS = {
     ("data/split/census.py", "pooled"),
     ("direct/learner.py", "direct"),
     ("direct/private.py", "direct"),
-    ("deployment/hosting/processes.py", "local"),
     ("runs/cluster.py", "local"),
 }
 

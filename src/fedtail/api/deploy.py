@@ -19,17 +19,17 @@ from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
 from fedtail.deployment.agreement import key_roster
+from fedtail.deployment.connected_sites import Link
 from fedtail.deployment.consent import consent_for, possible_schemas, schema_of_sample
 from fedtail.deployment.hosting import scaffold
-from fedtail.deployment.hosting.processes import AUTHORITY, flower_version
+from fedtail.deployment.hosting.environment import AUTHORITY, require_flower
 from fedtail.deployment.hosting.scaffold import App
 from fedtail.deployment.hosting.vetting import CONFIG
 from fedtail.deployment.records import log_event
-from fedtail.deployment.roster import Link
 from fedtail.deployment.server import DeploymentSpec, serve
 from fedtail.deployment.terms import SITES
 from fedtail.errors import DivergedError, FedtailError
-from fedtail.events import Failed, Notice, Planned, silent
+from fedtail.events import Failed, Monitor, Notice, Planned, silent
 from fedtail.privacy.key_roster import check_cohort
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.shared_inputs import joins_images
@@ -39,16 +39,18 @@ from fedtail.store.summary import Summary
 USUAL_FOLDER = Path("deployment")
 
 
-def run_server(config: Path, options: ServerOptions, link: Link, folder: Path) -> Summary:
-    """Serve a run. Whatever stops it is also in the folder's log, since Flower may not show it."""
+def run_server(
+    config: Path, options: ServerOptions, link: Link, folder: Path, monitor: Monitor | None = None
+) -> Summary:
+    """Serve a run. What happens is logged in its folder, and printed unless there is a monitor."""
+    log = partial(log_event, folder, monitor=monitor)
     try:
-        spec = _spec_in(config, partial(log_event, folder))
-        summary = serve(spec, options, link, folder)
+        summary = serve(_spec_in(config, log), options, link, folder, monitor)
         training.write_report(folder)
         if summary["status"] == run_folder.DIVERGED:
             raise DivergedError(summary["error"])
     except FedtailError as error:
-        log_event(folder, Failed(str(error)))
+        log(Failed(str(error)))
         raise
     return summary
 
@@ -112,8 +114,8 @@ def host(
     folder: Path, out: Path | None, listen: str | None, server: Mapping[str, Any]
 ) -> RunResult:
     """Open the server to its admitted sites, and start or resume its run when they are there."""
-    flower_version()
-    from fedtail.deployment.hosting.coordinator import Coordinator
+    require_flower()
+    from fedtail.deployment.hosting.coordinator import open_server
 
     app = App.read(folder)
     address, _ = scaffold.read_server(folder)
@@ -124,9 +126,10 @@ def host(
     config, _ = _spec_in(folder / scaffold.APP / CONFIG).configured()
     if config.privacy.secure:
         key_roster(options)
-    with ProgressBar() as monitor, Coordinator.opened(folder, monitor) as coordinator:
+    at = Address.of(listen) if listen else address.to_listen_on()
+    with ProgressBar() as monitor, open_server(folder, app, at, monitor) as link:
         monitor(Planned(1, config.rounds_in_all))
-        summary = coordinator.run(app, Address.of(listen) if listen else address.to_listen_on())
+        summary = run_server(folder / scaffold.APP / CONFIG, options, link, out, monitor)
     return RunResult(out, summary)
 
 
@@ -152,7 +155,7 @@ def server_options(given: Mapping[str, Any]) -> ServerOptions:
 
 def certified(folder: Path, address: Address) -> dict[str, str]:
     """Make the certificates if there are none, and return the entries that sites connect by."""
-    flower_version()
+    require_flower()
     from fedtail.deployment.hosting.credentials import write_certificates
 
     tls = folder / scaffold.TLS

@@ -7,8 +7,7 @@ from typing import NoReturn
 
 from fedtail import files
 from fedtail.config.deployment_options import Address, SiteOptions, read_site
-from fedtail.deployment.hosting.processes import QUIET, flower_is_tested, flower_version
-from fedtail.deployment.records import log
+from fedtail.deployment.hosting.environment import QUIET, require_flower
 from fedtail.deployment.signing_keys import make_identity, public_line, read_identity
 from fedtail.errors import FedtailError
 from fedtail.privacy.key_roster import KeyRoster, check_cohort, public_text
@@ -71,8 +70,6 @@ def try_connection(path: Path) -> str:
     if read_site(path).server is None:
         return "Its file names no `server`, so the connection was not tested."
     site = _connectable(path)
-    if not flower_is_tested():
-        return f"The connection cannot be tested with Flower {flower_version()}."
     from fedtail.deployment.hosting.node import connection_problem
 
     problem = connection_problem(site)
@@ -85,28 +82,17 @@ def take_part(path: Path) -> NoReturn:
     """Answer the server's runs until the process is stopped."""
     site = _connectable(path)
     from fedtail.deployment.hosting.credentials import read_site_key
+    from fedtail.deployment.hosting.node import WarmNode
     from fedtail.store.run_folder import locked
 
     read_site_key(Path(str(site.key)))
     with locked(Path(site.out)):
-        if flower_is_tested():
-            from fedtail.deployment.hosting.node import WarmNode
-
-            WarmNode(path).run()
-        from fedtail.deployment.hosting.stock_node import run_stock_node
-
-        log(
-            Path(site.out),
-            f"fedtail is not tested with Flower {flower_version()}, so this site runs Flower's own "
-            "SuperNode. That takes seconds more for each request, and unpacks an app before the "
-            "site checks it.",
-        )
-        run_stock_node(path)
+        WarmNode(path).run()
 
 
 def _connectable(path: Path) -> SiteOptions:
     """Return a site's options, if it has all that a connection needs."""
-    flower_version()
+    require_flower()
     os.environ.update(QUIET)
     site = read_site(path)
     if site.server is None or site.key is None:

@@ -1,9 +1,9 @@
 """`fedtail deploy local`: a deployment on this machine, with each client as a site of its own."""
 
 import shutil
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,8 @@ import numpy as np
 from fedtail import files
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.api import planning
-from fedtail.api.deploy import certified, server_options
+from fedtail.api.deploy import certified, run_server, server_options
+from fedtail.api.local_sites import LocalSites
 from fedtail.api.results import RunResult
 from fedtail.config.deployment_options import Address
 from fedtail.config.layers import GivenOptions, read_options
@@ -25,7 +26,8 @@ from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.deployment.at_site import site_files
 from fedtail.deployment.consent import consent_for
 from fedtail.deployment.hosting import scaffold
-from fedtail.deployment.hosting.processes import HOST, flower_version, free_port
+from fedtail.deployment.hosting.environment import HOST, free_port, require_flower
+from fedtail.deployment.hosting.vetting import CONFIG
 from fedtail.deployment.server import SETUP_RECORD, check_declared
 from fedtail.deployment.signing_keys import make_identity
 from fedtail.deployment.terms import SITES
@@ -39,8 +41,9 @@ from fedtail.runs.prepare import nameable_before_dealing, prepare, split_for
 from fedtail.runs.spec import RunSpec
 from fedtail.runs.used_options import used_options
 from fedtail.store import run_folder
+from fedtail.store.summary import Summary
 
-_REHEARSAL, _IDENTITY = "rehearsal", "identity"
+_REHEARSAL, _IDENTITY, _DATA = "rehearsal", "identity", "data"
 _NOT_COVERED = (
     "This folder holds what real sites keep to themselves: their keys, exact logs and per-sample "
     "files. The run's privacy statement does not cover it.\n"
@@ -65,29 +68,45 @@ def rehearse(
     config: str | None, options: Mapping[str, Any], server: Mapping[str, Any]
 ) -> RunResult:
     """Run a server and its sites on loopback, as `deploy server` and `deploy site` would."""
-    flower_version()
-    from fedtail.deployment.hosting import admissions, credentials
-    from fedtail.deployment.hosting.coordinator import Coordinator
-
+    require_flower()
     given = read_options(config, options)
-    with ProgressBar() as monitor:
+    with LocalSites() as sites, ProgressBar() as monitor:
         staged = stage(given, server, monitor)
         work = staged.folder / _REHEARSAL
-        sites = work / scaffold.SITE_FILES
-        starting = f"Starting a server and {len(staged.stems)} sites on loopback."
-        monitor(Notice(starting, NoticeKind.ROUTINE))
-        monitor(Planned(1, staged.rounds))
-        with Coordinator.opened(work, monitor) as coordinator:
-            for name, stem in staged.stems.items():
-                admissions.admit(work, credentials.make_site_key(sites / f"{stem}.key", name))
-                command = ["-m", "fedtail", "deploy", "site", str(sites.resolve() / f"{stem}.toml")]
-                coordinator.programs.start(f"site-{stem}", sys.executable, *command)
-            try:
-                summary = coordinator.run(staged.app, staged.address)
-            except RunStoppedError as error:
-                raise RunStoppedError(f"{error} The sites' logs are under {sites}.") from None
-    shutil.rmtree(work / "data")
+        try:
+            summary = _serve(staged, sites, monitor)
+        except FedtailError as error:
+            raise type(error)(
+                f"{error} The sites' logs are under {work / scaffold.SITE_FILES}. Their copy of "
+                f"the rows, {work / _DATA}, has been deleted."
+            ) from None
+        finally:
+            # Resuming does not need it, since `stage` deals the rows again.
+            shutil.rmtree(work / _DATA, ignore_errors=True)
     return RunResult(staged.folder, summary)
+
+
+def _serve(staged: Staged, sites: LocalSites, monitor: Monitor) -> Summary:
+    """Admit the sites, start them, and take the run to its end."""
+    from fedtail.deployment.hosting import admissions, credentials
+    from fedtail.deployment.hosting.coordinator import open_server
+
+    work = staged.folder / _REHEARSAL
+    folder = (work / scaffold.SITE_FILES).resolve()
+    for name, stem in staged.stems.items():
+        admissions.admit(work, credentials.make_site_key(folder / f"{stem}.key", name))
+    starting = (
+        f"Starting a server and {len(staged.stems)} sites on loopback. Until they end, "
+        f"{work / _DATA} holds a copy of all rows, which only your account can read."
+    )
+    monitor(Notice(starting, NoticeKind.ROUTINE))
+    monitor(Planned(1, staged.rounds))
+    ended = RunStoppedError("A site's process has ended. The same command resumes the run.")
+    with open_server(work, staged.app, staged.address, monitor) as link:
+        paths = [folder / f"{stem}.toml" for stem in staged.stems.values()]
+        sites.start(paths, when_ended=partial(link.fail, ended))
+        config = work / scaffold.APP / CONFIG
+        return run_server(config, staged.app.options, link, staged.folder, monitor)
 
 
 def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> Staged:
@@ -120,7 +139,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         scaffold.write_files(work, {Path(_IDENTITY): identity}, replace=True)
         stems = scaffold.site_stems(work, options.sites)
         rows_by_stem = {stems[name]: rows for name, rows in rows_by_site.items()}
-        entries = _write_site_data(spec, split, config, rows_by_stem, work / "data")
+        entries = _write_site_data(spec, split, config, rows_by_stem, work / _DATA)
         address = Address(HOST, free_port())
         connection = certified(work, address)
         if spec.method.secure:

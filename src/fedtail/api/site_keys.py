@@ -8,7 +8,7 @@ from fedtail.config.layers import read_options
 from fedtail.config.schema import Privacy
 from fedtail.config.validation import validated
 from fedtail.deployment.hosting import admissions, credentials, scaffold
-from fedtail.deployment.hosting.processes import flower_version
+from fedtail.deployment.hosting.environment import require_flower
 from fedtail.deployment.hosting.scaffold import App
 from fedtail.deployment.hosting.vetting import CONFIG
 from fedtail.deployment.signing_keys import signing_key_in
@@ -18,7 +18,7 @@ from fedtail.privacy.key_roster import KeyRoster
 
 def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[str, str]:
     """Let the holders of these public keys connect, and return each site's fingerprint."""
-    flower_version()
+    require_flower()
     app = App.read(folder)
     sites = app.options.sites
     keys = [credentials.read_public_key(path) for path in paths]
@@ -44,7 +44,7 @@ def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[st
 
 def revoke_site(folder: Path, name: str) -> None:
     """Delete a site's key, and take it off the list for later runs."""
-    flower_version()
+    require_flower()
     app = App.read(folder)
     if name not in app.options.sites:
         raise unknown("site", name, app.options.sites)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.data.dataset import Form
+from fedtail.deployment.connected_sites import Check, Collected, ConnectedSites
 from fedtail.deployment.outliers import oversized_replies
 from fedtail.deployment.records import EXCHANGES, append_rows
-from fedtail.deployment.roster import Check, Collected, Roster
 from fedtail.deployment.terms import JobTerms, Terms
 from fedtail.deployment.wire import Close, Encoded, Letter, Stop, Subject, encoded, request_name
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
@@ -35,9 +35,13 @@ class Exchanges:
     """Letters with retries and a minimum of answers. Each try is a row of `exchanges.csv`."""
 
     def __init__(
-        self, roster: Roster, options: ServerOptions, folder: Path, notice: Callable[[str], None]
+        self,
+        connected: ConnectedSites,
+        options: ServerOptions,
+        folder: Path,
+        notice: Callable[[str], None],
     ) -> None:
-        self.roster = roster
+        self.connected = connected
         self.options = options
         self._path = folder / EXCHANGES
         self._notice = notice
@@ -50,7 +54,7 @@ class Exchanges:
         """Send each site its letter, and wait for absent ones until `needed` have answered."""
         subject = next(iter(letters.values())).subject
         began = time.perf_counter()
-        found = self.roster.ask(letters, check, needed)
+        found = self.connected.ask(letters, check, needed)
         seconds = round(time.perf_counter() - began, 2)
         row = [subject.round, subject.request, len(letters), len(found.good), seconds]
         append_rows(self._path, _HEADER, [[*row, found.bytes_down, found.bytes_up]])
@@ -147,7 +151,7 @@ class SitesInSetUp(Transport):
         found = self._exchanges.once(
             dict.fromkeys(names, self._letter(requests)), check, len(names)
         )
-        twins = self._exchanges.roster.duplicates()
+        twins = self._exchanges.connected.duplicates()
         failed = found.failed | dict.fromkeys(twins, "more than one node gives that name")
         if failed:
             self._has_failed = True

@@ -25,11 +25,11 @@ from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import census_warnings, options_allow_folds
 from fedtail.data.split.holdout import named_sites
 from fedtail.deployment.agreement import Negotiation, key_roster
+from fedtail.deployment.connected_sites import ConnectedSites, Link
 from fedtail.deployment.consent import whole_disclosure
 from fedtail.deployment.patient_counts import SMALL_CLASSES
 from fedtail.deployment.records import log_event
 from fedtail.deployment.remote import Exchanges, RemoteSites
-from fedtail.deployment.roster import Link, Roster
 from fedtail.deployment.setup_record import SetupRecord
 from fedtail.deployment.terms import SITES, JobTerms
 from fedtail.errors import FedtailError, listing
@@ -130,15 +130,24 @@ def check_declared(config: Config) -> None:
         raise FedtailError("At real sites, --schema goes only with --epsilon.")
 
 
-def serve(spec: DeploymentSpec, options: ServerOptions, link: Link, folder: Path) -> Summary:
-    """Start, resume or skip a deployed run, and return its summary."""
-    monitor = partial(_log, folder)
-    roster = Roster(link, options, monitor)
-    return _serve(spec, options, roster, folder, monitor)
+def serve(
+    spec: DeploymentSpec,
+    options: ServerOptions,
+    link: Link,
+    folder: Path,
+    monitor: Monitor | None = None,
+) -> Summary:
+    """Start, resume or skip a deployed run, and return its summary. See `log_event`."""
+    log = partial(_log, folder, monitor)
+    return _serve(spec, options, ConnectedSites(link, options, log), folder, log)
 
 
 def _serve(
-    spec: DeploymentSpec, options: ServerOptions, roster: Roster, folder: Path, log: Monitor
+    spec: DeploymentSpec,
+    options: ServerOptions,
+    connected: ConnectedSites,
+    folder: Path,
+    log: Monitor,
 ) -> Summary:
     """Serve a run or one of its folds. `log` writes to the whole run's folder."""
     began = time.perf_counter()
@@ -150,7 +159,7 @@ def _serve(
     if not (folder / SETUP_RECORD).is_file():
         run_folder.check_unused(folder)
     with run_folder.locked(folder), repeatable():
-        exchanges = Exchanges(roster, options, folder, lambda text: log(Notice(text)))
+        exchanges = Exchanges(connected, options, folder, lambda text: log(Notice(text)))
         record = _earlier_record(folder, options) or _set_up(spec, options, exchanges, folder)
         setup = _server_setup(spec, record)
         code = setup.method.fingerprints | setup.network.fingerprints
@@ -172,7 +181,7 @@ def _serve(
         typed = spec.point.entry.method
 
         def serve_fold(number: int, path: Path) -> Summary:
-            return _serve(spec.of_fold(number), options, roster, path, log)
+            return _serve(spec.of_fold(number), options, connected, path, log)
 
         run = _DeployedRun(setup, identity, typed, folder, monitor, record, exchanges, serve_fold)
         return run.carry_out(began, "flower", None)
@@ -237,9 +246,9 @@ def _check_serving(setup: Setup) -> None:
         Trial(setup.learner, Simulator(holdings, Policy(disclosure))).check_serving()
 
 
-def _log(folder: Path, event: Event) -> None:
+def _log(folder: Path, monitor: Monitor | None, event: Event) -> None:
     if isinstance(event, Notice | Connected | Reached | Exchanged):
-        log_event(folder, event)
+        log_event(folder, event, monitor)
 
 
 def _earlier_record(folder: Path, options: ServerOptions) -> SetupRecord | None:
@@ -278,7 +287,7 @@ def _set_up(
     if config.privacy.secure:
         key_roster(options)
     if options.wait_for_all:
-        exchanges.roster.wait_for_all()
+        exchanges.connected.wait_for_all()
     negotiation = Negotiation(exchanges, run, names)
     if config.privacy.declared is not None:
         schema = read_schema(config.privacy.declared)

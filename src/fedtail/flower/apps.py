@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from flwr.app import Context, Message
 
 from fedtail.config.deployment_options import ServerOptions, SiteOptions, read_site
+from fedtail.deployment.hosting.environment import require_flower
 from fedtail.deployment.hosting.grid_link import GridLink, unwrapped, wrapped
-from fedtail.deployment.hosting.processes import flower_is_tested
 from fedtail.deployment.identity import WHO, WORK, identify
 from fedtail.errors import FedtailError
 
@@ -34,10 +34,10 @@ def server_app(config: str | Path) -> "ServerApp":
         folder = Path(str(given["out"]))
         if not folder.is_absolute():
             raise FedtailError(f"`out` must be an absolute path on the server, and is {folder}.")
-        if flower_is_tested():
-            from fedtail.deployment.hosting.internals import hasten_pulls
+        require_flower()
+        from fedtail.deployment.hosting.internals import hasten_pulls
 
-            hasten_pulls()
+        hasten_pulls()
         run_server(Path(config), ServerOptions.from_run_config(given), GridLink(grid), folder)
 
     return app

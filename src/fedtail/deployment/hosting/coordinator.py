@@ -1,71 +1,75 @@
-"""A server's programs, from start to end: the SuperLink, its gate, and the run."""
+"""A server that is open to its admitted sites, within the process that carries out the run."""
 
-import time
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fedtail import files
 from fedtail.config.deployment_options import Address
 from fedtail.deployment.hosting import scaffold
-from fedtail.deployment.hosting.credentials import write_certificates
+from fedtail.deployment.hosting.admissions import admitted
+from fedtail.deployment.hosting.credentials import PublicKey
+from fedtail.deployment.hosting.fleet_api import FleetApi
 from fedtail.deployment.hosting.gate import open_gate
-from fedtail.deployment.hosting.processes import AUTHORITY, CONNECTION, HOST, Programs
-from fedtail.deployment.hosting.registrations import Registrations
-from fedtail.deployment.records import EventReader
-from fedtail.errors import RunStoppedError
-from fedtail.events import Failed, Monitor, Notice, NoticeKind
+from fedtail.deployment.hosting.mailboxes import Mailboxes
+from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.store import run_folder
-from fedtail.store.summary import Summary, read_summary
 
-#: Flower's logs and working files, in a deployment's folder.
+#: In a deployment's folder. It holds the lock that keeps a second server out.
 _WORK = "server"
-_FOLLOW_SECONDS = 0.3
+_KEY_CHECK_SECONDS = 1.0
 
 
-class Coordinator:
-    """The server of the deployment in a folder."""
+@contextmanager
+def open_server(
+    folder: Path, app: scaffold.App, listen: Address, monitor: Monitor
+) -> Iterator[Mailboxes]:
+    """Yield the link to the sites of the deployment in a folder. Its port is open meanwhile."""
+    mailboxes = Mailboxes()
+    api = FleetApi(mailboxes, app.files())
+    with run_folder.locked(folder / _WORK):
+        files.close_to_others(folder / _WORK)
+        with _Admissions(folder, mailboxes, monitor), open_gate(listen, folder / scaffold.TLS, api):
+            monitor(Notice(f"Listening on {listen}.", NoticeKind.ROUTINE))
+            yield mailboxes
 
-    def __init__(self, folder: Path, programs: Programs, monitor: Monitor) -> None:
+
+class _Admissions:
+    """While its block lasts, the mailboxes follow the keys that are admitted and revoked."""
+
+    def __init__(self, folder: Path, mailboxes: Mailboxes, monitor: Monitor) -> None:
         self._folder = folder
-        self.programs = programs
+        self._mailboxes = mailboxes
         self._monitor = monitor
+        self._keys: list[PublicKey] = []
+        self._ended = threading.Event()
 
-    @classmethod
-    @contextmanager
-    def opened(cls, folder: Path, monitor: Monitor) -> Iterator["Coordinator"]:
-        """Yield a folder's only coordinator. Leaving the block ends all its programs."""
-        with run_folder.locked(folder / _WORK), Programs(folder / _WORK) as programs:
-            programs.end_leftovers()
-            yield cls(folder, programs, monitor)
+    def __enter__(self) -> None:
+        self._update()
+        threading.Thread(target=self._follow, daemon=True).start()
 
-    def run(self, app: scaffold.App, listen: Address) -> Summary:
-        """Let the admitted sites in, take the app's run to its end, and return its summary."""
-        work, out = self._folder / _WORK, Path(app.out)
-        loopback_tls = work / scaffold.TLS
-        write_certificates(loopback_tls, HOST)
-        scaffold.write_files(work, app.files(), replace=True)
-        events = EventReader(out)
-        self.programs.start_superlink(loopback_tls)
-        registrations = Registrations(self._folder, self.programs, self._monitor)
-        self.programs.start("run", "flwr", "run", scaffold.APP, CONNECTION, "--stream")
-        registrations.update()
-        superlink = Address(HOST, self.programs.port)
-        with open_gate(listen, self._folder / scaffold.TLS, superlink, loopback_tls / AUTHORITY):
-            self._monitor(Notice(f"Listening on {listen}.", NoticeKind.ROUTINE))
-            self._follow(events, registrations)
-        started = (out / run_folder.SUMMARY).exists()
-        if not started or read_summary(out)["status"] != run_folder.FINISHED:
-            raise RunStoppedError(f"Flower ended before the run did. Its logs are in {work}.")
-        return read_summary(out)
+    def __exit__(self, *_: object) -> None:
+        self._ended.set()
 
-    def _follow(self, events: EventReader, registrations: Registrations) -> None:
-        """Show the run's events until a program ends. Raises if the run failed."""
-        ended = False
-        while not ended:
-            ended = any(program.poll() is not None for program in self.programs.running.values())
-            time.sleep(_FOLLOW_SECONDS)
-            registrations.update()
-            for event in events.new_events():
-                if isinstance(event, Failed):
-                    raise RunStoppedError(event.reason)
-                self._monitor(event)
+    def _follow(self) -> None:
+        try:
+            while not self._ended.wait(_KEY_CHECK_SECONDS):
+                self._update()
+        except (FedtailError, OSError) as error:
+            # A server that went on could not be told of a revoked key.
+            self._mailboxes.admit_only({})
+            self._mailboxes.fail(RunStoppedError(f"Cannot read the admitted keys: {error}"))
+
+    def _update(self) -> None:
+        keys = list(admitted(self._folder))
+        self._mailboxes.admit_only({key.pem: key.site for key in keys})
+        for key in self._keys:
+            if key not in keys:
+                self._monitor(Notice(f"Revoked {key.site}'s key {key.fingerprint}."))
+        for key in keys:
+            if key not in self._keys:
+                text = f"Admitted {key.site}'s key {key.fingerprint}."
+                self._monitor(Notice(text, NoticeKind.ROUTINE))
+        self._keys = keys

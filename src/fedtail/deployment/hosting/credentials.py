@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from fedtail import files
-from fedtail.deployment.hosting.processes import AUTHORITY, CERTIFICATE, SERVER_KEY
+from fedtail.deployment.hosting.environment import AUTHORITY, CERTIFICATE, SERVER_KEY
 from fedtail.deployment.signing_keys import read_private_key
 from fedtail.errors import FedtailError
 
@@ -34,6 +34,12 @@ class PublicKey:
     @property
     def line(self) -> str:
         return f"{self.key} {self.site}\n"
+
+    @property
+    def pem(self) -> bytes:
+        """The form in which a node presents the key."""
+        key = serialization.load_ssh_public_key(self.key.encode())
+        return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
     @property
     def fingerprint(self) -> str:

@@ -1,72 +1,94 @@
-"""The one port that a server opens. It passes on the sites' requests, and nothing else.
+"""The one port that a server opens. It takes the signed calls of admitted sites, and no others."""
 
-The SuperLink takes runs and registrations on the same port as the sites' requests, with no login.
-So it listens on loopback, behind this.
-"""
-
-import re
+import asyncio
 import socket
-import ssl
 import threading
+from base64 import b64decode
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
+from http import HTTPStatus
 from pathlib import Path
 
-import httpx
 import uvicorn
+from cryptography.exceptions import UnsupportedAlgorithm
+from flwr.common.constant import TIMESTAMP_HEADER
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, FLEET_HTTP_SIGNATURE_HEADER
+from flwr.supercore.primitives.asymmetric import bytes_to_public_key, verify_signature
+from flwr.supercore.protobuf.constants import PROTOBUF_MEDIA_TYPE
+from google.protobuf.message import DecodeError
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from fedtail.config.deployment_options import Address
-from fedtail.deployment.hosting.processes import CERTIFICATE, SERVER_KEY
+from fedtail.deployment.hosting.environment import CERTIFICATE, SERVER_KEY
+from fedtail.deployment.hosting.fleet_api import FleetApi, RefusedCallError
+from fedtail.deployment.hosting.internals import MOST_SECONDS_AHEAD, MOST_SECONDS_BEHIND
 from fedtail.errors import FedtailError
 
-_SITES_REQUEST = re.compile(rb"/v1/fleet/[a-z-]+")
 #: Flower cuts a message into pieces of 5 MiB.
 _MOST_BYTES = 16 << 20
-_NOT_PASSED_ON = {"host", "connection", "content-length", "content-encoding", "transfer-encoding"}
-#: Longer than an idle site's pause, which then needs no new handshake.
+#: Longer than the pause between a site's heartbeats, which then need no new handshake.
 _KEEP_ALIVE_SECONDS = 30
 _STOP_SECONDS = 2
 
 
 class _Gate:
-    def __init__(self, superlink: Address, authority: Path) -> None:
-        self._client = httpx.AsyncClient(
-            base_url=f"https://{superlink}",
-            verify=ssl.create_default_context(cafile=authority),
-            trust_env=False,
-            timeout=60,
-        )
+    def __init__(self, api: FleetApi) -> None:
+        self._api = api
+        self._calls = {f"/v1/fleet/{name}".encode(): name for name in api.call_names}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            response = await self._answer(Request(scope, receive))
-        except (httpx.TransportError, ClientDisconnect):
-            response = Response(status_code=httpx.codes.BAD_GATEWAY)
+            answer = await self._answer(Request(scope, receive))
+            response = Response(answer, media_type=PROTOBUF_MEDIA_TYPE)
+        except RefusedCallError as refusal:
+            response = JSONResponse(refusal.body, refusal.status)
+        except (DecodeError, ClientDisconnect):
+            response = Response(status_code=HTTPStatus.BAD_REQUEST)
+        except asyncio.CancelledError:  # The server is stopping.
+            response = Response(status_code=HTTPStatus.SERVICE_UNAVAILABLE)
         await response(scope, receive, send)
 
-    async def _answer(self, request: Request) -> Response:
-        path = request.scope["raw_path"]
-        if request.method != "POST" or not _SITES_REQUEST.fullmatch(path):
-            return Response(status_code=httpx.codes.FORBIDDEN)
+    async def _answer(self, request: Request) -> bytes:
+        call = self._calls.get(request.scope["raw_path"])
+        if request.method != "POST" or call is None:
+            raise RefusedCallError(HTTPStatus.FORBIDDEN, "Only the calls of sites are taken here.")
+        # Before the body is read: a slow upload would outlast its signature.
+        key = _signer(request.headers)
+        self._api.check_admitted(key, call)
         body = bytearray()
         async for piece in request.stream():
             body += piece
             if len(body) > _MOST_BYTES:
-                return Response(status_code=httpx.codes.REQUEST_ENTITY_TOO_LARGE)
-        headers = [pair for pair in request.headers.raw if pair[0].decode() not in _NOT_PASSED_ON]
-        answer = await self._client.post(path.decode(), content=bytes(body), headers=headers)
-        returned = {key: text for key, text in answer.headers.items() if key not in _NOT_PASSED_ON}
-        return Response(answer.content, answer.status_code, returned)
+                raise RefusedCallError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "It is too large.")
+        return await self._api.answer(key, call, bytes(body))
+
+
+def _signer(headers: Headers) -> bytes:
+    """Return the public key that has signed the present time, or raise `RefusedCallError`."""
+    try:
+        key = b64decode(headers[FLEET_HTTP_PUBLIC_KEY_HEADER])
+        signature = b64decode(headers[FLEET_HTTP_SIGNATURE_HEADER])
+        signed_time = headers[TIMESTAMP_HEADER]
+        ahead = (datetime.fromisoformat(signed_time) - datetime.now(UTC)).total_seconds()
+        is_genuine = verify_signature(bytes_to_public_key(key), signed_time.encode(), signature)
+    except (KeyError, ValueError, TypeError, AttributeError, UnsupportedAlgorithm):
+        is_genuine = False
+    if not is_genuine:
+        raise RefusedCallError(HTTPStatus.UNAUTHORIZED, "The call has no valid signature.")
+    if not -MOST_SECONDS_BEHIND < ahead < MOST_SECONDS_AHEAD:
+        raise RefusedCallError(HTTPStatus.UNAUTHORIZED, "The node's clock is not the server's.")
+    return key
 
 
 @contextmanager
-def open_gate(listen: Address, tls: Path, superlink: Address, authority: Path) -> Iterator[None]:
+def open_gate(listen: Address, tls: Path, api: FleetApi) -> Iterator[None]:
     """Listen with the certificate in the folder `tls`, for as long as the block lasts."""
     config = uvicorn.Config(
-        _Gate(superlink, authority),
+        _Gate(api),
         ssl_certfile=tls / CERTIFICATE,
         ssl_keyfile=tls / SERVER_KEY,
         lifespan="off",
@@ -74,7 +96,7 @@ def open_gate(listen: Address, tls: Path, superlink: Address, authority: Path) -
         log_config=None,
         log_level="error",
         server_header=False,
-        date_header=False,
+        date_header=True,  # A site whose clock is off learns that from it.
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_STOP_SECONDS,
     )
@@ -87,11 +109,16 @@ def open_gate(listen: Address, tls: Path, superlink: Address, authority: Path) -
         listener = socket.create_server((listen.host, listen.port), family=family)
     except OSError as error:
         raise FedtailError(f"Cannot listen on {listen}: {error}. Choose with --listen.") from None
+    # Connections inherit this. Without it, each small answer waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()
     try:
         yield
     finally:
+        api.close()
+        # It would otherwise wait for each idle connection to be closed from the other end.
+        server.force_exit = True
         server.should_exit = True
         thread.join()

@@ -12,8 +12,6 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Message, RecordDict
 if TYPE_CHECKING:
     from flwr.serverapp import Grid
 
-#: A node that is registered under this and a site's name can only be that site.
-NAME_PREFIX = "fedtail:"
 _KEY = "fedtail"
 #: Flower sends an array in chunks, so a large model fits. Plain bytes take fewer round trips.
 _LARGEST_PLAIN = 4 << 20
@@ -40,7 +38,7 @@ def unwrapped(message: Message) -> bytes:
 
 
 class GridLink:
-    """A deployment's link over Flower's grid. A ticket is a message's id."""
+    """A deployment's link over the grid of Flower's own SuperLink. A ticket is a message's id."""
 
     def __init__(self, grid: "Grid") -> None:
         self._grid = grid
@@ -49,18 +47,20 @@ class GridLink:
         # Flower's pull blocks while a reply is uploading, so each node's are pulled in a thread.
         self._threads = ThreadPoolExecutor(_MOST_PULLS)
         self._pulls: dict[int, Future[Iterable[Message]]] = {}
-        self._registered_names: dict[int, str] = {}
+        self._nodes: list[int] = []
         self._listed_at = -_NODE_LIST_SECONDS
 
     def nodes(self) -> Iterable[int]:
         if time.monotonic() - self._listed_at >= _NODE_LIST_SECONDS:
-            self._registered_names = {node.node_id: node.name for node in self._grid.get_nodes()}
+            self._nodes = list(self._grid.get_node_ids())
             self._listed_at = time.monotonic()
-        return list(self._registered_names)
+        return self._nodes
 
-    def owner(self, node: int) -> str | None:
-        name = self._registered_names.get(node, "")
-        return name.removeprefix(NAME_PREFIX) if name.startswith(NAME_PREFIX) else None
+    def owner(self, node: int) -> None:
+        """Return None, since the SuperLink does not tie a key to a site's name."""
+
+    def wait(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def send(self, node: int, kind: str, content: bytes, seconds: float) -> str:
         """Send a request that lapses after some seconds, and return its ticket."""
@@ -87,11 +87,12 @@ class GridLink:
         for node in [node for node, pull in self._pulls.items() if pull.done()]:
             for reply in self._pulls.pop(node).result():
                 # The error for a dead node comes from the SuperLink, so the sender says nothing.
-                replies[reply.metadata.reply_to_message_id] = _content_or_error(reply)
+                replies[reply.metadata.reply_to_message_id] = content_or_error(reply)
         return replies
 
 
-def _content_or_error(reply: Message) -> bytes | str:
+def content_or_error(reply: Message) -> bytes | str:
+    """Return a reply's bytes, or as text why it has none."""
     if reply.has_error():
         reason = str(reply.error.reason)[-300:].rstrip(". ")
         return f"Flower reports: {reason}"

@@ -1,9 +1,12 @@
 """A site's node that stays warm: it connects, answers, and connects again whenever it must."""
 
+import re
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import NoReturn
 
@@ -18,6 +21,8 @@ from fedtail.deployment.hosting.grid_link import unwrapped, wrapped
 from fedtail.deployment.hosting.internals import (
     CONNECTION_ERRORS,
     HEARTBEAT_SECONDS,
+    MOST_SECONDS_AHEAD,
+    MOST_SECONDS_BEHIND,
     NodeConnection,
 )
 from fedtail.deployment.hosting.vetting import ForeignAppError, check_bundle
@@ -27,10 +32,13 @@ from fedtail.errors import FedtailError
 
 #: The id that the server last gave it. After a kill, it frees the site's place at once.
 _NODE_ID = "node-id"
-#: It asks for messages more rarely the longer it has had none, between these pauses.
+#: Where a server does not hold its call until there is a message, as Flower's own does not, it
+#: asks more rarely the longer it has had none, between these pauses.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.08, 3.0
 _PAUSE_PER_IDLE_SECOND = 0.1
-_RECONNECT_SECONDS = 5
+_RECONNECT_SECONDS = 2
+#: The date in a response is cut to whole seconds, and renewed once a second.
+_DATE_LAG_SECONDS = 2
 #: Flower's code for an app that fails.
 _APP_ERROR = 2
 _NOT_ADMITTED = "it has not admitted this site's key, or has revoked it"
@@ -98,12 +106,15 @@ class WarmNode:
     def _answer_messages(self) -> NoReturn:
         idle_since = time.monotonic()
         while True:
+            asked_at = time.monotonic()
             message = self._connection.next_message()
             if message is not None:
                 self._connection.send(self._reply(message))
                 idle_since = time.monotonic()
-            pause = _PAUSE_PER_IDLE_SECOND * (time.monotonic() - idle_since)
-            time.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+                continue
+            pause = _PAUSE_PER_IDLE_SECOND * (asked_at - idle_since)
+            pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            time.sleep(max(0, asked_at + pause - time.monotonic()))
 
     def _reply(self, message: Message) -> Message:
         try:
@@ -127,9 +138,11 @@ class WarmNode:
         raise ForeignAppError("sends other messages")
 
     def _say(self, text: str) -> None:
-        if text != self._last_said:
+        """Log a line, unless it repeats the last one in all but its numbers."""
+        words = re.sub(r"\d", "", text)
+        if words != self._last_said:
             log(self._out, text)
-        self._last_said = text
+        self._last_said = words
 
 
 def _connection(site: SiteOptions) -> NodeConnection:
@@ -139,11 +152,30 @@ def _connection(site: SiteOptions) -> NodeConnection:
 
 
 def _in_words(error: Exception) -> str:
+    """Return why a connection failed, as the end of a sentence."""
     if not isinstance(error, httpx.HTTPStatusError):
-        return str(error).rstrip(".") or "it does not answer"
+        text = str(error).rstrip(".") or "it does not answer"
+        if "certificate is not yet valid" in text or "certificate has expired" in text:
+            text += f". Check this machine's clock, by which today is {datetime.now(UTC):%Y-%m-%d}"
+        return text
     if error.response.status_code == httpx.codes.UNAUTHORIZED:
-        return (
-            "it rejects this site's signature. It may have restarted or revoked the key, or this "
-            "machine's clock may be wrong"
-        )
+        no_node = "it no longer knows this site. It has restarted, or has revoked the key"
+        return _clock_problem(error.response) or no_node
     return f"it answers {error.response.status_code} {error.response.text[:200]}".rstrip(". ")
+
+
+def _clock_problem(response: httpx.Response) -> str | None:
+    """Return how this machine's clock is too far from the one in a response, if it is."""
+    try:
+        server_time = parsedate_to_datetime(response.headers["date"])
+        ahead = (datetime.now(UTC) - server_time).total_seconds()
+    except (KeyError, ValueError, TypeError):
+        return None
+    if _DATE_LAG_SECONDS - MOST_SECONDS_BEHIND < ahead < MOST_SECONDS_AHEAD:
+        return None
+    direction = "ahead of" if ahead > 0 else "behind"
+    return (
+        f"this machine's clock is about {abs(ahead):,.0f} s {direction} the server's, and may be "
+        f"at most {MOST_SECONDS_AHEAD} s ahead or {MOST_SECONDS_BEHIND} s behind. Set both clocks "
+        "from a time service"
+    )

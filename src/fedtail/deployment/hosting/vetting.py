@@ -1,12 +1,9 @@
-"""Telling fedtail's own Flower app from any other. It imports no torch, so that it is quick."""
+"""Telling fedtail's own Flower app from any other."""
 
 import io
-import os
-import sys
 import tomllib
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
 
 from fedtail.errors import FedtailError
 
@@ -43,21 +40,6 @@ def check_bundle(bundle: bytes) -> None:
     except zipfile.BadZipFile:
         raise ForeignAppError("is not a zip file") from None
     _check_files(contents)
-
-
-def guard_imports() -> None:
-    """Make this process check each app that Flower has unpacked, before importing from it."""
-    apps = Path(os.environ["FLWR_HOME"]).resolve()
-
-    def check_folder(entry: str) -> None:
-        folder = Path(entry).resolve()
-        if folder.is_relative_to(apps) and (folder / PROJECT).exists():
-            found = (path for path in folder.rglob("*") if path.is_file())
-            _check_files({path.relative_to(folder).as_posix(): path.read_bytes() for path in found})
-        # This leaves the folder to Python's own finders.
-        raise ImportError
-
-    sys.path_hooks.insert(0, check_folder)  # type: ignore[arg-type]
 
 
 def _check_files(contents: Mapping[str, bytes]) -> None:

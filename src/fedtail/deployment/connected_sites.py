@@ -17,7 +17,7 @@ from fedtail.events import Connected, Monitor, Notice
 from fedtail.sums.checks import NotFiniteError
 from fedtail.sums.statistic import RejectedError, Reply
 
-#: The server looks for answers more rarely the longer it has waited, between these pauses.
+#: Unless its link wakes it, the server looks for answers more rarely the longer it has waited.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _PAUSE_PER_SECOND_WAITED = 0.1
 #: After this long without an answer, a node is asked a question to see if its letter was lost.
@@ -39,7 +39,7 @@ class Link(Protocol):
         """Return the nodes that are connected. One that has just died may still be among them."""
 
     def owner(self, node: int) -> str | None:
-        """Return the site that a node's key was admitted for, if that is known."""
+        """Return the site that a node's key was admitted for. None if keys have no names."""
 
     def send(self, node: int, kind: str, content: bytes, seconds: float) -> str:
         """Send a message that lapses after some seconds, and return its ticket."""
@@ -49,6 +49,9 @@ class Link(Protocol):
 
         Text says why there will be none.
         """
+
+    def wait(self, seconds: float) -> None:
+        """Return after some seconds, or sooner if an answer or a node may have come."""
 
 
 @dataclass
@@ -70,7 +73,7 @@ class _Unanswered:
     sent_at: float
 
 
-class Roster:
+class ConnectedSites:
     """Sites go by their configured names, since a node's id changes when it restarts."""
 
     def __init__(self, link: Link, options: ServerOptions, monitor: Monitor) -> None:
@@ -80,6 +83,9 @@ class Roster:
         self._open: dict[str, _Unanswered] = {}
         #: The name that each node gave, in order of arrival. None for one that is not taken.
         self._claims: dict[int, str | None] = {}
+        #: The hash of the plan that each named node last said it has pinned.
+        self._plans: dict[int, str | None] = {}
+        self._last_shown: Connected | None = None
         #: The node that stands for each site.
         self._holders: dict[str, int] = {}
         self._failing: set[int] = set()
@@ -98,7 +104,7 @@ class Roster:
             self._poll()
             if self._holders.keys() >= set(self._options.sites):
                 return
-            time.sleep(_LONGEST_PAUSE)
+            self._link.wait(_LONGEST_PAUSE)
 
     def ask(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
         """Send each site its letter, and return the replies that pass the check.
@@ -141,7 +147,7 @@ class Roster:
             if not (waiting or awaited) or waited > self._options.timeout:
                 break
             pause = _PAUSE_PER_SECOND_WAITED * waited
-            time.sleep(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            self._link.wait(min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE))
         for ticket, name in waiting.items():
             found.failed[name] = f"it did not answer within {self._options.timeout:g} s"
             self._failing.add(self._open[ticket].node)
@@ -187,7 +193,7 @@ class Roster:
         return ticket
 
     def _poll(self) -> dict[str, bytes | str]:
-        """Bring the roster up to date, and return the answers to letters."""
+        """Note which nodes have come and gone, and return the answers to letters."""
         answers = dict(self._link.receive(list(self._open))) if self._open else {}
         nodes = set(self._link.nodes())
         answers = self._never_coming(answers, nodes) | answers
@@ -199,6 +205,8 @@ class Roster:
                 self._failing.discard(message.node)
             if message.kind == WHO and self._claims.get(message.node) is None:
                 self._meet(message.node, answers[ticket])
+            if message.kind == WHO and isinstance(answers[ticket], bytes):
+                self._plans[message.node] = _plan_in(answers[ticket])
         self._claims = {node: name for node, name in self._claims.items() if node in nodes}
         self._forget_nameless(before=time.monotonic() - _NAMELESS_SECONDS)
         for node in nodes:
@@ -251,14 +259,18 @@ class Roster:
         for node in sorted(claims, key=rank):
             holders.setdefault(claims[node], node)
         self._holders = holders
-        if holders.keys() != before.keys():
+        if holders or before:
             self._show_connected()
 
     def _show_connected(self) -> None:
+        """Tell the monitor who is connected, and with which plan, if that has changed."""
         sites = self._options.sites
         here = [name for name in sites if name in self._holders]
         away = [name for name in sites if name not in self._holders]
-        self._monitor(Connected(here, away))
+        event = Connected(here, away, {name: self._plans[self._holders[name]] for name in here})
+        if event != self._last_shown:
+            self._last_shown = event
+            self._monitor(event)
 
     def _notice(self, text: str) -> None:
         if text not in self._said:
@@ -293,6 +305,15 @@ class Roster:
                 )
             self._claims[node] = name
             self._turned_away.pop(name, None)
+
+
+def _plan_in(answer: bytes | str) -> str | None:
+    """Return the hash of the plan in a node's answer to the question who it is."""
+    try:
+        plan = json.loads(answer)["plan"]
+    except (ValueError, TypeError, LookupError):
+        return None
+    return plan[:200] if isinstance(plan, str) else None
 
 
 def _replies_in(response: Response, name: str, letter: Letter) -> list[Reply]:
