@@ -16,7 +16,7 @@ import fedtail
 from fedtail import FedtailError
 from fedtail.api import deploy, rehearsal
 from fedtail.config.layers import read_options
-from fedtail.deployment import roster
+from fedtail.deployment import connected_sites
 from fedtail.deployment.outliers import oversized_site
 from fedtail.errors import DivergedError, RunStoppedError
 
@@ -247,7 +247,7 @@ def test_a_site_that_stays_away_is_waited_for_once_and_then_left_out():
 
 
 def test_a_letter_that_is_lost_without_a_trace_is_found_out_and_sent_again(monkeypatch):
-    monkeypatch.setattr(roster, "_PROBE_SECONDS", 0.002)
+    monkeypatch.setattr(connected_sites, "_PROBE_SECONDS", 0.002)
     link = DirectLink(consortium("fedgrab"))
     lost = iter([True])
     link.faults["south"] = lambda r, work: None if r["round"] == 2 and next(lost, 0) else work()
@@ -354,8 +354,8 @@ def test_a_site_whose_columns_differ_is_told_before_round_one():
 
 def test_a_site_with_another_version_is_told_before_round_one(monkeypatch):
     files = consortium("fedavg")
-    monkeypatch.setattr(roster, "version", lambda _: "9.0")
-    monkeypatch.setattr(roster, "question", lambda: b'{"version": "9.0"}')
+    monkeypatch.setattr(connected_sites, "version", lambda _: "9.0")
+    monkeypatch.setattr(connected_sites, "question", lambda: b'{"version": "9.0"}')
     with pytest.raises(
         FedtailError, match=r"north cannot take part: it runs fedtail .* the server runs 9.0"
     ):
