@@ -1,16 +1,18 @@
 """Sites in one process that hold rows of arrays, and fits of `direct` over them."""
 
-from dataclasses import dataclass
+from collections import OrderedDict
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedtail.data.dataset import Column
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.targets import target_of
 from fedtail.direct.learner import Direct
+from fedtail.direct.row_samples import Rows, sampled_rows, survey
 from fedtail.models.input_form import InputForm
 from fedtail.sums.arguments import in_precision
 from fedtail.sums.federation import Federation
@@ -105,8 +107,20 @@ class ArraySites:
             steps, lambda asked: federation.sum(*in_precision(asked, self.schema.dtype))
         )
 
+    def population(self):
+        """Return what the server knows of the rows."""
+        form = self.schema.inputs
+        return self.run(survey(self.schema.counts, 7, form.grouped, form.multi_label))
+
+    def rows(self, sample):
+        """Return all sites' rows in a sample, in the order of the arrays."""
+        pooled = replace(self, owners=None).sites()[0]
+        chunks = [vars(rows) for rows in sampled_rows(pooled, sample)]
+        names = [name for name, value in chunks[0].items() if value is not None]
+        return Rows(**{name: torch.cat([chunk[name] for chunk in chunks]) for name in names})
+
     def fit(self, learner=None, **options):
-        """Return the fitted network. `self.journal` then has the fit's traffic."""
+        """Return a fitted network that gives logits. `self.journal` then has the fit's traffic."""
         learner = learner or Direct(features=48)
         federation = self.federation(learner, **options)
         tensors = learner.fit(federation, self.schema).tensors
@@ -114,4 +128,4 @@ class ArraySites:
         network = learner.network(self.schema).to(self.schema.dtype)
         network.resize_buffers(tensors)
         network.load_state_dict(tensors)
-        return network.eval()
+        return nn.Sequential(OrderedDict(backbone=network.backbone, head=network.head)).eval()

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 from measures import Answers
@@ -15,7 +14,6 @@ from pooled_rivals import fit_catboost, fit_lightgbm, fit_logistic, pooled
 from table_folds import GROUP, LABEL, SITE, Fold
 
 import fedtail
-from fedtail.federation.loop import Federation
 
 
 def federated(method: str, simulated_clients: int, fold: Fold) -> Answers:
@@ -31,24 +29,20 @@ def federated(method: str, simulated_clients: int, fold: Fold) -> Answers:
         options = {"clients": simulated_clients}
     if GROUP in fold.train:
         options["group_column"] = GROUP
-    # `account` is called once for each query or scoring that the sites answer.
-    counting = mock.patch.object(
-        Federation, "account", autospec=True, side_effect=Federation.account
-    )
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         train, test, out = (Path(folder) / name for name in ("train.csv", "test.csv", "run"))
         fold.train.to_csv(train, index=False)
         fold.test.to_csv(test, index=False)
         options |= {"data": train, "test_data": test, "label": LABEL, "workers": 1, "out": out}
-        with counting as exchanges:
-            start = time.process_time()
-            fedtail.run(method=method, **options)
-            seconds = time.process_time() - start
+        start = time.process_time()
+        fedtail.run(method=method, **options)
+        seconds = time.process_time() - start
         costs = {"cpu_seconds": round(seconds, 2)}
         if method == "direct":
-            traffic = json.loads((out / "summary.json").read_text())["bytes"]
+            summary = json.loads((out / "summary.json").read_text())
+            traffic = summary["bytes"]
             costs["site_bytes"] = round((traffic["up"] + traffic["down"]) / sites)
-            costs["exchanges"] = exchanges.call_count
+            costs["exchanges"] = summary["exchanges"]
         model = fedtail.load(out)
         risks = pd.DataFrame(model.predict_proba(test), columns=model.classes)
         return Answers(model.predict(test), risks, costs)

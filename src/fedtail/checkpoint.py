@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from fedtail import checksums, codec, files
+from fedtail import checksums, codec, files, migrate
 from fedtail.errors import FedtailError
 
 _CHECKSUM = "checksum"
@@ -24,7 +24,7 @@ def load(path: Path) -> dict[str, Any]:
         # A checkpoint may have no checksum, and damage may hit its key or its value.
         if state.pop(_CHECKSUM, None) is not None or checksums.is_stated(content):
             checksums.check(content)
-        return state
+        return dict(migrate.checkpoint(state))
     except ValueError as error:
         raise FedtailError(
             f"The checkpoint {path} is damaged ({error}). Delete it to start the run again."

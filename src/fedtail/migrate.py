@@ -46,6 +46,8 @@ _OLD_CONFIG = (
     "This config file is from an earlier release. It runs under today's rules and defaults, so its "
     "results can differ from those that it gave."
 )
+#: The number of trees in the forest that release 2's `direct` grew for a table.
+_FOREST_TREES = 100
 #: Release 1's parts that could drop clients. Reports ask for no other slot.
 _INTERVENTIONS = ("ci", "influence", "random-drop")
 
@@ -53,7 +55,7 @@ _INTERVENTIONS = ("ci", "influence", "random-drop")
 def readable(record: Record, name: object, newest: int = FORMAT) -> Record:
     """Return a record as it is, or refuse one that a later release stored.
 
-    This is all that checkpoints, messages, comparisons, deployment records, schemas and ledgers
+    This is all that messages, comparisons, deployment records, schemas and ledgers
     need: a field that they lack has a default with the meaning that they had. So a ledger keeps
     every charge.
     """
@@ -151,6 +153,63 @@ def summary(stored: Record) -> Record:
         lacking_scores = dict.fromkeys(("auroc", "auprc", "brier", "corrected"))
         migrated["final"] = lacking_scores | stored["final"]
     return migrated
+
+
+# Checkpoints
+
+
+def checkpoint(state: Any) -> Any:
+    """Return a checkpoint's state, with each of `direct`'s models of a table in today's modules.
+
+    A run that goes on loads them into the network that `direct` builds today.
+    """
+    if type(state) is not dict:
+        return state
+    state = {key: checkpoint(value) for key, value in state.items()}
+    for start in ("", "companion."):
+        if f"{start}head.forest_weight" in state and f"{start}backbone.levels" in state:
+            names = [key for key in state if key.startswith((f"{start}backbone.", f"{start}head."))]
+            stored = {name.removeprefix(start): state.pop(name) for name in names}
+            state |= {start + name: tensor for name, tensor in _table_model(stored).items()}
+    return state
+
+
+def _table_model(stored: Record) -> Record:
+    """Return the tensors of a `RowMap` and a `BoostedHead` that give a stored model's logits."""
+    import torch
+
+    weight, child = stored["head.weight"], stored["head.child"]
+    columns, units = stored["backbone.directions"].shape
+    linear = stored["backbone.linear"].shape[1]
+    # Only a table with blocks of features had its whole row among the features.
+    sizes = [columns, units, linear, weight.shape[1] - 2 * columns - units - linear, columns]
+    on_encoded, on_units, on_linear, on_inputs, on_bins = weight.split(sizes, dim=1)
+    if not on_inputs.shape[1]:
+        on_inputs = torch.zeros_like(on_bins)
+    not_narrowed = {
+        "backbone.kept": torch.arange(columns),
+        "backbone.wide": torch.arange(0),
+        "backbone.projection": weight.new_empty(0, 0),
+        "backbone.shift": weight.new_empty(0),
+    }
+
+    trees = _FOREST_TREES if len(child) else 0
+    votes = stored["head.votes"][child == torch.arange(len(child))]
+    steps, vote_weight = torch.zeros_like(votes), stored["head.forest_weight"]
+    # With several labels the forest added its mean vote, times a weight for each label.
+    if len(vote_weight) == len(weight):
+        steps, votes, vote_weight = votes * vote_weight / _FOREST_TREES, votes[:0], vote_weight[:1]
+    head = {
+        "head.weight": torch.cat([on_inputs, on_bins, on_encoded, on_linear, on_units], dim=1),
+        "head.roots": torch.arange(trees, dtype=torch.int32),
+        "head.column": stored["head.column"] + on_inputs.shape[1],
+        "head.cut": stored["head.cut"].to(torch.uint8),
+        "head.steps": steps,
+        "head.votes": votes,
+        "head.vote_weight": vote_weight,
+    }
+    unchanged = {name: tensor for name, tensor in stored.items() if name != "head.forest_weight"}
+    return not_narrowed | unchanged | head
 
 
 # Models

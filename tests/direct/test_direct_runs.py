@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedtail.rounds.messages import Query
 from invented_samples import waves
 from support import (
     PATIENTS,
@@ -16,13 +15,11 @@ from support import (
     patients,
     rates,
     rows,
-    summary,
     warned,
     weights,
 )
 
 import fedtail
-from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.store import model_file
 
 SMALL = "direct(features=64)"
@@ -104,23 +101,6 @@ def test_pooling_gives_the_same_model_and_local_each_client_s_own(monkeypatch):
     np.testing.assert_allclose(chances("local", client="north"), chances("north"), atol=1e-4)
     assert np.abs(chances("local", client="south") - chances("north")).max() > 0.05
     assert local.summary["personal"]
-
-
-def test_an_interrupted_fit_ends_with_the_same_model(monkeypatch):
-    options = blobs(SITES)
-    whole, replies, asked = fit("whole", **options), SimulatedClients.replies, []
-
-    def interrupted(self, request, names, everyone):
-        asked.append(request)
-        if isinstance(request, Query) and len(asked) == 5:
-            raise KeyboardInterrupt
-        return replies(self, request, names, everyone)
-
-    monkeypatch.setattr(SimulatedClients, "replies", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        fit(**options)
-    assert summary("r")["status"] == "interrupted"
-    assert_same_run(whole.path, fit(**options).path)
 
 
 def test_options_of_training_are_ignored_with_a_notice(recwarn):

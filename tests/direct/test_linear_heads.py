@@ -3,21 +3,22 @@
 import numpy as np
 import pytest
 import torch
-from fedtail.methods.direct import direction_head, discriminant_head, ridge_head
-from fedtail.methods.direct.feature_moments import decompose, describe_map, folds_of, sum_moments
-from fedtail.methods.direct.held_out_loss import plausibility, summed_losses
-from fedtail.methods.direct.linear_heads import (
+from array_sites import ArraySites
+from invented_samples import blobs
+from sklearn.linear_model import Ridge
+
+from fedtail.direct import direction_head, discriminant_head, ridge_head
+from fedtail.direct.feature_moments import decompose, describe_map, folds_of, sum_moments
+from fedtail.direct.held_out_loss import plausibility, summed_losses
+from fedtail.direct.linear_heads import (
     DIRECTION,
     DISCRIMINANT,
     RIDGE,
     fit_linear,
-    held_out_scores,
 )
-from fedtail.methods.direct.row_samples import Population
-from sklearn.linear_model import Ridge
-from summed_clients import Federation, blobs
-
+from fedtail.direct.row_samples import Population
 from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.sums.arguments import in_precision
 
 PENALTY = torch.tensor(0.3, dtype=torch.float64)
 INPUTS, LABELS = blobs([16, 8, 4], dtype=torch.float64)
@@ -25,9 +26,9 @@ BALANCED = 1 / LABELS.bincount().double()
 
 
 def spectrum_of(weights, within, inputs=INPUTS, labels=LABELS):
-    federation = Federation(inputs, labels, torch.arange(len(labels)) % 3)
-    source = federation.population().sample() | describe_map(FeatureMap())
-    moments = federation.run(sum_moments(source, range(inputs.shape[1]), weights, 1))
+    sites = ArraySites(inputs, labels, torch.arange(len(labels)) % 3)
+    source = sites.population().sample(), describe_map(FeatureMap())
+    moments = sites.run(sum_moments(*source, torch.arange(inputs.shape[1]), weights, 1))
     spectrum = decompose(moments.without(None), within, standardise=False)
     return spectrum, (inputs - spectrum.centre) @ spectrum.basis
 
@@ -121,13 +122,13 @@ def test_copies_in_a_group_at_other_clients_do_not_flatter_held_out_scores(rule)
     groups, owners = torch.arange(60).repeat(3), torch.arange(3).repeat_interleave(60)
 
     def held_out_accuracy(groups):
-        federation = Federation(noise.repeat(3, 1), labels.repeat(3), owners, groups)
-        population = federation.population()
-        steps = fit_linear(rule, population, describe_map(FeatureMap()), range(80), True)
-        head = federation.cast(federation.run(steps).held_out)
-        rows = federation.rows(population.sample())
-        scores = held_out_scores(head, rows, rows.inputs)[0]
-        assert (folds_of(rows, 5).view(3, 60) == folds_of(rows, 5)[:60]).all()
+        sites = ArraySites(noise.repeat(3, 1), labels.repeat(3), owners, groups)
+        population = sites.population()
+        steps = fit_linear(rule, population, describe_map(FeatureMap()), torch.arange(80), True)
+        head = in_precision(sites.run(steps).held_out, torch.float32)
+        rows = sites.rows(population.sample())
+        scores = head.scores(rows, rows.inputs)[0]
+        assert (folds_of(rows.keys, 5).view(3, 60) == folds_of(rows.keys, 5)[:60]).all()
         return (scores.argmax(dim=1) == rows.labels).float().mean()
 
     assert held_out_accuracy(None) > 0.95
@@ -153,3 +154,15 @@ def test_tiny_classes_leave_the_choice_near_the_prior():
     assert chance_of_the_better([2.0, 2.0]) == pytest.approx(1 / (1 + np.exp(-4 * 0.02)))
     assert chance_of_the_better([2.0, 5000.0]) < 0.55
     assert chance_of_the_better([5000.0, 5000.0]) > 0.999
+
+
+def test_a_pair_of_copies_does_not_multiply_the_moments():
+    inputs, labels = blobs([300, 100])
+
+    def needs_folds(groups):
+        return ArraySites(inputs, labels, groups=groups).population().needs_folds
+
+    assert not needs_folds(torch.arange(400).clamp_min(1))
+    assert needs_folds(torch.arange(400) // 2)
+    # Only the rare class has repeated visits.
+    assert needs_folds(torch.where(labels == 0, torch.arange(400), 400 + torch.arange(400) // 2))

@@ -8,8 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fedtail.direct.risk_calibration import _derivatives as derivatives
-from fedtail.direct.risk_calibration import newton_step
 from scipy.special import expit
 from scipy.stats import norm
 from sklearn.metrics import average_precision_score, log_loss, recall_score, roc_auc_score
@@ -17,6 +15,7 @@ from support import command, summary
 
 import fedtail
 from fedtail.data.targets import Target
+from fedtail.direct.risk_calibration import derivatives, newton_step
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.store import model_file
@@ -161,19 +160,18 @@ def test_every_kind_of_method_states_risks_at_its_training_prevalence(method):
 
 def test_the_calibration_s_derivatives_are_autograd_s():
     generator = torch.Generator().manual_seed(0)
-    logits, directions, weights = (
+    terms, directions, weights = (
         torch.rand(shape, generator=generator, dtype=torch.float64)
-        for shape in ((9, 3), (3, 2), (9,))
+        for shape in ((9, 3, 2), (3, 2), (9,))
     )
     labels = torch.arange(9) % 3
 
     def loss(change):
-        moved = (1 + change[0]) * logits + directions @ change[1:]
+        moved = terms @ (1 + change[:2]) + directions @ change[2:]
         return torch.nn.functional.cross_entropy(moved, labels, reduction="none") @ weights
 
-    at = torch.zeros(3, dtype=torch.float64)
-    is_label = torch.eye(3, dtype=torch.float64)[labels]
-    found = derivatives(logits, logits.softmax(dim=1), is_label, weights, directions)
+    at = torch.zeros(4, dtype=torch.float64)
+    found = derivatives(terms, terms.sum(dim=2).softmax(dim=1), labels, weights, directions)
     torch.testing.assert_close(found[0], torch.autograd.functional.jacobian(loss, at))
     torch.testing.assert_close(found[1:], torch.autograd.functional.hessian(loss, at))
 
@@ -189,10 +187,19 @@ def test_a_few_sure_mistakes_do_not_throw_the_calibration():
     for _ in range(4):
         moved = (1 + change[0]) * logits + change[1:]
         losses.append(torch.nn.functional.cross_entropy(moved, labels).item())
-        sums = derivatives(logits, moved.softmax(dim=1), is_label, weights, torch.eye(2).double())
+        sums = derivatives(
+            logits[..., None], moved.softmax(dim=1), labels, weights, torch.eye(2).double()
+        )
         change = newton_step(change, sums)
         assert change[1:].abs().max() < 2
     assert losses[2] < losses[1] < losses[0]
+
+
+def test_a_term_that_only_harms_gets_no_weight_and_not_a_negative_one():
+    # With the prior's pull of 4 the Hessian is [[10, 2], [2, 10]], so a free step gives 0.5 − 4.2.
+    sums = torch.tensor([[0.0, 40.0], [6.0, 2.0], [2.0, 6.0]], dtype=torch.float64)
+    change = newton_step(torch.zeros(2, dtype=torch.float64), sums, terms=2)
+    assert change.tolist() == pytest.approx([0.1, -0.5])
 
 
 def evidence_of(scores, is_case):

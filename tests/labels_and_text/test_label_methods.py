@@ -1,23 +1,23 @@
 """The mathematics of several labels, against refits and other libraries."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from fedtail.methods.direct.feature_moments import describe_map
-from fedtail.methods.direct.labels.label_forest import _votes as votes_of
-from fedtail.methods.direct.labels.label_head import fit_label_head, held_out_label_scores
-from fedtail.methods.direct.questions import under
+from array_sites import ArraySites
 from findings import ROLES, findings
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
-from summed_clients import Federation
 from support import prepared, run, step, weights
 from torch.nn import functional as F
 
 import fedtail
 from fedtail import FedtailError
+from fedtail.direct.feature_moments import describe_map
+from fedtail.direct.labels.label_head import fit_label_head
+from fedtail.direct.learner import Direct
 from fedtail.methods.losses import cross_entropy
 from fedtail.methods.served_head.label_discriminant import label_discriminant, label_sums
-from fedtail.models.fixed.blended_head import TREES
 from fedtail.models.fixed.feature_map import FeatureMap
 
 
@@ -43,39 +43,24 @@ def test_the_loss_sums_binary_cross_entropy_over_the_known_labels():
 
 def test_leaving_a_row_out_equals_a_refit_without_it():
     inputs, marks = marked(40)
-    federation = Federation(inputs, marks, owners=torch.arange(40) % 3)
-    population = federation.population()
+    sites = ArraySites(inputs, marks, owners=torch.arange(40) % 3)
+    population = sites.population()
     described, no_groups = describe_map(FeatureMap()), torch.zeros(0, 3, dtype=torch.bool)
-    head = federation.run(fit_label_head(population, described, range(4), False, no_groups))
-    rows = federation.rows(population.sample())
-    by_penalty = {
-        key: value for key, value in under("part0", head.held_out).items() if key != "mixture"
-    }
-    scores = held_out_label_scores(by_penalty, rows, rows.inputs)[6]
+    head = sites.run(fit_label_head(population, described, torch.arange(4), False, no_groups))
+    rows = sites.rows(population.sample())
+    (part,) = head.held_out
+    scores = replace(part, mixture=None).scores(rows, rows.inputs)[..., 6]
     shares = population.counts[rows.labels] ** -0.5
     shares /= shares.sum()
     for row in (0, 1, 7):
         kept = torch.arange(40) != row
         centre = shares[kept] @ inputs[kept] / shares[kept].sum()
         centred = inputs[kept] - centre
-        ridge = centred.T @ (shares[kept, None] * centred) + by_penalty["penalties"][6] * torch.eye(
-            4
-        )
+        ridge = centred.T @ (shares[kept, None] * centred) + part.penalties[6] * torch.eye(4)
         for label in range(3):
             cases, others = (inputs[kept & (marks[:, label] == mark)] for mark in (1, 0))
             direction = torch.linalg.solve(ridge, cases.mean(dim=0) - others.mean(dim=0))
             assert torch.isclose(scores[row, label], direction @ (inputs[row] - centre), atol=1e-6)
-
-
-def test_a_node_where_nobody_records_a_label_has_its_parents_rate():
-    child = torch.tensor([TREES, *range(1, TREES + 2)])
-    counts = torch.zeros(TREES + 2, 2, 1)
-    counts[1:TREES] = torch.tensor([[15.5], [3.5]])
-    counts[TREES] = torch.tensor([[15.5], [3.5]])
-    # The overall rate is (3.5 + 0.5)/(19 + 1) = 0.2, and the left leaf's (3.5 + 20·0.2)/(19 + 20).
-    assert votes_of(counts, child)[TREES:, 0].tolist() == pytest.approx(
-        [(7.5 / 39 / 0.2) ** 0.5, 1]
-    )
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -85,8 +70,10 @@ def test_the_fit_is_the_same_however_the_rows_are_spread(grouped):
     marks[5, 3] = 1
     groups = torch.arange(150) // 2 if grouped else None
     new, _ = marked(20, seed=1)
-    pooled = Federation(inputs, marks, groups=groups).fit(features=16)(new)
-    spread = Federation(inputs, marks, marks[:, 0] + 2 * (marks[:, 2] < 0), groups).fit(features=16)
+    pooled = ArraySites(inputs, marks, groups=groups).fit(Direct(features=16))(new)
+    spread = ArraySites(inputs, marks, marks[:, 0] + 2 * (marks[:, 2] < 0), groups).fit(
+        Direct(features=16)
+    )
     assert torch.allclose(pooled, spread(new), atol=1e-5)
     assert np.corrcoef(pooled[:, 0], new[:, 0])[0, 1] > 0.9
     assert pooled[:, 3].isfinite().all()

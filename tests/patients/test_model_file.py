@@ -1,7 +1,5 @@
 """The numbers in a model file do not give a patient's values away."""
 
-import itertools
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +7,7 @@ from support import run
 
 import fedtail
 from fedtail.data.screening.usual_values import rounded_outward
-from fedtail.models.fixed.blended_head import TREES
+from fedtail.models.fixed.table_map import BINS
 from fedtail.store import model_file
 
 NUMBERS = ["age", "chol", "marker"]
@@ -31,45 +29,43 @@ def clinic(count, seed=0):
 
 def boxes_of_the_ill(tensors):
     """Yield the bins that bound each leaf which votes for the first class almost alone."""
-    column, cut, child, votes = (
-        tensors[f"head.{name}"].tolist() for name in ("column", "cut", "child", "votes")
+    roots, column, cut, child, votes = (
+        tensors[f"head.{name}"].numpy() for name in ("roots", "column", "cut", "child", "votes")
     )
-    waiting = [(root, (0, 0, 0), (127, 127, 127)) for root in range(TREES)]
+    leaf_numbers = np.cumsum(child == np.arange(len(child))) - 1
+    waiting = [(root, np.zeros(3, int), np.full(3, BINS - 1)) for root in roots]
     while waiting:
         node, low, high = waiting.pop()
         if child[node] == node:
-            if votes[node][0] > 0.9 * sum(votes[node]):
+            if votes[leaf_numbers[node], 0] > 0.85 * votes[leaf_numbers[node]].sum():
                 yield low, high
             continue
-        along = np.arange(3) == column[node]
-        waiting.append((child[node], low, np.where(along, np.minimum(high, cut[node]), high)))
-        waiting.append(
-            (child[node] + 1, np.where(along, np.maximum(low, cut[node] + 1), low), high)
-        )
+        # The three inputs come first among the features, and then their bins.
+        along, last_left = np.arange(3, 6) == column[node], int(cut[node])
+        waiting.append((child[node], low, np.where(along, np.minimum(high, last_left), high)))
+        if last_left < BINS - 1:
+            right_low = np.where(along, np.maximum(low, last_left + 1), low)
+            waiting.append((child[node] + 1, right_low, high))
 
 
 def guessed_patients(folder):
-    """Yield the values in the middle of each spot that many trees' boxes close in on."""
+    """Yield the values in the middle of each spot that several trees' boxes close in on."""
     metadata, tensors = model_file.load(folder)
     scaling, edges = metadata.preprocessing, tensors["backbone.edges"].numpy()
     low, high = np.array(list(boxes_of_the_ill(tensors))).transpose(1, 0, 2)
     while len(low):
-        covers = np.zeros((129,) * 3, np.int16)
-        for corner in itertools.product((0, 1), repeat=3):
-            np.add.at(covers, tuple(np.where(corner, high + 1, low).T), (-1) ** sum(corner))
-        for axis in range(3):
-            covers = covers.cumsum(axis, dtype=np.int16)
-        if covers.max() < 15:
+        middles = ((low + high) // 2)[:, None]
+        covers = ((low <= middles) & (high >= middles)).all(axis=2)
+        around = covers[covers.sum(axis=1).argmax()]
+        if around.sum() < 3:
             return
-        spots = np.argwhere(covers == covers.max())
-        spot = spots[len(spots) // 2]
-        around = [edges[axis, [max(place - 1, 0), place]] for axis, place in enumerate(spot)]
-        yield np.mean(around, axis=1) * scaling.scale + scaling.mean
-        others = ~((low <= spot) & (high >= spot)).all(axis=1)
-        low, high = low[others], high[others]
+        first, last = low[around].max(axis=0), high[around].min(axis=0)
+        ends = edges[range(3), np.maximum(first - 1, 0)], edges[range(3), last].clip(max=4)
+        yield np.mean(ends, axis=0) * scaling.scale + scaling.mean
+        low, high = low[~around], high[~around]
 
 
-def test_the_forest_s_boxes_do_not_close_in_on_an_ill_patient():
+def test_the_trees_boxes_do_not_close_in_on_an_ill_patient():
     table = clinic(2500)
     result = fedtail.run(data=table, label="y", client_column="site", method="direct(features=32)")
     ill = table.loc[table["y"] == "ill", NUMBERS].to_numpy()
@@ -96,7 +92,10 @@ def test_no_stored_number_is_one_patient_s_extreme_or_only_value():
     assert fitted.stand_ins == ()
     for index, column in enumerate(fitted.columns):
         cells = table[column.name].dropna()
-        edges = tensors["backbone.edges"][index].numpy() * fitted.scale[index] + fitted.mean[index]
+        edges = (
+            tensors["backbone.edges"][index].double().numpy() * fitted.scale[index]
+            + fitted.mean[index]
+        )
         stored = [*(fitted.ranges[index] or ()), *(fitted.seen[index] or ()), fitted.mean[index]]
         for extreme in (cells.min(), cells.max()):
             if (cells == extreme).sum() < 5:

@@ -21,6 +21,9 @@ from fedtail.data.dataset import TRAIN
 from fedtail.methods.method import compose
 from fedtail.models.architecture import Architecture
 from fedtail.models.classifier import Classifier
+from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
+from fedtail.models.fixed.joined_map import JoinedMap
+from fedtail.models.fixed.table_map import TableMap
 from fedtail.models.fixed.unfitted import unfitted_modules
 from fedtail.models.input_form import InputForm
 from fedtail.runs.resuming import scaling_as_begun
@@ -95,7 +98,6 @@ def test_a_stored_head_is_described_as_its_part_builds_it(part):
 @pytest.mark.parametrize(
     "form",
     [
-        InputForm("table", (40,), blocks=((2, 8), (8, 40)), multi_label=True),
         InputForm("image", (1, 8, 8), mirrors=True),
         InputForm("image", (1, 8, 8), declared=True),
         InputForm("features", (8,)),
@@ -105,6 +107,44 @@ def test_a_stored_direct_model_is_described_as_direct_built_it(form):
     stored = metadata_of(HERE / "release-2-runs/forest/model.safetensors")
     migrated = migrate.model_metadata(stored | {"input_form": vars(form)}, {})
     built = Classifier(*unfitted_modules(form, 3), 0)
+    assert Architecture(**migrated["architecture"]) == Architecture.of(built)
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+@pytest.mark.parametrize("blocks", [(), ((2, 15),)])
+def test_a_checkpoint_s_table_model_gives_the_logits_that_its_file_does(blocks, multi_label):
+    path = HERE / "release-2-runs/forest/model.safetensors"
+    tensors, generator = load_file(path), torch.Generator().manual_seed(0)
+    columns = width = len(tensors["backbone.levels"])
+    if blocks:
+        width = 15
+        tensors["backbone.kept"], tensors["backbone.wide"] = torch.arange(2), torch.arange(2, 15)
+        tensors["backbone.projection"] = torch.randn(13, columns - 2, generator=generator)
+        tensors["backbone.shift"] = torch.zeros(columns - 2)
+        features = tensors["head.weight"].shape[1] + width
+        tensors["head.weight"] = torch.randn(3, features, generator=generator)
+    if multi_label:
+        tensors["head.forest_weight"] = torch.tensor([1.0, 2.0, 3.0])
+    inputs = torch.randn(50, width, generator=generator)
+
+    def logits(backbone, head, state):
+        model = Classifier(backbone, head, 0)
+        model.resize_buffers(state)
+        model.load_state_dict(state)
+        return model(inputs)[1]
+
+    head = (MultiLabelHead if multi_label else BlendedHead)(3, columns)
+    expected = logits(JoinedMap() if blocks else TableMap(), head, tensors)
+    migrated = migrate.checkpoint({"parts": {"direct": tensors}})["parts"]["direct"]
+    found = logits(*unfitted_modules(InputForm("table", (width,)), 3), migrated)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_stored_forest_read_the_narrowed_columns():
+    form = InputForm("table", (40,), blocks=((2, 8), (8, 40)), multi_label=True)
+    stored = metadata_of(HERE / "release-2-runs/forest/model.safetensors")
+    migrated = migrate.model_metadata(stored | {"input_form": vars(form)}, {})
+    built = Classifier(JoinedMap(), MultiLabelHead(3, columns=2 + 6 + 12), 0)
     assert Architecture(**migrated["architecture"]) == Architecture.of(built)
 
 

@@ -14,7 +14,7 @@ from sites import deploy, serve
 from support import command, snapshot, summary, weights
 
 import fedtail
-from fedtail import files
+from fedtail import files, migrate
 from fedtail.api import planning
 from fedtail.config.layers import read_options
 from fedtail.events import silent
@@ -54,7 +54,7 @@ def test_an_interrupted_run_resumes_with_its_parts_states():
     result = fedtail.run(data=made_up.table(), **release_2.STATEFUL, out="interrupted")
     assert result.summary["resumed_from"] > 0
     whole = load_file("interrupted-whole.safetensors")
-    torch.testing.assert_close(weights("interrupted"), whole, rtol=0, atol=1e-7)
+    torch.testing.assert_close(weights("interrupted"), migrate.checkpoint(whole), rtol=0, atol=1e-7)
 
 
 def test_a_private_deployment_is_accepted_and_its_sites_remember_what_they_spent():

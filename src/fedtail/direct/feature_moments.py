@@ -12,18 +12,16 @@ from fedtail.direct import items
 from fedtail.direct.eigenvectors import eigendecomposition
 from fedtail.direct.row_samples import Rows, Sample, draws, sampled_rows
 from fedtail.models.fixed.feature_map import FeatureMap
-from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
-from fedtail.models.fixed.table_map import TableMap
+from fedtail.models.fixed.row_map import RowMap
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
 
 _MAPS = {
-    kind.__name__: kind
-    for kind in (FeatureMap, TableMap, PatchMap, MirroredPatchMap, KernelMap, JoinedMap)
+    kind.__name__: kind for kind in (FeatureMap, RowMap, PatchMap, MirroredPatchMap, KernelMap)
 }
 _FOLD_DRAW = -1
 
@@ -72,8 +70,9 @@ class FoldMoments:
         kept = torch.tensor([float(index != fold) for index in range(len(self.counts))]).double()
         width = self.sums.shape[2]
         products = self.sums.new_empty(width, width)
-        for index, row in enumerate((kept @ self.triangles).split(list(range(width, 0, -1)))):
-            products[index, index:] = products[index:, index] = row
+        upper = _upper_triangle(width, products.device)
+        products[upper] = kept @ self.triangles
+        products = torch.where(upper, products, products.T)
         sums = torch.tensordot(kept, self.sums, dims=1)
         by_label = None
         if self.label_sums is not None:
@@ -108,27 +107,34 @@ def sides_of(rows: Rows, like: Tensor) -> Tensor:
     return torch.stack([rows.marks == NO, rows.marks == YES]).to(like.dtype)
 
 
-def folds_of(rows: Rows, folds: int) -> Tensor:
-    return draws(rows.keys, _FOLD_DRAW) % folds
+def folds_of(keys: Tensor, folds: int) -> Tensor:
+    """Return the fold of each row, given their `Rows.keys`."""
+    return draws(keys, _FOLD_DRAW) % folds
+
+
+def zeros_for(layout: Layout, site: Site) -> Tensors:
+    """Return a site's sums before any row is added."""
+    return {
+        key: torch.zeros(entry.shape, dtype=entry.dtype, device=site.device)
+        for key, entry in layout.items()
+    }
 
 
 def sum_moments(
     sample: Sample,
     described_map: MapSpec,
-    span: range,
+    columns: Tensor,
     weights: Tensor,
     folds: int,
     row_counts: Tensor | None = None,
 ) -> Steps[FoldMoments]:
-    """Sum the features in `span`.
+    """Sum the features at these positions.
 
     With `row_counts`, the rows that one of each class stands for, labels get sums too.
     """
     # Both sides must use the same weights, whichever precision they travel in.
     weights = weights.float().double()
-    totals = yield from ask(
-        FeatureSums(sample, described_map, span.start, span.stop, folds, weights, row_counts)
-    )
+    totals = yield from ask(FeatureSums(sample, described_map, columns, folds, weights, row_counts))
     return FoldMoments(
         weights,
         totals["fold_counts"],
@@ -140,15 +146,15 @@ def sum_moments(
 
 @dataclass(frozen=True)
 class FeatureSums(Statistic):
-    """The counts, sums and second moments of the features from `start` to `stop`, by fold."""
+    """The counts, sums and second moments of some features, by fold."""
 
     name = "moments"
     items = (items.FOLD_COUNTS, items.CLASS_SUMS, items.MOMENTS, items.LABEL_SUMS)
 
     sample: Sample
     feature_map: MapSpec
-    start: int
-    stop: int
+    #: The features' positions.
+    columns: Tensor
     folds: int
     #: The weight of a row of each class in the second moments.
     weights: Tensor
@@ -160,7 +166,7 @@ class FeatureSums(Statistic):
         return cls.items if schema.target.multi_label else cls.items[:-1]
 
     def layout(self) -> Layout:
-        width, classes = self.stop - self.start, len(self.weights)
+        width, classes = len(self.columns), len(self.weights)
         layout = {
             "fold_counts": Entry((self.folds, classes)),
             "class_sums": Entry((self.folds, classes, width)),
@@ -172,25 +178,27 @@ class FeatureSums(Statistic):
         return layout
 
     def compute(self, site: Site) -> Tensors:
-        width, weights = self.stop - self.start, self.weights.double()
-        sums = {key: weights.new_zeros(entry.shape) for key, entry in self.layout().items()}
+        width, weights = len(self.columns), self.weights.double()
+        sums = zeros_for(self.layout(), site)
         products = weights.new_zeros(self.folds, width, width)
         for rows, features in sampled_features(site, self.sample, self.feature_map):
-            row_folds = folds_of(rows, self.folds)
+            row_folds = folds_of(rows.keys, self.folds)
+            features = features.index_select(1, self.columns)
             for fold in range(self.folds):
-                inside = row_folds == fold
-                labels, chosen = (
-                    rows.labels[inside],
-                    features[inside, self.start : self.stop].double(),
-                )
+                inside = row_folds == fold if self.folds > 1 else slice(None)
+                labels, chosen = rows.labels[inside], features[inside].double()
                 sums["fold_counts"][fold] += torch.bincount(labels, minlength=len(weights))
                 sums["class_sums"][fold].index_add_(0, labels, chosen)
                 _add_upper_products(products[fold], chosen * weights[labels, None], chosen)
                 if self.row_counts is not None:
                     sides = sides_of(rows, chosen)[:, inside] * self.row_counts[labels, None]
                     sums["label_sums"][fold] += sides.mT @ F.pad(chosen, (0, 1), value=1)
-        sums["moments"] = torch.cat([products[:, index, index:] for index in range(width)], dim=1)
+        sums["moments"] = products[:, _upper_triangle(width, site.device)]
         return sums
+
+
+def _upper_triangle(width: int, device: torch.device) -> Tensor:
+    return torch.ones(width, width, dtype=torch.bool, device=device).triu()
 
 
 def _add_upper_products(total: Tensor, left: Tensor, right: Tensor, block: int = 256) -> None:

@@ -1,30 +1,31 @@
-"""Blending heads: logits = Σ a_k·(head k's calibrated scores) − τ·ln n_c.
+"""Blending heads: first the linear ones, and then those with any trees.
 
-Sites sum the held-out loss for a grid of shares, overall scales and τ. The coefficients are the
-grid's posterior mean, under a prior that prefers equal shares.
+The linear blend is Σ a_k·(head k's calibrated scores) − τ·ln n_c. Sites sum its class-balanced
+held-out loss for a grid of shares, overall scales and τ. The coefficients are the grid's posterior
+mean, under a prior that prefers equal shares. `risk_calibration` then weighs it against the trees.
 
-A forest is scored with and without its narrow splits, which describe few patients. They stay only
-if the held-out rows are clearly more likely with them.
+The trees are tried with and without their narrow splits, which describe few patients. Those stay
+only if the held-out rows are clearly more likely with them.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fedtail.direct import items
-from fedtail.direct.feature_moments import MapSpec
-from fedtail.direct.forest_pruning import without_narrow_splits
+from fedtail.direct.feature_moments import MapSpec, sampled_features, zeros_for
 from fedtail.direct.held_out_blend import HeldOutBlend
 from fedtail.direct.held_out_loss import (
-    balanced_worth,
     class_offsets,
     plausibility,
 )
-from fedtail.direct.linear_heads import LinearHead, Trial, trial_of
+from fedtail.direct.linear_heads import HeldOutHead, LinearHead, Trial, trial_of
 from fedtail.direct.risk_calibration import fit_calibration
 from fedtail.direct.row_samples import Population
-from fedtail.models.fixed.blended_head import BlendedHead, is_leaf
+from fedtail.direct.trees.generation import Trees
+from fedtail.direct.trees.gradient_sums import MODELS
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
@@ -37,8 +38,24 @@ _TAU_SHIFTS = torch.tensor([-0.3, -0.15, 0.0, 0.15, 0.3], dtype=torch.float64)
 _PULL = 5.0
 #: Narrow splits must raise the log of the held-out rows' likelihood by this much.
 _CLEAR_EVIDENCE = 2.0
+#: A row's held-out steps come from one model, and the mean of five is better than one. So the
+#: steps' share of the blend gets this many times the odds that were fitted.
+_MEAN_OF_MODELS = 2.5
 #: An absent class's logit, which no class that has samples comes near.
 _ABSENT = -1e9
+
+
+def fit_shares(
+    population: Population, described_map: MapSpec, heads: list[LinearHead]
+) -> Steps[Tensor]:
+    """Return the coefficients of the linear heads, and then τ."""
+    scales_and_taus = torch.tensor([(head.scale, head.tau) for head in heads], dtype=torch.float64)
+    if len(heads) == 1:
+        return scales_and_taus[0]
+    candidates, log_prior = _candidates(*scales_and_taus.T)
+    held_out = tuple(head.held_out for head in heads)
+    totals = yield from ask(BlendLosses(trial_of(population, candidates), described_map, held_out))
+    return plausibility(totals["blend_losses"], population, log_prior) @ candidates
 
 
 def blend(
@@ -46,60 +63,52 @@ def blend(
     described_map: MapSpec,
     width: int,
     heads: list[LinearHead],
-    forest: Tensors | None = None,
-    calibration_rows: int = 0,
+    versions: Sequence[Trees],
+    shares: Tensor,
+    calibration_rows: int,
 ) -> Steps[Tensors]:
-    """Return the buffers of the `BlendedHead` over `width` features.
+    """Return the fitted buffers of a head over `width` features.
 
-    About `calibration_rows` rows then calibrate its logits. With none, they stay as blended.
+    About `calibration_rows` rows fit the last blend. With none, its terms have equal shares.
     """
-    coefficients, forest = yield from _fit_coefficients(population, described_map, heads, forest)
-    intercepts = torch.zeros_like(population.counts)
+    offsets, held_out = class_offsets(population), tuple(head.held_out for head in heads)
+    sample = population.sample(calibration_rows)
+    scoring = HeldOutBlend(sample, described_map, held_out, shares, offsets, tuple(versions))
+    _, terms = scoring.shape
+    scales, intercepts = shares.new_full((terms,), 1 / terms), torch.zeros_like(offsets)
+    chosen = 0
     if calibration_rows:
-        held_out = tuple(head.held_out for head in heads)
-        scoring = HeldOutBlend(described_map, held_out, () if forest is None else (forest,))
-        scale, intercepts = yield from fit_calibration(
-            population, scoring, coefficients, calibration_rows
-        )
-        coefficients = scale * coefficients
+        fitted = yield from fit_calibration(population, scoring, calibration_rows)
+        chosen = int(fitted.losses[-1] < fitted.losses[0] - _CLEAR_EVIDENCE)
+        scales, intercepts = fitted.scales[chosen], fitted.intercepts[chosen]
+    if versions:
+        favoured = scales * torch.tensor([1, _MEAN_OF_MODELS, 1])
+        scales = favoured * scales.sum() / favoured.sum().clamp_min(1e-12)
 
-    present = population.present
-    buffers = dict(BlendedHead(len(present)).state_dict())
-    weight = torch.zeros(len(present), width, dtype=torch.float64)
-    bias = torch.full((len(present),), _ABSENT, dtype=torch.float64)
-    bias[present] = coefficients[-1] * class_offsets(population) + intercepts
+    present, coefficients = population.present, scales[0] * shares
+    weight = torch.zeros(len(offsets), width, dtype=torch.float64)
+    bias = coefficients[-1] * offsets + intercepts
     for coefficient, head in zip(coefficients, heads, strict=False):
-        weight[present, head.span.start : head.span.stop] += coefficient * head.weight
-        bias[present] += coefficient * head.bias
-    if forest is not None:
-        buffers |= {name: forest[name] for name in ("column", "cut", "child")}
-        buffers["forest_weight"] = coefficients[-2:-1].clone()
-        buffers["votes"] = forest["votes"].new_zeros(len(forest["votes"]), len(present))
-        # Only leaves vote. A split's vote, less its leaves', would describe any pruned rows.
-        buffers["votes"][:, present] = forest["votes"] * is_leaf(forest["child"])[:, None]
-    return buffers | {"weight": weight, "bias": bias}
+        weight[:, head.columns] += coefficient * head.weight
+        bias += coefficient * head.bias
+    buffers = {"weight": _by_class(weight.T, present).T, "bias": _by_class(bias, present, _ABSENT)}
+    if not versions:
+        return buffers
+    trees = versions[chosen]
+    steps, votes = (
+        _by_class(trees.steps * scales[1] / MODELS, present),
+        _by_class(trees.votes, present),
+    )
+    return (
+        buffers | vars(trees) | {"steps": steps, "votes": votes, "vote_weight": scales[2:].clone()}
+    )
 
 
-def _fit_coefficients(
-    population: Population, described_map: MapSpec, heads: list[LinearHead], forest: Tensors | None
-) -> Steps[tuple[Tensor, Tensors | None]]:
-    """Return the coefficients of the heads, of any forest and of τ, and the forest to keep."""
-    alone = [(head.scale, head.tau) for head in heads]
-    forests = []
-    if forest is not None:
-        alone.append((1.0, 0.0))
-        forests = [without_narrow_splits(forest), forest]
-    scales_and_taus = torch.tensor(alone, dtype=torch.float64)
-    if len(alone) == 1:
-        return scales_and_taus[0], None
-    candidates, log_prior = _candidates(*scales_and_taus.T)
-    scoring = HeldOutBlend(described_map, tuple(head.held_out for head in heads), tuple(forests))
-    totals = yield from ask(BlendLosses(trial_of(population, candidates), scoring))
-    losses = totals["blend_losses"]
-    evidence = torch.logsumexp(log_prior - balanced_worth(population) * losses, dim=1)
-    chosen = int(evidence[-1] > evidence[0] + _CLEAR_EVIDENCE)
-    coefficients = plausibility(losses[chosen], population, log_prior) @ candidates
-    return coefficients, forests[chosen] if forests else None
+def _by_class(values: Tensor, present: Tensor, absent: float = 0.0) -> Tensor:
+    """Return the values with the absent classes added along the last dimension."""
+    widened = values.new_full((*values.shape[:-1], len(present)), absent)
+    widened[..., present] = values
+    return widened
 
 
 def _candidates(scales: Tensor, taus: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,23 +125,21 @@ def _candidates(scales: Tensor, taus: Tensor) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True)
 class BlendLosses(Statistic):
-    """Each candidate's held-out loss, in a row for each forest, or in one row if there is none."""
+    """The held-out loss of each candidate blend of linear heads."""
 
     name = "blends"
     items = (items.BLEND_LOSSES,)
 
     trial: Trial
-    blend: HeldOutBlend
+    feature_map: MapSpec
+    heads: tuple[HeldOutHead, ...]
 
     def layout(self) -> Layout:
-        return {
-            "blend_losses": Entry((max(len(self.blend.forests), 1), len(self.trial.candidates)))
-        }
+        return {"blend_losses": Entry((len(self.trial.candidates),))}
 
     def compute(self, site: Site) -> Tensors:
-        shape = self.layout()["blend_losses"].shape
-        losses = torch.zeros(shape, dtype=torch.float64, device=site.device)
-        for rows, by_head, by_forest in self.blend.terms(site, self.trial.sample):
-            for index in range(len(losses)):
-                losses[index] += self.trial.losses(by_head + by_forest[index : index + 1], rows)
-        return {"blend_losses": losses}
+        sums = zeros_for(self.layout(), site)
+        for rows, features in sampled_features(site, self.trial.sample, self.feature_map):
+            scores = [head.scores(rows, features)[0] for head in self.heads]
+            sums["blend_losses"] += self.trial.losses(scores, rows)
+        return sums

@@ -1,35 +1,53 @@
 """The held-out scores of the heads that are blended."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from fedtail.direct.discriminant_head import UNSEEN
 from fedtail.direct.feature_moments import MapSpec, sampled_features
-from fedtail.direct.forest_counts import out_of_bag_votes
 from fedtail.direct.linear_heads import HeldOutHead
-from fedtail.direct.row_samples import Rows, Sample
-from fedtail.models.fixed.blended_head import forest_scores
+from fedtail.direct.row_samples import Sample, remembered
+from fedtail.direct.trees.generation import Trees
 from fedtail.sums.site import Site
-from fedtail.sums.statistic import Tensors
+
+#: A logit counts as at most this far below its row's largest.
+_LOWEST_LOGIT = -30.0
 
 
 @dataclass(frozen=True)
 class HeldOutBlend:
-    """The linear heads and the forests whose held-out scores are blended."""
+    """Some rows, and the blend of linear heads and the trees that give them held-out logits."""
 
+    sample: Sample
     feature_map: MapSpec
     heads: tuple[HeldOutHead, ...]
-    forests: tuple[Tensors, ...]
+    #: The coefficients of the heads, and then that of the classes' `offsets`.
+    shares: Tensor
+    offsets: Tensor
+    versions: tuple[Trees, ...]
 
-    def terms(
-        self, site: Site, sample: Sample
-    ) -> Iterator[tuple[Rows, list[Tensor], list[Tensor]]]:
-        """Yield the sampled rows in chunks, with the held-out scores of each head and forest."""
-        grouped = site.rows().groups is not None
-        for rows, features in sampled_features(site, sample, self.feature_map):
-            by_head = [head.scores(rows, features)[0] for head in self.heads]
-            votes = [
-                out_of_bag_votes(forest, rows, features, grouped)[0] for forest in self.forests
-            ]
-            yield rows, by_head, list(map(forest_scores, votes))
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The number of versions, and of the terms of each: the linear blend, steps and votes."""
+        return (len(self.versions), 3) if self.versions else (1, 1)
+
+    def terms(self, site: Site) -> list[tuple[Tensor, Tensor]]:
+        """Return the rows in chunks, as their classes and their (version, row, class, term)."""
+        return remembered(site, "held-out logits", self, lambda: self._computed(site))
+
+    def _computed(self, site: Site) -> list[tuple[Tensor, Tensor]]:
+        chunks = []
+        for rows, features in sampled_features(site, self.sample, self.feature_map):
+            scores = torch.stack([head.scores(rows, features)[0] for head in self.heads])
+            linear = torch.tensordot(self.shares[:-1], scores, dims=1)
+            linear += self.shares[-1] * self.offsets
+            by_version = [trees.held_out_scores(rows.keys, features) for trees in self.versions]
+            terms = torch.stack([torch.stack([linear, *more], -1) for more in by_version or [[]]])
+            terms = (terms - terms.amax(dim=2, keepdim=True)).clamp_min(_LOWEST_LOGIT)
+            # A row whose whole class was held out with it says nothing about the blend.
+            own_scores = scores.amin(dim=0).gather(1, rows.labels[:, None])[:, 0]
+            is_possible = own_scores > UNSEEN / 2
+            chunks.append((rows.labels[is_possible], terms[:, is_possible]))
+        return chunks

@@ -4,12 +4,14 @@ A candidate is a list of coefficients: one for each head's scores, and τ for th
 loss is the class-balanced mean of −ln(p + floor), where p is the true class's probability. The
 floor keeps one odd row of a tiny class from deciding."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fedtail.direct.row_samples import Population
 
-_CHUNK_VALUES = 1 << 20
+_CHUNK_VALUES = 1 << 18
 _FLOOR = 0.02
 
 
@@ -31,16 +33,16 @@ def summed_losses(
 ) -> Tensor:
     """Return each candidate's weighted loss, summed over rows. Each score is (row, class)."""
     terms = torch.stack([*scores, offsets.expand_as(scores[0])]).transpose(1, 2)
-    classes = len(offsets)
+    # Relative to the true class's logit and in base two, p is 1/Σ 2^logit.
+    terms = (terms - terms.gather(1, labels.expand(len(terms), 1, -1))) / math.log(2)
+    classes, row_weights = len(offsets), weights[labels].double()
     size = max(1, _CHUNK_VALUES // (len(candidates) * classes))
     losses = candidates.new_zeros(len(candidates), dtype=torch.float64)
     for start in range(0, len(labels), size):
-        truth = labels[start : start + size]
         logits = torch.tensordot(candidates, terms[:, :, start : start + size], dims=1)
-        # The bound changes no loss, and keeps the exponential off its slow path for tiny results.
-        odds = (logits - logits.amax(dim=1, keepdim=True)).clamp_min(-30).exp()
-        found = odds.gather(1, truth.expand(len(candidates), 1, -1))[:, 0] / odds.sum(dim=1)
-        losses -= torch.log(found + _FLOOR / classes).double() @ weights[truth].double()
+        # The bounds change no loss, and keep the power off its slow path for extreme results.
+        chances = logits.clamp_(-50, 50).exp2_().sum(dim=1).reciprocal_()
+        losses -= chances.add_(_FLOOR / classes).log_().double() @ row_weights[start : start + size]
     return losses
 
 

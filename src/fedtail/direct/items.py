@@ -6,7 +6,7 @@ REPEAT_SIGNS = Item("repeat_signs", "for each class, summed bits of its samples'
 HISTOGRAMS = Item(
     "histograms", "fine histograms of its numbers, which can show single values", optional=True
 )
-SPREAD = Item("spread", "the sums of its encoded columns and of their squares")
+SPREAD = Item("spread", "the sums of its columns and of their squares")
 PATCH_MOMENTS = Item("patch_moments", "one second-moment matrix of its images' patches")
 CLUSTER_SUMS = Item("cluster_sums", "a weighted sum of the patches nearest to each filter")
 RESPONSE_POWERS = Item("response_powers", "its signals' summed squared responses to random kernels")
@@ -18,7 +18,12 @@ MOMENTS = Item("moments", "second-moment matrices of its features, which can rev
 PENALTY_LOSSES = Item("penalty_losses", "its summed held-out loss for each penalty and temperature")
 GRADIENT_PRODUCTS = Item("gradient_products", "one second-moment matrix of the scores' gradients")
 SPLIT_COUNTS = Item(
-    "split_counts", "its class counts at the forest's splits, which can be 1", optional=True
+    "split_counts", "its class counts in the trees' leaves, which can be 1", optional=True
+)
+GRADIENT_SUMS = Item(
+    "gradient_sums",
+    "its rows and their summed errors in each node of the trees, which can hold one row",
+    optional=True,
 )
 PATIENT_COUNTS = Item(
     "patient_counts", "its rows in each bin and leaf, by a hash of the group", optional=True

@@ -3,6 +3,8 @@
 Each block gives its leading principal components. No label shapes them, so held-out scores stay so.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,38 +12,34 @@ from fedtail.direct.feature_moments import decompose, describe_map, sum_moments
 from fedtail.direct.row_samples import Population
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import COMPONENTS
-from fedtail.sums.schema import Schema
 from fedtail.sums.statistic import Tensors
-from fedtail.sums.steps import Steps
+from fedtail.sums.steps import Steps, together
 
 #: About this many rows give the components.
 _ROWS = 10_000
 
 
-def fit_narrowing(population: Population, schema: Schema) -> Steps[tuple[Tensors, Tensor]]:
-    """Return the arguments of `narrowed`, and whether each of its columns is a number."""
-    form = schema.inputs
-    start, stop = form.blocks[0][0], form.blocks[-1][1]
+def fit_components(population: Population, blocks: Sequence[tuple[int, int]]) -> Steps[Tensors]:
+    """Return the arguments by which `narrowed` turns these blocks of inputs into components."""
+    columns = [torch.arange(*block) for block in blocks]
+    fitted = yield from together(*(_block_components(population, block) for block in columns))
+    # The empty tensors are the result for a table without blocks.
+    nothing = torch.empty(0, 0, dtype=torch.float64)
+    return {
+        "wide": torch.cat([torch.arange(0), *columns]),
+        "projection": torch.block_diag(nothing, *(projection for projection, _ in fitted)),
+        "shift": torch.cat([nothing.flatten(), *(shift for _, shift in fitted)]),
+    }
+
+
+def _block_components(population: Population, columns: Tensor) -> Steps[tuple[Tensor, Tensor]]:
+    """Return the projection and the shift that give one block's components unit variance."""
     sample, unchanged = population.sample(_ROWS), describe_map(FeatureMap())
     weights = 1 / (population.rates(_ROWS) * population.counts.sqrt())
-    projections, centres = [], []
-    for first, last in form.blocks:
-        moments = yield from sum_moments(sample, unchanged, range(first, last), weights, folds=1)
-        spectrum = decompose(moments.without(None), within=False, standardise=False)
-        values, directions = spectrum.values[-COMPONENTS:], spectrum.basis[:, -COMPONENTS:]
-        # An eigenvector's sign is arbitrary, so rounding could otherwise flip it.
-        signs = (torch.arange(last - first).double().sin() @ directions).sign()
-        projections.append(
-            directions * signs * (values > 1e-6 * values[-1]) / (values + 1e-12).sqrt()
-        )
-        centres.append(spectrum.centre)
-    projection = torch.block_diag(*projections)
-    kept = torch.tensor([*range(start), *range(stop, form.shape[0])], dtype=torch.int64)
-    narrowing = {
-        "kept": kept,
-        "wide": torch.arange(start, stop),
-        "projection": projection,
-        "shift": -torch.cat(centres) @ projection,
-    }
-    is_number = torch.tensor(form.numeric, dtype=torch.bool)[kept]
-    return narrowing, torch.cat([is_number, torch.ones(projection.shape[1], dtype=torch.bool)])
+    moments = yield from sum_moments(sample, unchanged, columns, weights, folds=1)
+    spectrum = decompose(moments.without(None), within=False, standardise=False)
+    values, directions = spectrum.values[-COMPONENTS:], spectrum.basis[:, -COMPONENTS:]
+    # An eigenvector's sign is arbitrary, so rounding could otherwise flip it.
+    signs = (torch.arange(len(columns)).double().sin() @ directions).sign()
+    projection = directions * signs * (values > 1e-6 * values[-1]) / (values + 1e-12).sqrt()
+    return projection, -spectrum.centre @ projection

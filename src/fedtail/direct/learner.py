@@ -9,16 +9,17 @@ from fedtail.direct.feature_moments import FeatureSums
 from fedtail.direct.features.patch_filters import ClusterSums, PatchMoments
 from fedtail.direct.features.quantile_bins import Histograms
 from fedtail.direct.features.random_units import GradientProducts, Spread
+from fedtail.direct.features.screening import ColumnSums
 from fedtail.direct.features.signal_kernels import ResponsePowers
-from fedtail.direct.fit import MOST_COLUMNS, fit_direct, has_numbers, table_columns, why_no_forest
-from fedtail.direct.forest_counts import SplitCounts
+from fedtail.direct.fit import fit_direct
 from fedtail.direct.head_blend import BlendLosses
 from fedtail.direct.labels.held_out_labels import LabelDerivatives, ScoreProducts
-from fedtail.direct.labels.label_forest import LeafLabels
 from fedtail.direct.linear_heads import PenaltyLosses
-from fedtail.direct.patient_counts import BinPatients, LeafPatients
+from fedtail.direct.patient_counts import BinPatients
 from fedtail.direct.risk_calibration import RiskSums
-from fedtail.direct.row_samples import Repeats, Strata, asks_repeats
+from fedtail.direct.row_samples import Repeats, Strata
+from fedtail.direct.table_fit import is_screened
+from fedtail.direct.trees.gradient_sums import GradientSums
 from fedtail.models.classifier import Classifier
 from fedtail.models.fixed.unfitted import unfitted_modules
 from fedtail.seeds import generator
@@ -35,9 +36,9 @@ class Direct(Learner):
 
     Inputs pass through fixed features: random units for a table, filters of patches for images, and
     random kernels for signals. Linear heads are solved from the features' moments, and a table
-    also gets a forest grown from counts. Penalties, temperatures and the blend of the heads are
-    chosen from summed held-out losses, with groups kept whole. The same held-out scores then
-    calibrate the risks.
+    also gets boosted trees, grown from summed gradients. Penalties, the trees' size and the blend
+    of the heads are chosen from summed held-out losses, with groups kept whole. The last blend is
+    fitted for the quality of the risks.
 
     The method is fedtail's own. Each of its modules names the work that it builds on.
     """
@@ -48,7 +49,7 @@ class Direct(Learner):
     features: int | None = Field(
         None, ge=1, le=16_384, description="about how many fixed features; none suits the data"
     )
-    forest: bool = Field(True, description="whether a table also gets a forest")
+    forest: bool = Field(True, description="whether a table also gets boosted trees")
 
     def supports_multi_label(self) -> bool:
         return True
@@ -61,13 +62,11 @@ class Direct(Learner):
     def statistics(self, schema: Schema) -> Sequence[type[Statistic]]:
         form, several = schema.inputs, schema.target.multi_label
         is_table = form.kind == "table"
-        has_bins = is_table and has_numbers(schema)
-        has_forest = is_table and self.forest and why_no_forest(schema) is None
-        is_too_wide = is_table and not form.blocks and table_columns(schema) > MOST_COLUMNS
-        has_one_head = form.kind == "image" or is_too_wide
+        has_bins = is_table and (any(form.numeric) or bool(form.blocks))
         asked: dict[type[Statistic], bool] = {
             Strata: several,
-            Repeats: asks_repeats(sum(schema.sizes.values()), form.grouped),
+            Repeats: True,
+            ColumnSums: is_table and is_screened(form),
             Histograms: has_bins,
             BinPatients: has_bins and form.grouped,
             Spread: is_table,
@@ -77,11 +76,9 @@ class Direct(Learner):
             FeatureSums: True,
             PenaltyLosses: is_table or not several,
             GradientProducts: is_table,
-            SplitCounts: has_forest,
-            LeafPatients: has_forest and form.grouped,
-            LeafLabels: has_forest and several,
-            BlendLosses: not several and not has_one_head,
-            RiskSums: not several and self.calibrates,
+            GradientSums: is_table and self.forest,
+            BlendLosses: not several and form.kind != "image",
+            RiskSums: not several and self._calibrates(schema),
             ScoreProducts: several,
             LabelDerivatives: several,
         }
@@ -103,13 +100,18 @@ class Direct(Learner):
             federation.warn,
             self.features,
             self.forest,
-            self.calibrates,
+            self._calibrates(schema),
         )
         tensors = in_precision(carry_out(steps, exchange), schema.dtype)
         return Model(schema, tensors, schema.target.balanced_mix)
 
+    def _calibrates(self, schema: Schema) -> bool:
+        # With one label, that step also gives a table's trees their weight.
+        has_trees = self.forest and schema.inputs.kind == "table"
+        return self.calibrates or (has_trees and not schema.target.multi_label)
+
 
 class UncalibratedDirect(Direct):
-    """`direct` without its last step, for mixing with the logits of a trained network."""
+    """`direct` for mixing with a trained network's logits. It calibrates only to weigh trees."""
 
     calibrates: ClassVar[bool] = False

@@ -1,7 +1,7 @@
 """Fitting a linear head, with its penalty and temperature chosen from held-out scores.
 
-Without groups, each row is left out in turn, in closed form. With groups, a group's rows may be at
-several sites, so moments are summed by fold and each fold is scored by the others' head.
+Each row is left out in turn, in closed form, unless patients have several rows. Those may be at
+several sites, so moments are then summed by fold and each fold is scored by the others' head.
 """
 
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from fedtail.direct.feature_moments import (
     folds_of,
     sampled_features,
     sum_moments,
+    zeros_for,
 )
 from fedtail.direct.held_out_loss import (
     class_offsets,
@@ -31,9 +32,7 @@ from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
 
-#: About this many rows give held-out scores, or fewer if those would have more scores than this.
-_SCORED_ROWS, _SCORES = 20_000, 2_000_000
-#: With groups, each fold costs one matrix of moments, so wide features get fewer folds.
+#: Each fold costs one matrix of moments, so wide features get fewer folds.
 _FOLDS, _WIDE_FOLDS, _WIDE = 5, 3, 2048
 #: Penalties, in units of the mean eigenvalue.
 PENALTIES = torch.logspace(-3, 2, 11, dtype=torch.float64)
@@ -75,11 +74,11 @@ class FoldHeads:
 class HeldOutHead:
     """What gives rows the scores of heads that did not see them, under one or more penalties."""
 
-    start: int
-    stop: int
+    #: The positions of its features.
+    columns: Tensor
     rule: str
     penalties: Tensor
-    #: Without groups, each row is left out of this. With groups, there are heads by fold instead.
+    #: Either each row is left out of this, or there are heads by fold.
     spectrum: Spectrum | None = None
     by_fold: FoldHeads | None = None
 
@@ -91,7 +90,7 @@ class HeldOutHead:
 
     def scores(self, rows: Rows, features: Tensor) -> list[Tensor]:
         """Return the rows' scores for each penalty."""
-        features, spectrum = features[:, self.start : self.stop], self.spectrum
+        features, spectrum = features.index_select(1, self.columns), self.spectrum
         if spectrum is None:
             assert self.by_fold is not None
             return scores_by_fold(self.by_fold, rows, features)
@@ -116,9 +115,9 @@ class Trial:
 
 @dataclass(frozen=True)
 class LinearHead:
-    """Scores of the features in `span`. Alone, its logits are scale·scores + tau·offsets."""
+    """Scores of the features at `columns`. Alone, its logits are scale·scores + tau·offsets."""
 
-    span: range
+    columns: Tensor
     weight: Tensor
     bias: Tensor
     scale: float
@@ -131,20 +130,20 @@ def fit_linear(
     rule: Rule,
     population: Population,
     described_map: MapSpec,
-    span: range,
+    columns: Tensor,
     standardise: bool,
     budget: float = torch.inf,
 ) -> Steps[LinearHead]:
     """Fit a head on about `budget` rows, in two exchanges."""
     sample = population.sample(budget)
     weights = sample.balance if rule.balanced else torch.ones_like(population.counts)
-    folds = fold_count(population, span)
-    moments = yield from sum_moments(sample, described_map, span, weights, folds)
+    folds = fold_count(population, columns)
+    moments = yield from sum_moments(sample, described_map, columns, weights, folds)
     spectrum = decompose(moments.without(None), not rule.balanced, standardise)
     penalties = penalties_for(spectrum.values, spectrum.means)
 
-    held_out = HeldOutHead(span.start, span.stop, rule.name, penalties)
-    if population.grouped:
+    held_out = HeldOutHead(columns, rule.name, penalties)
+    if population.needs_folds:
         others = (moments.without(fold) for fold in range(folds))
         spectra = (decompose(other, not rule.balanced, standardise) for other in others)
         by_fold = fold_heads([_on_features(rule, s, penalties) for s in spectra])
@@ -152,20 +151,35 @@ def fit_linear(
     else:
         held_out = replace(held_out, spectrum=spectrum)
 
-    scales = torch.logspace(*rule.scales, 17, dtype=torch.float64)
-    candidates = torch.cartesian_prod(scales, _TAUS)
+    def solve(index: int) -> tuple[Tensor, Tensor]:
+        weights, biases = _on_features(rule, spectrum, penalties[index : index + 1])
+        return weights[0], biases[0]
+
+    return (yield from tuned_head(population, described_map, held_out, rule.scales, solve))
+
+
+def tuned_head(
+    population: Population,
+    described_map: MapSpec,
+    held_out: HeldOutHead,
+    scales: tuple[float, float],
+    solve: Callable[[int], tuple[Tensor, Tensor]],
+) -> Steps[LinearHead]:
+    """Return a head with the penalty, scale and τ that suit its held-out scores.
+
+    `scales` is as in `Rule`. `solve` gives the weights and biases for a penalty's position.
+    """
+    candidates = torch.cartesian_prod(torch.logspace(*scales, 17, dtype=torch.float64), _TAUS)
     totals = yield from ask(
         PenaltyLosses(trial_of(population, candidates), described_map, held_out)
     )
     losses = totals["penalty_losses"]
     # Between penalties whose losses differ only by rounding, the larger wins.
-    best = int((losses.amin(dim=1) - 1e-5 * torch.arange(len(penalties))).argmin())
+    best = int((losses.amin(dim=1) - 1e-5 * torch.arange(len(losses))).argmin())
     chances = plausibility(losses[best], population, torch.zeros(len(candidates)))
-    weight, bias = _on_features(rule, spectrum, penalties[best : best + 1])
     return LinearHead(
-        span,
-        weight[0],
-        bias[0],
+        held_out.columns,
+        *solve(best),
         scale=float((chances @ candidates[:, 0].log()).exp()),
         tau=float(chances @ candidates[:, 1]),
         loss=float(losses[best].min()),
@@ -173,11 +187,11 @@ def fit_linear(
     )
 
 
-def fold_count(population: Population, span: range) -> int:
+def fold_count(population: Population, columns: Tensor) -> int:
     """Return the number of folds by which these features' moments are summed."""
-    if not population.grouped:
+    if not population.needs_folds:
         return 1
-    return _FOLDS if len(span) <= _WIDE else _WIDE_FOLDS
+    return _FOLDS if len(columns) <= _WIDE else _WIDE_FOLDS
 
 
 def penalties_for(eigenvalues: Tensor, means: Tensor) -> Tensor:
@@ -185,14 +199,9 @@ def penalties_for(eigenvalues: Tensor, means: Tensor) -> Tensor:
     return (eigenvalues.mean() + 1e-6 * means.square().mean() + 1e-12) * PENALTIES
 
 
-def scored_rows(classes: int) -> int:
-    """Return about how many rows give held-out scores."""
-    return min(_SCORED_ROWS, _SCORES // classes)
-
-
 def trial_of(population: Population, candidates: Tensor) -> Trial:
     """Return the trial of these candidates on a sample of the rows."""
-    budget = scored_rows(len(population.counts))
+    budget = population.scored_rows(len(population.counts))
     weights = loss_weights(population, budget)
     return Trial(population.sample(budget), weights, class_offsets(population), candidates)
 
@@ -212,8 +221,7 @@ class PenaltyLosses(Statistic):
         return {"penalty_losses": Entry((len(self.head.penalties), len(self.trial.candidates)))}
 
     def compute(self, site: Site) -> Tensors:
-        shape = self.layout()["penalty_losses"].shape
-        losses = torch.zeros(shape, dtype=torch.float64, device=site.device)
+        (losses,) = zeros_for(self.layout(), site).values()
         for rows, features in sampled_features(site, self.trial.sample, self.feature_map):
             for index, scores in enumerate(self.head.scores(rows, features)):
                 losses[index] += self.trial.losses([scores], rows)
@@ -223,7 +231,7 @@ class PenaltyLosses(Statistic):
 def scores_by_fold(head: FoldHeads, rows: Rows, features: Tensor) -> list[Tensor]:
     """Give, for each penalty, each row's scores from the head of the other folds."""
     penalties, folds, classes = head.biases.shape
-    row_folds = folds_of(rows, folds)
+    row_folds = folds_of(rows.keys, folds)
     scores = features.new_empty(len(features), penalties * classes)
     for fold in range(folds):
         inside = row_folds == fold

@@ -14,15 +14,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedtail.direct import items
-from fedtail.direct.forest_counts import Bags, bins_of, in_bag
-from fedtail.direct.row_samples import Rows, Sample, draws, sampled_rows
-from fedtail.models.fixed.blended_head import leaves_of
-from fedtail.models.fixed.table_map import BINS
+from fedtail.direct.row_samples import Sample, draws, sampled_rows
+from fedtail.models.fixed.table_map import bin_numbers
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 
-_BUCKETS = 16
-#: Each column and each tree has its own hash. Their purposes lie below those of bags and folds.
+BUCKETS = 16
+#: Each column and each generation of trees has its own hash. Their purposes lie below all others.
 _FIRST_PURPOSE = -2
 
 _Counts = TypeVar("_Counts", Tensor, NDArray[Any])
@@ -34,55 +32,31 @@ def least_patients(by_bucket: _Counts) -> _Counts:
     return patients
 
 
+def buckets_of(keys: Tensor, use: int | Tensor) -> Tensor:
+    """Return the bucket of each of `Rows.keys`, by a hash that differs between uses."""
+    return draws(keys, _FIRST_PURPOSE - use) % BUCKETS
+
+
 @dataclass(frozen=True)
 class BinPatients(Statistic):
-    """The rows in each bin of each column, by bucket."""
+    """The rows in each bin of some columns, by bucket."""
 
     name = "bin patients"
     items = (items.PATIENT_COUNTS,)
 
     sample: Sample
+    columns: Tensor
+    #: The edges of those columns' bins.
     edges: Tensor
 
     def layout(self) -> Layout:
-        return {"patient_counts": Entry((len(self.edges), BINS, _BUCKETS), torch.int32)}
+        return {"patient_counts": Entry((*self.edges.shape, BUCKETS), torch.int32)}
 
     def compute(self, site: Site) -> Tensors:
-        counts = self.sample.rates.new_zeros(self.edges.numel() * _BUCKETS)
+        counts = self.sample.rates.new_zeros(self.edges.numel() * BUCKETS)
+        first_bins = self.edges.shape[1] * torch.arange(len(self.columns), device=site.device)
         for rows in sampled_rows(site, self.sample):
-            bins = bins_of(rows, self.edges)
-            places = bins + BINS * torch.arange(bins.shape[1], device=bins.device)
-            counts += _cells(rows, places).flatten().bincount(minlength=len(counts))
-        return {"patient_counts": counts.view(-1, BINS, _BUCKETS).int()}
-
-
-@dataclass(frozen=True)
-class LeafPatients(Statistic):
-    """The bagged rows that end in each node of a forest, by bucket."""
-
-    name = "leaf patients"
-    items = (items.PATIENT_COUNTS,)
-
-    bags: Bags
-    #: The arguments of `leaves_of`.
-    nodes: Tensors
-
-    def layout(self) -> Layout:
-        return {"patient_counts": Entry((len(self.nodes["child"]), _BUCKETS), torch.int32)}
-
-    def compute(self, site: Site) -> Tensors:
-        counts = self.bags.rates.new_zeros(len(self.nodes["child"]) * _BUCKETS)
-        nodes = self.nodes
-        for rows in sampled_rows(site, self.bags.sample):
-            leaves = leaves_of(
-                bins_of(rows, self.bags.edges), nodes["column"], nodes["cut"], nodes["child"]
-            )
-            cells = _cells(rows, leaves)[in_bag(rows, self.bags.rates)]
-            counts += cells.bincount(minlength=len(counts))
-        return {"patient_counts": counts.view(-1, _BUCKETS).int()}
-
-
-def _cells(rows: Rows, places: Tensor) -> Tensor:
-    """Return the position of each row's bucket in each of its places, which are (row, place)."""
-    purposes = _FIRST_PURPOSE - torch.arange(places.shape[1], device=places.device)
-    return places * _BUCKETS + draws(rows.keys[:, None], purposes) % _BUCKETS
+            bins = first_bins + bin_numbers(rows.inputs[:, self.columns], self.edges)
+            cells = bins * BUCKETS + buckets_of(rows.keys[:, None], self.columns)
+            counts += cells.flatten().bincount(minlength=len(counts))
+        return {"patient_counts": counts.view(*self.edges.shape, BUCKETS).int()}

@@ -1,13 +1,14 @@
-"""Calibrating the blended logits, so that Bayes' rule makes risks of them.
+"""Fitting the last blend to the log loss, so that Bayes' rule makes risks of its logits.
 
-The blend z was chosen for a class-balanced loss, so it can be too sure or too timid about the
-common classes. With the classes' shares π of the training rows, the risks are
+The terms z_k are the blend of the linear heads, and for a table the trees' steps and votes. With
+the classes' shares π of the training rows, the risks are
 
-    softmax(s·z + b + ln π).
+    softmax(Σ s_k·z_k + b + ln π).
 
-The scale s and the intercepts b minimise the plain log loss of the held-out scores, under a normal
-prior that holds them near 1 and 0. Sites sum its gradient and Hessian for two Newton steps. The
-model's logits become s·z + b, so the largest is still the best answer for equally common classes.
+The scales s and the intercepts b minimise the plain log loss of the held-out terms, under a normal
+prior that holds them near equal shares and 0. Sites sum its gradient and Hessian for a few Newton
+steps. The model's logits leave ln π out, so the largest is the best answer for equally common
+classes.
 """
 
 from dataclasses import dataclass
@@ -17,57 +18,73 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedtail.direct import items
+from fedtail.direct.feature_moments import zeros_for
 from fedtail.direct.held_out_blend import HeldOutBlend
 from fedtail.direct.held_out_loss import class_offsets
-from fedtail.direct.row_samples import Population, Sample
+from fedtail.direct.row_samples import Population
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
 
-NEWTON_STEPS = 2
-#: The prior's deviations: of the scale, and of an intercept.
+#: The Newton steps for one term, and for several, whose start is further from their end.
+NEWTON_STEPS, _BLEND_STEPS = 2, 4
+#: The prior's deviations: of a scale, and of an intercept.
 _SCALE_DEVIATION, _INTERCEPT_DEVIATION = 0.5, 0.5
-#: No step changes the scale by more than this, and the scale stays above the second value.
+#: No step changes a scale by more than this. A single scale stays above the second value.
 _LONGEST_STEP, _LEAST_SCALE = 0.5, 0.25
 #: With more classes, the intercepts are one multiple of −ln n_c, which keeps the Hessian small.
 _MOST_FREE_INTERCEPTS = 256
-#: A logit counts as at most this far below its row's largest.
-_LOWEST_LOGIT = -30.0
+_DERIVATIVES, _LOSSES = items.RISK_SUMS.key("derivatives"), items.RISK_SUMS.key("losses")
 
 
-def fit_calibration(
-    population: Population, blend: HeldOutBlend, coefficients: Tensor, budget: int
-) -> Steps[tuple[Tensor, Tensor]]:
-    """Return s and b for a blend, from about `budget` rows."""
-    counts = population.counts
-    directions = _intercept_directions(population)
-    sample, offsets = population.sample(budget), class_offsets(population)
+@dataclass(frozen=True)
+class Calibration:
+    """The fit of each version of the blend, along a first dimension."""
+
+    scales: Tensor
+    intercepts: Tensor
+    #: The summed log loss before the last step.
+    losses: Tensor
+
+
+def fit_calibration(population: Population, blend: HeldOutBlend, budget: int) -> Steps[Calibration]:
+    """Return s and b for a blend whose sample has about `budget` rows."""
+    counts, directions = population.counts, _intercept_directions(population)
     weights = (counts > 1) / population.rates(budget)
-    change = torch.zeros(1 + directions.shape[1], dtype=torch.float64)
-    for _ in range(NEWTON_STEPS):
-        scale, intercepts = 1 + change[:1], directions @ change[1:] + counts.log()
+    versions, terms = blend.shape
+    change = torch.zeros(versions, terms + directions.shape[1], dtype=torch.float64)
+    for _ in range(NEWTON_STEPS if terms == 1 else _BLEND_STEPS):
+        scales, intercepts = 1 / terms + change[:, :terms], change[:, terms:] @ directions.T
         totals = yield from ask(
-            RiskSums(sample, weights, blend, coefficients, offsets, directions, scale, intercepts)
+            RiskSums(blend, weights, directions, scales, intercepts + counts.log())
         )
-        change = newton_step(change, totals["risk_sums"])
-    return 1 + change[0], directions @ change[1:]
+        change = newton_step(change, totals[_DERIVATIVES], terms)
+    scales, intercepts = 1 / terms + change[:, :terms], change[:, terms:] @ directions.T
+    return Calibration(scales, intercepts, totals[_LOSSES])
 
 
-def newton_step(change: Tensor, sums: Tensor) -> Tensor:
-    """Return the next change in a scale and its intercepts, along the last dimension.
+def newton_step(change: Tensor, sums: Tensor, terms: int = 1) -> Tensor:
+    """Return the next change in so many scales and then in the intercepts, along the last axis.
 
-    `sums` has the log loss's gradient at the present change, and under it the Hessian.
+    The scales start at 1/terms. `sums` has the log loss's gradient at the present change, and under
+    it the Hessian.
     """
-    pull = torch.full((change.shape[-1],), _INTERCEPT_DEVIATION**-2, dtype=torch.float64)
-    pull[0] = _SCALE_DEVIATION**-2
+    is_scale = torch.arange(change.shape[-1]) < terms
+    pull = torch.where(is_scale, _SCALE_DEVIATION**-2, _INTERCEPT_DEVIATION**-2).double()
     gradient = sums[..., 0, :] + pull * change
     # Where the model is sure, the loss is nearly straight, and a plain step would go far too far.
     # Adding each intercept's slope to its curvature keeps its step to about 1 at most.
-    damping = gradient.abs() * (torch.arange(len(pull)) > 0)
-    step = torch.linalg.solve(sums[..., 1:, :] + torch.diag_embed(pull + damping), gradient)
-    room = (1 + change[..., :1] - _LEAST_SCALE).clamp(1e-9, _LONGEST_STEP)
-    allowed = torch.where(step[..., :1] > 0, room, _LONGEST_STEP)
-    moved: Tensor = change - step / (step[..., :1].abs() / allowed).clamp_min(1)
+    hessian = sums[..., 1:, :] + torch.diag_embed(pull + gradient.abs() * ~is_scale)
+    step = torch.linalg.solve(hessian, gradient)
+
+    # A scale that would pass its bound is held there by a stiff spring, and the rest solved again.
+    room = 1 / terms + change - (_LEAST_SCALE if terms == 1 else 0)
+    stiffness = torch.zeros_like(change)
+    for _ in range(terms):
+        stiffness[is_scale & (step > room)] = 1e12
+        step = torch.linalg.solve(hessian + stiffness.diag_embed(), gradient + stiffness * room)
+    longest = step[..., :terms].abs().amax(dim=-1, keepdim=True)
+    moved: Tensor = change - step / (longest / _LONGEST_STEP).clamp_min(1)
     return moved
 
 
@@ -84,56 +101,52 @@ def _intercept_directions(population: Population) -> Tensor:
 
 @dataclass(frozen=True)
 class RiskSums(Statistic):
-    """The log loss's gradient in the scale and the intercepts, and under it the Hessian."""
+    """For each version of a blend: its log loss, and that loss's gradient above its Hessian."""
 
     name = "risks"
     items = (items.RISK_SUMS,)
 
-    sample: Sample
+    blend: HeldOutBlend
     #: The weight of a row of each class.
     weights: Tensor
-    blend: HeldOutBlend
-    #: Those of the heads, and then that of the classes' `offsets`.
-    coefficients: Tensor
-    offsets: Tensor
     #: The ways in which the intercepts may move, as (class, direction).
     directions: Tensor
-    scale: Tensor
+    #: As (version, term) and (version, class).
+    scales: Tensor
     intercepts: Tensor
 
     def layout(self) -> Layout:
-        size = 1 + self.directions.shape[1]
-        return {"risk_sums": Entry((1 + size, size))}
+        versions, terms = self.scales.shape
+        size = terms + self.directions.shape[1]
+        return {_DERIVATIVES: Entry((versions, 1 + size, size)), _LOSSES: Entry((versions,))}
 
     def compute(self, site: Site) -> Tensors:
-        directions = self.directions.double()
-        size = 1 + directions.shape[1]
-        sums = directions.new_zeros(1 + size, size)
-        for rows, by_head, by_forest in self.blend.terms(site, self.sample):
-            terms = torch.stack([*by_head, *by_forest, self.offsets.expand_as(by_head[0])]).double()
-            logits = torch.tensordot(self.coefficients.double(), terms, dims=1)
-            logits = (logits - logits.amax(dim=1, keepdim=True)).clamp_min(_LOWEST_LOGIT)
-            is_label = F.one_hot(rows.labels, logits.shape[1]).double()
-            # A row whose whole class was held out with it says nothing about the scale.
-            is_possible = (logits * is_label).sum(dim=1) > _LOWEST_LOGIT
-            weights = (self.weights[rows.labels] * is_possible).double()
-            risks = (self.scale * logits + self.intercepts).softmax(dim=1)
-            sums += _derivatives(logits, risks, is_label, weights, directions)
-        return {"risk_sums": sums}
+        sums, directions = zeros_for(self.layout(), site), self.directions.double()
+        for labels, by_version in self.blend.terms(site):
+            weights = self.weights[labels].double()
+            for version, terms in enumerate(by_version.double()):
+                logits = terms @ self.scales[version].double() + self.intercepts[version]
+                losses = F.cross_entropy(logits, labels, reduction="none")
+                sums[_LOSSES][version] += weights @ losses
+                sums[_DERIVATIVES][version] += derivatives(
+                    terms, logits.softmax(dim=1), labels, weights, directions
+                )
+        return sums
 
 
-def _derivatives(
-    logits: Tensor, risks: Tensor, is_label: Tensor, weights: Tensor, directions: Tensor
+def derivatives(
+    terms: Tensor, risks: Tensor, labels: Tensor, weights: Tensor, directions: Tensor
 ) -> Tensor:
-    """Return the gradient and the Hessian of some rows' weighted log loss, one under the other."""
-    centred = logits - (risks * logits).sum(dim=1, keepdim=True)
-    by_scale = -weights @ (centred * is_label).sum(dim=1)
+    """Return a weighted log loss's gradient above its Hessian. Terms are (row, class, term)."""
+    is_label = F.one_hot(labels, risks.shape[1])
+    centred = terms - (risks[..., None] * terms).sum(dim=1, keepdim=True)
+    by_scales = -weights @ centred[torch.arange(len(labels)), labels]
     by_intercepts = weights @ (risks - is_label) @ directions
-    gradient = torch.cat([by_scale[None], by_intercepts])
+    gradient = torch.cat([by_scales, by_intercepts])
 
-    moved = risks @ directions
-    hessian = gradient.new_empty(len(gradient), len(gradient))
-    hessian[0, 0] = weights @ (risks * centred.square()).sum(dim=1)
-    hessian[0, 1:] = hessian[1:, 0] = weights @ (risks * centred) @ directions
-    hessian[1:, 1:] = directions.T * (weights @ risks) @ directions - moved.T * weights @ moved
-    return torch.cat([gradient[None], hessian])
+    weighted, moved = (weights[:, None] * risks)[..., None] * centred, risks @ directions
+    of_scales = weighted.flatten(0, 1).T @ centred.flatten(0, 1)
+    crossed = weighted.sum(dim=0).T @ directions
+    of_intercepts = directions.T * (weights @ risks) @ directions - moved.T * weights @ moved
+    upper, lower = torch.cat([of_scales, crossed], 1), torch.cat([crossed.T, of_intercepts], 1)
+    return torch.cat([gradient[None], upper, lower])

@@ -6,7 +6,7 @@ whether the row is in the sample that a costly step reads. Folds go by the group
 Where a row may have several labels, its class here is its rarest one, or a class for having none.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,17 +16,22 @@ from fedtail.data.targets import YES
 from fedtail.direct import items
 from fedtail.direct.labels.recorded_labels import records_every_group
 from fedtail.models.fixed.joined_map import narrowed
+from fedtail.sums.arguments import digest_of
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
-from fedtail.sums.steps import Steps, ask
+from fedtail.sums.steps import Result, Steps, ask
 
 #: Draws are whole numbers below this, so that comparing them with a rate is exact.
 CERTAIN = 1 << 24
-#: No step has a smaller budget of rows.
-_SMALLEST_SAMPLE = 1_000
+#: Held-out rows give at most about this many scores.
+_MOST_SCORES = 2_000_000
 #: The share of the rows that must be complete, for features to be shaped by those alone.
 _LEAST_COMPLETE = 0.25
-_SIGNS = 48
+#: `Repeats` has this many sums for a class. Its estimate is then good to about a tenth.
+_SIGN_SUMS = 256
+#: Leaving out single rows does no harm while the classes' patients have fewer rows than this on
+#: average, and fewer than the second number in every class.
+_FEW_VISITS, _FEW_IN_ANY_CLASS = 1.2, 1.75
 _CHUNK_ROWS = 2048
 _CHUNK_VALUES = 1 << 22
 
@@ -86,6 +91,14 @@ class Population:
     patient_rows: Tensor
     grouped: bool
     view: View = View()
+    #: Whether patients have so many rows that linear heads must hold out folds, not single rows.
+    needs_folds: bool = False
+    #: At most about this many rows give held-out scores.
+    most_scored: int = 20_000
+
+    def scored_rows(self, classes: int) -> int:
+        """Return about how many rows give held-out scores for so many classes."""
+        return min(self.most_scored, _MOST_SCORES // classes)
 
     def recording(self, groups: Tensor) -> "Population":
         """Return it with samples that keep to the rows which record all these groups of labels."""
@@ -112,9 +125,9 @@ class Population:
 def survey(
     counts: Tensor, seed: int, grouped: bool, multi_label: bool = False
 ) -> Steps[Population]:
-    """Describe the rows, asking how much they repeat if they have groups or will be sampled.
+    """Describe the rows, and how much they and their patients repeat.
 
-    Each row adds ±1 by a bit of its key. The square of the total has the expectation Σ m², over
+    Each row adds ±1 to one of many sums, both by its key. Their squares add up to about Σ m², over
     the sizes m of the sets of rows that share a key (Alon, Matias and Szegedy, 1996).
     """
     view = View()
@@ -125,15 +138,18 @@ def survey(
     counts = counts[present].double()
     ones = torch.ones_like(counts)
     population = Population(seed, present, counts, ones, ones, grouped, view)
-    if not asks_repeats(int(counts.sum()), grouped):
-        return population
     totals = yield from ask(Repeats(population.sample()))
-    equal_rows, patient_rows = totals["repeat_signs"].square().mean(dim=2) / counts
-    # An estimate is good to a fifth, so a smaller excess of equal rows is taken for noise.
+    equal_rows, patient_rows = totals["repeat_signs"].square().sum(dim=2) / counts
+    # A small excess of equal rows may be noise, and would hardly change a sample.
     population = replace(population, repeats=torch.where(equal_rows > 2, equal_rows, 1))
-    if grouped:
-        population = replace(population, patient_rows=patient_rows.round().clamp_min(1))
-    return population
+    if not grouped:
+        return population
+    needs_folds = bool(
+        patient_rows.mean() >= _FEW_VISITS or patient_rows.max() >= _FEW_IN_ANY_CLASS
+    )
+    return replace(
+        population, patient_rows=patient_rows.round().clamp_min(1), needs_folds=needs_folds
+    )
 
 
 def complete_rows(population: Population, groups: Tensor) -> Steps[Population]:
@@ -144,11 +160,6 @@ def complete_rows(population: Population, groups: Tensor) -> Steps[Population]:
     totals = yield from ask(Strata(complete.view, len(population.present)))
     are_enough = totals["fold_counts"].sum() >= _LEAST_COMPLETE * population.counts.sum()
     return complete if are_enough else population
-
-
-def asks_repeats(rows: int, grouped: bool) -> bool:
-    """Return whether `survey` needs to know how much so many rows repeat."""
-    return grouped or rows > _SMALLEST_SAMPLE
 
 
 @dataclass(frozen=True)
@@ -174,7 +185,7 @@ class Strata(Statistic):
 
 @dataclass(frozen=True)
 class Repeats(Statistic):
-    """Sums of ±1 by the bits of the rows' own keys and then of their groups', for each class."""
+    """Sums of ±1 by the rows' own keys and then of their groups', for each class."""
 
     name = "repeats"
     items = (items.REPEAT_SIGNS,)
@@ -182,15 +193,16 @@ class Repeats(Statistic):
     sample: Sample
 
     def layout(self) -> Layout:
-        return {"repeat_signs": Entry((2, len(self.sample.rates), _SIGNS), torch.int64)}
+        return {"repeat_signs": Entry((2, len(self.sample.rates), _SIGN_SUMS), torch.int32)}
 
     def compute(self, site: Site) -> Tensors:
-        signs = self.sample.rates.new_zeros(2, len(self.sample.rates), _SIGNS)
-        shifts = torch.arange(_SIGNS, device=signs.device)
+        classes = len(self.sample.rates)
+        signs = self.sample.rates.new_zeros(2, classes * _SIGN_SUMS)
         for rows in sampled_rows(site, self.sample):
-            bits = (torch.stack([rows.own_keys, rows.keys])[..., None] >> shifts) & 1
-            signs.index_add_(1, rows.labels, 2 * bits - 1)
-        return {"repeat_signs": signs}
+            keys = torch.stack([rows.own_keys, rows.keys])
+            cells = rows.labels * _SIGN_SUMS + (keys >> 1) % _SIGN_SUMS
+            signs.scatter_add_(1, cells, 2 * (keys & 1) - 1)
+        return {"repeat_signs": signs.view(2, classes, _SIGN_SUMS).int()}
 
 
 def _classes(labels: Tensor, view: View) -> Tensor:
@@ -222,9 +234,20 @@ def sampled_rows(site: Site, sample: Sample) -> Iterator[Rows]:
         yield Rows(inputs, labels[chosen], keys[chosen], own_keys[chosen], marks)
 
 
+def remembered(site: Site, slot: str, arguments: object, compute: Callable[[], Result]) -> Result:
+    """Return what `compute` gives. A site keeps each slot's last result, for equal arguments."""
+    kept: dict[str, Result] = site.cached(slot, dict)
+    digest = digest_of(arguments)
+    if digest not in kept:
+        kept.clear()
+        kept[digest] = compute()
+    return kept[digest]
+
+
 def draws(keys: Tensor, purpose: int | Tensor) -> Tensor:
     """Return a uniform draw below `CERTAIN` for each key, independent between purposes."""
-    return _scramble(keys + purpose * 0x632BE59BD9B4E019) & (CERTAIN - 1)
+    offsets = torch.as_tensor(purpose, device=keys.device) * 0x632BE59BD9B4E019
+    return _scramble(keys + offsets) & (CERTAIN - 1)
 
 
 def _scramble(values: Tensor) -> Tensor:

@@ -13,10 +13,12 @@ from torch import nn
 from fedtail.errors import FedtailError
 from fedtail.models.classifier import Classifier
 from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
+from fedtail.models.fixed.boosted_head import BoostedHead
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
+from fedtail.models.fixed.row_map import RowMap
 from fedtail.models.fixed.second_opinion import SecondOpinion
 from fedtail.models.fixed.table_map import TableMap
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
@@ -52,6 +54,7 @@ _ARGUMENTS: dict[type[nn.Module], Callable[[Any], dict[str, Any]]] = {
     FeatureMap: _attributes(),
     TableMap: _attributes(),
     JoinedMap: _attributes(),
+    RowMap: _attributes(),
     PatchMap: _attributes(),
     MirroredPatchMap: _attributes(),
     KernelMap: _attributes(),
@@ -59,6 +62,7 @@ _ARGUMENTS: dict[type[nn.Module], Callable[[Any], dict[str, Any]]] = {
     ClippedUnitMap: _attributes(),
     BlendedHead: _blended_head_arguments,
     MultiLabelHead: _blended_head_arguments,
+    BoostedHead: lambda head: {"classes": len(head.bias)},
     SecondOpinion: _attributes("backbone", "head", "share"),
 }
 _BY_NAME = {kind.__name__: kind for kind in _ARGUMENTS}

@@ -25,7 +25,10 @@ from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
 
 _HISTOGRAMS = 3
-_PROBES = 512
+#: A histogram has this many probes for each bin that is wanted.
+_PROBES_A_BIN = 2
+#: One bin is sought for this many rows, but at least the second number of bins.
+_ROWS_A_BIN, _LEAST_BINS = 8, 64
 #: Weights are whole numbers that add up to about this, so that their sums are exact.
 _TOTAL_WEIGHT = 1 << 30
 
@@ -53,23 +56,23 @@ def normal_bins(numeric: Tensor) -> Bins:
     edges = torch.full((len(numeric), BINS), NO_EDGE, dtype=torch.float64)
     shares = torch.zeros_like(edges)
     # The shift keeps an edge off zero, where the empty cells are.
-    edges[numeric, :-1] = torch.special.ndtri(torch.arange(1, BINS).double() / BINS) + 1e-4
-    shares[numeric] = 1 / BINS
+    levels = torch.arange(1, _LEAST_BINS).double() / _LEAST_BINS
+    edges[numeric, : len(levels)] = torch.special.ndtri(levels) + 1e-4
+    shares[numeric, :_LEAST_BINS] = 1 / _LEAST_BINS
     edges[~numeric, 0] = 0.5
     shares[~numeric, :2] = 0.5
     return Bins(edges, shares)
 
 
 def fit_bins(population: Population, numeric: Tensor, budget: int) -> Steps[Bins]:
-    """Return bins of about equal weight for the numeric columns."""
+    """Return bins of about equal weight for the numeric columns, of which there must be one."""
+    count = int(np.clip(float(population.counts.sum()) / _ROWS_A_BIN, _LEAST_BINS, BINS))
     bins = normal_bins(numeric)
     columns = numeric.nonzero().flatten()
-    if not len(columns):
-        return bins
     sample = population.sample(budget)
     plain = 1 / (population.counts.sum() * population.rates(budget))
     weights = (_TOTAL_WEIGHT * (plain + sample.balance) / 2).ceil().long()
-    probes = np.tile(np.sinh(np.linspace(-14, 14, _PROBES)) / 100, (len(columns), 1))
+    probes = np.tile(np.sinh(np.linspace(-14, 14, _PROBES_A_BIN * count)) / 100, (len(columns), 1))
     points = below = np.empty((len(columns), 0))
     for _ in range(_HISTOGRAMS):
         announced = torch.from_numpy(probes).float()
@@ -79,22 +82,24 @@ def fit_bins(population: Population, numeric: Tensor, budget: int) -> Steps[Bins
         below = np.hstack([below, running[:, :-1] / running[:, -1:].clip(1)])
         order = points.argsort(axis=1, kind="stable")
         points, below = np.take_along_axis(points, order, 1), np.take_along_axis(below, order, 1)
-        probes = np.stack([_next_probes(*known) for known in zip(points, below, strict=True)])
+        probes = np.stack(
+            [_next_probes(*known, probes.shape[1]) for known in zip(points, below, strict=True)]
+        )
     for index, column in enumerate(columns):
-        bins.set_column(column, *_column_bins(points[index], below[index]))
-    return (yield from _without_small_bins(population, sample, bins, columns))
+        bins.set_column(column, *_column_bins(points[index], below[index], count))
+    return (yield from _without_small_bins(population, sample, bins, columns, count))
 
 
 def _without_small_bins(
-    population: Population, sample: Sample, bins: Bins, columns: Tensor
+    population: Population, sample: Sample, bins: Bins, columns: Tensor, count: int
 ) -> Steps[Bins]:
-    """Join neighbouring bins of these columns until each holds enough patients."""
+    """Join neighbours among these columns' first `count` bins, until each has enough patients."""
     if population.grouped:
-        totals = yield from ask(BinPatients(sample, bins.edges))
-        counts = totals["patient_counts"][columns].numpy()
+        totals = yield from ask(BinPatients(sample, columns, bins.edges[columns, :count]))
+        counts = totals["patient_counts"].numpy()
     else:
         ones = torch.ones_like(sample.rates)
-        totals = yield from ask(Histograms(sample, columns, bins.edges[columns, :-1], ones))
+        totals = yield from ask(Histograms(sample, columns, bins.edges[columns, : count - 1], ones))
         counts = totals["histograms"].numpy()
     for column, in_bins in zip(columns, counts, strict=True):
         last_bins = _last_of_joined_bins(in_bins)
@@ -145,19 +150,19 @@ class Histograms(Statistic):
         return {"histograms": histograms}
 
 
-def _next_probes(points: Floats, below: Floats) -> Floats:
+def _next_probes(points: Floats, below: Floats, count: int) -> Floats:
     """Interpolate evenly spaced quantiles, given the share of the weight at or below each point."""
-    return np.sort(np.interp((np.arange(_PROBES) + 0.5) / _PROBES, below, points))
+    return np.sort(np.interp((np.arange(count) + 0.5) / count, below, points))
 
 
-def _column_bins(points: Floats, below: Floats) -> tuple[Floats, Floats]:
+def _column_bins(points: Floats, below: Floats, count: int) -> tuple[Floats, Floats]:
     """Return one column's inner edges, each in the middle of a gap, and its bins' shares."""
     inside = (below > 0) & (below < 1)
     points = points[inside]
     shares, first, repeats = np.unique(below[inside], return_index=True, return_counts=True)
     edges = (points[first] + points[first + repeats - 1]) / 2
-    if len(edges) >= BINS:
-        wanted = np.arange(1, BINS) / BINS
+    if len(edges) >= count:
+        wanted = np.arange(1, count) / count
         nearest = np.unique(np.abs(shares - wanted[:, None]).argmin(axis=1))
         edges, shares = edges[nearest], shares[nearest]
     return edges, np.diff(shares, prepend=0, append=1)

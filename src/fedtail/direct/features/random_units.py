@@ -25,13 +25,11 @@ from fedtail.direct.features.quantile_bins import Bins
 from fedtail.direct.held_out_loss import balanced_worth
 from fedtail.direct.linear_heads import RIDGE, LinearHead, fit_linear
 from fedtail.direct.row_samples import Population, Sample
-from fedtail.models.fixed.table_map import TableMap
+from fedtail.models.fixed.row_map import RowMap
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
 
-#: With more columns, M is diagonal, and the linear features are this many random projections.
-FULL_METRIC_COLUMNS = 512
 #: About this many rows give s and JᵀJ.
 METRIC_ROWS = 6_000
 #: What each form of M is charged for a column, in units of one row's loss.
@@ -40,7 +38,7 @@ _CHARGES = {"identity": 0.0, "diagonal": 0.5, "full": 2.0}
 _JACOBIAN_SCORES = 12
 
 
-def smooth_encoding(bins: Bins, numeric: Tensor) -> TableMap:
+def smooth_encoding(bins: Bins, numeric: Tensor, narrowing: Tensors) -> RowMap:
     """Return the map to x alone: the mean of a number's rank and its z-score, or else 0 or 1."""
     ranks = bins.shares.cumsum(dim=1) - bins.shares / 2 - 0.5
     deviations = (bins.shares * ranks.square()).sum(dim=1, keepdim=True).sqrt()
@@ -49,56 +47,71 @@ def smooth_encoding(bins: Bins, numeric: Tensor) -> TableMap:
     levels[~numeric, 0] = 0
     nothing = levels.new_empty(len(levels), 0)
     slopes = numeric.double() / 2
-    return TableMap(
-        edges=bins.edges, levels=levels, slopes=slopes, directions=nothing, linear=nothing
+    return RowMap(
+        edges=bins.edges,
+        levels=levels,
+        slopes=slopes,
+        directions=nothing,
+        linear=nothing,
+        **narrowing,
     )
 
 
-def centre_encoding(population: Population, encoding: TableMap) -> Steps[TableMap]:
-    """Shift x so that its class-balanced mean is zero."""
-    mean, _ = yield from _spread(population, encoding, range(len(encoding.levels)))
+def centre_encoding(population: Population, encoding: RowMap, inputs: int) -> Steps[RowMap]:
+    """Shift x so that its class-balanced mean is zero. A row has so many inputs."""
+    columns = len(encoding.levels)
+    mean, _ = yield from _spread(
+        population, encoding, range(inputs + columns, inputs + 2 * columns)
+    )
     return _changed(encoding, levels=encoding.levels - mean[:, None])
 
 
 def fit_units(
-    population: Population, encoding: TableMap, units: int, budget: int, generator: torch.Generator
-) -> Steps[tuple[TableMap, LinearHead]]:
-    """Return the feature map and ridge head that score best on held-out rows."""
+    population: Population,
+    encoding: RowMap,
+    inputs: int,
+    units: int,
+    budget: int,
+    generator: torch.Generator,
+) -> Steps[tuple[RowMap, LinearHead]]:
+    """Return the feature map and ridge head that score best on held-out rows of so many inputs."""
     columns = len(encoding.levels)
     gaussians = _normal(generator, columns, units)
     offsets = 0.7 * _normal(generator, units)
-    if columns <= FULL_METRIC_COLUMNS:
-        projection = torch.eye(columns, dtype=torch.float64)
-    else:
-        projection = _normal(generator, columns, FULL_METRIC_COLUMNS) / FULL_METRIC_COLUMNS**0.5
-    width = projection.shape[1]
-    span = range(columns, columns + units + width)
+    identity = torch.eye(columns, dtype=torch.float64)
+    linear_span = range(inputs + 2 * columns, inputs + 3 * columns)
+    linear_and_units = torch.arange(linear_span.start, linear_span.stop + units)
 
     metric = torch.ones(columns, dtype=torch.float64)
-    fits: list[tuple[float, TableMap, LinearHead]] = []
-    for form in ("identity", "diagonal", "full" if columns <= FULL_METRIC_COLUMNS else "diagonal"):
+    fits: list[tuple[float, RowMap, LinearHead]] = []
+    for form in _CHARGES:
         if fits:
-            _, table_map, head = fits[-1]
-            metric = yield from _next_metric(population, table_map, head, form == "full", generator)
-        directions, linear = _times(metric, gaussians), _times(metric, projection)
+            _, row_map, head = fits[-1]
+            metric = yield from _next_metric(population, row_map, head, form == "full", generator)
+        directions, linear = _times(metric, gaussians), _times(metric, identity)
         unscaled = _changed(encoding, linear=linear)
-        _, squares = yield from _spread(population, unscaled, range(columns, columns + width))
+        _, squares = yield from _spread(population, unscaled, linear_span)
         size = squares.sum().sqrt().clamp_min(1e-3)
-        table_map = _changed(
+        row_map = _changed(
             encoding, directions=directions / size, offsets=offsets, linear=3 * linear / size
         )
         head = yield from fit_linear(
-            RIDGE, population, describe_map(table_map), span, standardise=False, budget=budget
+            RIDGE,
+            population,
+            describe_map(row_map),
+            linear_and_units,
+            standardise=False,
+            budget=budget,
         )
         charged = head.loss * balanced_worth(population) + _CHARGES[form] * columns
-        fits.append((charged, table_map, head))
-    _, table_map, head = min(fits, key=lambda fit: fit[0])
-    return table_map, head
+        fits.append((charged, row_map, head))
+    _, row_map, head = min(fits, key=lambda fit: fit[0])
+    return row_map, head
 
 
 def _next_metric(
     population: Population,
-    table_map: TableMap,
+    row_map: RowMap,
     head: LinearHead,
     full: bool,
     generator: torch.Generator,
@@ -108,7 +121,7 @@ def _next_metric(
     if len(weight) > _JACOBIAN_SCORES:
         weight = _normal(generator, _JACOBIAN_SCORES, len(weight)) @ weight
     sample = population.sample(METRIC_ROWS)
-    totals = yield from ask(GradientProducts(sample, describe_map(table_map), weight, full))
+    totals = yield from ask(GradientProducts(sample, describe_map(row_map), weight, full))
     products = totals["gradient_products"]
     diagonal = products.diagonal() if full else products
     scale = diagonal.mean().clamp_min(1e-30)
@@ -128,7 +141,7 @@ class GradientProducts(Statistic):
 
     sample: Sample
     feature_map: MapSpec
-    #: The scores' weights on the units and the linear features.
+    #: The scores' weights on the linear features and then the units.
     weight: Tensor
     full: bool
 
@@ -139,25 +152,25 @@ class GradientProducts(Statistic):
     def compute(self, site: Site) -> Tensors:
         directions, weight = self.feature_map.buffers["directions"], self.weight
         columns, units = directions.shape
-        through_linear = weight[:, units:] @ self.feature_map.buffers["linear"].T
+        through_linear = weight[:, :columns] @ self.feature_map.buffers["linear"].T
         products = weight.new_zeros(self.layout()["gradient_products"].shape, dtype=torch.float64)
         for rows, features in sampled_features(site, self.sample, self.feature_map):
             # A steep ramp stands for the ReLU's step, so that rounding cannot switch a unit.
-            active = (100 * features[:, columns : columns + units]).clamp_max(1)
+            active = (100 * features[:, -units:]).clamp_max(1)
             roots = self.sample.balance[rows.labels, None].sqrt()
             for score in range(len(weight)):
-                gradients = (active * weight[score, :units]) @ directions.T + through_linear[score]
+                gradients = (active * weight[score, columns:]) @ directions.T + through_linear[
+                    score
+                ]
                 gradients = (roots * gradients).double()
                 products += gradients.T @ gradients if self.full else gradients.square().sum(dim=0)
         return {"gradient_products": products}
 
 
-def _spread(
-    population: Population, table_map: TableMap, span: range
-) -> Steps[tuple[Tensor, Tensor]]:
+def _spread(population: Population, row_map: RowMap, span: range) -> Steps[tuple[Tensor, Tensor]]:
     """Return the class-balanced means of some features and of their squares."""
     sample = population.sample(METRIC_ROWS)
-    totals = yield from ask(Spread(sample, describe_map(table_map), span.start, span.stop))
+    totals = yield from ask(Spread(sample, describe_map(row_map), span.start, span.stop))
     weight, sums, squares = totals["spread"]
     return sums / weight.clamp_min(1e-30), squares / weight.clamp_min(1e-30)
 
@@ -187,8 +200,8 @@ class Spread(Statistic):
         return {"spread": powers}
 
 
-def _changed(table_map: TableMap, **buffers: Tensor) -> TableMap:
-    return TableMap(**(table_map.state_dict() | buffers))
+def _changed(row_map: RowMap, **buffers: Tensor) -> RowMap:
+    return RowMap(**(row_map.state_dict() | buffers))
 
 
 def _times(metric: Tensor, matrix: Tensor) -> Tensor:

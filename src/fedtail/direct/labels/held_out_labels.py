@@ -9,9 +9,9 @@ from torch.nn import functional as F
 
 from fedtail.direct import items
 from fedtail.direct.feature_moments import MapSpec, Moments, decompose, sampled_features, sides_of
-from fedtail.direct.labels.label_forest import out_of_bag_label_scores
-from fedtail.direct.linear_heads import FoldHeads, scored_rows, scores_by_fold
-from fedtail.direct.row_samples import Population, Rows, Sample
+from fedtail.direct.linear_heads import FoldHeads, scores_by_fold
+from fedtail.direct.row_samples import Population, Rows, Sample, remembered
+from fedtail.direct.trees.generation import Trees
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
 
@@ -65,10 +65,10 @@ class Solution:
 class HeldOutPart:
     """What gives rows some labels' scores from heads that did not see those rows."""
 
-    start: int
-    stop: int
+    #: The positions of its features.
+    columns: Tensor
     penalties: Tensor
-    #: Without groups, each row is left out of this. With groups, there are heads by fold instead.
+    #: Either each row is left out of this, or there are heads by fold.
     solution: Solution | None = None
     by_fold: FoldHeads | None = None
     #: Each label's coefficients for its scores under the penalties, once they are chosen.
@@ -76,7 +76,7 @@ class HeldOutPart:
 
     def scores(self, rows: Rows, features: Tensor) -> Tensor:
         """Return the scores as (row, label, penalty), or as (row, label, 1) once they are mixed."""
-        features, solution = features[:, self.start : self.stop], self.solution
+        features, solution = features.index_select(1, self.columns), self.solution
         if solution is None:
             assert self.by_fold is not None
             scores = scores_by_fold(self.by_fold, rows, features)
@@ -91,48 +91,49 @@ class HeldOutPart:
 
 @dataclass(frozen=True)
 class LabelScoring:
-    """The rows to score, and the heads and any forest that score them."""
+    """The rows to score, and the heads and any trees that score them."""
 
     sample: Sample
     #: How many rows one of each class stands for.
     row_counts: Tensor
     feature_map: MapSpec
     heads: tuple[tuple[HeldOutPart, ...], ...]
-    forest: Tensors | None = None
+    trees: Trees | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
         """The number of labels, and of the scores that each has."""
         parts = [head[0] for head in self.heads]
         scores = sum(len(part.penalties) if part.mixture is None else 1 for part in parts)
-        return len(self.sample.present) - 1, scores + (self.forest is not None)
+        return len(self.sample.present) - 1, scores + (self.trees is not None)
 
-    def scores(self, site: Site) -> Iterator[tuple[Rows, Tensor, Tensor]]:
-        """Yield the sampled rows in chunks, with their weight on each side and their scores."""
-        grouped = site.rows().groups is not None
+    def scores(self, site: Site) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Return the sampled rows in chunks, as their cases, weights by side and scores."""
+        return remembered(site, "held-out scores", self, lambda: list(self._computed(site)))
+
+    def _computed(self, site: Site) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for rows, features in sampled_features(site, self.sample, self.feature_map):
             scores = [
                 torch.stack([part.scores(rows, features) for part in head]).sum(dim=0)
                 for head in self.heads
             ]
-            if self.forest is not None:
-                scores.append(
-                    out_of_bag_label_scores(self.forest, rows, features, grouped)[..., None]
-                )
+            if self.trees is not None:
+                scores.append(self.trees.held_out_scores(rows.keys, features)[0][..., None])
             stacked = torch.cat(scores, dim=-1).double()
-            yield rows, sides_of(rows, stacked) * self.row_counts[rows.labels, None], stacked
+            sides = sides_of(rows, stacked)
+            yield sides[1], sides * self.row_counts[rows.labels, None], stacked
 
 
 def scoring_of(
     population: Population,
     described_map: MapSpec,
     heads: Sequence[tuple[HeldOutPart, ...]],
-    forest: Tensors | None = None,
+    trees: Trees | None = None,
 ) -> LabelScoring:
     """Return the scoring of a sample of the rows by these heads."""
-    budget = scored_rows(len(population.present))
+    budget = population.scored_rows(len(population.present))
     row_counts = 1 / population.rates(budget)
-    return LabelScoring(population.sample(budget), row_counts, described_map, tuple(heads), forest)
+    return LabelScoring(population.sample(budget), row_counts, described_map, tuple(heads), trees)
 
 
 @dataclass(frozen=True)
@@ -178,10 +179,10 @@ class LabelDerivatives(Statistic):
     def compute(self, site: Site) -> Tensors:
         fitted = self.fitted.double()
         sums = fitted.new_zeros(self.layout()["score_moments"].shape)
-        for rows, weights, scores in self.scoring.scores(site):
+        for is_case, weights, scores in self.scoring.scores(site):
             terms = F.pad((scores - self.centres) * self.units, (1, 0), value=1)
             chances = (terms * fitted).sum(dim=-1, keepdim=True).sigmoid()
-            errors = chances - sides_of(rows, chances)[1, ..., None]
+            errors = chances - is_case[..., None]
             derivatives = torch.cat([errors, chances * (1 - chances) * terms], dim=-1)
             sums += _summed_products(weights, derivatives, terms)
         return {"score_moments": sums}

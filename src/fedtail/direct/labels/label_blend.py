@@ -6,6 +6,7 @@ in the shares that suit all the labels, and a prior holds a rare label near ther
 then calibrated as in `risk_calibration`, on the plain log loss at its own prevalence.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -22,7 +23,8 @@ from fedtail.direct.labels.label_head import LabelHead
 from fedtail.direct.labels.score_moments import ScoreMoments
 from fedtail.direct.risk_calibration import NEWTON_STEPS, newton_step
 from fedtail.direct.row_samples import Population
-from fedtail.models.fixed.blended_head import MultiLabelHead
+from fedtail.direct.trees.generation import Trees
+from fedtail.direct.trees.gradient_sums import MODELS
 from fedtail.sums.statistic import Tensors
 from fedtail.sums.steps import Steps, ask
 
@@ -43,14 +45,15 @@ def blend_labels(
     described_map: MapSpec,
     width: int,
     heads: list[LabelHead],
-    forest: Tensors | None = None,
-    calibration_rows: int = 0,
+    versions: Sequence[Trees],
+    calibration_rows: int,
 ) -> Steps[Tensors]:
-    """Return the buffers of the `MultiLabelHead` over `width` features.
+    """Return the fitted buffers of a head over `width` features, with the trees if there are any.
 
     About `calibration_rows` rows then calibrate its logits. With none, they stay as blended.
     """
-    scoring = scoring_of(population, described_map, [head.held_out for head in heads], forest)
+    trees = versions[0] if versions else None
+    scoring = scoring_of(population, described_map, [head.held_out for head in heads], trees)
     totals = yield from ask(ScoreProducts(scoring))
     moments = ScoreMoments.of(totals["score_moments"])
     fitted = yield from _fit_logistic(moments, scoring)
@@ -66,15 +69,14 @@ def blend_labels(
     bias[~has_others] = _ONE_SIDED
     bias[~has_cases] = -_ONE_SIDED
 
-    buffers = dict(MultiLabelHead(len(bias)).state_dict())
     weight = torch.zeros(len(bias), width, dtype=torch.float64)
     for coefficient, head in zip(coefficients.T, heads, strict=False):
-        weight[:, head.span.start : head.span.stop] += coefficient[:, None] * head.weight
+        weight[:, head.columns] += coefficient[:, None] * head.weight
         bias += coefficient * head.bias
-    if forest is not None:
-        buffers |= {name: forest[name] for name in ("column", "cut", "child", "votes")}
-        buffers["forest_weight"] = coefficients[:, -1].clone()
-    return buffers | {"weight": weight, "bias": bias}
+    buffers = {"weight": weight, "bias": bias}
+    if trees is None:
+        return buffers
+    return buffers | vars(trees) | {"steps": trees.steps * coefficients[:, -1] / MODELS}
 
 
 def _fit_logistic(moments: ScoreMoments, scoring: LabelScoring) -> Steps[Tensor]:

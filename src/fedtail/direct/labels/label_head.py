@@ -28,7 +28,7 @@ from fedtail.direct.linear_heads import (
     penalties_for,
 )
 from fedtail.direct.row_samples import Population
-from fedtail.sums.steps import Steps, ask
+from fedtail.sums.steps import Steps, ask, together
 
 #: The prior's deviation, in steps of the grid of penalties.
 _PRIOR_STEPS = 0.7
@@ -36,9 +36,9 @@ _PRIOR_STEPS = 0.7
 
 @dataclass(frozen=True)
 class LabelHead:
-    """Each label's score of the features in `span`."""
+    """Each label's score of the features at `columns`."""
 
-    span: range
+    columns: Tensor
     weight: Tensor
     bias: Tensor
     #: Its held-out scores are the sum of those of these parts.
@@ -48,7 +48,7 @@ class LabelHead:
 def fit_label_head(
     population: Population,
     described_map: MapSpec,
-    span: range,
+    columns: Tensor,
     standardise: bool,
     groups: Tensor,
     budget: float = torch.inf,
@@ -57,18 +57,23 @@ def fit_label_head(
     parts = [(population.recording(group[None]), group) for group in groups]
     if not groups.any(dim=0).all():
         parts.append((population, ~groups.any(dim=0)))
-    heads = []
-    for rows, labels in parts:
-        heads.append((yield from _fit_part(rows, described_map, span, standardise, labels, budget)))
+    heads = yield from together(
+        *(
+            _fit_part(rows, described_map, columns, standardise, labels, budget)
+            for rows, labels in parts
+        )
+    )
     held_out = tuple(part for head in heads for part in head.held_out)
     weight = torch.stack([head.weight for head in heads]).sum(dim=0)
-    return LabelHead(span, weight, torch.stack([head.bias for head in heads]).sum(dim=0), held_out)
+    return LabelHead(
+        columns, weight, torch.stack([head.bias for head in heads]).sum(dim=0), held_out
+    )
 
 
 def _fit_part(
     population: Population,
     described_map: MapSpec,
-    span: range,
+    columns: Tensor,
     standardise: bool,
     labels: Tensor,
     budget: float,
@@ -76,13 +81,13 @@ def _fit_part(
     """Fit a head that scores only these labels, in two exchanges."""
     row_counts = 1 / population.rates(budget)
     sample, weights = population.sample(budget), row_counts / population.counts.sqrt()
-    folds = fold_count(population, span)
-    moments = yield from sum_moments(sample, described_map, span, weights, folds, row_counts)
+    folds = fold_count(population, columns)
+    moments = yield from sum_moments(sample, described_map, columns, weights, folds, row_counts)
     solution = Solution.of(moments.without(None), row_counts, standardise)
     penalties = penalties_for(solution.values, solution.means)
 
-    part = HeldOutPart(span.start, span.stop, penalties)
-    if population.grouped:
+    part = HeldOutPart(columns, penalties)
+    if population.needs_folds:
         others = (Solution.of(moments.without(f), row_counts, standardise) for f in range(folds))
         part = replace(part, by_fold=fold_heads([other.on_features(penalties) for other in others]))
     else:
@@ -93,7 +98,7 @@ def _fit_part(
     mixture = _mixture_of_penalties(scored) * labels[:, None]
     weights, biases = solution.on_features(penalties)
     weight, bias = (mixture.T[..., None] * weights).sum(dim=0), (mixture.T * biases).sum(dim=0)
-    return LabelHead(span, weight, bias, (replace(part, mixture=mixture),))
+    return LabelHead(columns, weight, bias, (replace(part, mixture=mixture),))
 
 
 def _mixture_of_penalties(scored: ScoreMoments) -> Tensor:

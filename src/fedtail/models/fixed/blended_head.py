@@ -1,4 +1,4 @@
-"""The head of `direct`: a linear map of the features, plus a forest's vote for tables."""
+"""The linear head of `direct`. In some stored models of tables it also holds a forest."""
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +39,9 @@ class BlendedHead(nn.Module):
         logits = features @ self.weight.T + self.bias
         if self.child.shape[0] == 0:
             return logits
-        leaves = leaves_of(features[:, -self.columns :], self.column, self.cut, self.child)
+        roots = torch.arange(TREES, device=features.device).expand(features.shape[0], TREES)
+        bins = features[:, -self.columns :]
+        leaves = leaves_of(bins, roots, self.column, self.cut, self.child)
         return logits + self.forest_weight * self._forest_scores(self.votes[leaves].sum(dim=1))
 
     def _forest_scores(self, votes: Tensor) -> Tensor:
@@ -59,18 +61,18 @@ def forest_scores(votes: Tensor) -> Tensor:
     return torch.log(shares + _SHARE_FLOOR)
 
 
-def leaves_of(
-    bins: Tensor, column: Tensor, cut: Tensor, child: Tensor, depth: int = DEPTH
-) -> Tensor:
-    """Return the node that each row reaches in each tree, as (row, tree).
+def leaves_of(bins: Tensor, roots: Tensor, column: Tensor, cut: Tensor, child: Tensor) -> Tensor:
+    """Return the node that each row reaches from its roots, which are (row, tree).
 
     A row goes to a node's `child`, or to the node after that if its bin in `column` is above `cut`.
     A leaf is its own child, with a cut that no bin passes.
     """
-    nodes = torch.arange(TREES, device=bins.device).expand(bins.shape[0], TREES)
-    for _ in range(depth):
-        right = bins.gather(1, _at(column, nodes).long()) > _at(cut, nodes)
-        nodes = _at(child, nodes) + right.int()
+    nodes, column = roots, column.long()
+    for _ in range(DEPTH):
+        right = bins.gather(1, _at(column, nodes)) > _at(cut, nodes)
+        before, nodes = nodes, _at(child, nodes) + right.int()
+        if not torch.compiler.is_exporting() and (nodes == before).all():
+            break
     return nodes.long()
 
 
@@ -79,17 +81,5 @@ def is_leaf(child: Tensor) -> Tensor:
     return child == torch.arange(len(child), device=child.device)
 
 
-def parents_by_depth(child: Tensor) -> list[Tensor]:
-    """Return the nodes that split, in a tensor for each depth from the roots down."""
-    splits = ~is_leaf(child)
-    by_depth = []
-    level = torch.arange(TREES)
-    while len(level):
-        by_depth.append(level[splits[level]])
-        left = child[by_depth[-1]].long()
-        level = torch.cat([left, left + 1])
-    return by_depth
-
-
 def _at(values: Tensor, nodes: Tensor) -> Tensor:
-    return values.index_select(0, nodes.flatten()).view(-1, TREES)
+    return values.index_select(0, nodes.flatten()).view(-1, nodes.shape[1])

@@ -1,7 +1,5 @@
 """Fixed features of a table's rows that also hold the features of texts or images."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -35,10 +33,7 @@ def narrowed(
     inputs: Tensor, kept: Tensor, wide: Tensor, projection: Tensor, shift: Tensor
 ) -> Tensor:
     """Return the `kept` inputs, and then a projection of the `wide` ones."""
+    if wide.shape[0] == 0:
+        return inputs.index_select(1, kept)
     components = inputs.index_select(1, wide) @ projection + shift
     return torch.cat([inputs.index_select(1, kept), components], dim=1)
-
-
-def narrowed_width(inputs: int, blocks: Sequence[tuple[int, int]]) -> int:
-    """Return how many columns are left of so many inputs, of which these spans are blocks."""
-    return inputs - sum(max(stop - start - COMPONENTS, 0) for start, stop in blocks)

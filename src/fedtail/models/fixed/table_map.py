@@ -6,7 +6,7 @@ from torch import Tensor
 from fedtail.models.fixed.feature_map import FeatureMap
 
 #: The most quantile bins in a column. It is a power of two, for the search in `bin_numbers`.
-BINS = 128
+BINS = 256
 #: The edge above a column's last bin, which no value passes.
 NO_EDGE = 1e30
 
@@ -17,7 +17,7 @@ class TableMap(FeatureMap):
         x = level of the value's bin + slope·z/√(1 + z²/9)
         features = [x, ReLU(x·directions + offsets), x·linear, bins]
 
-    `edges` and `levels` have a row for each column and `BINS` entries in it.
+    `edges` and `levels` have a row for each column and an entry for each bin.
     """
 
     edges: Tensor
@@ -46,9 +46,12 @@ class TableMap(FeatureMap):
 
 
 def bin_numbers(inputs: Tensor, edges: Tensor) -> Tensor:
-    """Count the edges below each value, by a binary search that ONNX can express."""
+    """Count the edges below each value. ONNX has no such operator, so it gets a binary search."""
+    if not torch.compiler.is_exporting():
+        # The last edge is left out, as it is by the search below.
+        return torch.searchsorted(edges[:, :-1].contiguous(), inputs.T.contiguous()).T
     bins = torch.zeros_like(inputs, dtype=torch.int64)
-    step = BINS // 2
+    step = edges.shape[1] // 2
     while step:
         passed = inputs > _look_up(edges, bins + (step - 1))
         bins = bins + step * passed.long()

@@ -1,23 +1,24 @@
 """Which feature map and head `direct` fits for each kind of input."""
 
+from torch import nn
+
 from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
+from fedtail.models.fixed.boosted_head import BoostedHead
 from fedtail.models.fixed.feature_map import FeatureMap
-from fedtail.models.fixed.joined_map import JoinedMap, narrowed_width
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
-from fedtail.models.fixed.table_map import TableMap
+from fedtail.models.fixed.row_map import RowMap
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 from fedtail.models.input_form import InputForm
 
 
-def unfitted_modules(form: InputForm, classes: int) -> tuple[FeatureMap, BlendedHead]:
+def unfitted_modules(form: InputForm, classes: int) -> tuple[FeatureMap, nn.Module]:
     """Return the feature map and the head into which the fitted tensors go."""
     head = MultiLabelHead if form.multi_label else BlendedHead
     if form.declared:
         return ClippedUnitMap() if form.kind == "table" else UnitMap(), head(classes)
     if form.kind == "table":
-        columns = narrowed_width(form.shape[0], form.blocks)
-        return JoinedMap() if form.blocks else TableMap(), head(classes, columns)
+        return RowMap(), BoostedHead(classes)
     if form.kind == "image":
         return MirroredPatchMap() if form.mirrors else PatchMap(), head(classes)
     if form.kind == "signal":

@@ -1,0 +1,1 @@
+"""Boosted trees for tables, grown from sums of gradients in a few dozen exchanges."""
