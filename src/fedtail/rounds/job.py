@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from torch import nn
@@ -37,6 +37,9 @@ class Job:
     seed: int
     #: Makes a backbone, and gives the size of its features.
     backbone: Callable[[], tuple[nn.Module, int]]
+    #: The names of the shared tensors that are trained.
+    parameters: tuple[str, ...] = ()
+    packing: Packing = field(default_factory=lambda: Packing({}))
 
     @classmethod
     def of(cls, schema: Schema, method: Method, config: Config, network: Network) -> "Job":
@@ -56,7 +59,11 @@ class Job:
         draft = cls(schema, task, method, config.training, config.seed, backbone)
         model = draft.new_model()
         task = replace(task, features=model.features, shapes=parameter_shapes(model))
-        return replace(draft, task=task)
+        shared = {key: t for key, t in model.state_dict().items() if not method.keeping(key)}
+        named = model.named_parameters(remove_duplicate=False)
+        trained = [name for name, parameter in named if parameter.requires_grad]
+        parameters = tuple(name for name in trained if not method.keeping(name))
+        return replace(draft, task=task, parameters=parameters, packing=Packing(shared))
 
     @property
     def target(self) -> Target:
@@ -118,17 +125,6 @@ class Job:
         kept = {name: tensor for name, tensor in state.items() if self.method.keeping(name)}
         shared = {name: tensor for name, tensor in state.items() if name not in kept}
         return shared, kept
-
-    @cached_property
-    def packing(self) -> Packing:
-        return Packing(self.initial_tensors()[0])
-
-    @cached_property
-    def parameters(self) -> tuple[str, ...]:
-        """The names of the shared tensors that are trained."""
-        named = self.new_model().named_parameters(remove_duplicate=False)
-        trained = [name for name, parameter in named if parameter.requires_grad]
-        return tuple(name for name in trained if not self.method.keeping(name))
 
     @cached_property
     def has_global_model(self) -> bool:
