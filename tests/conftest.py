@@ -21,8 +21,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    """Keep the libraries' million objects out of every later garbage collection."""
+    """Collect garbage less often, and never among the libraries' own objects."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

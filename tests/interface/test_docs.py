@@ -39,7 +39,7 @@ def jitter():
 
 @pytest.mark.slow
 def test_the_how_to_runs_from_the_command_line(jitter):
-    process = start(*shlex.split(blocks(DOCS / "extending.md", "sh")[0])[1:])
+    process = start(*shlex.split(blocks(DOCS / "extending.md", "sh")[0])[1:], "--workers", "1")
     out, errors = process.communicate()
     assert process.returncode == 0, errors
     assert "jitter:Jitter(strength=0.5)+crepa" in out
@@ -133,7 +133,7 @@ def test_a_grid_s_interval_is_over_the_seeds_that_have_every_setting(monkeypatch
 def test_the_tutorial():
     page = DOCS / "tutorial.md"
     exec(blocks(page, "python")[0], {})
-    Path("study.toml").write_text(blocks(page, "toml")[0])
+    Path("study.toml").write_text(blocks(page, "toml")[0] + "workers = 1\ndirect.features = 64\n")
     printed = {}
     for line in "".join(blocks(page, "sh")).splitlines():
         code, printed[line.split()[1]], errors = command(*shlex.split(line)[1:])
@@ -157,7 +157,8 @@ def test_the_evidence_page_s_example(capsys):
 def test_the_direct_page_s_example():
     patients().rename(columns={"site": "hospital"}).to_csv("patients.csv", index=False)
     for line in blocks(DOCS / "direct.md", "sh")[0].splitlines():
-        code, out, errors = command(*shlex.split(line)[1:])
+        smaller = ["--set", "direct.features=64"] if line.startswith("fedtail run") else []
+        code, out, errors = command(*shlex.split(line)[1:], *smaller)
         assert code == 0, errors
     assert summary("fitted")["method"] == "direct"
     assert "Change in recall without each client" in out

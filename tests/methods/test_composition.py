@@ -58,6 +58,9 @@ def test_every_pair_works_or_is_refused():
     light = {
         "creff": "creff(match_steps=1, features=2)",
         "ci": "ci(steps=1, period=1)",
+        "direct": "direct(features=8, forest=false)",
+        "ccvr": "ccvr(epochs=1)",
+        "fedetf": "fedetf(alternations=1)",
         "fedyoyo": "fedyoyo(strong=noise)",
         "rucr": "rucr(features=2, epochs=1)",
         "with-direct": "with-direct(features=8, forest=false)",
@@ -66,13 +69,16 @@ def test_every_pair_works_or_is_refused():
     for pair in combinations(registry.BUILT_IN, 2):
         text = "+".join(light.get(name, name) for name in pair)
         try:
-            compose(text)
+            method = compose(text)
         except FedtailError as error:
             assert all(name in str(error).partition("cannot run")[2] for name in pair)  # noqa: PT017
             continue
-        with federation(**options, method=text) as running:
-            assert not running.run_round().invalid, text
-            running.served()
+        if method.sole_learner:
+            assert run(**options, method=text).summary["status"] == "finished"
+        else:
+            with federation(**options, method=text) as running:
+                assert not running.run_round().invalid, text
+                running.served()
         worked += 1
     assert worked > 90
 

@@ -108,7 +108,8 @@ def test_the_report_card_and_exports_hold_no_name_and_the_terminal_has_the_cells
     table, secrets = planted(0, 3)
     table.to_csv("visits.csv", index=False)
     roles = ["--label", "diagnosis", "--client-column", "site", "--subgroup", "town"]
-    code, _, terminal = command("run", "--data", "visits.csv", *roles, "--workers", 1, "--out", "a")
+    small = ["--workers", 1, "--set", "direct.features=16"]
+    code, _, terminal = command("run", "--data", "visits.csv", *roles, *small, "--out", "a")
     assert (code, command("export", "a")[0], command("report", "a")[0]) == (0, 0, 0)
     assert leaks(secrets, "a") == {}
     assert "1 row out to about 9" in " ".join(terminal.split())

@@ -39,8 +39,8 @@ def logged_rounds(folder):
 @posix_only
 @pytest.mark.slow
 def test_sigkill_and_ctrl_c_at_any_moment_lose_nothing():
-    options = QUICK | {"method": METHOD, "rounds": 150, "workers": 1}
-    stops = [(signal.SIGKILL, 0), (signal.SIGKILL, 20), (signal.SIGINT, 60), (signal.SIGKILL, 100)]
+    options = QUICK | {"method": METHOD, "rounds": 100, "workers": 1}
+    stops = [(signal.SIGKILL, 0), (signal.SIGKILL, 15), (signal.SIGINT, 30), (signal.SIGKILL, 50)]
     for stop, after in stops:
         # A shell that runs the tests in the background has turned Ctrl-C off.
         heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)

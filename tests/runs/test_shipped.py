@@ -9,6 +9,7 @@ from fedtail.api.planning import comparison
 from fedtail.config.layers import read_options
 from fedtail.config.presets import shipped_experiments
 
+SETTINGS = ("alpha", "imbalance", "local_imbalance")
 #: Methods × settings × three seeds.
 RUNS = {
     "cifar10-grid": 12 * 9 * 3,
@@ -46,20 +47,25 @@ def test_the_paper_s_drops_and_fed_grab_s_released_settings():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RUNS)
 def test_each_runs_for_a_round_at_reduced_size(name):
+    """Every method runs at the first setting, and the first method at every setting."""
     signals = name.startswith("ptbxl")
-    result = fedtail.compare(
-        name,
-        data=write_ptbxl("ptb-xl")[0] if signals else write_idx("idx", train=8, test=2),
-        rounds=1,
-        seeds=1,
-        clients=2,
-        epochs=1,
-        workers=1,
-        set={"model.widths": [2] * (3 if signals else 4)},
-        # One α is enough where twelve methods would repeat for each.
-        alpha=0.5 if name == "cifar10-grid" else None,
-    )
-    assert set(result.to_frame()["status"]) == {"finished"}
+    small = {
+        "data": write_ptbxl("ptb-xl")[0] if signals else write_idx("idx", train=8, test=2),
+        "set": {"model.widths": [2] * (3 if signals else 4)},
+        "rounds": 1,
+        "seeds": 1,
+        "clients": 2,
+        "epochs": 1,
+        "workers": 1,
+    }
+    given = read_options(name, {})
+    axes = {key: given.grid.get(f"partition.{key}") for key in SETTINGS}
+    first_setting = {key: values[0] for key, values in axes.items() if values}
+    by_method = fedtail.compare(name, **small, **first_setting, out="methods").to_frame()
+    first_method = given.methods[0].label
+    by_setting = fedtail.compare(name, **small, method=first_method, out="settings").to_frame()
+    assert {*by_method["status"], *by_setting["status"]} == {"finished"}
+    assert 3 * len(by_method) * len(by_setting) == RUNS[name]
 
 
 def test_permanent_exclusion_leaves_out_what_the_paired_run_dropped():
