@@ -75,7 +75,7 @@ def test_every_row_is_scored_by_a_model_that_did_not_see_it(reports):
     assert [row["round"] for row in seen] == [1, 2, 3, 4]
     assert seen[-1]["balanced"] == final["balanced"]
 
-    everything = run(**options, test_data=options["data"])
+    everything = run(**options, test_data=blobs(SITES, "others.csv")["data"])
     torch.testing.assert_close(weights(result.path), weights(everything.path), rtol=0, atol=0)
     assert (
         "approximate, because the scores are those of the folds"

@@ -188,7 +188,8 @@ def test_real_sites_are_checked_and_a_site_s_own_file_mends_it():
 
 def test_a_site_that_allows_no_more_than_in_release_1_sends_no_more_and_keeps_the_old_scaling():
     files = consortium("fedavg", "--rounds", "1", table=IN_ML)
-    edit(files[1], allow=[item for item in read_site(files[1]).allow if "column" not in item])
+    allowed = [item for item in read_site(files[1]).allow if "column" not in item]
+    edit(files[1], format=1, allow=allowed)
     assert "allow: column histograms, column summaries" in str(serve(DirectLink(files))["data"])
     sent = rows("d/sites/south/sent.csv")
     assert not {"column histograms", "column summaries", "category counts"} & {

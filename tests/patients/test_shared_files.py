@@ -121,7 +121,7 @@ def test_the_report_card_and_exports_hold_no_name_and_the_terminal_has_the_cells
     [
         (0, 1, "patient_id", ["--subgroup", "town"], {}),
         (1, 7, "patient_id", ["--subgroup", "town", "--secure"], {}),
-        (2, 7, None, [], {"allow": ["class counts"]}),
+        (2, 7, None, [], {"format": 1, "allow": ["class counts"]}),
         (3, 3, "MRN", [], {"min_count": 2}),
     ],
 )
