@@ -8,11 +8,15 @@ import tomli_w
 from support import command, patients
 
 from fedtail import codec
+from fedtail.api.approving import Approval
 from fedtail.api.deploy import run_server
+from fedtail.api.joining import make_key
+from fedtail.api.site_keys import admit_keys
 from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.deployment import connected_sites, identity, wire
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.hosting.scaffold import App
+from fedtail.deployment.plan import Plan
 from fedtail.migrate import SITE_FORMAT
 
 #: In the first, patients visit several sites. In the second, each has one.
@@ -75,25 +79,46 @@ def deploy(*arguments):
 
 
 def consortium(method, *flags, table=TABLE, label="diagnosis"):
-    """Write the app with `deploy init`, and give each site its rows. Gives the sites' files."""
+    """Write the app with `deploy init`, and give each site its rows. Gives the sites' files.
+
+    They have approved the plan, which has masks only if the flags have `--secure`.
+    """
     names = [word for name in NAMES for word in ("--site", name)]
-    usual = ["--label", label, "--method", method, "--out", "d"]
+    usual = ["--method", method, "--out", "d", *(["--label", label] if label else [])]
     if "--rounds" not in flags:
         usual += ["--rounds", "4"]
-    if "--secure" in flags:
-        usual += ["--address", "localhost:1"]
+    usual += ["--address", "localhost:1"] if "--secure" in flags else ["--no-secure"]
     deploy("init", *names, *usual, *flags)
-    files = sorted(Path("d/sites").glob("*.toml"))
-    if "--secure" in flags:
-        for file in files:
-            deploy("key", file)
-        deploy("admit", *Path("d/sites").glob("*.pub"), "--folder", "d")
-        for file in files:
-            deploy("pin", file, "d/roster.json")
+    files = approve()
     for file in files:
         site = read_site(file)
         table[table["site"] == site.name].drop(columns="site").to_csv(site.data, index=False)
     return files
+
+
+def approve(folder="d"):
+    """Make and admit any keys that a deployment's plan lacks, and pin it. Gives its files."""
+    files, roster = sorted(Path(folder, "sites").glob("*.toml")), Path(folder, "roster.json")
+    if Plan.read(roster).lacking_keys:
+        admit_keys(Path(folder), [make_key(file)[0] for file in files], None)
+    for file in files:
+        Approval.of(file, roster).pin()
+    return files
+
+
+def planned(folder="d"):
+    """Return the names of the items in a deployment's plan."""
+    return [item.name for item in Plan.read(Path(folder, "roster.json")).items]
+
+
+def withhold(file, *items):
+    """Limit a site to its plan's other items."""
+    edit(file, allow=[name for name in planned(file.parents[1]) if name not in items])
+
+
+def as_old_file(file, *allow):
+    """Make a site's file one of format 1, which has a list of allowed items and no plan."""
+    edit(file, format=1, plan=None, allow=list(allow))
 
 
 def edit(file, **changes):
@@ -103,8 +128,7 @@ def edit(file, **changes):
 
 
 def serve(link, out="out", **options):
-    if Path("d/roster.json").exists():
-        options = {"roster": App.read(Path("d")).options.roster} | options
+    options = App.read(Path("d")).options.model_dump(include={"roster", "plan"}) | options
     server = ServerOptions(**{"sites": NAMES, "timeout": 0.01} | options)
     return run_server(Path("d/app/fedtail_app/config.toml"), server, link, Path(out))
 

@@ -25,6 +25,10 @@ class RefusalError(FedtailError):
     """A site's reason that the server may be told. Other errors can quote data, and stay there."""
 
 
+class CannotMaskError(FedtailError):
+    """A run's sites, method or options rule out the masks of `--secure`."""
+
+
 class FedtailWarning(UserWarning):
     """Something was left out, changed or assumed, or makes a result doubtful."""
 

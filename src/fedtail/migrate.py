@@ -86,10 +86,17 @@ def site_terms(terms: Record, name: object) -> Record:
 
 
 def site_file(tree: Record, name: object) -> Record:
-    """Return a site's options without `format`. An old `allow` list gets the items it implied."""
+    """Return a site's options without `format`. An old file keeps to what it allowed.
+
+    It had no plan. So its `allow` list stands in for one, with the items that it implied, and it
+    insists on masks only if it said so.
+    """
     options = dict(readable(tree, name, SITE_FORMAT))
     allow = options.get("allow", [])
-    if options.pop("format", 1) == SITE_FORMAT or not isinstance(allow, list | str):
+    if options.pop("format", 1) == SITE_FORMAT:
+        return options
+    options.setdefault("secure", False)
+    if not isinstance(allow, list | str):
         return options
     listed = [allow] if isinstance(allow, str) else allow
     implied = list(_IMPLIED_ITEMS)

@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from sites import TABLE, DirectLink, consortium, edit, serve
+from sites import TABLE, DirectLink, consortium, serve, withhold
 from support import PATIENTS, command, rows, run, weights
 
 from fedtail.api import deploy, rehearsal
-from fedtail.config.deployment_options import ServerOptions, read_site
 from fedtail.config.layers import read_options
 from fedtail.errors import RunStoppedError
 
@@ -24,14 +23,11 @@ def assert_simulator_s_model(**options):
 
 def test_a_rehearsal_with_groups_gives_the_simulator_s_model_in_few_exchanges():
     options = {"group_column": "patient_id", "validation": 0.2}
-    given = read_options(
-        None, {"data": TABLE, "method": SMALL, "out": "out", **PATIENTS, **options}
-    )
-    folder = rehearsal.stage(given, {}, lambda _: None).folder
-    files = sorted(folder.glob("rehearsal/sites/*.toml"))
-    server = ServerOptions(sites=[read_site(file).name for file in files], timeout=0.01)
-    config = folder / "rehearsal/app/fedtail_app/config.toml"
-    deploy.run_server(config, server, DirectLink(files), folder)
+    given = {"data": TABLE, "method": SMALL, "out": "out", "secure": False, **PATIENTS, **options}
+    staged = rehearsal.stage(read_options(None, given), {}, lambda _: None)
+    link = DirectLink(sorted(staged.folder.glob("rehearsal/sites/*.toml")))
+    config = staged.folder / "rehearsal/app/fedtail_app/config.toml"
+    deploy.run_server(config, staged.app.options, link, staged.folder)
     assert_simulator_s_model(**options)
     assert len(rows("out/exchanges.csv")) <= 30
     assert "cannot be fitted again here" in " ".join(command("explain", "out")[1].split())
@@ -50,7 +46,7 @@ def test_every_site_is_needed_for_every_sum_and_the_run_then_resumes():
 @pytest.mark.parametrize("item", ["direct: split_counts", "direct: histograms"])
 def test_one_site_that_forbids_an_item_keeps_it_at_every_site(item):
     files = consortium(SMALL)
-    edit(files[0], allow=[other for other in read_site(files[0]).allow if other != item])
+    withhold(files[0], item)
     deployed = serve(DirectLink(files))
     assert "withholds" in deployed["warnings"][0]
     assert deployed["final"]["balanced"] > 0.8

@@ -1,5 +1,6 @@
-"""What a site is asked to allow, what it sends and what the card lists are one list."""
+"""What a site is asked to approve, what it sends and what the card lists are one list."""
 
+import json
 import re
 import shutil
 from pathlib import Path
@@ -8,12 +9,24 @@ import numpy as np
 import pytest
 import torch
 from formats import write_images
-from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, logged, serve
+from sites import (
+    NAMES,
+    TABLE,
+    DirectLink,
+    approve,
+    as_old_file,
+    consortium,
+    deploy,
+    edit,
+    logged,
+    serve,
+)
 from support import rows, summary, weights
 
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.config.deployment_options import read_site
 from fedtail.deployment import wire
+from fedtail.deployment.plan import Plan
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.report.model_card import model_card
 from fedtail.sums import journal
@@ -30,8 +43,8 @@ LABELS = ROWS.drop(columns="diagnosis").assign(
 def from_table(table, label, *flags):
     table.to_csv("all.csv", index=False)
     data = ["--data", "all.csv", "--label", label, "--client-column", "site"]
-    deploy("init", *data, *flags, "--out", "d")
-    files = sorted(Path("d/sites").glob("*.toml"))
+    deploy("init", *data, *flags, "--address", "localhost:1", "--out", "d")
+    files = approve()
     for site in map(read_site, files):
         table[table["site"] == site.name].drop(columns="site").to_csv(site.data, index=False)
     return files
@@ -41,8 +54,8 @@ def from_images(*flags):
     folders = [
         write_images(f"all/{name}", {"a": 9, "b": 9}, at, 8) for at, name in enumerate(NAMES)
     ]
-    deploy("init", "--data", "all", *flags, "--out", "d")
-    files = sorted(Path("d/sites").glob("*.toml"))
+    deploy("init", "--data", "all", *flags, "--no-secure", "--out", "d")
+    files = approve()
     for file, folder in zip(files, folders, strict=True):
         edit(file, data=str(Path(folder).resolve()))
     return files
@@ -68,22 +81,27 @@ def on_the_card():
 def test_asked_sent_and_on_the_card_are_the_same(make):
     files = make()
     serve(DirectLink(files))
+    # A plan from a sample also lists, apart, what repeated patients would add.
+    repeats = json.loads(Path("out/deployment.json").read_bytes())["grouped"]
+    items = Plan.read(Path("d/roster.json")).items
+    assert {item.only_for for item in items} <= {"", "repeated patients or many rows"}
+    asked = {item.name for item in items if repeats or not item.only_for}
     for site in map(read_site, files):
         sent = {row["item"] for row in rows(Path(site.out, "sent.csv"))}
-        assert set(site.allow) == sent == on_the_card()
+        assert asked == sent == on_the_card()
 
 
-def test_under_masks_the_card_lists_what_was_sent_and_a_table_is_asked_for_nothing_of_images():
-    files = consortium(DIRECT, "--secure")
-    serve(DirectLink(files))
-    sent = {row["item"] for row in rows("d/sites/north/sent.csv")}
-    assert sent == on_the_card() <= set(read_site(files[0]).allow)
-    assert not re.search("patch|signal|trained model", files[0].read_text().split("allow = [")[1])
+def test_a_plan_for_any_data_says_which_items_are_only_for_some():
+    consortium(DIRECT, "--secure")
+    only_for = {item.name: item.only_for for item in Plan.read(Path("d/roster.json")).items}
+    assert (only_for["class counts"], only_for["category names"]) == ("", "tables")
+    assert only_for["direct: patch_moments"] == "images"
+    assert "trained model" not in only_for
 
 
 def test_a_file_that_states_no_new_format_allows_what_such_files_implied_and_no_more():
     files = consortium("fedavg")
-    edit(files[0], format=1, allow=[])
+    as_old_file(files[0])
     serve(DirectLink(files))
     assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {
         *("name and version", "consents", "column outline", "class names", "sample count"),
@@ -91,7 +109,7 @@ def test_a_file_that_states_no_new_format_allows_what_such_files_implied_and_no_
         *("outcome counts", "confusion counts"),
     }
     edit(files[0], allow=["name and version"])
-    with pytest.raises(FedtailError, match=r"north .* more than its `allow` list has: consents"):
+    with pytest.raises(FedtailError, match=r"north .* more than its owner approved: consents"):
         serve(DirectLink(files), "again")
 
 

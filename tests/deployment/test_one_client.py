@@ -4,12 +4,21 @@ from pathlib import Path
 
 import pytest
 import torch
-from sites import NAMES, TABLE, DirectLink, consortium, edit, logged, serve
+from sites import (
+    NAMES,
+    TABLE,
+    DirectLink,
+    as_old_file,
+    consortium,
+    logged,
+    planned,
+    serve,
+    withhold,
+)
 from support import PATIENTS, command, flags, rates, rows, run, summary, weights
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.config.deployment_options import read_site
 from fedtail.errors import RunStoppedError
 from fedtail.methods.registry import BUILT_IN, RECIPES
 
@@ -50,7 +59,7 @@ def test_every_part_gives_the_simulator_s_weights_and_scores_at_a_held_out_site(
     options = {"test_client": "south", "validation": 0.2, "rounds": 3}
     files = consortium(method, *flags(**options))
     for file in files:
-        edit(file, allow=[*read_site(file).allow, "class counts"])
+        as_old_file(file, *planned(), "class counts")
     deployed, expected = serve(DirectLink(files)), simulated(method, **options)
     assert_same_result(deployed, expected)
     assert deployed["final"]["auc"]["balanced"] > 0
@@ -61,7 +70,7 @@ def test_every_part_gives_the_simulator_s_weights_and_scores_at_a_held_out_site(
 def test_personal_models_are_scored_on_every_site_s_samples(method):
     files = consortium(method)
     for file in files:
-        edit(file, allow=[*read_site(file).allow, "class counts"])
+        as_old_file(file, *planned(), "class counts")
     deployed, expected = serve(DirectLink(files))["final"], simulated(method).summary["final"]
     assert deployed["personalised"] == pytest.approx(expected["personalised"])
     assert deployed["balanced"] == pytest.approx(expected["balanced"])
@@ -69,7 +78,7 @@ def test_personal_models_are_scored_on_every_site_s_samples(method):
 
 def as_in_release_1(files):
     for file in files:
-        edit(file, allow=[item for item in read_site(file).allow if item not in NEW_ITEMS])
+        withhold(file, *NEW_ITEMS)
     return files
 
 
@@ -109,7 +118,7 @@ def test_a_site_that_withdraws_an_item_during_a_run_does_not_send_it():
     )
     with pytest.raises(RunStoppedError, match=r"Missing: south"):
         serve(link)
-    assert "its `allow` list does not have score histograms" in logged()
+    assert "its owner has not approved score histograms" in logged()
     assert "score histograms" not in {row["item"] for row in rows("d/sites/south/sent.csv")}
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from formats import write_images
-from sites import NAMES, TABLE, VISITORS, DirectLink, consortium, edit, logged, serve
+from sites import NAMES, TABLE, VISITORS, DirectLink, as_old_file, consortium, edit, logged, serve
 from support import PATIENTS, command, rows, run, summary, weights
 
 import fedtail
@@ -87,7 +87,7 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_scoring_rides_with_trai
         (1, "train"),
         *((2, name) for name in ("train", *queries)),
         *((3, name) for name in ("train", "upload", *queries)),
-        *((4, name) for name in ("train", *queries, "score", "shuffle")),
+        *((4, name) for name in ("train", *queries, "score", "shuffle", "close")),
     ]
     assert [row["round"] for row in rows("out/metrics.csv")] == ["2", "3", "4"]
     (dropped,) = [row["client"] for row in rows("out/clients.csv") if row["dropped"] == "1"]
@@ -365,11 +365,11 @@ def test_a_site_with_another_version_is_told_before_round_one(monkeypatch):
 
 def test_a_site_refuses_what_it_does_not_allow():
     files = consortium("calibrate+odd_parts:Stop")
-    edit(files[0], format=1, allow=["class counts"])
+    as_old_file(files[0], "class counts")
     edit(files[1], code=[])
     with pytest.raises(
         FedtailError,
-        match=r"north .* `allow` list has: calibrate: counts.* south .* odd_parts:Stop",
+        match=r"north .* its owner approved: calibrate: counts.* south .* odd_parts:Stop",
     ):
         serve(DirectLink(files))
     assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name and version", "error"}
@@ -392,19 +392,7 @@ def test_class_counts_and_cells_stay_at_a_site_unless_allowed():
 
 
 def test_sites_with_image_folders_of_other_sizes_and_classes():
-    assert (
-        command(
-            "deploy",
-            "init",
-            *(w for n in NAMES for w in ("--site", n)),
-            "--rounds",
-            "2",
-            "--out",
-            "d",
-        )[0]
-        == 0
-    )
-    files = sorted(Path("d/sites").glob("*.toml"))
+    files = consortium("fedtail", "--rounds", "2", label=None)
     for file, name, side, counts in zip(
         files, NAMES, (8, 12, 12), ({"a": 9}, {"a": 9, "b": 9}, {"b": 9}), strict=True
     ):
@@ -424,17 +412,12 @@ def test_sites_with_image_folders_of_other_sizes_and_classes():
 )
 def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
     options = options | {"method": "fedtail", "rounds": 2, "device": "cpu"}
-    folder = rehearsal.stage(
-        read_options(None, options | {"out": "out"}), {}, lambda _: None
-    ).folder
-    files = sorted(folder.glob("rehearsal/sites/*.toml"))
-    names = fedtail.run(**options, runtime="general", out="simulated").summary["partition"][
-        "counts"
-    ]
-    server = deploy.ServerOptions(sites=tuple(names))
-    deploy.run_server(
-        folder / "rehearsal/app/fedtail_app/config.toml", server, DirectLink(files), folder
-    )
+    options |= {"secure": False}
+    staged = rehearsal.stage(read_options(None, options | {"out": "out"}), {}, lambda _: None)
+    link = DirectLink(sorted(Path("out/rehearsal/sites").glob("*.toml")))
+    config = Path("out/rehearsal/app/fedtail_app/config.toml")
+    deploy.run_server(config, staged.app.options, link, staged.folder)
+    fedtail.run(**options, runtime="general", out="simulated")
     same_weights("out", "simulated")
     np.testing.assert_equal(
         summary("out")["confusion"]["test"]["all"], summary("simulated")["confusion"]["test"]["all"]
@@ -457,5 +440,5 @@ def test_a_rehearsal_s_files_give_the_simulator_s_weights(options):
     ],
 )
 def test_init_refuses_what_cannot_be_deployed(flags, message):
-    code, _, errors = command("deploy", "init", *flags)
+    code, _, errors = command("deploy", "init", "--no-secure", *flags)
     assert (code, message in errors, Path("deployment").exists()) == (2, True, False)

@@ -178,12 +178,9 @@ def test_check_lists_what_would_leave_and_sends_nothing():
     assert code == 0
     assert "\n    asthma, healthy, rare\n" in said
     assert "town: '[b]x', 'bern', 'genève'" in said
-    assert "calibrate: losses: its summed loss for each candidate head" in said
     assert 'columns = ["lung volume", "marker", "smoker", "town", "visit"]' in said
     assert not Path("d/sites/north/sent.csv").exists()
 
-    edit(north, columns=["smoker"], min_count=5, allow=["score histograms", "column outline"])
+    edit(north, columns=["smoker"], min_count=5)
     said = command("deploy", "check", north)[1]
-    assert "score histograms: not sent, because of `min_count`" in said
-    assert "town" not in said
-    assert "calibrate" not in said
+    assert ("smoker" in said, "town" in said) == (True, False)

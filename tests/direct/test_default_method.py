@@ -75,14 +75,14 @@ def test_the_bare_comparison_has_it_but_not_as_its_baseline():
 
 @pytest.mark.parametrize(("flags", "method"), [([], "direct"), (["--lr", "0.2"], "fedtail")])
 def test_a_deployment_has_the_same_default_and_its_config_names_it(flags, method):
-    code, _, errors = command("deploy", "init", "--site", "a", "--site", "b", *flags)
+    code, _, errors = command("deploy", "init", "--site", "a", "--site", "b", "--no-secure", *flags)
     assert (code, "because of --lr" in errors) == (0, bool(flags))
     assert f'method = "{method}"' in Path("deployment/app/fedtail_app/config.toml").read_text()
 
 
 def test_a_rehearsal_has_the_same_default():
     pytest.importorskip("flwr")
-    staged = rehearsal.stage(read_options(None, blobs(SITES)), {}, silent)
+    staged = rehearsal.stage(read_options(None, {**blobs(SITES), "secure": False}), {}, silent)
     assert tomllib.loads(staged.app.config)["method"] == "direct"
     assert "rounds" not in staged.app.config
 

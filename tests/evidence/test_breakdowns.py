@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from sites import DirectLink, consortium, edit, serve
+from sites import DirectLink, as_old_file, consortium, serve
 from support import PATIENTS, blobs, command, patients, rows, run, summary
 
 import fedtail
@@ -72,7 +72,7 @@ def test_a_subgroup_needs_a_column():
 
 def test_a_site_that_allows_none_of_the_new_items_sends_none():
     files = consortium("fedavg", "--rounds", "1", "--group-column", "patient_id")
-    edit(files[0], format=1, allow=["score histograms"])
+    as_old_file(files[0], "score histograms")
     found = serve(DirectLink(files))
     assert "design_effects" not in found["final"]["per_class"]["rare"]
     assert "counts by group, input importance" in " ".join(found["data"]["notices"])
@@ -84,7 +84,7 @@ def test_a_site_that_allows_none_of_the_new_items_sends_none():
 
 def test_a_site_refuses_subgroups_that_it_has_not_allowed():
     files = consortium("fedavg", "--subgroup", "town")
-    edit(files[0], format=1, allow=[])
+    as_old_file(files[0])
     with pytest.raises(FedtailError, match="subgroup counts"):
         serve(DirectLink(files))
 

@@ -169,7 +169,7 @@ def test_sites_give_the_simulator_s_scores_thresholds_and_importance():
 def test_a_rehearsal_with_shared_patients_and_an_ignored_subgroup_is_the_simulation():
     TABLE.to_csv("all.csv", index=False)
     options = {"data": "all.csv", "method": "fedavg", "rounds": 1, "folds": 2, **PATIENTS}
-    options |= {"group_column": "patient_id", "subgroup": "town", "ignore": "town"}
+    options |= {"group_column": "patient_id", "subgroup": "town", "ignore": "town", "secure": False}
     rehearsal.stage(read_options(None, {**options, "out": "d"}), {}, silent)
     Path("d/rehearsal/app").rename("d/app")
     serve(DirectLink(sorted(Path("d/rehearsal/sites").glob("*.toml"))))

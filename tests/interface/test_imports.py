@@ -40,11 +40,15 @@ def test_commands_for_keys_and_rosters_import_no_torch():
     modules = imported_by(
         *(f"command('deploy', 'key', '{file}.toml')" for file in files),
         *(f"command('deploy', 'admit', '{file}.pub')" for file in files),
-        f"command('deploy', 'pin', '{files[0]}.toml', 'deployment/roster.json')",
+        "command('deploy', 'status')",
         "command('deploy', 'revoke', 'south')",
     )
     assert "fedtail.api.site_keys" in modules
     assert not {"torch", "numpy", "flwr"} & set(modules)
+    deploy("add", "south")
+    deploy("admit", f"{files[1]}.pub")
+    modules = imported_by(f"command('deploy', 'pin', '{files[0]}.toml', 'deployment/roster.json')")
+    assert ("tomlkit" in modules, "torch" in modules) == (True, False)
 
 
 def test_models_open_and_predict_without_the_methods():

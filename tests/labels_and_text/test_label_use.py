@@ -203,7 +203,7 @@ def test_a_rehearsal_deals_the_labels_out_whole(form):
     else:
         signals = np.random.default_rng(0).normal(size=(90, 2, 16))
         options = {"data": (signals, findings(90)[FINDINGS], table["site"]), "model": "linear"}
-    options |= {"method": "fedavg", "rounds": 1, "runtime": "general"}
+    options |= {"method": "fedavg", "rounds": 1, "runtime": "general", "secure": False}
     rehearsal.stage(read_options(None, {**options, "out": "staged"}), {}, silent)
     Path("staged/rehearsal").rename("d")
     deployed = serve(DirectLink(sorted(Path("d/sites").glob("*.toml"))))

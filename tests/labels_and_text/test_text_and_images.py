@@ -190,10 +190,10 @@ def test_a_rehearsal_of_columns_text_and_images(text):
     table = crossed(60)
     table["scan"] = with_pictures(table)["scan"]
     options = {"data": table, "method": "fedavg", "rounds": 1, "secure": True, **ROLES, **text}
-    staged = rehearsal.stage(read_options(None, {**options, "out": "staged"}), {}, silent)
+    rehearsal.stage(read_options(None, {**options, "out": "staged"}), {}, silent)
     link = DirectLink(sorted(Path("staged/rehearsal/sites").glob("*.toml")))
     shutil.copytree("staged/rehearsal/app", "d/app")
-    serve(link, roster=staged.app.options.roster)
+    serve(link)
     for name, tensor in weights(fedtail.run(**options, out="s")).items():
         assert torch.allclose(tensor, weights("out")[name], atol=1e-4), name
 

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from messy_tables import ROLES, at, cells, clinics, labels, read, read_text, said, warnings_of
-from sites import TABLE, DirectLink, consortium, edit, serve
+from sites import TABLE, DirectLink, consortium, edit, serve, withhold
 from support import command, rows, run
 
 import fedtail
 from fedtail import FedtailError
-from fedtail.config.deployment_options import read_site
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -188,8 +187,7 @@ def test_real_sites_are_checked_and_a_site_s_own_file_mends_it():
 
 def test_a_site_that_allows_no_more_than_in_release_1_sends_no_more_and_keeps_the_old_scaling():
     files = consortium("fedavg", "--rounds", "1", table=IN_ML)
-    allowed = [item for item in read_site(files[1]).allow if "column" not in item]
-    edit(files[1], format=1, allow=allowed)
+    withhold(files[1], "column histograms", "column summaries")
     assert "allow: column histograms, column summaries" in str(serve(DirectLink(files))["data"])
     sent = rows("d/sites/south/sent.csv")
     assert not {"column histograms", "column summaries", "category counts"} & {

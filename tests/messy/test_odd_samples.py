@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from messy_tables import read, said, warnings_of
-from sites import NAMES, DirectLink, consortium, edit, logged, serve
+from sites import NAMES, DirectLink, consortium, edit, logged, serve, withhold
 from support import prepared, rows, run
 
 import fedtail
@@ -168,14 +168,11 @@ def test_arrays_that_are_refused(shape, value, message):
 
 
 def sites_with(values, *flags):
-    files = consortium("fedavg", "--rounds", "1", "--model", "linear", *flags)
-    config = Path("d/app/fedtail_app/config.toml")
-    config.write_text(config.read_text().replace('label = "diagnosis"', ""))
+    files = consortium("fedavg", "--rounds", "1", "--model", "linear", *flags, label=None)
     for file in files:
         name = read_site(file).name
         np.savez(f"{name}.npz", x=values[name == SITES], y=LABELS[name == SITES])
-        edit(file, data=str(Path(f"{name}.npz").resolve()), label=None)
-        edit(file, allow=[*read_site(file).allow, "channels as columns"])
+        edit(file, data=str(Path(f"{name}.npz").resolve()))
     return files
 
 
@@ -189,7 +186,7 @@ def test_real_sites_describe_their_channels_only_if_their_files_allow_it():
     assert "far from all the others, in channel 1" in notices
 
     for file in files:
-        edit(file, allow=sorted(set(read_site(file).allow) - {"channels as columns"}))
+        withhold(file, "channels as columns")
     link, logged_before = DirectLink(files), len(rows("d/sites/south/sent.csv"))
     notices = " ".join(serve(link, out="again")["data"]["notices"])
     assert "does without what some site does not allow: channels as columns" in notices

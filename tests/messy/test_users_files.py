@@ -125,7 +125,7 @@ def test_a_finished_deployment_leaves_no_copy_of_its_own_in_the_cache(monkeypatc
         ["predict", "r", "t.csv", "--out", "p.csv"],
         ["export", "r"],
         ["partition", *FLAGS[:6], "--out", "s.csv"],
-        ["deploy", "init", "--site", "a", "--site", "b", "--label", "y", "--out", "d"],
+        ["deploy", "init", "--site", "a", "--site", "b", "--no-secure", "--out", "d"],
     ],
 )
 def test_a_full_disk_gives_one_message(table, arguments, monkeypatch):

@@ -121,7 +121,7 @@ def test_the_report_card_and_exports_hold_no_name_and_the_terminal_has_the_cells
     [
         (0, 1, "patient_id", ["--subgroup", "town"], {}),
         (1, 7, "patient_id", ["--subgroup", "town", "--secure"], {}),
-        (2, 7, None, [], {"format": 1, "allow": ["class counts"]}),
+        (2, 7, None, [], {"format": 1, "plan": None, "allow": ["class counts"]}),
         (3, 3, "MRN", [], {"min_count": 2}),
     ],
 )
@@ -167,7 +167,7 @@ def test_a_rehearsal_s_sites_get_the_schema_from_before_the_dealing():
     table = with_village(range(9)).drop(columns="site")
     table.to_csv("t.csv", index=False)
     options = {"data": "t.csv", "label": "diagnosis", "clients": 3, "rounds": 1, "alpha": "iid"}
-    options |= {"method": "fedavg", "subgroup": "town", "runtime": "general"}
+    options |= {"method": "fedavg", "subgroup": "town", "runtime": "general", "secure": False}
     staged = rehearsal.stage(read_options(None, {**options, "out": "d"}), {}, silent)
     Path("d/rehearsal/app").rename("d/app")
     link = DirectLink(sorted(Path("d/rehearsal/sites").glob("*.toml")))

@@ -10,7 +10,19 @@ import pandas as pd
 import pytest
 import torch
 from scipy.stats import chisquare
-from sites import NAMES, TABLE, DirectLink, consortium, deploy, edit, logged, opened, serve
+from sites import (
+    NAMES,
+    TABLE,
+    DirectLink,
+    consortium,
+    deploy,
+    edit,
+    logged,
+    opened,
+    planned,
+    serve,
+    withhold,
+)
 from support import PATIENTS, command, rows, run, weights
 
 from fedtail import codec
@@ -102,7 +114,9 @@ def stored(folder):
             tree = json.loads(path.read_bytes(), parse_float=lambda text: round(float(text), 4))
             found[path.name] = {key: tree[key] for key in tree.keys() - {"seconds", "run"}}
         elif path.suffix == ".csv":
-            found[path.name] = pd.read_csv(path).filter(regex="^(?!seconds|bytes)").to_csv()
+            found[path.name] = (
+                pd.read_csv(path).filter(regex="^(?!seconds|bytes|time|run$)").to_csv()
+            )
         elif path.suffix == ".npz":
             found[path.name] = {key: array.tolist() for key, array in np.load(path).items()}
         elif path.suffix == ".log":
@@ -122,9 +136,8 @@ def test_what_the_server_stores_does_not_show_which_site_has_which_rows():
             paths = {side: f"{Path.cwd()}/{side}-{seed}-{index}.csv" for side in dealt}
             for side, path in paths.items():
                 dealt[side].sample(frac=1, random_state=seed)[index::3].to_csv(path, index=False)
-            optional = ("column summaries", "input importance")
-            allow = [item for item in read_site(file).allow if item not in optional]
-            edit(file, allow=allow, **paths)
+            withhold(file, "column summaries", "input importance")
+            edit(file, **paths)
         serve(DirectLink(files))
         folders.append(stored("out"))
         shutil.rmtree("out")
@@ -207,15 +220,16 @@ def test_a_site_insists_on_masks_and_on_the_roster_that_it_has_pinned():
     Path(read_site(files[1]).identity).unlink()
     deploy("key", files[1])
     assert "roster.json" in deploy("admit", files[1].with_suffix(".pub"), "--folder", "d")
-    with pytest.raises(FedtailError, match="north cannot take part: the roster is not the one"):
+    with pytest.raises(FedtailError, match="north cannot take part: it has approved another"):
         serve(DirectLink(files))
-    digests = {deploy("pin", file, "d/roster.json").split("hash is ")[1][:64] for file in files}
-    assert digests == {read_site(files[0]).roster}
+    digests = {deploy("pin", file, "d/roster.json").split("Its hash is ")[1][:64] for file in files}
+    assert digests == {read_site(files[0]).plan}
     assert serve(DirectLink(files))["status"] == "finished"
 
     config = Path("d/app/fedtail_app/config.toml")
     config.write_text(config.read_text().replace('secure = "true"', ""))
-    with pytest.raises(FedtailError, match="insists on --secure"):
+    edit(files[0], plan=None, allow=planned())
+    with pytest.raises(FedtailError, match="north cannot take part: its file insists on masks"):
         serve(DirectLink(files), out="plain")
 
 
@@ -225,33 +239,20 @@ def test_two_sites_and_a_roster_without_the_site_s_key_are_refused():
     assert (code, "from 3 to 200 sites" in errors) == (2, True)
     files = consortium("fedavg", "--secure")
     roster = json.loads(Path("d/roster.json").read_bytes())
-    Path("forged.json").write_text(json.dumps(roster | {"north": roster["south"]}))
+    forged = roster["keys"] | {"north": roster["keys"]["south"]}
+    Path("forged.json").write_text(json.dumps(roster | {"keys": forged}))
     assert "does not have this site's key" in command("deploy", "pin", files[0], "forged.json")[2]
     deploy("revoke", "south", "--folder", "d")
     assert "from 3 to 200 sites" in command("deploy", "server", "--folder", "d")[2]
 
 
-def test_items_by_site_show_only_where_a_file_allows_them():
-    files = consortium("fedavg", "--secure", "--rounds", "1")
-    for index, file in enumerate(files):
-        extra = ["class counts by site", "scores by site"][: 2 if index == 0 else 1]
-        edit(file, allow=[*read_site(file).allow, *extra])
-    summary = serve(DirectLink(files))
-    plain = run(data=TABLE, rounds=1, **PATIENTS).summary
-    assert summary["partition"] == plain["partition"]
-    assert summary["confusion"]["test"]["clients"] == {
-        "north": plain["confusion"]["test"]["clients"]["north"]
-    }
-
-
 def test_category_names_need_consent_and_scores_from_one_site_are_warned_of():
     files = consortium("fedavg", "--secure", "--rounds", "1")
-    allow = read_site(files[0]).allow
-    edit(files[0], allow=[item for item in allow if item != "category names"])
-    with pytest.raises(FedtailError, match="does not have category names"):
+    withhold(files[0], "category names")
+    with pytest.raises(FedtailError, match="has not approved category names"):
         serve(DirectLink(files))
     for file in files[:2]:
-        edit(file, allow=allow, hold_out=False)
+        edit(file, allow=None, hold_out=False)
     assert "fewer than 3 sites hold test samples" in str(
         serve(DirectLink(files))["data"]["notices"]
     )

@@ -10,12 +10,13 @@ import pytest
 import release_2
 import torch
 from safetensors.torch import load_file
-from sites import deploy, serve
+from sites import approve, deploy, serve
 from support import command, snapshot, summary, weights
 
 import fedtail
 from fedtail import files, migrate
 from fedtail.api import planning
+from fedtail.api.deploy import with_current_plan
 from fedtail.config.layers import read_options
 from fedtail.events import silent
 from fedtail.store import model_file
@@ -63,6 +64,10 @@ def test_a_private_deployment_is_accepted_and_its_sites_remember_what_they_spent
     assert summary("deployed") == before
     assert link.asked == []
     assert "ε = 1 spent" in deploy("check", "d/sites/east.toml")
+    with pytest.raises(fedtail.FedtailError, match="approved no plan"):
+        serve(link, "second", sites=made_up.SITES, timeout=60)
+    with_current_plan(Path("d"))
+    approve()
     with pytest.raises(fedtail.FedtailError, match=r"take its ε to 1\.47"):
         serve(link, "second", sites=made_up.SITES, timeout=60)
 

@@ -24,21 +24,32 @@ from fedtail.sums.statistic import (
     sparse_counts,
 )
 
-COLUMN_SUMS = Item("column sums", "each column's or channel's count, sum and summed squares")
-CATEGORY_NAMES = Item("category names", "the names of the categories that five patients have")
+COLUMN_SUMS = Item(
+    "column sums",
+    "each column's or channel's count, sum and summed squares, from which the scaling is found",
+    "a few numbers for each column",
+)
+CATEGORY_NAMES = Item(
+    "category names",
+    "the names of the categories that five of its training patients have",
+    "a name for each such category",
+)
 COLUMN_HISTOGRAMS = Item(
     "column histograms",
     "counts of each column's values and categories, which can show single ones",
+    "a count for each step of 2% in a column's values, and for each category",
     optional=True,
 )
 COLUMN_SUMMARIES = Item(
     "column summaries",
     "three percentiles of each column, and how the label changes along it",
+    "a few numbers for each column",
     optional=True,
 )
 CHANNELS_AS_COLUMNS = Item(
     "channels as columns",
-    "those histograms and percentiles for the channels of signals or images",
+    "histograms and three percentiles of each channel of its signals or images",
+    "as for a table with a column for each channel",
     optional=True,
 )
 

@@ -24,20 +24,24 @@ from fedtail.sums.statistic import (
     Tensors,
 )
 
-SAMPLE_COUNT = Item("sample count", "its number of training samples", Level.CLEAR)
-CLASS_COUNTS_BY_SITE = Item(
-    "class counts by site", "in a secure run, its own class counts, unmasked", optional=True
-)
+SAMPLE_COUNT = Item("sample count", "its number of training samples", "one number", Level.CLEAR)
 CLASS_COUNTS = Item(
     "class counts",
     "how many training samples it has of each class",
+    "a count for each class",
     optional=True,
     whole_classes=True,
-    unmasked_by=CLASS_COUNTS_BY_SITE,
 )
-HELD_OUT_COUNTS = Item("held-out counts", "how many test and validation samples it has by class")
+HELD_OUT_COUNTS = Item(
+    "held-out counts",
+    "how many test and validation samples it has of each class",
+    "two counts for each class",
+)
 NOISY_CLASS_COUNTS = Item(
-    CLASS_COUNTS.name, "its training samples by class, with noise", budget_share=COUNT_SHARE
+    CLASS_COUNTS.name,
+    "how many training samples it has of each class, with noise",
+    "a number for each class",
+    budget_share=COUNT_SHARE,
 )
 #: The detail of a key under which a site adds 1 for each class or side that it has any samples of.
 HOLDERS = "holders"

@@ -1,6 +1,7 @@
 """A deployment at its server: making it, adding sites, and serving its run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,11 +9,12 @@ from typing import Any
 
 from fedtail.api import planning, training
 from fedtail.api.results import RunResult
-from fedtail.api.site_keys import signing_keys, store_app
+from fedtail.api.site_keys import signing_keys, store_app, stored_plan
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
 from fedtail.config.options import config_text, section_of, separated
+from fedtail.config.privacy_limits import check_privacy
 from fedtail.config.schema import Config, Data
 from fedtail.config.validation import validated
 from fedtail.data import names
@@ -20,23 +22,39 @@ from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
 from fedtail.deployment.agreement import key_roster
 from fedtail.deployment.connected_sites import Link
-from fedtail.deployment.consent import consent_for, possible_schemas, schema_of_sample
+from fedtail.deployment.consent import (
+    at_both_extremes,
+    current_plan,
+    make_plan,
+    possible_schemas,
+    schema_of_sample,
+    site_entries,
+)
+from fedtail.deployment.history import remember_run
 from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.environment import AUTHORITY, require_flower
 from fedtail.deployment.hosting.scaffold import App
 from fedtail.deployment.hosting.vetting import CONFIG
+from fedtail.deployment.plan import Plan
 from fedtail.deployment.records import log_event
-from fedtail.deployment.server import DeploymentSpec, serve
+from fedtail.deployment.server import serve
+from fedtail.deployment.spec import DeploymentSpec
 from fedtail.deployment.terms import SITES
-from fedtail.errors import DivergedError, FedtailError
+from fedtail.errors import CannotMaskError, DivergedError, FedtailError
 from fedtail.events import Failed, Monitor, Notice, Planned, silent
 from fedtail.privacy.key_roster import check_cohort
 from fedtail.report.formats.terminal import ProgressBar
+from fedtail.runs.disclosure import fit_disclosure
+from fedtail.runs.refusals import check_protected
 from fedtail.runs.shared_inputs import joins_images
 from fedtail.store import run_folder
 from fedtail.store.summary import Summary
 
 USUAL_FOLDER = Path("deployment")
+_WITHOUT_MASKS = (
+    "A deployment has masks unless you add --no-secure. The server then sees each site's own sums, "
+    "which can give away a patient of a rare class, and each site's owner must agree to that."
+)
 
 
 def run_server(
@@ -45,7 +63,7 @@ def run_server(
     """Serve a run. What happens is logged in its folder, and printed unless there is a monitor."""
     log = partial(log_event, folder, monitor=monitor)
     try:
-        summary = serve(_spec_in(config, log), options, link, folder, monitor)
+        summary = serve(spec_in(config, log), options, link, folder, monitor)
         training.write_report(folder)
         if summary["status"] == run_folder.DIVERGED:
             raise DivergedError(summary["error"])
@@ -60,41 +78,68 @@ def init(
     options: Mapping[str, Any],
     server: Mapping[str, Any],
     address: str | None = None,
-) -> list[Path]:
-    """Write the app, the sites' files and with an address the certificates. Return what to read.
+) -> tuple[Path, list[Path]]:
+    """Write the app, its plan, the sites' files and with an address the certificates.
 
-    The sites and the columns may come from the data.
+    The sites and the columns may come from the data. Returns the folder, and the files to read.
     """
-    given = read_options(config, options, usual_data=SITES)
-    with ProgressBar() as monitor:
+    given = masked_by_default(read_options(config, options, usual_data=SITES))
+    with ProgressBar() as monitor, explaining_masks():
         entry = planning.one_method(given, "deploy init", monitor)
-    spec = DeploymentSpec.of(given, entry)
-    provisional, network = spec.configured()
-    sample = None if server.get("sites") else _data_given(given, joins_images(provisional, network))
-    sites = server.get("sites") or (sample.sites if sample else ())
-    if not sites:
-        raise FedtailError("Name the sites with --site NAME, once for each.")
+        spec = DeploymentSpec.of(given, entry)
+        provisional, network = spec.configured()
+        sample = None
+        if not server.get("sites"):
+            sample = _data_given(given, joins_images(provisional, network))
+        sites = server.get("sites") or (sample.sites if sample else ())
+        if not sites:
+            raise FedtailError("Name the sites with --site NAME, once for each.")
+        checked = server_options({**server, "sites": tuple(sites)})
+        if spec.point.method.secure:
+            _check_maskable(spec, checked, address)
+    entries = _agreed(provisional, sample)
+    # A sample may have fewer rows than the sites do, and show no repeated patients.
+    schemas = at_both_extremes([schema_of_sample(sample, provisional, network)] if sample else [])
+    plan = make_plan(spec, schemas, entries.get("columns"))
     folder = given.out or USUAL_FOLDER
     text = _config_text(given, entry, provisional.seed)
-    checked = server_options({**server, "sites": tuple(sites)})
-    if spec.point.method.secure:
-        check_cohort(len(checked.sites))
-        if address is None:
-            raise FedtailError("A secure deployment needs --address, so that sites can make keys.")
-    texts = App(text, checked, str((folder / scaffold.RUN).resolve())).files()
-
-    entries = _agreed(provisional, sample)
-    if sample is not None:
-        schema = schema_of_sample(sample, provisional, network)
-        entries["allow"] = consent_for(provisional, spec.point.method, [schema])["allow"]
+    checked = checked.model_copy(update={"plan": plan.text})
+    app = App(text, checked, str((folder / scaffold.RUN).resolve()))
+    texts = app.files()
     if address is not None:
         at = Address.of(address)
         texts[Path(scaffold.SERVER_FILE)] = scaffold.server_text(at, entries)
         scaffold.check_free(folder, texts)
         entries |= certified(folder, at)
-    texts |= _site_files(folder, spec, checked.sites, entries)
+    texts |= _site_files(folder, plan, checked.sites, entries)
     scaffold.write_files(folder, texts)
-    return [folder / path for path in texts if path.suffix == ".toml"]
+    store_app(folder, app, {})
+    return folder, [folder / path for path in texts if path.suffix == ".toml"]
+
+
+def masked_by_default(given: GivenOptions) -> GivenOptions:
+    """Return a deployment's options, with masks on unless they say otherwise."""
+    return replace(given, grid={"privacy.secure": [True], **given.grid})
+
+
+@contextmanager
+def explaining_masks() -> Iterator[None]:
+    """Add to a refusal of masks that they are the default, and what it means to do without."""
+    try:
+        yield
+    except CannotMaskError as error:
+        raise FedtailError(f"{error} {_WITHOUT_MASKS}") from None
+
+
+def _check_maskable(spec: DeploymentSpec, options: ServerOptions, address: str | None) -> None:
+    """Refuse now what would rule out masks once the sites are there."""
+    method, (config, _) = spec.point.method, spec.configured()
+    check_cohort(len(options.sites))
+    check_privacy(config)
+    for schema in possible_schemas(config, method):
+        check_protected(config, fit_disclosure(config, method, schema))
+    if address is None:
+        raise CannotMaskError("--secure needs --address, so that the sites can make their keys.")
 
 
 def add_site(folder: Path, name: str) -> Path:
@@ -102,8 +147,9 @@ def add_site(folder: Path, name: str) -> Path:
     app = App.read(folder)
     address, agreed = scaffold.read_server(folder)
     options = server_options({**dict(app.options), "sites": (*app.options.sites, name)})
-    spec = _spec_in(folder / scaffold.APP / CONFIG)
-    ((path, text),) = _site_files(folder, spec, [name], agreed | certified(folder, address)).items()
+    plan = current_plan(spec_in(folder / scaffold.APP / CONFIG), options)
+    options = options.model_copy(update={"plan": plan.with_sites((), {}).text})
+    ((path, text),) = _site_files(folder, plan, [name], agreed | certified(folder, address)).items()
     if not (folder / path).exists():
         scaffold.write_files(folder, {path: text})
     store_app(folder, replace(app, options=options), signing_keys(app))
@@ -117,20 +163,36 @@ def host(
     require_flower()
     from fedtail.deployment.hosting.coordinator import open_server
 
-    app = App.read(folder)
+    app = with_current_plan(folder)
     address, _ = scaffold.read_server(folder)
     changes = {option: value for option, value in server.items() if value is not None}
     options = server_options({**dict(app.options), **changes, "wait_for_all": True})
     out = out or folder / scaffold.RUN
     app = App(app.config, options, str(out.resolve()))
-    config, _ = _spec_in(folder / scaffold.APP / CONFIG).configured()
+    config, _ = spec_in(folder / scaffold.APP / CONFIG).configured()
     if config.privacy.secure:
         key_roster(options)
     at = Address.of(listen) if listen else address.to_listen_on()
     with ProgressBar() as monitor, open_server(folder, app, at, monitor) as link:
+        remember_run(folder, out, options.sites)
         monitor(Planned(1, config.rounds_in_all))
         summary = run_server(folder / scaffold.APP / CONFIG, options, link, out, monitor)
     return RunResult(out, summary)
+
+
+def with_current_plan(folder: Path) -> App:
+    """Return a deployment's app. If its options or fedtail have changed, its plan is made anew."""
+    app = App.read(folder)
+    plan = current_plan(spec_in(folder / scaffold.APP / CONFIG), app.options)
+    if plan.digest == getattr(stored_plan(app), "digest", None):
+        return app
+    options = app.options.model_copy(update={"plan": plan.with_sites((), {}).text})
+    app = replace(app, options=options)
+    store_app(folder, app, signing_keys(app))
+    with ProgressBar() as monitor:
+        text = f"The plan is new. Send every site {folder / scaffold.ROSTER_FILE} to approve."
+        monitor(Notice(text))
+    return app
 
 
 def server_options(given: Mapping[str, Any]) -> ServerOptions:
@@ -164,7 +226,7 @@ def certified(folder: Path, address: Address) -> dict[str, str]:
     return {"server": str(address), "authority": (tls / AUTHORITY).read_text(encoding="utf-8-sig")}
 
 
-def _spec_in(config: Path, tell: Callable[[Notice], None] = silent) -> DeploymentSpec:
+def spec_in(config: Path, tell: Callable[[Notice], None] = silent) -> DeploymentSpec:
     """Return the run in an app's config file, and `tell` whatever the user should know of it."""
     given = read_options(config, {})
     for notice in given.notices:
@@ -173,10 +235,9 @@ def _spec_in(config: Path, tell: Callable[[Notice], None] = silent) -> Deploymen
 
 
 def _site_files(
-    folder: Path, spec: DeploymentSpec, sites: Sequence[str], entries: Mapping[str, Any]
+    folder: Path, plan: Plan, sites: Sequence[str], entries: Mapping[str, Any]
 ) -> dict[Path, str]:
-    method, (config, _) = spec.point.method, spec.configured()
-    entries = {**consent_for(config, method, possible_schemas(config, method)), **entries}
+    entries = {**site_entries(plan), **entries}
     texts: dict[Path, str] = {}
     for name, stem in scaffold.site_stems(folder, sites).items():
         texts |= scaffold.site_file(name, stem, entries)

@@ -1,16 +1,14 @@
 """A deployment at a site: making its key, checking what it would send, and taking part."""
 
 import os
-import re
 from pathlib import Path
 from typing import NoReturn
 
 from fedtail import files
 from fedtail.config.deployment_options import Address, SiteOptions, read_site
 from fedtail.deployment.hosting.environment import QUIET, require_flower
-from fedtail.deployment.signing_keys import make_identity, public_line, read_identity
+from fedtail.deployment.signing_keys import make_identity, public_line
 from fedtail.errors import FedtailError
-from fedtail.privacy.key_roster import KeyRoster, check_cohort, public_text
 
 
 def make_key(path: Path) -> tuple[Path, str]:
@@ -27,37 +25,18 @@ def make_key(path: Path) -> tuple[Path, str]:
     return public, key.fingerprint
 
 
-def pin_roster(path: Path, roster_file: Path) -> KeyRoster:
-    """Write a roster's hash into the site's file, if the roster has the site's own key."""
-    site = read_site(path)
-    try:
-        roster = KeyRoster.parse(roster_file.read_text(encoding="utf-8-sig"))
-    except ValueError:
-        raise FedtailError(f"{roster_file} is not a roster from fedtail deploy admit.") from None
-    check_cohort(len(roster.keys))
-    if site.identity is None:
-        raise FedtailError(f"{path} needs a line for `identity`. Add it, and run deploy key.")
-    if roster.keys.get(site.name) != public_text(read_identity(Path(site.identity))):
-        raise FedtailError(f"{roster_file} does not have this site's key under {site.name!r}.")
-    line = f'roster = "{roster.digest}"'.encode()
-    content, replaced = re.subn(rb"(?m)^[ \t]*roster[ \t]*=[^\r\n]*", line, path.read_bytes())
-    files.write(path, content if replaced else b"%b\n%b\n" % (content, line), shared=True)
-    return roster
-
-
 def preview(path: Path, label: str | None) -> list[str]:
-    """Read the site's data, and return a list of what would leave."""
+    """Read the site's data, and return the names and counts that a run could get of it."""
     from fedtail.api import planning
     from fedtail.config.layers import read_options
     from fedtail.deployment.at_site.preview import what_would_leave
-    from fedtail.deployment.server import DeploymentSpec
+    from fedtail.deployment.spec import DeploymentSpec
     from fedtail.deployment.terms import SITES
-    from fedtail.methods.registry import DEFAULT_WITH_ROUNDS
+    from fedtail.methods.registry import DEFAULT_WITHOUT_ROUNDS
 
     site = read_site(path)
-    # The list explains every part's items, and some of those depend on this recipe's options.
     options = {
-        "method": DEFAULT_WITH_ROUNDS,
+        "method": DEFAULT_WITHOUT_ROUNDS,
         "label": site.label or label,
         "text": site.text or None,
     }

@@ -5,8 +5,8 @@ from typing import Any
 
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import candidates_table, ranking_table
-from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE
-from fedtail.report.tables.table import Table, amount, headline_titles, percent
+from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE, headline_titles
+from fedtail.report.tables.table import Table, amount, percent
 from fedtail.serving.predictor import Predictor, predict_file
 from fedtail.store.predictions import prediction_text
 

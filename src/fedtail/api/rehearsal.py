@@ -10,11 +10,18 @@ from typing import Any
 import numpy as np
 
 from fedtail import files
-from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.api import planning
-from fedtail.api.deploy import certified, run_server, server_options
+from fedtail.api.deploy import (
+    certified,
+    explaining_masks,
+    masked_by_default,
+    run_server,
+    server_options,
+    spec_in,
+)
 from fedtail.api.local_sites import LocalSites
 from fedtail.api.results import RunResult
+from fedtail.api.site_keys import store_app
 from fedtail.config.deployment_options import Address
 from fedtail.config.layers import GivenOptions, read_options
 from fedtail.config.options import config_text
@@ -24,17 +31,18 @@ from fedtail.data.patients.rare_text import subgroup_counts
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.folds import NO_FOLD, folds_of
 from fedtail.deployment.at_site import site_files
-from fedtail.deployment.consent import consent_for
+from fedtail.deployment.consent import make_plan, site_entries
+from fedtail.deployment.history import SETUP_RECORD
 from fedtail.deployment.hosting import scaffold
 from fedtail.deployment.hosting.environment import HOST, free_port, require_flower
 from fedtail.deployment.hosting.vetting import CONFIG
-from fedtail.deployment.server import SETUP_RECORD, check_declared
 from fedtail.deployment.signing_keys import make_identity
+from fedtail.deployment.spec import check_declared
 from fedtail.deployment.terms import SITES
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.events import Monitor, Notice, NoticeKind, Planned
 from fedtail.hardware import free_memory, repeatable
-from fedtail.privacy.key_roster import KeyRoster, public_text
+from fedtail.privacy.key_roster import public_text
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.exclusion import with_exclusions
 from fedtail.runs.prepare import nameable_before_dealing, prepare, split_for
@@ -109,9 +117,10 @@ def _serve(staged: Staged, sites: LocalSites, monitor: Monitor) -> Summary:
         return run_server(config, staged.app.options, link, staged.folder, monitor)
 
 
+@explaining_masks()
 def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> Staged:
     """Check the run as a simulation would, and write the app and each site's files."""
-    spec, folder = planning.one_run(given, "deploy local", monitor, suffix="-deployed")
+    spec, folder = planning.one_run(masked_by_default(given), "deploy local", monitor, "-deployed")
     check_declared(spec.config)
     split = split_for(spec)
     spec = with_exclusions(spec, split, monitor)
@@ -142,29 +151,31 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         entries = _write_site_data(spec, split, config, rows_by_stem, work / _DATA)
         address = Address(HOST, free_port())
         connection = certified(work, address)
-        if spec.method.secure:
-            roster = _roster(work / scaffold.SITE_FILES, stems)
-            options = options.model_copy(update={"roster": roster.text})
-            connection["roster"] = roster.digest
+        keys = _signing_keys(work / scaffold.SITE_FILES, stems) if spec.method.secure else {}
         text = config_text(used_options(config, spec.method))
-        app = scaffold.App(text, options, str(folder.resolve()))
-        texts = app.files()
-        consent = consent_for(config, spec.method, [schema])
+        scaffold.write_files(work, {Path(scaffold.APP, CONFIG): text}, replace=True)
         # The simulation's report has each client's class counts, so the rehearsal's has them too.
-        consent["allow"].setdefault(CLASS_COUNTS.name, f"Optional: {CLASS_COUNTS.meaning}.")
+        plan = make_plan(spec_in(work / scaffold.APP / CONFIG), [schema], asks_class_counts=True)
+        options = options.model_copy(update={"plan": plan.text})
+        store_app(work, scaffold.App(text, options, str(folder.resolve())), keys)
+        app = scaffold.App.read(work)
+        # Whoever rehearses owns every site, and so approves for all of them.
+        approval = {"plan": plan.with_sites(options.sites, keys).digest, "secure": plan.is_masked}
+        shared = connection | site_entries(plan) | approval
+        texts = {}
         if spec.method.secure or spec.method.private:
             texts[Path("not-covered.txt")] = _NOT_COVERED
         for name, stem in stems.items():
-            texts |= scaffold.site_file(name, stem, entries[stem] | connection | consent)
+            texts |= scaffold.site_file(name, stem, entries[stem] | shared)
         scaffold.write_files(work, texts, replace=True)
     return Staged(folder, app, address, stems, config.rounds_in_all)
 
 
-def _roster(folder: Path, stems: Mapping[str, str]) -> KeyRoster:
-    """Make each site's signing key unless it has one, and return their roster."""
+def _signing_keys(folder: Path, stems: Mapping[str, str]) -> dict[str, str]:
+    """Make each site's signing key unless it has one, and return their public halves."""
     files.make_folder(folder)
     keys = {name: make_identity(folder / f"{stem}.identity") for name, stem in stems.items()}
-    return KeyRoster({name: public_text(key) for name, key in keys.items()})
+    return {name: public_text(key) for name, key in keys.items()}
 
 
 def _rows_by_site(split: Split) -> dict[str, Array]:

@@ -7,10 +7,13 @@ from pathlib import Path
 from fedtail.config.layers import read_options
 from fedtail.config.schema import Privacy
 from fedtail.config.validation import validated
+from fedtail.deployment.history import PastRun, mark_revoked, past_runs
 from fedtail.deployment.hosting import admissions, credentials, scaffold
 from fedtail.deployment.hosting.environment import require_flower
 from fedtail.deployment.hosting.scaffold import App
 from fedtail.deployment.hosting.vetting import CONFIG
+from fedtail.deployment.pages.data_protection import planned_document, write_page
+from fedtail.deployment.plan import Plan
 from fedtail.deployment.signing_keys import signing_key_in
 from fedtail.errors import FedtailError, unknown
 from fedtail.privacy.key_roster import KeyRoster
@@ -42,8 +45,8 @@ def admit_keys(folder: Path, paths: Sequence[Path], site: str | None) -> dict[st
     return {key.site: key.fingerprint for key in keys}
 
 
-def revoke_site(folder: Path, name: str) -> None:
-    """Delete a site's key, and take it off the list for later runs."""
+def revoke_site(folder: Path, name: str) -> list[PastRun]:
+    """Delete a site's key, take it off later runs, and mark and return those with its data."""
     require_flower()
     app = App.read(folder)
     if name not in app.options.sites:
@@ -53,13 +56,17 @@ def revoke_site(folder: Path, name: str) -> None:
     options = app.options.model_copy(update={"sites": others})
     keys = {site: key for site, key in signing_keys(app).items() if site != name}
     store_app(folder, replace(app, options=options), keys)
+    holding = [run for run in past_runs(folder) if name in run.sites and run.holds_data]
+    for run in holding:
+        mark_revoked(run, name)
+    return holding
 
 
-def roster_of(folder: Path) -> KeyRoster | None:
-    """Return a secure deployment's roster, once it has every site's key."""
-    app = App.read(folder)
-    keys = signing_keys(app)
-    return KeyRoster(keys) if keys and keys.keys() == set(app.options.sites) else None
+def stored_plan(app: App) -> Plan | None:
+    """Return an app's plan for its present sites and keys, unless it has none yet."""
+    if app.options.plan is None:
+        return None
+    return Plan.parse(app.options.plan).with_sites(app.options.sites, signing_keys(app))
 
 
 def signing_keys(app: App) -> dict[str, str]:
@@ -68,13 +75,15 @@ def signing_keys(app: App) -> dict[str, str]:
 
 
 def store_app(folder: Path, app: App, keys: Mapping[str, str]) -> None:
-    """Write the app with these keys as its roster, and a copy of that for the sites."""
-    texts = {}
+    """Write the app with these signing keys, and its plan for the sites and their officers."""
     if keys:
         roster = KeyRoster(keys).text
         app = replace(app, options=app.options.model_copy(update={"roster": roster}))
-        texts[Path(scaffold.ROSTER_FILE)] = roster
-    scaffold.write_files(folder, app.files() | texts, replace=True)
+    scaffold.write_files(folder, app.files(), replace=True)
+    plan = stored_plan(app)
+    if plan is not None:
+        scaffold.write_files(folder, {Path(scaffold.ROSTER_FILE): plan.text}, replace=True)
+        write_page(folder, planned_document(plan))
 
 
 def _is_secure(folder: Path) -> bool:

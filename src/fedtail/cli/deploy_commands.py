@@ -1,6 +1,7 @@
 """`fedtail deploy`."""
 
 import signal
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
@@ -45,17 +46,19 @@ def init(
     min_sites: MinSites = None,
     size_ratio: SizeRatio = None,
 ) -> None:
-    """Write the run's Flower app, the server's certificate, and a file for each site."""
+    """Write the run's plan, the server's certificate, and a file for each site."""
     from fedtail.api import deploy
     from fedtail.cli import messages
 
     server = {"sites": site, "timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
-    for path in deploy.init(config, options, server, address):
+    folder, written = deploy.init(config, options, server, address)
+    for path in written:
         messages.say(f"Wrote {path}")
     if address is None:
         messages.say("These files are for Flower's own programs. For deploy server, add --address.")
     else:
-        messages.say("Send each site its file. Then admit their keys, and start the server.")
+        messages.say("Send each site its file, and admit the key that it sends back.")
+    _tell_of_plan(folder)
 
 
 @app.command(rich_help_panel=_AT_SERVER)
@@ -72,7 +75,7 @@ def admit(
 
     for name, fingerprint in site_keys.admit_keys(folder, keys, site).items():
         messages.say(f"Admitted {name}. Confirm with the site that its key is {fingerprint}")
-    _tell_of_roster(folder)
+    _tell_of_plan(folder)
 
 
 @app.command(rich_help_panel=_AT_SERVER)
@@ -106,18 +109,36 @@ def add(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
 
     messages.say(f"Send {name} its file, {deploy.add_site(folder, name)}, and admit its key.")
     messages.say("A run keeps the sites that it began with, so start a new one with server --out.")
+    _tell_of_plan(folder)
 
 
 @app.command(rich_help_panel=_AT_SERVER)
 def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
-    """Shut a site out at once, and leave it out of later runs."""
+    """Shut a site out at once, leave it out of later runs, and name the runs with its data."""
     from fedtail.api import site_keys
     from fedtail.cli import messages
 
-    site_keys.revoke_site(folder, name)
+    holding = site_keys.revoke_site(folder, name)
     messages.say(f"Revoked {name}. A run that began with it cannot finish without it.")
-    messages.say("Start a new one with server --out.")
-    _tell_of_roster(folder)
+    if holding:
+        messages.say(f"These runs hold {name}'s data, and the cards of their models now say so:")
+    for run in holding:
+        messages.say(
+            f"- {run.folder}" + ("" if run.folder.exists() else " (moved, and not marked)")
+        )
+    if holding:
+        messages.say("Each site of those runs has a copy of their models too.")
+    messages.say("Start a new run with server --out.")
+    _tell_of_plan(folder)
+
+
+@app.command(rich_help_panel=_AT_SERVER)
+def status(folder: Folder = _USUAL_FOLDER) -> None:
+    """List the sites and their approvals, the run's progress, and whose data each run holds."""
+    from fedtail.api.status import deployment_status
+    from fedtail.cli import documents
+
+    documents.passages(deployment_status(folder))
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -133,15 +154,28 @@ def key(file: SiteFile) -> None:
 @app.command(rich_help_panel=_AT_SITE)
 def pin(
     file: SiteFile,
-    roster: Annotated[Path, typer.Argument(metavar="ROSTER.json", help="From the server.")],
+    roster: Annotated[
+        Path, typer.Argument(metavar="roster.json", help="The plan, with its sites and their keys.")
+    ],
+    no_secure: Annotated[
+        bool, typer.Option("--no-secure", help="Accept a plan that has no masks.")
+    ] = False,
 ) -> None:
-    """Agree to secure runs with the sites of this roster, and with no others."""
-    from fedtail.api import joining
-    from fedtail.cli import messages
+    """Read a run's plan, and approve it. The site then takes part in no other."""
+    from fedtail.api.approving import Approval
+    from fedtail.cli import documents, messages
 
-    pinned = joining.pin_roster(file, roster)
-    messages.say(f"Pinned the roster of {', '.join(pinned.keys)}. Its hash is {pinned.digest}")
+    approval = Approval.of(file, roster)
+    documents.document(approval.document)
+    messages.notices(approval.warnings())
+    approval.check_level(by_site=no_secure)
+    if sys.stdin.isatty() and not typer.confirm("Approve this plan?"):
+        messages.say("Nothing is approved.")
+        raise typer.Exit(1)
+    page = approval.pin()
+    messages.say(f"Approved the plan. Its hash is {approval.plan.digest}")
     messages.say("Before any run, compare that with every other site, and not through the server.")
+    messages.say(f"The plan as a page for your data-protection officer: {page}")
 
 
 @app.command(rich_help_panel=_AT_SITE)
@@ -151,7 +185,7 @@ def check(
         str | None, typer.Option(metavar="COLUMN", help="The label, if the file has none.")
     ] = None,
 ) -> None:
-    """Read the site's data, list what would leave, and test the connection. None of it is sent."""
+    """Show the names and counts in the site's data, and test the connection. Nothing is sent."""
     from fedtail.api import joining
     from fedtail.cli import messages
 
@@ -189,13 +223,17 @@ def local(
         output.result(rehearsal.rehearse(config, options, server))
 
 
-def _tell_of_roster(folder: Path) -> None:
+def _tell_of_plan(folder: Path) -> None:
+    """Say what the sites must approve, once the plan has every key that it needs."""
     from fedtail.api import site_keys
     from fedtail.cli import messages
-    from fedtail.deployment.hosting.scaffold import ROSTER_FILE
+    from fedtail.deployment.hosting.scaffold import ROSTER_FILE, App
+    from fedtail.deployment.pages.data_protection import PAGE
 
-    if site_keys.roster_of(folder) is not None:
-        messages.say(f"Send every site {folder / ROSTER_FILE}, for fedtail deploy pin.")
+    plan = site_keys.stored_plan(App.read(folder))
+    if plan is not None and not plan.lacking_keys:
+        messages.say(f"Send every site {folder / ROSTER_FILE}, to approve with fedtail deploy pin.")
+        messages.say(f"That is the plan {plan.digest}, and {folder / PAGE} has it in words.")
 
 
 def _stop_as_on_ctrl_c() -> None:

@@ -61,7 +61,11 @@ _PANELS: dict[str, dict[str, tuple[str | None, str]]] = {
         "seed": ("N", "The seed, or the first of --seeds."),
     },
     "Privacy": {
-        "secure": (None, "Mask what each site sends, so that the server learns only totals."),
+        "secure": (
+            None,
+            "Mask what each site sends, so that the server learns only totals. "
+            "A deployment does so unless it has --no-secure.",
+        ),
         "epsilon": ("E", "Differential privacy for direct, by record or by --group-column."),
         "delta": ("D", "The δ that goes with --epsilon; 1e-5."),
         "schema": ("FILE", "For --epsilon: the classes, columns and ranges. See `fedtail schema`."),
@@ -109,7 +113,7 @@ def with_shared_flags(command: Command) -> Command:
             annotation=Annotated[
                 list[str] | None if metavar else bool | None,
                 typer.Option(
-                    "--" + name.replace("_", "-"),
+                    _spelling(name, takes_value=metavar is not None),
                     metavar=metavar,
                     help=text,
                     rich_help_panel=panel,
@@ -125,7 +129,7 @@ def with_shared_flags(command: Command) -> Command:
         from fedtail.config.options import from_flags  # Help does not wait for pydantic.
 
         flags = {parameter.name: given.pop(parameter.name) for parameter in shared}
-        flags = {name: ["true"] if value is True else value for name, value in flags.items()}
+        flags |= {name: [str(on).lower()] for name, on in flags.items() if isinstance(on, bool)}
         settings = flags.pop("set") or []
         command(options=from_flags(flags, settings), **given)
 
@@ -135,6 +139,12 @@ def with_shared_flags(command: Command) -> Command:
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _spelling(name: str, takes_value: bool) -> str:
+    """Return a flag as typer declares it. A switch has an opposite."""
+    flag = name.replace("_", "-")
+    return f"--{flag}" if takes_value else f"--{flag}/--no-{flag}"
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fedtail import migrate
 from fedtail.config.mends import FORMS
@@ -63,8 +63,10 @@ class ServerOptions(Options):
     size_ratio: float = Field(1000.0, ge=1)
     #: Whether a new run waits for its sites to connect, however long that takes.
     wait_for_all: bool = False
-    #: For a secure run: the text of the roster, once every site's key is admitted.
+    #: For a secure run: the signing keys that have been admitted, as JSON.
     roster: str | None = None
+    #: The run's plan as JSON, without its sites and their keys.
+    plan: str | None = None
 
     @classmethod
     def from_run_config(cls, run_config: Mapping[str, Any]) -> Self:
@@ -77,6 +79,7 @@ class ServerOptions(Options):
             "size_ratio": given["size-ratio"],
             "wait_for_all": given["wait-for-all"],
             "roster": given.get("roster"),
+            "plan": given.get("plan"),
         }
         return validated(cls, options, "deploy")
 
@@ -105,18 +108,20 @@ class SiteOptions(Options):
     server: str | None = None
     authority: str | None = None
     key: str | None = None
-    #: Whether it refuses a run that is not secure. For one that is, its private signing key and
-    #: the SHA-256 of the roster that it has agreed to.
-    secure: bool = False
+    #: The SHA-256 of the one plan that its owner has approved.
+    plan: Annotated[str | None, AfterValidator(lambda text: text or None)] = None
+    #: Whether it refuses a run without masks, and its private signing key for one that has them.
+    secure: bool = True
     identity: str | None = None
+    #: In place of a plan: the items that may leave in any run, and the SHA-256 of the signing keys
+    #: among which it masks. Beside a plan, the list limits that too.
+    allow: Names | None = None
     roster: str | None = None
     #: The most ε that all its runs may add up to at this δ. With a limit, every run needs an ε.
     epsilon_limit: Epsilon | None = None
     delta: Delta | None = None
     #: The column whose rows a private run must protect together.
     group_column: str | None = None
-    #: The items that may leave.
-    allow: Names = ()
     #: Parts and models from outside fedtail that the server may ask for.
     code: Names = ()
     #: Whether to hold out test and validation samples where the data has none.

@@ -187,10 +187,11 @@ class Negotiation:
             if lacking:
                 reasons.append(
                     f"The site {name} cannot take part: {method} discloses more of such data than "
-                    f"its `allow` list has: {listing(lacking, 30)}."
+                    f"its owner approved: {listing(lacking, 30)}."
                 )
         if reasons:
-            raise FedtailError(" ".join(reasons))
+            advice = "If the plan came from a sample, make it again from one like the sites' data."
+            raise FedtailError(" ".join([*reasons, advice]))
 
     def _refusing(self, item: Item) -> tuple[str, ...]:
         return tuple(name for name, policy in self.policies.items() if not policy.allows(item))
@@ -301,10 +302,6 @@ def _counts_of(
 ) -> dict[str, Any]:
     """Return the fields of a `SetupRecord` that count samples."""
     counts = {name: own["training"].astype(np.int64).tolist() for name, own in tallies.items()}
-    shown = description.totals[ClassCounts].shown(CLASS_COUNTS)
-    all_show_their_own = shown.keys() == description.sizes.keys()
-    if description.is_masked and all_show_their_own and not target.multi_label:
-        counts = {name: own["training"].tolist() for name, own in shown.items()}
     every = [tally for own in tallies.values() for tally in own.values()]
     return {
         "counts": counts,

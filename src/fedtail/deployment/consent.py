@@ -1,8 +1,11 @@
-"""What a deployment asks its sites to allow. The list follows from what the statistics declare."""
+"""Making a run's plan. Its list of items follows from what the statistics declare."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
+from importlib.metadata import version
 from operator import or_
 from typing import Any
 
@@ -10,20 +13,31 @@ import numpy as np
 
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.agreement.description import description_disclosure
+from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Dataset, Form
 from fedtail.data.preprocessing import Preprocessing, moments_of
 from fedtail.deployment.outline import IDENTITY, Consents, Outline
 from fedtail.deployment.patient_counts import CountPatients, SmallClasses, SubgroupValues
+from fedtail.deployment.plan import Plan, PlannedItem
+from fedtail.deployment.spec import DeploymentSpec
 from fedtail.deployment.terms import outside_code
+from fedtail.errors import FedtailError
 from fedtail.methods.method import Method
+from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network
+from fedtail.privacy.key_roster import KeyRoster
 from fedtail.runs.disclosure import run_disclosure, session_disclosure
 from fedtail.runs.setup import schema_for
 from fedtail.runs.shared_inputs import with_patients
 from fedtail.sums.examples import example_schema, example_schemas
 from fedtail.sums.policy import Disclosure
 from fedtail.sums.schema import Schema
+from fedtail.sums.statistic import Item, Level
+
+_KINDS = {"table": "tables", "image": "images", "signal": "signals", "features": "encoded features"}
+#: Numbers of training rows below and above any at which a method changes what it asks.
+_FEW_ROWS, _MANY_ROWS = 1, 10_000_000
 
 
 def set_up_disclosure(config: Config, form: Form | None) -> Disclosure:
@@ -54,11 +68,12 @@ def possible_schemas(config: Config, method: Method) -> list[Schema]:
         kinds = ["joined"]
     elif config.model.frozen:
         kinds = ["features", "joined"] if data.label else ["features"]
-    elif data.label is not None or method.private:
+    elif method.private:
         kinds = ["table"]
     names_one_column = data.label is not None and not set(data.label) & set("*?,")
     may_have_several = data.label_separator is not None or not names_one_column
-    return list(example_schemas(kinds, may_have_several and not method.single_label_parts))
+    several = may_have_several and not method.single_label_parts and not method.private
+    return list(example_schemas(kinds, several))
 
 
 def schema_of_sample(sample: Dataset, config: Config, network: Network) -> Schema:
@@ -80,39 +95,116 @@ def schema_of_sample(sample: Dataset, config: Config, network: Network) -> Schem
     return replace(example, inputs=inputs, target=sample.target, sizes={"": len(sample.labels)})
 
 
+def at_both_extremes(schemas: Iterable[Schema]) -> list[Schema]:
+    """Return each schema with few rows, each of another patient, and with many that repeat."""
+    return [
+        replace(schema, inputs=replace(schema.inputs, grouped=repeats), sizes={"site": rows})
+        for schema in schemas
+        for repeats, rows in ((False, _FEW_ROWS), (True, _MANY_ROWS))
+    ]
+
+
 def needed_whatever_the_data(config: Config, method: Method) -> list[str]:
     """Return the items that a site must allow for a method on any kind of data."""
-    examples = example_schemas(multi_label=not method.single_label_parts and not method.private)
-    # Few rows, each of another patient, need the least.
-    schemas = [
-        replace(each, inputs=replace(each.inputs, grouped=False), sizes={"site": 1})
-        for each in examples
-    ]
+    several = not method.single_label_parts and not method.private
+    schemas = at_both_extremes(example_schemas(multi_label=several))
     first, *others = (whole_disclosure(config, method, schema).needed for schema in schemas)
     return [name for name in first if all(name in needed for needed in others)]
 
 
-def consent_for(config: Config, method: Method, schemas: Sequence[Schema]) -> dict[str, Any]:
-    """Return the entries of a site that agrees to all this run can use, and to no less privacy.
+def planned_item(item: Item) -> PlannedItem:
+    """Return an item as a plan describes it."""
+    is_clear = item.level is Level.CLEAR
+    return PlannedItem(name=item.name, meaning=item.meaning, size=item.size, is_clear=is_clear)
 
-    Its `allow` entry has each item with the comment that the site's file gives it.
+
+def make_plan(
+    spec: DeploymentSpec,
+    schemas: Sequence[Schema] = (),
+    columns: Sequence[str] | None = None,
+    asks_class_counts: bool = False,
+) -> Plan:
+    """Return a run's plan without its sites, for data with one of these schemas or else for any.
+
+    A method that does without class counts is often chosen for that very reason. So the plan lists
+    them only if the method needs them, or `asks_class_counts` is set.
     """
-    items = _all_of(whole_disclosure(config, method, schema) for schema in schemas).items.values()
-    allow = {
-        item.name: f"{'Optional' if item.optional else 'Needed'}: {item.meaning}."
-        for item in items
-        # A method that does without class counts is often chosen for that very reason.
-        if not (item.name == CLASS_COUNTS.name and item.optional)
-    }
-    entries: dict[str, Any] = {"allow": allow, "code": outside_code(config)}
-    if method.secure:
-        entries["secure"] = True
-    if method.private:
+    method, (config, network) = spec.point.method, spec.configured()
+    schemas = schemas or at_both_extremes(possible_schemas(config, method))
+    items: dict[str, Item] = {}
+    sent_for: dict[str, list[Schema]] = defaultdict(list)
+    for schema in schemas:
+        for item in whole_disclosure(config, method, schema).items.values():
+            if asks_class_counts or item.name != CLASS_COUNTS.name or not item.optional:
+                items[item.name] = item
+                sent_for[item.name].append(schema)
+    return Plan(
+        version=version("fedtail"),
+        configs=_configs_of(spec),
+        columns=None if columns is None else tuple(columns),
+        items=tuple(
+            planned_item(item).model_copy(update={"only_for": _condition(sent_for[name], schemas)})
+            for name, item in items.items()
+        ),
+        code=tuple(outside_code(config)),
+        pretrained=pretrained_digests(config.data, network),
+    )
+
+
+def current_plan(spec: DeploymentSpec, options: ServerOptions) -> Plan:
+    """Return the plan that a server offers. It is made anew if the options or fedtail changed."""
+    plan = None if options.plan is None else Plan.parse(options.plan)
+    if plan is None:
+        plan = make_plan(spec)
+    elif plan.version != version("fedtail") or not all(map(plan.covers, _configs_of(spec))):
+        plan = make_plan(spec, columns=plan.columns)
+    return plan.with_sites(options.sites, KeyRoster.parse(options.roster or "{}").keys)
+
+
+def site_entries(plan: Plan) -> dict[str, Any]:
+    """Return the entries of a site's file that let it take part, with no less privacy."""
+    config = plan.config
+    entries: dict[str, Any] = {"secure": True, "code": list(plan.code)}
+    if config.privacy.epsilon is not None:
         entries["epsilon_limit"] = config.privacy.epsilon
         entries["delta"] = config.privacy.delta_in_force
-    if method.private and config.data.named_group is not None:
-        entries["group_column"] = config.data.named_group
+        if config.data.named_group is not None:
+            entries["group_column"] = config.data.named_group
     return entries
+
+
+def _configs_of(spec: DeploymentSpec) -> tuple[Config, ...]:
+    """Return the run's options for each kind of data, without repeats and with a table's last."""
+    configs = [spec.configured("table")[0]]
+    for kind in ("image", "signal"):
+        # Options such as a perceptron's widths do not suit the usual network for this kind.
+        with suppress(FedtailError):
+            config, _ = spec.configured(kind)
+            if config not in configs:
+                configs.insert(0, config)
+    return tuple(configs)
+
+
+def _condition(sent_for: Sequence[Schema], possible: Sequence[Schema]) -> str:
+    """Return in words what sets the data for which an item is sent apart from other data."""
+    conditions = []
+    for describe in (_kind_of_data, _kind_of_labels, _kind_of_rows):
+        words = list(dict.fromkeys(map(describe, sent_for)))
+        if len(words) < len(set(map(describe, possible))):
+            conditions.append(" or ".join(words))
+    return ", with ".join(conditions)
+
+
+def _kind_of_data(schema: Schema) -> str:
+    return _KINDS[schema.inputs.kind]
+
+
+def _kind_of_labels(schema: Schema) -> str:
+    return "several labels" if schema.target.multi_label else "one label"
+
+
+def _kind_of_rows(schema: Schema) -> str:
+    return "repeated patients or many rows" if schema.inputs.grouped else "few rows"
 
 
 def _all_of(disclosures: Iterable[Disclosure]) -> Disclosure:

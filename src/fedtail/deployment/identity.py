@@ -19,14 +19,14 @@ def question() -> bytes:
 
 
 def identify(site: SiteOptions, request: bytes) -> bytes:
-    """Return the site's name and version."""
+    """Return the site's name and version, and the hash of the plan that it has approved."""
     folder = Path(site.out)
     theirs = json.loads(request).get("version")
     ours = version("fedtail")
     if theirs != ours:
         log(folder, f"Error: the server runs fedtail {theirs}, and this site runs {ours}.")
-    if NAME_AND_VERSION not in site.allow:
+    if site.allow is not None and NAME_AND_VERSION not in site.allow:
         log(folder, f"Error: no site can take part without “{NAME_AND_VERSION}” under allow.")
         return b"{}"
     log_sent(folder, [[None, None, WHO, NAME_AND_VERSION, f"{site.name}, {ours}"]])
-    return json.dumps({"name": site.name, "version": ours}).encode()
+    return json.dumps({"name": site.name, "version": ours, "plan": site.plan}).encode()

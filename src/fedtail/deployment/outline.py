@@ -32,11 +32,19 @@ from fedtail.sums.site import Site
 from fedtail.sums.statistic import Item, Level, RejectedError, Reply, SideSizes, names_under
 from fedtail.sums.total import Total
 
-IDENTITY = Item(NAME_AND_VERSION, "its name, and its version of fedtail", Level.CLEAR)
-CONSENTS = Item("consents", "this `allow` list, and any `min_count`", Level.CLEAR)
+IDENTITY = Item(
+    NAME_AND_VERSION,
+    "its name, its version of fedtail, and the hash of the plan that it has approved",
+    "one line",
+    Level.CLEAR,
+)
+CONSENTS = Item(
+    "consents", "the items that it allows, and any minimum count", "a list of names", Level.CLEAR
+)
 COLUMN_OUTLINE = Item(
     "column outline",
     "its columns' names and how many cells are numbers, dates or distinct; or its images' sizes",
+    "about ten counts for each column",
 )
 #: The most distinct values at one site is no sum. All that matters is which of these it reaches.
 _WIDTHS = (0, FEW_VALUES + 1, limits.CATEGORIES + 1)

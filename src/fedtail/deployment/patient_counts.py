@@ -36,10 +36,12 @@ CLASS_NAMES = Item(
     "class names",
     "its classes' names, whether five patients have each, which columns hold text that five "
     "share, and whether some samples are one patient's",
+    "a name and a mark for each class and column",
 )
 SMALL_CLASSES = Item(
     "patients of small classes",
     "for a class of which it has under five patients, how many",
+    "a count for each such class",
     optional=True,
 )
 _CLASS, _PATIENTS, _COLUMN, _GROUPED = "class", "patients", "shared text", "grouped"

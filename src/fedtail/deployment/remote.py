@@ -3,14 +3,15 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.data.dataset import Form
 from fedtail.deployment.connected_sites import Check, Collected, ConnectedSites
 from fedtail.deployment.outliers import oversized_replies
-from fedtail.deployment.records import EXCHANGES, append_rows
+from fedtail.deployment.plan import Plan
+from fedtail.deployment.records import EXCHANGES, account, append_rows, log_request
 from fedtail.deployment.terms import JobTerms, Terms
 from fedtail.deployment.wire import Close, Encoded, Letter, Stop, Subject, encoded, request_name
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
@@ -43,21 +44,27 @@ class Exchanges:
     ) -> None:
         self.connected = connected
         self.options = options
+        self.plan = Plan.parse(options.plan or "")
         self._path = folder / EXCHANGES
         self._notice = notice
         self._has_met_sites = False
         self.why_everyone = "The saved model and its scores need every site."
-        if options.roster is not None:
+        if self.plan.is_masked:
             self.why_everyone = "A secure sum needs every site."
 
     def once(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
         """Send each site its letter, and wait for absent ones until `needed` have answered."""
         subject = next(iter(letters.values())).subject
+        letters = {name: replace(letter, operator=account()) for name, letter in letters.items()}
         began = time.perf_counter()
         found = self.connected.ask(letters, check, needed)
         seconds = round(time.perf_counter() - began, 2)
         row = [subject.round, subject.request, len(letters), len(found.good), seconds]
         append_rows(self._path, _HEADER, [[*row, found.bytes_down, found.bytes_up]])
+        outcome = "; ".join(f"{name}: {why}" for name, why in sorted(found.failed.items()))
+        asked = [account(), self.plan.digest, subject.run, subject.round, subject.request]
+        answered = [", ".join(letters), outcome or "answered", found.bytes_down, found.bytes_up]
+        log_request(self._path.parent, [*asked, *answered])
         return found
 
     def enough(
@@ -171,7 +178,8 @@ class SitesInSetUp(Transport):
         subject = Subject(self._terms.run, 0, request_name(requests))
         parts = [encoded(request) for request in requests]
         terms = self._terms.model_dump_json()
-        return Letter.of(subject, parts, terms=terms, is_set_up=True, form=self._form)
+        plan = self._exchanges.plan.text
+        return Letter.of(subject, parts, terms=terms, plan=plan, is_set_up=True, form=self._form)
 
 
 @dataclass
@@ -231,11 +239,29 @@ class RemoteSites(Transport):
         self._uploads = {name: upload for name, (_, upload) in found.items()}
         return ([report] for report, _ in found.values())
 
-    def close(self) -> None:
-        """Tell the sites that the run is over. One that misses it tidies up at its next run."""
+    def close(self, requests: Mapping[str, Close]) -> dict[str, str]:
+        """Tell each site that the run is over, and return why some did not take that in.
+
+        One that misses it tidies up at its next run. So only a model is worth waiting for.
+        """
         subject = Subject(self._terms.run, self._terms.config.training.rounds, Close.name)
-        letter = Letter.of(subject, [encoded(Close())])
-        self._exchanges.once(dict.fromkeys(self._terms.sizes, letter), lambda _: None, 0)
+        parts = {name: [encoded(request)] for name, request in requests.items()}
+        letters = {name: self._letter(name, subject, own) for name, own in parts.items()}
+        needed = sum(request.metadata is not None for request in requests.values())
+        failed = self._exchanges.once(letters, lambda _: None, needed).failed
+        if failed and needed:
+            letters = {name: self._in_full(subject, parts[name]) for name in failed}
+            failed = self._exchanges.once(letters, lambda _: None, 0).failed
+        return failed if needed else {}
+
+    def _letter(self, site: str, subject: Subject, parts: Sequence[Encoded]) -> Letter:
+        """Return a letter without what the site is known to have stored."""
+        if site in self._stored:
+            return Letter.of(subject, parts, self._stored[site])
+        return self._in_full(subject, parts)
+
+    def _in_full(self, subject: Subject, parts: Sequence[Encoded]) -> Letter:
+        return Letter.of(subject, parts, terms=self._terms_text, plan=self._exchanges.plan.text)
 
     def _ask(self, question: _Question) -> dict[str, list[Reply]]:
         """Return the replies to a question, which may share an exchange with postponed work."""
@@ -265,7 +291,7 @@ class RemoteSites(Transport):
                 parts[name] += question_parts
 
         def in_full(name: str) -> Letter:
-            return Letter.of(subject, parts[name], terms=self._terms_text)
+            return self._in_full(subject, parts[name])
 
         def check(replies: list[Reply]) -> None:
             site = replies[0].site if replies else ""
@@ -278,12 +304,7 @@ class RemoteSites(Transport):
             pairs = [pair for name in by_site for pair in _paired(asked[name], by_site[name])]
             return oversized_replies(self._terms.sizes, self._start, pairs)
 
-        letters = {
-            name: Letter.of(subject, own, self._stored[name])
-            if name in self._stored
-            else in_full(name)
-            for name, own in parts.items()
-        }
+        letters = {name: self._letter(name, subject, own) for name, own in parts.items()}
         found = self._exchanges.enough(letters, in_full, check, compare, main.names, main.everyone)
         for name in letters.keys() - found.keys():
             self._stored.pop(name, None)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
 
 import numpy as np
 from pydantic import ValidationError
@@ -16,8 +15,7 @@ from fedtail import files
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import ServerOptions
-from fedtail.config.layers import GivenMethod, GivenOptions, flag
-from fedtail.config.schema import Config, Kind
+from fedtail.config.schema import Config
 from fedtail.data import declaring
 from fedtail.data.dataset import Array
 from fedtail.data.description import sentences
@@ -26,20 +24,22 @@ from fedtail.data.split.assignment import census_warnings, options_allow_folds
 from fedtail.data.split.holdout import named_sites
 from fedtail.deployment.agreement import Negotiation, key_roster
 from fedtail.deployment.connected_sites import ConnectedSites, Link
-from fedtail.deployment.consent import whole_disclosure
+from fedtail.deployment.consent import current_plan, whole_disclosure
+from fedtail.deployment.delivery import deliveries, write_record
+from fedtail.deployment.history import SETUP_RECORD, PastRun
 from fedtail.deployment.patient_counts import SMALL_CLASSES
-from fedtail.deployment.records import log_event
+from fedtail.deployment.records import log_event, today
 from fedtail.deployment.remote import Exchanges, RemoteSites
 from fedtail.deployment.setup_record import SetupRecord
-from fedtail.deployment.terms import SITES, JobTerms
+from fedtail.deployment.spec import DeploymentSpec
+from fedtail.deployment.terms import JobTerms
+from fedtail.deployment.wire import Close
 from fedtail.errors import FedtailError, listing
 from fedtail.evaluation.score import CROSS_SCORING, SCORE_HISTOGRAMS
 from fedtail.evaluation.shuffle import INPUT_IMPORTANCE
-from fedtail.events import Connected, Event, Exchanged, Monitor, Notice, NoticeKind, Reached, silent
+from fedtail.events import Connected, Event, Exchanged, Monitor, Notice, NoticeKind, Reached
 from fedtail.hardware import repeatable
 from fedtail.migrate import FORMAT
-from fedtail.models.joined_features import pretrained_digests
-from fedtail.models.network import Network
 from fedtail.rounds.learner import Rounds
 from fedtail.rounds.probe import blank_samples
 from fedtail.runs.cross_validation import (
@@ -55,8 +55,6 @@ from fedtail.runs.refusals import check_census
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Agreement, Setup, set_up
-from fedtail.runs.shared_inputs import SharedInputs
-from fedtail.runs.spec import GridPoint, grid_points, windowed
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
 from fedtail.store import run_folder
@@ -67,68 +65,6 @@ from fedtail.sums.masks import Masks
 from fedtail.sums.policy import Policy
 from fedtail.sums.site import Holdings
 
-SETUP_RECORD = "deployment.json"
-#: Options that need all samples in one place.
-SIMULATION_ONLY = (
-    *("partition.clients", "partition.imbalance", "partition.local_imbalance", "partition.alpha"),
-    *("partition.equal_sizes", "partition.classes_each"),
-    *("data.split_file", "data.test_source", "data.validation_per_class"),
-    *("scoring.audit_every", "exclude.dropped_in"),
-)
-
-
-@dataclass(frozen=True)
-class DeploymentSpec:
-    """A run for real sites. Its defaults wait for the kind of data that they turn out to have."""
-
-    point: GridPoint
-    seed: Any
-    inputs: SharedInputs
-
-    @classmethod
-    def of(cls, given: GivenOptions, entry: GivenMethod) -> Self:
-        """Return the run that the options describe, or refuse what real sites cannot do."""
-        seed = given.seeds[0] if given.seeds else 0
-        point = grid_points(given, [entry], seed)[0]
-        refused = [
-            flag(key) for key in SIMULATION_ONLY if point.values.get(key) not in (None, "none")
-        ]
-        if refused:
-            raise FedtailError(
-                f"Real sites keep their own samples, so leave out {listing(refused)}."
-            )
-        if point.method.needing("pooled data"):
-            raise FedtailError("Real sites keep their own samples, so they cannot be pooled.")
-        check_declared(point.provisional)
-        values = {**point.values, "data.source": SITES, "data.client_column": None}
-        return cls(replace(point, values=values), seed, SharedInputs({}, silent))
-
-    def of_fold(self, number: int) -> Self:
-        """Return the run of one of this one's folds."""
-        point = replace(
-            self.point,
-            values={**self.point.values, "data.fold": number},
-            provisional=self.point.provisional.changed("data", fold=number),
-        )
-        return replace(self, point=point)
-
-    def configured(self, kind: Kind = "table") -> tuple[Config, Network]:
-        """Return the configuration and the network for a kind of data."""
-        config, network = self.point.configured(kind, True, self.seed, self.inputs)
-        return windowed(config, self.point.method.cycle), network
-
-
-def check_declared(config: Config) -> None:
-    """Refuse a private deployment with no schema, and a schema that would go unused."""
-    privacy = config.privacy
-    if privacy.epsilon is not None and privacy.declared is None:
-        raise FedtailError(
-            "At real sites, --epsilon needs --schema, since ε would not cover what is found in the "
-            "data. fedtail schema drafts one for people to review."
-        )
-    if privacy.epsilon is None and privacy.declared is not None:
-        raise FedtailError("At real sites, --schema goes only with --epsilon.")
-
 
 def serve(
     spec: DeploymentSpec,
@@ -138,6 +74,7 @@ def serve(
     monitor: Monitor | None = None,
 ) -> Summary:
     """Start, resume or skip a deployed run, and return its summary. See `log_event`."""
+    options = options.model_copy(update={"plan": current_plan(spec, options).text})
     log = partial(_log, folder, monitor)
     return _serve(spec, options, ConnectedSites(link, options, log), folder, log)
 
@@ -168,7 +105,11 @@ def _serve(
         identity = RunIdentity(setup.config, setup.method, data, code)
         earlier = ended_before(folder, identity)
         if earlier is not None:
-            notice(f"The run in {folder} had already ended.")
+            notice(
+                f"Nothing was trained: these are the results of the run that ended in {folder} on "
+                f"{PastRun(folder, record.sites).day}, on the rows that the sites had then. To "
+                "train on their present rows, give a new folder as --out."
+            )
             return earlier
         _check_serving(setup)
         files.write_json(
@@ -195,13 +136,17 @@ class _DeployedRun(Run):
     exchanges: Exchanges
     serve_fold: Callable[[int, Path], Summary]
     _importance: Array | None = field(init=False, default=None)
+    #: Each finished fold's folder, by the name that its run has at the sites.
+    _folds: dict[str, Path] = field(init=False, default_factory=dict)
 
     def begin(self) -> None:
         if SCORE_HISTOGRAMS.name in self.record.allowed:
             reopen_incomplete_folds(self.folder, self.setup.config, has_predictions=False)
 
     def fold(self, number: int, folder: Path) -> Summary:
-        return self.serve_fold(number, folder)
+        summary = self.serve_fold(number, folder)
+        self._folds[run_folder.read_record(folder / SETUP_RECORD, ["run"])["run"]] = folder
+        return summary
 
     @contextmanager
     def federation(self) -> Iterator[Federation]:
@@ -214,9 +159,18 @@ class _DeployedRun(Run):
             masks = Masks(sites, key_roster(self.exchanges.options), sum(schema.sizes.values()))
         allowed = self.record.allowed
         yield Federation(sites, disclosure, seed=config.seed, allowed=allowed, masks=masks)
-        # Sites tidy up after a final scoring. With folds there is none, and masks leave keys.
-        if config.data.fold_numbers or method.secure:
-            sites.close()
+        self._close(sites)
+
+    def _close(self, sites: RemoteSites) -> None:
+        """End the run at each site. Unless it is one fold, they get its model with that."""
+        names = list(sites.sizes)
+        if self.setup.config.data.fold is not None:
+            sites.close(dict.fromkeys(names, Close()))
+            return
+        for name, why in sites.close(deliveries(self.folder, names, tuple(self._folds))).items():
+            self.monitor(
+                Notice(f"{name} did not get the model, because {why}. Send it the model's file.")
+            )
 
     def round_runner(self, rounds: Rounds, scoreboard: Scoreboard) -> RoundRunner:
         return RoundRunner(rounds, scoreboard)
@@ -235,6 +189,11 @@ class _DeployedRun(Run):
         if self._importance is not None:
             inputs = list(model.schema.preprocessing.spans)
             save_losses(self.folder, inputs, model.schema.target.classes, self._importance)
+        stored = run_folder.read_record(self.folder / SETUP_RECORD, ["run"])
+        files.write_json(self.folder / SETUP_RECORD, stored | {"ended": today()})
+        if self.setup.config.data.fold is None:
+            runs = {self.record.run: self.folder, **self._folds}
+            write_record(self.folder, self.exchanges.plan, summary, runs)
 
 
 def _check_serving(setup: Setup) -> None:
@@ -347,7 +306,6 @@ def _job_terms(setup: Setup, record: SetupRecord) -> JobTerms:
         counts=setup.schema.tally,
         left_out=record.left_out,
         grouped=record.grouped,
-        pretrained=pretrained_digests(setup.config.data, setup.network),
     )
 
 

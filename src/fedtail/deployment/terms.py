@@ -41,8 +41,6 @@ class JobTerms(Terms, frozen=True):
     sizes: dict[str, int]
     #: The tally of all sites, if the method needs class counts.
     counts: tuple[int, ...] | None
-    #: The server's `pretrained_digests`.
-    pretrained: dict[str, str] = {}
     #: Whether any site found samples that belong together.
     grouped: bool = False
 

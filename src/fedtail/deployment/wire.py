@@ -3,16 +3,19 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 from torch import Tensor
 
 from fedtail import codec
 from fedtail.data.dataset import Form
 from fedtail.sums.arguments import DIGEST_BYTES, LARGE_BYTES, digest_of, map_tensors
 from fedtail.sums.masks import Greet, Masked, statistics_in
-from fedtail.sums.statistic import Reply, Request, Statistic
+from fedtail.sums.statistic import Reply, Request, Statistic, Tensors
+
+#: It names a folder at each site, so it can be nothing but hexadecimal digits.
+RunName = Annotated[str, Field(pattern="^[0-9a-f]{8,64}$")]
 
 
 @dataclass(frozen=True)
@@ -32,9 +35,16 @@ class Stop(Request):
 
 @dataclass(frozen=True)
 class Close(Request):
-    """The run is over. Drop your decoded samples, and any keys for masks."""
+    """The run is over. Keep its model, and drop your decoded samples and any keys for masks."""
 
     name = "close"
+
+    #: The model file's metadata as JSON, and its tensors. The run of one fold sends none.
+    metadata: str | None = None
+    tensors: Tensors = field(default_factory=dict)
+    personal: Tensors = field(default_factory=dict)
+    #: The names of the runs in which the site's samples were scored out of fold.
+    folds: tuple[RunName, ...] = ()
 
 
 _adapter: Callable[[type], TypeAdapter[Any]] = cache(TypeAdapter)
@@ -81,7 +91,7 @@ def encoded(request: Request) -> Encoded:
         fields["inner"] = [(part.name, part.fields) for part in inner]
     else:
         fields = _adapter(type(request)).dump_python(request)
-        if isinstance(request, Statistic) and request.sends_once():
+        if request.sends_once():
             fields = map_tensors(fields, by_name)
     return Encoded(request.name, fields, arguments)
 
@@ -92,7 +102,7 @@ class Subject:
 
     __pydantic_config__ = _CHECKED
 
-    run: str
+    run: RunName
     round: int
     #: The name of the first request.
     request: str
@@ -114,6 +124,10 @@ class Letter:
     #: Whether the schema is still being agreed, and then any form that the samples must take.
     is_set_up: bool = False
     form: Form | None = None
+    #: The run's `Plan` as JSON. It comes with the terms.
+    plan: str | None = None
+    #: Who runs the server, as that states it. It is for the site's log.
+    operator: str = ""
 
     @classmethod
     def of(

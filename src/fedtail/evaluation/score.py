@@ -38,32 +38,36 @@ from fedtail.sums.statistic import (
 )
 
 OUTCOME_COUNTS = Item(
-    "outcome counts", "for each class, how many held-out samples have it, were given it, and both"
-)
-SCORES_BY_SITE = Item(
-    "scores by site", "in a secure run, its own confusion counts, unmasked", optional=True
+    "outcome counts",
+    "for each class, how many held-out samples have it, were given it, and both",
+    "up to five counts for each class",
 )
 CONFUSION_COUNTS = Item(
     "confusion counts",
     "how many held-out samples of each class are taken for each class",
-    unmasked_by=SCORES_BY_SITE,
+    "a count for each pair of classes",
 )
 SCORE_HISTOGRAMS = Item(
     "score histograms",
-    "histograms of its test samples' scores, which can show single ones",
+    "histograms of its test samples' risks, which can show single ones",
+    "up to 8,000 counts for each class",
     optional=True,
 )
 BUNDLED_COUNTS = Item(
     "counts by group",
     "outcomes for 64 bundles of patients, of which one may be a single patient",
+    "about 10,000 counts for each class",
     optional=True,
 )
 SUBGROUP_COUNTS = Item(
-    "subgroup counts", "its patients and outcomes by subgroup, however few those are"
+    "subgroup counts",
+    "its patients and outcomes by subgroup, however few those are",
+    "up to five counts for each class and subgroup",
 )
 CROSS_SCORING = Item(
     "personal models scored at other sites",
     "its own model goes to the other sites, and it scores theirs",
+    "its model, and a count for each class and site",
     Level.BY_SITE,
     optional=True,
     whole_classes=True,
@@ -71,6 +75,7 @@ CROSS_SCORING = Item(
 NOISY_OUTCOMES = Item(
     OUTCOME_COUNTS.name,
     "each class's hits, misses and false alarms on its test samples, with noise",
+    "three numbers for each class",
     budget_share=1.0,
 )
 

@@ -22,6 +22,7 @@ from fedtail.sums.statistic import Entry, Item, Layout, Reply, Statistic
 INPUT_IMPORTANCE = Item(
     "input importance",
     "for each class, what its test samples lose when an input is shuffled",
+    "a few sums for each class and input",
     optional=True,
     whole_classes=True,
 )

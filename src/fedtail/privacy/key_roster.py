@@ -9,7 +9,7 @@ from typing import Annotated, Self
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import StringConstraints, TypeAdapter
 
-from fedtail.errors import FedtailError
+from fedtail.errors import CannotMaskError
 
 #: With two sites, each could take its own share from a total and find the other's.
 FEWEST_SITES = 3
@@ -42,7 +42,7 @@ class KeyRoster:
 def check_cohort(sites: int) -> None:
     """Refuse a secure run with too few sites, or too many."""
     if not FEWEST_SITES <= sites <= MOST_SITES:
-        raise FedtailError(
+        raise CannotMaskError(
             f"--secure needs from {FEWEST_SITES} to {MOST_SITES} sites with training samples, and "
             f"this run has {sites:,}."
         )

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from fedtail.events import Notice
-from fedtail.report.figures.drawing import Picture
 from fedtail.report.tables.table import Table
 
+if TYPE_CHECKING:
+    from fedtail.report.figures.drawing import Picture
+
 #: A paragraph, a warning, a table, or a figure that is drawn only when it is wanted.
-Item = str | Notice | Table | Callable[[], Picture | None]
+Item = str | Notice | Table | Callable[[], "Picture | None"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Section:
     #: Goes before its items' keys, where a report has the same section for several settings.
     prefix: str = ""
 
-    def contents(self, figures: bool) -> Iterator[str | Table | Picture]:
+    def contents(self, figures: bool) -> Iterator["str | Table | Picture"]:
         """Yield the items that have something to show."""
         for item in self.items:
             if isinstance(item, Notice):
@@ -35,11 +38,15 @@ class Section:
                 if picture is not None:
                     yield replace(picture, key=self.prefix + picture.key)
 
+    def passages(self) -> list[str | Table]:
+        """Return its paragraphs and tables."""
+        return [item for item in self.contents(figures=False) if isinstance(item, str | Table)]
+
 
 @dataclass(frozen=True)
 class Document:
     title: str
     finding: str
-    #: What Many, Medium, Few and Balanced are.
+    #: A note under the finding, such as what Many, Medium, Few and Balanced are.
     terms: str
     sections: Sequence[Section]

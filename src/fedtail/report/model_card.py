@@ -16,6 +16,7 @@ from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
 from fedtail.report.tables.table import Table
 from fedtail.store.importance_file import read_importance
+from fedtail.store.revocations import revocation_sentence, revocations
 from fedtail.store.summary import Summary
 
 _LIMITS = (
@@ -56,7 +57,8 @@ def model_card(run: FinishedRun) -> str:
         "Scores out of fold" if run.folds else "Scores on test data": scores,
         "Limits": _LIMITS,
     }
-    body = "\n\n".join(f"## {heading}\n\n{text}" for heading, text in sections.items())
+    revoked = [escaped(revocation_sentence(*one)) for one in revocations(run.folder).items()]
+    body = "\n\n".join([*revoked, *(f"## {title}\n\n{text}" for title, text in sections.items())])
     return f"# Model card: {escaped(run_tables.run_title(summary))}\n\n{body}\n"
 
 

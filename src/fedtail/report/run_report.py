@@ -40,8 +40,8 @@ from fedtail.store.run_folder import REFITS
 from fedtail.store.summary import Summary
 
 _NO_HISTOGRAMS = (
-    "There are no ROC curves, operating points or calibration figure, since the sites sent no "
-    "score histograms: those need “score histograms” under allow in each site's file."
+    "There are no ROC curves, operating points or calibration figure, since some site withheld "
+    "its score histograms, as one with a `min_count` does."
 )
 _NO_REFITS = (
     "For a simulated run, fedtail explain shows what changes without each client, and which "

@@ -5,13 +5,16 @@ from fedtail.methods.method import Method
 from fedtail.methods.protected.secure_variants import is_sent_unmasked
 from fedtail.sums.statistic import Item, Level
 
-TRAINED_MODEL = Item("trained model", "the model that it trains in each round")
+TRAINED_MODEL = Item("trained model", "the model that it trains", "all its weights, in each round")
 HEAD_GRADIENT = Item(
     "head gradient",
     "the change in the model's last layer, which shows much of its class mix",
+    "a number for each class and feature, in each round",
     Level.BY_SITE,
 )
-PERSONAL_TENSORS = Item("personal tensors", "its own model, at the end", Level.BY_SITE)
+PERSONAL_TENSORS = Item(
+    "personal tensors", "its own model, at the end", "the weights that it keeps", Level.BY_SITE
+)
 VALIDATION_ANSWERS = Item("validation rows", "the method's sums over its validation samples too")
 
 
@@ -37,7 +40,7 @@ def items_of(method: Method) -> dict[str, Item]:
                 Item(
                     part_key(part_name, name),
                     meaning,
-                    Level.CLEAR if is_sent_unmasked(part, name) else Level.TOTALS,
+                    level=Level.CLEAR if is_sent_unmasked(part, name) else Level.TOTALS,
                     optional=name in part.optional_disclosures(),
                     counts_rows=name in part.sample_counts(),
                 )

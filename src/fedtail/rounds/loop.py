@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fedtail.agreement.counts import SAMPLE_COUNT
-from fedtail.errors import DivergedError, FedtailError, listing, unknown
+from fedtail.errors import CannotMaskError, DivergedError, listing, unknown
 from fedtail.methods.hook_checks import (
     HookError,
     checked_model,
@@ -329,7 +329,9 @@ class RoundLoop:
                 raise unknown(f"client in a query of {part}", name, job.order)
         wanted = set(asked)
         if job.method.secure and not wanted.issuperset(set(names) - transport.pseudo_sites):
-            raise FedtailError(f"{part} asks only some sites, and under --secure all must answer.")
+            raise CannotMaskError(
+                f"{part} asks only some sites, and under --secure all must answer."
+            )
         return [name for name in names if name in wanted]
 
 

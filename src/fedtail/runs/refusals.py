@@ -1,12 +1,11 @@
 """The options, methods and data that cannot go together, each refused with its reason."""
 
-from fedtail.config.layers import flag
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.assignment import IF_EMPTY
 from fedtail.data.split.census import Census
-from fedtail.errors import FedtailError, listing
+from fedtail.errors import CannotMaskError, FedtailError, listing
 from fedtail.methods.method import Method
 from fedtail.methods.presentation import multi_label_parts
 from fedtail.models.classifier import HEAD_WEIGHT
@@ -14,49 +13,13 @@ from fedtail.rounds.job import Job
 from fedtail.sums.policy import Disclosure
 from fedtail.sums.statistic import Level
 
-_OTHER_SITES = "totals over different sites give a site away by subtraction"
-_NOT_SECURE = {
-    "exclude.clients": _OTHER_SITES,
-    "exclude.dropped_in": _OTHER_SITES,
-    "data.test_clients": "the scores would be those sites' own",
-    "scoring.audit_every": "the audit needs each client's own model",
-}
-_MORE_RELEASES = "each further fit or scoring would add to ε"
-_NOT_PRIVATE = {
-    "data.folds": _MORE_RELEASES,
-    "data.validation": "nothing is tuned, so those samples would go unused",
-    "data.validation_per_class": "nothing is tuned, so those samples would go unused",
-    "data.text": "a schema declares no free text",
-    "data.label_separator": "it needs one class a sample",
-    "data.subgroups": _MORE_RELEASES,
-    "data.test_clients": "every site is in every release",
-    "exclude.clients": "every site is in every release",
-    "exclude.dropped_in": "every site is in every release",
-}
-
-
-def check_privacy(config: Config) -> None:
-    """Refuse the options that the run's privacy does not cover."""
-    privacy, given = config.privacy, config.flat()
-    if privacy.epsilon is not None:
-        for key, reason in _NOT_PRIVATE.items():
-            if given[key]:
-                raise FedtailError(f"--epsilon cannot go with {flag(key)}: {reason}.")
-    if not privacy.secure:
-        return
-    for key, reason in _NOT_SECURE.items():
-        if given[key]:
-            raise FedtailError(f"--secure cannot go with {flag(key)}: {reason}.")
-    if config.training.participation < 1:
-        raise FedtailError(f"--secure cannot go with --participation below 1: {_OTHER_SITES}.")
-
 
 def check_protected(config: Config, disclosure: Disclosure) -> None:
     """Refuse an item that the run's masks or its noise cannot protect."""
     needed = [item for item in disclosure.items.values() if not item.optional]
     for item in needed:
         if config.privacy.secure and item.level is Level.BY_SITE:
-            raise FedtailError(
+            raise CannotMaskError(
                 f"--secure shows the server only totals, and “{item.name}” is each site's own."
             )
         if config.privacy.epsilon is not None and item.budget_share is None:

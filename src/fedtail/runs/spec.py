@@ -11,6 +11,7 @@ from fedtail.config.declared import DeclaredSchema
 from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
 from fedtail.config.options import Grid, is_about_rounds, is_part_option, section_of
 from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
+from fedtail.config.privacy_limits import check_privacy
 from fedtail.config.schema import SECTIONS, Config, Kind
 from fedtail.config.validation import validated
 from fedtail.data.dataset import Array, Dataset
@@ -19,7 +20,6 @@ from fedtail.errors import FedtailError, unknown
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
-from fedtail.runs.refusals import check_privacy
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.used_options import builds_no_network
 

@@ -65,6 +65,14 @@ def wilson(hits: float, trials: float) -> tuple[float, float]:
     return max(0.0, centre - half), min(1.0, centre + half)
 
 
+def poisson_interval(cases: float) -> tuple[float, float]:
+    """Return the exact 95% interval of a Poisson mean, given one count."""
+    from scipy.special import gammaincinv
+
+    low = float(gammaincinv(cases, 0.025)) if cases else 0.0
+    return low, float(gammaincinv(cases + 1, 0.975))
+
+
 def noisy_share(
     hits: float, misses: float, hit_noise: float, miss_noise: float
 ) -> tuple[float, float]:

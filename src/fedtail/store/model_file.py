@@ -107,6 +107,11 @@ class ModelMetadata(BaseModel, frozen=True):
         return target_of(self.classes, self.multi_label)
 
     @property
+    def input_columns(self) -> tuple[str, ...] | None:
+        """The columns of a table that the model reads. None for images and signals."""
+        return tuple(self.preprocessing.spans) if self.preprocessing.columns else None
+
+    @property
     def has_network_backbone(self) -> bool:
         """Whether the backbone is built by the network that `model` names."""
         return self.architecture.backbone is None and self.model_from is None

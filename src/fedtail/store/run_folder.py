@@ -135,6 +135,17 @@ def lacks_report(folder: Path, finished: bool) -> bool:
     return not (folder / REPORT).exists() or (finished and not (folder / CARD).exists())
 
 
+def is_locked(folder: Path) -> bool:
+    """Return whether some process holds the folder."""
+    if not (folder / _LOCK).exists():
+        return False
+    try:
+        with FileLock(folder / _LOCK, timeout=0, mode=0o600):
+            return False
+    except Timeout:
+        return True
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[Path]:
     """Hold a folder against other processes, and give a scratch folder inside it.

@@ -177,7 +177,5 @@ class Federation:
             return set()
         shown = set().union(*(reply.shown for reply in total.by_site.values()))
         items = [*statistic.named_items(), *statistic.implied_items()]
-        items += map(self.disclosure.item, total.sums)
-        for item in map(self.disclosure.item, shown):
-            items.append(item if self.masks is None else item.unmasked_by or item)
+        items += map(self.disclosure.item, (*total.sums, *shown))
         return {item.name for item in items}

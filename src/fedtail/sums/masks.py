@@ -40,7 +40,9 @@ from fedtail.sums.statistic import (
 from fedtail.sums.total import Total
 from fedtail.sums.transport import Transport
 
-SESSION_KEY = Item("session key", "a fresh public key for the masks, signed", Level.CLEAR)
+SESSION_KEY = Item(
+    "session key", "a fresh public key for the masks, signed", "96 bytes", Level.CLEAR
+)
 #: The key of the masked vector in a reply.
 WORDS = "masked words"
 #: The places of the table of counts by name, and of what its size depends on.
@@ -105,7 +107,7 @@ def sealed(request: Masked, replies: Sequence[Reply], session: Session, policy: 
     hidden_names = NameCounts()
     for reply in replies:
         for key, tensor in reply.shown.items():
-            if policy.shows_unmasked(policy.disclosure.item(key)):
+            if policy.disclosure.item(key).level is Level.CLEAR:
                 outgoing.shown[key] = tensor
         for path, number in reply.names.items():
             is_clear = policy.disclosure.item(path[0]).level is Level.CLEAR
@@ -149,7 +151,7 @@ def check_masked(request: Greet | Masked, reply: Reply, disclosure: Disclosure) 
     check_names(reply.names, [item.name for item in named if item.level is Level.CLEAR])
     shown = {key: entry for each in statistics for key, entry in each.shown_layout().items()}
     clear = {key for key in shown if disclosure.item(key).level is Level.CLEAR}
-    if not clear <= reply.shown.keys() <= shown.keys():
+    if reply.shown.keys() != clear:
         raise RejectedError("its reply does not have the entries that were asked for")
     for key, tensor in reply.shown.items():
         check_entry(tensor, shown[key], key)

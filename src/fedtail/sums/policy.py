@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from fedtail.errors import FedtailError, RefusalError
-from fedtail.sums.statistic import Item, Level, Reply, Statistic, item_of
+from fedtail.sums.statistic import Item, Reply, Statistic, item_of
 
 
 class UndeclaredError(FedtailError):
@@ -47,9 +47,8 @@ class Disclosure:
 
     @property
     def meanings(self) -> dict[str, str]:
-        """What each item is, by its name. That includes those which unmask another."""
-        items = [*self.items.values(), *(item.unmasked_by for item in self.items.values())]
-        return {item.name: item.meaning for item in items if item is not None}
+        """What each item is, by its name."""
+        return {item.name: item.meaning for item in self.items.values()}
 
     def check_listed(self, statistic: Statistic) -> None:
         """Refuse a statistic that is not among those declared."""
@@ -72,7 +71,7 @@ class Policy:
     """What one site lets leave. Every reply passes through `release`."""
 
     disclosure: Disclosure
-    #: The site's `allow` list. A simulated site has none, and sends whatever is declared.
+    #: The items that its owner has approved. A simulated site sends whatever is declared.
     allow: Collection[str] | None = None
     #: The smallest count of samples that the site sends.
     min_count: int | None = None
@@ -83,16 +82,10 @@ class Policy:
             return False
         return self.allow is None or item.name in self.allow
 
-    def shows_unmasked(self, item: Item) -> bool:
-        """Return whether the site's own value of an item may leave in a secure run."""
-        if item.level is Level.CLEAR:
-            return True
-        return item.unmasked_by is not None and item.unmasked_by.name in (self.allow or ())
-
     def check_allowed(self, item: Item) -> None:
         """Refuse an item that may not leave."""
         if not self.allows(item):
-            raise RefusalError(f"its `allow` list does not have {item.name}")
+            raise RefusalError(f"its owner has not approved {item.name}")
 
     def release(self, reply: Reply) -> Reply:
         """Return the reply, or refuse it as a whole."""

@@ -44,13 +44,15 @@ class Level(StrEnum):
 
 @dataclass(frozen=True)
 class Item:
-    """One thing that a site discloses, as its `allow` list, its log and the model card name it."""
+    """One thing that a site discloses, as its plan, its log and the model card name it."""
 
     name: str
     #: What it is, in words for the site's owner.
     meaning: str
+    #: How many numbers it has, in words that hold for any data.
+    size: str = ""
     level: Level = Level.TOTALS
-    #: Whether the run goes on without it if some site does not allow it.
+    #: Whether the run goes on without it if some site withholds it, as under a `min_count`.
     optional: bool = False
     #: Whether it counts the site's rows, each at most once. The server rejects impossible counts,
     #: and a site with a `min_count` sends no count below that.
@@ -61,8 +63,6 @@ class Item:
     #: Its share of a private run's budget. Giving one promises that a record or patient moves the
     #: item by a Euclidean length of at most 1. A private run refuses an item that has none.
     budget_share: float | None = None
-    #: The item by which a site agrees to show its own value of this one in a secure run.
-    unmasked_by: "Item | None" = None
 
     def key(self, detail: str) -> str:
         """Return the key of one of the item's tensors, where it has several."""
@@ -130,6 +130,10 @@ class Request:
     #: Its name in logs and on the wire.
     name: ClassVar[str]
 
+    def sends_once(self) -> bool:
+        """Return whether sites should keep its large arguments, since they may be needed again."""
+        return True
+
 
 @dataclass(frozen=True)
 class Statistic(Request):
@@ -190,10 +194,6 @@ class Statistic(Request):
     def payload(self) -> Iterable[Tensor]:
         """Return the arguments that count as the method's traffic."""
         return tensors_in(self)
-
-    def sends_once(self) -> bool:
-        """Return whether sites should keep its large arguments, since they may be needed again."""
-        return True
 
 
 def item_of(key: str, items: Mapping[str, Item]) -> Item | None:

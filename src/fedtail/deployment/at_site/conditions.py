@@ -7,11 +7,11 @@ import numpy as np
 
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
+from fedtail.config.privacy_limits import check_privacy
 from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
 from fedtail.data.names import Finder, column_key
 from fedtail.errors import FedtailError, RefusalError, listing
-from fedtail.runs.refusals import check_privacy
 
 
 def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
@@ -58,7 +58,7 @@ def check_protection(site: SiteOptions, config: Config) -> None:
     """Refuse a run that protects less than the site's file demands, or less than it claims."""
     privacy = config.privacy
     if site.secure and not privacy.secure:
-        raise RefusalError("its file insists on --secure")
+        raise RefusalError("its file insists on masks, and the run has --no-secure")
     if site.epsilon_limit is not None and privacy.epsilon is None:
         raise RefusalError("its file has an `epsilon_limit`, and the run has no --epsilon")
     try:

@@ -16,9 +16,7 @@ from fedtail.data.screening.site_findings import against_all_sites
 from fedtail.data.split.assignment import Split
 from fedtail.deployment.records import log
 from fedtail.deployment.terms import JobTerms
-from fedtail.errors import RefusalError
 from fedtail.methods.method import Method
-from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network
 from fedtail.runs.setup import learner_for, training_device
 from fedtail.sums.schema import Schema
@@ -37,9 +35,6 @@ def holdings_at_site(
 ) -> Holdings:
     """Return the site's samples on its device, and log what it should know of them."""
     config, dataset, name = terms.config, split.dataset, site.name
-    for what, digest in pretrained_digests(config.data, network).items():
-        if terms.pretrained.get(what, digest) != digest:
-            raise RefusalError(f"its {what} has the name of the server's, but other files")
     shards, held_out = split.shards, split.held_out
     if method.private:
         # Whether the site has any rows on a side must not show.

@@ -1,4 +1,4 @@
-"""What a site would send, worked out at the site from its file and its data."""
+"""The names and counts that a site would send, worked out from its file and its data."""
 
 import json
 import secrets
@@ -9,15 +9,12 @@ from functools import partial
 from fedtail.agreement.columns import CATEGORY_NAMES, Categories
 from fedtail.agreement.counts import CLASS_COUNTS, HELD_OUT_COUNTS, SAMPLE_COUNT
 from fedtail.config.deployment_options import SiteOptions
-from fedtail.config.schema import Config
 from fedtail.data.dataset import Form
 from fedtail.deployment.at_site import site_data
 from fedtail.deployment.at_site.ledger import Ledger
 from fedtail.deployment.at_site.site_data import MULTI_LABEL, SiteData
-from fedtail.deployment.consent import set_up_disclosure
 from fedtail.deployment.outline import (
     COLUMN_OUTLINE,
-    IDENTITY,
     DataOutline,
     MixedOutline,
     form_of,
@@ -25,23 +22,20 @@ from fedtail.deployment.outline import (
     outlines_in,
 )
 from fedtail.deployment.patient_counts import CLASS_NAMES
-from fedtail.deployment.server import DeploymentSpec
+from fedtail.deployment.spec import DeploymentSpec
 from fedtail.errors import listing
-from fedtail.evaluation.score import SUBGROUP_COUNTS
-from fedtail.methods.method import Method
-from fedtail.methods.registry import BUILT_IN
-from fedtail.runs.disclosure import run_disclosure
-from fedtail.sums.examples import example_schemas
-from fedtail.sums.masks import SESSION_KEY
 from fedtail.sums.policy import Disclosure, Policy
 from fedtail.sums.site import Site
-from fedtail.sums.statistic import HELD_OUT, Item, names_under
+from fedtail.sums.statistic import HELD_OUT, names_under
 
 #: How many of a column's categories are shown.
 _MOST_NAMES = 50
 _IN_SECURE_RUNS = (
-    "It takes only secure runs. The server sees its name and its number of training samples, and "
-    "of the rest only a total over all sites. It would send:"
+    "It takes only runs with masks. The server sees its name and its number of training samples. "
+    "These other names and counts would go into totals over all sites:"
+)
+_IN_OTHER_RUNS = (
+    "It takes runs without masks too. The server would then see these names and counts:"
 )
 _IN_PRIVATE_RUNS = (
     "It takes only private runs. In each, it would send its name and its version of fedtail, and "
@@ -69,12 +63,15 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
         site_data.drop_copies(site, [run])
     if site.epsilon_limit is not None:
         return [*_IN_PRIVATE_RUNS, Ledger(site).balance(), *_advice(site, form)]
-    lines = []
+    lines = [_IN_SECURE_RUNS if site.secure else _IN_OTHER_RUNS]
+    for item, content in contents.items():
+        if content and (site.allow is None or item in site.allow):
+            lines.append("\n    ".join([f"- {item}:", *content]))
     if site.text:
-        lines.append(f"sums of features of the text in {listing(site.text)}, and none of that text")
-    lines += _allowed(site, _known_items(config, spec.point.method), contents)
-    heading = _IN_SECURE_RUNS if site.secure else "If a run asks for them, it would send:"
-    return [heading, *(f"- {line}" for line in lines), *_advice(site, form)]
+        lines.append(
+            f"Sums of features of {listing(site.text)} would leave, and none of that text."
+        )
+    return [*lines, "The plan lists every item that a run sends.", *_advice(site, form)]
 
 
 def _contents(
@@ -92,7 +89,6 @@ def _contents(
     for position, category in names_under(CATEGORY_NAMES, reply.names):
         categories.setdefault(form.columns[int(position)].name, []).append(repr(category))
     return {
-        IDENTITY.name: [name],
         COLUMN_OUTLINE.name: [listing(columns, len(columns))] if isinstance(columns, dict) else [],
         CLASS_NAMES.name: [listing(target.classes, len(target))],
         SAMPLE_COUNT.name: [f"about {len(data.rows(name)):,}"],
@@ -106,34 +102,9 @@ def _contents(
     }
 
 
-def _known_items(config: Config, method: Method) -> dict[str, Item]:
-    """Return every item of the built-in parts by name, with any that `method`'s options add."""
-    disclosures = [set_up_disclosure(config, None)]
-    methods = [method, *(Method({name: part()}) for name, part in BUILT_IN.items())]
-    for schema in example_schemas(multi_label=True):
-        disclosures += [run_disclosure(config, each, schema) for each in methods]
-    items = [item for disclosure in disclosures for item in disclosure.items.values()]
-    items += [SUBGROUP_COUNTS, SESSION_KEY, *filter(None, [item.unmasked_by for item in items])]
-    return {item.name: item for item in items}
-
-
-def _allowed(
-    site: SiteOptions, known: dict[str, Item], contents: dict[str, list[str]]
-) -> Iterator[str]:
-    """Yield each allowed item with its meaning, and under it any content."""
-    policy = Policy(Disclosure(), site.allow, site.min_count)
-    for name in site.allow:
-        if name not in known:
-            yield f"{name}: see its comment in the site's file"
-        elif not policy.allows(known[name]):
-            yield f"{name}: not sent, because of `min_count`"
-        else:
-            yield "\n    ".join([f"{name}: {known[name].meaning}", *contents.get(name, [])])
-
-
 def _advice(site: SiteOptions, form: Form) -> Iterator[str]:
-    if site.secure and not site.roster:
-        yield "It has pinned no roster yet. See fedtail deploy pin."
+    if site.plan is None:
+        yield "It has approved no plan yet. fedtail deploy pin shows one, and approves it."
     if site.code:
         yield f"The server may ask it to load this code: {listing(site.code)}."
     if form.kind == "table" and site.columns is None:

@@ -1,7 +1,6 @@
 """Answering a server's letters. One may come to a new process, so what must last is on disk."""
 
 import json
-import re
 import traceback
 from collections.abc import Collection, Mapping
 from functools import cached_property
@@ -9,40 +8,48 @@ from pathlib import Path
 
 from fedtail import checkpoint, files, migrate
 from fedtail.config.deployment_options import SiteOptions
+from fedtail.data.names import Finder
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
 from fedtail.data.targets import target_of
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
+from fedtail.deployment.at_site.approval import (
+    allowed_items,
+    check_approved,
+    check_pretrained,
+    pinned_roster,
+)
 from fedtail.deployment.at_site.conditions import check_agreed, check_protection
 from fedtail.deployment.at_site.holdings import holdings_at_site
 from fedtail.deployment.at_site.ledger import ChargedNoise
+from fedtail.deployment.at_site.results import save_predictions, save_results
 from fedtail.deployment.at_site.sent_items import sent_items
 from fedtail.deployment.at_site.session_files import SessionFiles, end_session
 from fedtail.deployment.at_site.stored_arguments import StoredArguments, drop_arguments
 from fedtail.deployment.consent import needed_whatever_the_data, set_up_disclosure
-from fedtail.deployment.records import log, log_sent
+from fedtail.deployment.plan import Plan
+from fedtail.deployment.records import ERROR, log, log_request, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
 from fedtail.deployment.wire import Close, Letter, Ready, Response, Stop
 from fedtail.errors import FedtailError, RefusalError, listing
-from fedtail.evaluation.predictions import SentModel, predict
 from fedtail.evaluation.score import NoisyScore, Score
-from fedtail.evaluation.shuffle import INPUT_IMPORTANCE, Shuffle
 from fedtail.hardware import repeatable
 from fedtail.methods.method import Method
+from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network, find_network
 from fedtail.rounds.statistics import Train
 from fedtail.runs.disclosure import run_disclosure
 from fedtail.runs.setup import schema_for
 from fedtail.store import run_folder
-from fedtail.store.predictions import HeldOutAnswers, held_out_text
 from fedtail.sums.guard import Guard
 from fedtail.sums.policy import Policy
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site, answer
 from fedtail.sums.statistic import Reply, Request, Statistic
 
-_JOB_TERMS, _STATE, _DATA = "plan.json", "state.safetensors", "data.fingerprint"
+_JOB_TERMS, _PLAN = "plan.json", "roster.json"
+_STATE, _DATA = "state.safetensors", "data.fingerprint"
 _UNKNOWN = "it does not know this request"
 
 #: The request that an item left for, the item, and its content.
@@ -57,10 +64,10 @@ class Responder:
 
     def handle(self, options: SiteOptions, content: bytes) -> bytes:
         """Return the response to one letter. What it holds is logged before it leaves."""
-        subject = None
+        out, subject, operator = Path(options.out), None, ""
         try:
             letter = wire.decode(Letter, content)
-            subject = letter.subject
+            subject, operator = letter.subject, letter.operator
             if self._run is None or not self._run.goes_on_with(options, letter):
                 self._run = _RunAtSite(options, letter)
             with repeatable():
@@ -69,23 +76,24 @@ class Responder:
         except Exception as error:
             self._run = None
             reason = error if isinstance(error, FedtailError) else traceback.format_exc()
-            log(Path(options.out), f"Error: {reason}")
+            log(out, f"Error: {reason}")
             told = "it failed, and its own log says why"
             if isinstance(error, RefusalError):
                 told = str(error)
             response = Response(options.name, subject, error=told)
-            sent = [(subject.request if subject else None, "error", told)]
-        about = [subject.run, subject.round] if subject else [None, None]
-        log_sent(Path(options.out), [[*about, *row] for row in sent])
-        return wire.encode(response)
+            sent = [(subject.request if subject else None, ERROR, told)]
+        encoded = wire.encode(response)
+        about = [subject.run, subject.round, subject.request] if subject else [None] * 3
+        outcome = [options.name, response.error or "answered", len(content), len(encoded)]
+        log_request(out, [operator, options.plan, *about, *outcome])
+        log_sent(out, [[*about[:2], *row] for row in sent])
+        return encoded
 
 
 class _RunAtSite:
     """Hosts the one `Site` for a letter of set-up, or for all of a run's later letters."""
 
     def __init__(self, options: SiteOptions, letter: Letter) -> None:
-        if not re.fullmatch("[0-9a-f]{8,64}", letter.subject.run):
-            raise RefusalError(_UNKNOWN)
         self._options = options
         self._first_letter = letter
         self._is_set_up = letter.is_set_up
@@ -102,6 +110,7 @@ class _RunAtSite:
     def replies(self, letter: Letter) -> tuple[list[Reply], list[_Sent]]:
         """Carry out a letter's requests, and return the replies with the items that they hold."""
         if letter.subject.request in (Stop.name, Close.name):
+            self._arguments.add(letter.arguments, on_disk=False)
             return [self._end(request) for request in self._opened(letter, {})], []
         disclosure = self._policy.disclosure
         self._arguments.add(letter.arguments, on_disk=not self._is_set_up)
@@ -122,9 +131,22 @@ class _RunAtSite:
     def _end(self, request: Request) -> Reply:
         if isinstance(request, Stop):
             log(Path(self._options.out), f"Error: the server will not start. {request.reason}")
+        if isinstance(request, Close) and request.metadata is not None:
+            self._keep_results(request)
         end_session(self._options)
         self._drop_copies([self._folder.name])
         return Reply(self._options.name)
+
+    def _keep_results(self, close: Close) -> None:
+        """Store the model, and write the site's pages. Whether that works may depend on its rows.
+
+        So the server is not told of a failure, which a private run has not paid for.
+        """
+        check_approved(self._options, self._plan, self._job_terms.config)
+        try:
+            save_results(self._folder, self._options.name, self._plan, close)
+        except Exception:
+            log(Path(self._options.out), f"Error in keeping the results: {traceback.format_exc()}")
 
     def _reply(self, request: Request) -> Reply:
         if isinstance(request, Ready) and self._method.private and self._is_set_up:
@@ -142,24 +164,8 @@ class _RunAtSite:
         if isinstance(statistic, Train):
             checkpoint.save(self._folder / _STATE, dict(site.memory))
         if isinstance(statistic, NoisyScore) or (isinstance(statistic, Score) and statistic.final):
-            self._write_predictions(statistic.model)
-            site_data.drop_copies(self._options, [self._folder.name])
-            if not self._may_be_shuffled:
-                drop_arguments(self._folder)
-        if isinstance(statistic, Shuffle):
-            self._drop_copies([self._folder.name])
+            save_predictions(self._folder, site, statistic.model)
         return reply
-
-    def _write_predictions(self, model: SentModel) -> None:
-        site = self._site
-        if not site.sizes.get("test"):
-            return
-        tested, target = predict(model, [site])[site.name]["test"], site.schema.target
-        labels = site.holdings.samples.labels[tested.rows]
-        answers = HeldOutAnswers.of(target, tested.rows, tested.answers, tested.probabilities)
-        text = held_out_text(answers, [site.name] * len(tested.rows), labels, target)
-        files.write(self._folder / run_folder.PREDICTIONS, text)
-        log(Path(self._options.out), f"Scored the final model. Its answers are in {self._folder}.")
 
     def _drop_copies(self, runs: Collection[str]) -> None:
         """Delete what these runs keep only for speed: decoded samples, and large arguments."""
@@ -167,11 +173,14 @@ class _RunAtSite:
         for run in runs:
             drop_arguments(self._folder.with_name(run))
 
-    @property
-    def _may_be_shuffled(self) -> bool:
-        """Whether the final model may be needed once more, to score it on shuffled inputs."""
-        is_declared = INPUT_IMPORTANCE.name in self._policy.disclosure.items
-        return is_declared and self._policy.allows(INPUT_IMPORTANCE)
+    @cached_property
+    def _within_plan(self) -> SiteOptions:
+        """The site's options, with only those columns that its approved plan lists too."""
+        options, plan = self._options, self._plan
+        if options.plan is None or plan is None or plan.columns is None:
+            return options
+        is_listed = Finder(options.columns or plan.columns)
+        return options.model_copy(update={"columns": tuple(filter(is_listed, plan.columns))})
 
     @cached_property
     def _terms(self) -> Terms:
@@ -189,9 +198,22 @@ class _RunAtSite:
         return JobTerms.model_validate(migrate.site_terms(json.loads(path.read_bytes()), path))
 
     @cached_property
+    def _plan(self) -> Plan | None:
+        """The plan that the server offers. Once the schema is agreed, the site stores it."""
+        path, text = self._folder / _PLAN, self._first_letter.plan
+        if text is None:
+            return Plan.read(path) if path.exists() and not self._is_set_up else None
+        plan = Plan.parse(text)
+        if not self._is_set_up and self._options.plan in (None, plan.digest):
+            files.write(path, text)
+        return plan
+
+    @cached_property
     def _method(self) -> Method:
-        """The method, if this site may import its code."""
-        needed = outside_code(self._terms.config)
+        """The method, if the run is approved and this site may import its code."""
+        config = self._terms.config
+        check_approved(self._options, self._plan, config)
+        needed = outside_code(config)
         unlisted = [name for name in needed if name not in self._options.code]
         if unlisted:
             raise RefusalError(f"its `code` list does not have {listing(unlisted)}")
@@ -215,6 +237,7 @@ class _RunAtSite:
         options, config, method = self._options, self._terms.config, self._method
         form = self._first_letter.form if self._is_set_up else self._job_terms.form
         check_agreed(options, config.data, form)
+        check_agreed(self._within_plan, config.data, form)
         check_protection(options, config)
         if self._is_set_up:
             disclosure = set_up_disclosure(config, None)
@@ -222,18 +245,22 @@ class _RunAtSite:
         else:
             disclosure = run_disclosure(config, method, self._schema)
             needed = disclosure.needed
-        lacking = [item for item in needed if item not in options.allow]
+            check_pretrained(self._plan, pretrained_digests(config.data, self._network))
+        allowed = allowed_items(options, self._plan, disclosure)
+        lacking = [item for item in needed if item not in allowed]
         if lacking:
-            raise RefusalError(
-                f"{config.method} discloses more than its `allow` list has: {listing(lacking, 30)}"
-            )
-        return Policy(disclosure, options.allow, options.min_count)
+            items = listing(lacking, len(lacking))
+            raise RefusalError(f"{config.method} discloses more than its owner approved: {items}")
+        return Policy(disclosure, allowed, options.min_count)
 
     @cached_property
     def _guard(self) -> Guard:
         options, terms, sessions = self._options, self._terms, None
         if self._method.secure:
-            sessions = SessionFiles(options, files.digest(terms.model_dump(mode="json")))
+            # Sites that were told different terms or plans then refuse each other's keys.
+            agreed = [terms.model_dump(mode="json"), self._plan and self._plan.digest]
+            roster = pinned_roster(options, self._plan)
+            sessions = SessionFiles(options, files.digest(agreed), roster)
         noise = ChargedNoise(options, terms) if self._method.private else None
         return Guard(options.name, self._policy, sessions, noise)
 
@@ -241,7 +268,7 @@ class _RunAtSite:
     def _site(self) -> Site:
         options = self._options
         if self._is_set_up:
-            raw = site_data.SiteData(options, self._terms.config, self._read_for_set_up)
+            raw = site_data.SiteData(self._within_plan, self._terms.config, self._read_for_set_up)
             return Site(options.name, self._policy, _raw=raw)
         agreed = self._job_terms, self._method, self._network, self._schema
         holdings = holdings_at_site(options, *agreed, self._split_as_begun())

@@ -1,4 +1,4 @@
-"""The rows of `sent.csv`: each item that leaves a site, under its name in the `allow` list."""
+"""The rows of `sent.csv`: each item that leaves a site, under its name in the plan."""
 
 from collections.abc import Iterator, Mapping
 
@@ -29,8 +29,7 @@ def sent_items(
         name, content = _row(
             disclosure, key, f"shape {tuple(tensor.shape)}, {size([tensor]):,} bytes"
         )
-        unmasked_by = disclosure.item(key).unmasked_by if is_masked else None
-        yield unmasked_by.name if unmasked_by else name, content + noise
+        yield name, content + noise
 
 
 def _row(disclosure: Disclosure, key: str, amount: str) -> tuple[str, str]:

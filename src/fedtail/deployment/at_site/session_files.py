@@ -27,10 +27,12 @@ _KEPT_REPLIES = 2
 
 
 class SessionFiles:
-    """A site has one session at a time. `terms` is the hash of those that it acts under."""
+    """A site has one session at a time."""
 
-    def __init__(self, site: SiteOptions, terms: str) -> None:
+    def __init__(self, site: SiteOptions, terms: str, roster: str | None) -> None:
+        """`terms` is the hash of what it acts under, and `roster` of the keys that it trusts."""
         self._site = site
+        self._roster = roster
         self._terms = terms
         self._folder = Path(site.out, _FOLDER)
 
@@ -79,9 +81,9 @@ class SessionFiles:
 
     def _pinned(self, text: str) -> KeyRoster:
         roster = KeyRoster.parse(text)
-        if not (self._site.identity and self._site.roster):
+        if not (self._site.identity and self._roster):
             raise RefusalError("it has pinned no roster. Its owner must run fedtail deploy pin")
-        if roster.digest != self._site.roster:
+        if roster.digest != self._roster:
             raise RefusalError(
                 "the roster is not the one that it has pinned. Its owner must compare the new one "
                 "with the other sites, and run fedtail deploy pin"

@@ -145,7 +145,8 @@ def _table_outline(
     check_mends(site.data_options(Data(source="")).mends, names, [site.name])
     if site.columns is not None:
         columns = _agreed_columns(site, config.data, columns, names)
-    withheld = () if COLUMN_SUMMARIES.name in site.allow else OPTIONAL_COUNTS
+    is_allowed = site.allow is None or COLUMN_SUMMARIES.name in site.allow
+    withheld = () if is_allowed else OPTIONAL_COUNTS
     return {
         **described,
         "columns": {

@@ -25,22 +25,20 @@ _HEADER = "This file stays at the site. Relative paths start from its folder."
 #: The comment above each key of a site's file.
 _HELP = {
     "data": "The site's own table, folder or .npz file.",
-    "out": "Where it keeps its state, its predictions and the log of what it sent.",
+    "out": "Where it keeps its state, the log of what it sent, and each run's model and report.",
     "label": "It refuses a run that predicts another column.",
     "columns": "The only columns that a run may learn from. fedtail deploy check lists them all.",
     "text": "Columns of free text. A run may encode them here or ignore them, and nothing else.",
     "label_separator": "The mark between the names in a cell of the label's column.",
     "min_count": "Classes and categories with fewer samples are left out, and so is any item "
-    "below that could show fewer.",
-    "secure": "It refuses a run in which its sums are not masked.",
+    "that could show fewer.",
+    "plan": "The hash of the one plan that it takes part in. fedtail deploy pin sets it.",
+    "secure": "It refuses a run without masks, in which the server would see its own sums.",
     "identity": "The private key that it signs with in secure runs, from fedtail deploy key.",
-    "roster": "It masks only among the sites of this roster. fedtail deploy pin sets it.",
     "epsilon_limit": "It refuses a run with no ε, or one that takes its ledger's total past this.",
     "delta": "The δ at which that total is worked out.",
     "group_column": "It refuses a private run that does not protect these rows together.",
     "rename": "This, missing, map and rescale are lists that mend the table as it is read.",
-    "allow": "What may leave besides the model, sizes, sums for scaling and confusion counts. "
-    "A run does without an optional item that is removed, and is refused without another.",
     "code": "Parts and models from outside fedtail that the server may ask it to load.",
     "server": "The server's address. The site only calls out, and opens no port.",
     "key": "Its private key, from fedtail deploy key. That never leaves the site.",
@@ -86,6 +84,8 @@ class App:
         }
         if options.roster is not None:
             run_config["roster"] = options.roster
+        if options.plan is not None:
+            run_config["plan"] = options.plan
         app = {"publisher": "fedtail", "components": COMPONENTS, "config": run_config}
         project = {
             "build-system": {"requires": ["hatchling"], "build-backend": "hatchling.build"},
@@ -141,18 +141,13 @@ def site_stems(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def site_file(name: str, stem: str, entries: Mapping[str, Any]) -> dict[Path, str]:
-    """Return a site's file by its path. Its `allow` entry has each item with its comment."""
-    values = {"data": f"{stem}.csv", "out": stem, **entries}
+    """Return a site's file by its path."""
+    values = {"data": f"{stem}.csv", "out": stem, "plan": "", **entries}
     if "server" in values:
-        values["key"] = f"{stem}.key"
-    if values.get("secure"):
-        values = {"identity": f"{stem}.identity", "roster": "", **values}
+        values |= {"key": f"{stem}.key", "identity": f"{stem}.identity"}
     blocks = [_comment(_HEADER) + tomli_w.dumps({"format": SITE_FORMAT, "name": name})]
     for key in _HELP | values:
-        if key == "allow":
-            items = (_allowed_item(item, comment) for item, comment in values[key].items())
-            line = f"allow = [\n{''.join(items)}]\n"
-        elif key in values:
+        if key in values:
             line = tomli_w.dumps({key: values[key]}, multiline_strings=key == "authority")
         elif key in _EXAMPLES and not (key == "min_count" and "epsilon_limit" in values):
             line = f"# {key} = {json.dumps(_EXAMPLES[key])}\n"
@@ -179,14 +174,8 @@ def check_free(folder: Path, texts: Mapping[Path, str]) -> None:
             raise FedtailError(f"{target} exists and holds something else. Choose another --out.")
 
 
-def _allowed_item(item: str, meaning: str) -> str:
-    quoted = tomli_w.dumps({"item": item}).removeprefix("item = ").rstrip()
-    return f"{_comment(meaning, '    ')}    {quoted},\n"
-
-
-def _comment(text: str, indent: str = "") -> str:
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return "".join(f"{indent}# {line}\n" for line in textwrap.wrap(printable, 92))
+def _comment(text: str) -> str:
+    return "".join(f"# {line}\n" for line in textwrap.wrap(text, 92))
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

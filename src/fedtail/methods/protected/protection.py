@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fedtail.config.schema import Privacy
-from fedtail.errors import FedtailError
+from fedtail.errors import CannotMaskError, FedtailError
 from fedtail.methods import registry
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
@@ -47,7 +47,9 @@ def protected_parts(parts: Mapping[str, Part], privacy: Privacy) -> dict[str, Pa
             variant = _SECURE.get(type(part))
             reason = None if variant else _more_than_totals(part)
             if reason is not None:
-                raise FedtailError(f"--secure shows the server only totals, and {name} {reason}.")
+                raise CannotMaskError(
+                    f"--secure shows the server only totals, and {name} {reason}."
+                )
         if variant is not None:
             chosen[name] = variant(**dict(part))
     if privacy.epsilon is not None and set(chosen) == {registry.DEFAULT_WEIGHTS}:

@@ -14,8 +14,9 @@ from fedtail.errors import listing
 from fedtail.report.comparison_report import comparison_document
 from fedtail.report.document import Document
 from fedtail.report.figures.drawing import MISSING_GLYPH, Picture, styled
+from fedtail.report.formats import html
 from fedtail.report.formats.latex import latex
-from fedtail.report.formats.markup import markdown, spreadsheet, template
+from fedtail.report.formats.markup import markdown, spreadsheet
 from fedtail.report.model_card import model_card
 from fedtail.report.run_report import run_document
 from fedtail.report.tables.comparison_tables import result_rows
@@ -50,7 +51,7 @@ def write_report(folder: Path, figures: bool = True, exports: bool = False) -> l
     exported = ExportedFiles(folder)
     with styled():
         for section in document.sections:
-            items = []
+            items: list[html.Shown] = []
             # One figure at a time, since a large grid has a hundred.
             for item in section.contents(figures):
                 if exports and isinstance(item, Table):
@@ -61,8 +62,7 @@ def write_report(folder: Path, figures: bool = True, exports: bool = False) -> l
             if items:
                 sections.append((section, items))
     note = "" if figures else _NO_FIGURES
-    page = template("page.html.jinja").render(document=document, sections=sections, note=note)
-    files.write(folder / run_folder.REPORT, page)
+    files.write(folder / run_folder.REPORT, html.page(document, sections, note))
     if exported.kept:
         notices.append(
             f"Left {listing(exported.kept, 5)} alone, as fedtail has no record of writing what is "

@@ -1,6 +1,6 @@
 """The tables of one run, and the sentences that go with them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,12 +29,11 @@ from fedtail.report.tables.table import (
     byte_size,
     count,
     duration,
-    headline_titles,
     number,
     percent,
 )
 from fedtail.scoring.class_mix import meaning_of_outputs, mix_in_force
-from fedtail.scoring.scores import PERSONALISED, PersonalisedScores, Scores
+from fedtail.scoring.scores import HEADLINE, PERSONALISED, Headline, PersonalisedScores, Scores
 from fedtail.store.summary import Summary
 
 _SPLIT_TYPES: dict[int | str, str] = {
@@ -52,6 +51,18 @@ MULTI_LABEL_NOTE = (
 )
 PERSONAL_HEADER = ["Mean", "Worst client", "Balanced"]
 PERSONAL_METHOD = "Each client's model on the test set, weighted by that client's class shares."
+
+
+def headline_titles(groups: Mapping[str, Sequence[str]]) -> dict[Headline, str]:
+    """Return the headline scores' titles. Of two classes, the rarer one is that to be found."""
+    if [len(members) for members in groups.values()] != [1, 0, 1]:
+        return {key: TITLES[key] for key in HEADLINE}
+    return {
+        "few": "Sensitivity",
+        "many": "Specificity",
+        "balanced": TITLES["balanced"],
+        "accuracy": TITLES["accuracy"],
+    }
 
 
 def data_name(settings: Mapping[str, Any]) -> str:

@@ -1,11 +1,11 @@
 """A table, which is drawn in many formats, its cells of numbers, and the wording of amounts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
-from fedtail.scoring.intervals import Estimate
-from fedtail.scoring.scores import HEADLINE, Headline
+if TYPE_CHECKING:
+    from fedtail.scoring.intervals import Estimate
 
 TITLES = {
     "many": "Many",
@@ -71,18 +71,6 @@ class NumberCell(str):
 NOTHING = NumberCell("–")
 
 
-def headline_titles(groups: Mapping[str, Sequence[str]]) -> dict[Headline, str]:
-    """Return the headline scores' titles. Of two classes, the rarer one is that to be found."""
-    if [len(members) for members in groups.values()] != [1, 0, 1]:
-        return {key: TITLES[key] for key in HEADLINE}
-    return {
-        "few": "Sensitivity",
-        "many": "Specificity",
-        "balanced": TITLES["balanced"],
-        "accuracy": TITLES["accuracy"],
-    }
-
-
 def number(value: float, decimals: int = 0, signed: bool = False) -> NumberCell:
     """Return a cell with one number."""
     rounded = Rounded(value, decimals, signed)
@@ -100,12 +88,12 @@ def percent(share: float | None) -> NumberCell:
     return NOTHING if share is None else number(100 * share, 1)
 
 
-def mean_percent(share: Estimate | None) -> NumberCell:
+def mean_percent(share: "Estimate | None") -> NumberCell:
     """Return a share's mean over seeds, in percent."""
     return NOTHING if share is None else percent(share.mean)
 
 
-def difference(change: Estimate | None, signed: bool = True) -> NumberCell:
+def difference(change: "Estimate | None", signed: bool = True) -> NumberCell:
     """Return points, with half the width of their interval: "+1.8 ±0.9"."""
     if change is None:
         return NOTHING
@@ -145,7 +133,7 @@ def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{ending}"
 
 
-def repeats(change: Estimate) -> str:
+def repeats(change: "Estimate") -> str:
     """Return what an interval is over: "4 seeds", "2 seeds of 5 folds"."""
     seeds = count(change.seeds, "seed")
     return seeds if change.folds is None else f"{seeds} of {change.folds} folds"

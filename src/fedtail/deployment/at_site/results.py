@@ -1,0 +1,72 @@
+"""What a site keeps of a finished run: the model, its own report, and the record of what left."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+
+from fedtail import files
+from fedtail.deployment import records
+from fedtail.deployment.pages.data_protection import Sent, record_document, write_page
+from fedtail.deployment.pages.site_report import OwnPredictions, site_document
+from fedtail.deployment.plan import Plan
+from fedtail.deployment.wire import Close
+from fedtail.evaluation.predictions import SentModel, predict
+from fedtail.report.formats.html import page_without_figures
+from fedtail.spreadsheet import read_csv
+from fedtail.store import model_file, run_folder
+from fedtail.store.model_file import ModelMetadata
+from fedtail.store.predictions import HeldOutAnswers, held_out_text
+from fedtail.sums.site import Site
+
+#: The exact values behind `predictions.csv`, with each sample's patient.
+_PREDICTIONS = "predictions.npz"
+
+
+def save_predictions(folder: Path, site: Site, model: SentModel) -> None:
+    """Write the final model's answers for the site's test samples, if it has any."""
+    if not site.sizes.get("test"):
+        return
+    tested, target = predict(model, [site])[site.name]["test"], site.schema.target
+    samples = site.holdings.samples
+    labels = samples.labels[tested.rows]
+    answers = HeldOutAnswers.of(target, tested.rows, tested.answers, tested.probabilities)
+    text = held_out_text(answers, [site.name] * len(tested.rows), labels, target)
+    files.write(folder / run_folder.PREDICTIONS, text)
+    groups = None if samples.groups is None else samples.groups[tested.rows]
+    own = OwnPredictions(labels, tested.answers, tested.probabilities, groups)
+    with files.replacing(folder / _PREDICTIONS) as stream:
+        np.savez(stream, **{name: kept for name, kept in asdict(own).items() if kept is not None})
+
+
+def save_results(folder: Path, site: str, plan: Plan | None, close: Close) -> None:
+    """Write the model that came with the end of a run, and the site's pages."""
+    assert close.metadata is not None
+    metadata = ModelMetadata.model_validate_json(close.metadata)
+    model_file.save(folder / run_folder.MODEL, metadata, close.tensors, close.personal)
+    scored_in = [folder.with_name(run) for run in close.folds] or [folder]
+    report = site_document(site, metadata, _predictions_in(scored_in), bool(close.folds))
+    files.write(folder / run_folder.REPORT, page_without_figures(report))
+    if plan is not None:
+        sent = _sent_in(folder.parent, site, [folder.name, *close.folds])
+        write_page(folder, record_document(plan, sent, metadata.input_columns))
+    records.log(
+        folder.parent, f"The run has ended. Its model and this site's report are in {folder}."
+    )
+
+
+def _predictions_in(folders: Sequence[Path]) -> OwnPredictions | None:
+    found = []
+    for path in (folder / _PREDICTIONS for folder in folders):
+        if path.exists():
+            with np.load(path, allow_pickle=False) as stored:
+                found.append(OwnPredictions(**stored))
+    return OwnPredictions.joined(found) if found else None
+
+
+def _sent_in(out: Path, site: str, runs: Sequence[str]) -> Sent:
+    """Return what the site's own logs say of these runs. Its name left before any run had one."""
+    sent = [row for row in read_csv(out / records.SENT) if row["run"] in (*runs, "")]
+    items = dict.fromkeys(row["item"] for row in sent if row["item"] != records.ERROR)
+    return Sent(site, records.today(), list(items), *records.traffic([out], runs))

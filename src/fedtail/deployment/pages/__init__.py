@@ -1,0 +1,1 @@
+"""The pages that a deployment writes for the people at its sites."""
