@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 import torch
 from findings import findings
+from sklearn.datasets import load_digits
+from sklearn.neighbors import NearestCentroid
 from support import (
     TESTS,
     assert_same_run,
@@ -23,6 +25,7 @@ from support import (
     weights,
 )
 
+import fedtail
 from fedtail.config.layers import read_options
 from fedtail.config.schema import SECTIONS, options_of
 from fedtail.methods.registry import RECIPES
@@ -86,6 +89,19 @@ def test_the_data_page_s_examples(capsys):
     ].tolist()
     exec(blocks(DOCS / "data.md", "python")[0], {})
     assert float(capsys.readouterr().out.split()[-1]) > 0.9
+
+
+def test_the_architecture_page_s_learner_is_nearest_centroid_and_opens_without_its_code():
+    Path("nearest.py").write_text(blocks(DOCS / "architecture.md", "python")[0])
+    assert command(*shlex.split(blocks(DOCS / "architecture.md", "sh")[0])[1:])[0] == 0
+    Path("nearest.py").unlink()
+    sys.modules.pop("nearest", None)
+    images, labels = load_digits(return_X_y=True)
+    trained = pd.read_csv("nearest/split.csv").query("side == 'train'")["sample"]
+    expected = NearestCentroid().fit(images[trained], labels[trained])
+    tested = pd.read_csv("nearest/predictions.csv")
+    assert tested["prediction"].tolist() == expected.predict(images[tested["sample"]]).tolist()
+    assert len(fedtail.load("nearest").classes) == 10
 
 
 def test_the_labels_page_s_example():

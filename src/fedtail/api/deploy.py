@@ -163,8 +163,9 @@ def host(
     require_flower()
     from fedtail.deployment.hosting.coordinator import open_server
 
-    app = with_current_plan(folder)
+    App.read(folder)  # This refuses a folder that holds no deployment.
     address, _ = scaffold.read_server(folder)
+    app = with_current_plan(folder)
     changes = {option: value for option, value in server.items() if value is not None}
     options = server_options({**dict(app.options), **changes, "wait_for_all": True})
     out = out or folder / scaffold.RUN

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -140,7 +141,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
     config = config.changed("partition", **dict(Partition()))
     work = folder / _REHEARSAL
     identity = f"{spec.dataset.fingerprint} {split.fingerprint}"
-    with run_folder.locked(folder):
+    with run_folder.locked(folder), ExitStack() as on_failure:
         if (folder / run_folder.SUMMARY).exists() and (work / _IDENTITY).read_text() != identity:
             raise FedtailError(
                 f"{folder} holds a run on other data or another split. Choose another --out."
@@ -148,6 +149,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         scaffold.write_files(work, {Path(_IDENTITY): identity}, replace=True)
         stems = scaffold.site_stems(work, options.sites)
         rows_by_stem = {stems[name]: rows for name, rows in rows_by_site.items()}
+        on_failure.callback(shutil.rmtree, work / _DATA, ignore_errors=True)
         entries = _write_site_data(spec, split, config, rows_by_stem, work / _DATA)
         address = Address(HOST, free_port())
         connection = certified(work, address)
@@ -168,6 +170,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
         for name, stem in stems.items():
             texts |= scaffold.site_file(name, stem, entries[stem] | shared)
         scaffold.write_files(work, texts, replace=True)
+        on_failure.pop_all()
     return Staged(folder, app, address, stems, config.rounds_in_all)
 
 

@@ -1,5 +1,6 @@
 """What a model's inputs are like, which decides the modules that suit them."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,3 +25,8 @@ class InputForm:
     multi_label: bool = False
     #: Where each block of a text's or an image's features starts and stops among the inputs.
     blocks: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def width(self) -> int:
+        """The number of values in one sample."""
+        return math.prod(self.shape)

@@ -182,7 +182,7 @@ def _privacy_record(setup: Setup, simulated: bool) -> PrivacyRecord | None:
     if isinstance(setup.learner, PrivateDirect):
         shares = {"count": COUNT_SHARE, "sum": setup.learner.class_sum_share, "hits": 1.0}
         record["noise"] = {key: schema.noise / math.sqrt(share) for key, share in shares.items()}
-        record["features"] = math.prod(schema.inputs.shape)
+        record["features"] = schema.inputs.width
     return record
 
 
