@@ -111,12 +111,12 @@ def test_steps_by_hand():
     generation, depth_shares = one_split(), DepthShares()
     generation.judge_nodes(np.full((6, 2), 10.0), None, np.full(2, 5.0))
     sums = np.zeros((6, 3, 1))
-    sums[4:, :, 0] = [[6, 2.8, 0], [-1, 6, 0]]
+    sums[4:, :, 0] = [[7, 2, 0], [-2, 6, 0]]
     depth_shares.add(np.array([[1.0], [4.0]]))
     generation.take_steps(sums, 0.1, depth_shares, broad_only=False)
-    # The root's step is 5/(8.8 + 1.2). Held-out rows have shown a quarter of the gain, so the share
+    # The root's step is 5/(8 + 2). Held-out rows have shown a quarter of the gain, so the share
     # of a change is 0.25 + 0.25.
-    own = np.array([(6 + 0.6) / 4, (-1 + 0.6) / 7.2])
+    own = np.array([(7 + 1) / (2 + 2), (-2 + 1) / (6 + 2)])
     np.testing.assert_allclose(generation.steps[5:, 0], 0.1 * (0.5 + 0.5 * (own - 0.5)))
 
 

@@ -63,7 +63,7 @@ _TOLERANCE = 1.005
 #: With groups, a side needs this many rows more, since two patients can share a bucket.
 _SPARE_ROWS = 1
 #: A class's gradient is scaled by (Σh + 1) to minus this power, which favours rare classes.
-_RARITY_POWER = 0.15
+_RARITY_POWER = 0.25
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from fedtail.models.fixed.blended_head import DEPTH, forest_scores
 from fedtail.models.fixed.boosted_head import leaf_numbers
 
 #: λ, and the bound on v.
-_PENALTY, _LONGEST_STEP = 1.2, 3.0
+_PENALTY, _LONGEST_STEP = 2.0, 3.0
 #: Added to each depth's share, since the mean of five models overfits less than one does.
 _EXTRA_SHARE = 0.25
 #: What is left of an earlier generation's gains after each exchange.
