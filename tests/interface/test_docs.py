@@ -135,6 +135,15 @@ def test_the_docs_tables_are_those_of_the_committed_results():
     assert done.returncode == 0, done.stderr
 
 
+def test_the_speed_benchmark_writes_out_its_job(monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks/speed")
+    from export import export
+
+    # A multiply and an add for each weight, forward and again for the weight's gradient.
+    assert export({"model": "linear", "device": "cpu"}, Path()) == 4 * 64 * 10
+    assert Path("data.npz").exists()
+
+
 def test_a_grid_s_interval_is_over_the_seeds_that_have_every_setting(monkeypatch):
     monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
     from pages.reading import interval

@@ -64,3 +64,10 @@ def test_real_sites_give_the_simulation_s_personal_models():
     simulated = run(data=findings(), method="fedper", runtime="general", **ROLES)
     torch.testing.assert_close(weights("out"), weights(simulated), rtol=0, atol=1e-5)
     assert deployed["final"]["few"] == pytest.approx(simulated.summary["final"]["few"])
+
+
+def test_a_single_label_is_refused_before_disa_needs_two_directions():
+    table = findings()
+    data = table.filter(regex="^x").assign(dx=np.where(table["dx_common"], "ill", ";"))
+    with pytest.raises(fedtail.FedtailError, match="two classes or more"):
+        run(data=data, label="dx", label_separator=";", method="disa")
