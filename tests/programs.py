@@ -67,7 +67,7 @@ class Programs:
                         process.kill()
                 started.wait()
 
-    def connect_flower(self, **connection):
+    def connect_flower(self, connection):
         """Give Flower's command a connection that is called `local`."""
         (self.folder / "flower").mkdir(exist_ok=True)
         settings = tomli_w.dumps({"superlink": {"default": "local", "local": connection}})
@@ -79,7 +79,7 @@ class Programs:
         flags = ["--insecure", f"--host={HOST}", f"--port={port}"]
         flags.append("--disable-runtime-dependency-installation")
         superlink = self.start("superlink", "flower-superlink", *flags)
-        self.connect_flower(address=f"{HOST}:{port}", insecure=True)
+        self.connect_flower({"address": f"{HOST}:{port}", "insecure": True})
 
         def listens():
             assert superlink.poll() is None, self.said("superlink")

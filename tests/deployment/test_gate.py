@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from sites import edit
 from support import command, wait_for
 
 from fedtail import FedtailError
@@ -203,6 +204,26 @@ def test_the_server_shows_which_plan_each_site_has_pinned(link):
         sites._send(number, WHO, question())
     away = ["south", "west"]
     assert events == [Connected(["north"], away, {"north": plan}) for plan in (None, "abc")]
+
+
+def test_an_idle_site_joins_anew_once_its_file_has_changed(link, monkeypatch):
+    monkeypatch.setattr("fedtail.deployment.hosting.fleet_api._HOLD_SECONDS", 0)
+    site = node.WarmNode(site_file("north"))
+    (FOLDER / "sites/north").mkdir()
+    asking = site._connection.next_message
+    nodes = []
+
+    def next_message():
+        nodes.extend(link.nodes())
+        if len(nodes) == 2:
+            edit(site_file("north"), label="another")
+        if len(nodes) == 3:
+            raise ValueError("enough")
+        return asking()
+
+    monkeypatch.setattr(site._connection, "next_message", next_message)
+    assert site._stay_connected() == "enough"
+    assert nodes[0] == nodes[1] != nodes[2]
 
 
 def test_a_key_has_one_node_and_loses_it_when_it_is_revoked(link):

@@ -25,9 +25,9 @@ from fedtail.deployment.hosting import admissions, credentials, grid_link
 RELEASE_1 = TESTS / "release/format-1-runs/d"
 
 
-def init(*names, flags=()):
+def init(*names):
     sites = [word for name in names for word in ("--site", name)]
-    code, _, errors = command("deploy", "init", *sites, "--address", f"{HOST}:9", *flags)
+    code, _, errors = command("deploy", "init", *sites, "--address", f"{HOST}:9", "--no-secure")
     assert code == 0, errors
 
 
@@ -57,7 +57,9 @@ def test_init_and_key_can_be_repeated_and_never_replace_a_secret():
     with_keys("north")
     before = contents()
     with_keys("north")
-    assert command("deploy", "init", "--site", "north", "--address", "other:1")[0] == 2
+    assert (
+        command("deploy", "init", "--site", "north", "--address", "other:1", "--no-secure")[0] == 2
+    )
     assert contents() == before
     for secret in ("deployment/tls/server.key", "deployment/sites/north.key"):
         assert Path(secret).stat().st_mode & 0o077 == 0

@@ -11,16 +11,20 @@ import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from signal import SIGKILL
 
+import psutil
 import pytest
-import torch
-from real_sites import PATIENCE, Consortium, logged
-from sites import NAMES, TABLE
-from support import COMMAND, PATIENTS, run, wait_for, weights
+from programs import Programs
+from real_sites import PATIENCE, Watch, assert_same_weights, logged, signal_and_wait, write_rows
+from sites import NAMES, TABLE, deploy
+from support import COMMAND, PATIENTS, flags, run, summary, wait_for
 
 pytest.importorskip("flwr")
 
-SERVER = "10.78.0.1"
+SERVER, RUN = "10.78.0.1", "deployment/run"
+#: The server gives a silent site up after twice this, which is otherwise a minute.
+HEARTBEAT_SECONDS = 4
 #: Each way, so a round trip takes twice this.
 DELAY_SECONDS = 0.1
 #: Linux's request for a device that hands its IP packets to this process.
@@ -101,18 +105,50 @@ def network():
 
 
 @pytest.mark.slow
-def test_delay_and_a_link_that_is_cut_for_a_minute_leave_the_model_the_same(network):
+def test_delay_a_cut_link_and_kills_between_rounds_leave_the_model_the_same(network):
+    """Two sites of three would be enough, so the model shows whether the third was waited for."""
     commands, links = network
-    with Consortium(NAMES, "--method", "fedgrab", "--rounds", "5", host=SERVER) as consortium:
-        server = consortium.start_server(commands["server"])
-        for name in NAMES:
-            consortium.start_site(name, commands[name])
-        wait_for(lambda: "Finished round 2." in logged("deployment/run"), PATIENCE)
-        links["south"].is_cut = True
-        time.sleep(60)
-        assert "Finished round 4." not in logged("deployment/run")
-        links["south"].is_cut = False
-        assert server.wait(PATIENCE) == 0, consortium.programs.log("server").read_text()
-    assert "left out" not in logged("deployment/run")
-    expected = run(data=TABLE, method="fedgrab", rounds=5, runtime="general", **PATIENTS)
-    torch.testing.assert_close(weights("deployment/run"), weights(expected.path), rtol=0, atol=0)
+    sites = [word for name in NAMES for word in ("--site", name)]
+    options = flags(address=f"{SERVER}:8443", label="diagnosis", method="fedgrab", rounds=6)
+    deploy("init", *sites, *options, "--no-secure")
+    files = {name: f"deployment/sites/{name}.toml" for name in NAMES}
+    for name, file in files.items():
+        write_rows(name, f"deployment/sites/{name}.csv")
+        deploy("key", file)
+        deploy("admit", f"deployment/sites/{name}.pub")
+        deploy("pin", file, "deployment/roster.json", "--no-secure")
+
+    watch = Watch(HEARTBEAT_SECONDS)
+    with Programs(**watch.settings) as programs:
+
+        def start(name):
+            step = ["site", files[name]] if name in files else ["server"]
+            return programs.start(name, *commands[name], "deploy", *step)
+
+        for number in (2, 3, 5):
+            watch.stop_at(f"round {number}")
+        server = start("server")
+        names = {start(name).pid: name for name in NAMES}
+        with watch.stopped_site(server) as site:
+            cut_off = names[site.pid]
+            links[cut_off].is_cut = True
+        # The link stays cut until the server has given the site up.
+        before = len(logged(RUN))
+        wait_for(lambda: f"Not connected: {cut_off}." in logged(RUN)[before:], PATIENCE)
+        assert "Finished round 3." not in logged(RUN)
+        links[cut_off].is_cut = False
+
+        with watch.stopped_site(server) as site:
+            signal_and_wait(site, SIGKILL)
+        start(names[site.pid])
+        with watch.stopped_site(server):
+            signal_and_wait(psutil.Process(server.pid), SIGKILL)
+        assert start("server").wait(PATIENCE) == 0, programs.said("server")
+
+    assert "left out" not in logged(RUN)
+    assert summary(RUN)["resumed_from"] >= 3
+    expected = run(data=TABLE, method="fedgrab", rounds=6, runtime="general", **PATIENTS)
+    assert_same_weights(RUN, expected)
+    # The other scores go by class counts, which this method does not disclose.
+    for score in ("balanced", "accuracy"):
+        assert summary(RUN)["settled"][score] == expected.summary["settled"][score]

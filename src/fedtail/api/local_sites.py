@@ -28,7 +28,7 @@ _SITES_IMPORTS = ("fedtail.api.joining", "fedtail.deployment.hosting.node")
 
 
 class LocalSites:
-    """Leaving the block ends the sites, and waits until they have gone."""
+    """Entering the block starts the launcher, and leaving it ends the sites."""
 
     def __enter__(self) -> Self:
         unproxied = ",".join(filter(None, [HOST, os.environ.get("no_proxy")]))
@@ -45,6 +45,10 @@ class LocalSites:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """End the sites, and wait until they have gone."""
         self._pipe.close()
         self._launcher.wait()
 

@@ -23,7 +23,7 @@ from fedtail.api.deploy import (
 from fedtail.api.local_sites import LocalSites
 from fedtail.api.results import RunResult
 from fedtail.api.site_keys import store_app
-from fedtail.config.deployment_options import Address
+from fedtail.config.deployment_options import Address, read_site
 from fedtail.config.layers import GivenOptions, read_options
 from fedtail.config.options import config_text
 from fedtail.config.schema import Config, Partition
@@ -31,7 +31,7 @@ from fedtail.data.dataset import UNUSED, Array
 from fedtail.data.patients.rare_text import subgroup_counts
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.folds import NO_FOLD, folds_of
-from fedtail.deployment.at_site import site_files
+from fedtail.deployment.at_site import site_data, site_files
 from fedtail.deployment.consent import make_plan, site_entries
 from fedtail.deployment.history import SETUP_RECORD
 from fedtail.deployment.hosting import scaffold
@@ -90,8 +90,8 @@ def rehearse(
                 f"the rows, {work / _DATA}, has been deleted."
             ) from None
         finally:
-            # Resuming does not need it, since `stage` deals the rows again.
-            shutil.rmtree(work / _DATA, ignore_errors=True)
+            sites.stop()
+            _delete_copies(work)
     return RunResult(staged.folder, summary)
 
 
@@ -116,6 +116,14 @@ def _serve(staged: Staged, sites: LocalSites, monitor: Monitor) -> Summary:
         sites.start(paths, when_ended=partial(link.fail, ended))
         config = work / scaffold.APP / CONFIG
         return run_server(config, staged.app.options, link, staged.folder, monitor)
+
+
+def _delete_copies(work: Path) -> None:
+    """Delete the sites' rows and their decoded copies. A resumed run makes both again."""
+    shutil.rmtree(work / _DATA, ignore_errors=True)
+    for path in (work / scaffold.SITE_FILES).glob("*.toml"):
+        site = read_site(path)
+        site_data.drop_copies(site, [run.name for run in Path(site.out).glob("*")])
 
 
 @explaining_masks()

@@ -62,6 +62,8 @@ class Collected:
     #: Why each of the other sites has no reply, and those among them that sent NaN or infinity.
     failed: dict[str, str] = field(default_factory=dict)
     not_finite: set[str] = field(default_factory=set)
+    #: Those among them that answered with a refusal or a failure of their own.
+    refusing: set[str] = field(default_factory=set)
     bytes_down: int = 0
     bytes_up: int = 0
 
@@ -177,7 +179,10 @@ class ConnectedSites:
     ) -> None:
         found.bytes_up += len(answer)
         try:
-            replies = _replies_in(wire.decode(Response, answer), name, letter)
+            response = wire.decode(Response, answer)
+            if response.error is not None:
+                found.refusing.add(name)
+            replies = _replies_in(response, name, letter)
             check(replies)
             found.good[name] = replies
         except (RejectedError, FedtailError) as error:

@@ -85,11 +85,12 @@ class WarmNode:
         try:
             if not self._connection.is_admitted():
                 return _NOT_ADMITTED
-            self._leave()
-            files.write(self._out / _NODE_ID, str(self._connection.join()))
-            self._online.set()
-            self._say(f"Connected to {self._server}.")
-            self._answer_messages()
+            while True:
+                self._leave()
+                files.write(self._out / _NODE_ID, str(self._connection.join()))
+                self._online.set()
+                self._say(f"Connected to {self._server}.")
+                self._answer_messages()
         except CONNECTION_ERRORS as error:
             self._online.clear()
             return _in_words(error)
@@ -103,7 +104,9 @@ class WarmNode:
             self._connection.send_heartbeat()
             time.sleep(HEARTBEAT_SECONDS / 3)
 
-    def _answer_messages(self) -> NoReturn:
+    def _answer_messages(self) -> None:
+        """Return once it is idle and its file has changed: only a new node is asked its plan."""
+        file_as_joined = self._file_content()
         idle_since = time.monotonic()
         while True:
             asked_at = time.monotonic()
@@ -112,9 +115,16 @@ class WarmNode:
                 self._connection.send(self._reply(message))
                 idle_since = time.monotonic()
                 continue
+            if self._file_content() != file_as_joined:
+                return
             pause = _PAUSE_PER_IDLE_SECOND * (asked_at - idle_since)
             pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
             time.sleep(max(0, asked_at + pause - time.monotonic()))
+
+    def _file_content(self) -> bytes | None:
+        with suppress(OSError):
+            return self._path.read_bytes()
+        return None
 
     def _reply(self, message: Message) -> Message:
         try:
