@@ -210,6 +210,18 @@ def test_trees_learn_what_the_linear_heads_cannot(several_labels):
     assert accuracy(forest=False) < 0.8
 
 
+def test_every_model_learns_from_a_crowd_of_equal_rows():
+    inputs, labels = squares(400)
+    crowd = torch.tensor([[0.5, 0.5]]).repeat(200, 1)
+    sites = ArraySites(torch.cat([inputs, crowd]), F.pad(labels, (0, 200)))
+    assert sites.population().crowded.sum() == 1
+    assert ArraySites(inputs, labels).population().crowded is None
+    # The square around the crowd has the second class.
+    versions, rows, features = boosted(sites)
+    steps, _ = versions[-1].held_out_scores(rows.keys, features)
+    assert steps[-1].argmax() == 0
+
+
 def test_narrow_splits_stay_only_where_held_out_rows_gain_by_them(monkeypatch):
     versions = []
 

@@ -1,7 +1,10 @@
 """Choosing rows by a hash, so that no choice depends on where a row is kept.
 
 A row's key is a hash of the seed, its class and its cells as they were read. The key decides
-whether the row is in the sample that a costly step reads. Folds go by the group's key, if any.
+whether the row is in the sample that a costly step reads.
+
+Folds go by a hash of the group, or else of the cells alone. Were the class in that hash, a model
+could learn from the few cases among many equal rows, and from none of the others.
 
 Where a row may have several labels, its class here is its rarest one, or a class for having none.
 """
@@ -32,6 +35,8 @@ _SIGN_SUMS = 256
 #: Leaving out single rows does no harm while the classes' patients have fewer rows than this on
 #: average, and fewer than the second number in every class.
 _FEW_VISITS, _FEW_IN_ANY_CLASS = 1.2, 1.75
+#: One of those sums shows many equal rows if it is this large, and so many times the median one.
+_MANY_EQUAL, _TIMES_MEDIAN = 20, 7
 _CHUNK_ROWS = 2048
 _CHUNK_VALUES = 1 << 22
 
@@ -43,9 +48,9 @@ class Rows:
     inputs: Tensor
     #: Positions among the classes that have samples.
     labels: Tensor
-    #: A hash of each row's group, or else of the row.
+    #: A hash of each row's group, or else of its cells.
     keys: Tensor
-    #: A hash of each row, which equal rows share.
+    #: A hash of each row's cells and class.
     own_keys: Tensor
     #: With several labels: each row's mark for each.
     marks: Tensor | None = None
@@ -93,6 +98,8 @@ class Population:
     view: View = View()
     #: Whether patients have so many rows that linear heads must hold out folds, not single rows.
     needs_folds: bool = False
+    #: Without groups: which of the `sign_cells` hold many rows with equal inputs.
+    crowded: Tensor | None = None
     #: At most about this many rows give held-out scores.
     most_scored: int = 20_000
 
@@ -143,7 +150,9 @@ def survey(
     # A small excess of equal rows may be noise, and would hardly change a sample.
     population = replace(population, repeats=torch.where(equal_rows > 2, equal_rows, 1))
     if not grouped:
-        return population
+        sizes = totals["repeat_signs"][1].sum(dim=0).abs()
+        crowded = sizes >= max(_MANY_EQUAL, _TIMES_MEDIAN * float(sizes.median()))
+        return replace(population, crowded=crowded if crowded.any() else None)
     needs_folds = bool(
         patient_rows.mean() >= _FEW_VISITS or patient_rows.max() >= _FEW_IN_ANY_CLASS
     )
@@ -200,9 +209,14 @@ class Repeats(Statistic):
         signs = self.sample.rates.new_zeros(2, classes * _SIGN_SUMS)
         for rows in sampled_rows(site, self.sample):
             keys = torch.stack([rows.own_keys, rows.keys])
-            cells = rows.labels * _SIGN_SUMS + (keys >> 1) % _SIGN_SUMS
+            cells = rows.labels * _SIGN_SUMS + sign_cells(keys)
             signs.scatter_add_(1, cells, 2 * (keys & 1) - 1)
         return {"repeat_signs": signs.view(2, classes, _SIGN_SUMS).int()}
+
+
+def sign_cells(keys: Tensor) -> Tensor:
+    """Return which of its class's sums in `Repeats` each key adds to."""
+    return (keys >> 1) % _SIGN_SUMS
 
 
 def _classes(labels: Tensor, view: View) -> Tensor:
@@ -219,9 +233,8 @@ def sampled_rows(site: Site, sample: Sample) -> Iterator[Rows]:
     own, view = site.rows(), sample.view
     labels = (sample.present.cumsum(0) - 1).clamp_min(0)[_classes(own.labels, view)]
     size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // own.inputs(slice(0, 1)).numel()))
-    own_keys = keys = _scramble(_scramble(own.hashes ^ sample.seed) + labels)
-    if own.groups is not None:
-        keys = _scramble(own.groups ^ sample.seed)
+    own_keys = _scramble(_scramble(own.hashes ^ sample.seed) + labels)
+    keys = _scramble((own.hashes if own.groups is None else own.groups) ^ sample.seed)
     positions = (draws(own_keys, 0) < sample.rates[labels]).nonzero()[:, 0]
     if view.recorded is not None:
         positions = positions[records_every_group(own.labels[positions], view.recorded)]

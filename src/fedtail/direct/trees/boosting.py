@@ -60,8 +60,9 @@ _MOST_WIDTH_BY_CLASSES = 2048
 _PATIENCE, _LEAST_PROGRESS = 7, 0.01
 #: The model keeps the generations up to the last whose loss is within this factor of the least.
 _TOLERANCE = 1.005
-#: With groups, a side needs this many rows more, since two patients can share a bucket.
-_SPARE_ROWS = 1
+#: With groups, a side needs more rows than patients. How many more depends on how alike a patient's
+#: rows are, so the number moves by this factor until about this share of the nodes lack patients.
+_ROWS_FACTOR, _LACKING_SHARE = 1.15, 0.05
 #: A class's gradient is scaled by (Σh + 1) to minus this power, which favours rare classes.
 _RARITY_POWER = 0.25
 
@@ -108,11 +109,16 @@ def boost(
     else:
         prior = (class_rows / class_rows.sum()).log()
     needs_64_bits = _could_overflow(schema.sizes)
-    rows = TreeRows(population.sample(budget), edges, prior, population.grouped, needs_64_bits)
-    plan = Plan.of(float(class_rows.sum()), len(edges), len(prior), several)
-    booster = _Booster(
-        rows, plan, population.patient_rows.numpy(), class_rows.numpy(), several, rng
+    rows = TreeRows(
+        population.sample(budget),
+        edges,
+        prior,
+        population.grouped,
+        needs_64_bits,
+        population.crowded,
     )
+    plan = Plan.of(float(class_rows.sum()), len(edges), len(prior), several)
+    booster = _Booster(rows, plan, population.patient_rows.numpy(), several, rng)
     while not booster.is_done:
         booster.advance((yield from ask(booster.question())))
 
@@ -137,16 +143,15 @@ class _Booster:
         rows: TreeRows,
         plan: Plan,
         patient_rows: Array,
-        class_rows: Array,
         multi_label: bool,
         rng: np.random.Generator,
     ) -> None:
         self._rows, self._plan, self._multi_label, self._rng = rows, plan, multi_label, rng
         self._enough_rows = FEWEST_PATIENTS * patient_rows
-        usual_rows = np.average(self._enough_rows, weights=class_rows)
-        self._least_rows = round(usual_rows) + _SPARE_ROWS * rows.grouped
+        #: The rows that each side of a split needs.
+        self._least_rows = float(FEWEST_PATIENTS)
         self._last_bins = (rows.edges < NO_EDGE / 2).sum(dim=1).numpy()
-        self._splitter = Splitter(self._last_bins, plan.candidates, self._least_rows, rng)
+        self._splitter = Splitter(self._last_bins, plan.candidates, rng)
         self._depth_shares = DepthShares()
         self._class_scales = np.ones(len(rows.prior))
 
@@ -194,7 +199,9 @@ class _Booster:
             steps = self._finish_oldest(totals)
 
         sums = totals[SIDE_SUMS].numpy()
-        splits = self._splitter.choose(self._open, self._columns, self._cuts, sums)
+        splits = self._splitter.choose(
+            self._open, self._columns, self._cuts, sums, self._least_rows
+        )
         children = self._deepen(splits)
         started = int(not is_first and len(self._generations) < self._plan.generations)
         self._open = children.take(self._most_promising(children, splits)) + self._start(started)
@@ -216,6 +223,10 @@ class _Booster:
         by_bucket = totals["patient_counts"].numpy() if self._rows.grouped else None
         counts = totals["split_counts"].numpy()
         generation.judge_nodes(counts, by_bucket, self._enough_rows)
+        if np.mean(~generation.has_enough) > _LACKING_SHARE:
+            self._least_rows *= _ROWS_FACTOR
+        else:
+            self._least_rows = max(self._least_rows / _ROWS_FACTOR, FEWEST_PATIENTS)
         leaf_sums = totals[LEAF_SUMS].numpy().transpose(1, 0, 2) / UNIT
         rate = _RATE + _RATE_BY_WIDTH * self._width() / _MOST_WIDTH
         generation.take_steps(leaf_sums, rate, self._depth_shares, broad_only=self._multi_label)

@@ -23,7 +23,7 @@ from fedtail.data.targets import UNKNOWN, YES
 from fedtail.direct import items
 from fedtail.direct.feature_moments import folds_of
 from fedtail.direct.patient_counts import BUCKETS, buckets_of
-from fedtail.direct.row_samples import Sample, draws, sampled_rows
+from fedtail.direct.row_samples import Sample, draws, sampled_rows, sign_cells
 from fedtail.models.fixed.table_map import BINS, bin_numbers
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site
@@ -68,6 +68,9 @@ class TreeRows:
     grouped: bool
     #: Whether a site's sums could be too large for 32 bits.
     needs_64_bits: bool
+    #: As in `Population`. Equal rows share a fold, so holding out a crowd of them would hide all of
+    #: them from one model. Every model learns from these instead, and no single one sways it.
+    crowded: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -179,7 +182,10 @@ class _RowsInTrees:
         self.folds = _array(folds_of(self.keys, MODELS))
         self.thresholds = _array(draws(self.keys, _ROUNDING_DRAW))
         #: As (model, row).
-        self.learns = self.folds != np.arange(MODELS)[:, None]
+        self.is_scored = self.folds == np.arange(MODELS)[:, None]
+        self.learns = ~self.is_scored
+        if asked.crowded is not None:
+            self.learns |= _array(asked.crowded.cpu()[sign_cells(self.keys)])
 
         prior = _array(asked.prior).astype(np.float32)
         if self.is_multi_label:
@@ -240,12 +246,14 @@ class _RowsInTrees:
     def leaf_sums(self, gradients: Array, hessians: Array) -> dict[str, Array]:
         """Return the sums and counts in the leaves of the oldest generation."""
         leaf, leaves = self._oldest_leaves()
-        # Held-out rows go to a second copy of the leaves.
-        cells = (leaf + leaves * ~self.learns).ravel()
-        sums = np.empty((3, leaves, len(gradients)))
+        # The leaves have a copy for rows that are learned from, that are scored, and that are both.
+        cells = (leaf + leaves * self.is_scored * (1 + self.learns)).ravel()
+        by_copy = np.empty((2, len(gradients), 3 * leaves))
         for index, (gradient, hessian) in enumerate(zip(gradients, hessians, strict=True)):
-            sums[::2, :, index] = np.bincount(cells, gradient.ravel(), 2 * leaves).reshape(2, -1)
-            sums[1, :, index] = np.bincount(cells, hessian.ravel(), 2 * leaves)[:leaves]
+            by_copy[0, index] = np.bincount(cells, gradient.ravel(), 3 * leaves)
+            by_copy[1, index] = np.bincount(cells, hessian.ravel(), 3 * leaves)
+        learned, scored, both = np.split(by_copy.transpose(0, 2, 1), 3, axis=1)
+        sums = np.ascontiguousarray(np.concatenate([learned + both, (scored + both)[:1]]))
 
         def rows_by(kinds: Array, count: int) -> Array:
             places = (leaf * count + kinds)[self.learns]

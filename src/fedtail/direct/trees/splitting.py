@@ -76,12 +76,9 @@ class Splits:
 class Splitter:
     """Draws candidate cuts and picks the best, and remembers what each model gained by."""
 
-    def __init__(
-        self, last_bins: Array, candidates: int, least_rows: int, rng: np.random.Generator
-    ) -> None:
+    def __init__(self, last_bins: Array, candidates: int, rng: np.random.Generator) -> None:
         self._has_cuts = last_bins > 0
         self._candidates = candidates
-        self._least_rows = least_rows
         self._rng = rng
         #: As (model, column).
         self._gains, self._tries = np.zeros((2, MODELS, len(last_bins)))
@@ -113,11 +110,13 @@ class Splitter:
         cuts[:, -1] = NO_CUT
         return columns, cuts.astype(np.uint8)
 
-    def choose(self, open_nodes: OpenNodes, columns: Array, cuts: Array, sums: Array) -> Splits:
+    def choose(
+        self, open_nodes: OpenNodes, columns: Array, cuts: Array, sums: Array, least_rows: float
+    ) -> Splits:
         """Return the best split of each node that has one, given the sums left of each cut."""
         columns, cuts, whole, left = columns[:, :-1], cuts[:, :-1], sums[..., -1:], sums[..., :-1]
         right = whole - left
-        gains = split_gains(left, whole, self._least_rows)
+        gains = split_gains(left, whole, least_rows)
         _shrink_boxes(open_nodes, columns, cuts, left[:, -1] == 0, right[:, -1] == 0)
 
         nodes = np.flatnonzero(gains.any(axis=1))
@@ -153,7 +152,7 @@ class Splitter:
         self._earlier_gains = np.concatenate([_MEMORY * self._earlier_gains, best_gains])
 
 
-def split_gains(left: Array, whole: Array, least_rows: int) -> Array:
+def split_gains(left: Array, whole: Array, least_rows: float) -> Array:
     """Return each candidate's gain, from sums as (node, term, candidate) with the rows last."""
 
     def score(sums: Array) -> Array:
