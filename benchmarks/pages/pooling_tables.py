@@ -77,6 +77,19 @@ def cost_table() -> str:
     return _with_table_names(columns)
 
 
+def traffic_table() -> str:
+    """Return the traffic of whole tables under masks, without and with a group column."""
+    runs = pd.read_csv(RESULTS / "traffic.csv")
+    rows = []
+    for (table, size, sites), both in runs.groupby(["table", "rows", "sites"], sort=False):
+        row = [table, f"{size:,}", str(sites)]
+        for run in both.sort_values("grouped").itertuples():
+            row += [_shown(run.site_bytes / 1e6), str(run.exchanges)]
+        rows.append([*row, _shown(both["model_bytes"].max() / 1e6)])
+    figures = ["MB a site", "Exchanges", "With groups, MB", "Exchanges", "Model, MB"]
+    return markdown(["Table", "Rows", "Sites", *figures], rows)
+
+
 def _with_table_names(columns: dict[str, pd.Series]) -> str:
     rows = [[table, half, *cells] for (half, table), cells in pd.DataFrame(columns).iterrows()]
     return markdown(["Table", "Half", *columns], rows, names=2)
@@ -89,4 +102,5 @@ TABLES = {
     "pooling-auprc": partial(score_table, "auprc", _COMPARED),
     "pooling-balanced": partial(score_table, "balanced", _COMPARED | _TRAINED_IN_ROUNDS),
     "pooling-cost": cost_table,
+    "direct-traffic": traffic_table,
 }

@@ -62,11 +62,15 @@ def table_path(folder: Path, table: str) -> Path:
     raise SystemExit(f"{folder} has no {table}.csv. Name the tables that it has with --table.")
 
 
+def whole_table(path: Path) -> pd.DataFrame:
+    """Read all of a table's rows, with the class as text in `LABEL`."""
+    rows = pd.read_csv(path).rename(columns=_OTHER_LABELS).drop(columns=_UNUSED, errors="ignore")
+    return rows.astype({LABEL: str})
+
+
 def read_table(path: Path) -> pd.DataFrame:
     """Read a table, thin it, and leave out the classes with fewer rows than there are folds."""
-    rows = pd.read_csv(path).rename(columns=_OTHER_LABELS).drop(columns=_UNUSED, errors="ignore")
-    rows[LABEL] = rows[LABEL].astype(str)
-    rows = _without_tiny_classes(rows)
+    rows = _without_tiny_classes(whole_table(path))
     if len(rows) > MOST_ROWS:
         rows, _ = train_test_split(rows, train_size=MOST_ROWS, stratify=rows[LABEL], random_state=0)
     return _without_tiny_classes(rows).sort_index()

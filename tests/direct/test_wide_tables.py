@@ -29,7 +29,7 @@ def wide(counts, shifted, shift, seed=0):
 
 def centroids_of(inputs, labels):
     sites = ArraySites(inputs, labels, torch.arange(len(labels)) % 2)
-    asked = ColumnSums(sites.population().sample(), torch.arange(inputs.shape[1]))
+    asked = ColumnSums(sites.population().sample(), torch.arange(inputs.shape[1]), by_fold=True)
     return Centroids.of(sites.run(ask(asked)))
 
 
@@ -79,3 +79,11 @@ def test_several_labels_are_screened_too(low_limits):
     logits = ArraySites(inputs, marks).fit()(new_inputs)
     assert roc_auc_score(new_labels, logits[:, 0]) > 0.9
     assert roc_auc_score(new_inputs[:, 500] > 1, logits[:, 1]) > 0.95
+
+
+def test_without_sums_by_fold_the_columns_are_still_screened(low_limits):
+    sites, notices = ArraySites(*wide([140, 60], shifted=5, shift=1.2)), []
+    model = sites.fit(withheld={"fold_sums"}, warn=notices.append)
+    assert len(notices) == 1
+    assert "direct: fold_sums" not in sites.journal.items
+    assert set(range(995, 1000)) < set(model.backbone.kept.tolist())

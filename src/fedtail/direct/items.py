@@ -2,35 +2,105 @@
 
 from fedtail.sums.statistic import Item
 
-REPEAT_SIGNS = Item("repeat_signs", "for each class, summed bits of its samples' hashes")
+REPEAT_SIGNS = Item(
+    "repeat_signs",
+    "for each class, summed bits of its samples' hashes",
+    "512 numbers for each class",
+)
 HISTOGRAMS = Item(
-    "histograms", "fine histograms of its numbers, which can show single values", optional=True
+    "histograms",
+    "fine histograms of its numbers, which can show single values",
+    "four histograms of at most 513 bins for each column of numbers",
+    optional=True,
 )
-SPREAD = Item("spread", "the sums of its columns and of their squares")
-PATCH_MOMENTS = Item("patch_moments", "one second-moment matrix of its images' patches")
-CLUSTER_SUMS = Item("cluster_sums", "a weighted sum of the patches nearest to each filter")
-RESPONSE_POWERS = Item("response_powers", "its signals' summed squared responses to random kernels")
-FOLD_COUNTS = Item("fold_counts", "its class counts, by fold if there are groups", counts_rows=True)
+SPREAD = Item(
+    "spread",
+    "the sums of its columns and of their squares",
+    "three numbers for each column, at most five times",
+)
+PATCH_MOMENTS = Item(
+    "patch_moments",
+    "one second-moment matrix of its images' patches",
+    "a number for each pair of values in a patch of 5 by 5 pixels",
+)
+CLUSTER_SUMS = Item(
+    "cluster_sums",
+    "a weighted sum of the patches nearest to each filter",
+    "one patch for each filter, five times",
+)
+RESPONSE_POWERS = Item(
+    "response_powers",
+    "its signals' summed squared responses to random kernels",
+    "a number for each kernel",
+)
+FOLD_COUNTS = Item(
+    "fold_counts",
+    "its class counts, by fold if patients have several rows",
+    "a count for each class and each of at most five folds, for each linear head",
+    counts_rows=True,
+)
 CLASS_SUMS = Item(
-    "class_sums", "each class's summed features, which for a lone sample are that sample's"
+    "class_sums",
+    "each class's summed features, which for a lone sample are that sample's",
+    "a number for each class and feature, by fold if patients have several rows",
 )
-MOMENTS = Item("moments", "second-moment matrices of its features, which can reveal a few samples")
-PENALTY_LOSSES = Item("penalty_losses", "its summed held-out loss for each penalty and temperature")
-GRADIENT_PRODUCTS = Item("gradient_products", "one second-moment matrix of the scores' gradients")
+FOLD_SUMS = Item(
+    "fold_sums",
+    "each class's summed columns in five random parts of its rows, which can hold one row",
+    "five numbers for each class and column",
+    optional=True,
+)
+MOMENTS = Item(
+    "moments",
+    "second-moment matrices of its features, which can reveal a few samples",
+    "a number for each pair of a head's features, by fold if patients have several rows",
+)
+PENALTY_LOSSES = Item(
+    "penalty_losses",
+    "its summed held-out loss for each penalty and temperature",
+    "at most 935 numbers for each linear head",
+)
+GRADIENT_PRODUCTS = Item(
+    "gradient_products",
+    "one second-moment matrix of the scores' gradients",
+    "a number for each pair of about 512 columns at most",
+)
 SPLIT_COUNTS = Item(
-    "split_counts", "its class counts in the trees' leaves, which can be 1", optional=True
+    "split_counts",
+    "its class counts in the trees' leaves, which can be 1",
+    "a count for each class and leaf, in at most 220 trees",
+    optional=True,
 )
 GRADIENT_SUMS = Item(
     "gradient_sums",
-    "its rows and their summed errors in each node of the trees, which can hold one row",
+    "its rows and their summed errors at the trees' cuts and leaves, which can hold one row",
+    "at most 260 numbers for each node and three for each class and leaf, in at most 220 trees",
     optional=True,
 )
 PATIENT_COUNTS = Item(
-    "patient_counts", "its rows in each bin and leaf, by a hash of the group", optional=True
+    "patient_counts",
+    "its rows in each bin and leaf, by a hash of the group",
+    "16 counts for each bin of a column and each leaf",
+    optional=True,
 )
-BLEND_LOSSES = Item("blend_losses", "its summed held-out loss for each blend of heads")
-LABEL_SUMS = Item("label_sums", "the summed features of each label's cases and of its other rows")
-SCORE_MOMENTS = Item("score_moments", "summed products of each label's held-out scores")
+BLEND_LOSSES = Item(
+    "blend_losses",
+    "its summed held-out loss for each blend of heads",
+    "at most 2,520 numbers",
+)
+LABEL_SUMS = Item(
+    "label_sums",
+    "the summed features of each label's cases and of its other rows",
+    "two numbers for each label and feature, by fold if patients have several rows",
+)
+SCORE_MOMENTS = Item(
+    "score_moments",
+    "summed products of each label's held-out scores",
+    "a few hundred numbers for each label and head",
+)
 RISK_SUMS = Item(
-    "risk_sums", "its held-out risks and their products, summed by class", optional=True
+    "risk_sums",
+    "its held-out risks and their products, summed by class",
+    "about one number for each pair of classes, at most eight times",
+    optional=True,
 )

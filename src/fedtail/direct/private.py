@@ -91,11 +91,13 @@ class BoundedSums(Statistic):
         Item(
             SUMS,
             "each class's summed features, once and with noise",
+            "a number for each class and feature",
             budget_share=Estimator().shares[SUMS],
         ),
         Item(
             MOMENTS,
             "one second-moment matrix of its features, once and with noise",
+            "a number for each pair of features",
             budget_share=Estimator().shares[MOMENTS],
         ),
     )

@@ -81,12 +81,17 @@ def fit_table(fit: Fit, wants_trees: bool) -> Steps[Tensors]:
 
 
 def _screen(fit: Fit) -> Steps[tuple[Tensor, Tensors | None]]:
-    """Return the table's own columns with those to keep first, and any totals of `ColumnSums`."""
+    """Return the table's own columns with those to keep first, and any `ColumnSums` by fold."""
     columns = own_columns(fit.schema.inputs)
     if not is_screened(fit.schema.inputs):
         return columns, None
-    totals = yield from ask(ColumnSums(fit.population.sample(_ROWS), columns))
-    return columns[Centroids.of(totals).ranking(fit.generator())], totals
+    by_fold = not fit.schema.target.multi_label
+    if by_fold and not fit.allows(items.FOLD_SUMS):
+        name = items.FOLD_SUMS.name
+        fit.warn(f"A site withholds “direct: {name}”, so direct does without its centroid head.")
+        by_fold = False
+    totals = yield from ask(ColumnSums(fit.population.sample(_ROWS), columns, by_fold))
+    return columns[Centroids.of(totals).ranking(fit.generator())], totals if by_fold else None
 
 
 def _fit_bins(fit: Fit, numeric: Tensor) -> Steps[Bins]:
@@ -132,7 +137,7 @@ def _fit_linear(
         encoded = form.shape[0] + len(encoding.levels) + torch.arange(len(encoding.levels))
         strands.append(fit.heads(encoding, encoded, False, DISCRIMINANT))
         strands.append(fit.heads(FeatureMap(), correlated, False, DISCRIMINANT))
-    if column_sums is not None and not form.multi_label:
+    if column_sums is not None:
         strands.append(together(fit_centroid_head(fit.population, own_columns(form), column_sums)))
     (row_map, heads), *others = yield from together(*strands)
     heads += [head for some in others for head in some]

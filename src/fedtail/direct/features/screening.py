@@ -15,6 +15,7 @@ about zero, whose shares are fitted to all the columns (Stephens, 2017). That su
 columns as well as many weak ones.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -26,8 +27,9 @@ from fedtail.direct.feature_moments import describe_map, folds_of, zeros_for
 from fedtail.direct.linear_heads import HeldOutHead, LinearHead, fold_heads, tuned_head
 from fedtail.direct.row_samples import Population, Sample, sampled_rows
 from fedtail.models.fixed.feature_map import FeatureMap
+from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site
-from fedtail.sums.statistic import Entry, Layout, Statistic, Tensors
+from fedtail.sums.statistic import Entry, Item, Layout, Statistic, Tensors, under
 from fedtail.sums.steps import Steps
 
 _FOLDS = 5
@@ -46,27 +48,34 @@ _SCALES = (-2.0, 0.4)
 
 @dataclass(frozen=True)
 class ColumnSums(Statistic):
-    """By fold: the class counts, some inputs' sums by class, and the sums of their squares."""
+    """The class counts, some inputs' sums by class, and the sums of their squares.
+
+    Each has a first dimension for the folds, of which there is only one unless it is `by_fold`.
+    """
 
     name = "column sums"
-    items = (items.FOLD_COUNTS, items.CLASS_SUMS, items.SPREAD)
+    items = (items.FOLD_COUNTS, items.CLASS_SUMS, items.SPREAD, items.FOLD_SUMS)
 
     sample: Sample
     columns: Tensor
+    by_fold: bool
+
+    @classmethod
+    def disclosed(cls, schema: Schema) -> Sequence[Item]:
+        return cls.items[:-1] if schema.target.multi_label else cls.items
 
     def layout(self) -> Layout:
         classes, width = len(self.sample.rates), len(self.columns)
-        return {
-            "fold_counts": Entry((_FOLDS, classes)),
-            "class_sums": Entry((_FOLDS, classes, width)),
-            "spread": Entry((_FOLDS, width)),
-        }
+        shapes = {"fold_counts": (classes,), "class_sums": (classes, width), "spread": (width,)}
+        if self.by_fold:
+            return {items.FOLD_SUMS.key(key): Entry((_FOLDS, *shapes[key])) for key in shapes}
+        return {key: Entry((1, *shape)) for key, shape in shapes.items()}
 
     def compute(self, site: Site) -> Tensors:
         sums = zeros_for(self.layout(), site)
         counts, by_class, squares = sums.values()
         for rows in sampled_rows(site, self.sample):
-            values, folds = rows.inputs[:, self.columns].double(), folds_of(rows.keys, _FOLDS)
+            values, folds = rows.inputs[:, self.columns].double(), folds_of(rows.keys, len(counts))
             cells = folds * counts.shape[1] + rows.labels
             counts += cells.bincount(minlength=counts.numel()).view_as(counts)
             by_class.flatten(0, 1).index_add_(0, cells, values)
@@ -89,9 +98,10 @@ class Centroids:
     @classmethod
     def of(cls, totals: Tensors, without_fold: int | None = None) -> "Centroids":
         """Return those of all rows in the totals of `ColumnSums`, or of those outside a fold."""
-        kept = [fold for fold in range(_FOLDS) if fold != without_fold]
+        by_key = under(items.FOLD_SUMS, totals) or totals
+        kept = [fold for fold in range(len(by_key["spread"])) if fold != without_fold]
         counts, sums, squares = (
-            totals[key][kept].sum(dim=0) for key in ("fold_counts", "class_sums", "spread")
+            by_key[key][kept].sum(dim=0) for key in ("fold_counts", "class_sums", "spread")
         )
         rows = counts.sum().clamp_min(1)
         mean = sums.sum(dim=0) / rows
@@ -152,7 +162,7 @@ def posterior_means(measured: Tensor) -> Tensor:
 def fit_centroid_head(
     population: Population, columns: Tensor, totals: Tensors
 ) -> Steps[LinearHead]:
-    """Fit the centroid head on these inputs, from the totals of their `ColumnSums`."""
+    """Fit the centroid head on these inputs, from their `ColumnSums` by fold."""
     by_fold = (Centroids.of(totals, fold).head() for fold in range(_FOLDS))
     heads = fold_heads([(weight[None], bias[None]) for weight, bias in by_fold])
     held_out = HeldOutHead(columns, "centroids", penalties=torch.zeros(1), by_fold=heads)
