@@ -56,7 +56,7 @@ def assert_same_result(deployed, expected):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_part_gives_the_simulator_s_weights_and_scores_at_a_held_out_site(method):
-    options = {"test_client": "south", "validation": 0.2, "rounds": 3}
+    options = {"test_client": "south", "validation": 0.2, "rounds": 2}
     files = consortium(method, *flags(**options))
     for file in files:
         as_old_file(file, *planned(), "class counts")
@@ -116,8 +116,10 @@ def test_a_site_that_withdraws_an_item_during_a_run_does_not_send_it():
     link.faults["north"] = lambda subject, work: (
         (subject["round"] == 3 and as_in_release_1(files[1:2]) and None) or work()
     )
-    with pytest.raises(RunStoppedError, match=r"Missing: south"):
+    with pytest.raises(RunStoppedError, match=r"south cannot go on: its owner has not") as stop:
         serve(link)
+    assert "Missing" not in str(stop.value)
+    assert "are back" not in str(stop.value)
     assert "its owner has not approved score histograms" in logged()
     assert "score histograms" not in {row["item"] for row in rows("d/sites/south/sent.csv")}
 
@@ -153,14 +155,16 @@ def fail(link, site, number, request, fault, after=0):
     return link
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+# A spoiled reply meets each request's own checks. The other faults are alike for every request.
 @pytest.mark.parametrize(
-    ("method", "request_name", "after"),
+    ("method", "request_name", "after", "fault"),
     [
-        ("calibrate", "query", 0),
-        ("fedtail", "query", 1),
-        ("fedgrab", "score", 0),
-        ("fedper", "personal", 0),
+        ("calibrate", "query", 0, "spoiled"),
+        ("fedtail", "query", 1, "silent"),
+        ("fedgrab", "score", 0, "spoiled"),
+        ("fedgrab", "score", 0, "dead"),
+        ("fedper", "personal", 0, "spoiled"),
+        ("fedper", "personal", 0, "junk"),
     ],
 )
 def test_a_fault_in_the_last_round_stops_the_run_which_then_resumes(

@@ -170,14 +170,14 @@ REPLY = ("replies", 0)
     ],
 )
 def test_a_bad_reply_is_rejected_and_its_site_named(request_name, change, reason):
-    link = DirectLink(consortium("crepa+calibrate", "--tail", "rare"))
+    link = DirectLink(consortium("crepa+calibrate", "--tail", "rare", "--rounds", "3"))
     link.faults["south"] = changed(request_name, change)
     assert serve(link)["status"] == "finished"
     assert f"Round 2, {request_name}: left out south, because {reason}" in logged()
     south = [
         float(row["weight"]) > 0 for row in rows("out/clients.csv") if row["client"] == "south"
     ]
-    assert south == [True, request_name != "train", True, True]
+    assert south == [True, request_name != "train", True]
 
 
 def took_part(site):

@@ -13,10 +13,17 @@ from fedtail import FedtailError
 from fedtail.agreement.columns import Categories
 from fedtail.config.deployment_options import read_site
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, Column, Dataset, Form
+from fedtail.data.split.assignment import Split
 from fedtail.deployment import wire
 from fedtail.deployment.at_site import site_data
-from fedtail.deployment.at_site.conditions import without_small_counts
+from fedtail.deployment.at_site.minimum_count import (
+    with_few_kept_for_training,
+    without_small_counts,
+)
 from fedtail.deployment.at_site.responder import Responder
+from fedtail.direct.items import FOLD_COUNTS
+from fedtail.sums.policy import Disclosure, Policy
+from fedtail.sums.statistic import Reply
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -62,6 +69,8 @@ def test_an_unlisted_column_is_not_even_named(flags):
         ([], {"columns": [*INPUTS, "age"]}, "its table lacks age"),
         ([], {"columns": INPUTS[1:]}, "'lung volume' is missing at north"),
         (["--subgroup", "patient_id"], {"columns": INPUTS}, "list does not have patient_id"),
+        (["--group-column", "patient_id"], {"columns": INPUTS}, "does not have patient_id"),
+        (["--set", "data.rescale=marker=2"], {"columns": ["town"]}, "does not have marker"),
         (["--set", "data.rename=visit=day"], {"rename": []}, "does not have visit=day"),
         ([], {"columns": INPUTS, "label": None}, "list does not have diagnosis"),
         (["--folds", "2"], {"min_count": 3}, "--folds can describe fewer"),
@@ -88,7 +97,7 @@ def test_a_site_that_narrows_its_columns_during_a_run_stops_answering():
     link.faults["north"] = lambda subject, work: (
         (subject["round"] == 2 and edit(files[1], columns=INPUTS[1:])) or work()
     )
-    with pytest.raises(FedtailError, match="Missing: south"):
+    with pytest.raises(FedtailError, match="south cannot go on: its `columns` list"):
         serve(link)
     assert "Round 2, train: left out south, because its `columns` list does not" in logged()
 
@@ -154,13 +163,38 @@ def test_nothing_below_the_minimum_count_reaches_the_server(method):
     assert pd.read_csv(split).groupby(["side", "label"]).size().min() >= 5
 
 
-def test_a_method_that_would_count_fewer_than_the_minimum_is_refused():
-    files = consortium("direct(features=32)", "--group-column", "patient_id")
-    edit(files[0], min_count=6)
-    with pytest.raises(FedtailError, match="Missing: north"):
-        serve(DirectLink(files))
-    assert "direct: fold_counts would describe fewer samples than its `min_count`" in logged()
-    assert "direct: class_sums" not in {row["item"] for row in rows("d/sites/north/sent.csv")}
+def test_samples_that_are_too_few_to_hold_out_go_to_training_with_their_groups():
+    labels = np.array([0] * 6 + [1] * 3 + [2] * 3 + [3])
+    sides = np.array([TRAIN] * 4 + [TEST] * 2 + [TRAIN, TRAIN, TEST, TRAIN, TEST, TEST, TEST])
+
+    def tested(groups):
+        dataset = Dataset("table", np.zeros((13, 1)), labels, "abcd", groups=groups)
+        split = Split(dataset, ["north"], np.zeros(13, int), sides, "natural")
+        return np.flatnonzero(with_few_kept_for_training(split, 2).sides == TEST).tolist()
+
+    # b has too few to test on, and c too few to train on. The one d is left out later.
+    assert tested(None) == [4, 5, 12]
+    # The patient who has b takes a row of a along, which leaves too few of a.
+    assert tested(np.array([1, 2, 3, 4, 5, 6, 7, 8, 6, 9, 10, 11, 12], np.uint64)) == [12]
+
+
+@pytest.mark.parametrize("flags", [["--secure"], ["--group-column", "patient_id"]])
+def test_a_rare_outcome_keeps_its_cases_under_a_minimum_count(flags):
+    table = TABLE.assign(diagnosis=np.where(TABLE["diagnosis"] == "rare", "rare", "other"))
+    files = consortium("direct(features=32)", *flags, table=table)
+    for file in files:
+        edit(file, min_count=5)
+    assert serve(DirectLink(files))["status"] == "finished"
+    splits = [pd.read_csv(path) for path in Path("d/sites").glob("*/*/split.csv")]
+    assert sum(map(len, splits)) == len(table)
+    assert all(split.groupby(["side", "label"]).size().min() >= 5 for split in splits)
+
+
+def test_a_count_below_the_minimum_does_not_leave():
+    policy = Policy(Disclosure(items={FOLD_COUNTS.name: FOLD_COUNTS}), min_count=5)
+    policy.release(Reply("north", {FOLD_COUNTS.name: torch.tensor([0, 5])}))
+    with pytest.raises(FedtailError, match="fewer samples than its `min_count`"):
+        policy.release(Reply("north", {FOLD_COUNTS.name: torch.tensor([4, 5])}))
 
 
 def test_a_warm_site_reads_its_data_once_for_all_rounds(monkeypatch):

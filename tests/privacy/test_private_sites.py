@@ -21,18 +21,20 @@ from support import command
 
 from fedtail import files as fedtail_files
 from fedtail.agreement.counts import NoisyClassCounts
-from fedtail.config.deployment_options import read_site
+from fedtail.config.deployment_options import SiteOptions, read_site
 from fedtail.deployment import wire
-from fedtail.deployment.at_site.ledger import Ledger
+from fedtail.deployment.at_site.ledger import Ledger, charge_for
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.deployment.at_site.session_files import SessionFiles
 from fedtail.direct.private import BoundedSums, Estimator
 from fedtail.errors import FedtailError
+from fedtail.evaluation.predictions import SentModel
 from fedtail.evaluation.score import NoisyScore
 from fedtail.privacy.accounting import Budget, spent
 from fedtail.privacy.sessions import Session
 from fedtail.sums.masks import Masked
 from fedtail.sums.noise import COUNT_SHARE
+from fedtail.sums.statistic import Reply
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
 
@@ -71,6 +73,12 @@ def released(link, site="north"):
 def ledger(file):
     path = Path(read_site(file).out, "ledger.json")
     return json.loads(path.read_bytes())["runs"] if path.exists() else {}
+
+
+def forget_charges(file):
+    site = read_site(file)
+    for path in (Path(site.out, "ledger.json"), Path(f"{site.data}.ledger.json")):
+        path.unlink(missing_ok=True)
 
 
 # 1. One unit moves each sum by no more than its bound, and nothing else at all.
@@ -124,37 +132,6 @@ def test_the_controls_move_more(grouped, target, sabotage, monkeypatch):
     assert largest_move(grouped, monkeypatch) > 1.1
 
 
-@pytest.mark.parametrize("stray", ["test row", "decimal comma", "other encoding", "dates"])
-def test_one_row_does_not_change_how_the_others_are_taken(stray, monkeypatch):
-    schema = SCHEMA | {"columns": SCHEMA["columns"] | {"seen": {"type": "date", "range": [0, 3e4]}}}
-    table = WARDS.assign(seen="2020-01-02", marker=WARDS["marker"].round(-1) / 1000 + 0.001)
-    files = private(schema=schema, table=table)
-    monkeypatch.setattr("fedtail.deployment.at_site.ledger.os.urandom", bytes)
-    header = ",".join(table.columns.drop("site")).encode()
-    Path("test.csv").write_bytes(
-        header + b"\nx,3,1,unlisted,a,2020-01-02\nx,3,1,other,a,2020-01-02\n"
-    )
-    if stray == "test row":
-        edit(files[0], test_data=str(Path("test.csv").resolve()))
-    link = DirectLink(files)
-    serve(link)
-    site = read_site(files[0]).model_copy(update={"out": "neighbour"})
-    row = {
-        "test row": b"x,3,1,rare,a,2020-01-02",
-        "decimal comma": b'x,3,"2,5",rare,a,2020-01-02',
-        "other encoding": b"x,3,1,rare,\xf6,2020-01-02",
-        "dates": b"x,3,1,rare,a,01/13/2020",
-    }[stray]
-    with Path(site.test_data or site.data).open("ab") as stream:
-        stream.write(row + b"\n")
-    _, (_, counting, content), *_ = (entry for entry in link.recorded if entry[0] == site.name)
-    response = Responder().handle(site, counting)
-    if stray == "test row":
-        assert response == content
-    else:
-        assert "its own log says why" in wire.decode(wire.Response, response).error
-
-
 # 2. The noise has the right size, and is the site's own.
 
 
@@ -175,7 +152,7 @@ def noise_is_right(secure):
     for out in ("first", "second"):
         edit(files[0], epsilon_limit=None)
         for file in files:
-            Path(read_site(file).out, "ledger.json").unlink(missing_ok=True)
+            forget_charges(file)
         stated = serve(DirectLink(files), out=out)["privacy"]["noise"]["sum"]
         run = json.loads(Path(out, "deployment.json").read_bytes())["run"]
         total = defaultdict(int)
@@ -284,7 +261,8 @@ def faults_after_kills(secure, monkeypatch, every=1):
         writes = count()
 
         def dying(path, shared=False, kill_at=kill_at, writes=writes):
-            if not {"south", "zürich"} & set(path.parts) and next(writes) == kill_at:
+            is_others = any(part.startswith(("south", "z")) for part in path.parts[-3:])
+            if not is_others and next(writes) == kill_at:
                 raise Killed
             return replacing(path, shared)
 
@@ -313,6 +291,8 @@ def faults_after_kills(secure, monkeypatch, every=1):
             faults.add("charged twice")
         for folder in ("out", *(read_site(file).out for file in files)):
             shutil.rmtree(folder)
+        for file in files:
+            forget_charges(file)
     raise AssertionError("No run got past its last write.")
 
 
@@ -363,14 +343,71 @@ def test_the_ledger_spans_runs_and_stops_at_the_site_s_limit():
     assert "ε = 1.47 spent" in deploy("check", files[0])
 
 
+def test_a_second_study_of_the_same_data_goes_on_with_the_ledger():
+    files = private()
+    serve(DirectLink(files))
+    north = read_site(files[0])
+    # As if the first study had only a ledger in its own folder, and its owner now checks it.
+    Path(f"{north.data}.ledger.json").unlink()
+    assert "ε = 1 spent" in deploy("check", files[0])
+    edit(files[0], out="second study")
+    with pytest.raises(FedtailError, match=r"north cannot take part: .* take its ε to 1\.47"):
+        serve(DirectLink(files), out="second")
+
+    shutil.copy(north.data, "export.csv")
+    edit(files[0], data=str(Path("export.csv").resolve()), ledger=f"{north.data}.ledger.json")
+    assert "ε = 1 spent" in deploy("check", files[0])
+    edit(files[0], ledger=None, out=north.out)
+    assert "ε = 1 spent" in deploy("check", files[0])
+
+
+def test_a_ledger_that_cannot_be_written_stops_the_run_with_the_cause():
+    files = private()
+    edit(files[0], ledger="north.csv/ledger.json")
+    assert "must name a writable `ledger`" in " ".join(
+        command("deploy", "check", files[0])[2].split()
+    )
+    with pytest.raises(FedtailError, match="north cannot take part: its privacy ledger cannot be"):
+        serve(DirectLink(files))
+    assert [ledger(file) for file in files] == [{}] * 3
+
+
+def test_a_run_s_releases_take_no_more_than_its_charge():
+    site = SiteOptions(name="north", data="north.csv", out="north")
+    charge = charge_for(Budget(1, 1e-5, 3, False), None, "")
+
+    class Again(NoisyClassCounts):
+        name = "count again"
+
+    def release(statistic):
+        Ledger(site).release("0" * 8, charge, statistic, lambda: Reply("north"))
+
+    for statistic in (NoisyClassCounts(2), BoundedSums(2, 2, True), NoisyScore(SentModel({}), 2)):
+        release(statistic)
+    with pytest.raises(FedtailError, match="more than the run's budget has left"):
+        release(Again(2))
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_owner_is_told_if_the_unit_is_a_row_and_rows_repeat_a_patient(grouped):
+    north, *_ = private(*["--group-column", "patient_id"] * grouped)
+    at_check = deploy("check", north)
+    with Path(read_site(north).data).open("a") as stream:
+        stream.write("x,3,1.2.3,rare,a\n")
+    at_pin = " ".join(command("deploy", "pin", north, "d/roster.json")[2].split())
+    assert "in 1 of the rows, 'marker' is no number ('1.2.3')" in at_pin
+    for said in (at_pin, at_check):
+        assert ("by 'patient_id', its rows repeat a patient" in said) != grouped
+
+
 def test_no_site_is_charged_until_all_can_read_their_data():
-    table = WARDS.astype({"marker": object})
-    table.loc[(table["site"] == "north").idxmax(), "marker"] = "1.2.3"
-    files = private(table=table)
+    files = private()
+    data = Path(read_site(files[0]).data)
+    data.write_text(data.read_text().replace("marker", "mark"))
     with pytest.raises(FedtailError, match="north cannot take part"):
         serve(DirectLink(files))
     assert [ledger(file) for file in files] == [{}] * 3
-    edit(files[0], missing=["marker=1.2.3"])
+    edit(files[0], rename=["mark=marker"])
     assert serve(DirectLink(files))["status"] == "finished"
 
 

@@ -30,6 +30,8 @@ from fedtail.config.deployment_options import read_site
 from fedtail.deployment import wire
 from fedtail.deployment.at_site.responder import Responder
 from fedtail.errors import FedtailError, RunStoppedError
+from fedtail.evaluation.predictions import SentModel
+from fedtail.evaluation.score import Score
 from fedtail.privacy.sessions import Offer, Session
 from fedtail.rounds.statistics import ROUND_STATISTICS
 from fedtail.sums.masks import WORDS
@@ -193,6 +195,11 @@ def test_a_site_gives_no_second_view_of_its_model():
     )
     earlier_offers = [Offer(**offer) for offer in of_set_up["offers"]]
     equal = dict.fromkeys(NAMES, 1 / 3)
+    (inner,), (slot, *slots) = upload.inner, upload.slots
+    finer = {key: replace(sent, fraction_bits=61) for key, sent in inner.summed.items()}
+    finer_slots = [replace(each, bits=61) for each in upload.slots]
+    model = SentModel({}, personal={"head.bias": torch.zeros(3, 3)})
+    one_each = Score(model, 3, False, ())
     cases = [
         (first_upload, "a replay"),
         (replace(upload, weights=equal), "reuses the masks"),
@@ -201,12 +208,23 @@ def test_a_site_gives_no_second_view_of_its_model():
         (replace(later, offers=[north, zurich]), "every site of its roster"),
         (replace(later, weights={"north": 0.5, "zürich": 0.5}), "every site of its roster"),
         (replace(later, weights=equal | {"south": 0.0}), "3 sites with a weight"),
-        (replace(later, weights=equal | {"north": 1e12}), "its own log says why"),
+        (replace(later, weights=equal | {"north": 1e12}), "weights from 0 to 1"),
+        (replace(later, weights=equal | {"south": -1 / 3}), "weights from 0 to 1"),
+        (replace(later, weights=dict.fromkeys(NAMES, 1e-300) | {"north": 1.0}), "1% of the"),
+        (replace(later, weights=equal | {"south": 0.003}), "1% of the"),
+        (replace(later, weights=equal), "has uploaded this round's model"),
+        (replace(later, weights=None), "has uploaded this round's model"),
+        (replace(later, slots=[replace(slot, bits=61), *slots]), "layout of its statistics"),
+        (replace(later, inner=[replace(inner, summed=finer)], slots=finer_slots), "has uploaded"),
+        (replace(later, inner=[one_each], slots=[], weights=None), "every site alike"),
+        (
+            replace(later, inner=[replace(one_each, model=SentModel({}))], slots=[]),
+            "weighs nothing",
+        ),
         (upload.inner[0], "masks all"),
     ]
     for request, reason in cases:
         assert reason in stopped.refusal(request)
-    assert "trained model/floats reaches" in logged("d/sites/north")
     key = Path(read_site(stopped.files[0]).out, "session/key.safetensors")
     assert key.stat().st_mode & 0o777 == 0o600
 
@@ -258,11 +276,15 @@ def test_category_names_need_consent_and_scores_from_one_site_are_warned_of():
     )
 
 
-def test_a_site_in_other_units_warns_itself_and_not_the_server():
+def test_a_site_in_other_units_warns_itself_and_the_server_learns_how_many_did():
     table = TABLE.copy()
     table.loc[table["site"] == "south", "lung volume"] /= 1000
     files = consortium("fedavg", "--secure", "--rounds", "1", table=table)
-    serve(DirectLink(files))
+    notices = serve(DirectLink(files))["data"]["notices"]
     warned = ["far from all sites" in logged(read_site(file).out) for file in files]
     assert warned[1]
-    assert "far from all sites" not in logged()
+    (notice,) = (text for text in notices if "far from all sites" in text)
+    assert f"at {sum(warned)} of the 3 sites" in notice
+    assert "south" not in notice
+    simulated = run(data=table, rounds=1, secure=True, **PATIENTS)
+    assert notice in simulated.summary["data"]["notices"]

@@ -43,9 +43,10 @@ OF_EACH_SITE = {
     "shuffle": "inputs are shuffled among one site's samples",
     "column summaries": "neighbouring values are those at one site",
 }
-#: Tests with real sites cover these: they read a site's files, or the model that it has trained.
+#: Tests with real sites cover these: they count sites, or read a site's files or its own model.
 AT_REAL_SITES = {
     *("Consents", "Outline", "CountPatients", "SmallClasses", "SubgroupValues"),
+    "SiteDoubts",
     *("Train", "Upload", "Personal"),
 }
 
@@ -164,7 +165,7 @@ def test_the_three_laws(kind):
             assert total.names.keys() == pooled.names.keys()
 
         part = wire.encoded(statistic)
-        content = wire.encode(wire.Letter.of(wire.Subject("run", 0, part.name), [part]))
+        content = wire.encode(wire.Letter.of(wire.Subject("0" * 8, 0, part.name), [part]))
         letter = wire.decode(wire.Letter, content)
         (arrived,) = letter.opened({statistic.name: type(statistic)}, part.arguments.__getitem__)
         for site, reply in zip(sites, answer(arrived, sites), strict=True):

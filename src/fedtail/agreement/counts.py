@@ -58,6 +58,9 @@ class SetUpStatistic(Statistic):
     def is_for(self, site: str, sides: Collection[str]) -> bool:
         return site not in self.except_at
 
+    def treats_alike(self, sites: Collection[str]) -> bool:
+        return len({site in self.except_at for site in sites}) == 1
+
     def replies(self, sites: Sequence[Site]) -> list[Reply]:
         return [self.reply(site) for site in sites]
 

@@ -31,6 +31,7 @@ from fedtail.agreement.counts import (
     SampleCount,
     SetUpStatistic,
 )
+from fedtail.agreement.site_doubts import SITE_DOUBTS, SiteDoubts
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Form
 from fedtail.data.names import ordered_names
@@ -48,7 +49,7 @@ from fedtail.sums.total import Total
 _MOST_MASKED_COLUMNS = MOST_WORDS // (2 * BINS)
 _STATISTICS = (
     *(SampleCount, ClassCounts, HeldOutCounts, ColumnSums, Scatter),
-    *(Categories, ColumnHistograms, UsualSums, ColumnSummaries),
+    *(Categories, ColumnHistograms, UsualSums, ColumnSummaries, SiteDoubts),
 )
 
 
@@ -58,6 +59,12 @@ def screened_columns(config: Config, form: Form) -> int:
         return 0 if config.model.frozen else form.channels
     are_all_features = config.model.frozen and form.own_columns == len(form.columns)
     return 0 if are_all_features and not form.needs_encoding else form.own_columns
+
+
+def asks_for_doubts(config: Config, form: Form) -> bool:
+    """Return whether each site compares itself with all, since masks keep the server from that."""
+    is_scaled_by_data = form.kind == "table" or config.model.frozen is None
+    return bool(config.privacy.secure and is_scaled_by_data and screened_columns(config, form))
 
 
 def description_disclosure(config: Config, form: Form) -> Disclosure:
@@ -77,6 +84,8 @@ def description_disclosure(config: Config, form: Form) -> Disclosure:
         items.append(COLUMN_SUMMARIES)
         if form.kind != "table":
             items.append(CHANNELS_AS_COLUMNS)
+    if asks_for_doubts(config, form):
+        items.append(SITE_DOUBTS)
     return Disclosure.of(_STATISTICS, {item.name: item for item in items})
 
 

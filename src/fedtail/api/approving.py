@@ -1,4 +1,4 @@
-"""`fedtail deploy pin`: a site's owner reads a plan, and approves it. This imports no torch."""
+"""`fedtail deploy pin`: a site's owner reads a plan, and approves it."""
 
 import json
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from fedtail.config.deployment_options import SiteOptions, read_site
 from fedtail.data.read import paths, sources
 from fedtail.data.read.reading import Reading
 from fedtail.deployment import records
-from fedtail.deployment.at_site.conditions import check_agreed
+from fedtail.deployment.at_site.conditions import check_agreed, check_protection
 from fedtail.deployment.pages.data_protection import planned_document, write_page
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.signing_keys import read_identity
@@ -49,11 +49,30 @@ class Approval:
             _check_keys(site, plan, path, plan_file)
         try:
             check_agreed(site, plan.config.data, None)
+            # Whether the owner gives up masks is asked once they have read the plan.
+            check_protection(site.model_copy(update={"secure": False}), plan.config)
         except RefusalError as error:
             raise FedtailError(f"{site.name} would refuse this plan: {error}.") from None
         return cls(path, site, plan, planned_document(plan, _own_columns(site, plan)))
 
     def warnings(self) -> list[str]:
+        """Return what the owner should know beside the plan."""
+        return [*self._doubts_about_privacy(), *self._change_of_sites()]
+
+    def _doubts_about_privacy(self) -> list[str]:
+        """Return what a private plan would make of the site's data, and its ledger's balance."""
+        site, config = self.site, self.plan.config
+        if config.privacy.epsilon is None:
+            return []
+        if not Path(site.data).exists():
+            return [f"{site.data} is not there. Once it is, pin the plan again to check the data."]
+        from fedtail.deployment.at_site.ledger import Ledger
+        from fedtail.deployment.at_site.private_check import doubts_about_cells, doubts_about_unit
+
+        doubts = [*doubts_about_cells(site, config), *doubts_about_unit(site, config)]
+        return [*doubts, Ledger(site).balance()]
+
+    def _change_of_sites(self) -> list[str]:
         """Return what a change of sites since the site's last approval gives away."""
         log = Path(self.site.out, _APPROVALS)
         earlier = read_csv(log) if log.exists() else []

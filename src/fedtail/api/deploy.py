@@ -14,7 +14,7 @@ from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions, read_options
 from fedtail.config.options import config_text, section_of, separated
-from fedtail.config.privacy_limits import check_privacy
+from fedtail.config.privacy_limits import check_no_mend_for_one_site, check_privacy
 from fedtail.config.schema import Config, Data
 from fedtail.config.validation import validated
 from fedtail.data import names
@@ -136,6 +136,7 @@ def _check_maskable(spec: DeploymentSpec, options: ServerOptions, address: str |
     method, (config, _) = spec.point.method, spec.configured()
     check_cohort(len(options.sites))
     check_privacy(config)
+    check_no_mend_for_one_site(config)
     for schema in possible_schemas(config, method):
         check_protected(config, fit_disclosure(config, method, schema))
     if address is None:
@@ -258,6 +259,8 @@ def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
         agreed["columns"] = list(dict.fromkeys([*inputs, *subgroups]))
     if config.privacy.declared is not None and read_schema(config.privacy.declared).columns:
         agreed["columns"] = list(read_schema(config.privacy.declared).columns)
+    if "columns" in agreed and data.named_group is not None:
+        agreed["columns"] = list(dict.fromkeys([*agreed["columns"], data.named_group]))
     if data.text:
         agreed["text"] = list(sample.texts if sample else separated(data.text, lambda _: False))
     if data.label_separator is not None:

@@ -120,6 +120,8 @@ class SiteOptions(Options):
     #: The most ε that all its runs may add up to at this δ. With a limit, every run needs an ε.
     epsilon_limit: Epsilon | None = None
     delta: Delta | None = None
+    #: The file of all that runs have spent on these patients. Unset, it lies beside the data.
+    ledger: str | None = None
     #: The column whose rows a private run must protect together.
     group_column: str | None = None
     #: Parts and models from outside fedtail that the server may ask for.
@@ -170,7 +172,7 @@ def read_site(path: Path) -> SiteOptions:
     site = validated(SiteOptions, tree, "site")
     folder = path.resolve().parent
     absolute = {}
-    for name in ("data", "test_data", "groups", "dealt", "out", "key", "identity"):
+    for name in ("data", "test_data", "groups", "dealt", "out", "key", "identity", "ledger"):
         given = getattr(site, name)
         if given:
             absolute[name] = str(folder / Path(given).expanduser())

@@ -1,9 +1,19 @@
-"""The options that masks and differential privacy do not cover."""
+"""The options that real sites, masks and differential privacy do not cover."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from fedtail.config.layers import flag
 from fedtail.config.schema import Config
 from fedtail.errors import CannotMaskError, FedtailError
 
+#: Options that need all samples in one place.
+SIMULATION_ONLY = (
+    *("partition.clients", "partition.imbalance", "partition.local_imbalance", "partition.alpha"),
+    *("partition.equal_sizes", "partition.classes_each"),
+    *("data.split_file", "data.test_source", "data.validation_per_class"),
+    *("scoring.audit_every", "exclude.dropped_in"),
+)
 _OTHER_SITES = "totals over different sites give a site away by subtraction"
 _NOT_SECURE = {
     "exclude.clients": _OTHER_SITES,
@@ -23,6 +33,22 @@ _NOT_PRIVATE = {
     "exclude.clients": "every site is in every release",
     "exclude.dropped_in": "every site is in every release",
 }
+
+
+def simulation_only(options: Mapping[str, Any]) -> list[str]:
+    """Return the flags of those of the options that real sites cannot follow."""
+    return [flag(key) for key in SIMULATION_ONLY if options.get(key) not in (None, "none")]
+
+
+def check_no_mend_for_one_site(config: Config) -> None:
+    """Refuse a masked deployment's correction for one site, which could label that site's share."""
+    for mend in config.data.mends:
+        if config.privacy.secure and mend.site is not None:
+            raise CannotMaskError(
+                f"Under masks, data.{mend.option} cannot be for {mend.site} alone, since that "
+                f"could set its share of a total apart. Put it under `{mend.option}` in that "
+                "site's own file."
+            )
 
 
 def check_privacy(config: Config) -> None:

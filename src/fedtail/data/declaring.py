@@ -65,8 +65,13 @@ def scaling_of(schema: DeclaredSchema, form: Form) -> Preprocessing:
     )
 
 
-def conformed(dataset: Dataset, schema: DeclaredSchema, exact_names: bool) -> Dataset:
-    """Return samples that were read in the schema's form, with its classes and with `units`."""
+def conformed(
+    dataset: Dataset, schema: DeclaredSchema, exact_names: bool, may_be_empty: bool = False
+) -> Dataset:
+    """Return samples that were read in the schema's form, with its classes and with `units`.
+
+    A real site's `may_be_empty`, since a failure would tell the server that it has no such class.
+    """
     _check_distinct(schema.classes, "classes", exact_names)
     for name, declared in schema.columns.items():
         _check_distinct(declared.categories or (), f"categories of {name!r}", exact_names)
@@ -78,7 +83,7 @@ def conformed(dataset: Dataset, schema: DeclaredSchema, exact_names: bool) -> Da
         )
     labels = np.array(names.positions(dataset.classes, schema.classes))[dataset.labels]
     is_unlisted = labels < 0
-    if is_unlisted.all():
+    if is_unlisted.all() and not may_be_empty:
         raise FedtailError(
             f"No sample has one of the schema's classes. The data has {listing(dataset.classes)}."
         )

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -121,6 +122,8 @@ def id_hashes(ids: Iterable[str], exact: bool = False) -> NDArray[np.uint64]:
     return hashes(unpadded, exact=True)
 
 
+# The search for a header asks about the same cells for each separator and each clue.
+@lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
     """Return a key under which `Blood pressure` and `blood_pressure` are one column."""
     return re.sub(r"[ _]", "", key(name)) or name

@@ -12,6 +12,7 @@ from fedtail.agreement.data_check import check_data
 from fedtail.agreement.declared import declared_scaling, form_in_training
 from fedtail.agreement.description import Description, describe, mask_notices, noisy_class_counts
 from fedtail.agreement.scaling import fit_preprocessing
+from fedtail.agreement.site_doubts import notices_of_doubts
 from fedtail.config.declared import DeclaredSchema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
@@ -98,7 +99,11 @@ class Negotiation:
         """Return the classes, the counts and the preprocessing of samples in the agreed form."""
         terms, is_masked = Terms(run=self._run, config=config), bool(config.privacy.secure)
         with self._asking(terms, form) as federation:
-            small = SmallClasses(except_at=self._refusing(SMALL_CLASSES))
+            refusing = self._refusing(SMALL_CLASSES)
+            # A masked total is over all sites or none.
+            small = SmallClasses(
+                except_at=tuple(self._names) if is_masked and refusing else refusing
+            )
             listed, beyond_one = federation.totals([CountPatients(), small], self._names)
             patients = names_under(CLASS_NAMES, listed.names)
             patients += names_under(SMALL_CLASSES, beyond_one.names)
@@ -128,6 +133,7 @@ class Negotiation:
                 self._notices += mask_notices(description, target.classes, config, seen)
             tallies = self._tallies(description, target, class_lists, config)
             preprocessing = fit_preprocessing(federation, description, seen, config, network)
+            self._notices += texts(notices_of_doubts(federation, self._names, preprocessing))
 
         is_grouped = patient_counts.is_grouped(patients)
         has_minimum = any(policy.min_count for policy in self.policies.values())
@@ -258,9 +264,11 @@ class Negotiation:
         for name, policy in self.policies.items():
             if policy.min_count:
                 self._notices.append(
-                    f"{name} leaves out classes and categories of under {policy.min_count} samples."
+                    f"{name} leaves out classes and categories of under {policy.min_count} "
+                    "samples. Where it would hold out fewer of a class, it trains on them, and "
+                    "adds nothing to that class's scores."
                 )
-        if is_grouped and has_minimum and config.data.named_group is None:
+        if is_grouped and has_minimum:
             self._notices.append(_GROUPS_UNDER_A_MINIMUM)
 
 

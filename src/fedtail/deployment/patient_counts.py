@@ -43,6 +43,7 @@ SMALL_CLASSES = Item(
     "for a class of which it has under five patients, how many",
     "a count for each such class",
     optional=True,
+    whole_classes=True,
 )
 _CLASS, _PATIENTS, _COLUMN, _GROUPED = "class", "patients", "shared text", "grouped"
 _TO_KEEP = "To keep them, add --set data.keep_small_classes=true to the server's options."

@@ -110,13 +110,23 @@ class Exchanges:
                 raise DivergedError(
                     f"In round {subject.round}, every site sent NaN or infinity. Try a lower --lr."
                 )
-        absent = listing(name for name in counted if name not in good)
+        lacking = [name for name in counted if name not in good]
         why = f" {self.why_everyone}" if everyone else ""
         raise RunStoppedError(
             f"In round {subject.round}, {answered} of {len(counted)} sites answered, and {least} "
-            f"must.{why} Missing: {absent}. Start the run again when they are back: it resumes "
-            "where it stopped."
+            f"must.{why} {_causes(lacking, found)}: it resumes where it stopped."
         )
+
+
+def _causes(sites: Sequence[str], found: Collected) -> str:
+    """Return why these sites gave no reply, and when the run can go on."""
+    absent = [name for name in sites if name not in found.refusing]
+    refusing = [name for name in sites if name in found.refusing]
+    sentences = [f"The site {name} cannot go on: {found.failed[name]}." for name in refusing]
+    if absent:
+        sentences.append(f"Missing: {listing(absent)}.")
+    when = "once that is put right" if refusing else "when they are back"
+    return " ".join([*sentences, f"Start the run again {when}"])
 
 
 def check_against(request: Request, reply: Reply, sizes: SideSizes, disclosure: Disclosure) -> None:

@@ -285,7 +285,7 @@ def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> Setup:
         record.form,
         record.preprocessing,
         record.census(),
-        grouped=record.grouped or group_column is not None,
+        grouped=record.grouped or (group_column is not None and not record.has_minimum),
         group_column=group_column,
         subgroups=record.subgroups,
         sent=record.sent,
@@ -306,6 +306,7 @@ def _job_terms(setup: Setup, record: SetupRecord) -> JobTerms:
         counts=setup.schema.tally,
         left_out=record.left_out,
         grouped=record.grouped,
+        has_minimum=record.has_minimum,
     )
 
 

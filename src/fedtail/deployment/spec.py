@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from fedtail.config.layers import GivenMethod, GivenOptions, flag
+from fedtail.config.layers import GivenMethod, GivenOptions
+from fedtail.config.privacy_limits import simulation_only
 from fedtail.config.schema import Config, Kind
 from fedtail.deployment.terms import SITES
 from fedtail.errors import FedtailError, listing
@@ -11,14 +12,6 @@ from fedtail.events import silent
 from fedtail.models.network import Network
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.spec import GridPoint, grid_points, windowed
-
-#: Options that need all samples in one place.
-SIMULATION_ONLY = (
-    *("partition.clients", "partition.imbalance", "partition.local_imbalance", "partition.alpha"),
-    *("partition.equal_sizes", "partition.classes_each"),
-    *("data.split_file", "data.test_source", "data.validation_per_class"),
-    *("scoring.audit_every", "exclude.dropped_in"),
-)
 
 
 @dataclass(frozen=True)
@@ -34,9 +27,7 @@ class DeploymentSpec:
         """Return the run that the options describe, or refuse what real sites cannot do."""
         seed = given.seeds[0] if given.seeds else 0
         point = grid_points(given, [entry], seed)[0]
-        refused = [
-            flag(key) for key in SIMULATION_ONLY if point.values.get(key) not in (None, "none")
-        ]
+        refused = simulation_only(point.values)
         if refused:
             raise FedtailError(
                 f"Real sites keep their own samples, so leave out {listing(refused)}."

@@ -23,6 +23,7 @@ from torch import Tensor
 
 from fedtail.direct.eigenvectors import eigendecomposition
 from fedtail.direct.learner import Direct
+from fedtail.errors import RefusalError
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 from fedtail.privacy.accounting import unit_weights
@@ -106,11 +107,19 @@ class BoundedSums(Statistic):
     width: int
     is_table: bool
 
+    @classmethod
+    def of(cls, schema: Schema) -> "BoundedSums":
+        """Return the only one that suits a schema."""
+        form = schema.inputs
+        return cls(len(schema.target), math.prod(form.shape), form.kind == "table")
+
     def layout(self) -> Layout:
         triangle = self.width * (self.width + 1) // 2
         return {SUMS: Entry((self.classes, self.width)), MOMENTS: Entry((triangle,))}
 
     def compute(self, site: Site) -> Tensors:
+        if self != self.of(site.schema):
+            raise RefusalError("the sums that are asked for do not have the schema's shape")
         feature_map = ClippedUnitMap() if self.is_table else UnitMap()
         own = site.rows()
         labels = own.labels.cpu()
@@ -119,7 +128,7 @@ class BoundedSums(Statistic):
         totals: Tensors = {}
         # A site with no rows answers as any other does, with zeros.
         for rows in torch.arange(len(labels)).split(_CHUNK_ROWS):
-            features = feature_map(own.inputs(rows).cpu().double())
+            features = feature_map(own.inputs(rows).cpu().double()).nan_to_num(0.0)
             sums = bounded_sums(features, labels[rows], weights[rows], self.classes)
             totals = {key: totals.get(key, 0) + tensor for key, tensor in sums.items()}
         return totals
@@ -138,9 +147,7 @@ class PrivateDirect(Direct):
         return [BoundedSums]
 
     def fit(self, federation: Federation, schema: Schema) -> Model:
-        form = schema.inputs
-        asked = BoundedSums(len(schema.target), math.prod(form.shape), form.kind == "table")
-        (totals,) = federation.sum(asked)
+        (totals,) = federation.sum(BoundedSums.of(schema))
         head = Estimator().solve(schema.counts, totals, schema.noise)
         tensors = in_precision({**self.network(schema).state_dict(), **head}, schema.dtype)
         return Model(schema, tensors, schema.target.balanced_mix)

@@ -34,6 +34,10 @@ class SentModel:
     #: What to add to the logits to make risks of them, in the same form.
     risk_shift: Tensor | None = None
 
+    @property
+    def is_same_for_all(self) -> bool:
+        return self.is_global and not self.personal
+
 
 @dataclass(frozen=True)
 class Predictions:

@@ -10,6 +10,7 @@ from torch import Tensor
 from fedtail.data.dataset import Array
 from fedtail.data.subgroups import Subgrouping
 from fedtail.data.targets import Target
+from fedtail.errors import RefusalError
 from fedtail.evaluation.predictions import Predictions, SentModel, predict
 from fedtail.privacy.accounting import ERROR_SCALE, unit_weights
 from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts
@@ -113,6 +114,9 @@ class Score(Statistic):
 
     def is_for(self, site: str, sides: Collection[str]) -> bool:
         return any(side in sides for side in HELD_OUT)
+
+    def treats_alike(self, sites: Collection[str]) -> bool:
+        return self.model.is_same_for_all
 
     def payload(self) -> Iterable[Tensor]:
         # Personal models travel only to be scored, so they are no part of the method's cost.
@@ -285,6 +289,7 @@ class NoisyScore(Statistic):
     #: Sites' ledgers store this name.
     name = "noisy score"
     items = (NOISY_OUTCOMES,)
+    budget_side = "test"
     model: SentModel
     classes: int
 
@@ -297,6 +302,10 @@ class NoisyScore(Statistic):
     def compute(self, site: Site) -> Tensors:
         loaded, samples, classes = site.holdings.model, site.holdings.samples, self.classes
         loaded.receive(self.model.tensors)
+        # A model of another shape must fail here, and not on some rows and their answers.
+        blank = torch.zeros(1, *site.schema.inputs.shape, dtype=loaded.dtype, device=loaded.device)
+        if classes != len(site.schema.target) or loaded.forward(blank)[1].shape != (1, classes):
+            raise RefusalError("the model to score does not have the schema's shape")
         rows = site.rows("test").positions
         answers = truth = samples.labels[rows]
         if len(rows):

@@ -63,6 +63,9 @@ class Shuffle(Statistic):
     def is_for(self, site: str, sides: Collection[str]) -> bool:
         return "test" in sides
 
+    def treats_alike(self, sites: Collection[str]) -> bool:
+        return self.model.is_same_for_all
+
     def layout(self) -> Layout:
         return {INPUT_IMPORTANCE.name: Entry((6, self.inputs, len(self.rates)))}
 

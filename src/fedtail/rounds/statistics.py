@@ -5,7 +5,7 @@ layout, the server finds it with a `Probe`, and puts it into the statistic.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -64,7 +64,9 @@ class RoundStatistic(Statistic):
     shown: dict[str, SentEntry] = field(default_factory=dict)
 
     def layout(self) -> Layout:
-        return {key: sent.entry() for key, sent in self.summed.items()}
+        # A sum fails if it does not fit its bits, so a free choice of those would measure it.
+        entries = {key: sent.entry() for key, sent in self.summed.items()}
+        return {key: replace(entry, fraction_bits=None) for key, entry in entries.items()}
 
     def shown_layout(self) -> Layout:
         return {key: sent.entry() for key, sent in self.shown.items()}
@@ -86,6 +88,10 @@ class Upload(RoundStatistic):
     #: floats. Each client subtracts its own from the weight that it was sent.
     head: Tensor | None = None
     head_at: int = 0
+
+    def layout(self) -> Layout:
+        """Return a layout with the server's choice of bits. A site takes one choice a round."""
+        return {key: sent.entry() for key, sent in self.summed.items()}
 
     def replies(self, sites: Sequence[Site]) -> list[Reply]:
         if any(site.memory.get("round") != self.round for site in sites):

@@ -16,6 +16,7 @@ from fedtail.agreement.description import (
     noisy_class_counts,
 )
 from fedtail.agreement.scaling import fit_preprocessing
+from fedtail.agreement.site_doubts import notices_of_doubts
 from fedtail.config.schema import Config
 from fedtail.data.dataset import TRAIN, UNUSED
 from fedtail.data.feed import storable
@@ -227,6 +228,7 @@ def _agree(spec: RunSpec, split: Split) -> tuple[Agreement, list[Notice]]:
         preprocessing = fit_preprocessing(
             federation, description, dataset.form, config, spec.network
         )
+        findings += notices_of_doubts(federation, names, preprocessing)
         findings += check_data(description, split.census, spec.source.form, config.data)
         trained = np.flatnonzero(split.sides == TRAIN)
         findings += notices_of_rare(dataset, trained, preprocessing.columns)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from fedtail.errors import RefusalError
 from fedtail.privacy.sessions import Session
-from fedtail.sums.masks import Greet, Masked, sealed
+from fedtail.sums.masks import Greet, Masked, check_request, sealed
 from fedtail.sums.policy import Policy
 from fedtail.sums.statistic import Reply, Request, Statistic
 
@@ -52,6 +52,7 @@ class Guard:
         raise RefusalError("it masks all of a secure run's replies, and no others")
 
     def _sealed(self, request: Masked, work: Work, session: Session) -> Reply:
+        check_request(request, session)
         replies = [Reply(self.site) for _ in request.inner]
         if request.needs_share_of(self.site):
             replies = [self._released(each, work, len(session.sites)) for each in request.inner]

@@ -102,7 +102,7 @@ def offer_reply(offer: Offer) -> Reply:
 
 def sealed(request: Masked, replies: Sequence[Reply], session: Session, policy: Policy) -> Reply:
     """Return a site's replies as one, with the sums masked, and of the rest only what may show."""
-    weight = _weight(request, session)
+    weight = 1.0 if request.weights is None else request.weights[session.name]
     outgoing = Reply(session.name)
     hidden_names = NameCounts()
     for reply in replies:
@@ -125,15 +125,61 @@ def sealed(request: Masked, replies: Sequence[Reply], session: Session, policy: 
     return outgoing
 
 
-def _weight(request: Masked, session: Session) -> float:
+def check_request(request: Masked, session: Session) -> None:
+    """Refuse a request whose total could be that of one or two sites, before any work is done."""
+    if not all(statistic.treats_alike(session.sites) for statistic in request.inner):
+        raise RefusalError("under masks it answers only what is asked of every site alike")
+    _check_slots(request)
     weights = request.weights
     if weights is None:
-        return 1.0
+        return
     if sorted(weights) != session.sites:
         raise RefusalError("it takes part only in totals over every site of its roster")
+    if not all(0 <= weight <= 1 for weight in weights.values()):
+        raise RefusalError("a secure sum needs weights from 0 to 1")
     if sum(weight > 0 for weight in weights.values()) < FEWEST_SITES:
         raise RefusalError(f"a secure sum needs {FEWEST_SITES} sites with a weight above zero")
-    return weights[session.name]
+
+
+def _check_slots(request: Masked) -> None:
+    """Refuse slots other than the statistics' own.
+
+    A site fails if its sum does not fit, so slots of a chosen size would measure that sum.
+    """
+    if request.table is not None:
+        allowed = [[_table_slot(request.table)]]
+    else:
+        given_bits = {slot.bits for slot in request.slots} | {FRACTION_BITS}
+        choices = [bits for bits in given_bits if bits is not None and bits <= FRACTION_BITS]
+        allowed = [_slots_of(request.inner, bits) for bits in choices]
+    if request.slots not in allowed:
+        raise RefusalError("the request does not have the layout of its statistics")
+
+
+def _slots_of(statistics: Sequence[Statistic], fraction_bits: int) -> list[Slot]:
+    """Return the places of these statistics' sums in a masked vector."""
+    slots = [
+        _slot(position, key, entry, fraction_bits)
+        for position, statistic in enumerate(statistics)
+        for key, entry in statistic.layout().items()
+    ]
+    if any(map(_hidden_names, statistics)):
+        slots.append(Slot(*_EXTENT, (EXTENT,)))
+    return slots
+
+
+def _slot(position: int, key: str, entry: Entry, fraction_bits: int) -> Slot:
+    if entry.any_scale:
+        return Slot.wide(position, key, entry.shape)
+    if entry.fraction_bits is not None:
+        return Slot(position, key, entry.shape, bits=entry.fraction_bits)
+    if entry.dtype.is_floating_point:
+        return Slot(position, key, entry.shape, bits=fraction_bits)
+    return Slot(position, key, entry.shape, bits=0, paired=entry.dtype == torch.int32)
+
+
+def _table_slot(table: NameTable) -> Slot:
+    return Slot(*_CELLS, (table.cells,), table.words, bits=None)
 
 
 def check_masked(request: Greet | Masked, reply: Reply, disclosure: Disclosure) -> None:
@@ -179,14 +225,8 @@ class Masks:
     ) -> None:
         """Put the sums into the statistics' totals, with what the sites in `order` showed."""
         shares = {name: 1.0 if weights is None else weights.get(name, 0.0) for name in self.sites}
-        slots = [
-            self._slot(position, key, entry)
-            for position, statistic in enumerate(statistics)
-            for key, entry in statistic.layout().items()
-        ]
+        slots = _slots_of(statistics, self._fraction_bits)
         naming = [each for each in statistics if _hidden_names(each)]
-        if naming:
-            slots.append(Slot(*_EXTENT, (EXTENT,)))
         given = None if weights is None else shares
         values, clear = self._summed(statistics, slots, given, None, exchange)
         names = self._names(naming, values[_EXTENT], exchange) if naming else NameCounts()
@@ -198,22 +238,12 @@ class Masks:
                 if shares[name] > 0:
                     total.include(_part_for(statistic, clear[name]), weight=0.0)
 
-    def _slot(self, position: int, key: str, entry: Entry) -> Slot:
-        if entry.any_scale:
-            return Slot.wide(position, key, entry.shape)
-        if entry.fraction_bits is not None:
-            return Slot(position, key, entry.shape, bits=entry.fraction_bits)
-        if entry.dtype.is_floating_point:
-            return Slot(position, key, entry.shape, bits=self._fraction_bits)
-        return Slot(position, key, entry.shape, bits=0, paired=entry.dtype == torch.int32)
-
     def _names(
         self, statistics: Sequence[Statistic], extents: Array, exchange: Exchange
     ) -> NameCounts:
         """Return the total of the sites' counts by name, from a table that has room for them."""
         table = NameTable.holding(extents, secrets.token_hex(8))
-        cells = Slot(*_CELLS, (table.cells,), table.words, bits=None)
-        values, _ = self._summed(statistics, [cells], None, table, exchange)
+        values, _ = self._summed(statistics, [_table_slot(table)], None, table, exchange)
         names = table.read(values[_CELLS])
         if names is None:
             raise RunStoppedError(

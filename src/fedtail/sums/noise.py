@@ -34,6 +34,11 @@ def check_bounded(statistic: Statistic) -> None:
         raise RefusalError(f"a private run has no bound for {statistic.name}")
 
 
+def share_of(statistic: Statistic) -> float:
+    """Return the share of its side's budget that a bounded statistic takes."""
+    return sum(item.budget_share or 0.0 for item in statistic.items)
+
+
 def noised(statistic: Statistic, reply: Reply, budget: Budget, key: bytes) -> Reply:
     """Return a new reply that holds a bounded statistic's sums with noise, and nothing else."""
     items = {item.name: item for item in statistic.items}

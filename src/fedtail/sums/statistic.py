@@ -145,6 +145,8 @@ class Statistic(Request):
 
     #: All that it can disclose.
     items: ClassVar[tuple[Item, ...]] = ()
+    #: The side of the split whose budget it draws on in a private run.
+    budget_side: ClassVar[Side] = "training"
 
     def layout(self) -> Layout:
         """Return the shape and type of each tensor that `compute` gives, whatever the rows."""
@@ -162,6 +164,10 @@ class Statistic(Request):
     def is_for(self, site: str, sides: Collection[str]) -> bool:
         """Return whether a site with rows on these sides of its split has anything to add."""
         return "training" in sides
+
+    def treats_alike(self, sites: Collection[str]) -> bool:
+        """Return whether it asks the same of each of these sites, as a masked total must."""
+        return True
 
     def shown_layout(self) -> Layout:
         """Return the layout of the tensors that the server reads site by site."""

@@ -170,21 +170,21 @@ def table_roles(files: Sequence[UserFile], reading: Reading) -> dict[str, Roles]
     return dict(zip(stems, read_each(stems, read), strict=True))
 
 
-def _side_named(name: str) -> int | None:
+def side_named(name: str) -> int | None:
     """Return the side that a table's name stands for, if any."""
     return (SIDE_NAMES | HELD_OUT_NAMES).get(names.key(Path(name).name).partition("-")[0])
 
 
 def _site_of(name: str) -> str | None:
     """Return the site of one of several tables: its name, or its folder's if that is a side's."""
-    if _side_named(name) is None:
+    if side_named(name) is None:
         return name
     return None if Path(name).parent == Path() else str(Path(name).parent)
 
 
 def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = False) -> Dataset:
     """Return one data set. Tables that are named for sides are those sides, and others clients."""
-    sides = {name: side for name in tables if (side := _side_named(name)) is not None}
+    sides = {name: side for name in tables if (side := side_named(name)) is not None}
     several = len(tables) > 1
     all_named = len(sides) == len(tables)
     held_out = [name for name, side in sides.items() if side != TRAIN]

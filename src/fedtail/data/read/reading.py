@@ -32,6 +32,8 @@ class Reading:
     known_group: str | None = None
     #: Whether DICOM images follow all their display settings. A stored model may go by fewer.
     all_dicom_settings: bool = True
+    #: Whether no sample may fail the reading or change another, as at a private run's site.
+    each_alone: bool = False
 
     @property
     def exact(self) -> bool:

@@ -1,15 +1,17 @@
-"""What a site's file demands of a run: its label, columns, privacy and minimum count."""
+"""What a site's file demands of a run: its label, its columns and its privacy."""
 
 from collections.abc import Collection
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import numpy as np
 
+from fedtail.config.declared import is_inline
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
-from fedtail.config.privacy_limits import check_privacy
+from fedtail.config.privacy_limits import check_no_mend_for_one_site, check_privacy, simulation_only
 from fedtail.config.schema import Config, Data
-from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset, Form
+from fedtail.data.dataset import TRAIN, UNUSED, Dataset, Form
 from fedtail.data.names import Finder, column_key
 from fedtail.errors import FedtailError, RefusalError, listing
 
@@ -30,6 +32,7 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
         wanted += separated(options.text or (), find)
         if site.label is None and options.label is not None:
             wanted += separated([options.label], find)
+        wanted += _other_columns_touched(site, options)
         if form is not None:
             wanted += [*(column.name for column in form.columns), *form.texts]
             wanted += filter(None, [form.image_column])
@@ -42,6 +45,21 @@ def check_agreed(site: SiteOptions, options: Data, form: Form | None) -> None:
         for flag, given in (("--folds", options.folds), ("--subgroup", options.subgroups)):
             if given:
                 raise RefusalError(f"{flag} can describe fewer samples than its `min_count`")
+
+
+def _other_columns_touched(site: SiteOptions, options: Data) -> list[str]:
+    """Return the columns that a run groups by or corrects, unless the site's file names them."""
+    touched = [mend.column for mend in options.mends if mend.option != "rename"]
+    if options.named_group is not None and site.groups is None:
+        touched.append(options.named_group)
+    is_own = Finder(filter(None, {site.label, site.group_column, *site.text}))
+    labels = [column_key(pattern) for pattern in (site.label or "").split(",")]
+    return [
+        name
+        for name in touched
+        if not is_own(name)
+        and not any(fnmatchcase(column_key(name), pattern) for pattern in labels)
+    ]
 
 
 def _check_text(site: SiteOptions, options: Data) -> None:
@@ -63,12 +81,12 @@ def check_protection(site: SiteOptions, config: Config) -> None:
         raise RefusalError("its file has an `epsilon_limit`, and the run has no --epsilon")
     try:
         check_privacy(config)
+        check_no_mend_for_one_site(config)
     except FedtailError as error:
         raise RefusalError(str(error).removesuffix(".")) from None
+    _check_suits_real_sites(config)
     if privacy.epsilon is None:
         return
-    if privacy.declared is None:
-        raise RefusalError("a private run needs a declared schema")
     if site.min_count is not None:
         raise RefusalError("its `min_count` would let one record decide what others release")
     unit = config.data.named_group
@@ -76,54 +94,20 @@ def check_protection(site: SiteOptions, config: Config) -> None:
         raise RefusalError(f"its file insists on --group-column {site.group_column}")
 
 
-def without_small_counts(dataset: Dataset, least: int) -> Dataset:
-    """Return the samples less the classes and categories that fewer than `least` have.
-
-    A class is judged on each side of the split by itself, and its rows there become unused. A
-    category is judged on the training side, and becomes an empty cell. A group counts once.
-    """
-    assert dataset.sides is not None
-    sides = dataset.sides.copy()
-    for side in (TRAIN, VALIDATION, TEST):
-        is_here = sides == side
-        counts = _cases(dataset, dataset.labels, is_here, len(dataset.classes))
-        sides[is_here & (counts[dataset.labels] < least)] = UNUSED
-    if (sides == UNUSED).all():
-        raise RefusalError("none of its classes reaches its `min_count`")
-
-    kept = np.unique(dataset.labels[sides != UNUSED])
-    # Nothing reads an unused row's label, so any class will do for it.
-    positions = np.zeros(len(dataset.classes), np.int64)
-    positions[kept] = np.arange(len(kept))
-    classes = [dataset.classes[position] for position in kept]
-    dataset = replace(dataset, sides=sides, labels=positions[dataset.labels], classes=classes)
-    return _without_rare_categories(dataset, least)
-
-
-def _without_rare_categories(dataset: Dataset, least: int) -> Dataset:
-    if all(column.categories is None for column in dataset.columns):
-        return dataset
-    inputs = np.array(dataset.inputs)
-    columns = list(dataset.columns)
-    for index, column in enumerate(columns):
-        if column.categories is None:
-            continue
-        codes = inputs[:, index].astype(np.int64)
-        counts = _cases(dataset, codes, np.asarray(dataset.sides == TRAIN), len(column.categories))
-        names = np.where(counts < least, "", np.array(column.categories))
-        categories, positions = np.unique(names, return_inverse=True)
-        inputs[:, index] = positions[codes]
-        columns[index] = replace(column, categories=categories.tolist())
-    return replace(dataset, inputs=inputs, columns=columns)
-
-
-def _cases(dataset: Dataset, codes: Array, chosen: Array, length: int) -> Array:
-    """Return how many of the chosen rows have each code, or how many of their groups."""
-    codes = codes[chosen]
-    if dataset.groups is not None:
-        pairs = np.stack([codes, dataset.groups[chosen].astype(np.int64)])
-        codes = np.unique(pairs, axis=1)[0]
-    return np.bincount(codes, minlength=length)
+def _check_suits_real_sites(config: Config) -> None:
+    """Refuse the options that an unaltered server never sends."""
+    data, privacy = config.data, config.privacy
+    refused = simulation_only(config.flat())
+    if data.client_column is not None:
+        refused.append("--client-column")
+    if data.marks_are_literal or data.durations_are_text:
+        refused.append("a stored model's way of reading, which the plan's hash does not cover")
+    if refused:
+        raise RefusalError(f"a real site takes no run with {listing(refused)}")
+    if (privacy.epsilon is None) != (privacy.declared is None):
+        raise RefusalError("a private run needs a declared schema, and no other run takes one")
+    if privacy.declared is not None and not is_inline(privacy.declared):
+        raise RefusalError("the plan must hold the schema itself, and not the name of a file")
 
 
 def without_classes(dataset: Dataset, left_out: Collection[str]) -> Dataset:

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
+from fedtail.agreement.description import asks_for_doubts
+from fedtail.agreement.site_doubts import own_doubts
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.feed import storable
 from fedtail.data.join import united
@@ -11,8 +13,6 @@ from fedtail.data.patients.grouping import each_alone
 from fedtail.data.patients.rare_text import notices_of_rare
 from fedtail.data.read.reading import unlisted_mark
 from fedtail.data.row_hashes import table_hashes
-from fedtail.data.screening.channel_findings import scale_against_all_sites
-from fedtail.data.screening.site_findings import against_all_sites
 from fedtail.data.split.assignment import Split
 from fedtail.deployment.records import log
 from fedtail.deployment.terms import JobTerms
@@ -66,8 +66,6 @@ def _findings(terms: JobTerms, split: Split, name: str) -> list[str]:
     config, dataset, scaling = terms.config, split.dataset, terms.preprocessing
     trained = split.shards.get(name, _NO_ROWS)
     findings = []
-    if config.privacy.secure and terms.form.columns:
-        findings += against_all_sites(dataset.without_features(), trained, scaling)
-    elif config.privacy.secure and dataset.kind != "table" and config.model.frozen is None:
-        findings += scale_against_all_sites(dataset, trained, scaling)
+    if asks_for_doubts(config, dataset.form):
+        findings += own_doubts(dataset, trained, scaling)
     return [*findings, *(rare.text for rare in notices_of_rare(dataset, trained, scaling.columns))]

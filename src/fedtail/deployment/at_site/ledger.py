@@ -1,8 +1,13 @@
-"""What a site has spent of its ε, over all runs. A release is charged before it leaves."""
+"""What has been spent of ε on a body of data. A release is charged before it leaves.
+
+The ledger lies beside the data unless the site's file names it, so every study finds the same one.
+Each study's folder keeps a copy, whose charges count too. They then outlast a move of the data.
+"""
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -22,8 +27,8 @@ from fedtail.privacy.accounting import Budget, spent
 from fedtail.privacy.key_roster import FEWEST_SITES
 from fedtail.sums.arguments import digest_of
 from fedtail.sums.guard import Work
-from fedtail.sums.noise import budget_of, check_bounded, noised
-from fedtail.sums.statistic import Reply, Request, Statistic
+from fedtail.sums.noise import budget_of, check_bounded, noised, share_of
+from fedtail.sums.statistic import Reply, Statistic
 
 LEDGER = "ledger.json"
 #: Finding σ from ε and back is exact only to this share.
@@ -44,6 +49,8 @@ class Charge(BaseModel):
     #: A hash of the run's options, and of each request that has had its release.
     options: str
     releases: dict[str, str] = {}
+    #: The share of the budget that those have taken, on each side of the split.
+    shares: dict[str, float] = {}
 
 
 class _Book(BaseModel):
@@ -54,35 +61,38 @@ class _Book(BaseModel):
 class Ledger:
     def __init__(self, site: SiteOptions) -> None:
         self._site = site
-        self._path = Path(site.out, LEDGER)
+        self._path = Path(site.ledger or f"{Path(site.data).resolve()}.{LEDGER}")
+        self._copy = Path(site.out, LEDGER)
         self._delta = site.delta or USUAL_DELTA
 
     def balance(self) -> str:
         """Return a sentence on what has been spent."""
-        charges = self._read().runs.values()
+        try:
+            with self._opened() as book:
+                charges = book.runs.values()
+        except RefusalError as error:
+            raise FedtailError(f"Cannot use {self._path}: {error}.") from None
         used = spent((charge.sigma for charge in charges), self._delta)
         alone = spent((charge.own_sigma for charge in charges), self._delta)
         limit = "no limit" if self._site.epsilon_limit is None else f"{self._site.epsilon_limit:g}"
         return (
-            f"Its ledger has ε = {used:.3g} spent at δ = {self._delta:g}, against {limit}. If all "
-            f"other sites collude, that is {alone:.3g}."
+            f"Its ledger {self._path} has ε = {used:.3g} spent at δ = {self._delta:g}, against "
+            f"{limit}. If all other sites collude, that is {alone:.3g}."
         )
 
     def check(self, run: str, charge: Charge) -> None:
         """Refuse a run that would pass the limit. Nothing is charged."""
-        book = self._read()
-        book.runs.setdefault(run, charge)
-        self._check_limit(book)
+        with self._opened() as book:
+            book.runs.setdefault(run, charge)
+            self._check_limit(book)
 
     def release(
-        self, run: str, charge: Charge, request: Request, with_noise: Callable[[], Reply]
+        self, run: str, charge: Charge, request: Statistic, with_noise: Callable[[], Reply]
     ) -> Reply:
         """Return a release. Its noise is drawn once, and any retry gets the stored values."""
         path = Path(self._site.out, run, f"released-{files.slug(request.name)}.safetensors")
         digest = digest_of(request)
-        files.make_folder(self._path.parent)
-        with FileLock(self._path.with_suffix(".lock"), mode=0o600):
-            book = self._read()
+        with self._opened() as book:
             entry = book.runs.setdefault(run, charge)
             if (entry.options, entry.own_sigma) != (charge.options, charge.own_sigma):
                 raise RefusalError("it has released values for this run under other options")
@@ -91,13 +101,36 @@ class Ledger:
                     raise RefusalError(f"it has made this run's one release for {request.name}")
                 return wire.decode(Response, path.read_bytes()).replies[0]
             self._check_limit(book)
+            taken = entry.shares.get(request.budget_side, 0.0) + share_of(request)
+            if taken > 1 + _ROUNDING:
+                raise RefusalError(f"{request.name} would take more than the run's budget has left")
             reply = with_noise()
+            files.make_folder(self._copy.parent)
+            files.make_folder(path.parent)
             files.write(path, wire.encode(Response(self._site.name, None, [reply])))
             files.sync_folder(path.parent)
             entry.releases[request.name] = digest
-            files.write_json(self._path, book.model_dump())
-            files.sync_folder(self._path.parent)
+            entry.shares[request.budget_side] = taken
+            for kept in (self._path, self._copy):
+                _write(kept, book)
         return reply
+
+    @contextmanager
+    def _opened(self) -> Iterator[_Book]:
+        """Lock the ledger and yield it, once it has every charge that this study's copy has."""
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(f"{self._path}.lock", mode=0o600))
+                book = _read(self._path)
+                for run, charge in _read(self._copy).runs.items():
+                    book.runs.setdefault(run, charge)
+                _write(self._path, book)
+            except OSError as error:
+                raise RefusalError(
+                    f"its privacy ledger cannot be written ({error.strerror}). The site's file "
+                    "must name a writable `ledger`, the same in every study of these patients"
+                ) from None
+            yield book
 
     def _check_limit(self, book: _Book) -> None:
         limit = self._site.epsilon_limit
@@ -107,14 +140,19 @@ class Ledger:
                 f"this run would take its ε to {total:.3g}, and its `epsilon_limit` is {limit:g}"
             )
 
-    def _read(self) -> _Book:
-        if not self._path.exists():
-            return _Book()
-        try:
-            stored = json.loads(self._path.read_bytes())
-            return _Book.model_validate(migrate.readable(stored, self._path))
-        except (ValueError, AttributeError):
-            raise FedtailError(f"The ledger {self._path} is damaged. Restore it.") from None
+
+def _read(path: Path) -> _Book:
+    if not path.exists():
+        return _Book()
+    try:
+        return _Book.model_validate(migrate.readable(json.loads(path.read_bytes()), path))
+    except (ValueError, AttributeError):
+        raise FedtailError(f"The ledger {path} is damaged. Restore it.") from None
+
+
+def _write(path: Path, book: _Book) -> None:
+    files.write_json(path, book.model_dump())
+    files.sync_folder(path.parent)
 
 
 def charge_for(budget: Budget, unit: str | None, options: str) -> Charge:
@@ -144,12 +182,11 @@ class ChargedNoise:
     def release(self, statistic: Statistic, work: Work, sites: int) -> Reply:
         check_bounded(statistic)
         budget = budget_of(self.terms.config.privacy, sites)
-        exact = work(statistic)
         return Ledger(self.site).release(
             self.terms.run,
             self._charge(sites),
             statistic,
-            lambda: noised(statistic, exact, budget, os.urandom(32)),
+            lambda: noised(statistic, work(statistic), budget, os.urandom(32)),
         )
 
     def _charge(self, sites: int) -> Charge:

@@ -12,6 +12,7 @@ from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.dataset import Form
 from fedtail.deployment.at_site import site_data
 from fedtail.deployment.at_site.ledger import Ledger
+from fedtail.deployment.at_site.private_check import doubts_about_unit
 from fedtail.deployment.at_site.site_data import MULTI_LABEL, SiteData
 from fedtail.deployment.outline import (
     COLUMN_OUTLINE,
@@ -62,7 +63,8 @@ def what_would_leave(site: SiteOptions, spec: DeploymentSpec) -> list[str]:
     finally:
         site_data.drop_copies(site, [run])
     if site.epsilon_limit is not None:
-        return [*_IN_PRIVATE_RUNS, Ledger(site).balance(), *_advice(site, form)]
+        doubts = doubts_about_unit(site, config) if site.group_column is None else []
+        return [*_IN_PRIVATE_RUNS, Ledger(site).balance(), *doubts, *_advice(site, form)]
     lines = [_IN_SECURE_RUNS if site.secure else _IN_OTHER_RUNS]
     for item, content in contents.items():
         if content and (site.allow is None or item in site.allow):

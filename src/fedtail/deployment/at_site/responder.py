@@ -2,12 +2,14 @@
 
 import json
 import traceback
-from collections.abc import Collection, Mapping
-from functools import cached_property
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 
 from fedtail import checkpoint, files, migrate
 from fedtail.config.deployment_options import SiteOptions
+from fedtail.data.dataset import Form
 from fedtail.data.names import Finder
 from fedtail.data.split.assignment import Split
 from fedtail.data.split.split_file import split_text
@@ -23,10 +25,12 @@ from fedtail.deployment.at_site.approval import (
 from fedtail.deployment.at_site.conditions import check_agreed, check_protection
 from fedtail.deployment.at_site.holdings import holdings_at_site
 from fedtail.deployment.at_site.ledger import ChargedNoise
+from fedtail.deployment.at_site.own_terms import check_sizes, form_to_read, private_terms
 from fedtail.deployment.at_site.results import save_predictions, save_results
 from fedtail.deployment.at_site.sent_items import sent_items
 from fedtail.deployment.at_site.session_files import SessionFiles, end_session
 from fedtail.deployment.at_site.stored_arguments import StoredArguments, drop_arguments
+from fedtail.deployment.at_site.uploads import check_floor, record_upload
 from fedtail.deployment.consent import needed_whatever_the_data, set_up_disclosure
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.records import ERROR, log, log_request, log_sent
@@ -38,11 +42,12 @@ from fedtail.hardware import repeatable
 from fedtail.methods.method import Method
 from fedtail.models.joined_features import pretrained_digests
 from fedtail.models.network import Network, find_network
-from fedtail.rounds.statistics import Train
+from fedtail.rounds.statistics import Train, Upload
 from fedtail.runs.disclosure import run_disclosure
 from fedtail.runs.setup import schema_for
 from fedtail.store import run_folder
 from fedtail.sums.guard import Guard
+from fedtail.sums.masks import Masked
 from fedtail.sums.policy import Policy
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site, answer
@@ -50,6 +55,8 @@ from fedtail.sums.statistic import Reply, Request, Statistic
 
 _JOB_TERMS, _PLAN = "plan.json", "roster.json"
 _STATE, _DATA = "state.safetensors", "data.fingerprint"
+#: A hash of the options under which the cached samples were read.
+_OPTIONS = "options.digest"
 _UNKNOWN = "it does not know this request"
 
 #: The request that an item left for, the item, and its content.
@@ -138,15 +145,10 @@ class _RunAtSite:
         return Reply(self._options.name)
 
     def _keep_results(self, close: Close) -> None:
-        """Store the model, and write the site's pages. Whether that works may depend on its rows.
-
-        So the server is not told of a failure, which a private run has not paid for.
-        """
-        check_approved(self._options, self._plan, self._job_terms.config)
-        try:
+        """Store the model, and write the site's pages."""
+        check_approved(self._options, self._plan, self._told_terms.config)
+        with self._failing_unseen("keeping the results"):
             save_results(self._folder, self._options.name, self._plan, close)
-        except Exception:
-            log(Path(self._options.out), f"Error in keeping the results: {traceback.format_exc()}")
 
     def _reply(self, request: Request) -> Reply:
         if isinstance(request, Ready) and self._method.private and self._is_set_up:
@@ -155,17 +157,33 @@ class _RunAtSite:
             self._drop_copies([self._folder.name])
             self._read_for_set_up()
             return Reply(self._options.name)
-        return self._guard.reply(request, self._exact_reply)
+        weights = request.weights if isinstance(request, Masked) else None
+        return self._guard.reply(request, partial(self._exact_reply, weights))
 
-    def _exact_reply(self, statistic: Statistic) -> Reply:
+    def _exact_reply(self, weights: Mapping[str, float] | None, statistic: Statistic) -> Reply:
         """Return the site's reply before any noise and masks, and store what must outlast it."""
+        if weights is not None and not isinstance(statistic, Upload):
+            raise RefusalError("under masks it weighs nothing but its trained model")
         site = self._site
         (reply,) = answer(statistic, [site])
         if isinstance(statistic, Train):
             checkpoint.save(self._folder / _STATE, dict(site.memory))
+        if isinstance(statistic, Upload) and self._method.secure:
+            if weights is not None:
+                check_floor(weights, self._job_terms.sizes)
+            record_upload(self._folder, statistic, weights)
         if isinstance(statistic, NoisyScore) or (isinstance(statistic, Score) and statistic.final):
-            save_predictions(self._folder, site, statistic.model)
+            with self._failing_unseen("keeping its predictions"):
+                save_predictions(self._folder, site, statistic.model)
         return reply
+
+    @contextmanager
+    def _failing_unseen(self, work: str) -> Iterator[None]:
+        """Only log a failure. It may depend on the rows, which a private run has not paid for."""
+        try:
+            yield
+        except Exception:
+            log(Path(self._options.out), f"Error in {work}: {traceback.format_exc()}")
 
     def _drop_copies(self, runs: Collection[str]) -> None:
         """Delete what these runs keep only for speed: decoded samples, and large arguments."""
@@ -184,12 +202,30 @@ class _RunAtSite:
 
     @cached_property
     def _terms(self) -> Terms:
+        """The terms as the server states them. Their name for the run must be the letter's."""
         if self._is_set_up:
-            return Terms.model_validate_json(self._first_letter.terms or "")
-        return self._job_terms
+            terms = Terms.model_validate_json(self._first_letter.terms or "")
+        else:
+            terms = self._told_terms
+        if terms.run != self._folder.name:
+            raise RefusalError("the letter and its terms are for different runs")
+        return terms
 
     @cached_property
     def _job_terms(self) -> JobTerms:
+        """The terms that the site acts on, once the schema is agreed."""
+        if self._method.private:
+            return private_terms(self._told_terms, self._network)
+        return self._told_terms
+
+    @cached_property
+    def _form(self) -> Form | None:
+        if self._is_set_up:
+            return form_to_read(self._terms.config, self._first_letter.form)
+        return self._job_terms.form
+
+    @cached_property
+    def _told_terms(self) -> JobTerms:
         path = self._folder / _JOB_TERMS
         if not (self._folder / _DATA).exists():
             raise RefusalError("it has no saved state for this run")
@@ -213,6 +249,7 @@ class _RunAtSite:
         """The method, if the run is approved and this site may import its code."""
         config = self._terms.config
         check_approved(self._options, self._plan, config)
+        check_protection(self._options, config)
         needed = outside_code(config)
         unlisted = [name for name in needed if name not in self._options.code]
         if unlisted:
@@ -227,7 +264,7 @@ class _RunAtSite:
     def _schema(self) -> Schema:
         terms, config = self._job_terms, self._job_terms.config
         target = target_of(terms.classes, terms.form.multi_label)
-        grouped = terms.grouped or config.data.named_group is not None
+        grouped = terms.grouped or (config.data.named_group is not None and not terms.has_minimum)
         agreed = terms.form, terms.preprocessing, target, terms.sizes, terms.counts, grouped
         return schema_for(config, self._network, *agreed)
 
@@ -235,10 +272,8 @@ class _RunAtSite:
     def _policy(self) -> Policy:
         """What may leave. A change in the file renews it, so a site can withdraw during a run."""
         options, config, method = self._options, self._terms.config, self._method
-        form = self._first_letter.form if self._is_set_up else self._job_terms.form
-        check_agreed(options, config.data, form)
-        check_agreed(self._within_plan, config.data, form)
-        check_protection(options, config)
+        check_agreed(options, config.data, self._form)
+        check_agreed(self._within_plan, config.data, self._form)
         if self._is_set_up:
             disclosure = set_up_disclosure(config, None)
             needed = needed_whatever_the_data(config, method)
@@ -257,8 +292,9 @@ class _RunAtSite:
     def _guard(self) -> Guard:
         options, terms, sessions = self._options, self._terms, None
         if self._method.secure:
-            # Sites that were told different terms or plans then refuse each other's keys.
-            agreed = [terms.model_dump(mode="json"), self._plan and self._plan.digest]
+            # Sites that were told different terms, forms or plans then refuse each other's keys.
+            plan_digest = self._plan and self._plan.digest
+            agreed = [terms.model_dump(mode="json"), repr(self._form), plan_digest]
             roster = pinned_roster(options, self._plan)
             sessions = SessionFiles(options, files.digest(agreed), roster)
         noise = ChargedNoise(options, terms) if self._method.private else None
@@ -271,21 +307,29 @@ class _RunAtSite:
             raw = site_data.SiteData(self._within_plan, self._terms.config, self._read_for_set_up)
             return Site(options.name, self._policy, _raw=raw)
         agreed = self._job_terms, self._method, self._network, self._schema
-        holdings = holdings_at_site(options, *agreed, self._split_as_begun())
+        split = self._split_as_begun()
+        if self._method.secure and not self._method.private:
+            check_sizes(self._job_terms, self._plan, options.name, split)
+        holdings = holdings_at_site(options, *agreed, split)
         state = self._folder / _STATE
         memory = checkpoint.load(state) if state.exists() else {}
         return Site(options.name, self._policy, holdings, memory=memory)
 
     def _read_for_set_up(self) -> Split:
         """Return the site's split, and store it with a fingerprint of the data."""
-        options, terms, form = self._options, self._terms, self._first_letter.form
+        options, terms, form = self._options, self._terms, self._form
         if form is None:
             raise RefusalError("it was not told the form of the data")
-        split = site_data.site_split(options, terms.config, form, terms.run, terms.left_out)
+        read_under, stored = files.digest(terms.config.flat()), self._folder / _OPTIONS
+        if not stored.exists() or stored.read_text() != read_under:
+            self._drop_copies([self._folder.name])
+        left_out = () if self._method.private else terms.left_out
+        split = site_data.site_split(options, terms.config, form, terms.run, left_out)
         runs = {path.parent.name for path in self._folder.parent.glob(f"*/{_DATA}")}
         self._drop_copies(runs - {self._folder.name})
         files.make_folder(self._folder.parent)
         files.make_folder(self._folder)
+        files.write(stored, read_under)
         files.write(self._folder / _DATA, split.dataset.fingerprint)
         files.write(self._folder / run_folder.SPLIT, split_text(split))
         return split

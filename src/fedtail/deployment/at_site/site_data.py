@@ -14,9 +14,8 @@ from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
-from fedtail.config.validation import with_changes
 from fedtail.data.cache import forget, remembered
-from fedtail.data.dataset import UNUSED, Array, Dataset, Form
+from fedtail.data.dataset import TRAIN, UNUSED, Array, Dataset, Form
 from fedtail.data.declaring import conformed
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
@@ -28,6 +27,7 @@ from fedtail.data.patients.rare_text import (
     subgroup_counts,
 )
 from fedtail.data.read import paths, sources
+from fedtail.data.read.declared_samples import read_declared
 from fedtail.data.read.images.decode import LabelledImages, survey
 from fedtail.data.read.images.listed import images_in_table
 from fedtail.data.read.label_kind import are_several
@@ -42,7 +42,11 @@ from fedtail.data.split.assignment import Split, make_split
 from fedtail.data.split.folds import folds_of
 from fedtail.data.split.split_file import read_split
 from fedtail.data.subgroups import ValueCounts, check_subgroups
-from fedtail.deployment.at_site.conditions import without_classes, without_small_counts
+from fedtail.deployment.at_site.conditions import without_classes
+from fedtail.deployment.at_site.minimum_count import (
+    with_few_kept_for_training,
+    without_small_counts,
+)
 from fedtail.deployment.at_site.site_files import Dealt, read_dealt
 from fedtail.deployment.records import log
 from fedtail.errors import FedtailError, RefusalError, listing
@@ -207,25 +211,39 @@ def with_stored_sides(split: Split, path: Path) -> Split:
     return replace(split, dataset=replace(split.dataset, sides=sides), sides=sides)
 
 
-def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
+def read_samples(site: SiteOptions, config: Config, form: Form) -> Dataset:
+    """Return all the site's samples. In a private run, that succeeds whatever its rows hold."""
     reading = _reading(site, config, form)
-    source = sources.read(site.data, replace(reading, cached=False))
-    source = at_site(sources.with_test_data(source, reading, {}), site.name)
+    schema = None if config.privacy.declared is None else read_schema(config.privacy.declared)
+    if schema is None:
+        source = sources.read(site.data, replace(reading, cached=False))
+        source = sources.with_test_data(source, reading, {})
+    else:
+        source = read_declared(schema, reading.options, site.name)
+    source = at_site(source, site.name)
     if site.groups is not None:
         source = replace(source, groups=_read_groups(site.groups, len(source.labels)))
+    if schema is None:
+        return source
+    if config.data.named_group is not None and source.groups is None:
+        raise RefusalError("its data has no columns for --group-column to name")
+    return conformed(source, schema, reading.exact, may_be_empty=True)
+
+
+def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
+    is_private = config.privacy.declared is not None
+    source = read_samples(site, config, form)
     ids_are_shared = source.groups is not None
     dealt = dealt_to(site)
     holds_out = site.hold_out
     if site.dealt is not None:
         source = replace(source, subgroups=dealt.subgroups, patients=dealt.patients)
     check_subgroups(source.subgroups, config.data)
-    if config.privacy.declared is not None:
-        _check_read_as_stated(source, config.data, reading.options)
-        source = conformed(source, read_schema(config.privacy.declared), reading.exact)
+    if is_private:
         source = with_patients_as_units(source, config.data)
         holds_out = site.hold_out and site.test_data is None
     elif site.dealt is None:
-        source = with_groups(source, reading.options)
+        source = with_groups(source, site.data_options(config.data))
 
     inputs = SharedInputs({}, silent)
     here = config.changed("running", device=site.device)
@@ -237,7 +255,11 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
         split = split.testing_on(dealt.folds == config.data.fold)
     elif config.data.fold is not None and site.hold_out:
         split = split.testing_on(folds_of(split, config, sees_all=False) == config.data.fold)
-    for notice in (*map(Notice, describe(source)), *source.notices, *split.remarks):
+    has_own_sides = source.sides is not None and (source.sides != TRAIN).any()
+    if site.min_count is not None and not (has_own_sides or config.data.test_clients):
+        split = with_few_kept_for_training(split, site.min_count)
+    described = describe(source) if len(source.labels) else []
+    for notice in (*map(Notice, described), *source.notices, *split.remarks):
         log(Path(site.out), notice.text, notice.with_cells)
     return replace(dataset, sides=split.sides, identity=None)
 
@@ -245,18 +267,6 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
 def dealt_to(site: SiteOptions) -> Dealt:
     """Return what a rehearsal's site is told of the simulation. A real site is told nothing."""
     return Dealt() if site.dealt is None else read_dealt(Path(site.dealt))
-
-
-def _check_read_as_stated(source: Dataset, shared: Data, options: Data) -> None:
-    """Refuse samples of a private run that lack their unit, or whose dates had to be guessed."""
-    if shared.named_group is not None and source.groups is None:
-        raise RefusalError("its data has no columns for --group-column to name")
-    guessed = [column.name for column in source.columns if column.date_order]
-    if guessed and options.date_order is None:
-        raise FedtailError(
-            f"A private run does not guess how {listing(guessed)} writes dates. Add date_order = "
-            '"day-first" or "month-first" to the site\'s file.'
-        )
 
 
 def drop_copies(site: SiteOptions, runs: Iterable[str]) -> None:
@@ -284,9 +294,4 @@ def _read_groups(path: str, samples: int) -> Array:
 
 
 def _reading(site: SiteOptions, config: Config, form: Form | None = None) -> Reading:
-    options = site.data_options(config.data)
-    if config.privacy.epsilon is not None:
-        # What is found from a whole file, one row could change for all the others.
-        stated = {"decimal": options.decimal or ".", "encoding": options.encoding or "utf-8-sig"}
-        options = with_changes(options, "data", stated)
-    return Reading(options, form, site=site.name)
+    return Reading(site.data_options(config.data), form, site=site.name)

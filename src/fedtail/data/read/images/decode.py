@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,10 @@ class LabelledImages:
         def read() -> Dataset:
             form = reading.form or common_form([survey(self.pictures)], reading)
             count = len(self.fields["labels"])
-            images, notices = decode(self.pictures, count, form, reading.all_dicom_settings)
+            if reading.each_alone:
+                images, notices = _decoded_or_black(self.pictures, count, form)
+            else:
+                images, notices = decode(self.pictures, count, form, reading.all_dicom_settings)
             notices = [*self.notices, *notices]
             return Dataset("image", images, notices=notices, white=form.white, **self.fields)
 
@@ -169,6 +173,22 @@ def decode(
         )
         notices.append(notice_of_files(text, other_depth, NoticeKind.DOUBTFUL_CELLS))
     return images, notices
+
+
+def _decoded_or_black(pictures: Pictures, count: int, form: Form) -> tuple[Array, list[Notice]]:
+    """Return the images in this form, with black for any that cannot be decoded, and a notice."""
+    images, _ = decode(list, count, form)
+    damaged = []
+    for index, picture in enumerate(pictures()):
+        try:
+            images[index] = decode(partial(list, [picture]), 1, form)[0][0]
+        except FedtailError:
+            images[index] = 0
+            damaged.append(picture[0])
+    if not damaged:
+        return images, []
+    text = f"Warning: {len(damaged):,} of {count:,} images cannot be decoded, and count as black"
+    return images, [notice_of_files(text, damaged, NoticeKind.DOUBTFUL_CELLS)]
 
 
 def notice_of_files(

@@ -29,6 +29,8 @@ _YEARS_IN = {"D": 1 / 365.25, "W": 7 / 365.25, "M": 1 / 12, "Y": 1.0}
 _TIME = r"\d+:[0-5]\d:[0-5]\d(\.\d+)?|[0-2]\d:[0-5]\d"
 #: A value beyond a limit is taken to lie this share of the limit beyond it.
 _BEYOND = 0.01
+#: No cell has this unit. Under it none is inferred from a column, and a cell with one is not read.
+NO_UNIT = "+"
 
 
 @dataclass(frozen=True)

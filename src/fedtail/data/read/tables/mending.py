@@ -13,7 +13,7 @@ from fedtail.data.dataset import Array
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, Field
 from fedtail.data.read.tables.columns import marked, missing_in
-from fedtail.data.read.tables.measurements import to_measurements
+from fedtail.data.read.tables.measurements import NO_UNIT, to_measurements
 from fedtail.data.read.tables.value_labels import with_labels_of
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.events import Notice, NoticeKind
@@ -21,8 +21,7 @@ from fedtail.events import Notice, NoticeKind
 
 def mended(cells: Cells, reading: Reading) -> Cells:
     """Return the table with a model's value labels, and every mend that applies to its rows."""
-    options = reading.options
-    mends = options.mends
+    mends = reading.options.mends
     for mend in mends:
         if mend.option == "rename":
             cells = _renamed(cells, mend, reading)
@@ -42,7 +41,7 @@ def mended(cells: Cells, reading: Reading) -> Cells:
     fields = dict(cells.fields)
     declared_missing = dict(cells.declared_missing)
     for name, column_mends in by_column.items():
-        fields[name], erased, idle = _mended_column(cells, name, column_mends, sites, options)
+        fields[name], erased, idle = _mended_column(cells, name, column_mends, sites, reading)
         declared_missing[name] = np.union1d(declared_missing.get(name, []), cells.rows[erased])
         if idle and reading.form is None:
             values = listing(f"{mend.old or mend.value!r} at {mend.site}" for mend in idle)
@@ -129,7 +128,7 @@ def _rows_at(site: str | None, sites: Field | None, rows: int) -> Array:
 
 
 def _mended_column(
-    cells: Cells, name: str, mends: Sequence[Mend], sites: Field | None, options: Data
+    cells: Cells, name: str, mends: Sequence[Mend], sites: Field | None, reading: Reading
 ) -> tuple[Field, Array, list[Mend]]:
     """Return a mended column, which cells became missing, and the mends that found no cell.
 
@@ -144,7 +143,7 @@ def _mended_column(
     erased = np.zeros(len(codes), bool)
     idle = []
     for mend in mends:
-        fits, new_texts, new_values = _outcome(cells, name, mend, options)
+        fits, new_texts, new_values = _outcome(cells, name, mend, reading)
         applies = _rows_at(mend.site, sites, len(codes))
         changed = applies & untouched & fits[field.codes]
         if mend.site and mend.option != "rescale" and applies.any() and not changed.any():
@@ -158,9 +157,11 @@ def _mended_column(
     return field.changed(codes, texts, np.concatenate(values)), erased, idle
 
 
-def _outcome(cells: Cells, name: str, mend: Mend, options: Data) -> tuple[Array, list[str], Array]:
+def _outcome(
+    cells: Cells, name: str, mend: Mend, reading: Reading
+) -> tuple[Array, list[str], Array]:
     """Return which of a column's texts a mend fits, and the text and number that each becomes."""
-    field = cells.fields[name]
+    field, options = cells.fields[name], reading.options
     count = len(field.texts)
     if mend.option == "missing":
         return marked(field, [mend.value], options), [""] * count, np.full(count, np.nan)
@@ -172,10 +173,11 @@ def _outcome(cells: Cells, name: str, mend: Mend, options: Data) -> tuple[Array,
         return fits, [mend.value] * count, np.full(count, np.nan)
 
     factor, offset = mend.scaling
-    values = to_measurements(cells, name, options.decimal) * factor + offset
+    unit = NO_UNIT if reading.each_alone else None
+    values = to_measurements(cells, name, options.decimal, unit) * factor + offset
     missing = missing_in(field, options)
     fits = np.isfinite(values) & ~missing
-    if not fits.any() and not missing.all():
+    if not (fits.any() or missing.all() or reading.each_alone):
         raise FedtailError(f"For data.rescale: {name!r} in {cells.where} holds no numbers.")
     # Fifteen digits drop the rounding error of the product.
     texts = [f"{value:.15g}" for value in values.tolist()]

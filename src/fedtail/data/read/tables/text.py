@@ -27,14 +27,14 @@ from fedtail.events import Notice
 #: Other code pages cannot be told from Windows-1252 by a few letters, so they must be named.
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _ARROW_ENCODINGS = ("ascii", "utf-8", "utf-8-sig")
-_SEPARATORS = ",;\t|"
-_LONGEST_CELL = 1 << 30
+SEPARATORS = ",;\t|"
+LONGEST_CELL = 1 << 30
 
 
 def read_text(raw: bytes, where: str, clues: HeaderClues, encoding: str | None) -> Cells:
     """Return a text file's table."""
     chosen = encoding or _encoding(raw)
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     try:
         separator = _separator(raw, chosen, where, clues)
         cells = None
@@ -65,7 +65,7 @@ def _separator(raw: bytes, encoding: str, where: str, clues: HeaderClues) -> str
     """Return the separator that finds most names in the header and that suits the rows."""
     if b"\0\0\0\0" in raw[:4096] or raw.startswith(b"PK\3\4"):
         raise FedtailError(f"{where} is not a text file. Give it the ending of its real format.")
-    merits = {separator: _merit(raw, encoding, separator, clues) for separator in _SEPARATORS}
+    merits = {separator: _merit(raw, encoding, separator, clues) for separator in SEPARATORS}
     best = max(merits, key=merits.__getitem__)
     if merits[best].splits_header:
         return best

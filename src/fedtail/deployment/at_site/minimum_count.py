@@ -1,0 +1,92 @@
+"""A site's `min_count`: no class or category of fewer samples is in anything that it sends."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset
+from fedtail.data.split.assignment import Split
+from fedtail.errors import RefusalError, listing
+from fedtail.events import Notice
+
+
+def with_few_kept_for_training(split: Split, least: int) -> Split:
+    """Return the split in which a class is held out only if both sides then have `least` of it.
+
+    Its other samples go back to training with their groups. So a class is lost only if the site
+    has fewer than `least` of it in all.
+    """
+    dataset, sides = split.dataset, split.sides.copy()
+
+    def counts_among(chosen: Array) -> Array:
+        return _cases(dataset, dataset.labels, chosen, len(dataset.classes))[dataset.labels]
+
+    is_usable = counts_among(sides != UNUSED) >= least
+    while True:
+        is_untrained = counts_among(sides == TRAIN) < least
+        is_returned = np.zeros(len(sides), bool)
+        for side in (VALIDATION, TEST):
+            is_too_few = is_untrained | (counts_among(sides == side) < least)
+            is_returned |= (sides == side) & is_usable & is_too_few
+        if not is_returned.any():
+            break
+        if dataset.groups is not None:
+            is_returned = np.isin(dataset.groups, dataset.groups[is_returned]) & (sides != UNUSED)
+        sides[is_returned] = TRAIN
+    moved = [dataset.classes[label] for label in np.unique(dataset.labels[sides != split.sides])]
+    if not moved:
+        return split
+    text = (
+        f"Under `min_count`, it trains on samples that are too few to hold out: {listing(moved)}."
+    )
+    return replace(split, sides=sides, remarks=[*split.remarks, Notice(text)])
+
+
+def without_small_counts(dataset: Dataset, least: int) -> Dataset:
+    """Return the samples less the classes and categories that fewer than `least` have.
+
+    A class is judged on each side of the split by itself, and its rows there become unused. A
+    category is judged on the training side, and becomes an empty cell. A group counts once.
+    """
+    assert dataset.sides is not None
+    sides = dataset.sides.copy()
+    for side in (TRAIN, VALIDATION, TEST):
+        is_here = sides == side
+        counts = _cases(dataset, dataset.labels, is_here, len(dataset.classes))
+        sides[is_here & (counts[dataset.labels] < least)] = UNUSED
+    if (sides == UNUSED).all():
+        raise RefusalError("none of its classes reaches its `min_count`")
+
+    kept = np.unique(dataset.labels[sides != UNUSED])
+    # Nothing reads an unused row's label, so any class will do for it.
+    positions = np.zeros(len(dataset.classes), np.int64)
+    positions[kept] = np.arange(len(kept))
+    classes = [dataset.classes[position] for position in kept]
+    dataset = replace(dataset, sides=sides, labels=positions[dataset.labels], classes=classes)
+    return _without_rare_categories(dataset, least)
+
+
+def _without_rare_categories(dataset: Dataset, least: int) -> Dataset:
+    if all(column.categories is None for column in dataset.columns):
+        return dataset
+    inputs = np.array(dataset.inputs)
+    columns = list(dataset.columns)
+    for index, column in enumerate(columns):
+        if column.categories is None:
+            continue
+        codes = inputs[:, index].astype(np.int64)
+        counts = _cases(dataset, codes, np.asarray(dataset.sides == TRAIN), len(column.categories))
+        names = np.where(counts < least, "", np.array(column.categories))
+        categories, positions = np.unique(names, return_inverse=True)
+        inputs[:, index] = positions[codes]
+        columns[index] = replace(column, categories=categories.tolist())
+    return replace(dataset, inputs=inputs, columns=columns)
+
+
+def _cases(dataset: Dataset, codes: Array, chosen: Array, length: int) -> Array:
+    """Return how many of the chosen rows have each code, or how many of their groups."""
+    codes = codes[chosen]
+    if dataset.groups is not None:
+        pairs = np.stack([codes, dataset.groups[chosen].astype(np.int64)])
+        codes = np.unique(pairs, axis=1)[0]
+    return np.bincount(codes, minlength=length)
