@@ -1,11 +1,10 @@
-"""What a deployment costs beside release 1's, and whether it ends as the simulator does.
+"""What a deployment costs in time and traffic, and whether it answers as a plain simulation does.
 
-python benchmarks/deployment.py covertype.csv --release-1 SOURCE_FOLDER
+python benchmarks/deployment.py TABLES_FOLDER
 """
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -15,59 +14,66 @@ from pathlib import Path
 
 import pandas as pd
 import psutil
-from safetensors.torch import load_file
 
-from fedtail.deployment.hosting.environment import HOST, QUIET, free_port
+import fedtail
+from fedtail.deployment.hosting.environment import HOST, free_port
 
 FEDTAIL = [sys.executable, "-m", "fedtail"]
-ROLES = ["--label", "cover_type", "--client-column", "site"]
-#: Method and rounds. Release 1 gets as many as it needs for every kind of exchange.
-CASES = [("fedtail", 100), ("crepa+ci", 100), ("direct", None)]
-RELEASE_1_CASE = ("fedtail", 3)
-SETTLING_SECONDS, IDLE_SECONDS = 40, 120
+#: Each table's file and label.
+TABLES = {
+    "Heart Disease": ("heart-disease.csv", "severity"),
+    "Covertype": ("covertype.csv", "cover_type"),
+    "gusto": ("gusto.csv.gz", "label"),
+    "stroke": ("stroke.csv.gz", "label"),
+}
+#: The table, the method, its rounds, and whether there are masks.
+CASES = [
+    *((table, "direct", None, True) for table in TABLES),
+    ("Covertype", "direct", None, False),
+    ("Covertype", "fedtail", 100, True),
+]
+SETTLING_SECONDS, IDLE_SECONDS = 10, 60
 
 
-def rehearsal(table: Path, method: str, rounds: int | None, source: Path | None) -> dict:
-    """Return the cost of `deploy local`, with the installed code or that in `source`."""
-    environment = os.environ | QUIET
-    if source is not None:
-        environment["PYTHONPATH"] = str(source.resolve())
-    flags = ["--data", str(table.resolve()), *ROLES, "--method", method]
+def rehearsal(tables: Path, table: str, method: str, rounds: int | None, masks: bool) -> dict:
+    """Return the cost of `deploy local`, and the share of rows that it answers as `run` does."""
+    file, label = TABLES[table]
+    path = (tables / file).resolve()
+    flags = ["--data", str(path), "--label", label, "--client-column", "site", "--method", method]
     if rounds is not None:
-        flags += ["--rounds", str(rounds)]
+        flags += ["--rounds", str(rounds), "--runtime", "general"]
+    if table == "stroke":
+        flags += ["--ignore", "hospital"]
     with tempfile.TemporaryDirectory() as work:
-
-        def fedtail(*arguments: str) -> None:
-            command = [*FEDTAIL, *arguments, *flags]
-            subprocess.run(command, cwd=work, env=environment, capture_output=True, check=True)
-
+        deployed, simulated = Path(work, "deployed"), Path(work, "simulated")
+        local = ["deploy", "local", "--secure" if masks else "--no-secure", "--out", deployed]
         began = time.perf_counter()
-        fedtail("deploy", "local", "--out", "deployed")
+        subprocess.run([*FEDTAIL, *local, *flags], capture_output=True, check=True)
         seconds = time.perf_counter() - began
-        fedtail("run", "--runtime", "general", "--out", "simulated")
-        exchanges = pd.read_csv(Path(work, "deployed/exchanges.csv"))
-        ours, theirs = (
-            load_file(Path(work, name, "model.safetensors")) for name in ("deployed", "simulated")
-        )
+        run = ["run", "--out", simulated]
+        subprocess.run([*FEDTAIL, *run, *flags], capture_output=True, check=True)
+        ours, theirs = (fedtail.load(folder).predict(path) for folder in (deployed, simulated))
+        exchanges = pd.read_csv(deployed / "exchanges.csv")
     return {
-        "release_1": source is not None,
+        "table": table,
+        "sites": int(exchanges["asked"].max()),
         "method": method,
         "rounds": rounds,
+        "masks": masks,
         "seconds": round(seconds, 1),
         "exchanges": len(exchanges),
-        "median": round(float(exchanges["seconds"].median()), 3),
         "bytes_down": int(exchanges["bytes_down"].sum()),
         "bytes_up": int(exchanges["bytes_up"].sum()),
-        "same_weights": all(ours[name].equal(theirs[name]) for name in theirs),
+        "same_answers": round(float((ours == theirs).mean()), 5),
     }
 
 
 def idle_share() -> float:
     """Return the share of a core that a connected site uses while the server waits for another."""
     with tempfile.TemporaryDirectory() as work, ExitStack() as programs:
-        site = "deployment/sites/here"
+        site, address = "deployment/sites/here", f"{HOST}:{free_port()}"
         for step in (
-            ["init", "--site", "here", "--site", "away", "--address", f"{HOST}:{free_port()}"],
+            ["init", "--site", "here", "--site", "away", "--no-secure", "--address", address],
             ["key", f"{site}.toml"],
             ["admit", f"{site}.pub"],
         ):
@@ -87,12 +93,11 @@ def idle_share() -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("covertype", type=Path)
-    parser.add_argument("--release-1", type=Path, required=True, help="release 1's src folder")
-    given = parser.parse_args()
+    parser.add_argument("tables", type=Path, help="the pooling study's tables")
+    tables = parser.parse_args().tables
     runs = []
-    for case, source in [*((case, None) for case in CASES), (RELEASE_1_CASE, given.release_1)]:
-        runs.append(rehearsal(given.covertype, *case, source))
+    for case in CASES:
+        runs.append(rehearsal(tables, *case))
         print(runs[-1], flush=True)
     found = {"runs": runs, "idle_share": round(idle_share(), 4)}
     (Path(__file__).parent / "results/deployment.json").write_text(

@@ -53,22 +53,4 @@ def tuning() -> str:
     return markdown(["Balanced %, at ε = 1 / 3 / 8", "Nine tables", "Fashion-MNIST"], rows)
 
 
-def secure_cost() -> str:
-    rows = [
-        [
-            f"`{run.method}`",
-            "–" if pd.isna(run.rounds) else f"{run.rounds:.0f}",
-            f"{run.plain_seconds:.0f}",
-            f"{run.secure_seconds:.0f}",
-            f"{run.secure_seconds / run.plain_seconds:.2f}",
-            f"{run.plain_bytes_up / 1e6:,.0f} → {run.secure_bytes_up / 1e6:,.0f}",
-            f"{100 * run.same_predictions:.2f}",
-            "–" if pd.isna(run.largest_gap) else f"{run.largest_gap:.1g}",
-        ]
-        for run in _study("secure").itertuples()
-    ]
-    header = ["Method", "Rounds", "Plain, s", "Secure, s", "Ratio", "MB from sites"]
-    return markdown([*header, "Same answers, %", "Largest gap in weights"], rows)
-
-
-TABLES = {"privacy-epsilon": by_epsilon, "privacy-tuning": tuning, "privacy-secure": secure_cost}
+TABLES = {"privacy-epsilon": by_epsilon, "privacy-tuning": tuning}

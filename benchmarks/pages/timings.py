@@ -50,19 +50,19 @@ def deployment() -> str:
     found = json.loads((RESULTS / "deployment.json").read_text())
     rows = [
         [
-            f"`{run['method']}`" + (", release 1" if run["release_1"] else ""),
-            run["rounds"] or "–",
+            f"{run['table']}, {run['sites']} sites",
+            f"`{run['method']}`" + (f", {run['rounds']} rounds" if run["rounds"] else ""),
+            "yes" if run["masks"] else "no",
             run["exchanges"],
-            f"{run['median']:.2f}",
             f"{run['seconds']:.0f}",
-            *(f"{run[way] / 1e6:,.0f}" for way in ("bytes_down", "bytes_up")),
-            "yes" if run["same_weights"] else "no",
+            f"{(run['bytes_down'] + run['bytes_up']) / run['sites'] / 1e6:,.1f}",
+            f"{100 * run['same_answers']:.2f}",
         ]
         for run in found["runs"]
     ]
-    header = ["Method", "Rounds", "Exchanges", "Median, s", "In all, s", "MB to sites"]
-    table = markdown([*header, "MB from sites", "Simulator's weights"], rows)
-    return f"{table}\nA site that is connected and idle uses {found['idle_share']:.1%} of a core.\n"
+    header = ["Table", "Method", "Masks", "Exchanges", "Seconds", "MB a site", "Same answers, %"]
+    idle = f"A site that is connected and idle uses {found['idle_share']:.1%} of a core."
+    return f"{markdown(header, rows)}\n{idle}\n"
 
 
 TABLES = {"scaling": scaling, "direct-scaling": direct_scaling, "deployment": deployment} | {

@@ -1,8 +1,7 @@
-"""How the private fit was chosen, what it reaches, and what masks cost. See docs/results.md.
+"""How the private fit was chosen, and what it reaches. See docs/results.md.
 
 python benchmarks/privacy tuning --tables FOLDER --images FASHION_FOLDER
 python benchmarks/privacy epsilon --tables FOLDER --images CIFAR_10
-python benchmarks/privacy secure --tables FOLDER
 """
 
 import argparse
@@ -11,20 +10,17 @@ from pathlib import Path
 import pandas as pd
 from by_epsilon import by_epsilon
 from estimators import tuning
-from secure_cost import secure_cost
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
-STUDIES = {"tuning": tuning, "epsilon": by_epsilon, "secure": secure_cost}
+STUDIES = {"tuning": tuning, "epsilon": by_epsilon}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=STUDIES)
     parser.add_argument("--tables", type=Path, required=True, help="the pooling study's tables")
-    parser.add_argument("--images", help="Fashion-MNIST to tune, or else CIFAR-10")
+    parser.add_argument("--images", required=True, help="Fashion-MNIST to tune, or else CIFAR-10")
     given = parser.parse_args()
-    if given.images is None and given.study != "secure":
-        parser.error(f"{given.study} needs --images")
     rows = STUDIES[given.study](given.tables, given.images)
     pd.DataFrame(rows).round(4).to_csv(RESULTS / f"privacy-{given.study}.csv", index=False)
 
