@@ -77,9 +77,9 @@ class Watch:
     def masked_vectors(self):
         """Yield the site, the session's keys, the counter and the vector of each masked reply."""
         for path in self._folder.glob("*.reply"):
-            letter = wire.decode(wire.Letter, path.with_suffix(".letter").read_bytes())
+            message = wire.decode(wire.Message, path.with_suffix(".message").read_bytes())
             replies = wire.decode(wire.Response, path.read_bytes()).replies
-            for (name, fields), reply in zip(letter.requests, replies, strict=False):
+            for (name, fields), reply in zip(message.requests, replies, strict=False):
                 if name == Masked.name:
                     keys = frozenset(offer["key"] for offer in fields["offers"])
                     yield reply.site, keys, fields["counter"], reply.summed[WORDS].numpy()

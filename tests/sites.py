@@ -29,14 +29,14 @@ class DirectLink:
     """`faults[site](subject, work)` gives that site's response; `work()` gives the honest one.
 
     A reply of None never comes, until the test puts it into `ready`. Sites that are not `warm`
-    start afresh for each letter, as under a stock SuperNode.
+    start afresh for each message, as under a stock SuperNode.
     """
 
     def __init__(self, files, warm=True):
         self.sites = dict(enumerate(map(Path, files)))
         self.owners, self._warm, self._hosts = {}, warm, defaultdict(Responder)
         self.faults, self.ready, self.asked = {}, {}, []
-        #: Each site's name, letter and response, as bytes, for all that left a site.
+        #: Each site's name, message and response, as bytes, for all that left a site.
         self.recorded = []
         self._tickets = map(str, itertools.count())
 
@@ -134,10 +134,10 @@ def serve(link, out="out", **options):
 
 
 def opened(content, statistics):
-    """Return the requests in a letter that brings all its arguments, given the run's statistics."""
-    letter = wire.decode(wire.Letter, content)
-    arguments = {wire.argument_name(tensor): tensor for tensor in letter.arguments}
-    return letter.opened({kind.name: kind for kind in statistics}, arguments.__getitem__)
+    """Return the requests in a message that has all its arguments, given the run's statistics."""
+    message = wire.decode(wire.Message, content)
+    arguments = {wire.argument_name(tensor): tensor for tensor in message.arguments}
+    return message.opened({kind.name: kind for kind in statistics}, arguments.__getitem__)
 
 
 def logged(folder="out"):

@@ -118,8 +118,10 @@ def test_a_large_argument_crosses_once_and_again_only_to_a_site_that_has_lost_it
     files = consortium(DIRECT, table=ROWS)
     link = DirectLink(files, warm)
     serve(link, "whole")
-    letters = [wire.decode(wire.Letter, sent) for name, sent, _ in link.recorded if name == "north"]
-    names = [wire.argument_name(tensor) for letter in letters for tensor in letter.arguments]
+    messages = [
+        wire.decode(wire.Message, sent) for name, sent, _ in link.recorded if name == "north"
+    ]
+    names = [wire.argument_name(tensor) for message in messages for tensor in message.arguments]
     assert len(names) == len(set(names)) > 10
     assert not list(Path("d/sites/north").glob("*/arguments"))
     if warm:

@@ -187,8 +187,8 @@ def test_a_fault_in_the_last_round_stops_the_run_which_then_resumes(
 @pytest.mark.parametrize("request_name", ["query", "score"])
 def test_an_earlier_round_records_who_was_there_and_stays_out_of_the_settled_scores(request_name):
     # A round's scoring goes out with the next round's training.
-    letter = (3, "train") if request_name == "score" else (2, request_name)
-    deployed = serve(fail(DirectLink(consortium("calibrate")), "south", *letter, "dead"))
+    message = (3, "train") if request_name == "score" else (2, request_name)
+    deployed = serve(fail(DirectLink(consortium("calibrate")), "south", *message, "dead"))
     others = sorted({*NAMES} - {"south"})
     assert deployed["partial_totals"] == [
         {"round": 2, "request": request_name, "contributors": others, "missing": ["south"]}

@@ -90,29 +90,29 @@ def test_masks_are_the_default_at_both_ends_and_only_the_owner_gives_them_up():
 
 
 @pytest.fixture
-def first_letter(monkeypatch):
-    """Gives a site's file and its first letter, and makes any reading of its data an error."""
+def first_message(monkeypatch):
+    """Gives a site's file and its first message, and makes any reading of its data an error."""
     files = consortium("fedavg", *QUICK)
     link = DirectLink(files)
     link.faults["south"] = lambda *_: "dead"
     with pytest.raises(FedtailError):
         serve(link)
     monkeypatch.setattr(site_data, "_reading", lambda *_: pytest.fail("it read its data"))
-    return files[0], wire.decode(wire.Letter, link.recorded[0][1])
+    return files[0], wire.decode(wire.Message, link.recorded[0][1])
 
 
-def refusal(file, letter):
-    response = Responder().handle(read_site(file), wire.encode(letter))
+def refusal(file, message):
+    response = Responder().handle(read_site(file), wire.encode(message))
     return wire.decode(wire.Response, response).error
 
 
-def test_a_site_reads_no_data_for_another_plan_or_for_options_outside_its_plan(first_letter):
-    file, letter = first_letter
-    plan, terms = json.loads(letter.plan), json.loads(letter.terms)
+def test_a_site_reads_no_data_for_another_plan_or_for_options_outside_its_plan(first_message):
+    file, message = first_message
+    plan, terms = json.loads(message.plan), json.loads(message.terms)
     for change in ({"sites": ["north"]}, {"columns": ["town"]}, {"items": plan["items"][1:]}):
-        other = replace(letter, plan=json.dumps(plan | change))
+        other = replace(message, plan=json.dumps(plan | change))
         assert "it has approved another plan" in refusal(file, other)
-    assert "it has approved another plan" in refusal(file, replace(letter, plan=None))
+    assert "it has approved another plan" in refusal(file, replace(message, plan=None))
     for section, change in [
         ("data", {"test_share": 0.9}),
         ("data", {"group_column": "town"}),
@@ -121,20 +121,20 @@ def test_a_site_reads_no_data_for_another_plan_or_for_options_outside_its_plan(f
         ("training", {"rounds": 2}),
     ]:
         config = terms["config"] | {section: terms["config"][section] | change}
-        other = replace(letter, terms=json.dumps(terms | {"config": config}))
+        other = replace(message, terms=json.dumps(terms | {"config": config}))
         assert "not the one in the plan" in refusal(file, other)
     edit(file, plan=None)
-    assert "it has approved no plan" in refusal(file, letter)
+    assert "it has approved no plan" in refusal(file, message)
 
 
-def test_an_item_that_the_plan_describes_in_other_words_is_not_approved(first_letter):
-    file, letter = first_letter
-    plan = json.loads(letter.plan)
+def test_an_item_that_the_plan_describes_in_other_words_is_not_approved(first_message):
+    file, message = first_message
+    plan = json.loads(message.plan)
     for item in plan["items"]:
         if item["name"] == "column outline":
             item["meaning"] = "nothing about its data"
     edit(file, plan=Plan.parse(json.dumps(plan)).digest)
-    told = refusal(file, replace(letter, plan=json.dumps(plan)))
+    told = refusal(file, replace(message, plan=json.dumps(plan)))
     assert told.endswith("more than its owner approved: column outline")
 
 

@@ -246,7 +246,7 @@ def test_a_site_that_stays_away_is_waited_for_once_and_then_left_out():
     assert took_part("south")[:3] == [True, False, False]
 
 
-def test_a_letter_that_is_lost_without_a_trace_is_found_out_and_sent_again(monkeypatch):
+def test_a_message_that_is_lost_without_a_trace_is_found_out_and_sent_again(monkeypatch):
     monkeypatch.setattr(connected_sites, "_PROBE_SECONDS", 0.002)
     link = DirectLink(consortium("fedgrab"))
     lost = iter([True])

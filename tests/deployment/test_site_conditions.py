@@ -108,9 +108,9 @@ def test_set_up_cannot_be_asked_for_again_under_the_terms_of_training():
     (folder,) = Path("d/sites/north").glob("*/plan.json")
     subject = wire.Subject(folder.parent.name, 1, "train")
     form = Form("table", (1,), [Column("patient_id", (), "category")], pixels=False)
-    letter = wire.Letter.of(subject, [wire.encoded(Categories(counts_rows=False))], form=form)
+    message = wire.Message.of(subject, [wire.encoded(Categories(counts_rows=False))], form=form)
     response = wire.decode(
-        wire.Response, Responder().handle(read_site(files[0]), wire.encode(letter))
+        wire.Response, Responder().handle(read_site(files[0]), wire.encode(message))
     )
     assert (response.replies, response.error) == ([], "it does not know this request")
 

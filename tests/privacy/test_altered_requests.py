@@ -35,8 +35,8 @@ def test_a_default_deployment_shows_no_site_s_sums_no_name_and_no_class_of_one()
     link = DirectLink(files)
     summary = serve(link)
 
-    for _, letter, response in link.recorded:
-        assert not any(text in letter + response for text in (b"Mrs ", b"Mill Lane"))
+    for _, message, response in link.recorded:
+        assert not any(text in message + response for text in (b"Mrs ", b"Mill Lane"))
         for reply in wire.decode(wire.Response, response).replies:
             assert reply.summed.keys() <= {WORDS}
             assert reply.shown.keys() <= {"sample count"}
@@ -59,12 +59,12 @@ def test_a_masked_total_cannot_leave_sites_out(monkeypatch):
 def test_sites_that_are_told_different_forms_give_no_total(monkeypatch):
     once = remote.Exchanges.once
 
-    def with_other_columns(exchanges, letters, *arguments):
-        form = letters["north"].form
+    def with_other_columns(exchanges, messages, *arguments):
+        form = messages["north"].form
         if form is not None:
             turned = replace(form, columns=form.columns[::-1])
-            letters = {**letters, "north": replace(letters["north"], form=turned)}
-        return once(exchanges, letters, *arguments)
+            messages = {**messages, "north": replace(messages["north"], form=turned)}
+        return once(exchanges, messages, *arguments)
 
     files = consortium("fedavg", *QUICK)
     monkeypatch.setattr(remote.Exchanges, "once", with_other_columns)
@@ -114,8 +114,8 @@ def test_a_correction_for_one_site_is_refused_under_masks_at_both_ends():
     edit(files[0], plan=Plan.read(Path("altered.json")).digest)
     terms = json.dumps({"run": "0" * 8, "config": plan["configs"][-1]})
     subject = wire.Subject("0" * 8, 0, "greet")
-    letter = wire.Letter(subject, [], terms=terms, plan=json.dumps(plan), is_set_up=True)
-    response = Responder().handle(read_site(files[0]), wire.encode(letter))
+    message = wire.Message(subject, [], terms=terms, plan=json.dumps(plan), is_set_up=True)
+    response = Responder().handle(read_site(files[0]), wire.encode(message))
     assert "cannot be for north alone" in wire.decode(wire.Response, response).error
 
 
@@ -123,7 +123,7 @@ def test_the_end_of_a_run_imports_nothing_and_writes_only_in_the_site_s_folder(m
     files = consortium("fedavg", *QUICK)
     link = DirectLink(files)
     serve(link)
-    closing = wire.decode(wire.Letter, [c for name, c, _ in link.recorded if name == "north"][-1])
+    closing = wire.decode(wire.Message, [c for name, c, _ in link.recorded if name == "north"][-1])
     ((name, fields),) = closing.requests
     Path("planted.py").write_text("network = None")
     monkeypatch.syspath_prepend(Path.cwd())
@@ -146,7 +146,7 @@ def test_the_end_of_a_run_imports_nothing_and_writes_only_in_the_site_s_folder(m
             for key, value in metadata.items()
         ]
     for change in changes:
-        letter = replace(closing, requests=[(name, fields | change)])
-        Responder().handle(site, wire.encode(letter))
+        message = replace(closing, requests=[(name, fields | change)])
+        Responder().handle(site, wire.encode(message))
     assert "planted" not in sys.modules
     assert outside() == before

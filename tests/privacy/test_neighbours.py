@@ -58,19 +58,19 @@ ODD_PATIENTS = [
 ]
 
 
-def altered(letter, change):
-    """Return the letter with `change` applied to the options in its terms and in its plan."""
-    if letter.terms is None:
-        return letter
-    terms, plan = json.loads(letter.terms), json.loads(letter.plan)
+def altered(message, change):
+    """Return the message with `change` applied to the options in its terms and in its plan."""
+    if message.terms is None:
+        return message
+    terms, plan = json.loads(message.terms), json.loads(message.plan)
     for config in (terms["config"], *plan["configs"]):
         for section, options in change.items():
             config[section] = config.get(section, {}) | options
-    return replace(letter, terms=json.dumps(terms), plan=json.dumps(plan))
+    return replace(message, terms=json.dumps(terms), plan=json.dumps(plan))
 
 
 class North:
-    """The letters of an honest run, and fresh copies of one site to play them to."""
+    """The messages of an honest run, and fresh copies of one site to play them to."""
 
     def __init__(self, monkeypatch, *flags):
         Path("schema.toml").write_text(tomli_w.dumps(SCHEMA))
@@ -82,29 +82,29 @@ class North:
         self.site, self._copies = read_site(files[0]), count()
         self.header, self.rows = Path(self.site.data).read_bytes().split(b"\n", 1)
         self.contents = [content for name, content, _ in link.recorded if name == "north"]
-        self.letters = [wire.decode(wire.Letter, content) for content in self.contents]
+        self.messages = [wire.decode(wire.Message, content) for content in self.contents]
 
-    def play(self, letters, rows, **entries):
+    def play(self, messages, rows, **entries):
         """Return the responses without their sums, and the sums."""
         name = f"copy-{next(self._copies)}"
         Path(f"{name}.csv").write_bytes(self.header + b"\n" + rows)
         own = {"data": str(Path(f"{name}.csv").resolve()), "out": name}
         site, responder = self.site.model_copy(update=own | entries), Responder()
         seen, sums = [], {}
-        for letter in letters:
-            response = wire.decode(wire.Response, responder.handle(site, wire.encode(letter)))
+        for message in messages:
+            response = wire.decode(wire.Response, responder.handle(site, wire.encode(message)))
             for reply in response.replies:
                 sums |= reply.summed
                 reply.summed = {key: torch.zeros_like(one) for key, one in reply.summed.items()}
             seen.append((response.error, wire.encode(response)))
         return seen, sums
 
-    def errors_with_and_without(self, letters, patients, rows=None, **entries):
+    def errors_with_and_without(self, messages, patients, rows=None, **entries):
         """Check that no patient shows but in the sums, within their bound. Gives the errors."""
         rows = self.rows if rows is None else rows
-        seen, sums = self.play(letters, rows, **entries)
+        seen, sums = self.play(messages, rows, **entries)
         for patient in patients:
-            seen_with, sums_with = self.play(letters, patient + rows, **entries)
+            seen_with, sums_with = self.play(messages, patient + rows, **entries)
             assert seen_with == seen, patient
             moves = {key: float((sums_with[key] - sums[key]).norm()) for key in sums}
             assert all(move <= 1 + 1e-6 for move in moves.values()), patient
@@ -116,8 +116,8 @@ class North:
 def test_no_patient_shows_in_an_honest_run_even_at_a_site_with_no_other(grouped, monkeypatch):
     north = North(monkeypatch, *["--group-column", "patient_id"] * grouped)
     patients = [b"".join(ODD_PATIENTS)] if grouped else ODD_PATIENTS
-    assert north.errors_with_and_without(north.letters, patients) == []
-    assert north.errors_with_and_without(north.letters, patients[:2], rows=b"") == []
+    assert north.errors_with_and_without(north.messages, patients) == []
+    assert north.errors_with_and_without(north.messages, patients[:2], rows=b"") == []
 
 
 def schema_with(**changes):
@@ -138,49 +138,49 @@ def test_no_patient_shows_under_an_altered_plan_whether_or_not_it_is_approved(mo
         ({"privacy": {"declared": "schema.toml"}}, "must hold the schema itself"),
     ]
     for change, refusal in changes:
-        letters = [altered(letter, change) for letter in north.letters[:4]]
-        unapproved = north.errors_with_and_without(letters, ODD_PATIENTS[:1])
+        messages = [altered(message, change) for message in north.messages[:4]]
+        unapproved = north.errors_with_and_without(messages, ODD_PATIENTS[:1])
         assert "approved another plan" in unapproved[0]
-        assert len(unapproved) == len(letters)
-        digest = Plan.parse(letters[0].plan).digest
-        errors = north.errors_with_and_without(letters, ODD_PATIENTS[:2], plan=digest)
+        assert len(unapproved) == len(messages)
+        digest = Plan.parse(messages[0].plan).digest
+        errors = north.errors_with_and_without(messages, ODD_PATIENTS[:2], plan=digest)
         assert refusal in errors[0] if refusal else not errors, change
 
 
-def test_the_schema_decides_whatever_a_letter_says_of_the_form_classes_and_scaling(monkeypatch):
+def test_the_schema_decides_whatever_a_message_says_of_the_form_classes_and_scaling(monkeypatch):
     north = North(monkeypatch)
     rows = north.rows + ODD_PATIENTS[0]
-    letters = []
-    for letter in north.letters[:4]:
-        if letter.terms is not None:
-            terms = json.loads(letter.terms) | {"left_out": ["asthma"]}
-            if not letter.is_set_up:
+    messages = []
+    for message in north.messages[:4]:
+        if message.terms is not None:
+            terms = json.loads(message.terms) | {"left_out": ["asthma"]}
+            if not message.is_set_up:
                 terms["preprocessing"]["scale"] = [1e-38] * 4
                 terms["form"]["columns"].reverse()
                 terms |= {"classes": ["rare", "asthma", "x"], "grouped": True}
-            letter = replace(letter, terms=json.dumps(terms), form=None)
-        letters.append(letter)
-    honest, other = north.play(north.letters[:4], rows), north.play(letters, rows)
+            message = replace(message, terms=json.dumps(terms), form=None)
+        messages.append(message)
+    honest, other = north.play(north.messages[:4], rows), north.play(messages, rows)
     assert honest[0] == other[0]
     torch.testing.assert_close(honest[1], other[1], rtol=0, atol=0)
 
 
 def test_no_patient_shows_when_a_statistic_is_altered_or_out_of_its_stage(monkeypatch):
     north = North(monkeypatch)
-    ready, counting, query, scoring = north.letters[:4]
+    ready, counting, query, scoring = north.messages[:4]
     kinds = (NoisyClassCounts, BoundedSums, NoisyScore)
     (counts,), (sums,), (score,) = (opened(content, kinds) for content in north.contents[1:4])
 
-    def asking(letter, statistic):
+    def asking(message, statistic):
         part = wire.encoded(statistic)
-        return replace(letter, requests=[(part.name, part.fields)])
+        return replace(message, requests=[(part.name, part.fields)])
 
     def scored(change):
         tensors = {name: change(tensor) for name, tensor in score.model.tensors.items()}
         return asking(scoring, replace(score, model=replace(score.model, tensors=tensors)))
 
     elsewhere = json.dumps(json.loads(counting.terms) | {"run": "../elsewhere"})
-    letters = [
+    messages = [
         ready,
         replace(counting, terms=elsewhere),
         asking(ready, sums),
@@ -193,8 +193,8 @@ def test_no_patient_shows_when_a_statistic_is_altered_or_out_of_its_stage(monkey
         scoring,
     ]
     for rows in (north.rows, b""):
-        errors = north.errors_with_and_without(letters, ODD_PATIENTS[:2], rows)
-        assert len(errors) == len(letters) - 2
+        errors = north.errors_with_and_without(messages, ODD_PATIENTS[:2], rows)
+        assert len(errors) == len(messages) - 2
         assert not any("its own log" in error for error in errors)
     assert not Path("elsewhere").exists()
 

@@ -85,7 +85,7 @@ def forget_charges(file):
 
 
 def largest_move(grouped, monkeypatch):
-    """Replay a run's letters, with the same noise, to a site that has one extreme unit more."""
+    """Replay a run's messages, with the same noise, to a site that has one extreme unit more."""
     files = private(*(["--group-column", "patient_id"] if grouped else []))
     monkeypatch.setattr("fedtail.deployment.at_site.ledger.os.urandom", bytes)
     link = DirectLink(files)
@@ -100,8 +100,8 @@ def largest_move(grouped, monkeypatch):
         added = pd.DataFrame([extreme] * (30 if grouped else 1))
         pd.concat([added, table]).to_csv(neighbour.data, index=False)
         move = defaultdict(float)
-        for _, letter, content in (entry for entry in link.recorded if entry[0] == site.name):
-            responses = [content, Responder().handle(neighbour, letter)]
+        for _, message, content in (entry for entry in link.recorded if entry[0] == site.name):
+            responses = [content, Responder().handle(neighbour, message)]
             before, after = (wire.decode(wire.Response, response) for response in responses)
             (old,), (new,) = before.replies, after.replies
             for key, tensor in old.summed.items():
@@ -272,19 +272,21 @@ def faults_after_kills(secure, monkeypatch, every=1):
             serve(link)
             return faults
         sent = [
-            wire.decode(wire.Letter, letter) for name, letter, _ in link.recorded if name == "north"
+            wire.decode(wire.Message, message)
+            for name, message, _ in link.recorded
+            if name == "north"
         ]
         charged = {name for entry in ledger(files[0]).values() for name in entry["releases"]}
-        if {letter.subject.request for letter in sent} & {
+        if {message.subject.request for message in sent} & {
             "count",
             "query",
             "noisy score",
         } - charged:
             faults.add("uncharged")
-        # A site that has come back may first get its last letter again.
-        for name, letter, _ in link.recorded[-3:]:
+        # A site that has come back may first get its last message again.
+        for name, message, _ in link.recorded[-3:]:
             site = read_site(files[NAMES.index(name)])
-            link.recorded.append((name, letter, Responder().handle(site, letter)))
+            link.recorded.append((name, message, Responder().handle(site, message)))
         assert serve(link)["status"] == "finished"
         faults |= faults_in(link.recorded)
         if len(ledger(files[0])) > 1:
@@ -299,8 +301,8 @@ def faults_after_kills(secure, monkeypatch, every=1):
 def faults_in(recorded):
     """Return what has left a site with two different values."""
     seen, faults = {}, set()
-    for name, letter, content in recorded:
-        (request,) = opened(letter, (NoisyClassCounts, BoundedSums, NoisyScore))
+    for name, message, content in recorded:
+        (request,) = opened(message, (NoisyClassCounts, BoundedSums, NoisyScore))
         for reply in wire.decode(wire.Response, content).replies:
             values = [tensor.tolist() for tensor in reply.tensors()]
             fault, key = "noise drawn twice", request.name

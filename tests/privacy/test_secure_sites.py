@@ -54,7 +54,7 @@ def secure_run(method="fedavg", *flags, **link_options):
 def masked_words(link):
     """Return every masked vector, once all other bytes of each response are accounted for."""
     vectors = []
-    for name, letter, content in link.recorded:
+    for name, message, content in link.recorded:
         response = wire.decode(wire.Response, content)
         rebuilt = []
         for reply in response.replies:
@@ -66,7 +66,7 @@ def masked_words(link):
             if reply.summed:
                 vectors.append(reply.summed[WORDS])
                 rebuilt[-1].summed = {WORDS: vectors[-1]}
-        subject = wire.decode(wire.Letter, letter).subject
+        subject = wire.decode(wire.Message, message).subject
         assert wire.encode(wire.Response(name, subject, rebuilt)) == content
     return vectors
 
@@ -167,12 +167,12 @@ class Stopped:
             serve(link, min_sites=1)
         self.link = link
         self.exchanges = [pair for name, *pair in link.recorded if name == "north"]
-        self.letter = wire.decode(wire.Letter, self.exchanges[-1][0])
+        self.message = wire.decode(wire.Message, self.exchanges[-1][0])
         (self.upload,) = opened(self.exchanges[-1][0], ROUND_STATISTICS)
 
     def send(self, request):
-        letter = wire.encode(wire.Letter.of(self.letter.subject, [wire.encoded(request)]))
-        return Responder().handle(read_site(self.files[0]), letter)
+        message = wire.encode(wire.Message.of(self.message.subject, [wire.encoded(request)]))
+        return Responder().handle(read_site(self.files[0]), message)
 
     def refusal(self, request):
         return wire.decode(wire.Response, self.send(request)).error
@@ -184,14 +184,14 @@ def test_a_site_gives_no_second_view_of_its_model():
     assert stopped.send(upload) == stopped.exchanges[-1][1]
     later = replace(upload, counter=upload.counter + 1)
     north, south, zurich = upload.offers
-    letters = {content: wire.decode(wire.Letter, content) for content, _ in stopped.exchanges}
+    messages = {content: wire.decode(wire.Message, content) for content, _ in stopped.exchanges}
     first_upload = next(
         opened(content, ROUND_STATISTICS)[0]
-        for content, letter in letters.items()
-        if letter.subject.request == "upload"
+        for content, message in messages.items()
+        if message.subject.request == "upload"
     )
     of_set_up = next(
-        fields for one in letters.values() for _, fields in one.requests if "offers" in fields
+        fields for one in messages.values() for _, fields in one.requests if "offers" in fields
     )
     earlier_offers = [Offer(**offer) for offer in of_set_up["offers"]]
     equal = dict.fromkeys(NAMES, 1 / 3)

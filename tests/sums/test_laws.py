@@ -165,9 +165,9 @@ def test_the_three_laws(kind):
             assert total.names.keys() == pooled.names.keys()
 
         part = wire.encoded(statistic)
-        content = wire.encode(wire.Letter.of(wire.Subject("0" * 8, 0, part.name), [part]))
-        letter = wire.decode(wire.Letter, content)
-        (arrived,) = letter.opened({statistic.name: type(statistic)}, part.arguments.__getitem__)
+        content = wire.encode(wire.Message.of(wire.Subject("0" * 8, 0, part.name), [part]))
+        message = wire.decode(wire.Message, content)
+        (arrived,) = message.opened({statistic.name: type(statistic)}, part.arguments.__getitem__)
         for site, reply in zip(sites, answer(arrived, sites), strict=True):
             check_reply(statistic, reply, site.sizes, site.policy.disclosure)
 

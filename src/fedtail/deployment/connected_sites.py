@@ -11,7 +11,7 @@ from typing import Protocol
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.deployment import wire
 from fedtail.deployment.identity import WHO, WORK, question
-from fedtail.deployment.wire import Letter, Response
+from fedtail.deployment.wire import Message, Response
 from fedtail.errors import FedtailError
 from fedtail.events import Connected, Monitor, Notice
 from fedtail.sums.checks import NotFiniteError
@@ -20,11 +20,11 @@ from fedtail.sums.statistic import RejectedError, Reply
 #: Unless its link wakes it, the server looks for answers more rarely the longer it has waited.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 _PAUSE_PER_SECOND_WAITED = 0.1
-#: After this long without an answer, a node is asked a question to see if its letter was lost.
+#: After this long without an answer, a node is asked a question to see if its message was lost.
 _PROBE_SECONDS = 30
 #: A node that gave no name is asked again after this long.
 _NAMELESS_SECONDS = 10
-#: How often a letter is sent within one time-out, if the way to its site keeps failing.
+#: How often a message is sent within one time-out, if the way to its site keeps failing.
 _MOST_SENDS = 4
 #: A node that has not answered after this many time-outs is asked again.
 _FORGET_AFTER = 3
@@ -56,7 +56,7 @@ class Link(Protocol):
 
 @dataclass
 class Collected:
-    """What one round of letters brought."""
+    """What one round of messages brought."""
 
     good: dict[str, list[Reply]] = field(default_factory=dict)
     #: Why each of the other sites has no reply, and those among them that sent NaN or infinity.
@@ -95,7 +95,7 @@ class ConnectedSites:
         self._nameless: dict[int, float] = {}
         #: Sites whose node cannot take part, and why.
         self._turned_away: dict[str, str] = {}
-        #: The sites that answered their last letter.
+        #: The sites that answered their last message.
         self._dependable: set[str] = set()
         self._said: set[str] = set()
 
@@ -108,17 +108,17 @@ class ConnectedSites:
                 return
             self._link.wait(_LONGEST_PAUSE)
 
-    def ask(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
-        """Send each site its letter, and return the replies that pass the check.
+    def ask(self, messages: Mapping[str, Message], check: Check, needed: int) -> Collected:
+        """Send each site its message, and return the replies that pass the check.
 
         It waits for every site that is there and free, and for one that has only just dropped out,
-        whose letter it sends again. It waits for others only while fewer than `needed` have
+        whose message it sends again. It waits for others only while fewer than `needed` have
         answered. Late replies are thrown away, and their sites are then free again.
         """
         found = Collected()
         began = time.monotonic()
         waiting: dict[str, str] = {}
-        unsent = set(letters)
+        unsent = set(messages)
         sends: Counter[str] = Counter()
         lost: dict[str, str] = {}
         self._forget_nameless(before=began)
@@ -128,14 +128,14 @@ class ConnectedSites:
                 if name is None:
                     continue
                 if isinstance(answer, bytes):
-                    self._take(name, letters[name], answer, check, found)
+                    self._take(name, messages[name], answer, check, found)
                 elif needed and sends[name] < _MOST_SENDS:
                     lost[name] = answer
                     unsent.add(name)
                 else:
                     found.failed[name] = answer
             for name in sorted(unsent & self._free_sites()):
-                content = wire.encode(letters[name])
+                content = wire.encode(messages[name])
                 waiting[self._send(self._holders[name], WORK, content)] = name
                 found.bytes_down += len(content)
                 sends[name] += 1
@@ -164,7 +164,7 @@ class ConnectedSites:
         return sorted(name for name, nodes in claims.items() if nodes > 1)
 
     def _free_sites(self) -> set[str]:
-        busy = {message.node for message in self._open.values() if message.kind == WORK}
+        busy = {unanswered.node for unanswered in self._open.values() if unanswered.kind == WORK}
         return {name for name, node in self._holders.items() if node not in busy}
 
     def _why_unsent(self, name: str) -> str:
@@ -175,14 +175,14 @@ class ConnectedSites:
         return "it is not connected"
 
     def _take(
-        self, name: str, letter: Letter, answer: bytes, check: Check, found: Collected
+        self, name: str, message: Message, answer: bytes, check: Check, found: Collected
     ) -> None:
         found.bytes_up += len(answer)
         try:
             response = wire.decode(Response, answer)
             if response.error is not None:
                 found.refusing.add(name)
-            replies = _replies_in(response, name, letter)
+            replies = _replies_in(response, name, message)
             check(replies)
             found.good[name] = replies
         except (RejectedError, FedtailError) as error:
@@ -198,20 +198,20 @@ class ConnectedSites:
         return ticket
 
     def _poll(self) -> dict[str, bytes | str]:
-        """Note which nodes have come and gone, and return the answers to letters."""
+        """Note which nodes have come and gone, and return the answers to messages."""
         answers = dict(self._link.receive(list(self._open))) if self._open else {}
         nodes = set(self._link.nodes())
         answers = self._never_coming(answers, nodes) | answers
         for ticket in [ticket for ticket in self._open if ticket in answers]:
-            message = self._open.pop(ticket)
+            unanswered = self._open.pop(ticket)
             if isinstance(answers[ticket], str):
-                self._failing.add(message.node)
+                self._failing.add(unanswered.node)
             else:
-                self._failing.discard(message.node)
-            if message.kind == WHO and self._claims.get(message.node) is None:
-                self._meet(message.node, answers[ticket])
-            if message.kind == WHO and isinstance(answers[ticket], bytes):
-                self._plans[message.node] = _plan_in(answers[ticket])
+                self._failing.discard(unanswered.node)
+            if unanswered.kind == WHO and self._claims.get(unanswered.node) is None:
+                self._meet(unanswered.node, answers[ticket])
+            if unanswered.kind == WHO and isinstance(answers[ticket], bytes):
+                self._plans[unanswered.node] = _plan_in(answers[ticket])
         self._claims = {node: name for node, name in self._claims.items() if node in nodes}
         self._forget_nameless(before=time.monotonic() - _NAMELESS_SECONDS)
         for node in nodes:
@@ -227,12 +227,12 @@ class ConnectedSites:
         too_old = time.monotonic() - _FORGET_AFTER * self._options.timeout
         answered_later: set[int] = set()
         reasons: dict[str, bytes | str] = {}
-        for ticket, message in reversed(self._open.items()):
+        for ticket, unanswered in reversed(self._open.items()):
             if isinstance(answers.get(ticket), bytes):
-                answered_later.add(message.node)
-            elif message.node not in nodes or message.sent_at < too_old:
+                answered_later.add(unanswered.node)
+            elif unanswered.node not in nodes or unanswered.sent_at < too_old:
                 reasons[ticket] = "its node has gone"
-            elif message.node in answered_later:
+            elif unanswered.node in answered_later:
                 reasons[ticket] = "the request or its reply was lost on the way"
         return reasons
 
@@ -241,7 +241,7 @@ class ConnectedSites:
 
         A node answers in order, so its answer to a probe shows that an earlier message was lost.
         """
-        sent = [message.sent_at for message in self._open.values() if message.node == node]
+        sent = [unanswered.sent_at for unanswered in self._open.values() if unanswered.node == node]
         if not sent:
             return node not in self._claims
         return time.monotonic() - sent[-1] > max(_PROBE_SECONDS, sent[-1] - sent[0])
@@ -321,12 +321,12 @@ def _plan_in(answer: bytes | str) -> str | None:
     return plan[:200] if isinstance(plan, str) else None
 
 
-def _replies_in(response: Response, name: str, letter: Letter) -> list[Reply]:
+def _replies_in(response: Response, name: str, message: Message) -> list[Reply]:
     if response.error is not None:
         raise RejectedError(response.error[:500])
     for claimed in (response.site, *(reply.site for reply in response.replies)):
         if claimed != name:
             raise RejectedError(f"it answered as {claimed[:80]!r}")
-    if response.subject != letter.subject:
+    if response.subject != message.subject:
         raise RejectedError("its reply is for another round or request")
     return response.replies

@@ -13,7 +13,7 @@ from fedtail.deployment.outliers import oversized_replies
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.records import EXCHANGES, account, append_rows, log_request
 from fedtail.deployment.terms import JobTerms, Terms
-from fedtail.deployment.wire import Close, Encoded, Letter, Stop, Subject, encoded, request_name
+from fedtail.deployment.wire import Close, Encoded, Message, Stop, Subject, encoded, request_name
 from fedtail.errors import DivergedError, FedtailError, RunStoppedError, listing
 from fedtail.evaluation.score import NoisyScore, Score
 from fedtail.evaluation.shuffle import Shuffle
@@ -25,7 +25,7 @@ from fedtail.sums.statistic import RejectedError, Reply, Request, SideSizes, Sta
 from fedtail.sums.transport import Transport
 
 _HEADER = ("round", "request", "asked", "answered", "seconds", "bytes_down", "bytes_up")
-#: How often a letter goes out before too few answers stop the run.
+#: How often a message goes out before too few answers stop the run.
 _TRIES = 3
 
 #: Given each site's replies, returns the sites that are too far from the others, and why.
@@ -33,7 +33,7 @@ Compare = Callable[[Mapping[str, list[Reply]]], Mapping[str, str]]
 
 
 class Exchanges:
-    """Letters with retries and a minimum of answers. Each try is a row of `exchanges.csv`."""
+    """Messages with retries and a minimum of answers. Each try is a row of `exchanges.csv`."""
 
     def __init__(
         self,
@@ -52,45 +52,47 @@ class Exchanges:
         if self.plan.is_masked:
             self.why_everyone = "A secure sum needs every site."
 
-    def once(self, letters: Mapping[str, Letter], check: Check, needed: int) -> Collected:
-        """Send each site its letter, and wait for absent ones until `needed` have answered."""
-        subject = next(iter(letters.values())).subject
-        letters = {name: replace(letter, operator=account()) for name, letter in letters.items()}
+    def once(self, messages: Mapping[str, Message], check: Check, needed: int) -> Collected:
+        """Send each site its message, and wait for absent ones until `needed` have answered."""
+        subject = next(iter(messages.values())).subject
+        messages = {
+            name: replace(message, operator=account()) for name, message in messages.items()
+        }
         began = time.perf_counter()
-        found = self.connected.ask(letters, check, needed)
+        found = self.connected.ask(messages, check, needed)
         seconds = round(time.perf_counter() - began, 2)
-        row = [subject.round, subject.request, len(letters), len(found.good), seconds]
+        row = [subject.round, subject.request, len(messages), len(found.good), seconds]
         append_rows(self._path, _HEADER, [[*row, found.bytes_down, found.bytes_up]])
         outcome = "; ".join(f"{name}: {why}" for name, why in sorted(found.failed.items()))
         asked = [account(), self.plan.digest, subject.run, subject.round, subject.request]
-        answered = [", ".join(letters), outcome or "answered", found.bytes_down, found.bytes_up]
+        answered = [", ".join(messages), outcome or "answered", found.bytes_down, found.bytes_up]
         log_request(self._path.parent, [*asked, *answered])
         return found
 
     def enough(
         self,
-        letters: Mapping[str, Letter],
-        in_full: Callable[[str], Letter],
+        messages: Mapping[str, Message],
+        in_full: Callable[[str], Message],
         check: Check,
         compare: Compare,
         counted: Collection[str],
         everyone: bool,
     ) -> dict[str, list[Reply]]:
-        """Return the good replies, in the order of `letters`. Each site without any is named.
+        """Return the good replies, in the order of `messages`. Each site without any is named.
 
         The minimum of answers must come from the `counted` sites. A site that is asked again gets
-        its letter `in_full`, in case it has lost what it was sent before.
+        its message `in_full`, in case it has lost what it was sent before.
         """
-        subject = next(iter(letters.values())).subject
+        subject = next(iter(messages.values())).subject
         least = len(counted)
         if not everyone:
             least = min(least, self.options.min_sites or len(counted) // 2 + 1)
         good: dict[str, list[Reply]] = {}
         answered = 0
         for attempt in range(_TRIES):
-            missing = letters
+            missing = messages
             if attempt:
-                missing = {name: in_full(name) for name in letters if name not in good}
+                missing = {name: in_full(name) for name in messages if name not in good}
             # After a restart no site is known yet, and all deserve the wait.
             needed = least - answered if self._has_met_sites else len(missing)
             found = self.once(missing, check, needed)
@@ -105,7 +107,7 @@ class Exchanges:
                 outcome = "no answer from" if everyone else "left out"
                 self._notice(f"{where}: {outcome} {name}, because {reason}.")
             if answered >= least:
-                return {name: good[name] for name in letters if name in good}
+                return {name: good[name] for name in messages if name in good}
             if not good and found.not_finite == found.failed.keys():
                 raise DivergedError(
                     f"In round {subject.round}, every site sent NaN or infinity. Try a lower --lr."
@@ -166,7 +168,7 @@ class SitesInSetUp(Transport):
                 check_against(request, reply, {}, self._disclosure)
 
         found = self._exchanges.once(
-            dict.fromkeys(names, self._letter(requests)), check, len(names)
+            dict.fromkeys(names, self._message(requests)), check, len(names)
         )
         twins = self._exchanges.connected.duplicates()
         failed = found.failed | dict.fromkeys(twins, "more than one node gives that name")
@@ -181,15 +183,15 @@ class SitesInSetUp(Transport):
     def call_off(self, reason: str) -> None:
         """Tell the sites why the run will not start, unless one site's failure is the reason."""
         if not self._has_failed:
-            letters = dict.fromkeys(self.sizes, self._letter([Stop(reason)]))
-            self._exchanges.once(letters, lambda _: None, 0)
+            messages = dict.fromkeys(self.sizes, self._message([Stop(reason)]))
+            self._exchanges.once(messages, lambda _: None, 0)
 
-    def _letter(self, requests: Sequence[Request]) -> Letter:
+    def _message(self, requests: Sequence[Request]) -> Message:
         subject = Subject(self._terms.run, 0, request_name(requests))
         parts = [encoded(request) for request in requests]
         terms = self._terms.model_dump_json()
         plan = self._exchanges.plan.text
-        return Letter.of(subject, parts, terms=terms, plan=plan, is_set_up=True, form=self._form)
+        return Message.of(subject, parts, terms=terms, plan=plan, is_set_up=True, form=self._form)
 
 
 @dataclass
@@ -256,22 +258,22 @@ class RemoteSites(Transport):
         """
         subject = Subject(self._terms.run, self._terms.config.training.rounds, Close.name)
         parts = {name: [encoded(request)] for name, request in requests.items()}
-        letters = {name: self._letter(name, subject, own) for name, own in parts.items()}
+        messages = {name: self._message(name, subject, own) for name, own in parts.items()}
         needed = sum(request.metadata is not None for request in requests.values())
-        failed = self._exchanges.once(letters, lambda _: None, needed).failed
+        failed = self._exchanges.once(messages, lambda _: None, needed).failed
         if failed and needed:
-            letters = {name: self._in_full(subject, parts[name]) for name in failed}
-            failed = self._exchanges.once(letters, lambda _: None, 0).failed
+            messages = {name: self._in_full(subject, parts[name]) for name in failed}
+            failed = self._exchanges.once(messages, lambda _: None, 0).failed
         return failed if needed else {}
 
-    def _letter(self, site: str, subject: Subject, parts: Sequence[Encoded]) -> Letter:
-        """Return a letter without what the site is known to have stored."""
+    def _message(self, site: str, subject: Subject, parts: Sequence[Encoded]) -> Message:
+        """Return a message without what the site is known to have stored."""
         if site in self._stored:
-            return Letter.of(subject, parts, self._stored[site])
+            return Message.of(subject, parts, self._stored[site])
         return self._in_full(subject, parts)
 
-    def _in_full(self, subject: Subject, parts: Sequence[Encoded]) -> Letter:
-        return Letter.of(subject, parts, terms=self._terms_text, plan=self._exchanges.plan.text)
+    def _in_full(self, subject: Subject, parts: Sequence[Encoded]) -> Message:
+        return Message.of(subject, parts, terms=self._terms_text, plan=self._exchanges.plan.text)
 
     def _ask(self, question: _Question) -> dict[str, list[Reply]]:
         """Return the replies to a question, which may share an exchange with postponed work."""
@@ -290,7 +292,7 @@ class RemoteSites(Transport):
         return question.replies
 
     def _send(self, main: _Question, *others: _Question) -> None:
-        """Send each site one letter for all its questions. The others take whoever answers."""
+        """Send each site one message for all its questions. The others take whoever answers."""
         subject = Subject(self._terms.run, main.round, request_name(main.requests))
         asked: dict[str, list[Request]] = defaultdict(list)
         parts: dict[str, list[Encoded]] = defaultdict(list)
@@ -300,7 +302,7 @@ class RemoteSites(Transport):
                 asked[name] += question.requests
                 parts[name] += question_parts
 
-        def in_full(name: str) -> Letter:
+        def in_full(name: str) -> Message:
             return self._in_full(subject, parts[name])
 
         def check(replies: list[Reply]) -> None:
@@ -314,9 +316,9 @@ class RemoteSites(Transport):
             pairs = [pair for name in by_site for pair in _paired(asked[name], by_site[name])]
             return oversized_replies(self._terms.sizes, self._start, pairs)
 
-        letters = {name: self._letter(name, subject, own) for name, own in parts.items()}
-        found = self._exchanges.enough(letters, in_full, check, compare, main.names, main.everyone)
-        for name in letters.keys() - found.keys():
+        messages = {name: self._message(name, subject, own) for name, own in parts.items()}
+        found = self._exchanges.enough(messages, in_full, check, compare, main.names, main.everyone)
+        for name in messages.keys() - found.keys():
             self._stored.pop(name, None)
         for name in found:
             self._stored.setdefault(name, set()).update(*(part.arguments for part in parts[name]))

@@ -74,7 +74,7 @@ class Encoded:
 
 
 def encoded(request: Request) -> Encoded:
-    """Return a request in the form that a `Letter` holds."""
+    """Return a request in the form that a `Message` holds."""
     arguments: dict[str, Tensor] = {}
 
     def by_name(tensor: Tensor) -> Any:
@@ -109,7 +109,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Letter:
+class Message:
     """From the server: requests to carry out in order, and what a site needs for them."""
 
     __pydantic_config__ = _CHECKED
@@ -132,8 +132,8 @@ class Letter:
     @classmethod
     def of(
         cls, subject: Subject, parts: Sequence[Encoded], stored: Collection[str] = (), **more: Any
-    ) -> "Letter":
-        """Return the letter for a site that has already `stored` the arguments of these names."""
+    ) -> "Message":
+        """Return the message for a site that has already `stored` the arguments of these names."""
         arguments = {name: tensor for part in parts for name, tensor in part.arguments.items()}
         new = [tensor for name, tensor in arguments.items() if name not in stored]
         return cls(subject, [(part.name, part.fields) for part in parts], new, **more)
@@ -175,15 +175,15 @@ class Response:
     error: str | None = None
 
 
-def encode(message: Letter | Response) -> bytes:
-    """Return a message's bytes."""
-    return codec.dumps(_adapter(type(message)).dump_python(message))
+def encode(sent: Message | Response) -> bytes:
+    """Return the bytes of a message or a response."""
+    return codec.dumps(_adapter(type(sent)).dump_python(sent))
 
 
-_Message = TypeVar("_Message", Letter, Response)
+_Kind = TypeVar("_Kind", Message, Response)
 
 
-def decode(kind: type[_Message], content: bytes) -> _Message:
-    """Return the message that `encode` was given, or raise ValueError."""
-    message: _Message = _adapter(kind).validate_python(codec.loads(content, "A message"))
-    return message
+def decode(kind: type[_Kind], content: bytes) -> _Kind:
+    """Return what `encode` was given, or raise ValueError."""
+    sent: _Kind = _adapter(kind).validate_python(codec.loads(content, "A message"))
+    return sent

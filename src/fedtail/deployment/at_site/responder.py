@@ -1,4 +1,4 @@
-"""Answering a server's letters. One may come to a new process, so what must last is on disk."""
+"""Answering a server's messages. One may come to a new process, so what must last is on disk."""
 
 import json
 import traceback
@@ -35,7 +35,7 @@ from fedtail.deployment.consent import needed_whatever_the_data, set_up_disclosu
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.records import ERROR, log, log_request, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
-from fedtail.deployment.wire import Close, Letter, Ready, Response, Stop
+from fedtail.deployment.wire import Close, Message, Ready, Response, Stop
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.evaluation.score import NoisyScore, Score
 from fedtail.hardware import repeatable
@@ -64,21 +64,21 @@ _Sent = tuple[str | None, str, str]
 
 
 class Responder:
-    """Answers letters, and keeps the present run's samples and model in memory between them."""
+    """Answers messages, and keeps the present run's samples and model in memory between them."""
 
     def __init__(self) -> None:
         self._run: _RunAtSite | None = None
 
     def handle(self, options: SiteOptions, content: bytes) -> bytes:
-        """Return the response to one letter. What it holds is logged before it leaves."""
+        """Return the response to one message. What it holds is logged before it leaves."""
         out, subject, operator = Path(options.out), None, ""
         try:
-            letter = wire.decode(Letter, content)
-            subject, operator = letter.subject, letter.operator
-            if self._run is None or not self._run.goes_on_with(options, letter):
-                self._run = _RunAtSite(options, letter)
+            message = wire.decode(Message, content)
+            subject, operator = message.subject, message.operator
+            if self._run is None or not self._run.goes_on_with(options, message):
+                self._run = _RunAtSite(options, message)
             with repeatable():
-                replies, sent = self._run.replies(letter)
+                replies, sent = self._run.replies(message)
             response = Response(options.name, subject, replies)
         except Exception as error:
             self._run = None
@@ -98,40 +98,40 @@ class Responder:
 
 
 class _RunAtSite:
-    """Hosts the one `Site` for a letter of set-up, or for all of a run's later letters."""
+    """Hosts the one `Site` for a message of set-up, or for all of a run's later messages."""
 
-    def __init__(self, options: SiteOptions, letter: Letter) -> None:
+    def __init__(self, options: SiteOptions, message: Message) -> None:
         self._options = options
-        self._first_letter = letter
-        self._is_set_up = letter.is_set_up
-        self._folder = Path(options.out, letter.subject.run)
+        self._first_message = message
+        self._is_set_up = message.is_set_up
+        self._folder = Path(options.out, message.subject.run)
         self._arguments = StoredArguments(self._folder)
 
-    def goes_on_with(self, options: SiteOptions, letter: Letter) -> bool:
-        """Return whether all that it has read still holds for another letter."""
-        if self._is_set_up or letter.is_set_up:
+    def goes_on_with(self, options: SiteOptions, message: Message) -> bool:
+        """Return whether all that it has read still holds for another message."""
+        if self._is_set_up or message.is_set_up:
             return False
-        is_same = letter.subject.run == self._folder.name and options == self._options
+        is_same = message.subject.run == self._folder.name and options == self._options
         return is_same and (self._folder / _JOB_TERMS).exists()
 
-    def replies(self, letter: Letter) -> tuple[list[Reply], list[_Sent]]:
-        """Carry out a letter's requests, and return the replies with the items that they hold."""
-        if letter.subject.request in (Stop.name, Close.name):
-            self._arguments.add(letter.arguments, on_disk=False)
-            return [self._end(request) for request in self._opened(letter, {})], []
+    def replies(self, message: Message) -> tuple[list[Reply], list[_Sent]]:
+        """Carry out a message's requests, and return the replies with the items that they hold."""
+        if message.subject.request in (Stop.name, Close.name):
+            self._arguments.add(message.arguments, on_disk=False)
+            return [self._end(request) for request in self._opened(message, {})], []
         disclosure = self._policy.disclosure
-        self._arguments.add(letter.arguments, on_disk=not self._is_set_up)
+        self._arguments.add(message.arguments, on_disk=not self._is_set_up)
         replies = []
         sent: list[_Sent] = []
-        for request in self._opened(letter, disclosure.statistics):
+        for request in self._opened(message, disclosure.statistics):
             replies.append(self._reply(request))
             items = sent_items(request, replies[-1], disclosure, self._method.private)
             sent += [(wire.request_name([request]), *item) for item in items]
         return replies, sent
 
-    def _opened(self, letter: Letter, statistics: Mapping[str, type[Statistic]]) -> list[Request]:
+    def _opened(self, message: Message, statistics: Mapping[str, type[Statistic]]) -> list[Request]:
         try:
-            return letter.opened(statistics, self._arguments)
+            return message.opened(statistics, self._arguments)
         except (KeyError, TypeError, ValueError):
             raise RefusalError(_UNKNOWN) from None
 
@@ -202,13 +202,13 @@ class _RunAtSite:
 
     @cached_property
     def _terms(self) -> Terms:
-        """The terms as the server states them. Their name for the run must be the letter's."""
+        """The terms as the server states them. Their name for the run must be the message's."""
         if self._is_set_up:
-            terms = Terms.model_validate_json(self._first_letter.terms or "")
+            terms = Terms.model_validate_json(self._first_message.terms or "")
         else:
             terms = self._told_terms
         if terms.run != self._folder.name:
-            raise RefusalError("the letter and its terms are for different runs")
+            raise RefusalError("the message and its terms are for different runs")
         return terms
 
     @cached_property
@@ -221,7 +221,7 @@ class _RunAtSite:
     @cached_property
     def _form(self) -> Form | None:
         if self._is_set_up:
-            return form_to_read(self._terms.config, self._first_letter.form)
+            return form_to_read(self._terms.config, self._first_message.form)
         return self._job_terms.form
 
     @cached_property
@@ -229,14 +229,14 @@ class _RunAtSite:
         path = self._folder / _JOB_TERMS
         if not (self._folder / _DATA).exists():
             raise RefusalError("it has no saved state for this run")
-        if self._first_letter.terms is not None and not path.exists():
-            files.write(path, self._first_letter.terms)
+        if self._first_message.terms is not None and not path.exists():
+            files.write(path, self._first_message.terms)
         return JobTerms.model_validate(migrate.site_terms(json.loads(path.read_bytes()), path))
 
     @cached_property
     def _plan(self) -> Plan | None:
         """The plan that the server offers. Once the schema is agreed, the site stores it."""
-        path, text = self._folder / _PLAN, self._first_letter.plan
+        path, text = self._folder / _PLAN, self._first_message.plan
         if text is None:
             return Plan.read(path) if path.exists() and not self._is_set_up else None
         plan = Plan.parse(text)

@@ -22,7 +22,7 @@ from fedtail.sums.masks import Greet, Masked, offer_reply
 from fedtail.sums.statistic import Reply
 
 _FOLDER, _KEY = "session", "key.safetensors"
-#: One letter holds at most this many masked requests, so older replies are never asked for again.
+#: One message holds at most this many masked requests, so older replies are never asked for again.
 _KEPT_REPLIES = 2
 
 

@@ -16,14 +16,14 @@ _FOLDER = "arguments"
 
 
 class StoredArguments:
-    """Keeps them in memory and in the run's folder, since a letter may come to a new process."""
+    """Keeps them in memory and in the run's folder, since a message may come to a new process."""
 
     def __init__(self, run_folder: Path) -> None:
         self._folder = run_folder / _FOLDER
         self._in_memory: dict[str, Tensor] = {}
 
     def add(self, arguments: Iterable[Tensor], on_disk: bool) -> None:
-        """Keep the arguments that came with a letter."""
+        """Keep the arguments that came with a message."""
         for tensor in arguments:
             name = argument_name(tensor)
             self._in_memory[name] = tensor
