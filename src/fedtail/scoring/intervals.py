@@ -23,6 +23,18 @@ class Estimate:
     folds: int | None = None
 
 
+class Measurement(NamedTuple):
+    """A figure and its standard error."""
+
+    value: float
+    error: float
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Return the 95% interval, taking the figure to be normally distributed."""
+        return self.value - _Z * self.error, self.value + _Z * self.error
+
+
 def estimate(values: Iterable[float]) -> Estimate | None:
     """Return the mean of one value a seed, with its interval, or None if there are no values."""
     sample = list(values)
