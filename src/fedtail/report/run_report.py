@@ -22,8 +22,10 @@ from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import (
     Confusions,
     class_table,
-    outcome_tables,
+    class_tables,
     site_class_table,
+    site_tables,
+    subgroup_tables,
 )
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.explanation import client_account, sole_source_warnings
@@ -54,7 +56,7 @@ def run_document(folder: Path, summary: Summary) -> Document:
     method = summary["method"]
     lines = [Series(method, styles([method])[method], [folder], [summary])]
     effects = read_effects(folder, summary)
-    cautions = run_tables.cautions(summary)
+    warnings = Section("Warnings", run_tables.cautions(summary))
     privacy = Section("Privacy", statement(summary))
     data = Section("Data", data_items(summary))
     clients = _client_section(folder, summary, effects)
@@ -64,29 +66,28 @@ def run_document(folder: Path, summary: Summary) -> Document:
     run = if_finished(folder, summary)
     if run is None:
         finding = unfinished_finding(summary)
-        so_far = Section("Scores so far", [*cautions, partial(curves.curves, lines)])
-        sections = [privacy, so_far, data, clients, settings]
+        so_far = Section("Scores so far", [partial(curves.curves, lines)])
+        sections = [warnings, privacy, so_far, data, clients, settings]
     elif has_noisy_scores(summary):
         finding = run_finding(run)
-        scores = [
-            *cautions,
-            *_score_items(run, lines),
-            run_tables.run_mix_sentence(summary),
-        ]
-        sections = [privacy, Section("Scores", scores), data, settings]
+        scores = [*_score_items(run, lines), run_tables.run_mix_sentence(summary)]
+        sections = [warnings, privacy, Section("Scores", scores), data, settings]
     else:
         finding = run_finding(run)
         confusions = Confusions.of_run(run)
         sections = [
-            privacy,
-            Section("Scores", [*cautions, *_score_items(run, lines)]),
+            warnings,
+            Section("Scores", _score_items(run, lines)),
             data,
-            Section("Classes", _class_items(run, confusions, lines)),
-            Section("Decisions", [operating_table(run, confusions)]),
-            Section("Probabilities as risks", _risk_items(run)),
-            Section("Inputs", _input_items(run)),
+            Section("Classes", _class_items(confusions, lines)),
+            Section("Discrimination", _discrimination_items(run, confusions, lines)),
+            Section("Calibration", _calibration_items(run)),
+            Section("Clinical usefulness", _usefulness_items(run, confusions)),
+            Section("Subgroups and sites", _subgroup_and_site_items(run, confusions)),
+            Section("The model", _model_items(run)),
             clients,
-            Section("Other measures", _other_items(run, confusions, lines), folded=True),
+            privacy,
+            Section("Technical details", _technical_items(run, confusions, lines), folded=True),
             settings,
         ]
     terms = run_tables.terms_sentence(summary["config"], summary.get("multi_label", False))
@@ -139,32 +140,53 @@ def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
     return items
 
 
-def _class_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
-    """Return the figures and tables that go class by class."""
+def _class_items(confusions: Confusions, lines: list[Series]) -> list[Item]:
+    """Return the figures and tables of the model's answers, class by class."""
     items: list[Item] = []
     if confusions.positive is None:
         items.append(partial(class_figures.recall_by_class, lines, "final"))
-    items += [*outcome_tables(confusions), partial(class_figures.confusion, lines)]
+    return [*items, *class_tables(confusions), partial(class_figures.confusion, lines)]
+
+
+def _discrimination_items(
+    run: FinishedRun, confusions: Confusions, lines: list[Series]
+) -> list[Item]:
+    """Return how well the risks tell cases from non-cases."""
     if run.evidence is None:
-        return [*items, _NO_HISTOGRAMS]
-    return [*items, ranking_table(confusions), partial(roc.roc, lines)]
+        return [_NO_HISTOGRAMS]
+    items: list[Item] = [ranking_table(confusions), partial(roc.roc, lines)]
+    return items
 
 
-def _risk_items(run: FinishedRun) -> list[Item]:
+def _calibration_items(run: FinishedRun) -> list[Item]:
+    """Return how well the risks agree with what happened."""
     mix = run_tables.run_mix_sentence(run.summary)
     return [mix, partial(calibration.calibration, run)]
 
 
-def _input_items(run: FinishedRun) -> list[Item]:
-    """Return which inputs matter, if that has been measured."""
+def _usefulness_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
+    """Return what acting on the risks would achieve."""
+    items: list[Item] = [operating_table(run, confusions)]
+    return items
+
+
+def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
+    """Return the scores in each subgroup and at each site."""
+    items: list[Item] = [*subgroup_tables(confusions), *site_tables(confusions)]
+    return items
+
+
+def _model_items(run: FinishedRun) -> list[Item]:
+    """Return what the model rests on."""
+    items: list[Item] = []
     importance = read_importance(run.folder)
-    if importance is None:
-        return []
-    figure = partial(input_importance, importance, run.summary)
-    return [figure, importance_table(importance, run.summary)]
+    if importance is not None:
+        items.append(partial(input_importance, importance, run.summary))
+        items.append(importance_table(importance, run.summary))
+    return items
 
 
-def _other_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
+def _technical_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
     """Return traffic, personalised scores, and each site's classes."""
     items: list[Item] = [run_tables.personalised_table(run)]
     if has_rounds(run.summary):

@@ -137,15 +137,29 @@ class Confusions:
 
 def outcome_tables(confusions: Confusions, every_class: bool = True) -> list[Table]:
     """Return the rates by class, by site and by subgroup, as far as there are any."""
+    by_class = class_tables(confusions, every_class)
+    return [*by_class, *site_tables(confusions), *subgroup_tables(confusions)]
+
+
+def class_tables(confusions: Confusions, every_class: bool = True) -> list[Table]:
+    """Return the rates by class. Those of two classes are the first row of `site_tables`."""
     tables = [group_table(confusions)] if confusions.multi_label else []
+    if confusions.positive is None and (every_class or len(confusions.classes) <= MANY_CLASSES):
+        tables.append(class_table(confusions))
+    return tables
+
+
+def site_tables(confusions: Confusions) -> list[Table]:
+    """Return the rates overall and at each site."""
     if confusions.positive is not None:
         sites = {site: confusions.sites[site] for site in _worst_sites(confusions)}
-        tables.append(_two_class_table(confusions, "sites", "Site", sites))
-    else:
-        if every_class or len(confusions.classes) <= MANY_CLASSES:
-            tables.append(class_table(confusions))
-        if confusions.sites:
-            tables.append(site_table(confusions))
+        return [_two_class_table(confusions, "sites", "Site", sites)]
+    return [site_table(confusions)] if confusions.sites else []
+
+
+def subgroup_tables(confusions: Confusions) -> list[Table]:
+    """Return the rates in each subgroup, with a table for each column that makes subgroups."""
+    tables = []
     for number, (column, parts) in enumerate(confusions.subgroups.items(), start=1):
         key = f"subgroups-{number}-{column}"
         if confusions.positive is None:
