@@ -10,6 +10,7 @@ from fedtail.direct import items
 from fedtail.direct.features.patch_filters import fit_filters
 from fedtail.direct.features.signal_kernels import fit_kernels
 from fedtail.direct.fitting import Fit
+from fedtail.direct.held_out_risks import Fitted
 from fedtail.direct.labels.recorded_labels import partly_known_groups
 from fedtail.direct.linear_heads import DIRECTION, DISCRIMINANT, RIDGE, Rule
 from fedtail.direct.row_samples import survey
@@ -19,7 +20,7 @@ from fedtail.models.fixed.kernel_map import DILATIONS, KERNEL_FEATURES
 from fedtail.models.fixed.patch_map import CELLS, MirroredPatchMap, PatchMap, patch_size
 from fedtail.models.fixed.unfitted import unfitted_modules
 from fedtail.sums.schema import Schema
-from fedtail.sums.statistic import Item, Tensors
+from fedtail.sums.statistic import Item
 from fedtail.sums.steps import Steps
 
 #: The number of fixed features, unless the user gives one.
@@ -38,8 +39,8 @@ def fit_direct(
     features: int | None,
     wants_trees: bool,
     calibrates: bool,
-) -> Steps[Tensors]:
-    """Return the model's tensors."""
+) -> Steps[Fitted]:
+    """Return the model's tensors, and its held-out risks."""
     form, counts = schema.inputs, schema.counts
     seed = int(rng.integers(1 << 62))
     population = yield from survey(counts, seed, form.grouped, form.multi_label)
@@ -64,7 +65,7 @@ def fit_direct(
     return (yield from _fit_heads(fit, FeatureMap(), math.prod(form.shape), DIRECTION, RIDGE))
 
 
-def _fit_images(fit: Fit) -> Steps[Tensors]:
+def _fit_images(fit: Fit) -> Steps[Fitted]:
     form = fit.schema.inputs
     filters = max(1, (fit.features or _IMAGE_FEATURES) // (2 * CELLS**2))
     filters = min(filters, _FILTERS_PER_VALUE * patch_size(form.shape))
@@ -74,7 +75,7 @@ def _fit_images(fit: Fit) -> Steps[Tensors]:
     return (yield from _fit_heads(fit, patch_map, width, DISCRIMINANT))
 
 
-def _fit_signals(fit: Fit) -> Steps[Tensors]:
+def _fit_signals(fit: Fit) -> Steps[Fitted]:
     kernels = max(1, (fit.features or _SIGNAL_FEATURES) // (DILATIONS * KERNEL_FEATURES))
     channels = fit.schema.inputs.shape[0]
     kernel_map = yield from fit_kernels(fit.population, channels, kernels, fit.generator())
@@ -82,7 +83,7 @@ def _fit_signals(fit: Fit) -> Steps[Tensors]:
     return (yield from _fit_heads(fit, kernel_map, width, DISCRIMINANT, RIDGE))
 
 
-def _fit_heads(fit: Fit, feature_map: FeatureMap, width: int, *rules: Rule) -> Steps[Tensors]:
+def _fit_heads(fit: Fit, feature_map: FeatureMap, width: int, *rules: Rule) -> Steps[Fitted]:
     """Fit a head by each rule on all features, and blend them."""
     form = fit.schema.inputs
     if form.blocks:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fedtail.direct import items
 from fedtail.direct.feature_moments import describe_map
 from fedtail.direct.head_blend import blend, fit_shares
+from fedtail.direct.held_out_risks import Fitted
 from fedtail.direct.labels.label_blend import blend_labels
 from fedtail.direct.labels.label_head import fit_label_head
 from fedtail.direct.linear_heads import DIRECTION, RIDGE, Rule, fit_linear
@@ -18,7 +19,7 @@ from fedtail.direct.row_samples import Population
 from fedtail.direct.trees.generation import Trees
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.sums.schema import Schema
-from fedtail.sums.statistic import Item, Tensors
+from fedtail.sums.statistic import Item
 from fedtail.sums.steps import Steps, together
 
 
@@ -93,16 +94,16 @@ class Fit:
         heads: list[Any],
         shares: Tensor | None,
         versions: Sequence[Trees] = (),
-    ) -> Steps[Tensors]:
+    ) -> Steps[Fitted]:
         """Return the tensors of the map and of an unfitted `head` over so many features.
 
         That blends the linear heads by their `shares`, and at most one version of the trees.
         """
         arguments = self.population, describe_map(feature_map), width, heads, versions
         if shares is None:
-            fitted = yield from blend_labels(*arguments, self.calibration_rows)
+            fitted, risks = yield from blend_labels(*arguments, self.calibration_rows)
         else:
-            fitted = yield from blend(*arguments, shares, self.calibration_rows)
+            fitted, risks = yield from blend(*arguments, shares, self.calibration_rows)
         tensors = {f"backbone.{name}": tensor for name, tensor in feature_map.state_dict().items()}
         tensors |= {f"head.{name}": tensor for name, tensor in (head.state_dict() | fitted).items()}
-        return {name: tensor.contiguous() for name, tensor in tensors.items()}
+        return {name: tensor.contiguous() for name, tensor in tensors.items()}, risks

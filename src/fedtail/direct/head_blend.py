@@ -21,6 +21,7 @@ from fedtail.direct.held_out_loss import (
     class_offsets,
     plausibility,
 )
+from fedtail.direct.held_out_risks import BlendRisks, Fitted
 from fedtail.direct.linear_heads import HeldOutHead, LinearHead, Trial, trial_of
 from fedtail.direct.risk_calibration import fit_calibration
 from fedtail.direct.row_samples import Population
@@ -66,8 +67,8 @@ def blend(
     versions: Sequence[Trees],
     shares: Tensor,
     calibration_rows: int,
-) -> Steps[Tensors]:
-    """Return the fitted buffers of a head over `width` features.
+) -> Steps[Fitted]:
+    """Return the fitted buffers of a head over `width` features, and its held-out risks.
 
     About `calibration_rows` rows fit the last blend. With none, its terms have equal shares.
     """
@@ -76,11 +77,12 @@ def blend(
     scoring = HeldOutBlend(sample, described_map, held_out, shares, offsets, tuple(versions))
     _, terms = scoring.shape
     scales, intercepts = shares.new_full((terms,), 1 / terms), torch.zeros_like(offsets)
-    chosen = 0
+    chosen, risks = 0, None
     if calibration_rows:
         fitted = yield from fit_calibration(population, scoring, calibration_rows)
         chosen = int(fitted.losses[-1] < fitted.losses[0] - _CLEAR_EVIDENCE)
         scales, intercepts = fitted.scales[chosen], fitted.intercepts[chosen]
+        risks = BlendRisks(scoring, chosen, scales, intercepts + population.counts.log())
     if versions:
         favoured = scales * torch.tensor([1, _MEAN_OF_MODELS, 1])
         scales = favoured * scales.sum() / favoured.sum().clamp_min(1e-12)
@@ -93,15 +95,14 @@ def blend(
         bias += coefficient * head.bias
     buffers = {"weight": _by_class(weight.T, present).T, "bias": _by_class(bias, present, _ABSENT)}
     if not versions:
-        return buffers
+        return buffers, risks
     trees = versions[chosen]
     steps, votes = (
         _by_class(trees.steps * scales[1] / MODELS, present),
         _by_class(trees.votes, present),
     )
-    return (
-        buffers | vars(trees) | {"steps": steps, "votes": votes, "vote_weight": scales[2:].clone()}
-    )
+    weighted = {"steps": steps, "votes": votes, "vote_weight": scales[2:].clone()}
+    return buffers | vars(trees) | weighted, risks
 
 
 def _by_class(values: Tensor, present: Tensor, absent: float = 0.0) -> Tensor:

@@ -33,11 +33,11 @@ class HeldOutBlend:
         """The number of versions, and of the terms of each: the linear blend, steps and votes."""
         return (len(self.versions), 3) if self.versions else (1, 1)
 
-    def terms(self, site: Site) -> list[tuple[Tensor, Tensor]]:
-        """Return the rows in chunks, as their classes and their (version, row, class, term)."""
+    def terms(self, site: Site) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Return the rows in chunks: their classes, (version, row, class, term) and keys."""
         return remembered(site, "held-out logits", self, lambda: self._computed(site))
 
-    def _computed(self, site: Site) -> list[tuple[Tensor, Tensor]]:
+    def _computed(self, site: Site) -> list[tuple[Tensor, Tensor, Tensor]]:
         chunks = []
         for rows, features in sampled_features(site, self.sample, self.feature_map):
             scores = torch.stack([head.scores(rows, features)[0] for head in self.heads])
@@ -49,5 +49,5 @@ class HeldOutBlend:
             # A row whose whole class was held out with it says nothing about the blend.
             own_scores = scores.amin(dim=0).gather(1, rows.labels[:, None])[:, 0]
             is_possible = own_scores > UNSEEN / 2
-            chunks.append((rows.labels[is_possible], terms[:, is_possible]))
+            chunks.append((rows.labels[is_possible], terms[:, is_possible], rows.keys[is_possible]))
         return chunks

@@ -102,8 +102,8 @@ class Direct(Learner):
             self.forest,
             self._calibrates(schema),
         )
-        tensors = in_precision(carry_out(steps, exchange), schema.dtype)
-        return Model(schema, tensors, schema.target.balanced_mix)
+        tensors, risks = in_precision(carry_out(steps, exchange), schema.dtype)
+        return Model(schema, tensors, schema.target.balanced_mix, held_out_risks=risks)
 
     def _calibrates(self, schema: Schema) -> bool:
         # With one label, that step also gives a table's trees their weight.

@@ -122,7 +122,7 @@ class RiskSums(Statistic):
 
     def compute(self, site: Site) -> Tensors:
         sums, directions = zeros_for(self.layout(), site), self.directions.double()
-        for labels, by_version in self.blend.terms(site):
+        for labels, by_version, _ in self.blend.terms(site):
             weights = self.weights[labels].double()
             for version, terms in enumerate(by_version.double()):
                 logits = terms @ self.scales[version].double() + self.intercepts[version]

@@ -13,6 +13,7 @@ from fedtail.direct.features.quantile_bins import Bins, fit_bins, normal_bins
 from fedtail.direct.features.random_units import centre_encoding, fit_units, smooth_encoding
 from fedtail.direct.features.screening import Centroids, ColumnSums, fit_centroid_head
 from fedtail.direct.fitting import Fit
+from fedtail.direct.held_out_risks import Fitted
 from fedtail.direct.joined_inputs import fit_components
 from fedtail.direct.linear_heads import DISCRIMINANT
 from fedtail.direct.row_samples import complete_rows
@@ -52,8 +53,8 @@ def is_screened(form: InputForm) -> bool:
     return len(own_columns(form)) > (_MOST_BINNED if form.multi_label else _FEW_COLUMNS)
 
 
-def fit_table(fit: Fit, wants_trees: bool) -> Steps[Tensors]:
-    """Return the tensors of a `RowMap` and a `BoostedHead`."""
+def fit_table(fit: Fit, wants_trees: bool) -> Steps[Fitted]:
+    """Return the tensors of a `RowMap` and a `BoostedHead`, and their held-out risks."""
     population, form = fit.population, fit.schema.inputs
     (ranked, column_sums), components = yield from together(
         _screen(fit), fit_components(population, form.blocks)

@@ -139,6 +139,30 @@ def mean_difference(differences: Array, groups: Array, of_hits: bool) -> MeanDif
     return MeanDifference(mean, math.sqrt(squares) / len(differences), units)
 
 
+def sums_by_group(values: Array, groups: Array | None) -> Array:
+    """Return six sums that add over sites, and give a mean whose error keeps groups whole.
+
+    With L a group's summed values and m its rows, they are the sums of m, L, L², L·m, m² and 1.
+    """
+    members = np.arange(len(values))
+    if groups is not None:
+        _, members = np.unique(groups, return_inverse=True)
+    sizes, totals = np.bincount(members), np.bincount(members, weights=values)
+    return np.array(
+        [sizes.sum(), totals.sum(), totals @ totals, totals @ sizes, sizes @ sizes, len(sizes)]
+    )
+
+
+def mean_of_sums(sums: Array) -> MeanDifference:
+    """Return the mean and its standard error, given the total of some `sums_by_group`."""
+    rows, total, squares, products, squared_sizes, groups = sums.tolist()
+    mean, units = total / rows, round(groups)
+    if units < 2:
+        return MeanDifference(mean, None, units)
+    deviations = max(squares - 2 * mean * products + mean**2 * squared_sizes, 0.0)
+    return MeanDifference(mean, (deviations * groups / (groups - 1)) ** 0.5 / rows, units)
+
+
 def margin_of(error: float, units: int, comparisons: int = 1) -> float:
     """Return half the width of a Student-t interval, such that so many hold together at 95%."""
     from scipy.special import stdtrit

@@ -13,6 +13,7 @@ from fedtail.sums.site import Holdings
 from fedtail.sums.statistic import Item, Statistic, Tensors
 
 if TYPE_CHECKING:
+    from fedtail.direct.held_out_risks import BlendRisks, LabelRisks
     from fedtail.sums.federation import Federation
 
 
@@ -29,6 +30,8 @@ class Model:
     class_mix: Array
     #: The tensors of the sites' own models, stacked in the schema's order. Often there are none.
     personal: Tensors = field(default_factory=dict)
+    #: What gives training rows their risks from fits that did not see them, if the learner has it.
+    held_out_risks: "BlendRisks | LabelRisks | None" = None
 
     @property
     def class_mixes(self) -> Array:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fedtail.direct.feature_moments import MapSpec
+from fedtail.direct.held_out_risks import Fitted, LabelRisks
 from fedtail.direct.labels.held_out_labels import (
     LabelDerivatives,
     LabelScoring,
@@ -25,7 +26,6 @@ from fedtail.direct.risk_calibration import NEWTON_STEPS, newton_step
 from fedtail.direct.row_samples import Population
 from fedtail.direct.trees.generation import Trees
 from fedtail.direct.trees.gradient_sums import MODELS
-from fedtail.sums.statistic import Tensors
 from fedtail.sums.steps import Steps, ask
 
 #: A label's gap is pulled toward the labels' median, as if by this many cases.
@@ -47,7 +47,7 @@ def blend_labels(
     heads: list[LabelHead],
     versions: Sequence[Trees],
     calibration_rows: int,
-) -> Steps[Tensors]:
+) -> Steps[Fitted]:
     """Return the fitted buffers of a head over `width` features, with the trees if there are any.
 
     About `calibration_rows` rows then calibrate its logits. With none, they stay as blended.
@@ -68,6 +68,10 @@ def blend_labels(
     bias = fitted[:, 0] - (coefficients * moments.means[0]).sum(dim=1)
     bias[~has_others] = _ONE_SIDED
     bias[~has_cases] = -_ONE_SIDED
+    risks = None
+    if calibration_rows:
+        others, cases = moments.counts.clamp_min(1)
+        risks = LabelRisks(scoring, coefficients, bias + (cases / others).log())
 
     weight = torch.zeros(len(bias), width, dtype=torch.float64)
     for coefficient, head in zip(coefficients.T, heads, strict=False):
@@ -75,8 +79,8 @@ def blend_labels(
         bias += coefficient * head.bias
     buffers = {"weight": weight, "bias": bias}
     if trees is None:
-        return buffers
-    return buffers | vars(trees) | {"steps": trees.steps * coefficients[:, -1] / MODELS}
+        return buffers, risks
+    return buffers | vars(trees) | {"steps": trees.steps * coefficients[:, -1] / MODELS}, risks
 
 
 def _fit_logistic(moments: ScoreMoments, scoring: LabelScoring) -> Steps[Tensor]:

@@ -18,7 +18,7 @@ from fedtail.runs.explaining.tested_runs import tested_runs
 from fedtail.runs.prepare import prepare
 from fedtail.runs.setup import Setup
 from fedtail.runs.spec import RunSpec
-from fedtail.scoring.intervals import margin_of
+from fedtail.scoring.intervals import margin_of, mean_of_sums
 from fedtail.store import model_file, run_folder
 from fedtail.store.importance_file import Loss, read_importance, write_importance
 from fedtail.store.summary import Summary
@@ -84,10 +84,5 @@ def shuffle_in_simulation(spec: RunSpec, folder: Path, summary: Summary, monitor
 
 
 def _loss(sums: Array) -> Loss:
-    samples, lost, squares, products, squared_sizes, groups = sums.tolist()
-    mean = lost / samples
-    if groups < 2:
-        return Loss(mean=mean, margin=None)
-    deviations = max(squares - 2 * mean * products + mean**2 * squared_sizes, 0.0)
-    error = (deviations * groups / (groups - 1)) ** 0.5 / samples
-    return Loss(mean=mean, margin=margin_of(error, round(groups)))
+    mean, error, groups = mean_of_sums(sums)
+    return Loss(mean=mean, margin=None if error is None else margin_of(error, groups))
