@@ -17,6 +17,7 @@ from fedtail import FedtailError
 from fedtail.data.targets import Target
 from fedtail.scoring.decisions import Decision
 from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.expected_rates import at_promise
 from fedtail.scoring.promises import HeldOutScores
 
 SITES = {"n": {"a": 300, "b|c": 90, "rare": 15}, "s": {"a": 200, "b|c": 60, "rare": 10}}
@@ -65,10 +66,10 @@ def test_the_promise_holds_on_average(patients, visits):
     for _ in range(400):
         cases = np.repeat(expit(rng.normal(size=patients)), visits)
         ids = np.append(np.repeat(rng.integers(1 << 62, size=patients), visits), 0)
-        point = held_out(cases, [0.5], ids if visits > 1 else None).operating_point(1, 0.9)
-        achieved.append((new_cases >= point.threshold).mean())
-        low, high = point.likely_range()
-        inside.append(low <= achieved[-1] <= high)
+        scores = held_out(cases, [0.5], ids if visits > 1 else None)
+        threshold, rates = at_promise(scores, 1, 0.9, "sensitivity")
+        achieved.append((new_cases >= threshold.value).mean())
+        inside.append(rates.sensitivity.low <= achieved[-1] <= rates.sensitivity.high)
     assert 0.9 - 2 * np.std(achieved) / 20 < np.mean(achieved) < 0.9 + 2 / (patients + 1)
     assert np.mean(inside) > 0.9
 
@@ -77,7 +78,7 @@ def test_decisions_by_hand():
     scores = np.array([[0.5, 0.3, 0.2], [0.2, 0.7, 0.1], [0.1, 0.8, 0.1], [0.45, 0.15, 0.4]])
     assert Decision(2, 0.2)(scores, scores).tolist() == [2, 1, 1, 2]
     assert Decision(1, 0.75)(scores, scores).tolist() == [0, 0, 1, 0]
-    sets = Decision(floors=(0.5, 0.3, 0.5)).candidates(scores, scores)
+    sets = Decision(floors=(0.5, 0.3, 0.5)).candidates(scores.argmax(axis=1), scores)
     assert sets.astype(int).tolist() == [[1, 1, 0], [0, 1, 0], [0, 1, 0], [1, 0, 0]]
 
 

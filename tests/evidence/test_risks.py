@@ -17,7 +17,6 @@ import fedtail
 from fedtail.data.targets import Target
 from fedtail.direct.risk_calibration import derivatives, newton_step
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
-from fedtail.scoring.promises import HeldOutScores
 from fedtail.store import model_file
 
 SMALL = "direct(features=32)"
@@ -94,7 +93,7 @@ def test_a_threshold_flags_the_same_patients_and_is_stated_as_the_output_is(
     model = opened(folder, sensitivity="rare=0.8", calibrated=calibrated, class_mix=mix)
     assert ((model.predict(new) == "rare") == flagged).all()
     scale, stated = re.search(
-        r"its probability(.*?) is ([\d.]+) or more", model.promises[0]
+        r"its (?:risk|probability)(.*?) is ([\d.]+) or more", model.promises[0]
     ).groups()
     assert bool(scale) == (len(model.classes) == 3 and mix == "balanced")
     shown = (fedtail.load(folder) if scale else model).predict_proba(new)
@@ -206,18 +205,6 @@ def evidence_of(scores, is_case):
     labels, risks = is_case.astype(int), expit(scores)
     stated = np.stack([1 - risks, risks], axis=1)
     return ScoreEvidence.of(Target("ab"), labels, labels, stated, np.ones(2))
-
-
-@pytest.mark.parametrize("cases", [25, 120])
-def test_the_interval_of_the_false_alarms_allows_for_the_threshold_s_error(cases):
-    rng, is_case = np.random.default_rng(0), np.arange(600) < cases
-    true_rate = norm.sf(1.2 + norm.ppf(0.1))
-    covered = []
-    for _ in range(300):
-        evidence = evidence_of(rng.normal(size=600) + 1.2 * is_case, is_case)
-        low, high = HeldOutScores.of(evidence, "folds", to_share=True).false_alarm_range(1, 0.9)
-        covered.append(low <= true_rate <= high)
-    assert 0.92 < np.mean(covered) < 0.99
 
 
 @pytest.mark.parametrize("gap", [0.0, 0.6, 1.5])

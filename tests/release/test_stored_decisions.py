@@ -63,4 +63,4 @@ def test_stored_folds_are_scored_again_as_risks_when_their_run_goes_on():
     after = pd.read_csv("r/predictions.csv")
     assert after["prediction"].tolist() == before["prediction"].tolist()
     assert after["p_a"].mean() > before["p_a"].mean()
-    assert "its probability is" in fedtail.load("r", sensitivity="c=0.6").promises[0]
+    assert "its risk is" in fedtail.load("r", sensitivity="c=0.6").promises[0]

@@ -25,11 +25,13 @@ from fedtail.config.spelling import in_python
 from fedtail.data import names
 from fedtail.data.dataset import Array
 from fedtail.data.read.in_memory import GivenSamples
+from fedtail.data.targets import target_of
 from fedtail.errors import FedtailError, RunStoppedError, listing
 from fedtail.events import Monitor
 from fedtail.hardware import one_run_at_a_time
 from fedtail.runs.execute import execute, fit_only
 from fedtail.serving.opening import load
+from fedtail.serving.operating_aims import aims_of
 from fedtail.serving.predictor import Predictor, input_columns
 
 _USUAL_FOLDS = 5
@@ -43,15 +45,17 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """A classifier that is trained across clients, on all the samples that it is given.
 
     `method` is as in `fedtail.run`, and `options` holds any other of its keywords, such as
-    `{"rounds": 20}`. `class_mix`, `calibrated` and `sensitivity` are as in `fedtail.load`.
+    `{"rounds": 20}`. `class_mix`, `calibrated`, `threshold`, `sensitivity` and `specificity` are as
+    in `fedtail.load`.
 
     `predict_proba` gives risks. As in scikit-learn's threshold classifiers, `predict` need not give
     the class of highest risk: by default it treats all classes as equally important.
 
     For several labels a sample, `y` has a column of 0 and 1 for each, with NaN for unknown.
 
-    Nothing stays on disk unless `out` names a run folder. That, `calibrated` and `sensitivity` need
-    held-out scores, which come from five folds unless `options` gives another number of `folds`.
+    Nothing stays on disk unless `out` names a run folder. That, `calibrated`, `sensitivity` and
+    `specificity` need held-out scores, which come from five folds unless `options` gives another
+    number of `folds`.
 
     After `fit`, `model_` is what `fedtail.load` returns, and `notices_` lists what was left out of
     the data or is doubtful in it. Each notice is also raised as a `FedtailWarning`.
@@ -63,7 +67,9 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         *,
         class_mix: str | Mapping[Any, float] | None = None,
         calibrated: bool = False,
+        threshold: Mapping[Any, float] | None = None,
         sensitivity: Mapping[Any, float] | None = None,
+        specificity: Mapping[Any, float] | None = None,
         options: Mapping[str, Any] | None = None,
         out: str | Path | None = None,
         random_state: Any = 0,
@@ -71,7 +77,9 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
         self.method = method
         self.class_mix = class_mix
         self.calibrated = calibrated
+        self.threshold = threshold
         self.sensitivity = sensitivity
+        self.specificity = specificity
         self.options = options
         self.out = out
         self.random_state = random_state
@@ -190,7 +198,10 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             options["data.multi_label"] = True
         if data.clients is None:
             options = {"clients": 1, **options}
-        is_scored = self.out or self.calibrated or self.sensitivity or options.get("folds")
+        target = target_of(list(map(str, self.classes_)), self._multi_label)
+        aims = aims_of(target, self.threshold, self.sensitivity, self.specificity)
+        needs_scores = self.calibrated or any(aim.rate for aim in aims)
+        is_scored = self.out or needs_scores or options.get("folds")
         if is_scored:
             options = {"folds": _USUAL_FOLDS, **options}
         given = read_options(None, {**options, "data": data, "out": self.out or scratch})
@@ -210,7 +221,9 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
             folder,
             class_mix=self.class_mix,
             calibrated=self.calibrated,
+            threshold=self.threshold,
             sensitivity=self.sensitivity,
+            specificity=self.specificity,
             network=given.objects.get(spec.config.model.name),
         )
 

@@ -3,6 +3,7 @@
 import json
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,10 +27,21 @@ Mix = Annotated[
 Calibrated = Annotated[
     bool, typer.Option("--calibrated", help="Correct the risks by the held-out samples.")
 ]
+Threshold = Annotated[
+    list[str] | None,
+    typer.Option(metavar="CLASS=RISK", help="Predict a class from this risk on, such as ill=0.05."),
+]
 Sensitivity = Annotated[
     list[str] | None,
     typer.Option(
         metavar="CLASS=SHARE", help="Find this share of a class's cases, such as ill=0.9."
+    ),
+]
+Specificity = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CLASS=SHARE",
+        help="Leave this share of the other samples unflagged, such as ill=0.95.",
     ),
 ]
 Coverage = Annotated[
@@ -60,7 +72,9 @@ def predict(
     ] = None,
     class_mix: Mix = None,
     calibrated: Calibrated = False,
+    threshold: Threshold = None,
     sensitivity: Sensitivity = None,
+    specificity: Specificity = None,
     coverage: Coverage = None,
     client: Client = None,
     trust_code: Trust = False,
@@ -72,7 +86,8 @@ def predict(
     from fedtail.config.options import from_flags
     from fedtail.serving.output_paths import check_predictions_path
 
-    loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
+    points = threshold, sensitivity, specificity
+    loaded = _load(model, class_mix, calibrated, points, coverage, client, trust_code)
     if out is not None:
         check_predictions_path(out, source)
     options = from_flags({}, settings or [])
@@ -100,7 +115,9 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
     class_mix: Mix = None,
     calibrated: Calibrated = False,
+    threshold: Threshold = None,
     sensitivity: Sensitivity = None,
+    specificity: Specificity = None,
     coverage: Coverage = None,
     client: Client = None,
     trust_code: Trust = False,
@@ -113,7 +130,8 @@ def evaluate(
 
     roles = {"label": label, "client_column": client_column, "group_column": group_column}
     options = from_flags({**roles, "subgroup": subgroup}, settings or [])
-    loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
+    points = threshold, sensitivity, specificity
+    loaded = _load(model, class_mix, calibrated, points, coverage, client, trust_code)
     scores = loaded.evaluate(data, **options)
     messages.notices(scores["notices"])
     if as_json:
@@ -129,7 +147,9 @@ def export(
     ] = None,
     class_mix: Mix = None,
     calibrated: Calibrated = False,
+    threshold: Threshold = None,
     sensitivity: Sensitivity = None,
+    specificity: Specificity = None,
     coverage: Coverage = None,
     client: Client = None,
     trust_code: Trust = False,
@@ -137,7 +157,8 @@ def export(
     """Write a model as ONNX, with its corrections, scaling and class names."""
     from fedtail.cli import messages
 
-    loaded = _load(model, class_mix, calibrated, sensitivity, coverage, client, trust_code)
+    points = threshold, sensitivity, specificity
+    loaded = _load(model, class_mix, calibrated, points, coverage, client, trust_code)
     if out is None:
         out = model / "model.onnx" if model.is_dir() else model.with_suffix(".onnx")
     loaded.export(out)
@@ -148,16 +169,20 @@ def _load(
     model: Path,
     mix: str | None,
     calibrated: bool,
-    sensitivity: list[str] | None,
+    points: Sequence[list[str] | None],
     coverage: float | None,
     client: str | None,
     trust_code: bool,
 ) -> "Predictor":
-    """Return a saved model, after saying what its outputs mean and what it promises."""
+    """Return a saved model, after saying what its outputs mean and what it promises.
+
+    `points` has what was given for --threshold, --sensitivity and --specificity.
+    """
     from fedtail.cli import messages
     from fedtail.errors import FedtailWarning
     from fedtail.serving.opening import load
 
+    threshold, sensitivity, specificity = (",".join(given) if given else None for given in points)
     # What Python would warn of is among the notices.
     with warnings.catch_warnings(action="ignore", category=FedtailWarning):
         loaded = load(
@@ -166,7 +191,9 @@ def _load(
             class_mix=mix,
             trust_code=trust_code,
             calibrated=calibrated,
-            sensitivity=",".join(sensitivity) if sensitivity else None,
+            threshold=threshold,
+            sensitivity=sensitivity,
+            specificity=specificity,
             coverage=coverage,
         )
     for text in (*loaded.notices, *loaded.promises):

@@ -1,7 +1,7 @@
 """The class mix that a model's probabilities assume, and moving them to another one."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,7 +99,7 @@ def given_mix(mix: str | Mapping[str, float], target: Target) -> Array:
     With one class a sample, counts work too.
     """
     classes = target.classes
-    pairs = named_values(mix)
+    pairs = named_values(mix, classes)
     if pairs is None:
         raise unknown(
             "class mix", str(mix), ["balanced", "training", f"{CLIENT}NAME", "A=0.9,B=0.1"]
@@ -127,10 +127,12 @@ def given_mix(mix: str | Mapping[str, float], target: Target) -> Array:
     return np.array([shares[name] / total for name in classes])
 
 
-def named_values(given: str | Mapping[Any, Any]) -> list[tuple[str, Any]] | None:
+def named_values(
+    given: str | Mapping[Any, Any], classes: Sequence[str]
+) -> list[tuple[str, Any]] | None:
     """Return the name and the value of each `name=value`, or None for text of another form.
 
-    A class's name may hold a comma.
+    A class's name may hold commas and equals signs.
     """
     if not isinstance(given, str):
         return [(str(name), value) for name, value in given.items()]
@@ -138,8 +140,10 @@ def named_values(given: str | Mapping[Any, Any]) -> list[tuple[str, Any]] | None
     unfinished = []
     for piece in given.split(","):
         unfinished.append(piece)
-        if "=" in piece:
-            name, _, value = ",".join(unfinished).rpartition("=")
+        text = ",".join(unfinished).strip()
+        is_only_a_name = any(f"{name},".startswith(f"{text},") for name in classes)
+        if "=" in piece and not is_only_a_name:
+            name, _, value = text.rpartition("=")
             pairs.append((name.strip(), value))
             unfinished.clear()
     return None if unfinished else pairs

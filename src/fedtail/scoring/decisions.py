@@ -43,11 +43,16 @@ class Decision:
         """Return the rule that gives a class exactly when its score reaches a threshold."""
         return replace(self, sought=label, threshold=threshold)
 
-    def candidates(self, probabilities: _Values, scores: _Values) -> _Values:
+    @property
+    def sought_labels(self) -> set[int]:
+        """The classes that go by a threshold."""
+        return set() if self.sought is None else {self.sought}
+
+    def candidates(self, answers: _Values, scores: _Values) -> _Values:
         """Return whether each class is a candidate. A sample that has none gets its answer."""
         assert self.floors is not None
         reaches = scores >= _like(scores, self.floors)
-        is_answer = _like(scores, range(len(self.floors))) == self(probabilities, scores)[:, None]
+        is_answer = _like(scores, range(len(self.floors))) == answers[:, None]
         chosen: _Values = reaches | (is_answer & (reaches.sum(-1) == 0)[:, None])
         return chosen
 
@@ -71,6 +76,10 @@ class MultiDecision(Decision):
 
     def seeking(self, label: int, threshold: float) -> Self:
         return replace(self, thresholds=(*self.thresholds, (label, threshold)))
+
+    @property
+    def sought_labels(self) -> set[int]:
+        return {label for label, _ in self.thresholds}
 
 
 def _like(values: _Values, numbers: Sequence[float]) -> _Values:

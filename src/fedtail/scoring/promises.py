@@ -1,8 +1,9 @@
-"""Thresholds that keep a promised share of a class's cases, from scores on held-out samples.
+"""Thresholds that keep a promised sensitivity or specificity, from scores on held-out samples.
 
 With n held-out cases, a new case scores under the k-th lowest of them with a chance of at most
 k/(n + 1) (split conformal prediction, class by class). Where cases come in groups of m, one group
-could fail as a whole, which makes that (k − 1 + m)/(n + m).
+could fail as a whole, which makes that (k − 1 + m)/(n + m). A promised specificity is the same rule
+for the other samples, counted from the highest score down.
 """
 
 import math
@@ -21,6 +22,8 @@ from fedtail.scoring.threshold_curves import ThresholdCurve
 
 #: Which models gave the scores: the saved one, those of the folds, or each client's own.
 ScoredBy = Literal["saved model", "folds", "personal models"]
+#: What a threshold can be chosen for.
+Rate = Literal["sensitivity", "specificity"]
 
 #: A model file keeps at most this many bins, however fine its run's histograms are.
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 12, 1 << 6, 1 << 16
@@ -37,28 +40,15 @@ _APPROXIMATE = {
 class OperatingPoint:
     """A threshold on one class's score, and what it did on the samples that chose it."""
 
-    #: Zero if there are too few cases, so that every sample reaches it.
+    #: Zero if the promise cannot be made, so that every sample reaches it.
     threshold: float
-    cases: int
-    #: The fewest cases that allow the promise.
+    is_possible: bool
+    #: The fewest held-out samples that allow the promise: cases, or for a specificity others.
     needed: int
+    cases: int
     found: int
     others: int
     false_alarms: int
-    #: About how many samples a case's group has.
-    group_size: int
-
-    @property
-    def is_possible(self) -> bool:
-        return self.cases >= self.needed
-
-    def likely_range(self) -> tuple[float, float]:
-        """Return where the true share of cases found lies, for 95% of held-out sets like this."""
-        from scipy.special import betaincinv
-
-        found, missed = self.found / self.group_size, (self.cases - self.found) / self.group_size
-        low, high = betaincinv(found, missed + 1, [0.025, 0.975])
-        return float(low), float(high)
 
 
 class HeldOutScores(BaseModel, frozen=True):
@@ -106,43 +96,45 @@ class HeldOutScores(BaseModel, frozen=True):
             others_group_sizes=others_sizes,
         )
 
-    def operating_point(self, label: int, share: float) -> OperatingPoint:
-        """Return the highest threshold that at least this share of a class's new cases reach."""
-        curve, size = self.curves[label], self.group_sizes[label]
+    def operating_point(
+        self, label: int, share: float, rate: Rate = "sensitivity"
+    ) -> OperatingPoint:
+        """Return the threshold that gives new samples this rate at least, and costs the least."""
+        curve = self.curves[label]
         cases, others = curve.cases, curve.others
+        samples, size = cases, self.group_sizes[label]
+        if rate == "specificity":
+            samples, size = others, self.others_group_sizes[label]
         needed = max(math.ceil(size * share / (1 - share) - _ROUNDING), 1)
-        if cases < needed:
-            return OperatingPoint(0.0, cases, needed, cases, others, others, size)
-        to_find = min(math.ceil(share * (cases + size) - _ROUNDING), cases)
-        last = int(np.searchsorted(curve.found, max(to_find, 1)))
-        found, false_alarms = curve.found[last], curve.false_alarms[last]
+        to_get_right = max(min(math.ceil(share * (samples + size) - _ROUNDING), samples), 1)
+        if samples < needed:
+            place = None
+        elif rate == "sensitivity":
+            place = int(np.searchsorted(curve.found, to_get_right))
+        else:
+            place = curve.lowest_with(false_alarms=others - to_get_right)
+        if place is None:
+            return OperatingPoint(0.0, False, needed, cases, cases, others, others)
+        found, false_alarms = curve.found[place], curve.false_alarms[place]
         return OperatingPoint(
-            curve.thresholds[last], cases, needed, found, others, false_alarms, size
+            curve.thresholds[place], True, needed, cases, found, others, false_alarms
         )
 
-    def false_alarm_range(self, label: int, share: float) -> tuple[float, float]:
-        """Return the 95% interval of the false alarm rate at which this share of cases is found.
 
-        A promised threshold errs toward finding more, so the interval is widened to hold its rate.
-        """
-        sizes = self.group_sizes[label], self.others_group_sizes[label]
-        low, high = self.curves[label].false_alarm_range(share, *sizes)
-        point = self.operating_point(label, share)
-        return low, max(high, point.false_alarms / point.others)
-
-
-def assumptions(held_out: HeldOutScores, labels: Iterable[int]) -> str:
-    """Return what a promise for these classes rests on, and why it is approximate if it is."""
+def assumptions(held_out: HeldOutScores, labels: Iterable[int], is_promise: bool = True) -> str:
+    """Return what these classes' thresholds rest on, and why that is approximate if it is."""
     reasons = []
     if held_out.scored_by in _APPROXIMATE:
         reasons.append(_APPROXIMATE[held_out.scored_by])
     if any(held_out.group_sizes[label] > 1 for label in labels):
         reasons.append("cases come in groups, whose size is estimated")
+    claim = "The promise holds on average over held-out sets,"
+    if not is_promise:
+        claim = "Held-out rates hold"
     text = (
-        "The promise holds on average over held-out sets, for new cases that are drawn as the "
-        "held-out ones were, from all sites together. How common a class is does not matter. A new "
-        "site, device or kind of patient can break it, and so can choosing the model by these "
-        "scores."
+        f"{claim} for new samples that are drawn as the held-out ones were, from all sites "
+        "together. A class's sensitivity does not depend on how common it is. A new site, device "
+        "or kind of patient can break it, and so can choosing the model by these scores."
     )
     if not reasons:
         return text

@@ -8,7 +8,6 @@ from pydantic import BaseModel
 
 from fedtail.data.dataset import Array
 from fedtail.scoring.histograms import ClassHistogram, probability_at
-from fedtail.scoring.intervals import wilson
 
 #: Runtimes round a probability next to 1 differently, so no threshold lies there.
 _HIGHEST_THRESHOLD = 1 - 1e-6
@@ -54,31 +53,13 @@ class ThresholdCurve(BaseModel, frozen=True):
     def others(self) -> int:
         return self.false_alarms[-1] if self.false_alarms else 0
 
-    def false_alarm_range(
-        self, sensitivity: float, group_size: int, others_group_size: int
-    ) -> tuple[float, float]:
-        """Return the 95% interval of the false alarm rate that a true `sensitivity` costs.
-
-        Two things are uncertain. The threshold with that sensitivity lies above the m lowest cases
-        with a binomial chance, which gives a range of rates along the curve. And a rate at a known
-        threshold has Wilson's interval. The two widths add in squares (the MOVER method).
-        """
-        from scipy.special import betainc
-
-        found = np.array(self.found)
-        rates = np.array(self.false_alarms) / self.others
-        missed = self.cases - found
-        # The chance that each threshold finds at least that share of all cases.
-        is_enough = betainc(
-            (missed + 0.5) / group_size, (found + 0.5) / group_size, 1 - sensitivity
-        )
-        fewest, middle, most = np.interp([0.025, 0.5, 0.975], [0, *is_enough, 1], [0, *rates, 1])
-        others = self.others / others_group_size
-        low, high = wilson(middle * others, others)
-        return (
-            max(middle - np.hypot(middle - fewest, middle - low), 0.0),
-            min(middle + np.hypot(most - middle, high - middle), 1.0),
-        )
+    def lowest_with(self, false_alarms: int) -> int | None:
+        """Return the place of the lowest threshold with no more false alarms, if there is one."""
+        place = bisect(self.false_alarms, false_alarms) - 1
+        # A threshold that was lowered to the highest allowed has more than were counted for it.
+        if place < 0 or self.thresholds[place] >= np.float32(_HIGHEST_THRESHOLD):
+            return None
+        return place
 
 
 def _widest_gaps(widths: Array, samples_above: Array, fewest: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""What each class's recall becomes under `--class-mix` or `--sensitivity`, on held-out samples.
+"""What each class's recall becomes under `--class-mix` or a threshold, on held-out samples.
 
 A simulated run's folder has each held-out sample's risks, which give the recall exactly. A model
 file has only each class's own threshold curve, which gives a range.

@@ -17,9 +17,10 @@ from fedtail.scoring.class_mix import CLIENT, given_mix, meaning_of_outputs
 from fedtail.scoring.decisions import usual_decision
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.serving.held_out_recalls import recall_notices
+from fedtail.serving.operating_aims import ByClass, aims_of
 from fedtail.serving.output_rule import OutputRule
 from fedtail.serving.predictor import Predictor
-from fedtail.serving.promised_decisions import Sensitivity, with_promises
+from fedtail.serving.promised_decisions import with_promises
 from fedtail.serving.served_model import rebuild
 from fedtail.store import model_file, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
@@ -38,7 +39,9 @@ def load(
     network: Any = None,
     trust_code: bool = False,
     calibrated: bool = False,
-    sensitivity: Sensitivity | None = None,
+    threshold: ByClass | None = None,
+    sensitivity: ByClass | None = None,
+    specificity: ByClass | None = None,
     coverage: float | None = None,
 ) -> Predictor:
     """Open a run's result or folder, or its `model.safetensors` alone.
@@ -54,10 +57,13 @@ def load(
 
     `calibrated` corrects the risks by how they did on held-out samples. The decision stays.
 
-    `sensitivity={"ill": 0.9}` predicts that class often enough to find this share of its cases.
+    One of three keywords sets a class's operating point. `threshold={"ill": 0.05}` predicts that
+    class exactly when its stated risk is 5% or more, and needs no held-out scores.
+    `sensitivity={"ill": 0.9}` chooses the threshold that finds this share of its cases, and
+    `specificity={"ill": 0.95}` the one that leaves this share of the other samples unflagged.
     `coverage=0.9` gives `predict_candidates` sets that hold the true class at this rate, for every
-    class. `promises` says what they cost and assume. With several labels a sample, each label can
-    have a sensitivity of its own, and there is no `coverage`.
+    class. `promises` says what to expect of them. With several labels a sample, each label can
+    have an operating point of its own, and there is no `coverage`.
 
     A model whose network or head is your own code loads where you trained it, and elsewhere only
     with `trust_code`. `network` gives again a network that was passed from Python, or a folder with
@@ -74,23 +80,24 @@ def load(
     if client is not None and client not in metadata.clients:
         raise unknown("client", client, metadata.clients)
     state = _state_for(client, metadata, tensors)
-    needs_scores = calibrated or sensitivity is not None or coverage is not None
+    aims = aims_of(metadata.target, threshold, sensitivity, specificity)
+    needs_scores = calibrated or any(aim.rate for aim in aims) or coverage is not None
     held_out = None
-    if needs_scores or class_mix is not None:
+    # An export quotes a threshold's rates, so a threshold alone takes no scores from the folder.
+    if needs_scores or class_mix is not None or (aims and metadata.held_out is not None):
         held_out = _held_out(metadata, path, client, needs_scores)
 
     rule = _plain_rule(client, metadata, held_out)
     if class_mix is not None:
         rule = replace(rule, class_mix=_wanted_mix(class_mix, metadata, path))
-    promises: list[str] = []
-    if held_out is not None and needs_scores:
-        if calibrated and held_out.calibration is None:
+    if held_out is not None and calibrated:
+        if held_out.calibration is None:
             raise FedtailError("Personal models cannot be calibrated, as their scores are pooled.")
-        rule = replace(rule, calibration=held_out.calibration if calibrated else None)
-        rule, promises = with_promises(rule, held_out, sensitivity, coverage)
+        rule = replace(rule, calibration=held_out.calibration)
+    rule, promises = with_promises(rule, held_out, aims, coverage)
 
     notices = [meaning_of_outputs(rule.target, rule.prevalence, rule.assumed, rule.class_mix)]
-    if class_mix is not None or sensitivity is not None:
+    if class_mix is not None or aims:
         notices += recall_notices(rule, held_out, path)
     served = rebuild(metadata, state, rule, network)
     for text in notices:
@@ -129,7 +136,8 @@ def _held_out(
     raise FedtailError(
         "This model has no held-out scores to choose thresholds or calibrate risks by. If you gave "
         "the model file alone, give its run's folder, which may have them. A deployment needs "
-        "“score histograms” under allow in each site's file, and a private one has none."
+        "“score histograms” under allow in each site's file, and a private one has none. "
+        "--threshold, which takes a risk, needs no scores."
     )
 
 

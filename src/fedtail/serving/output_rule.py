@@ -4,6 +4,7 @@ The logits assume the class mix that the method aims at, so the largest is the m
 Bayes' rule moves them to the training prevalence, which gives the risks.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -56,6 +57,8 @@ class OutputRule:
     #: A class mix that the user gave, for the probabilities and the plain decision.
     class_mix: Array | None = None
     calibration: Calibration | None = None
+    #: The classes whose thresholds the user gave. Those apply to the stated probabilities.
+    given_thresholds: frozenset[int] = frozenset()
     #: These follow from the others. They are worked out once, since tracing takes no NumPy.
     _shifts: _Shifts = field(init=False)
     _keeps_the_threshold_mix: bool = field(init=False)
@@ -76,6 +79,12 @@ class OutputRule:
         """The class mix that the stated probabilities assume."""
         return self.prevalence if self.class_mix is None else self.class_mix
 
+    @property
+    def has_chosen_thresholds(self) -> bool:
+        """Whether held-out samples chose any of the thresholds."""
+        chosen = self.decision.sought_labels - self.given_thresholds
+        return bool(chosen) or self.decision.floors is not None
+
     def __call__(self, logits: Tensor) -> Outputs:
         corrected = self._corrected(logits)
         risks = self._shifted(corrected, self._shifts.to_risks)
@@ -85,12 +94,16 @@ class OutputRule:
             preferences = self.target.probabilities(logits)
         else:
             probabilities = ranking = preferences = self._shifted(corrected, self._shifts.to_output)
+        compared = scores
+        if self.given_thresholds:
+            is_given = [label in self.given_thresholds for label in range(len(self.target))]
+            weights = logits.new_tensor(is_given)
+            compared = weights * probabilities + (1 - weights) * scores
+        answers = self.decision(preferences, compared)
         candidates = None
         if self.decision.floors is not None:
-            candidates = self.decision.candidates(preferences, scores)
-        return Outputs(
-            probabilities, self.decision(preferences, scores), candidates, risks, ranking
-        )
+            candidates = self.decision.candidates(answers, scores)
+        return Outputs(probabilities, answers, candidates, risks, ranking)
 
     def logits_with(self, label: int, scores: Array, others: Array) -> Tensor:
         """Return logits that give a class these scores, and the rest in proportion to `others`."""
@@ -104,16 +117,16 @@ class OutputRule:
             at_threshold_mix = np.log(np.where(is_the_class, class_score, other_scores))
         return torch.from_numpy(at_threshold_mix - self._shifts.to_scores)
 
-    def stated_threshold(self, label: int, threshold: float) -> float | None:
-        """Return a class's threshold on the scale of the output, or None if it has no one value.
+    def stated_thresholds(self, label: int, thresholds: Sequence[float]) -> Array | None:
+        """Return thresholds on a class's score on the output's scale, or None if they have none.
 
         Among three classes or more, a change of class mix reorders the samples.
         """
         is_one_question = self.target.multi_label or len(self.target) == 2
         if not (is_one_question or self._keeps_the_threshold_mix):
             return None
-        logits = self.logits_with(label, np.array([threshold]), self.threshold_mix)
-        return float(self(logits).probabilities[0, label])
+        logits = self.logits_with(label, np.array(thresholds), self.threshold_mix)
+        return self(logits).probabilities[:, label].numpy()
 
     def _corrected(self, logits: Tensor) -> Tensor:
         """Return the logits after any calibration, still at the class mix that they assume."""

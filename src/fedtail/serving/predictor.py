@@ -78,7 +78,7 @@ class Predictor:
 
     @property
     def promises(self) -> list[str]:
-        """What `sensitivity` and `coverage` promise, cost and assume, in words."""
+        """What each operating point and `coverage` promise, cost and assume, in words."""
         return list(self._promises)
 
     def predict(self, inputs: Any, **options: Any) -> Array:
@@ -195,8 +195,10 @@ class Predictor:
         if self._folder is None:
             return []
         uses = {TRAINING_HASHES: "the model was trained on"}
-        if self._promises or self._served.rule.calibration is not None:
-            uses[TEST_HASHES] = "chose the thresholds" if self._promises else "calibrated the risks"
+        if self._served.rule.has_chosen_thresholds:
+            uses[TEST_HASHES] = "chose the thresholds"
+        elif self._served.rule.calibration is not None:
+            uses[TEST_HASHES] = "calibrated the risks"
         known = {use: count_known(self._folder / name, dataset) for name, use in uses.items()}
         return [
             f"Warning: {count:,} of these {len(dataset.inputs):,} samples equal ones that {use}, "

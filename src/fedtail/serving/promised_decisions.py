@@ -1,138 +1,158 @@
-"""From `sensitivity` and `coverage` to a decision rule, and to words that say what it promises."""
+"""From operating points and `coverage` to a decision rule, and to words that say what to expect."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from fedtail.data import names
-from fedtail.data.targets import Target
-from fedtail.errors import FedtailError, listing, unknown
-from fedtail.scoring.class_mix import named_values
+from fedtail.errors import FedtailError, listing
+from fedtail.scoring.expected_rates import ExpectedRates, Interval, at_promise, at_threshold
 from fedtail.scoring.promises import HeldOutScores, OperatingPoint, assumptions
+from fedtail.serving.operating_aims import Aim, share_of
 from fedtail.serving.output_rule import OutputRule
 
-#: A class and a share: a mapping with one entry, or text such as `ill=0.9`.
-Sensitivity = str | Mapping[Any, float]
+_ONLY_EVALUATE = "so only fedtail evaluate can give its sensitivity, specificity and PPV."
 
 
 def with_promises(
     rule: OutputRule,
-    held_out: HeldOutScores,
-    sensitivity: Sensitivity | None,
+    held_out: HeldOutScores | None,
+    aims: Sequence[Aim],
     coverage: float | str | None,
 ) -> tuple[OutputRule, list[str]]:
-    """Return the rule that keeps any promises, and sentences that state them."""
+    """Return the rule with any thresholds, and sentences that state them.
+
+    Only thresholds that the user gave can do without `held_out` scores.
+    """
     target, classes = rule.target, rule.target.classes
     statements = []
-    promised: list[int] = []
-    if sensitivity is not None:
-        for label, share in _sought(sensitivity, target).items():
-            point = _possible_point(held_out, classes[label], label, share)
-            rule = replace(rule, decision=rule.decision.seeking(label, point.threshold))
-            statements.append(_sensitivity_statement(rule, held_out, label, share))
-            promised.append(label)
+    for aim in aims:
+        if aim.rate is None:
+            decision = rule.decision.seeking(aim.label, aim.value)
+            given = rule.given_thresholds | {aim.label}
+            rule = replace(rule, decision=decision, given_thresholds=given)
+            statements.append(_threshold_statement(rule, held_out, aim))
+        else:
+            assert held_out is not None
+            point = _possible_point(held_out, classes[aim.label], aim)
+            rule = replace(rule, decision=rule.decision.seeking(aim.label, point.threshold))
+            statements.append(_promise_statement(rule, held_out, aim, point))
+    if held_out is None:
+        return rule, statements
+    promised = [aim.label for aim in aims]
     if coverage is not None:
         if target.multi_label:
             raise FedtailError(
                 "--coverage needs one class a sample. With several labels, give each its own "
                 f"promise, such as --sensitivity {classes[0]}=0.9,{classes[-1]}=0.9."
             )
-        floors, sentences = _for_coverage(held_out, classes, _share(coverage, "--coverage"))
+        floors, sentences = _for_coverage(held_out, classes, share_of(coverage, "--coverage"))
         rule = replace(rule, decision=replace(rule.decision, floors=floors))
         statements += sentences
         promised = list(range(len(classes)))
     if promised:
-        statements.append(assumptions(held_out, promised))
+        statements.append(assumptions(held_out, promised, rule.has_chosen_thresholds))
     return rule, statements
 
 
-def _sought(sensitivity: Sensitivity, target: Target) -> dict[int, float]:
-    """Return the label of each class to find, with the share of its cases."""
-    classes = target.classes
-    pairs = named_values(sensitivity) if isinstance(sensitivity, str | Mapping) else None
-    if not pairs:
-        raise FedtailError(
-            f"--sensitivity takes a class and a share, such as {classes[-1]}=0.9, and got "
-            f"{sensitivity!r}."
-        )
-    if len(pairs) > 1 and not target.multi_label:
-        raise FedtailError(
-            "--sensitivity takes one class, since a sample gets one prediction. For a promise to "
-            "every class, use --coverage."
-        )
-    shares = {}
-    for name, share in pairs:
-        (label,) = names.positions([name], classes)
-        if label < 0:
-            raise unknown("class", name, classes)
-        if label in shares:
-            raise FedtailError(f"--sensitivity names {name} twice.")
-        shares[label] = _share(share, "--sensitivity")
-    return shares
-
-
-def _share(given: Any, flag: str) -> float:
-    try:
-        share = float(given)
-    except (TypeError, ValueError):
-        share = math.nan
-    if not 0 < share < 1:
-        raise FedtailError(f"{flag} takes a share above 0 and below 1, such as 0.9, not {given!r}.")
-    return share
-
-
-def _possible_point(held_out: HeldOutScores, name: str, label: int, share: float) -> OperatingPoint:
-    """Return a class's operating point, or refuse a promise that has too few cases to rest on."""
-    point = held_out.operating_point(label, share)
-    if not point.is_possible:
-        raise FedtailError(
-            f"A sensitivity of {_percent(share)} needs {point.needed:,} held-out cases of {name}, "
-            f"and the model has {point.cases:,}. {_remedy(held_out)}"
-        )
-    return point
-
-
-def _sensitivity_statement(
-    rule: OutputRule, held_out: HeldOutScores, label: int, share: float
-) -> str:
-    """Return a class's threshold in words, with what it finds and costs."""
-    point = held_out.operating_point(label, share)
+def _threshold_statement(rule: OutputRule, held_out: HeldOutScores | None, aim: Aim) -> str:
+    """Return a threshold that the user gave in words, with its rates if they are known."""
     text = (
-        f"Sensitivity {_percent(share)} for {rule.target.classes[label]}: it is predicted when "
-        f"{_condition(rule, held_out, label, point.threshold)}. On the held-out samples that chose "
-        f"this threshold, it finds {point.found:,} of {point.cases:,} cases"
+        f"Threshold {_percent(aim.value)} for {rule.target.classes[aim.label]}: it is predicted "
+        f"when its {_output_noun(rule)} is {aim.value:g} or more."
     )
-    if point.others:
-        fewest, most = held_out.false_alarm_range(label, share)
-        text += (
-            f" and raises {point.false_alarms:,} false alarms in {point.others:,} other samples "
-            f"({point.false_alarms / point.others:.1%}, 95% interval {fewest:.1%} to {most:.1%} "
-            "for that sensitivity)"
+    if held_out is None:
+        return f"{text} This model has no held-out scores, {_ONLY_EVALUATE}"
+    scale = rule.stated_thresholds(aim.label, held_out.curves[aim.label].thresholds)
+    if scale is None:
+        return f"{text} The held-out scores are at another class mix, {_ONLY_EVALUATE}"
+    if not held_out.curves[aim.label].thresholds:
+        return f"{text} No held-out sample has this label recorded, {_ONLY_EVALUATE}"
+    rates = at_threshold(held_out, aim.label, aim.value, scale)
+    return f"{text} {_expectation(rule, held_out, aim.label, rates)}"
+
+
+def _possible_point(held_out: HeldOutScores, name: str, aim: Aim) -> OperatingPoint:
+    """Return a class's operating point, or refuse a promise that has too little to rest on."""
+    assert aim.rate is not None
+    point = held_out.operating_point(aim.label, aim.value, aim.rate)
+    if point.is_possible:
+        return point
+    promise = f"A {aim.rate} of {_percent(aim.value)}"
+    counted, samples = f"cases of {name}", point.cases
+    if aim.rate == "specificity":
+        counted, samples = f"samples that are not {name}", point.others
+    if samples < point.needed:
+        raise FedtailError(
+            f"{promise} needs {point.needed:,} held-out {counted}, and the model has {samples:,}. "
+            f"{_remedy(held_out)}"
         )
-    low, high = point.likely_range()
-    return (
-        f"{text}. With so many cases, its true sensitivity is likely from {low:.0%} to {high:.0%}."
+    raise FedtailError(
+        f"{promise} cannot be promised, since the highest held-out risks of {name} include too "
+        "many other samples. Ask for less, or choose a risk yourself with --threshold."
     )
 
 
-def _condition(rule: OutputRule, held_out: HeldOutScores, label: int, threshold: float) -> str:
+def _promise_statement(
+    rule: OutputRule, held_out: HeldOutScores, aim: Aim, point: OperatingPoint
+) -> str:
+    """Return a chosen threshold in words, with what it finds and costs."""
+    assert aim.rate is not None
+    threshold, rates = at_promise(held_out, aim.label, aim.value, aim.rate)
+    return (
+        f"{aim.rate.capitalize()} {_percent(aim.value)} for {rule.target.classes[aim.label]}: it "
+        f"is predicted when {_condition(rule, held_out, aim.label, threshold)}. On the held-out "
+        f"samples that chose this threshold, it finds {point.found:,} of {point.cases:,} cases and "
+        f"raises {point.false_alarms:,} false alarms in {point.others:,} other samples. "
+        f"{_expectation(rule, held_out, aim.label, rates)} The intervals allow for the error in "
+        "the threshold too."
+    )
+
+
+def _expectation(
+    rule: OutputRule, held_out: HeldOutScores, label: int, rates: ExpectedRates
+) -> str:
+    """Return the rates to expect on new samples, as far as the held-out ones show them."""
+    curve, prevalence = held_out.curves[label], float(rule.output_mix[label])
+    stated = []
+    if curve.cases:
+        stated.append(f"sensitivity {_with_interval(rates.sensitivity)}")
+    if curve.others:
+        stated.append(f"specificity {_with_interval(rates.specificity)}")
+    if curve.cases and curve.others:
+        ppv = _with_interval(rates.ppv(prevalence))
+        stated.append(f"PPV {ppv} at a prevalence of {100 * prevalence:.3g}%")
+    return f"To expect on new samples, with 95% intervals: {', '.join(stated)}."
+
+
+def _with_interval(share: Interval) -> str:
+    return f"{share.value:.1%} ({100 * share.low:.1f} to {100 * share.high:.1f})"
+
+
+def _condition(rule: OutputRule, held_out: HeldOutScores, label: int, threshold: Interval) -> str:
     """Return when a class is predicted, in terms of the output wherever that is possible."""
-    stated = rule.stated_threshold(label, threshold)
+    stated = rule.stated_thresholds(label, threshold)
     if stated is not None:
-        return f"its probability is {_probability(stated)} or more"
-    scale = "without --class-mix and --calibrated"
-    if not held_out.are_risks:
-        scale = "at the class mix that the model was trained to"
-    return f"its probability {scale} is {_probability(threshold)} or more"
+        noun, threshold = _output_noun(rule), Interval(*stated)
+    elif held_out.are_risks:
+        noun = "risk without --class-mix and --calibrated"
+    else:
+        noun = "probability at the class mix that the model was trained to"
+    return (
+        f"its {noun} is {_probability(threshold.value)} or more (95% interval "
+        f"{_probability(threshold.low, 2)} to {_probability(threshold.high, 2)})"
+    )
 
 
-def _probability(value: float) -> str:
-    """Return a probability with four digits of its distance from 0 or 1, whichever is nearer."""
+def _output_noun(rule: OutputRule) -> str:
+    return "risk" if rule.class_mix is None else "probability"
+
+
+def _probability(value: float, digits: int = 4) -> str:
+    """Return a probability with some digits of its distance from 0 or 1, whichever is nearer."""
     distance = min(value, 1 - value)
-    if distance < 1e-12:
-        return f"{value:.4g}"
-    return f"{value:.{3 - math.floor(math.log10(distance))}f}"
+    if distance < 1e-11:
+        return f"{round(value, 20):.4g}"
+    return f"{value:.{digits - 1 - math.floor(math.log10(distance))}f}"
 
 
 def _for_coverage(

@@ -14,15 +14,17 @@ from fedtail.report.tables.table import (
     Table,
     amount,
     number,
-    out_of,
     percent,
     with_interval,
 )
+from fedtail.scoring.expected_rates import ExpectedRates, Interval, at_promise, at_threshold
 from fedtail.scoring.intervals import wilson
-from fedtail.scoring.promises import HeldOutScores, assumptions
+from fedtail.scoring.promises import HeldOutScores, Rate, assumptions
 
 _USUAL_SENSITIVITY = 0.9
 _TWO_CLASS_SENSITIVITIES = (0.8, 0.9, 0.95)
+_TWO_CLASS_SPECIFICITIES = (0.9, 0.95)
+_TWO_CLASS_RISKS = (0.05, 0.1, 0.2)
 
 
 def ranking_table(confusions: Confusions) -> Table:
@@ -55,28 +57,35 @@ def ranking_table(confusions: Confusions) -> Table:
 
 
 def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = False) -> Table:
-    """Return what `--sensitivity` would do for each class. A `brief` one has no assumptions."""
-    header = [confusions.noun.capitalize(), "Promise", "Threshold", "Found", "False alarms", "PPV"]
-    title = _titled("Operating points, on the samples that chose them", confusions)
+    """Return the rates of some thresholds. A `brief` one has fewer, and no assumptions."""
+    rates = ["Sensitivity", "Specificity", "PPV"]
+    header = [confusions.noun.capitalize(), "Aim", "Threshold", *rates]
+    title = _titled("Operating points, on the held-out samples", confusions)
     held_out = run.held_out
     if held_out is None:
         return Table("operating-points", title, header, [])
-    shares = (_USUAL_SENSITIVITY,) if confusions.positive is None else _TWO_CLASS_SENSITIVITIES
     labels = _shown_labels(confusions)
-    rows = [
-        [confusions.classes[label], percent(share), *_cells(held_out, label, share)]
-        for label in labels
-        for share in shares
-    ]
+    shares = (_USUAL_SENSITIVITY,) if confusions.positive is None else _TWO_CLASS_SENSITIVITIES
+    rows = []
+    for label in labels:
+        own = [_promise_row(held_out, label, share, "sensitivity") for share in shares]
+        if confusions.positive is not None and not brief:
+            for share in _TWO_CLASS_SPECIFICITIES:
+                own.append(_promise_row(held_out, label, share, "specificity"))
+            if held_out.are_risks and held_out.curves[label].thresholds:
+                own += [_risk_row(held_out, label, risk) for risk in _TWO_CLASS_RISKS]
+        rows += [[confusions.classes[label], *cells] for cells in own]
     example = f"{confusions.classes[labels[-1]]}={_USUAL_SENSITIVITY}"
     scale = "risks" if held_out.are_risks else "at the class mix that the model was trained to"
     notes = [
-        f"In percent. Thresholds are {scale}, and the interval of the false alarms allows for the "
-        f"threshold's own error. To use one, add --sensitivity {shlex.quote(example)} to predict."
+        f"In percent, with 95% intervals. Thresholds are {scale}. Where these samples chose the "
+        "threshold, the intervals allow for its error too. The PPV is at these samples' "
+        f"prevalence. To use one, add --sensitivity {shlex.quote(example)} to predict. "
+        "--specificity and --threshold work in the same way."
     ]
     if not brief:
         notes.append(assumptions(held_out, labels))
-    return Table("operating-points", title, header, rows, notes)
+    return Table("operating-points", title, header, rows, notes, names=2)
 
 
 def candidates_table(found: Mapping[str, Any], confusions: Confusions) -> Table:
@@ -112,21 +121,36 @@ def _brier(score: float, low: float, high: float) -> NumberCell:
     return NumberCell(f"{middle} [{start}–{end}]", middle, low=start, high=end)
 
 
-def _cells(held_out: HeldOutScores, label: int, share: float) -> list[str]:
-    """Return an operating point's threshold, cases found, false alarms and precision."""
-    point = held_out.operating_point(label, share)
-    if not point.is_possible:
-        return [
-            NOTHING,
-            NumberCell(f"needs {point.needed} cases, has {point.cases}"),
-            NOTHING,
-            NOTHING,
-        ]
-    false_alarms = NOTHING
-    if point.others:
-        false_alarms = with_interval(
-            point.false_alarms / point.others, *held_out.false_alarm_range(label, share)
-        )
-    threshold = NumberCell(f"{100 * point.threshold:.3g}", Rounded(100 * point.threshold, 6))
-    precision = percent(point.found / (point.found + point.false_alarms))
-    return [threshold, out_of(point.found, point.cases), false_alarms, precision]
+def _promise_row(held_out: HeldOutScores, label: int, share: float, rate: Rate) -> list[str]:
+    """Return a promised sensitivity or specificity, its threshold, and its rates."""
+    aim = f"{rate.capitalize()} {100 * share:g}"
+    point = held_out.operating_point(label, share, rate)
+    if point.is_possible:
+        threshold, rates = at_promise(held_out, label, share, rate)
+        return [aim, _threshold(threshold), *_rate_cells(held_out, label, rates)]
+    if rate == "sensitivity":
+        lack = NumberCell(f"needs {point.needed} cases, has {point.cases}")
+        return [aim, NOTHING, lack, NOTHING, NOTHING]
+    return [aim, NOTHING, NOTHING, NumberCell("too few samples"), NOTHING]
+
+
+def _risk_row(held_out: HeldOutScores, label: int, risk: float) -> list[str]:
+    """Return a risk that is taken as the threshold, and its rates."""
+    rates = at_threshold(held_out, label, risk)
+    return [f"Risk {100 * risk:g}", number(100 * risk), *_rate_cells(held_out, label, rates)]
+
+
+def _threshold(threshold: Interval) -> NumberCell:
+    value, low, high = (Rounded(100 * risk, 6) for risk in threshold)
+    text = f"{value.value:.3g} [{low.value:.3g}–{high.value:.3g}]"
+    return NumberCell(text, value, low=low, high=high)
+
+
+def _rate_cells(held_out: HeldOutScores, label: int, rates: ExpectedRates) -> list[str]:
+    """Return the sensitivity, the specificity and the PPV, as far as there are samples for them."""
+    cases, others = held_out.curves[label].cases, held_out.curves[label].others
+    return [
+        with_interval(*rates.sensitivity) if cases else NOTHING,
+        with_interval(*rates.specificity) if others else NOTHING,
+        with_interval(*rates.ppv(cases / (cases + others))) if cases and others else NOTHING,
+    ]
