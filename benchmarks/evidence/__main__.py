@@ -8,10 +8,11 @@ from pathlib import Path
 
 import pandas as pd
 from made_up_patients import areas, intervals, promises
+from thresholds import thresholds
 from unseen_rows import covertype, risks
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
-SIMULATED = {"areas": areas, "intervals": intervals, "promises": promises}
+SIMULATED = {"areas": areas, "intervals": intervals, "promises": promises, "thresholds": thresholds}
 ON_TABLES = {"covertype": covertype, "risks": risks}
 
 

@@ -57,6 +57,22 @@ def promises() -> str:
     return markdown([*header, "Refused"], rows)
 
 
+def thresholds() -> str:
+    stated = ["sensitivity", "specificity", "ppv"]
+    exact = ["exact threshold", "exact other rate", "exact ppv"]
+    rows = [
+        [
+            f"`--{row['aim']}`",
+            f"{row['cases']}",
+            f"{row['visits']}",
+            *("–" if pd.isna(row[key]) else f"{100 * row[key]:.1f}" for key in stated + exact),
+        ]
+        for _, row in _study("thresholds").sort_values("aim", kind="stable").iterrows()
+    ]
+    header = ["Flag", "Cases", "Visits", "Sensitivity", "Specificity", "PPV"]
+    return markdown([*header, "Exact threshold", "Its other rate", "Its PPV"], rows)
+
+
 def covertype() -> str:
     found = _study("covertype").sort_values(["cases", "seed"], ascending=False)
     columns = ["sensitivity", "false_alarms", "coverage"]
@@ -94,5 +110,6 @@ def risks() -> str:
 
 
 TABLES = {
-    f"evidence-{make.__name__}": make for make in (areas, intervals, promises, covertype, risks)
+    f"evidence-{make.__name__}": make
+    for make in (areas, intervals, promises, thresholds, covertype, risks)
 }

@@ -16,8 +16,8 @@ from fedtail.data.dataset import Array
 from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores, Rate
 
-#: A rate of zero counts as this in a ratio.
-_LEAST_RATE = 1e-12
+#: What stands for a count or a rate of zero, where a formula needs a positive one.
+_ALMOST_ZERO = 1e-12
 
 
 class Interval(NamedTuple):
@@ -120,13 +120,14 @@ def _share(count: float, total: int, group_size: int) -> Interval:
 def _chances_of_flagging(share: float, reached: Array, group_size: int) -> Array:
     """Return the chance that each threshold truly flags this share of such samples, or more.
 
-    `reached` has the held-out ones that each flags. A 0 and a 1 stand for the curve's two ends.
+    `reached` has the held-out ones that each flags. The chance is the binomial mid-p value, and a 0
+    and a 1 stand for the curve's two ends.
     """
     from scipy.special import betainc
 
-    passed = reached[-1] - reached
-    chances = betainc((passed + 0.5) / group_size, (reached + 0.5) / group_size, 1 - share)
-    return np.array([0, *chances, 1])
+    flagged, passed = np.maximum([reached, reached[-1] - reached], _ALMOST_ZERO) / group_size
+    chances = betainc(passed + 1, flagged, 1 - share) + betainc(passed, flagged + 1, 1 - share)
+    return np.array([0, *chances / 2, 1])
 
 
 def _along_curve(chances: Array, reached: Array, group_size: int) -> Interval:
@@ -147,8 +148,8 @@ def _along_curve(chances: Array, reached: Array, group_size: int) -> Interval:
 
 def _ratio(above: Interval, below: Interval) -> Interval:
     """Return the ratio of two independent shares, whose widths add in squares on a log scale."""
-    top, top_low, top_high = np.log(np.maximum(above, _LEAST_RATE))
-    bottom, bottom_low, bottom_high = np.log(np.maximum(below, _LEAST_RATE))
+    top, top_low, top_high = np.log(np.maximum(above, _ALMOST_ZERO))
+    bottom, bottom_low, bottom_high = np.log(np.maximum(below, _ALMOST_ZERO))
     return Interval(
         math.exp(top - bottom),
         math.exp(top - bottom - math.hypot(top - top_low, bottom_high - bottom)),
