@@ -12,7 +12,7 @@ from sklearn.metrics import average_precision_score, brier_score_loss, roc_auc_s
 from fedtail.data.targets import MultiTarget, Target
 from fedtail.scoring import ranking
 from fedtail.scoring.bundles import BundledCounts, rate_effect
-from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.evidence import MEASURES, ScoreEvidence, ranking_scores
 from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms, cells_of, score_bins
 from fedtail.scoring.intervals import Estimate, over_folds, wilson
 from fedtail.scoring.risks import Calibration, reliability
@@ -61,7 +61,8 @@ def test_the_measures_are_scikit_learn_s_on_the_bins(seed, classes, sharpness, w
         own = labels == label, binned[:, label]
         assert scores["auroc"] == pytest.approx(roc_auc_score(*own))
         assert scores["auprc"] == pytest.approx(average_precision_score(*own))
-        for name, (low, high) in scores["intervals"].items():
+        for name in MEASURES:
+            low, high = scores["intervals"][name]
             assert 0 <= low <= scores[name] + 1e-9
             assert scores[name] <= high + 1e-9 <= 1 + 2e-9
     assert found["auprc"] == pytest.approx(
@@ -132,7 +133,7 @@ def test_intervals_cover_the_truth(visits):
     labels, stated, _ = patients(rng, 300_000)
     truth = measured(evidence_of(labels, stated))["per_class"]["1"]
     truth["recall"] = (stated[labels == 1, 1] > 0.5).mean()
-    covered = {"auroc": 0, "auprc": 0, "brier": 0, "recall": 0}
+    covered = dict.fromkeys([*truth["intervals"], "recall"], 0)
     covered_if_independent = 0
     for _ in range(300):
         labels, stated, groups = patients(rng, 300, visits)
@@ -144,6 +145,8 @@ def test_intervals_cover_the_truth(visits):
             covered[name] += low <= truth[name] <= high
         low, high = wilson(hits, cases)
         covered_if_independent += low <= truth["recall"] <= high
+    # O/E is taken as a share of cases among all, which errs wide for a model that discriminates.
+    assert covered.pop("observed_over_expected") / 300 > 0.91
     assert all(0.91 < count / 300 < 0.99 for count in covered.values()), covered
     assert (covered_if_independent / 300 < 0.75) == (visits > 1)
 

@@ -5,9 +5,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.errors import FedtailError
-from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.class_mix import scored_mix
+from fedtail.scoring.confusion import from_stored, outcome_counts
+from fedtail.scoring.evidence import ScoreEvidence, ranking_scores, with_calibration
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.scoring.scores import ClassScores, RunScores
 from fedtail.store.evidence_file import held_out_scores, read_evidence
@@ -36,18 +40,30 @@ class FinishedRun:
 
     @cached_property
     def per_class(self) -> dict[str, ClassScores]:
-        """Each class's final scores. Ranking measures that the summary lacks are added."""
+        """Each class's final scores. Those that the summary lacks are added from histograms."""
+        stored = self.final["per_class"]
         if self.final["auroc"] is not None:
-            return self.final["per_class"]
+            return stored if self.evidence is None else with_calibration(stored, self.evidence)
         partition = self.summary["partition"]
         labels = {name: label for label, name in enumerate(partition["classes"])}
         groups = {key: [labels[n] for n in names] for key, names in partition["groups"].items()}
-        return ranking_scores(self.evidence, self.final["per_class"], groups)["per_class"]
+        return ranking_scores(self.evidence, stored, groups)["per_class"]
 
     @cached_property
     def held_out(self) -> HeldOutScores | None:
         """What the saved model chooses thresholds by."""
         return None if self.evidence is None else held_out_scores(self.evidence, self.summary)
+
+    @cached_property
+    def has_other_test_mix(self) -> bool:
+        """Whether the classes' shares of the test samples are unlike those that risks assume."""
+        if self.summary["class_mix"] is None or not self.summary["states_risks"]:
+            return False
+        prevalence = np.array(list(self.summary["class_mix"].values()))
+        counts = outcome_counts(from_stored(self.test_confusion["all"], len(prevalence)))
+        cases, others = counts.support, counts.known - counts.support
+        judged_at = scored_mix(prevalence, cases, others, counts.multi_label)
+        return not np.array_equal(judged_at, prevalence)
 
     @property
     def folds(self) -> int:

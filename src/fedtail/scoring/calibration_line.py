@@ -56,7 +56,7 @@ def observed_over_expected(
     samples = histogram.others + histogram.cases
     observed = float(histogram.cases.sum())
     share_of_others = max(histogram.others.sum(), 0.5) / samples.sum()
-    dispersion = share_of_others * _design_effect(bundled, intercept=0.0, slope=1.0)
+    dispersion = share_of_others * line_design_effect(bundled, intercept=0.0, slope=1.0)
     return ObservedOverExpected(observed, float(samples @ histogram.middles), float(dispersion))
 
 
@@ -66,9 +66,9 @@ def calibration_intercept(
     """Return the intercept with the slope held at 1, which needs cases and other samples."""
     if not histogram.has_both:
         return None
-    log_odds = _log_odds(histogram)
-    (intercept,), covariance = _logistic_fit(histogram, np.ones((len(log_odds), 1)), log_odds)
-    effect = _design_effect(bundled, intercept, slope=1.0)
+    log_odds = capped_log_odds(histogram)
+    (intercept,), covariance = logistic_fit(histogram, np.ones((len(log_odds), 1)), log_odds)
+    effect = line_design_effect(bundled, intercept, slope=1.0)
     return Measurement(float(intercept), math.sqrt(covariance[0, 0] * effect))
 
 
@@ -78,22 +78,23 @@ def calibration_slope(
     """Return the slope, which is finite only if the risks of cases and of others overlap."""
     if not histogram.has_both:
         return None
-    log_odds = _log_odds(histogram)
+    log_odds = capped_log_odds(histogram)
     of_cases, of_others = log_odds[histogram.cases > 0], log_odds[histogram.others > 0]
     if of_cases.min() >= of_others.max() or of_others.min() >= of_cases.max():
         return None
     terms = np.stack([np.ones_like(log_odds), log_odds], axis=1)
-    (intercept, slope), covariance = _logistic_fit(histogram, terms, np.zeros_like(log_odds))
-    effect = _design_effect(bundled, intercept, slope, of_slope=True)
+    (intercept, slope), covariance = logistic_fit(histogram, terms, np.zeros_like(log_odds))
+    effect = line_design_effect(bundled, intercept, slope, of_slope=True)
     return Measurement(float(slope), math.sqrt(covariance[1, 1] * effect))
 
 
-def _log_odds(histogram: ClassHistogram) -> Array:
+def capped_log_odds(histogram: ClassHistogram) -> Array:
+    """Return each bin's log-odds, with a risk that was rounded to 1 counted as just under 1."""
     capped: Array = np.minimum(histogram.log_odds, _HIGHEST_LOG_ODDS)
     return capped
 
 
-def _logistic_fit(histogram: ClassHistogram, terms: Array, offset: Array) -> tuple[Array, Array]:
+def logistic_fit(histogram: ClassHistogram, terms: Array, offset: Array) -> tuple[Array, Array]:
     """Return the coefficients of these terms, which are (bin, term), and their covariance."""
     from scipy.special import expit
 
@@ -120,7 +121,7 @@ def _logistic_fit(histogram: ClassHistogram, terms: Array, offset: Array) -> tup
     return coefficients, covariance
 
 
-def _design_effect(
+def line_design_effect(
     bundled: Array | None, intercept: float, slope: float, of_slope: bool = False
 ) -> float:
     """Return the factor by which repeated patients raise the variance of the level or slope."""
@@ -129,7 +130,7 @@ def _design_effect(
     if bundled is None:
         return 1.0
     coarse, by_bundle = over_all_bundles(bundled)
-    log_odds = _log_odds(coarse)
+    log_odds = capped_log_odds(coarse)
     risks = expit(intercept + slope * log_odds)
     influence = np.stack([-risks, 1 - risks])
     if of_slope:

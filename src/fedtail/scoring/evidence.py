@@ -9,6 +9,8 @@ from typing_extensions import TypedDict
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts, rate_effect
+from fedtail.scoring.calibration_scores import add_calibration
+from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.histograms import ScoreHistograms, risk_bins, score_bins
 from fedtail.scoring.ranking import auprc, auroc, brier, folds_effect, with_bounds
 from fedtail.scoring.scores import (
@@ -41,9 +43,9 @@ class RankingScores(TypedDict):
 class ScoreEvidence:
     """Histograms of a model's risks."""
 
-    #: At the training prevalence, in fine bins. Curves, their areas and thresholds come from these.
+    #: At the training prevalence, in fine bins. Curves, thresholds and most scores come from these.
     scores: ScoreHistograms
-    #: At the `scored_mix`, in coarser bins. The Brier score and calibration come from these.
+    #: At the `scored_mix`, in coarser bins. The Brier score and `--calibrated` use these.
     risks: ScoreHistograms
     #: None where the samples have no groups, or the sites did not allow counts by group.
     bundled: BundledCounts | None = None
@@ -77,6 +79,19 @@ class ScoreEvidence:
             "risks": 2 * classes * risk_bins(classes),
         }
 
+    @property
+    def stated(self) -> ScoreHistograms:
+        """The risks as the model states them, or if those were not kept, at the `scored_mix`."""
+        return self.scores if self.scores_are_risks else self.risks
+
+    def class_risks(self, label: int) -> ClassRisks:
+        """Return one class's `stated` risks, with any counts by bundle."""
+        bundled = None
+        if self.bundled is not None:
+            by_class = self.bundled.scores if self.scores_are_risks else self.bundled.risks
+            bundled = by_class[:, label]
+        return ClassRisks(self.stated.of_class(label), bundled)
+
     def __add__(self, other: Self) -> Self:
         bundled = None
         if self.bundled is not None and other.bundled is not None:
@@ -91,7 +106,7 @@ def ranking_scores(
     multi_label: bool = False,
     out_of_fold: bool = False,
 ) -> RankingScores:
-    """Return the classes' scores with AUROC, AUPRC and the Brier score, and the means of those."""
+    """Return the classes' scores with all that histograms give, and the means of `MEASURES`."""
     if evidence is None:
         return {
             "auc": None,
@@ -127,10 +142,11 @@ def ranking_scores(
 def _with_measures(
     scores: ClassScores, evidence: ScoreEvidence, label: int, out_of_fold: bool
 ) -> ClassScores:
-    """Return one class's scores with the three measures, which need cases and other samples."""
+    """Return one class's scores with its `MEASURES` and its calibration."""
     measured: ClassScores = {**scores, "auroc": None, "auprc": None, "brier": None}
     ranked, risks = evidence.scores.of_class(label), evidence.risks.of_class(label)
     if not ranked.has_both:
+        add_calibration(measured, evidence.class_risks(label))
         return measured
     bundled_scores = bundled_risks = None
     if evidence.bundled is not None:
@@ -144,7 +160,19 @@ def _with_measures(
     measured["auroc"], intervals["auroc"] = with_bounds(auroc, ranked, bundled_scores, widening)
     measured["auprc"], intervals["auprc"] = with_bounds(auprc, ranked, bundled_scores, widening)
     measured["brier"], intervals["brier"] = with_bounds(brier, risks, bundled_risks)
+    add_calibration(measured, evidence.class_risks(label), widening)
     return measured
+
+
+def with_calibration(
+    per_class: Mapping[str, ClassScores], evidence: ScoreEvidence
+) -> dict[str, ClassScores]:
+    """Return a summary's scores by class, with their calibration if the summary lacks it."""
+    completed = {name: scores.copy() for name, scores in per_class.items()}
+    for label, scores in enumerate(completed.values()):
+        if "slope" not in scores:
+            add_calibration(scores, evidence.class_risks(label))
+    return completed
 
 
 def _add_design_effects(per_class: list[ClassScores], bundled: BundledCounts) -> None:

@@ -34,17 +34,26 @@ _LAST_CLASSES = 10
 _MOST_RETARGETED = 1e9
 
 
-class ClassScores(TypedDict):
+class RiskScores(TypedDict, total=False):
+    """What the histograms of one class's risks give. Only a final model has them."""
+
+    auroc: float | None
+    auprc: float | None
+    brier: float | None
+    #: The sum of the risks, the cases over that sum, and the calibration slope and intercept.
+    expected: float | None
+    observed_over_expected: float | None
+    slope: float | None
+    intercept: float | None
+    #: The 95% interval of each figure that has one.
+    intervals: dict[str, list[float]]
+
+
+class ClassScores(RiskScores):
     support: int
     recall: float | None
     precision: float | None
     specificity: float | None
-    #: The rest are only in a final model's scores, and need score histograms.
-    auroc: NotRequired[float | None]
-    auprc: NotRequired[float | None]
-    brier: NotRequired[float | None]
-    #: The 95% interval of each of those three.
-    intervals: NotRequired[dict[str, list[float]]]
     #: With groups or folds: by what factor those raise the variance of each of `RATES`.
     design_effects: NotRequired[dict[str, float]]
 

@@ -110,6 +110,24 @@ class Confusions:
         return self.ranked()[-1] if len(self.classes) == 2 and not self.multi_label else None
 
     @property
+    def name_title(self) -> str:
+        """Return the title of a column of the classes' names."""
+        return self.noun.capitalize() if self.positive is None else "Outcome"
+
+    @property
+    def shown_labels(self) -> list[int]:
+        """Return the rarer of two classes, or else the classes from the commonest on that fit."""
+        if self.positive is not None:
+            return [self.positive]
+        return self.ranked()[-MANY_CLASSES:]
+
+    def titled(self, title: str) -> str:
+        """Return the title of a table of the `shown_labels`."""
+        if len(self.classes) > MANY_CLASSES:
+            return f"{title}: the rarest {MANY_CLASSES} classes"
+        return title
+
+    @property
     def intervals_note(self) -> str:
         if any("design_effects" in scores for scores in self.per_class.values()):
             return "Brackets give 95% intervals, which allow for related samples and for any folds."

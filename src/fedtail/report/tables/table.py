@@ -113,6 +113,15 @@ def with_interval(share: float, low: float, high: float) -> NumberCell:
     return NumberCell(f"{middle} [{start}–{end}]", middle, low=start, high=end)
 
 
+def bracketed(value: float, low: float, high: float, decimals: int) -> NumberCell:
+    """Return a figure and its interval: "0.84 [0.82–0.86]", or "-0.10 [-0.25 to 0.05]"."""
+    middle, start, end = (
+        Rounded(round(figure, decimals) + 0.0, decimals) for figure in (value, low, high)
+    )
+    dash = " to " if start.value < 0 else "–"
+    return NumberCell(f"{middle} [{start}{dash}{end}]", middle, low=start, high=end)
+
+
 def span(low: float, high: float, signed: bool = False) -> NumberCell:
     """Return a range: "0.10 to 0.20"."""
     start = Rounded(low, 2, signed)

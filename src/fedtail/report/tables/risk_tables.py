@@ -1,0 +1,139 @@
+"""The tables by which clinicians judge risks: their spread, calibration and net benefit."""
+
+import math
+from typing import Literal
+
+import numpy as np
+
+from fedtail.data.dataset import Array
+from fedtail.report.tables.confusion_tables import Confusions
+from fedtail.report.tables.table import (
+    NOTHING,
+    NumberCell,
+    Table,
+    amount,
+    bracketed,
+    number,
+    percent,
+)
+from fedtail.scoring.class_risks import CASES, OTHERS, ClassRisks
+from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.net_benefit import net_benefit_at, net_benefit_of_treating_all
+from fedtail.scoring.scores import RiskScores
+
+CalibrationMeasure = Literal["observed_over_expected", "slope", "intercept"]
+CALIBRATION_TITLES: dict[CalibrationMeasure, str] = {
+    "observed_over_expected": "O/E",
+    "slope": "Slope",
+    "intercept": "Intercept",
+}
+_CALIBRATION = (
+    "Expected is the sum of the predicted risks. Where observed over expected cases (O/E) is above "
+    "1, or the intercept above 0, the risks are too low overall. A slope under 1 means that they "
+    "are too extreme. The intercept is fitted with the slope held at 1, and both need five cases."
+)
+_NET_BENEFIT = (
+    "Net benefit is the true positives per 100 patients, less the false positives times the odds "
+    "of the threshold. Treating none has a net benefit of 0. The thresholds are round numbers near "
+    "the prevalence. Choose your own from the harms and benefits of the treatment."
+)
+#: In percent.
+_ROUND_THRESHOLDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 50, 70, 90)
+#: How many thresholds a table has: for the rarer of two classes, and for each of more.
+_FOR_TWO_CLASSES, _FOR_EACH_CLASS = 5, 3
+#: The shares of samples that reach the median, the lower quartile and the upper one.
+_QUARTILES = (0.5, 0.75, 0.25)
+
+
+def calibration_table(confusions: Confusions) -> Table:
+    """Return each class's observed and expected cases, O/E, calibration slope and intercept."""
+    rows = []
+    for label in confusions.shown_labels:
+        name = confusions.classes[label]
+        scores = confusions.per_class[name]
+        expected = scores.get("expected")
+        if expected is not None:
+            cells = [calibration_cell(scores, measure) for measure in CALIBRATION_TITLES]
+            rows.append([name, amount(scores["support"]), number(expected, 1), *cells])
+    header = [confusions.name_title, "Observed", "Expected", *CALIBRATION_TITLES.values()]
+    return Table("calibration", confusions.titled("Calibration"), header, rows, [_CALIBRATION])
+
+
+def calibration_cell(scores: RiskScores, measure: CalibrationMeasure) -> NumberCell:
+    """Return O/E, the slope or the intercept with its interval, if it could be measured."""
+    value = scores.get(measure)
+    if value is None:
+        return NOTHING
+    low, high = scores["intervals"][measure]
+    return bracketed(value, low, high, 2)
+
+
+def distribution_table(evidence: ScoreEvidence, confusions: Confusions) -> Table:
+    """Return the median risk and its quartiles, among each class's cases and its non-cases."""
+    rows = [
+        [name, _quartiles(risks, CASES), _quartiles(risks, OTHERS)]
+        for name, risks in _shown_risks(evidence, confusions).items()
+    ]
+    header = [confusions.name_title, "Cases", "Non-cases"]
+    title = confusions.titled("Predicted risk (%), as median [quartiles]")
+    notes = ["Quartiles need 20 patients."] if any(NOTHING in row for row in rows) else []
+    return Table("risk-distribution", title, header, rows, notes)
+
+
+def net_benefit_table(evidence: ScoreEvidence, confusions: Confusions) -> Table:
+    """Return what treating from some round thresholds on would achieve."""
+    most = _FOR_EACH_CLASS if confusions.positive is None else _FOR_TWO_CLASSES
+    rows = [
+        [name, *_at_threshold(risks, threshold)]
+        for name, risks in _shown_risks(evidence, confusions).items()
+        for threshold in risks.safe_thresholds(_thresholds_near(risks.prevalence, most)).tolist()
+    ]
+    header = [confusions.name_title, "Threshold %", "Treated %", "Sensitivity %", "Specificity %"]
+    header += ["Net benefit", "Treat all"]
+    title = confusions.titled("Net benefit per 100 patients")
+    return Table("net-benefit", title, header, rows, [_NET_BENEFIT])
+
+
+def _shown_risks(evidence: ScoreEvidence, confusions: Confusions) -> dict[str, ClassRisks]:
+    """Return the risks of the classes that tables list, where they have enough cases."""
+    labels = confusions.shown_labels
+    by_name = {confusions.classes[label]: evidence.class_risks(label) for label in labels}
+    return {name: risks for name, risks in by_name.items() if risks.has_enough}
+
+
+def _quartiles(risks: ClassRisks, outcome: int) -> NumberCell:
+    if risks.sizes[outcome] < 4 * risks.fewest:
+        return NOTHING
+    median, lower, upper = (100 * risks.reached_by(share, outcome) for share in _QUARTILES)
+    return bracketed(median, lower, upper, _decimals(risks))
+
+
+def _thresholds_near(prevalence: float, most: int) -> Array:
+    """Return the round thresholds whose odds are nearest to the prevalence's, in rising order."""
+    from scipy.special import logit
+
+    thresholds = np.array(_ROUND_THRESHOLDS) / 100
+    nearest_first = np.argsort(np.abs(logit(thresholds) - logit(prevalence)))
+    return thresholds[np.sort(nearest_first[:most])]
+
+
+def _at_threshold(risks: ClassRisks, threshold: float) -> list[str]:
+    """Return a threshold, who is treated and found from there on, and the net benefits."""
+    thresholds, decimals = np.array([threshold]), _decimals(risks)
+    treated = risks.reaching(thresholds)[:, 0]
+    false_positive_rate, sensitivity = treated / risks.sizes
+    benefit = net_benefit_at(risks, threshold)
+    low, high = benefit.interval
+    return [
+        number(100 * threshold, max(0, -math.floor(math.log10(100 * threshold)))),
+        percent(treated.sum() / risks.sizes.sum()),
+        percent(sensitivity),
+        percent(1 - false_positive_rate),
+        bracketed(100 * benefit.value, 100 * low, 100 * high, decimals),
+        number(100 * net_benefit_of_treating_all(risks, thresholds)[0], decimals),
+    ]
+
+
+def _decimals(risks: ClassRisks) -> int:
+    """Return the decimals that give a class's prevalence in percent two digits, or at least one."""
+    return max(1, 1 - math.floor(math.log10(100 * risks.prevalence)))
