@@ -24,10 +24,11 @@ from fedtail.data.split.assignment import Split
 from fedtail.deployment import wire
 from fedtail.evaluation.outcomes import score_for
 from fedtail.evaluation.predictions import SentModel
-from fedtail.evaluation.score import NoisyScore
+from fedtail.evaluation.score import SITE_PAIRS, NoisyScore
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.hardware import repeatable
 from fedtail.runs.prepare import nameable_before_dealing
+from fedtail.scoring.within_sites import SitePairs
 from fedtail.simulation.guarded_sites import simulated_federation
 from fedtail.sums.checks import check_reply
 from fedtail.sums.federation import Federation
@@ -102,6 +103,7 @@ def asked(kind):
             model = SentModel(ready.setup.learner.fit(federation, schema).tensors)
     classes = len(schema.target)
     evidence = {"mix_ratio": torch.ones(classes), "bundles": schema.inputs.grouped}
+    evidence["site_pairs"] = SitePairs()
     scoring = [
         score_for(federation, schema, model, final=True, subgroups=[*schema.subgroups], **evidence)
     ]
@@ -161,6 +163,7 @@ def test_the_three_laws(kind):
         if statistic.name not in OF_EACH_SITE:
             pooled = total_over(sites_with(ready, statistic, ["all"]), statistic, plain)
             sums = {key: sums for key, sums in total.sums.items() if not key.endswith(HOLDERS)}
+            sums.pop(SITE_PAIRS.name, None)  # Pairs are those at one site.
             assert_close(sums, {key: pooled.sums[key] for key in sums}, statistic.name)
             assert total.names.keys() == pooled.names.keys()
 

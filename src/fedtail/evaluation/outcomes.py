@@ -14,6 +14,7 @@ from fedtail.evaluation.score import (
     CROSS_SCORING,
     OUTCOME_COUNTS,
     SCORE_HISTOGRAMS,
+    SITE_PAIRS,
     SUBGROUP_COUNTS,
     NoisyScore,
     Score,
@@ -109,4 +110,5 @@ def _evidence(sums: Tensors, classes: int) -> ScoreEvidence:
 
     by_bundle = {name: each.long().numpy() for name, each in under(BUNDLED_COUNTS, sums).items()}
     bundled = BundledCounts(**by_bundle) if by_bundle else None
-    return ScoreEvidence(histograms("scores"), histograms("risks"), bundled)
+    pairs = sums[SITE_PAIRS.name].numpy() if SITE_PAIRS.name in sums else None
+    return ScoreEvidence(histograms("scores"), histograms("risks"), bundled, site_pairs=pairs)

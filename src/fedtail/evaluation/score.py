@@ -18,6 +18,7 @@ from fedtail.scoring.confusion import confusion_of, confusion_shape, to_tensor
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.scores import OutcomeCounts
+from fedtail.scoring.within_sites import PAIR_FIELDS, SitePairs
 from fedtail.sums.checks import counted
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site
@@ -60,6 +61,18 @@ BUNDLED_COUNTS = Item(
     "about 10,000 counts for each class",
     optional=True,
 )
+SITE_PAIRS = Item(
+    "pairs within sites",
+    "how many pairs of a case and a non-case its test samples make, and how many are ranked right",
+    "four numbers for each class",
+    optional=True,
+)
+PAIRED_SUMS = Item(
+    "paired sums",
+    "two models' summed losses, hits and rightly ranked pairs, and their squared differences",
+    "about 15 numbers for each class",
+    optional=True,
+)
 SUBGROUP_COUNTS = Item(
     "subgroup counts",
     "its patients and outcomes by subgroup, however few those are",
@@ -88,7 +101,7 @@ class Score(Statistic):
     name = "score"
     items = (
         *(OUTCOME_COUNTS, CONFUSION_COUNTS, SCORE_HISTOGRAMS),
-        *(BUNDLED_COUNTS, SUBGROUP_COUNTS, CROSS_SCORING),
+        *(BUNDLED_COUNTS, SITE_PAIRS, SUBGROUP_COUNTS, CROSS_SCORING),
     )
     model: SentModel
     classes: int
@@ -104,10 +117,11 @@ class Score(Statistic):
     #: Whether those come with counts by bundle of patients.
     bundles: bool = False
     subgroups: list[Subgrouping] = field(default_factory=list)
+    site_pairs: SitePairs | None = None
 
     @classmethod
     def disclosed(cls, schema: Schema) -> Sequence[Item]:
-        items = [OUTCOME_COUNTS, CONFUSION_COUNTS, SCORE_HISTOGRAMS]
+        items = [OUTCOME_COUNTS, CONFUSION_COUNTS, SCORE_HISTOGRAMS, SITE_PAIRS]
         if schema.inputs.grouped and len(schema.target) <= MOST_CLASSES:
             items.append(BUNDLED_COUNTS)
         return items
@@ -135,6 +149,10 @@ class Score(Statistic):
             if self.by_model:
                 models = len(next(iter(self.model.personal.values())))
                 layout[CROSS_SCORING.key(side)] = Entry((models, self.classes), side=side)
+        if self.site_pairs is not None:
+            layout[SITE_PAIRS.name] = Entry(
+                (PAIR_FIELDS, self.classes), any_scale=True, side="test"
+            )
         counts: dict[str, tuple[int, ...]] = {}
         if self.mix_ratio is not None:
             lengths = ScoreEvidence.sizes(self.classes)
@@ -176,6 +194,7 @@ class Score(Statistic):
                 reply.shown[CONFUSION_COUNTS.key(side)] = to_tensor(confusion)
         if "test" in by_side:
             reply.summed |= self._evidence(site, by_side["test"])
+            reply.summed |= self._pairs(site, by_side["test"])
             reply.summed |= self._by_subgroup(site, by_side["test"])
         return reply
 
@@ -223,6 +242,16 @@ class Score(Statistic):
                 sent[BUNDLED_COUNTS.key(name)] = torch.from_numpy(by_bundle).int()
         return sent
 
+    def _pairs(self, site: Site, tested: Predictions) -> Tensors:
+        """Return the sums behind the AUROC within sites, if they are wanted."""
+        if self.site_pairs is None:
+            return {}
+        target, samples = site.schema.target, site.holdings.samples
+        labels = samples.labels[tested.rows]
+        groups = None if samples.groups is None else samples.groups[tested.rows]
+        sums = self.site_pairs.sums(target, labels, tested.probabilities, groups)
+        return {SITE_PAIRS.name: torch.from_numpy(sums)}
+
     def _by_subgroup(self, site: Site, tested: Predictions) -> Tensors:
         """Return the outcome counts of each column's subgroups."""
         target, samples = site.schema.target, site.holdings.samples
@@ -255,6 +284,10 @@ class Score(Statistic):
                     _check_outcomes(counts, samples, "test samples in its groups")
                 else:
                     counted(_rounded_sum(counts), scores, scores, "scores in its histograms")
+        if SITE_PAIRS.name in summed:
+            pairs, concordant, *_ = summed[SITE_PAIRS.name]
+            if (concordant > pairs).any() or (pairs > samples**2 / 4).any():
+                raise RejectedError("it counts more pairs than its test samples make")
         for by_subgroup in under(SUBGROUP_COUNTS, summed).values():
             _check_outcomes(by_subgroup, samples, "test samples in its subgroups")
 

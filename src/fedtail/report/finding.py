@@ -6,6 +6,7 @@ from fedtail.errors import listing
 from fedtail.report.tables.confusion_tables import Confusions
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noisy_finding
 from fedtail.report.tables.table import percent
+from fedtail.report.tables.within_sites import within_sites_finding
 from fedtail.scoring.scores import Rate
 from fedtail.store.summary import Summary
 
@@ -19,10 +20,16 @@ def unfinished_finding(summary: Summary) -> str:
 
 
 def run_finding(run: FinishedRun) -> str:
-    """Return how well the final model finds the rare classes, and which class is its weakest."""
+    """Return what the final model finds, and whether telling sites apart explains its score."""
     if has_noisy_scores(run.summary):
         return noisy_finding(run)
     confusions = Confusions.of_run(run)
+    of_sites = within_sites_finding(run.summary.get("within_sites", {}), confusions)
+    return f"{_classes_finding(run, confusions)} {of_sites}".rstrip()
+
+
+def _classes_finding(run: FinishedRun, confusions: Confusions) -> str:
+    """Return how well the final model finds the rare classes, and which class is its weakest."""
     if confusions.multi_label:
         return _multi_label_finding(run, confusions)
     if confusions.positive is not None and confusions.overall.support.all():

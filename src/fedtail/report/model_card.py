@@ -15,6 +15,7 @@ from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
 from fedtail.report.tables.table import Table
+from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
 from fedtail.store.revocations import revocation_sentence, revocations
 from fedtail.store.summary import Summary
@@ -108,6 +109,7 @@ def _score_tables(run: FinishedRun) -> list[Table]:
         return tables
     confusions = Confusions.of_run(run)
     tables += [*outcome_tables(confusions), ranking_table(confusions)]
+    tables.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
     tables.append(operating_table(run, confusions))
     importance = read_importance(run.folder)
     if importance is not None:

@@ -36,6 +36,7 @@ from fedtail.report.tables.privacy_tables import (
     statement,
 )
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
+from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
 from fedtail.store.refit_file import read_refits
 from fedtail.store.run_folder import REFITS
@@ -155,6 +156,7 @@ def _discrimination_items(
     if run.evidence is None:
         return [_NO_HISTOGRAMS]
     items: list[Item] = [ranking_table(confusions), partial(roc.roc, lines)]
+    items.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
     return items
 
 

@@ -20,6 +20,7 @@ from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.scoring.risks import reliability
 from fedtail.scoring.scores import settled
+from fedtail.scoring.within_sites import warnings_of_sites, within_sites
 from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
 from fedtail.store.summary import FinalScores, Summary
@@ -55,6 +56,14 @@ def conclude(
     if census.multi_label:
         final["by_group"] = measures_by_group(ranking["per_class"], census.groups)
     summary["final"] = final
+    if evidence is not None and evidence.site_pairs is not None:
+        scores, several = final["per_class"], census.multi_label
+        within = within_sites(evidence.site_pairs, scores, several, out_of_fold=folds is not None)
+        summary["within_sites"] = within
+        # A fold has too few cases to judge by, and the whole run judges them all.
+        if setup.config.data.fold is None:
+            for text in warnings_of_sites(within, scores, several):
+                scoreboard.warn(text)
 
     held_out = None
     # An excluded client's test samples are among the evidence, and must leave no trace in the file.

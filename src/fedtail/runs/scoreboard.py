@@ -14,7 +14,7 @@ from fedtail import checkpoint
 from fedtail.data.dataset import Array
 from fedtail.evaluation.outcomes import Outcomes, noisy_outcomes, outcomes_in, score_for
 from fedtail.evaluation.predictions import SentModel
-from fedtail.evaluation.score import BUNDLED_COUNTS, SCORE_HISTOGRAMS, NoisyScore, Score
+from fedtail.evaluation.score import BUNDLED_COUNTS, SCORE_HISTOGRAMS, SITE_PAIRS, NoisyScore, Score
 from fedtail.events import Monitor, Notice, Scored
 from fedtail.runs.setup import Setup
 from fedtail.scoring.class_mix import log_shift, odds_ratio, scored_mix
@@ -27,6 +27,7 @@ from fedtail.scoring.scores import (
     personalised,
     score,
 )
+from fedtail.scoring.within_sites import SitePairs
 from fedtail.store.evidence_file import holds_risks, write_evidence
 from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
@@ -197,9 +198,22 @@ class Scoreboard:
         if is_last and federation.allows(SCORE_HISTOGRAMS):
             wanted["mix_ratio"] = torch.from_numpy(self._mix_ratio())
             wanted["bundles"] = federation.allows(BUNDLED_COUNTS)
+            wanted["site_pairs"] = self.site_pairs()
         statistic = score_for(federation, schema, model, **wanted)
         total = self.total_of(statistic)
         return {} if total is None else outcomes_in(federation, statistic, total)
+
+    def site_pairs(self) -> SitePairs | None:
+        """Return the request for pairs within sites, if every test sample is at a real site."""
+        census, transport = self.setup.census, self.federation.transport
+        has_unowned = any("test" in transport.sizes[name] for name in transport.pseudo_sites)
+        if has_unowned or self.setup.method.private or not census.has_real_sites:
+            return None
+        if not self.federation.allows(SITE_PAIRS):
+            return None
+        if self.federation.masks is None:
+            return SitePairs()
+        return SitePairs(tuple(census.test_tally.astype(int).tolist()), len(census.clients))
 
     def _mix_ratio(self) -> Array:
         """Return what moves the risks to the class mix at which the run judges them."""

@@ -51,6 +51,8 @@ class ScoreEvidence:
     bundled: BundledCounts | None = None
     #: False for a stored run whose `scores` are at the class mix that its logits assume.
     scores_are_risks: bool = True
+    #: The total of `SitePairs.sums`, where the samples are at real sites that allow it.
+    site_pairs: Array | None = None
 
     @classmethod
     def of(
@@ -96,7 +98,11 @@ class ScoreEvidence:
         bundled = None
         if self.bundled is not None and other.bundled is not None:
             bundled = self.bundled + other.bundled
-        return type(self)(self.scores + other.scores, self.risks + other.risks, bundled)
+        pairs = None
+        if self.site_pairs is not None and other.site_pairs is not None:
+            pairs = self.site_pairs + other.site_pairs
+        scores, risks = self.scores + other.scores, self.risks + other.risks
+        return type(self)(scores, risks, bundled, site_pairs=pairs)
 
 
 def ranking_scores(

@@ -16,7 +16,7 @@ from fedtail.scoring.intervals import on_logit_scale, wilson
 
 #: A few cases that all rank high hide the rare one that does not. AUROC's variance therefore counts
 #: half a case more, of any rank, and ranks that are spread evenly have a variance of 1/12.
-_UNSEEN_RANK = 0.5 / 12
+UNSEEN_RANK = 0.5 / 12
 #: The z² at which `folds_effect` is 1.5. It was set on simulated patients.
 _HALFWAY_SQUARE = 10.0
 
@@ -40,7 +40,7 @@ def auroc(histogram: ClassHistogram) -> Linearised:
     others_below = 1 - (false_alarms[1:] + false_alarms[:-1]) / 2
     value = float(np.diff(false_alarms) @ cases_above)
     influence = np.stack([cases_above, others_below]) - value
-    return Linearised(value, influence / histogram.counts.sum(axis=1, keepdims=True), _UNSEEN_RANK)
+    return Linearised(value, influence / histogram.counts.sum(axis=1, keepdims=True), UNSEEN_RANK)
 
 
 def auprc(histogram: ClassHistogram) -> Linearised:
@@ -77,8 +77,13 @@ def folds_effect(histogram: ClassHistogram, bundled: Array | None) -> float:
     errors by which the AUROC is above a half.
     """
     value, (low, _) = with_bounds(auroc, histogram, bundled)
-    error = max(value - low, 1e-9) / 1.96
-    z = max(value - 0.5, 0.0) / error
+    return widening_by_folds(value, low)
+
+
+def widening_by_folds(area: float, low: float) -> float:
+    """Return `folds_effect` of an AUROC whose plain 95% interval begins at `low`."""
+    error = max(area - low, 1e-9) / 1.96
+    z = max(area - 0.5, 0.0) / error
     return 1 + 1 / (1 + z**2 / _HALFWAY_SQUARE)
 
 
@@ -97,8 +102,15 @@ def with_bounds(
     if bundled is not None:
         coarse, by_bundle = over_all_bundles(bundled)
         effect *= design_effect(by_bundle, measure(coarse).influence, by_bundle[:, rarer].sum(1))
+    return value, interval_of(value, variance * cases / max(cases - 1, 1), cases, effect, unseen)
+
+
+def interval_of(
+    value: float, variance: float, cases: int, effect: float, unseen: float
+) -> list[float]:
+    """Return the 95% interval of a score that rests on so many cases, under a design `effect`."""
     worth = cases / effect
     if not 1e-9 < value < 1 - 1e-9 or cases < 2:
-        return value, list(wilson(min(value, 1.0) * worth, worth))
-    variance = variance * effect * cases / (cases - 1) + unseen / worth**2
-    return value, list(on_logit_scale(value, variance**0.5, cases))
+        return list(wilson(min(value, 1.0) * worth, worth))
+    variance = variance * effect + unseen / worth**2
+    return list(on_logit_scale(value, variance**0.5, cases))

@@ -23,6 +23,7 @@ from fedtail.store.summary import Summary
 _BUNDLED = ("outcomes", "scores", "risks")
 #: A file without this entry has scores at the class mix that the model's logits assume.
 _ARE_RISKS = "scores_are_risks"
+_SITE_PAIRS = "site_pairs"
 #: The bins for counting `predictions.csv`. A folder without histograms gets its thresholds and its
 #: calibration that way, so other bins would change a stored model's answers.
 _RECOUNTED_SCORE_BINS, _RECOUNTED_RISK_BINS, _RECOUNTED_BINS_IN_ALL = 1 << 16, 1 << 11, 1 << 21
@@ -37,6 +38,8 @@ def write_evidence(folder: Path, evidence: ScoreEvidence) -> None:
         arrays[f"{name}_counts"] = histograms.counts
     if evidence.bundled is not None:
         arrays |= {f"bundled_{name}": getattr(evidence.bundled, name) for name in _BUNDLED}
+    if evidence.site_pairs is not None:
+        arrays[_SITE_PAIRS] = evidence.site_pairs
     with files.replacing(folder / HISTOGRAMS) as stream:
         np.savez_compressed(stream, **arrays)  # type: ignore[arg-type]
 
@@ -94,7 +97,9 @@ def _read(path: Path, classes: int) -> ScoreEvidence:
             bundled = None
             if "bundled_scores" in stored:
                 bundled = BundledCounts(*(stored[f"bundled_{name}"] for name in _BUNDLED))
-            return ScoreEvidence(scores, risks, bundled, _ARE_RISKS in stored)
+            return ScoreEvidence(
+                scores, risks, bundled, _ARE_RISKS in stored, stored.get(_SITE_PAIRS)
+            )
     except (ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
         raise FedtailError(f"{path} is damaged: {error}") from None
 

@@ -19,6 +19,7 @@ from fedtail.scoring.scores import (
     RunScores,
     SubgroupCounts,
 )
+from fedtail.scoring.within_sites import WithinSites
 from fedtail.store.run_folder import SUMMARY, read_record
 from fedtail.sums.journal import PartialTotal
 
@@ -135,6 +136,8 @@ class Summary(TypedDict):
     confusion: dict[str, ConfusionCounts] | None
     #: By column, and then by its value or range.
     subgroups: NotRequired[dict[str, dict[str, SubgroupCounts]]]
+    #: By class, where the data has sites of its own.
+    within_sites: NotRequired[dict[str, WithinSites]]
     #: In a cross-validated run.
     folds: NotRequired[list[FoldScores]]
     #: In the run of one fold: by round and then by split.

@@ -1,0 +1,53 @@
+"""The AUROC within sites, beside the overall one."""
+
+from collections.abc import Mapping
+
+from fedtail.report.tables.confusion_tables import Confusions
+from fedtail.report.tables.table import NOTHING, Table, bracketed
+from fedtail.scoring.within_sites import Explained, WithinSites, both_aurocs
+
+_EXPLAINED: dict[Explained, str] = {
+    "none": NOTHING,
+    "some": "some",
+    "most": "most",
+    "unknown": "perhaps all",
+}
+_NOTE = (
+    "Within sites, a case is compared only with non-cases at its own site, so a model gains "
+    "nothing by telling sites of unlike prevalence apart. The last column says how much of the "
+    "overall AUROC's lead over 0.5 comes from that, where it is beyond chance."
+)
+
+
+def within_sites_table(found: Mapping[str, WithinSites], confusions: Confusions) -> Table:
+    """Return each class's two AUROCs. It has no rows if the run has no AUROC within sites."""
+    rows = []
+    for name in (confusions.classes[label] for label in confusions.shown_labels):
+        if name not in found:
+            continue
+        scores, within = confusions.per_class[name], found[name]
+        overall = _area(scores["auroc"], scores["intervals"]["auroc"])
+        at_sites = _area(within["auroc"], within["interval"])
+        rows.append([name, overall, at_sites, _EXPLAINED[within["explained_by_sites"]]])
+    header = [confusions.name_title, "Overall", "Within sites", "Due to sites"]
+    title = confusions.titled("AUROC overall and within sites")
+    return Table("within-sites", title, header, rows, [_NOTE])
+
+
+def _area(auroc: float | None, interval: list[float] | None) -> str:
+    if auroc is None or interval is None:
+        return NOTHING
+    low, high = interval
+    return bracketed(auroc, low, high, 3)
+
+
+def within_sites_finding(found: Mapping[str, WithinSites], confusions: Confusions) -> str:
+    """Return the headline's sentence on an overall AUROC that is clearly the higher, or ""."""
+    for explained in ("most", "some"):
+        both = both_aurocs(found, confusions.per_class, confusions.multi_label, explained)
+        if both:
+            return (
+                f"The AUROC of {both}: {explained} of that score comes from telling apart sites "
+                "where cases are more and less common."
+            )
+    return ""
