@@ -31,8 +31,8 @@ LIGHT = {
     "fedyoyo": "fedyoyo(strong=noise)",
     "with-direct": "with-direct(features=16, forest=false)",
 }
-#: The reference rows are not federated, and `direct` has no rounds. They have tests of their own.
-APART = ("local", "pooled", "direct")
+#: The reference rows are not federated, and learners have no rounds. They have tests of their own.
+APART = ("local", "pooled", "direct", "logistic")
 PARTS = {name: part for name, part in BUILT_IN.items() if name not in APART}
 ALONE = [LIGHT.get(name, name) for name in PARTS]
 #: The parts take the longer tests several at a time. One that is in no group takes them with `ci`.
@@ -104,7 +104,7 @@ def test_it_learns(method):
     assert final["balanced"] > 0.85
 
 
-@pytest.mark.parametrize("part", [name for name in multi_label_parts() if name != "direct"])
+@pytest.mark.parametrize("part", sorted({*multi_label_parts()} - {"direct", "logistic"}))
 def test_it_learns_several_labels(part):
     options = {"rounds": 6, "epochs": 2, "lr": 0.3, "set": {"scoring.window": 1}}
     result = run(data=findings(), method=LIGHT.get(part, part), **ROLES, **options)

@@ -42,6 +42,7 @@ SITES = ["a", "b", "c"]
 #: These are the same under masks, but by their meaning they depend on how rows are spread.
 OF_EACH_SITE = {
     "shuffle": "inputs are shuffled among one site's samples",
+    "patient gradients": "a patient's rows are summed at one site before they are squared",
     "column summaries": "neighbouring values are those at one site",
 }
 #: Tests with real sites cover these: they count sites, or read a site's files or its own model.
@@ -67,11 +68,15 @@ def options_by_kind():
     labels = frame.assign(l1=(label == 1) * 1, l2=(frame["age"] > 1) * 1)
     signals = rng.normal(size=(90, 2, 32)).astype(np.float32), rng.integers(0, 3, 90)
     images = rng.integers(0, 255, (90, 8, 8), dtype=np.uint8), rng.integers(0, 3, 90)
+    visitors = patients.assign(patient=patients["patient"] % 60, site=rng.choice(SITES, len(frame)))
+    at_several_sites = {"group_column": "patient", "client_column": "site", "clients": None}
     small = {"method": "direct(features=16)"}
     return {
         "table": {"data": frame.assign(y=label), "label": "y", "subgroup": "kind", **small},
         "groups": {"data": patients, "label": "y", "group_column": "patient", **small},
         "labels": {"data": labels, "label": "l*", **small},
+        "ridge": {"data": visitors, "label": "y", "method": "logistic", **at_several_sites},
+        "firth": {"data": labels, "label": "l*", "method": "logistic"},
         "signals": {"data": signals, **small},
         "images": {"data": images, **small},
         "private": {"data": frame.assign(y=label), "label": "y", "epsilon": 1, **small},

@@ -5,6 +5,7 @@ from typing import get_args
 
 from fedtail.direct.learner import Direct
 from fedtail.errors import FedtailError, listing, unknown
+from fedtail.logistic.learner import Logistic
 from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
@@ -80,6 +81,7 @@ BUILT_IN: dict[str, type[Part]] = {
     "local": Local,
     "pooled": Pooled,
     "direct": part_for(Direct),
+    "logistic": part_for(Logistic),
     "with-direct": WithDirect,
 }
 

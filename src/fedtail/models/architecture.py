@@ -17,6 +17,7 @@ from fedtail.models.fixed.boosted_head import BoostedHead
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import KernelMap
+from fedtail.models.fixed.linear_inputs import LinearInputs
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
 from fedtail.models.fixed.row_map import RowMap
 from fedtail.models.fixed.second_opinion import SecondOpinion
@@ -55,6 +56,7 @@ _ARGUMENTS: dict[type[nn.Module], Callable[[Any], dict[str, Any]]] = {
     TableMap: _attributes(),
     JoinedMap: _attributes(),
     RowMap: _attributes(),
+    LinearInputs: _attributes(),
     PatchMap: _attributes(),
     MirroredPatchMap: _attributes(),
     KernelMap: _attributes(),

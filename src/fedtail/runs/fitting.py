@@ -21,7 +21,7 @@ def fit_and_score(scoreboard: Scoreboard) -> Model:
     if scoreboard.saved is not None:
         state = scoreboard.saved["server"]["parts"][name]
         class_mix = np.array(state.get("class_mix", setup.schema.target.balanced_mix))
-        model = Model(setup.schema, state["model"], class_mix)
+        model = Model(setup.schema, state["model"], class_mix, regression=state.get("regression"))
         scoreboard.monitor(Reached(str(folder), _ONLY_ROUND, resumed=True))
         sent = scoreboard.sent_model(model.tensors, _ONLY_ROUND, model.class_mixes)
         scoreboard.replace_lost_evidence(sent)
@@ -37,6 +37,7 @@ def fit_and_score(scoreboard: Scoreboard) -> Model:
         scoreboard.score(sent, is_last=True)
     with scoreboard.timed("train", "checkpoints"):
         state = {"model": model.tensors, "class_mix": model.class_mix.tolist()}
+        state["regression"] = model.regression
         scoreboard.checkpoint({"parts": {name: state}, "round": _ONLY_ROUND})
     journal.discard()
     scoreboard.monitor(Reached(str(folder), _ONLY_ROUND))

@@ -20,6 +20,7 @@ METRICS = "metrics.csv"
 CLIENTS = "clients.csv"
 SPLIT = "split.csv"
 PREDICTIONS = "predictions.csv"
+COEFFICIENTS = "coefficients.csv"
 CHECKPOINT = Path("checkpoint/state.safetensors")
 JOURNAL = Path("checkpoint/journal")
 MANIFEST = "comparison.json"
@@ -55,6 +56,7 @@ _OURS = (
     CLIENTS,
     SPLIT,
     PREDICTIONS,
+    COEFFICIENTS,
     HISTOGRAMS,
     REFITS,
     IMPORTANCE,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from fedtail.config.schema import Options
 from fedtail.data.dataset import Array
 from fedtail.models.classifier import Classifier
+from fedtail.scoring.coefficients import Regression
 from fedtail.sums.loaded_model import LoadedModel
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Holdings
@@ -32,6 +33,8 @@ class Model:
     personal: Tensors = field(default_factory=dict)
     #: What gives training rows their risks from fits that did not see them, if the learner has it.
     held_out_risks: "BlendRisks | LabelRisks | None" = None
+    #: If it is a regression: its coefficients in the inputs' own units.
+    regression: Regression | None = None
 
     @property
     def class_mixes(self) -> Array:
@@ -45,6 +48,9 @@ class Learner(Options):
     def statistics(self, schema: Schema) -> Sequence[type[Statistic]]:
         """Return every kind of statistic that `fit` asks for, on data with this schema."""
         raise NotImplementedError
+
+    def check(self, schema: Schema) -> None:
+        """Refuse data that it cannot fit, before any site is asked."""
 
     def network(self, schema: Schema) -> Classifier:
         """Return the unfitted modules. Their buffers take the shapes of the model's tensors."""
