@@ -128,7 +128,7 @@ def test_two_classes_get_a_diagnostic_test_s_words():
     assert f"specificity {100 * cleared / 50:.1f}%" in said
     assert f"positive predictive value is {100 * found / (found + alarms):.1f}%" in said
     assert f"negative one {100 * cleared / (cleared + missed):.1f}%" in said
-    assert "Site Cases Others Sensitivity Specificity PPV NPV" in said
+    assert "Site Cases Non-cases Sensitivity Specificity PPV NPV" in said
 
 
 def test_a_lead_that_no_correction_changes_is_stated_once():

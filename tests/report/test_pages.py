@@ -74,11 +74,17 @@ def test_awkward_names_stay_text_in_every_format(rendering):
     texts = {text for svg in pictures(page) for text in ElementTree.fromstring(svg).itertext()}
     assert {r"$\frac{$", "=SUM(A1)", "_病 院"} <= texts
     drawn = {"curves", "partition", "recall-by-class", "confusion", "roc", "calibration", "traffic"}
-    drawn |= {"crepa", "client-effects"}
+    drawn |= {
+        "crepa",
+        "client-effects",
+        "calibration-pooled",
+        "risk-distribution",
+        "decision-curve",
+    }
     assert {path.name for path in (folder / "figures").iterdir()} == {
         f"{name}.{suffix}" for name in drawn for suffix in ("pdf", "png")
     }
-    assert Image.open(folder / "figures/curves.png").width == 1800
+    assert Image.open(folder / "figures/curves.png").width == 2160
     assert (folder / "figures/curves.pdf").read_bytes().startswith(b"%PDF")
 
     tables = [*folder.glob("*.csv"), *folder.glob("tables/*.csv")]
@@ -133,7 +139,7 @@ def test_a_comparison_leads_with_its_finding_and_shows_what_failed(reports, rend
     assert len(re.findall(r"lr=1e\+20\t[01]\tdiverged\t.*Try a lower --lr", text)) == 6
     assert "Points above the same method without its intervention" in text
     first, second = (Path("c", path, "report.html").read_text("utf-8") for path in frame.path[:2])
-    assert (len(pictures(first)), len(pictures(second))) == (7, 0)
+    assert (len(pictures(first)), len(pictures(second))) == (10, 0)
     assert "this copy has no figures" in second
 
 

@@ -163,6 +163,17 @@ def has_two_classes(partition: PartitionDescription) -> bool:
     return len(partition["classes"]) == 2 and not is_multi_label(partition)
 
 
+def sample_noun(summary: Summary) -> str:
+    """Return what a report calls one sample."""
+    return "row" if summary.get("input_kind") == "table" else "sample"
+
+
+def site_noun(summary: Summary) -> str:
+    """Return "client" for a benchmark's simulated split of many classes, and otherwise "site"."""
+    partition = summary["partition"]
+    return "site" if partition["type"] == "natural" or has_two_classes(partition) else "client"
+
+
 def headline_name(partition: PartitionDescription) -> str:
     """Return what Many, Medium and Few are means of."""
     return "balanced accuracy" if is_multi_label(partition) else "recall"

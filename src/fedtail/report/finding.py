@@ -1,11 +1,13 @@
 """What a run found, in a few sentences."""
 
 from fedtail.analysis.effects import Effects
-from fedtail.analysis.run_facts import FinishedRun, ranked_classes
+from fedtail.analysis.run_facts import FinishedRun, ranked_classes, sample_noun
 from fedtail.errors import listing
 from fedtail.report.tables.confusion_tables import Confusions
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noisy_finding
-from fedtail.report.tables.table import percent
+from fedtail.report.tables.risk_tables import score_cell
+from fedtail.report.tables.run_tables import decision_threshold
+from fedtail.report.tables.table import count, percent
 from fedtail.report.tables.within_sites import within_sites_finding
 from fedtail.scoring.scores import Rate
 from fedtail.store.summary import Summary
@@ -80,27 +82,44 @@ def _multi_label_finding(run: FinishedRun, confusions: Confusions) -> str:
 
 
 def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> str:
-    """Return the rarer class's sensitivity, the specificity, and the predictive values."""
-    counts = confusions.overall
+    """Return discrimination and calibration, and then the rates of the model's own predictions."""
+    counts, name = confusions.overall, confusions.classes[label]
+    scores = confusions.per_class[name]
 
     def stated(rate: Rate) -> str:
         share = confusions.share(counts, rate, [label])
         if share is None:
             return "unknown"
         mean, low, high = map(percent, share)
-        return f"{mean}% ({low} to {high})"
+        return f"{mean}% [{low}–{high}]"
 
-    return (
-        f"{_who_finds(run)} {counts.hits[label]:,.0f} of {counts.support[label]:,.0f} cases of "
-        f"{confusions.classes[label]}. With 95% intervals, sensitivity is {stated('recall')} and "
-        f"specificity {stated('specificity')}. Where cases are as common as here, the positive "
-        f"predictive value is {stated('precision')}, and the negative one {stated('clearance')}."
+    cells = {
+        "the AUROC is": score_cell(scores, "auroc", 3),
+        "the calibration slope": score_cell(scores, "slope"),
+        "observed over expected cases (O/E)": score_cell(scores, "observed_over_expected"),
+    }
+    measures = [f"{words} {cell}" for words, cell in cells.items() if cell.main is not None]
+    samples = count(round(counts.samples), sample_noun(run.summary))
+    sentences = []
+    if measures:
+        data = f"In cross-validation on {samples}" if run.folds else f"On {samples} held out"
+        sentences.append(f"{data}, {', '.join(measures[:-1])} and {measures[-1]}.")
+    threshold = decision_threshold(run.summary)
+    who = _who_finds(run)
+    if threshold is not None:
+        who = f"At a risk threshold of {threshold:.1%}, the model finds"
+    sentences.append(
+        f"{who} {counts.hits[label]:,.0f} of {counts.support[label]:,.0f} cases of {name}: "
+        f"sensitivity is {stated('recall')} and specificity {stated('specificity')}. At this "
+        f"prevalence the positive predictive value is {stated('precision')}, and the negative one "
+        f"{stated('clearance')}."
     )
+    return " ".join(sentences)
 
 
 def _who_finds(run: FinishedRun) -> str:
     if run.summary["personal"]:
-        return "The clients' own models find"
+        return "The sites' own models find"
     return "Out of fold, the models find" if run.folds else "The saved model finds"
 
 

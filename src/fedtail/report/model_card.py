@@ -14,6 +14,7 @@ from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
+from fedtail.report.tables.risk_tables import calibration_table
 from fedtail.report.tables.table import Table
 from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
@@ -25,8 +26,8 @@ _LIMITS = (
     "say nothing of other sites."
 )
 _NO_PRIVACY = (
-    "The run had no differential privacy or secure sums, so the weights may reveal something of "
-    "the training data."
+    "The run had no differential privacy or secure aggregation, so the weights may reveal "
+    "something of the training data."
 )
 _FILE_HOLDS = (
     "The model file holds the names of the classes, sites and columns; the categories that at "
@@ -47,7 +48,7 @@ def model_card(run: FinishedRun) -> str:
     summary = run.summary
     data = list(summary["data"]["description"])
     if not has_noisy_scores(summary):
-        data.append(run_tables.partition_sentence(summary["partition"]))
+        data.append(run_tables.study_sentence(summary))
     scores = "\n\n".join(map(markdown, _score_tables(run)))
     sections = {
         "Data": _bullets(data),
@@ -110,7 +111,7 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     confusions = Confusions.of_run(run)
     tables += [*outcome_tables(confusions), ranking_table(confusions)]
     tables.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
-    tables.append(operating_table(run, confusions))
+    tables += [calibration_table(confusions), operating_table(run, confusions)]
     importance = read_importance(run.folder)
     if importance is not None:
         tables.append(importance_table(importance, run.summary))

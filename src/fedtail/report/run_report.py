@@ -4,7 +4,14 @@ from functools import partial
 from pathlib import Path
 
 from fedtail.analysis.effects import Effects, read_effects
-from fedtail.analysis.run_facts import FinishedRun, can_be_refitted, has_rounds, if_finished
+from fedtail.analysis.run_facts import (
+    FinishedRun,
+    can_be_refitted,
+    has_rounds,
+    has_two_classes,
+    if_finished,
+    site_noun,
+)
 from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.figures import (
@@ -15,17 +22,20 @@ from fedtail.report.figures import (
     curves,
     roc,
 )
+from fedtail.report.figures.decision_curve import decision_curve
 from fedtail.report.figures.drawing import Series, styles
+from fedtail.report.figures.drawn_classes import DrawnClasses
 from fedtail.report.figures.input_importance import input_importance
+from fedtail.report.figures.risk_distribution import risk_distribution
 from fedtail.report.finding import run_finding, unfinished_finding, with_clients_finding
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import (
     Confusions,
-    class_table,
     class_tables,
     site_class_table,
     site_tables,
     subgroup_tables,
+    two_by_two_table,
 )
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.explanation import client_account, sole_source_warnings
@@ -36,6 +46,11 @@ from fedtail.report.tables.privacy_tables import (
     statement,
 )
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
+from fedtail.report.tables.risk_tables import (
+    calibration_table,
+    distribution_table,
+    net_benefit_table,
+)
 from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
 from fedtail.store.refit_file import read_refits
@@ -43,17 +58,29 @@ from fedtail.store.run_folder import REFITS
 from fedtail.store.summary import Summary
 
 _NO_HISTOGRAMS = (
-    "There are no ROC curves, operating points or calibration figure, since some site withheld "
-    "its score histograms, as one with a `min_count` does."
+    "There is no AUROC, calibration or decision curve, since some site withheld its score "
+    "histograms, as one with a `min_count` does."
+)
+_OTHER_PREVALENCE = (
+    "The prevalence in the test data is unlike that in training, which alone moves O/E and the "
+    "intercept. These are of the risks as the model gives them. The Brier score and the dashed "
+    "curves are of risks that were first adjusted to the test prevalence."
+)
+_ONLY_ADJUSTED = (
+    "This run did not store its risks as the model gives them. Here they are adjusted to the "
+    "prevalence in the test data, which brings O/E and the intercept nearer to perfect."
 )
 _NO_REFITS = (
-    "For a simulated run, fedtail explain shows what changes without each client, and which "
+    "For a simulated run, fedtail explain shows what changes without each site, and which "
     "inputs matter."
 )
 
 
-def run_document(folder: Path, summary: Summary) -> Document:
-    """Return a run's report. One that has not finished shows what it has logged so far."""
+def run_document(folder: Path, summary: Summary, for_paper: bool = False) -> Document:
+    """Return a run's report. One that has not finished shows what it has logged so far.
+
+    A report `for_paper` draws more classes, which takes longer.
+    """
     method = summary["method"]
     lines = [Series(method, styles([method])[method], [folder], [summary])]
     effects = read_effects(folder, summary)
@@ -76,24 +103,27 @@ def run_document(folder: Path, summary: Summary) -> Document:
     else:
         finding = run_finding(run)
         confusions = Confusions.of_run(run)
+        drawn = DrawnClasses.of(run.evidence, confusions, for_paper, run.has_other_test_mix)
+        opening = [data]
+        if confusions.positive is None:
+            by_class = Section("Classes", _class_items(confusions, lines))
+            opening = [Section("Scores", _score_items(run, lines)), data, by_class]
         sections = [
             warnings,
-            Section("Scores", _score_items(run, lines)),
-            data,
-            Section("Classes", _class_items(confusions, lines)),
-            Section("Discrimination", _discrimination_items(run, confusions, lines)),
-            Section("Calibration", _calibration_items(run)),
-            Section("Clinical usefulness", _usefulness_items(run, confusions)),
+            *opening,
+            Section("Discrimination", _discrimination_items(run, confusions, drawn, lines)),
+            Section("Calibration", _calibration_items(run, confusions, drawn)),
+            Section("Clinical usefulness", _usefulness_items(run, confusions, drawn)),
             Section("Subgroups and sites", _subgroup_and_site_items(run, confusions)),
             Section("The model", _model_items(run)),
-            clients,
             privacy,
+            clients,
             Section("Technical details", _technical_items(run, confusions, lines), folded=True),
             settings,
         ]
-    terms = run_tables.terms_sentence(summary["config"], summary.get("multi_label", False))
-    title = run_tables.run_title(summary)
-    return Document(title, with_clients_finding(finding, effects), terms, sections)
+    if not has_two_classes(summary["partition"]):
+        finding = with_clients_finding(finding, effects)
+    return Document(run_tables.run_title(summary), finding, run_tables.run_terms(summary), sections)
 
 
 def client_items(effects: Effects, summary: Summary) -> list[Item]:
@@ -108,29 +138,29 @@ def data_items(summary: Summary) -> list[Item]:
         return [" ".join(summary["data"]["description"])]
     return [
         " ".join(summary["data"]["description"]),
-        run_tables.partition_sentence(summary["partition"]),
+        run_tables.study_sentence(summary),
         *summary["data"]["notices"],
-        partial(class_spread.partition, summary["partition"], summary["seed"]),
+        partial(class_spread.partition, summary),
     ]
 
 
 def _client_section(folder: Path, summary: Summary, effects: Effects) -> Section:
-    """Return the section on the clients, which is folded if the method judged none of them."""
-    if not has_rounds(summary):
-        return _refit_section(folder, summary)
-    gaussians = presentation.weight_gaussians(summary["parts"])
-    worth_a_look = effects.ranked_by or effects.sole_sources or gaussians
-    figure = partial(client_figures.learned_weights, folder, summary)
-    return Section("Clients", [figure, *client_items(effects, summary)], folded=not worth_a_look)
-
-
-def _refit_section(folder: Path, summary: Summary) -> Section:
-    """Return the section on the clients of a run with no rounds."""
+    """Return what each client contributes, which is folded unless that has been measured."""
+    title = f"What each {site_noun(summary)} contributes"
+    is_clinical = has_two_classes(summary["partition"])
+    if has_rounds(summary):
+        gaussians = presentation.weight_gaussians(summary["parts"])
+        is_measured = effects.ranked_by or effects.sole_sources or gaussians
+        if is_clinical and not is_measured:
+            return Section(title, [])
+        figure = partial(client_figures.learned_weights, folder, summary)
+        items = [figure, *client_items(effects, summary)]
+        return Section(title, items, folded=is_clinical or not is_measured)
     if "privacy" in summary:
-        return Section("Clients", [])
-    if not (can_be_refitted(summary) and (folder / REFITS).exists()):
-        return Section("Clients", [*counted_dependences(summary), _NO_REFITS], folded=True)
-    return Section("Clients", [*refit_account(read_refits(folder), summary)])
+        return Section(title, [])
+    if can_be_refitted(summary) and (folder / REFITS).exists():
+        return Section(title, [*refit_account(read_refits(folder), summary)])
+    return Section(title, [*counted_dependences(summary), _NO_REFITS], folded=True)
 
 
 def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
@@ -143,44 +173,60 @@ def _score_items(run: FinishedRun, lines: list[Series]) -> list[Item]:
 
 def _class_items(confusions: Confusions, lines: list[Series]) -> list[Item]:
     """Return the figures and tables of the model's answers, class by class."""
-    items: list[Item] = []
-    if confusions.positive is None:
-        items.append(partial(class_figures.recall_by_class, lines, "final"))
-    return [*items, *class_tables(confusions), partial(class_figures.confusion, lines)]
+    recalls = partial(class_figures.recall_by_class, lines, "final")
+    return [recalls, *class_tables(confusions), partial(class_figures.confusion, lines)]
 
 
 def _discrimination_items(
-    run: FinishedRun, confusions: Confusions, lines: list[Series]
+    run: FinishedRun, confusions: Confusions, drawn: DrawnClasses, lines: list[Series]
 ) -> list[Item]:
     """Return how well the risks tell cases from non-cases."""
     if run.evidence is None:
         return [_NO_HISTOGRAMS]
-    items: list[Item] = [ranking_table(confusions), partial(roc.roc, lines)]
+    items: list[Item] = [ranking_table(confusions)]
     items.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
+    items += [partial(roc.roc, lines), partial(risk_distribution, drawn)]
+    items.append(distribution_table(run.evidence, confusions))
     return items
 
 
-def _calibration_items(run: FinishedRun) -> list[Item]:
+def _calibration_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClasses) -> list[Item]:
     """Return how well the risks agree with what happened."""
-    mix = run_tables.run_mix_sentence(run.summary)
-    return [mix, partial(calibration.calibration, run)]
+    if run.evidence is None:
+        return []
+    items: list[Item] = [calibration_table(confusions)]
+    if not run.evidence.scores_are_risks:
+        items.append(_ONLY_ADJUSTED)
+    elif run.has_other_test_mix:
+        items.append(_OTHER_PREVALENCE)
+    items.append(partial(calibration.calibration, drawn))
+    return [*items, partial(calibration.pooled_calibration, run)]
 
 
-def _usefulness_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
+def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClasses) -> list[Item]:
     """Return what acting on the risks would achieve."""
-    items: list[Item] = [operating_table(run, confusions)]
+    items: list[Item] = [partial(decision_curve, drawn)]
+    if run.evidence is not None:
+        items.append(net_benefit_table(run.evidence, confusions))
+    items.append(operating_table(run, confusions))
+    if confusions.positive is not None:
+        items.append(two_by_two_table(confusions, confusions.positive))
+    if not confusions.sites:
+        items += site_tables(confusions)
     return items
 
 
 def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
     """Return the scores in each subgroup and at each site."""
-    items: list[Item] = [*subgroup_tables(confusions), *site_tables(confusions)]
+    items: list[Item] = [*subgroup_tables(confusions)]
+    if confusions.sites:
+        items += site_tables(confusions)
     return items
 
 
 def _model_items(run: FinishedRun) -> list[Item]:
-    """Return what the model rests on."""
-    items: list[Item] = []
+    """Return what the model's outputs mean, and what it rests on."""
+    items: list[Item] = [run_tables.run_mix_sentence(run.summary)]
     importance = read_importance(run.folder)
     if importance is not None:
         items.append(partial(input_importance, importance, run.summary))
@@ -189,12 +235,14 @@ def _model_items(run: FinishedRun) -> list[Item]:
 
 
 def _technical_items(run: FinishedRun, confusions: Confusions, lines: list[Series]) -> list[Item]:
-    """Return traffic, personalised scores, and each site's classes."""
-    items: list[Item] = [run_tables.personalised_table(run)]
-    if has_rounds(run.summary):
-        items.insert(0, partial(curves.traffic, lines))
+    """Return traffic, personalised scores, and the scores that no other section has."""
+    items: list[Item] = []
     if confusions.positive is not None:
-        items.append(class_table(confusions))
-    if confusions.sites:
+        items += _score_items(run, lines)
+    if has_rounds(run.summary):
+        items.append(partial(curves.traffic, lines))
+    if confusions.positive is None or run.summary["personal_models"]:
+        items.append(run_tables.personalised_table(run))
+    if confusions.positive is None and confusions.sites:
         items.append(site_class_table(confusions))
     return items

@@ -40,6 +40,7 @@ def conclude(
         prevalence, assumed = setup.training_mix().tolist(), model.class_mixes[0].tolist()
         summary["class_mix"] = dict(zip(census.classes, prevalence, strict=True))
         summary["decision_mix"] = dict(zip(census.classes, assumed, strict=True))
+    summary["input_kind"] = setup.schema.form.kind
     summary["sent"] = {**setup.agreement.sent, **sent_to(scoreboard.federation)}
     if folds is not None:
         summary["folds"] = folds.scores()

@@ -14,7 +14,7 @@ def add_calibration(scores: RiskScores, risks: ClassRisks, widening: float = 1.0
     """Add the figures that these risks allow. The slope's variance is multiplied by `widening`."""
     scores["expected"] = scores["observed_over_expected"] = None
     scores["slope"] = scores["intercept"] = None
-    if not risks.histogram.has_both:
+    if not risks.sizes.any():
         return
     ratio = observed_over_expected(risks.histogram, risks.bundled)
     scores["expected"], scores["observed_over_expected"] = ratio.expected, ratio.value

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from fedtail import files, migrate
+from fedtail.config.schema import Kind
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.privacy.statement import PrivacyRecord
@@ -118,6 +119,8 @@ class Summary(TypedDict):
     classes: list[str]
     #: True if a sample may have any number of the classes.
     multi_label: NotRequired[bool]
+    #: What a sample is: a table's row, an image or a signal. Filled when the run finishes.
+    input_kind: NotRequired[Kind]
     resumed_from: int | None
     bytes: Traffic | None
     samples_trained: int | None

@@ -1,102 +1,113 @@
-"""Whether probabilities are right as risks, up to the highest ones."""
+"""Smooth calibration curves: whether predicted risks agree with what happened."""
+
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
-from scipy.special import expit, logit
+from matplotlib.figure import Figure
 
-from fedtail.analysis.run_facts import FinishedRun, has_two_classes, ranked_classes
+from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.dataset import Array
-from fedtail.data.limits import FEWEST_PATIENTS
-from fedtail.report.figures.drawing import ACCENT, INK, Picture, diagonal, legend, panels, shortened
-from fedtail.scoring.histograms import ClassHistogram
-from fedtail.scoring.intervals import wilson
-from fedtail.scoring.risks import fit_line, reliability
+from fedtail.report.figures.drawing import (
+    ACCENT,
+    INK,
+    Picture,
+    diagonal,
+    legend_of_first_panel,
+    round_up,
+    square_panels,
+)
+from fedtail.report.figures.drawn_classes import DrawnClasses
+from fedtail.report.tables.risk_tables import CALIBRATION_TITLES, score_cell
+from fedtail.scoring.calibration_curve import CalibrationCurve, calibration_curve
+from fedtail.scoring.class_risks import ClassRisks
+from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms
+from fedtail.scoring.scores import RiskScores
 
-#: Where the ranges of risk meet.
-_EDGES = np.array([0.01, 0.05, 0.15, 0.3, 0.5, 0.75])
-_TICKS = [0, 1, 5, 15, 30, 50, 75, 100]
+_POINTS = 50
+#: The log-odds of a risk of 0 or 1 are infinite, so a curve stays between these.
+_RISK_LIMITS = (1e-9, 1 - 1e-6)
 
 
-def calibration(run: FinishedRun) -> Picture | None:
-    """Return stated against observed risks, or None for a run without histograms."""
-    if run.evidence is None:
+def calibration(drawn: DrawnClasses) -> Picture | None:
+    """Return observed against predicted risks, or None if no class has enough cases."""
+    if not drawn.risks:
         return None
-    label_of = {name: label for label, name in enumerate(run.summary["classes"])}
-    shown = _panel_classes(run)
-    figure, axes = panels(len(shown), 3.7, sharex=True, sharey=True)
-    handles = {}
-    for axis, (title, names) in zip(axes, shown.items(), strict=True):
-        histograms = [run.evidence.risks.of_class(label_of[name]) for name in names]
-        handles["Observed, with 95% intervals"] = _draw_ranges(axis, histograms)
-        if len(names) == 1 and not run.summary["personal"]:
-            slope, intercept = fit_line(histograms[0])
-            stated = np.linspace(0.01, 0.999, 100) ** 2
-            corrected = expit(slope * logit(stated) + intercept)
-            (line,) = axis.plot(100 * stated, 100 * corrected, color=ACCENT, linestyle="dashed")
-            handles["The curve that --calibrated corrects by"] = line
-        diagonal(axis)
-        _stretch_low_risks(axis)
-        axis.set(title=shortened(title, 28), xlabel="Stated risk (%)", box_aspect=1)
-    axes[0].set_ylabel("Share that were cases (%)")
-    legend(figure, handles)
+    figure = _figure(drawn.risks, drawn.moved_risks)
+    if len(drawn.risks) == 1:
+        _write_scores(figure.axes[0], *drawn.scores.values())
     caption = (
-        "Risks on the test samples. Each point is a range of risk, with its cases and its "
-        "predictions, of which it has at least five. Points under the diagonal overstate the risk. "
-        "The intervals take samples to be independent, and the axes stretch low risks. Where the "
-        "test samples' class mix is unlike that of training, the risks are first moved to it."
+        "Calibration: the observed against the predicted risk, as a restricted cubic spline with "
+        "its 95% confidence band. On the grey diagonal the two agree, and below it the risk is "
+        "overstated. The curve leaves out the most extreme risks."
     )
-    return Picture("calibration", figure, caption)
+    return Picture("calibration", figure, caption + drawn.note)
 
 
-def _panel_classes(run: FinishedRun) -> dict[str, list[str]]:
-    """Return each panel's title with the classes whose risks it pools."""
-    ranked = ranked_classes(run.summary["partition"])
-    if has_two_classes(run.summary["partition"]):
-        return {ranked[-1]: ranked[-1:]}
-    shown = {"All classes": ranked}
-    few = run.summary["partition"]["groups"]["few"]
+def pooled_calibration(run: FinishedRun) -> Picture | None:
+    """Return the calibration of all classes' risks together, and of the Few classes' risks."""
+    classes, few = run.summary["classes"], run.summary["partition"]["groups"]["few"]
+    if run.evidence is None or len(classes) < 3:
+        return None
+    pools = {"All classes": list(range(len(classes)))}
     if len(few) > 1:
-        shown["The Few classes"] = few
-    return shown | {f"The rarest: {ranked[-1]}": ranked[-1:]}
+        pools["The Few classes"] = [classes.index(name) for name in few]
+    stated = {title: _pooled(run.evidence.stated, labels) for title, labels in pools.items()}
+    stated = {title: risks for title, risks in stated.items() if risks.has_enough}
+    if not stated:
+        return None
+    moved = {}
+    if run.has_other_test_mix:
+        moved = {title: _pooled(run.evidence.risks, pools[title]) for title in stated}
+    caption = "Calibration of several classes' risks together. The band takes them as independent."
+    return Picture("calibration-pooled", _figure(stated, moved), caption)
 
 
-def _draw_ranges(axis: Axes, histograms: list[ClassHistogram]) -> object:
-    """Draw a point for each range of risk, and return their mark."""
-    samples, stated, cases = _without_small_ranges(reliability(histograms, _EDGES))
-    across, up = 100 * stated / samples, 100 * cases / samples
-    low, high = 100 * np.array(list(map(wilson, cases, samples))).T
-    axis.vlines(across, low, high, color=INK, linewidth=1)
-    (points,) = axis.plot(across, up, "o", color=INK)
-    for x, y, found, total in zip(across, up, cases, samples, strict=True):
-        is_right = x > 100 * _EDGES[-1]
-        axis.annotate(
-            f"{found:,.0f}/{total:,.0f}",
-            (x, y),
-            (-5 if is_right else 5, 0),
-            textcoords="offset points",
-            ha="right" if is_right else "left",
-            va="center",
-            fontsize=8,
-            bbox={"facecolor": "white", "edgecolor": "none", "alpha": 0.7, "pad": 0.5},
-        )
-    return points
+def _figure(stated: Mapping[str, ClassRisks], moved: Mapping[str, ClassRisks]) -> Figure:
+    """Return a panel for each title, with a second curve for any risks at the test prevalence."""
+    across, up = "Predicted risk (%)", "Observed risk (%)"
+    figure, axes = square_panels(list(stated), across, up, has_legend=bool(moved))
+    for axis, (title, risks) in zip(axes, stated.items(), strict=True):
+        predicted, (observed, low, high) = _curve_in_percent(risks)
+        axis.plot(predicted, observed, color=INK, label="As predicted")
+        axis.fill_between(predicted, low, high, color=INK, alpha=0.2, linewidth=0)
+        if moved:
+            predicted, curve = _curve_in_percent(moved[title])
+            label = "At the test prevalence"
+            axis.plot(predicted, curve.observed, color=ACCENT, linestyle="dashed", label=label)
+        widest, highest = np.vstack([line.get_xydata() for line in axis.lines]).max(axis=0)
+        top = round_up(max(widest, highest))
+        # The axes are alike, unless that would squeeze the curve into a corner.
+        axis.set(xlim=(0, top if top < 2 * widest else round_up(widest)), ylim=(0, top))
+        diagonal(axis)
+    if moved:
+        legend_of_first_panel(figure)
+    return figure
 
 
-def _without_small_ranges(sums: Array) -> Array:
-    """Join each range of under five predictions to the next lower one, so as to show no patient."""
-    joined = []
-    gathered = np.zeros(len(sums))
-    for in_range in sums.T[::-1]:
-        gathered = gathered + in_range
-        if gathered[0] >= FEWEST_PATIENTS:
-            joined.append(gathered)
-            gathered = np.zeros(len(sums))
-    lowest = gathered + (joined.pop() if joined else 0)
-    return np.column_stack([lowest, *reversed(joined)])
+def _pooled(histograms: ScoreHistograms, labels: Sequence[int]) -> ClassRisks:
+    """Return the risks of these classes as if they were of one."""
+    counts = np.zeros((2, histograms.bins))
+    for histogram in map(histograms.of_class, labels):
+        counts[:, histogram.places] += histogram.counts
+    places = np.flatnonzero(counts.any(axis=0))[::-1]
+    return ClassRisks(ClassHistogram(places, histograms.bins, *counts[:, places]))
 
 
-def _stretch_low_risks(axis: Axes) -> None:
-    functions = (lambda x: np.sign(x) * np.sqrt(np.abs(x)), lambda x: np.sign(x) * x**2)
-    axis.set_xscale("function", functions=functions)
-    axis.set_yscale("function", functions=functions)
-    axis.set(xticks=_TICKS, yticks=_TICKS, xlim=(-0.15, 106), ylim=(-0.15, 106))
+def _curve_in_percent(risks: ClassRisks) -> tuple[Array, CalibrationCurve]:
+    """Return evenly spaced predicted risks, and the curve at those."""
+    lowest, highest = np.clip(risks.shown_range(), *_RISK_LIMITS)
+    predicted = np.linspace(lowest, highest, _POINTS)
+    curve = calibration_curve(risks, predicted)
+    return 100 * predicted, CalibrationCurve(*(100 * line for line in curve))
+
+
+def _write_scores(axis: Axes, scores: RiskScores) -> None:
+    """Write O/E, the slope and the intercept into the corner that the curve stays away from."""
+    cells = {title: score_cell(scores, name) for name, title in CALIBRATION_TITLES.items()}
+    text = "\n".join(f"{title} {cell}" for title, cell in cells.items() if cell.main is not None)
+    _, observed = axis.lines[0].get_data()
+    if np.median(observed) > 0.6 * axis.get_ylim()[1]:
+        axis.text(1, 0.03, text, transform=axis.transAxes, ha="right", va="bottom", fontsize=9)
+    else:
+        axis.text(0.04, 1, text, transform=axis.transAxes, ha="left", va="top", fontsize=9)

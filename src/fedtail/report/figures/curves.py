@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from fedtail.analysis.run_facts import has_rounds, is_multi_label
+from fedtail.analysis.run_facts import has_rounds, has_two_classes, is_multi_label
 from fedtail.analysis.stored_runs import BYTES, Curve, read_curves
 from fedtail.report.figures.drawing import (
     GUIDE,
@@ -21,7 +21,9 @@ from fedtail.report.figures.drawing import (
     percent_axis,
     shortened,
 )
+from fedtail.report.tables.run_tables import headline_titles
 from fedtail.report.tables.table import TITLES, byte_unit, count
+from fedtail.scoring.scores import Headline
 
 #: Past this ratio between two runs' traffic, a linear axis hides the cheaper one's curve.
 _WIDEST_LINEAR_RATIO = 20
@@ -30,7 +32,7 @@ _MOST_COLUMNS = 4
 
 def curves(lines: Sequence[Series]) -> Picture | None:
     """Return three scores over the rounds, or None if no round has been scored."""
-    scores = ("many", "few", "balanced")
+    scores: tuple[Headline, ...] = ("many", "few", "balanced")
     figure, axes = panels(len(scores), 3.0, sharex=True)
     handles = {}
     for series in lines:
@@ -42,7 +44,7 @@ def curves(lines: Sequence[Series]) -> Picture | None:
     if not handles:
         return None
     for axis, score in zip(axes, scores, strict=True):
-        axis.set(title=TITLES[score], xlabel="Round")
+        axis.set(title=_titles(lines)[score], xlabel="Round")
         _scale_axes(axis)
     axes[0].set_ylabel(_score_label(lines))
     legend(figure, handles)
@@ -81,7 +83,7 @@ def traffic(lines: Sequence[Series]) -> Picture | None:
     if not sent:
         return None
     unit, bytes_per_unit = byte_unit(max(sent))
-    scores = ("few", "balanced")
+    scores: tuple[Headline, ...] = ("few", "balanced")
     figure, axes = panels(len(scores), 3.0, sharex=True)
     handles = {}
     for series in lines:
@@ -91,7 +93,7 @@ def traffic(lines: Sequence[Series]) -> Picture | None:
             if line is not None:
                 handles[series.name] = line
     for axis, score in zip(axes, scores, strict=True):
-        axis.set(title=TITLES[score], xlabel=f"Sent so far, both ways ({unit})")
+        axis.set(title=_titles(lines)[score], xlabel=f"Sent so far, both ways ({unit})")
         percent_axis(axis)
         if max(sent) > _WIDEST_LINEAR_RATIO * min(sent):
             # Linear up to the cheapest run's total, so that zero has a place, and then logarithmic.
@@ -103,7 +105,7 @@ def traffic(lines: Sequence[Series]) -> Picture | None:
     legend(figure, handles)
     caption = (
         "Scores against traffic, which counts the real payloads of models and reports, and of the "
-        "queries that some heads need on scored rounds. A line that ends further left cost less."
+        "queries that some methods need on scored rounds. A line that ends further left cost less."
     )
     return Picture("traffic", figure, caption)
 
@@ -169,7 +171,13 @@ def _scale_axes(axis: Axes) -> None:
     percent_axis(axis)
 
 
+def _titles(lines: Sequence[Series]) -> dict[Headline, str]:
+    return headline_titles(lines[0].summaries[0]["partition"]["groups"])
+
+
 def _score_label(lines: Sequence[Series]) -> str:
+    if has_two_classes(lines[0].summaries[0]["partition"]):
+        return "On test data (%)"
     if is_multi_label(lines[0].summaries[0]["partition"]):
         return "Balanced accuracy (%)"
     return "Mean recall on test data (%)"

@@ -16,6 +16,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, ListedColormap
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.dataset import Array
@@ -40,7 +41,11 @@ _MORE_FONTS = (
     *("Arial Unicode MS", "Microsoft YaHei", "Malgun Gothic", "Nirmala UI"),
 )
 MISSING_GLYPH = r"Glyph \d+ .*missing"
-_WIDTH = 9
+#: In inches. Printed 180 mm and 90 mm wide, as journals do, text of 9 points has 7.
+PAGE_WIDTH, COLUMN_WIDTH = 9.0, 4.5
+#: The inches beside a square panel that its ticks, labels and title take, and a legend's row.
+_LEFT, _RIGHT, _BELOW, _ABOVE, _LEGEND_ROW = 0.7, 0.2, 0.55, 0.35, 0.24
+_ROUND_LIMITS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 _MOST_LABELS = 25
 #: Cells in a row, up to which a heat map has its figures written in.
 MOST_WRITTEN = 12
@@ -150,8 +155,50 @@ def styled() -> Iterator[None]:
 
 def panels(count: int, height: float, rows: int = 1, **options: Any) -> tuple[Figure, list[Axes]]:
     """Return a figure with `rows` rows of `count` panels, which are listed row by row."""
-    figure = Figure(figsize=(_WIDTH, height * rows), layout="constrained")
+    figure = Figure(figsize=(PAGE_WIDTH, height * rows), layout="constrained")
     return figure, list(figure.subplots(rows, count, squeeze=False, **options).flat)
+
+
+def square_panels(
+    titles: Sequence[str], across: str, up: str, most_columns: int = 3, has_legend: bool = False
+) -> tuple[Figure, list[Axes]]:
+    """Return a figure with a square panel for each title. One panel fits a journal's column.
+
+    Its margins are fixed, which halves the time that drawing takes.
+    """
+    columns = min(len(titles), most_columns)
+    rows = math.ceil(len(titles) / columns)
+    width = COLUMN_WIDTH if len(titles) == 1 else PAGE_WIDTH
+    side = width / columns - _LEFT - _RIGHT
+    row_height = side + _BELOW + _ABOVE
+    height = rows * row_height + _LEGEND_ROW * has_legend
+    figure = Figure(figsize=(width, height))
+    axes = []
+    for place, title in enumerate(titles):
+        row, column = divmod(place, columns)
+        left = column / columns + _LEFT / width
+        bottom = 1 - (row * row_height + _ABOVE + side) / height
+        axis = figure.add_axes((left, bottom, side / width, side / height))
+        axis.set(title=shortened(title, round(11 * side)), xlabel=across)
+        for ticks in (axis.xaxis, axis.yaxis):
+            ticks.set_major_locator(MaxNLocator(round(2 * side), steps=[1, 2, 5, 10]))
+            ticks.set_major_formatter("{x:g}")
+        if not column:
+            axis.set_ylabel(up)
+        axes.append(axis)
+    return figure, axes
+
+
+def legend_of_first_panel(figure: Figure) -> None:
+    """Name the first panel's labelled marks, in the row that `square_panels` left for a legend."""
+    marks, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(marks, labels, loc="lower center", ncols=len(labels), borderaxespad=0.1)
+
+
+def round_up(percentage: float) -> float:
+    """Return the next round number, at which an axis of percentages can end."""
+    unit = 10.0 ** math.floor(math.log10(max(percentage, 1e-6)))
+    return min(unit * next(limit for limit in _ROUND_LIMITS if unit * limit >= percentage), 100.0)
 
 
 def legend(figure: Figure, handles: dict[str, Any]) -> None:
@@ -163,7 +210,7 @@ def legend(figure: Figure, handles: dict[str, Any]) -> None:
     columns_that_fit = 100 // (max(map(len, labels)) + 8)
     columns = max(1, min(len(labels), columns_that_fit))
     rows = math.ceil(len(labels) / columns)
-    figure.set_figheight(figure.get_figheight() + 0.24 * rows)
+    figure.set_figheight(figure.get_figheight() + _LEGEND_ROW * rows)
     figure.legend(marks, labels, loc="outside lower center", ncols=columns)
 
 

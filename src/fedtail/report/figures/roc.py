@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from fedtail.analysis.run_facts import has_two_classes
 from fedtail.data.dataset import Array
-from fedtail.report.figures.drawing import Picture, Series, diagonal, legend, panels, shortened
+from fedtail.report.figures.drawing import (
+    Picture,
+    Series,
+    diagonal,
+    legend,
+    panels,
+    shortened,
+    square_panels,
+)
 from fedtail.report.tables.table import TITLES
 from fedtail.scoring.histograms import ScoreHistograms
 
@@ -15,7 +25,7 @@ _FALSE_ALARMS = np.linspace(0, 1, 101) ** 2
 #: A rate that only rounding puts above one of those counts as reaching it.
 _ROUNDING = 1e-12
 _RAREST = "rarest"
-_PANEL_TITLES = TITLES | {_RAREST: "The rarest class"}
+_PANEL_TITLES = TITLES | {_RAREST: "Rarest class"}
 
 
 def roc(lines: Sequence[Series]) -> Picture | None:
@@ -25,13 +35,13 @@ def roc(lines: Sequence[Series]) -> Picture | None:
     if not groups:
         return None
     partition = lines[0].summaries[0]["partition"]
-    titles, recall = _PANEL_TITLES, "Recall"
+    titles, across, up = _PANEL_TITLES, "False alarms (%)", "Recall (%)"
     caption = "ROC curves of the final model: each class against the rest, averaged in its group."
     if has_two_classes(partition) and "few" in groups:
-        groups, recall = ["few"], "Sensitivity"
-        titles = {"few": shortened(partition["groups"]["few"][0], 40)}
-        caption = "The ROC curve of the final model. False alarms are 100 less the specificity."
-    figure, axes = panels(len(groups), 2.9 if len(groups) > 1 else 3.7, sharex=True, sharey=True)
+        groups, across, up = ["few"], "100 − specificity (%)", "Sensitivity (%)"
+        titles = {"few": partition["groups"]["few"][0]}
+        caption = "The ROC curve: sensitivity and specificity at every threshold on the risk."
+    figure, axes = _panels([titles[group] for group in groups], across, up, len(lines))
     handles = {}
     for axis, group in zip(axes, groups, strict=True):
         for series in lines:
@@ -39,10 +49,20 @@ def roc(lines: Sequence[Series]) -> Picture | None:
                 mean = 100 * np.mean(curves[series.name][group], axis=0)
                 (handles[series.name],) = axis.plot(100 * _FALSE_ALARMS, mean, **series.style.line)
         diagonal(axis)
-        axis.set(title=titles[group], xlabel="False alarms (%)", box_aspect=1)
-    axes[0].set_ylabel(f"{recall} (%)")
+        axis.set(xlim=(-2, 100), ylim=(0, 102))
     legend(figure, handles)
     return Picture("roc", figure, caption)
+
+
+def _panels(titles: Sequence[str], across: str, up: str, methods: int) -> tuple[Figure, list[Axes]]:
+    """Return a row of square panels. Several methods need a layout that makes room for a legend."""
+    if methods == 1:
+        return square_panels(titles, across, up, most_columns=len(titles))
+    figure, axes = panels(len(titles), 2.9 if len(titles) > 1 else 3.7, sharex=True, sharey=True)
+    for axis, title in zip(axes, titles, strict=True):
+        axis.set(title=shortened(title, 40), xlabel=across, box_aspect=1)
+    axes[0].set_ylabel(up)
+    return figure, axes
 
 
 def _curves_by_group(series: Series) -> dict[str, list[Array]]:

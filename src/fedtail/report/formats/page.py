@@ -13,7 +13,7 @@ from fedtail.analysis.stored_runs import read_comparison
 from fedtail.errors import listing
 from fedtail.report.comparison_report import comparison_document
 from fedtail.report.document import Document
-from fedtail.report.figures.drawing import MISSING_GLYPH, Picture, styled
+from fedtail.report.figures.drawing import COLUMN_WIDTH, MISSING_GLYPH, Picture, styled
 from fedtail.report.formats import html
 from fedtail.report.formats.latex import latex
 from fedtail.report.formats.markup import markdown, spreadsheet
@@ -27,10 +27,10 @@ from fedtail.store.exported_files import ExportedFiles
 from fedtail.store.summary import read_summary
 
 _NO_FIGURES = "To save time, this copy has no figures. Run `fedtail report` on its folder for them."
-#: Without a date, the same results give the same bytes.
+#: Without a date, the same results give the same bytes. Printed 180 mm wide, a PNG has 300 dpi.
 _IMAGES: dict[str, dict[str, Any]] = {
     "pdf": {"metadata": {"CreationDate": None}},
-    "png": {"dpi": 200},
+    "png": {"dpi": 240},
 }
 _NO_FONT = (
     "No installed font has some letters in your names, so the PDF and PNG figures show boxes for "
@@ -45,7 +45,7 @@ def write_report(folder: Path, figures: bool = True, exports: bool = False) -> l
     `exports` also writes each figure and table to files of its own. Returns any notices.
     """
     is_comparison = (folder / run_folder.MANIFEST).is_file()
-    document = _write_results(folder) if is_comparison else _write_card(folder)
+    document = _write_results(folder) if is_comparison else _write_card(folder, exports)
     sections = []
     notices = []
     exported = ExportedFiles(folder)
@@ -79,21 +79,22 @@ def _write_results(folder: Path) -> Document:
     return comparison_document(comparison, blocks)
 
 
-def _write_card(folder: Path) -> Document:
+def _write_card(folder: Path, for_paper: bool) -> Document:
     """Write a run's model card if it has finished, and return the contents of its report."""
     summary = read_summary(folder)
     run = if_finished(folder, summary)
     if run is not None:
         files.write(folder / run_folder.CARD, model_card(run))
-    return run_document(folder, summary)
+    return run_document(folder, summary, for_paper)
 
 
 def _embedded(picture: Picture) -> dict[str, str]:
-    """Return a figure as an address that holds its SVG, with its caption."""
+    """Return a figure as an address that holds its SVG, with its caption and its width."""
     stream = io.BytesIO()
     picture.figure.savefig(stream, format="svg", metadata={"Date": None, "Creator": None})
     address = "data:image/svg+xml;base64," + base64.b64encode(stream.getvalue()).decode()
-    return {"address": address, "caption": picture.caption}
+    width = "column" if picture.figure.get_figwidth() <= COLUMN_WIDTH else "page"
+    return {"address": address, "caption": picture.caption, "width": width}
 
 
 def _export_table(table: Table, exported: ExportedFiles) -> None:

@@ -130,8 +130,8 @@ class Confusions:
     @property
     def intervals_note(self) -> str:
         if any("design_effects" in scores for scores in self.per_class.values()):
-            return "Brackets give 95% intervals, which allow for related samples and for any folds."
-        return "Brackets give 95% intervals, which take the test samples to be independent."
+            return "Brackets give 95% intervals, which allow for any repeated patients and folds."
+        return "Brackets give 95% intervals, which assume independent observations."
 
     def share(
         self, counts: OutcomeCounts, rate: Rate, labels: Sequence[int]
@@ -165,6 +165,20 @@ def class_tables(confusions: Confusions, every_class: bool = True) -> list[Table
     if confusions.positive is None and (every_class or len(confusions.classes) <= MANY_CLASSES):
         tables.append(class_table(confusions))
     return tables
+
+
+def two_by_two_table(confusions: Confusions, label: int) -> Table:
+    """Return the cases and non-cases of one of two classes, by what was predicted for them."""
+    counts = confusions.overall
+    found, missed = counts.hits[label], counts.support[label] - counts.hits[label]
+    cleared, false_positives = counts.hits[1 - label], counts.answered[label] - found
+    by_prediction = {
+        confusions.classes[label]: (found, false_positives),
+        confusions.classes[1 - label]: (missed, cleared),
+    }
+    rows = [[name, *map(amount, pair), amount(sum(pair))] for name, pair in by_prediction.items()]
+    header = ["Predicted", "Cases", "Non-cases", "All"]
+    return Table("two-by-two", "The model's own predictions against the outcome", header, rows)
 
 
 def site_tables(confusions: Confusions) -> list[Table]:
@@ -257,14 +271,16 @@ def _two_class_table(
     for title, counts in (("All", confusions.overall), *parts.items()):
         cases, others = amount(counts.support[label]), amount(counts.support[1 - label])
         rows.append([title, cases, others, *_rates(confusions, counts, [label], _TWO_CLASS_RATES)])
-    header = [what if parts else "", "Cases", "Others", *_TWO_CLASS_RATES.values()]
+    header = [what if parts else "", "Cases", "Non-cases", *_TWO_CLASS_RATES.values()]
+    title = f"Sensitivity and specificity for {name}"
     if key != "sites":
-        return Table(key, f"Finding {name}, by {what} (%)", header, rows)
+        return Table(key, f"{title}, by {what} (%)", header, rows)
     note = (
         f"{confusions.intervals_note} The positive and negative predictive values (PPV, NPV) hold "
-        "only where cases are as common as in that row."
+        "only at the prevalence of that line."
     )
-    return Table(key, f"Finding {name} (%)", header, rows, [note, *_sites_left_out(confusions)])
+    title += ", by site (%)" if parts else " (%)"
+    return Table(key, title, header, rows, [note, *_sites_left_out(confusions)])
 
 
 def _sites_left_out(confusions: Confusions) -> list[str]:

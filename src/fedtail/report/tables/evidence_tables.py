@@ -6,15 +6,14 @@ from typing import Any
 
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.report.tables.confusion_tables import Confusions
+from fedtail.report.tables.risk_tables import score_cell
 from fedtail.report.tables.table import (
-    MANY_CLASSES,
     NOTHING,
     NumberCell,
     Rounded,
     Table,
     amount,
     number,
-    percent,
     with_interval,
 )
 from fedtail.scoring.expected_rates import ExpectedRates, Interval, at_promise, at_threshold
@@ -30,41 +29,34 @@ _TWO_CLASS_RISKS = (0.05, 0.1, 0.2)
 def ranking_table(confusions: Confusions) -> Table:
     """Return each class's AUROC, AUPRC and Brier score, beside what knowing nothing gives."""
     rows = []
-    for label in _shown_labels(confusions):
+    for label in confusions.shown_labels:
         name = confusions.classes[label]
         scores = confusions.per_class[name]
-        if "intervals" not in scores:
+        if scores.get("auroc") is None:
             continue
-        intervals = scores["intervals"]
         share = confusions.overall.support[label] / confusions.overall.known[label]
-        rows.append(
-            [
-                name,
-                with_interval(scores["auroc"] or 0.0, *intervals["auroc"]),
-                with_interval(scores["auprc"] or 0.0, *intervals["auprc"]),
-                percent(share),
-                _brier(scores["brier"] or 0.0, *intervals["brier"]),
-                number(share * (1 - share), 4),
-            ]
-        )
-    header = [confusions.noun.capitalize(), "AUROC %", "AUPRC %", "Share %", "Brier", "Constant"]
+        areas = [score_cell(scores, "auroc", 3), score_cell(scores, "auprc", 3), number(share, 3)]
+        rows.append([name, *areas, score_cell(scores, "brier", 4), number(share * (1 - share), 4)])
+    header = [confusions.name_title, "AUROC", "AUPRC", "Prevalence", "Brier", "Null Brier"]
     note = (
-        "Each class against the rest. Guessing gives an AUROC of 50, and an AUPRC of the class's "
-        "share. A lower Brier score is better, and Constant is that of always stating the share. "
-        "Where the shares are unlike those of training, the risks are first moved to them."
+        "Guessing gives an AUROC (c-statistic) of 0.5, and an AUPRC equal to the prevalence. A "
+        "lower Brier score is better. Null Brier is that of predicting the prevalence for everyone."
     )
-    return Table("ranking", _titled("Ranking and risks", confusions), header, rows, [note])
+    if confusions.positive is None:
+        note = f"Each class against the rest. {note}"
+    title = confusions.titled("Discrimination and overall accuracy")
+    return Table("ranking", title, header, rows, [note])
 
 
 def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = False) -> Table:
     """Return the rates of some thresholds. A `brief` one has fewer, and no assumptions."""
     rates = ["Sensitivity", "Specificity", "PPV"]
-    header = [confusions.noun.capitalize(), "Aim", "Threshold", *rates]
-    title = _titled("Operating points, on the held-out samples", confusions)
+    header = [confusions.name_title, "Aim", "Threshold", *rates]
+    title = confusions.titled("Operating points on the held-out data")
     held_out = run.held_out
     if held_out is None:
         return Table("operating-points", title, header, [])
-    labels = _shown_labels(confusions)
+    labels = confusions.shown_labels
     shares = (_USUAL_SENSITIVITY,) if confusions.positive is None else _TWO_CLASS_SENSITIVITIES
     rows = []
     for label in labels:
@@ -76,10 +68,10 @@ def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = Fals
                 own += [_risk_row(held_out, label, risk) for risk in _TWO_CLASS_RISKS]
         rows += [[confusions.classes[label], *cells] for cells in own]
     example = f"{confusions.classes[labels[-1]]}={_USUAL_SENSITIVITY}"
-    scale = "risks" if held_out.are_risks else "at the class mix that the model was trained to"
+    scale = "risks" if held_out.are_risks else "at the prevalence that the model was trained to"
     notes = [
-        f"In percent, with 95% intervals. Thresholds are {scale}. Where these samples chose the "
-        "threshold, the intervals allow for its error too. The PPV is at these samples' "
+        f"In percent, with 95% intervals. Thresholds are {scale}. Where this data chose the "
+        "threshold, the intervals allow for its error too. The PPV is at this data's "
         f"prevalence. To use one, add --sensitivity {shlex.quote(example)} to predict. "
         "--specificity and --threshold work in the same way."
     ]
@@ -103,24 +95,6 @@ def candidates_table(found: Mapping[str, Any], confusions: Confusions) -> Table:
     return Table("candidates", "Candidates (%)", ["Class", "Samples", "Coverage"], rows, [note])
 
 
-def _shown_labels(confusions: Confusions) -> list[int]:
-    """Return the rarer of two classes, or else the classes from the commonest on that fit."""
-    if confusions.positive is not None:
-        return [confusions.positive]
-    return confusions.ranked()[-MANY_CLASSES:]
-
-
-def _titled(title: str, confusions: Confusions) -> str:
-    if len(confusions.classes) > MANY_CLASSES:
-        return f"{title}: the rarest {MANY_CLASSES} classes"
-    return title
-
-
-def _brier(score: float, low: float, high: float) -> NumberCell:
-    middle, start, end = (Rounded(value, 4) for value in (score, low, high))
-    return NumberCell(f"{middle} [{start}–{end}]", middle, low=start, high=end)
-
-
 def _promise_row(held_out: HeldOutScores, label: int, share: float, rate: Rate) -> list[str]:
     """Return a promised sensitivity or specificity, its threshold, and its rates."""
     aim = f"{rate.capitalize()} {100 * share:g}"
@@ -131,7 +105,7 @@ def _promise_row(held_out: HeldOutScores, label: int, share: float, rate: Rate) 
     if rate == "sensitivity":
         lack = NumberCell(f"needs {point.needed} cases, has {point.cases}")
         return [aim, NOTHING, lack, NOTHING, NOTHING]
-    return [aim, NOTHING, NOTHING, NumberCell("too few samples"), NOTHING]
+    return [aim, NOTHING, NOTHING, NumberCell("too few non-cases"), NOTHING]
 
 
 def _risk_row(held_out: HeldOutScores, label: int, risk: float) -> list[str]:

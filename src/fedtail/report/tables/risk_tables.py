@@ -14,10 +14,9 @@ from fedtail.report.tables.table import (
     amount,
     bracketed,
     number,
-    percent,
 )
 from fedtail.scoring.class_risks import CASES, OTHERS, ClassRisks
-from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.evidence import MeasureName, ScoreEvidence
 from fedtail.scoring.net_benefit import net_benefit_at, net_benefit_of_treating_all
 from fedtail.scoring.scores import RiskScores
 
@@ -33,9 +32,9 @@ _CALIBRATION = (
     "are too extreme. The intercept is fitted with the slope held at 1, and both need five cases."
 )
 _NET_BENEFIT = (
-    "Net benefit is the true positives per 100 patients, less the false positives times the odds "
-    "of the threshold. Treating none has a net benefit of 0. The thresholds are round numbers near "
-    "the prevalence. Choose your own from the harms and benefits of the treatment."
+    "Net benefit is the true positives, less the false positives times the odds of the threshold. "
+    "Treat all is that of treating everyone, and treating none gives 0. The thresholds are round "
+    "numbers near the prevalence. Choose your own by the treatment's harms and benefits."
 )
 #: In percent.
 _ROUND_THRESHOLDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 50, 70, 90)
@@ -53,19 +52,21 @@ def calibration_table(confusions: Confusions) -> Table:
         scores = confusions.per_class[name]
         expected = scores.get("expected")
         if expected is not None:
-            cells = [calibration_cell(scores, measure) for measure in CALIBRATION_TITLES]
+            cells = [score_cell(scores, measure) for measure in CALIBRATION_TITLES]
             rows.append([name, amount(scores["support"]), number(expected, 1), *cells])
     header = [confusions.name_title, "Observed", "Expected", *CALIBRATION_TITLES.values()]
     return Table("calibration", confusions.titled("Calibration"), header, rows, [_CALIBRATION])
 
 
-def calibration_cell(scores: RiskScores, measure: CalibrationMeasure) -> NumberCell:
-    """Return O/E, the slope or the intercept with its interval, if it could be measured."""
-    value = scores.get(measure)
+def score_cell(
+    scores: RiskScores, name: MeasureName | CalibrationMeasure, decimals: int = 2
+) -> NumberCell:
+    """Return one of a class's scores with its interval, if it could be measured."""
+    value = scores.get(name)
     if value is None:
         return NOTHING
-    low, high = scores["intervals"][measure]
-    return bracketed(value, low, high, 2)
+    low, high = scores["intervals"][name]
+    return bracketed(value, low, high, decimals)
 
 
 def distribution_table(evidence: ScoreEvidence, confusions: Confusions) -> Table:
@@ -88,9 +89,9 @@ def net_benefit_table(evidence: ScoreEvidence, confusions: Confusions) -> Table:
         for name, risks in _shown_risks(evidence, confusions).items()
         for threshold in risks.safe_thresholds(_thresholds_near(risks.prevalence, most)).tolist()
     ]
-    header = [confusions.name_title, "Threshold %", "Treated %", "Sensitivity %", "Specificity %"]
+    header = [confusions.name_title, "Threshold %", "True positives", "False positives"]
     header += ["Net benefit", "Treat all"]
-    title = confusions.titled("Net benefit per 100 patients")
+    title = confusions.titled("Treating at a risk threshold, per 100 patients")
     return Table("net-benefit", title, header, rows, [_NET_BENEFIT])
 
 
@@ -118,17 +119,15 @@ def _thresholds_near(prevalence: float, most: int) -> Array:
 
 
 def _at_threshold(risks: ClassRisks, threshold: float) -> list[str]:
-    """Return a threshold, who is treated and found from there on, and the net benefits."""
+    """Return a threshold, and per 100 patients its true and false positives and net benefits."""
     thresholds, decimals = np.array([threshold]), _decimals(risks)
-    treated = risks.reaching(thresholds)[:, 0]
-    false_positive_rate, sensitivity = treated / risks.sizes
+    false_positives, true_positives = 100 * risks.reaching(thresholds)[:, 0] / risks.sizes.sum()
     benefit = net_benefit_at(risks, threshold)
     low, high = benefit.interval
     return [
         number(100 * threshold, max(0, -math.floor(math.log10(100 * threshold)))),
-        percent(treated.sum() / risks.sizes.sum()),
-        percent(sensitivity),
-        percent(1 - false_positive_rate),
+        number(true_positives, decimals),
+        number(false_positives, decimals),
         bracketed(100 * benefit.value, 100 * low, 100 * high, decimals),
         number(100 * net_benefit_of_treating_all(risks, thresholds)[0], decimals),
     ]

@@ -11,7 +11,10 @@ from fedtail.analysis.run_facts import (
     client_sizes,
     counted_samples,
     has_rounds,
+    has_two_classes,
     is_multi_label,
+    ranked_classes,
+    sample_noun,
     tail_samples,
 )
 from fedtail.analysis.standings import shown
@@ -44,7 +47,7 @@ _SPLIT_TYPES: dict[int | str, str] = {
     POOLED: "All training samples pooled, for reference",
     "file": "Clients from a split file",
 }
-PERSONAL_NOTE = "Each client has its own model, so scores are means over the clients' models."
+PERSONAL_NOTE = "Each site has its own model, so scores are means over the sites' models."
 MULTI_LABEL_NOTE = (
     "Many, Medium, Few and Balanced count each label with the mean of its sensitivity and its "
     "specificity, so guessing gives 50. Accuracy is over all the labels that are known."
@@ -86,6 +89,42 @@ def terms_sentence(settings: Mapping[str, Any], multi_label: bool) -> str:
     )
 
 
+def run_terms(summary: Summary) -> str:
+    """Return what the words of a run's report mean."""
+    if not has_two_classes(summary["partition"]):
+        return terms_sentence(summary["config"], summary.get("multi_label", False))
+    common, rare = ranked_classes(summary["partition"])
+    return (
+        f"Cases have the outcome “{rare}”, and non-cases “{common}”. Brackets give 95% confidence "
+        "intervals."
+    )
+
+
+def study_sentence(summary: Summary) -> str:
+    """Return what the model was trained and tested on. Two classes get a clinical paper's words."""
+    partition, noun = summary["partition"], sample_noun(summary)
+    if not has_two_classes(partition):
+        return partition_sentence(partition)
+    samples = sum(counted_samples(partition).values())
+    cases = sum(tail_samples(partition).values())
+    sites = "site" if partition["type"] in ("natural", POOLED) else "simulated site"
+    text = (
+        f"The model was trained on {count(samples, noun)} at "
+        f"{count(len(client_sizes(partition)), sites)}, with {count(cases, 'case')} "
+        f"({cases / samples:.1%})."
+    )
+    if "folds" in summary:
+        text += (
+            f" The scores are cross-validated in {len(summary['folds'])} folds: each {noun} was "
+            "scored by a model that was fitted without it."
+        )
+    elif partition["test"]:
+        text += f" The scores are on another {count(partition['test'], noun)}, which were held out."
+    if partition["validation"]:
+        text += f" Another {partition['validation']:,} were kept apart for tuning."
+    return text
+
+
 def partition_sentence(partition: PartitionDescription) -> str:
     """Return what kind of split this is, and how large."""
     samples = sum(counted_samples(partition).values())
@@ -107,7 +146,7 @@ def cost_sentence(run: FinishedRun) -> str:
     if has_rounds(run.summary):
         work = count(option_in(run.summary["config"], "training.rounds"), "round")
     text = (
-        f"{work} in {duration(run.seconds)}. Clients sent {byte_size(run.traffic['up'])} "
+        f"{work} in {duration(run.seconds)}. Sites sent {byte_size(run.traffic['up'])} "
         f"and received {byte_size(run.traffic['down'])}."
     )
     if not run.folds:
@@ -122,8 +161,8 @@ def run_mix_sentence(summary: Summary) -> str:
     """Return what a run's probabilities and predictions mean."""
     if summary["class_mix"] is None:
         if summary["states_risks"]:
-            return "Each client's probabilities are risks at that client's own prevalence."
-        return "Each client's probabilities assume that client's own class mix."
+            return "Each site's probabilities are risks at that site's own prevalence."
+        return "Each site's probabilities assume that site's own prevalence."
     target = target_of(summary["classes"], summary.get("multi_label", False))
     stated_mix = np.array(list(summary["class_mix"].values()))
     decision_mix = summary["decision_mix"]
@@ -133,9 +172,25 @@ def run_mix_sentence(summary: Summary) -> str:
             "gives risks at the training prevalence."
         )
     text = meaning_of_outputs(target, stated_mix, np.array(list(decision_mix.values())))
+    if has_two_classes(summary["partition"]):
+        rare = ranked_classes(summary["partition"])[-1]
+        text = (
+            f"The model gives the risk of {rare} where its prevalence is as in training, "
+            f"{summary['class_mix'][rare]:.1%}. Unless you set a threshold, it predicts {rare} at "
+            f"a risk above {decision_threshold(summary):.1%}."
+        )
     if has_noisy_scores(summary):
         text += " That prevalence has noise in it, and nothing has checked the risks."
     return text
+
+
+def decision_threshold(summary: Summary) -> float | None:
+    """Return the risk above which the rarer of two classes is predicted, if there is one."""
+    prevalence, assumed = summary["class_mix"], summary["decision_mix"]
+    if prevalence is None or assumed is None:
+        return None
+    common, rare = (prevalence[n] / assumed[n] for n in ranked_classes(summary["partition"]))
+    return rare / (common + rare)
 
 
 def cautions(summary: Summary) -> list[str]:
@@ -167,14 +222,15 @@ def score_table(run: FinishedRun) -> Table:
     if run.folds:
         stages = {"Final, out of fold": run.final}
         notes.append(
-            f"Each sample was scored by a model that was fitted without its fold, of {run.folds}. "
-            "The saved model is fitted on all of them."
+            f"Each {sample_noun(summary)} was scored by a model that was fitted without its fold, "
+            f"of {run.folds}. The saved model is fitted on all of them."
         )
     if has_rounds(summary):
         window = count(option_in(summary["config"], "scoring.window"), "round")
-        stages[f"Settled (last {window})"] = run.settled
+        settled = "Mean" if has_two_classes(summary["partition"]) else "Settled"
+        stages[f"{settled} (last {window})"] = run.settled
         if validation is not None:
-            stages["Settled, on validation"] = validation["settled"]
+            stages[f"{settled}, on validation"] = validation["settled"]
         stages[f"Best (round {run.best['round']})*"] = run.best
         notes.append("* Chosen on test data, so it flatters the method.")
     elif validation is not None:
