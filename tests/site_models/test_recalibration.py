@@ -28,16 +28,18 @@ def risks_of(logits, labels, **more):
 
 def test_the_offsets_and_slope_of_several_classes_are_those_that_scipy_finds():
     logits, labels = drawn(4, [0, 1, -1, 0.5], slope=0.6)
-    centre = np.log([0.4, 0.3, 0.2, 0.1])
+    centre, variances = np.log([0.4, 0.3, 0.2, 0.1]), np.array([0.3, 0.01, 4, 1])
 
     def loss(found):
         offsets, slope = found[:-1], found[-1]
         stated = log_softmax(slope * (logits - centre) + centre + offsets, axis=1)
-        prior = offsets @ offsets / 0.3 + (slope - 1) ** 2 / 0.25
+        prior = offsets @ (offsets / variances) + (slope - 1) ** 2 / 0.25
         return prior / 2 - stated[np.arange(len(labels)), labels].sum()
 
     expected = minimize(loss, [0, 0, 0, 0, 1.0], tol=1e-9).x
-    change = recalibrate(risks_of(logits, labels), 0.3, 0.25, torch.tensor(centre))
+    change = recalibrate(
+        risks_of(logits, labels), torch.tensor(variances), 0.25, torch.tensor(centre)
+    )
     np.testing.assert_allclose([*change.offsets, change.slope], expected, atol=1e-4)
 
 

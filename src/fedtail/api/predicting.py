@@ -1,13 +1,20 @@
-"""What `fedtail predict`, `evaluate` and `export` do with a loaded model."""
+"""What `fedtail predict`, `evaluate`, `adapt` and `export` do with a loaded model."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+from fedtail.data.targets import target_of
+from fedtail.errors import FedtailWarning
+from fedtail.events import Notice
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import candidates_table, ranking_table
 from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE, headline_titles
 from fedtail.report.tables.table import Table, amount, percent
-from fedtail.serving.predictor import Predictor, predict_file
+from fedtail.serving.opening import load
+from fedtail.serving.operating_aims import aims_of
+from fedtail.serving.predictor import WARNING, Predictor, adapt_model, predict_file
 from fedtail.store.predictions import prediction_text
 
 
@@ -25,6 +32,27 @@ def predictions(
         predicted.warnings,
     )
     return text, predicted.notices
+
+
+def adaptation(
+    model: Path,
+    client: str | None,
+    trust_code: bool,
+    data: str,
+    out: Path,
+    points: Sequence[str | None],
+    options: Mapping[str, Any],
+) -> tuple[list[Table], list[str | Notice]]:
+    """Adapt a saved model and save the result. Return the tables and the words on what changed.
+
+    `points` has what was given for --threshold, --sensitivity and --specificity.
+    """
+    with warnings.catch_warnings(action="ignore", category=FedtailWarning):
+        old = load(model, client=client, trust_code=trust_code)
+    aims = aims_of(target_of(old.classes, old.multi_label), *points)
+    new, tables = adapt_model(old, data, out, aims, options)
+    texts = [*new.notices, *new.promises]
+    return tables, [Notice(text) if text.startswith(WARNING) else text for text in texts]
 
 
 def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:

@@ -164,7 +164,12 @@ def explain(
     output.items(explain(folder, data, trust_code))
 
 
-for _command in (model_commands.evaluate, model_commands.predict, model_commands.export):
+for _command in (
+    model_commands.evaluate,
+    model_commands.predict,
+    model_commands.adapt,
+    model_commands.export,
+):
     app.command()(_command)
 app.add_typer(deploy_commands.app, name="deploy")
 

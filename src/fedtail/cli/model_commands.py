@@ -48,7 +48,7 @@ Coverage = Annotated[
     float | None,
     typer.Option(metavar="SHARE", help="Add candidates that hold each class at this rate."),
 ]
-Client = Annotated[str | None, typer.Option(metavar="NAME", help="Whose personal model to use.")]
+Client = Annotated[str | None, typer.Option(metavar="NAME", help="Use this site's own model.")]
 Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the model names.")]
 Settings = Annotated[
     list[str] | None,
@@ -56,6 +56,10 @@ Settings = Annotated[
 ]
 Column = Annotated[
     list[str] | None, typer.Option(metavar="COLUMN", help="By default, as in training.")
+]
+Grouping = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Rows that share it count as related in intervals."),
 ]
 
 
@@ -105,10 +109,7 @@ def evaluate(
     data: Annotated[str, typer.Argument(help="Labelled data, in any form that run takes.")],
     label: Column = None,
     client_column: Column = None,
-    group_column: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Rows that share it count as related in intervals."),
-    ] = None,
+    group_column: Grouping = None,
     subgroup: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Also score by its values or ranges.")
     ] = None,
@@ -140,6 +141,34 @@ def evaluate(
         output.tables(predicting.evaluation_tables(scores))
 
 
+def adapt(
+    model: Model,
+    data: Annotated[str, typer.Argument(help="One site's labelled rows, as its patients come.")],
+    out: Annotated[
+        Path, typer.Option(metavar="NEW", help="A new folder, or a new .safetensors file.")
+    ],
+    label: Column = None,
+    group_column: Grouping = None,
+    threshold: Threshold = None,
+    sensitivity: Sensitivity = None,
+    specificity: Specificity = None,
+    client: Client = None,
+    trust_code: Trust = False,
+    settings: Settings = None,
+) -> None:
+    """Recalibrate a model for a site that took no part, and choose its threshold there."""
+    from fedtail.api import predicting
+    from fedtail.cli import messages, output
+    from fedtail.config.options import from_flags
+
+    options = from_flags({"label": label, "group_column": group_column}, settings or [])
+    points = [_joined(given) for given in (threshold, sensitivity, specificity)]
+    tables, passages = predicting.adaptation(model, client, trust_code, data, out, points, options)
+    output.tables(tables)
+    output.items(passages)
+    messages.say(f"Wrote {out}, with its card.")
+
+
 def export(
     model: Model,
     out: Annotated[
@@ -165,6 +194,11 @@ def export(
     messages.say(f"Wrote {out}. Its metadata key test_rows has rows to check a runtime with.")
 
 
+def _joined(given: list[str] | None) -> str | None:
+    """Return the values of a repeated flag as one."""
+    return ",".join(given) if given else None
+
+
 def _load(
     model: Path,
     mix: str | None,
@@ -182,7 +216,7 @@ def _load(
     from fedtail.errors import FedtailWarning
     from fedtail.serving.opening import load
 
-    threshold, sensitivity, specificity = (",".join(given) if given else None for given in points)
+    threshold, sensitivity, specificity = map(_joined, points)
     # What Python would warn of is among the notices.
     with warnings.catch_warnings(action="ignore", category=FedtailWarning):
         loaded = load(

@@ -48,14 +48,16 @@ def mix_of(cases: Array, others: Array, multi_label: bool) -> Array:
 
 
 def meaning_of_outputs(
-    target: Target, prevalence: Array, assumed: Array, class_mix: Array | None = None
+    target: Target,
+    prevalence: Array,
+    assumed: Array,
+    class_mix: Array | None = None,
+    whose: str = "the training",
 ) -> str:
     """Return what a model's probabilities and predictions mean, under any given `class_mix`."""
     if class_mix is not None:
         return mix_in_force(target, class_mix)
-    risks = (
-        f"The probabilities are risks at the training prevalence: {_shares(target, prevalence)}."
-    )
+    risks = f"The probabilities are risks at {whose} prevalence: {_shares(target, prevalence)}."
     is_balanced = np.allclose(assumed, target.balanced_mix)
     if target.multi_label and is_balanced:
         return f"{risks} A label is predicted where its risk is above its prevalence."

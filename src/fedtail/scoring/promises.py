@@ -66,6 +66,8 @@ class HeldOutScores(BaseModel, frozen=True):
     recalls: tuple[float | None, ...] = ()
     #: None for personal models, whose risks would each need their own.
     calibration: Calibration | None = None
+    #: Whether the samples are those of one site, on which the model was adapted.
+    are_local: bool = False
 
     @classmethod
     def of(cls, evidence: ScoreEvidence, scored_by: ScoredBy, to_share: bool = False) -> Self:
@@ -131,9 +133,10 @@ def assumptions(held_out: HeldOutScores, labels: Iterable[int], is_promise: bool
     claim = "The promise holds on average over held-out sets,"
     if not is_promise:
         claim = "Held-out rates hold"
+    source = "the site that it was adapted to" if held_out.are_local else "all sites together"
     text = (
-        f"{claim} for new samples that are drawn as the held-out ones were, from all sites "
-        "together. A class's sensitivity does not depend on how common it is. A new site, device "
+        f"{claim} for new samples that are drawn as the held-out ones were, from {source}. "
+        "A class's sensitivity does not depend on how common it is. A new site, device "
         "or kind of patient can break it, and so can choosing the model by these scores."
     )
     if not reasons:

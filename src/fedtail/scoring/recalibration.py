@@ -11,12 +11,15 @@ between them, of which each takes half. Each of several labels has an offset of 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 
 #: The variances of priors under which enough rows always win: of an offset, and of the slope.
@@ -28,6 +31,11 @@ _LEAST_SLOPE = 0.1
 #: Newton's method ends when a step would gain about this little in log-likelihood.
 _TOLERANCE = 1e-8
 _MOST_STEPS, _LONGEST_STEP = 50, 2.0
+
+
+def has_one_offset(target: Target) -> bool:
+    """Return whether there are just two classes, which share one offset."""
+    return len(target) == 2 and not target.multi_label
 
 
 class Recalibration(BaseModel, frozen=True):
@@ -89,6 +97,14 @@ class LabelledRisks:
             None if patients is None else patients.cpu(),
             None if weights is None or bool((weights == 1).all()) else weights.cpu().double(),
         )
+
+    @classmethod
+    def from_risks(cls, target: Target, risks: Array, labels: Array, groups: Array | None) -> Self:
+        """Return the rows that have these risks. `groups` has a hash of each one's patient."""
+        stated = torch.from_numpy(risks).double()
+        logits = stated.logit() if target.multi_label else stated.log()
+        patients = None if groups is None else torch.from_numpy(groups.astype(np.int64))
+        return cls.of(target, logits, torch.from_numpy(labels), patients)
 
     @classmethod
     def without_rows(cls, target: Target) -> Self:
@@ -164,7 +180,7 @@ class LabelledRisks:
 
 def recalibrate(
     rows: LabelledRisks,
-    offset_variance: float,
+    offset_variances: Tensor | float,
     slope_variance: float = 0.0,
     centre: Tensor | float = 0.0,
 ) -> Recalibration:
@@ -173,61 +189,61 @@ def recalibrate(
     Rows of one patient say less than as many patients would, so their likelihood is divided by the
     design effect.
     """
-    if not offset_variance or not len(rows.labels):
-        return Recalibration.none(len(rows.target))
 
-    def fitted(rows: LabelledRisks, *variances: float) -> Recalibration:
-        return most_probable(lambda at: rows.derivatives(at, centre), rows.target, *variances)
+    def fitted(rows: LabelledRisks, of_offsets: Tensor | float, of_slope: float) -> Recalibration:
+        derivatives_at = partial(rows.derivatives, centre=centre)
+        return most_probable(derivatives_at, rows.target, of_offsets, of_slope)
 
-    change = fitted(rows, offset_variance, slope_variance)
+    change = fitted(rows, offset_variances, slope_variance)
     if rows.patients is not None or rows.weights is not None:
         # Errors that the change explains are no sign that a patient's rows are alike.
         _, information, variance = rows.recalibrated(change, centre).excess()
         design_effect = max(float(variance.sum() / information.sum().clamp_min(1e-12)), 1.0)
-        offset_variance /= design_effect
-        change = fitted(rows, offset_variance, slope_variance / design_effect)
+        offset_variances = offset_variances / design_effect
+        change = fitted(rows, offset_variances, slope_variance / design_effect)
     if change.slope < _LEAST_SLOPE:
         flat = Recalibration(offsets=(0.0,) * len(rows.target), slope=_LEAST_SLOPE)
-        change = flat.then(fitted(rows.recalibrated(flat, centre), offset_variance, 0.0))
+        change = flat.then(fitted(rows.recalibrated(flat, centre), offset_variances, 0.0))
     return change
 
 
 def most_probable(
     derivatives_at: Callable[[Recalibration], Derivatives],
     target: Target,
-    offset_variance: float,
+    offset_variances: Tensor | float,
     slope_variance: float,
     tolerance: float = _TOLERANCE,
 ) -> Recalibration:
-    """Return the change that Newton's method finds, whether the rows are here or at the sites."""
-    classes = len(target)
-    if classes == 2 and not target.multi_label:
-        offset_variance /= 2
-    variances = [offset_variance] * classes + ([slope_variance] if slope_variance else [])
-    precisions = 1 / torch.tensor(variances, dtype=torch.float64)
-    free = len(precisions)
+    """Return the change that Newton's method finds, whether the rows are here or at the sites.
 
-    def named(change: Tensor) -> Recalibration:
-        slope = 1 + float(change[classes]) if slope_variance else 1.0
-        return Recalibration(offsets=change[:classes].tolist(), slope=slope)
+    It works in units of the priors' deviations, so that a variance may be 0.
+    """
+    variances = torch.full((len(target) + 1,), slope_variance, dtype=torch.float64)
+    variances[:-1] = offset_variances / 2 if has_one_offset(target) else offset_variances
+    deviations = variances.sqrt()
 
-    def judged(change: Tensor) -> tuple[float, Tensor, Tensor]:
+    def change_at(units: Tensor) -> Recalibration:
+        *offsets, tilt = (deviations * units).tolist()
+        return Recalibration(offsets=offsets, slope=1 + tilt)
+
+    def judged(units: Tensor) -> tuple[float, Tensor, Tensor]:
         """Return the loss with the prior's part, its gradient, and the next step."""
-        loss, gradient, hessian = derivatives_at(named(change))
-        gradient = gradient[:free] + precisions * change
-        step = torch.linalg.solve(hessian[:free, :free] + precisions.diag(), gradient)
-        step /= (step.abs().max() / _LONGEST_STEP).clamp_min(1)
-        return float(loss + precisions @ change.square() / 2), gradient, step
+        loss, gradient, hessian = derivatives_at(change_at(units))
+        gradient = deviations * gradient + units
+        hessian = torch.outer(deviations, deviations) * hessian + torch.eye(len(units))
+        step = torch.linalg.solve(hessian, gradient)
+        step /= ((deviations * step).abs().max() / _LONGEST_STEP).clamp_min(1)
+        return float(loss + units @ units / 2), gradient, step
 
-    change = torch.zeros_like(precisions)
-    loss, gradient, step = judged(change)
+    units = torch.zeros_like(deviations)
+    loss, gradient, step = judged(units)
     for _ in range(_MOST_STEPS):
         if gradient @ step < tolerance:
-            return named(change - step)
-        after_step = judged(change - step)
+            return change_at(units - step)
+        after_step = judged(units - step)
         if after_step[0] <= loss:
-            change = change - step
+            units = units - step
             loss, gradient, step = after_step
         else:
             step = step / 2
-    return named(change)
+    return change_at(units)

@@ -42,17 +42,21 @@ def with_groups_for_intervals(dataset: Dataset, options: Data, known: str | None
 
 
 def scored_rows(
-    dataset: Dataset, metadata: ModelMetadata, options: Data
+    dataset: Dataset, metadata: ModelMetadata, options: Data, to_fit: bool = False
 ) -> tuple[Array, Array, list[str]]:
-    """Return the rows to score, their classes as the model numbers them, and notices."""
+    """Return the rows to score, their classes as the model numbers them, and notices.
+
+    Of data with a split of its own they are the test rows, or the others if they are `to_fit` on.
+    """
     model_labels = np.array(names.positions(dataset.classes, metadata.classes))
     labels = metadata.target.renumbered(dataset.labels, model_labels, unlisted_mark(options))
     notices = []
     used = np.ones(len(labels), bool)
     if dataset.sides is not None and 0 < (dataset.sides == TEST).sum() < len(labels):
-        used = dataset.sides == TEST
+        used = dataset.sides != TEST if to_fit else dataset.sides == TEST
+        which = "samples outside the test set" if to_fit else "test samples"
         notices.append(
-            f"The data has a split of its own, so only its {used.sum():,} test samples count."
+            f"The data has a split of its own, so only its {used.sum():,} {which} count."
         )
     strange = listing(
         repr(name) for name, label in zip(dataset.classes, model_labels, strict=True) if label < 0
@@ -96,6 +100,8 @@ def evaluation(
     tally = target.tally(labels)
     cases, others = target.cases(tally), target.others(tally)
     judged_at = scored_mix(rule.prevalence, cases, others, target.multi_label)
+    if metadata.is_for_one_site:
+        judged_at = rule.prevalence
     mix_ratio = odds_ratio(target, rule.prevalence, judged_at)
     evidence = ScoreEvidence.of(target, labels, answers, risks, mix_ratio, dataset.groups)
     ranking = ranking_scores(evidence, scores["per_class"], groups, target.multi_label)

@@ -13,22 +13,22 @@ from fedtail.analysis.run_facts import knows_clients
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
 from fedtail.models.classifier import Tensors
-from fedtail.scoring.class_mix import CLIENT, given_mix, meaning_of_outputs
+from fedtail.scoring.class_mix import CLIENT, given_mix
 from fedtail.scoring.decisions import usual_decision
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.serving.held_out_recalls import recall_notices
-from fedtail.serving.operating_aims import ByClass, aims_of
+from fedtail.serving.local_rules import local_rule, meaning_of
+from fedtail.serving.operating_aims import Aim, ByClass, aims_of
 from fedtail.serving.output_rule import OutputRule
-from fedtail.serving.predictor import Predictor
+from fedtail.serving.predictor import WARNING, Predictor
 from fedtail.serving.promised_decisions import with_promises
 from fedtail.serving.served_model import rebuild
 from fedtail.store import model_file, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
-from fedtail.store.model_file import ModelMetadata
-from fedtail.store.run_folder import SUMMARY
+from fedtail.store.model_file import ModelMetadata, OwnOffsets
+from fedtail.store.run_folder import MODEL, SUMMARY
+from fedtail.store.site_offsets import read_offsets
 from fedtail.store.summary import read_summary
-
-_WARNING = "Warning: "
 
 
 def load(
@@ -46,14 +46,15 @@ def load(
 ) -> Predictor:
     """Open a run's result or folder, or its `model.safetensors` alone.
 
-    A personalised method such as `fedper` has a model for each client, and `client` picks one.
-    Where a method has a global model as well, that is the one without `client`.
+    `client` gives that site's own model. Under `direct` and `fedtail` it is the shared one with the
+    site's offsets, which a simulation keeps in the run's folder. A personalised method such as
+    `fedper` has other weights for each client.
 
     `predict_proba` gives risks at the training prevalence. `predict` is the method's own decision,
     which for `direct` and `fedtail` treats all classes as equally important.
 
     `class_mix` moves both to other class shares: "balanced", "training", "client:NAME" for that
-    client's own, or a share for each class. `notices` then gives each class's recall.
+    client's shares, or a share for each class. `notices` then gives each class's recall.
 
     `calibrated` corrects the risks by how they did on held-out samples. The decision stays.
 
@@ -80,15 +81,24 @@ def load(
     if client is not None and client not in metadata.clients:
         raise unknown("client", client, metadata.clients)
     state = _state_for(client, metadata, tensors)
+    lacking: list[str] = []
+    if client is not None and not model_file.split_personal(tensors)[1]:
+        metadata, lacking = _with_own_offsets(client, metadata, path)
     aims = aims_of(metadata.target, threshold, sensitivity, specificity)
+    if metadata.adaptation is not None:
+        aims = aims or [Aim(*stored) for stored in metadata.adaptation.aims]
+        if calibrated:
+            raise FedtailError("This model is calibrated by its adapting. Leave out --calibrated.")
     needs_scores = calibrated or any(aim.rate for aim in aims) or coverage is not None
     held_out = None
     # An export quotes a threshold's rates, so a threshold alone takes no scores from the folder.
     if needs_scores or class_mix is not None or (aims and metadata.held_out is not None):
         held_out = _held_out(metadata, path, client, needs_scores)
 
-    rule = _plain_rule(client, metadata, held_out)
-    if class_mix is not None:
+    rule = local_rule(_plain_rule(client, metadata, held_out), metadata)
+    if class_mix == "training" and metadata.is_for_one_site:
+        rule = replace(rule, class_mix=rule.prevalence)
+    elif class_mix is not None:
         rule = replace(rule, class_mix=_wanted_mix(class_mix, metadata, path))
     if held_out is not None and calibrated:
         if held_out.calibration is None:
@@ -96,14 +106,39 @@ def load(
         rule = replace(rule, calibration=held_out.calibration)
     rule, promises = with_promises(rule, held_out, aims, coverage)
 
-    notices = [meaning_of_outputs(rule.target, rule.prevalence, rule.assumed, rule.class_mix)]
+    notices = [*lacking, *meaning_of(rule, metadata)]
     if class_mix is not None or aims:
         notices += recall_notices(rule, held_out, path)
     served = rebuild(metadata, state, rule, network)
     for text in notices:
-        if text.startswith(_WARNING):
-            warnings.warn(text.removeprefix(_WARNING), FedtailWarning, stacklevel=2)
+        if text.startswith(WARNING):
+            warnings.warn(text.removeprefix(WARNING), FedtailWarning, stacklevel=2)
     return Predictor(served, path if path.is_dir() else path.parent, promises, notices)
+
+
+def _with_own_offsets(
+    client: str, metadata: ModelMetadata, path: Path
+) -> tuple[ModelMetadata, list[str]]:
+    """Return the metadata of a site's own model, or else the shared one's with a warning."""
+    if metadata.adaptation is not None:
+        raise FedtailError("This model is adapted to one site already. Leave out --client.")
+    if metadata.own_offsets is not None:
+        if client != metadata.own_offsets.site:
+            raise FedtailError(
+                f"This is the own model of {metadata.own_offsets.site}. That of {client} is only "
+                "at that site."
+            )
+        return metadata, []
+    folder = path.parent if path.name == MODEL else path
+    change = read_offsets(folder, client)
+    if change is None:
+        return metadata, [
+            f"{WARNING}{client} has no model of its own here, so this is the shared one. Under "
+            "direct and fedtail, it is in a simulation's run folder, or at that real site. fedtail "
+            "adapt makes one from any model."
+        ]
+    own = OwnOffsets(site=client, change=change)
+    return metadata.model_copy(update={"own_offsets": own}), []
 
 
 def _plain_rule(

@@ -59,6 +59,9 @@ class OutputRule:
     calibration: Calibration | None = None
     #: The classes whose thresholds the user gave. Those apply to the stated probabilities.
     given_thresholds: frozenset[int] = frozenset()
+    #: In an adapted model: the slope and the intercepts that first change the trained logits. The
+    #: class mixes above describe the result.
+    adaptation: tuple[float, list[float]] | None = None
     #: These follow from the others. They are worked out once, since tracing takes no NumPy.
     _shifts: _Shifts = field(init=False)
     _keeps_the_threshold_mix: bool = field(init=False)
@@ -86,6 +89,9 @@ class OutputRule:
         return bool(chosen) or self.decision.floors is not None
 
     def __call__(self, logits: Tensor) -> Outputs:
+        if self.adaptation is not None:
+            slope, intercepts = self.adaptation
+            logits = slope * logits + logits.new_tensor(intercepts)
         corrected = self._corrected(logits)
         risks = self._shifted(corrected, self._shifts.to_risks)
         scores = self._shifted(logits, self._shifts.to_scores)
@@ -115,7 +121,8 @@ class OutputRule:
             other_weights = others.clip(1e-30) * ~is_the_class
             other_scores = (1 - class_score) * other_weights / other_weights.sum()
             at_threshold_mix = np.log(np.where(is_the_class, class_score, other_scores))
-        return torch.from_numpy(at_threshold_mix - self._shifts.to_scores)
+        slope, intercepts = self.adaptation or (1.0, 0.0)
+        return torch.from_numpy((at_threshold_mix - self._shifts.to_scores - intercepts) / slope)
 
     def stated_thresholds(self, label: int, thresholds: Sequence[float]) -> Array | None:
         """Return thresholds on a class's score on the output's scale, or None if they have none.

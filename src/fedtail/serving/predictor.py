@@ -19,19 +19,25 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.subgroups import check_subgroups
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
-from fedtail.events import Notice, NoticeKind, full_texts
+from fedtail.events import Notice, NoticeKind, full_texts, texts
+from fedtail.report.tables.table import Table
+from fedtail.serving.adapting import adapt, adapted_paths, save_adapted
 from fedtail.serving.evaluation import evaluation, scored_rows, with_groups_for_intervals
+from fedtail.serving.local_rules import meaning_of
 from fedtail.serving.onnx.export import to_onnx
+from fedtail.serving.operating_aims import Aim, ByClass, aims_of
 from fedtail.serving.output_paths import check_export_path
 from fedtail.serving.output_rule import Outputs
 from fedtail.serving.served_model import ServedModel
 from fedtail.serving.unusual_rows import row_warnings, unseen_categories
 from fedtail.store import model_file
-from fedtail.store.run_folder import TEST_HASHES, TRAINING_HASHES
-from fedtail.store.sample_hashes import count_known
+from fedtail.store.run_folder import ADAPTATION_HASHES, TEST_HASHES, TRAINING_HASHES
+from fedtail.store.sample_hashes import count_known, write_adapted_hashes
 
 #: The options that new data may be read with.
 _READING = {*model_file.READING, *NOTATION, "group_column", "subgroups"}
+#: What a notice begins with if Python also warns of it.
+WARNING = "Warning: "
 _GRAVE = (NoticeKind.SKIPPED_FILES, NoticeKind.DOUBTFUL_CELLS)
 
 
@@ -117,19 +123,37 @@ class Predictor:
         allow for repeated patients and copies, or for the groups of a `group_column`. `subgroup`
         adds counts by a column.
         """
-        dataset = self._read(data, options, labelled=True)
-        data_options = self._data_options(options)
-        rows, labels, notices = scored_rows(dataset, self._metadata, data_options)
-        dataset = replace(
-            dataset if len(rows) == len(dataset.labels) else dataset.with_inputs_of(rows),
-            owners=None if dataset.owners is None else dataset.owners[rows],
-            groups=None if dataset.groups is None else dataset.groups[rows],
-            subgroups={column: texts[rows] for column, texts in dataset.subgroups.items()},
+        dataset, labels = self._labelled(data, options)
+        outputs, rule = self._served.outputs(dataset), self._served.rule
+        return evaluation(
+            dataset, labels, outputs, self._metadata, rule, self._data_options(options)
         )
-        added = map(Notice, [*notices, *self._doubts(dataset)[1], *self._overlap(dataset)])
-        dataset = replace(dataset, notices=[*dataset.notices, *added])
-        outputs = self._served.outputs(dataset)
-        return evaluation(dataset, labels, outputs, self._metadata, self._served.rule, data_options)
+
+    def adapt(
+        self,
+        data: Any,
+        *,
+        out: str | Path | None = None,
+        threshold: ByClass | None = None,
+        sensitivity: ByClass | None = None,
+        specificity: ByClass | None = None,
+        **options: Any,
+    ) -> "Predictor":
+        """Return a new model whose risks are recalibrated on one site's labelled rows.
+
+        The rows must be that site's patients as they come, and new to this model. Each class gets
+        an offset, and with 50 cases or more the risks also get a slope. The new model's `notices`
+        say what changed. `out` saves it with a card, in a new folder or a `.safetensors` file.
+
+        `threshold`, `sensitivity` and `specificity` are as in `fedtail.load`. They are chosen on
+        these rows, and the new model keeps them. It keeps none of this model's.
+        """
+        aims = aims_of(self._served.target, threshold, sensitivity, specificity)
+        model, _ = adapt_model(self, data, out, aims, options)
+        for text in model.notices:
+            if text.startswith(WARNING):
+                warnings.warn(in_python(text.removeprefix(WARNING)), FedtailWarning, stacklevel=2)
+        return model
 
     def export(self, path: str | Path) -> None:
         """Write an ONNX file that gives `predict`'s answers on raw rows, with some test rows."""
@@ -152,6 +176,23 @@ class Predictor:
         for text in (*grave, *self._doubts(dataset)[1]):
             warnings.warn(in_python(text), FedtailWarning, stacklevel=3)
         return self._served.outputs(dataset)
+
+    def _labelled(
+        self, data: Any, options: Mapping[str, Any], to_fit: bool = False
+    ) -> tuple[Dataset, Array]:
+        """Return the `scored_rows` of labelled data with notices, and their labels."""
+        dataset = self._read(data, options, labelled=True)
+        rows, labels, notices = scored_rows(
+            dataset, self._metadata, self._data_options(options), to_fit
+        )
+        dataset = replace(
+            dataset if len(rows) == len(dataset.labels) else dataset.with_inputs_of(rows),
+            owners=None if dataset.owners is None else dataset.owners[rows],
+            groups=None if dataset.groups is None else dataset.groups[rows],
+            subgroups={column: values[rows] for column, values in dataset.subgroups.items()},
+        )
+        added = map(Notice, [*notices, *self._doubts(dataset)[1], *self._overlap(dataset)])
+        return replace(dataset, notices=[*dataset.notices, *added]), labels
 
     def _data_options(self, options: Mapping[str, Any]) -> Data:
         """Return how the training data was read, as far as `options` do not say otherwise."""
@@ -195,7 +236,9 @@ class Predictor:
         if self._folder is None:
             return []
         uses = {TRAINING_HASHES: "the model was trained on"}
-        if self._served.rule.has_chosen_thresholds:
+        if self._metadata.adaptation is not None:
+            uses[ADAPTATION_HASHES] = "the model was adapted on"
+        elif self._served.rule.has_chosen_thresholds:
             uses[TEST_HASHES] = "chose the thresholds"
         elif self._served.rule.calibration is not None:
             uses[TEST_HASHES] = "calibrated the risks"
@@ -250,6 +293,30 @@ def input_columns(model: Predictor) -> list[str]:
     form = model._served.form
     listed_images = [] if form.image_column is None else [form.image_column]
     return [*(column.name for column in form.columns), *form.texts, *listed_images]
+
+
+def adapt_model(
+    model: Predictor,
+    data: Any,
+    out: str | Path | None,
+    aims: Sequence[Aim],
+    options: Mapping[str, Any],
+) -> tuple[Predictor, list[Table]]:
+    """Return what `Predictor.adapt` does, with tables of what changed. Warnings are its notices."""
+    path = None if out is None else Path(out).expanduser()
+    if path is not None:
+        adapted_paths(path)
+    dataset, labels = model._labelled(data, options, to_fit=True)
+    adapted = adapt(model._served, dataset, labels, aims)
+    served, folder = adapted.served, model._folder
+    if path is not None:
+        save_adapted(adapted, texts(dataset.notices), path)
+        if path.is_dir():
+            write_adapted_hashes(path, folder, dataset)
+            folder = path
+    meaning = meaning_of(served.rule, served.metadata)
+    notices = [*full_texts(dataset.notices), *adapted.findings, *meaning]
+    return Predictor(served, folder, adapted.promises, notices), adapted.tables
 
 
 def predict_file(

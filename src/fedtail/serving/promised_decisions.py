@@ -134,7 +134,7 @@ def _condition(rule: OutputRule, held_out: HeldOutScores, label: int, threshold:
     if stated is not None:
         noun, threshold = _output_noun(rule), Interval(*stated)
     elif held_out.are_risks:
-        noun = "risk without --class-mix and --calibrated"
+        noun = "risk without --class-mix, --calibrated and any site's offsets"
     else:
         noun = "probability at the class mix that the model was trained to"
     return (
@@ -181,7 +181,7 @@ def _for_coverage(
 
 
 def _remedy(held_out: HeldOutScores) -> str:
-    if held_out.scored_by == "folds":
+    if held_out.scored_by == "folds" or held_out.are_local:
         return "Ask for less, or collect more cases."
     return "Ask for less, or train with --folds 5, which scores every case."
 

@@ -55,13 +55,17 @@ class ServedModel:
 
     def outputs(self, dataset: Dataset) -> Outputs:
         """Return the probabilities and the decisions for these samples."""
+        return self.rule(self.logits(dataset))
+
+    def logits(self, dataset: Dataset) -> Tensor:
+        """Return the trained model's logits for these samples."""
         logits = self._logits(dataset)
         overflows = (~logits.isfinite()).nonzero()
         if len(overflows):
             raise FedtailError(
                 f"Sample {int(overflows[0, 0])} is so far out of range that the model overflows."
             )
-        return self.rule(logits)
+        return logits
 
     def _logits(self, dataset: Dataset) -> Tensor:
         """Return the model's logits, with only a chunk of the samples in memory."""

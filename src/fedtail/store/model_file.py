@@ -21,7 +21,8 @@ from fedtail.models.classifier import EXTRAS, Tensors
 from fedtail.models.input_form import InputForm
 from fedtail.models.joined_features import Encoders
 from fedtail.models.pretrained import Pretrained
-from fedtail.scoring.promises import HeldOutScores
+from fedtail.scoring.promises import HeldOutScores, Rate
+from fedtail.scoring.recalibration import Recalibration
 from fedtail.store.run_folder import DIVERGED, FINISHED, MODEL, SUMMARY
 from fedtail.store.summary import read_summary
 
@@ -51,6 +52,25 @@ class Joined(BaseModel, frozen=True):
     image: Form | None
     image_column: str | None
     encoders: Encoders
+
+
+class OwnOffsets(BaseModel, frozen=True):
+    """What makes the shared model one site's own. Only that site's copy of the file has it."""
+
+    site: str
+    change: Recalibration
+
+
+class Adaptation(BaseModel, frozen=True):
+    """How the trained model was changed for a site that took no part."""
+
+    #: All changes so far, about the training prevalence.
+    change: Recalibration
+    #: The mean risks of the site's rows, and the number of those.
+    prevalence: tuple[float, ...]
+    rows: int
+    #: The operating points that hold unless others are given, each as the fields of an `Aim`.
+    aims: tuple[tuple[int, Rate | None, float], ...] = ()
 
 
 class ModelMetadata(BaseModel, frozen=True):
@@ -101,10 +121,18 @@ class ModelMetadata(BaseModel, frozen=True):
     #: What thresholds and calibrated risks come from. None without score histograms, and
     #: where clients were excluded.
     held_out: HeldOutScores | None = None
+    #: A model for one site has one of these.
+    own_offsets: OwnOffsets | None = None
+    adaptation: Adaptation | None = None
 
     @property
     def target(self) -> Target:
         return target_of(self.classes, self.multi_label)
+
+    @property
+    def is_for_one_site(self) -> bool:
+        """Whether its risks have been recalibrated for one site."""
+        return self.own_offsets is not None or self.adaptation is not None
 
     @property
     def input_columns(self) -> tuple[str, ...] | None:

@@ -33,6 +33,8 @@ IMPORTANCE = "importance.json"
 TEST_HASHES = "test_hashes.npy"
 FOLDS = "folds"
 TRAINING_HASHES = "training_hashes.npy"
+ADAPTATION_HASHES = "adaptation_hashes.npy"
+SITE_OFFSETS = "site_offsets.json"
 EXPORTS = ".exports.json"
 FIGURES = "figures"
 TABLES = "tables"
@@ -62,6 +64,7 @@ _OURS = (
     IMPORTANCE,
     TRAINING_HASHES,
     TEST_HASHES,
+    SITE_OFFSETS,
     MANIFEST,
     EXPORTS,
     RESULTS,

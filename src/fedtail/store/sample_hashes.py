@@ -16,7 +16,7 @@ from fedtail import files
 from fedtail.data import names
 from fedtail.data.cache import cache_folder
 from fedtail.data.dataset import Array, Dataset
-from fedtail.store.run_folder import TEST_HASHES, TRAINING_HASHES
+from fedtail.store.run_folder import ADAPTATION_HASHES, TEST_HASHES, TRAINING_HASHES
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 _HALF = np.uint64(32)
@@ -28,6 +28,18 @@ def write_hashes(folder: Path, hashes: Array, trained: Array, tested: Array) -> 
     for name, rows in ((TRAINING_HASHES, trained), (TEST_HASHES, tested)):
         with files.replacing(folder / name) as stream:
             np.save(stream, np.unique(hashes[rows]))
+
+
+def write_adapted_hashes(folder: Path, old_folder: Path | None, dataset: Dataset) -> None:
+    """Write an adapted model's hashes: those of the model it came from, and of these samples."""
+    by_file = {TRAINING_HASHES: [], ADAPTATION_HASHES: [keyed_hashes(dataset)]}
+    for name, hashes in by_file.items():
+        if old_folder is not None:
+            with suppress(OSError, ValueError, EOFError):
+                hashes.append(np.load(old_folder / name))
+        if hashes:
+            with files.replacing(folder / name) as stream:
+                np.save(stream, np.unique(np.concatenate(hashes)))
 
 
 def count_known(path: Path, dataset: Dataset) -> int:

@@ -1,7 +1,7 @@
 """A table as Markdown, CSV and HTML. In each, users' text stays text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, TypeVar
 
@@ -28,6 +28,11 @@ def _without_control_characters(value: _Value) -> _Value:
     if isinstance(value, str) and _CONTROL.search(value):
         return type(value)(_CONTROL.sub("?", value))
     return value
+
+
+def bullets(lines: Iterable[str]) -> str:
+    """Return lines of text as a Markdown list."""
+    return "\n".join(f"- {escaped(line)}" for line in lines)
 
 
 def markdown(table: Table) -> str:
