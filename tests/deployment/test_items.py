@@ -146,12 +146,12 @@ def test_a_deployed_fit_resumes_without_asking_again_for_sums_that_it_has(monkey
     whole = DirectLink(files)
     serve(whole, "whole")
     stopped = DirectLink(files)
-    stopped.faults["south"] = lambda _, work: "dead" if len(stopped.asked) > 3 * 12 else work()
+    stopped.faults["south"] = lambda _, work: "dead" if len(stopped.asked) > 3 * 13 else work()
     with pytest.raises(RunStoppedError):
         serve(stopped)
     assert "Finished exchange 8." in logged()
     resumed = DirectLink(files)
     serve(resumed)
-    assert len(resumed.asked) == len(whole.asked) - 3 * 12
+    assert len(resumed.asked) == len(whole.asked) - 3 * 13
     torch.testing.assert_close(weights("out"), weights("whole"), rtol=0, atol=0)
     assert summary("out")["sent"] == summary("whole")["sent"]

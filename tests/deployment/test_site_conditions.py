@@ -202,8 +202,8 @@ def test_a_warm_site_reads_its_data_once_for_all_rounds(monkeypatch):
     read = site_data.site_split
     monkeypatch.setattr(site_data, "site_split", lambda *given: reads.append(1) or read(*given))
     serve(DirectLink(consortium("fedtail")))
-    # Three times during set-up, from its cache after the first, and once more.
-    assert len(reads) == 4 * len(NAMES)
+    # Four times during set-up, from its cache after the first; once to train; and for its report.
+    assert len(reads) == 6 * len(NAMES)
 
 
 def test_check_lists_what_would_leave_and_sends_nothing():

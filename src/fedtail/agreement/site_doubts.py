@@ -15,6 +15,7 @@ from fedtail.events import Notice
 from fedtail.sums.federation import Federation
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Tensors
+from fedtail.sums.total import Total
 
 SITE_DOUBTS = Item(
     "warnings",
@@ -62,20 +63,26 @@ class SiteDoubts(SetUpStatistic):
         return {SITE_DOUBTS.name: torch.tensor(int(bool(doubts)))}
 
 
-def notices_of_doubts(
-    federation: Federation, sites: Sequence[str], scaling: Preprocessing
-) -> list[Notice]:
-    """Return a warning if some sites doubt their units. Only a masked run asks them."""
+def ask_after_scaling(
+    federation: Federation,
+    sites: Sequence[str],
+    scaling: Preprocessing,
+    more: Sequence[SetUpStatistic] = (),
+) -> tuple[list[Notice], list[Total]]:
+    """Return a warning if some sites doubt their units, and the totals of `more` statistics.
+
+    Only a masked run asks for doubts. All of it takes one exchange, or none if nothing is asked.
+    """
     if federation.masks is None or not federation.allows(SITE_DOUBTS):
-        return []
+        return [], federation.totals(more, sites) if more else []
     mean, scale = torch.tensor([scaling.mean, scaling.scale], dtype=torch.float64)
-    count = int(federation.total(SiteDoubts(mean, scale), sites).sums[SITE_DOUBTS.name])
+    doubts, *totals = federation.totals([SiteDoubts(mean, scale), *more], sites)
+    count = int(doubts.sums[SITE_DOUBTS.name])
     if not count:
-        return []
+        return [], totals
     kind = _OF_TABLES if scaling.kind == "table" else _OF_CHANNELS
-    return [
-        Notice(
-            f"Warning: at {count} of the {len(sites)} sites, {kind}. Masks hide which, and a real "
-            "site's own log has the details."
-        )
-    ]
+    text = (
+        f"Warning: at {count} of the {len(sites)} sites, {kind}. Masks hide which, and a real "
+        "site's own log has the details."
+    )
+    return [Notice(text)], totals

@@ -136,6 +136,8 @@ class Dataset:
     columns: Sequence[Column] = ()
     #: What the reader left out or changed, and why.
     notices: Sequence[Notice] = ()
+    #: How many rows were dropped in reading or are on the side `UNUSED`, by their `Reason`.
+    left_out: Mapping[str, int] = field(default_factory=dict)
     #: A hash of each sample's group, such as its patient.
     groups: Array | None = None
     #: The columns that may say whose a row is, with a hash of each cell, or 0 for an empty one.

@@ -12,7 +12,8 @@ import tomli_w
 
 from fedtail.config.declared import DeclaredColumn, DeclaredImages, DeclaredSchema
 from fedtail.data import names
-from fedtail.data.dataset import TRAIN, UNUSED, Array, Column, Dataset, Form
+from fedtail.data.dataset import TRAIN, Array, Column, Dataset, Form
+from fedtail.data.left_out import Reason, without_rows
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice
@@ -87,9 +88,9 @@ def conformed(
         raise FedtailError(
             f"No sample has one of the schema's classes. The data has {listing(dataset.classes)}."
         )
-    sides, notices = dataset.sides, list(dataset.notices)
+    notices = list(dataset.notices)
     if is_unlisted.any():
-        sides = np.where(is_unlisted, UNUSED, TRAIN if sides is None else sides).astype(np.int8)
+        dataset = without_rows(dataset, is_unlisted, Reason.UNDECLARED_CLASS)
         unlisted = [dataset.classes[label] for label in np.unique(dataset.labels[is_unlisted])]
         text = f"Left out {is_unlisted.sum():,} samples of classes that the schema lacks"
         notices.append(Notice(f"{text}: {listing(unlisted)}."))
@@ -97,7 +98,6 @@ def conformed(
         dataset,
         labels=labels.clip(0),
         classes=list(schema.classes),
-        sides=sides,
         notices=notices,
         units=_record_hashes(dataset, form, labels) if dataset.groups is None else dataset.groups,
     )

@@ -9,6 +9,7 @@ import numpy as np
 from fedtail.data import names
 from fedtail.data.cache import allocate
 from fedtail.data.dataset import NOBODY, TRAIN, Array, Column, Dataset
+from fedtail.data.left_out import added
 from fedtail.data.targets import UNKNOWN, target_of
 from fedtail.errors import FedtailError
 
@@ -82,6 +83,7 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
         identifiers=_joined_identifiers(parts),
         columns=columns,
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
+        left_out=added(*(part.left_out for part in parts)),
         carried=carried,
         texts={name: np.concatenate([part.texts[name] for part in parts]) for name in first.texts},
         images=np.concatenate(images) if images else None,

@@ -17,7 +17,7 @@ _CHUNK_VALUES = 1 << 20
 #: A block of features has the variance of the table's own columns together, within these bounds.
 _LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE = 8, 64
 #: Dividing by this leaves nothing of a value, so that a model sees only whether a cell is empty.
-_SCALE_THAT_HIDES = 1e30
+SCALE_THAT_HIDES = 1e30
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ class Preprocessing(BaseModel, frozen=True):
         mean = np.where(binary, 0, total.mean)
         scale = np.where(varies & ~binary, deviation, 1)
         are_hidden = has_too_few_values(total.count, total.values) & ~binary
-        mean[are_hidden], scale[are_hidden] = 0, _SCALE_THAT_HIDES
+        mean[are_hidden], scale[are_hidden] = 0, SCALE_THAT_HIDES
         block_variance = np.clip(form.own_columns, _LEAST_BLOCK_VARIANCE, _MOST_BLOCK_VARIANCE)
         mostly_empty_texts = []
         for start, stop in _blocks(form.columns):

@@ -11,8 +11,9 @@ from fedtail.agreement.counts import CLASS_COUNTS, HELD_OUT_COUNTS, ClassCounts,
 from fedtail.agreement.data_check import check_data
 from fedtail.agreement.declared import declared_scaling, form_in_training
 from fedtail.agreement.description import Description, describe, mask_notices, noisy_class_counts
+from fedtail.agreement.patients import PATIENT_TABLE, Patients, PatientSums, sample_size_of
 from fedtail.agreement.scaling import fit_preprocessing
-from fedtail.agreement.site_doubts import notices_of_doubts
+from fedtail.agreement.site_doubts import ask_after_scaling
 from fedtail.config.declared import DeclaredSchema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
@@ -20,6 +21,7 @@ from fedtail.data import declaring
 from fedtail.data.dataset import Array, Form
 from fedtail.data.join import united
 from fedtail.data.patients.rare_text import nameable_subgroups
+from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.read.tables.label_marks import check_listed
 from fedtail.data.split.census import ALL_SITES
 from fedtail.data.targets import Target, target_of
@@ -52,6 +54,7 @@ from fedtail.models.network import Network
 from fedtail.privacy.key_roster import KeyRoster, check_cohort
 from fedtail.runs.disclosure import sent_to
 from fedtail.runs.refusals import check_multi_label
+from fedtail.scoring.sample_size import notices_of_too_few_cases
 from fedtail.sums.federation import Federation
 from fedtail.sums.masks import Masks
 from fedtail.sums.policy import Disclosure, Policy
@@ -133,7 +136,7 @@ class Negotiation:
                 self._notices += mask_notices(description, target.classes, config, seen)
             tallies = self._tallies(description, target, class_lists, config)
             preprocessing = fit_preprocessing(federation, description, seen, config, network)
-            self._notices += texts(notices_of_doubts(federation, self._names, preprocessing))
+            described = self._describe_patients(federation, form, preprocessing, target, config)
 
         is_grouped = patient_counts.is_grouped(patients)
         has_minimum = any(policy.min_count for policy in self.policies.values())
@@ -153,9 +156,12 @@ class Negotiation:
             grouped=is_grouped and not has_minimum,
             has_minimum=has_minimum,
             sent=self._sent,
+            patients=described,
         )
-        findings = texts(check_data(description, record.census(), form, config.data))
-        return record.model_copy(update={"notices": [*self._notices, *findings]})
+        findings = check_data(description, record.census(), form, config.data)
+        size = sample_size_of(form, preprocessing, record.census(), config)
+        findings += notices_of_too_few_cases(size)
+        return record.model_copy(update={"notices": [*self._notices, *texts(findings)]})
 
     def agree_privately(
         self, config: Config, network: Network, schema: DeclaredSchema
@@ -220,6 +226,21 @@ class Negotiation:
             sites.call_off(str(error))
             raise
         self._sent |= sent_to(federation)
+
+    def _describe_patients(
+        self,
+        federation: Federation,
+        form: Form,
+        scaling: Preprocessing,
+        target: Target,
+        config: Config,
+    ) -> Patients | None:
+        """Return the record of the patients if all sites allow it. Their doubts come with it."""
+        statistic = PatientSums.of(form, scaling, target.classes, config, len(self._names))
+        asked = [statistic] if federation.allows(PATIENT_TABLE) else []
+        doubts, totals = ask_after_scaling(federation, self._names, scaling, asked)
+        self._notices += texts(doubts)
+        return statistic.from_total(totals[0], form.columns) if asked else None
 
     def _tallies(
         self,

@@ -13,6 +13,7 @@ import numpy as np
 
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.agreement.description import description_disclosure
+from fedtail.agreement.patients import PatientSums, describes_patients
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Dataset, Form
@@ -51,6 +52,8 @@ def set_up_disclosure(config: Config, form: Form | None) -> Disclosure:
         subgroups = [SubgroupValues] if config.data.subgroups else []
         first = Disclosure.of([Consents, Outline, CountPatients, SmallClasses, *subgroups])
         disclosure = first | disclosure
+    if describes_patients(config):
+        disclosure |= Disclosure.of([PatientSums])
     return Disclosure(items={IDENTITY.name: IDENTITY}) | disclosure | session_disclosure(config)
 
 

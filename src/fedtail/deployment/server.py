@@ -289,6 +289,7 @@ def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> Setup:
         group_column=group_column,
         subgroups=record.subgroups,
         sent=record.sent,
+        patients=record.patients,
     )
     if not method.private:
         check_census(config, agreement.census)

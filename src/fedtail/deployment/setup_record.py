@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from pydantic import BaseModel
 
+from fedtail.agreement.patients import Patients
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.split.census import ALL_SITES, Census, Known, shared_out
@@ -39,6 +40,7 @@ class SetupRecord(BaseModel, frozen=True):
     has_minimum: bool = False
     #: The items that the sites sent for all this, with their meanings.
     sent: dict[str, str] = {}
+    patients: Patients | None = None
 
     @property
     def sites(self) -> list[str]:

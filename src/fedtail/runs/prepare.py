@@ -15,8 +15,9 @@ from fedtail.agreement.description import (
     mask_notices,
     noisy_class_counts,
 )
+from fedtail.agreement.patients import Patients, PatientSums, describes_patients, sample_size_of
 from fedtail.agreement.scaling import fit_preprocessing
-from fedtail.agreement.site_doubts import notices_of_doubts
+from fedtail.agreement.site_doubts import ask_after_scaling
 from fedtail.config.schema import Config
 from fedtail.data.dataset import TRAIN, UNUSED
 from fedtail.data.feed import storable
@@ -29,6 +30,7 @@ from fedtail.data.patients.rare_text import (
     patients_by_class,
     subgroup_counts,
 )
+from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.row_hashes import table_hashes
 from fedtail.data.split.assignment import Split, copy_warnings, make_split, options_allow_folds
 from fedtail.data.split.folds import NO_FOLD, folds_of
@@ -45,6 +47,7 @@ from fedtail.runs.refusals import check_census
 from fedtail.runs.resuming import scaling_as_begun
 from fedtail.runs.setup import Agreement, Setup, set_up, sizes_of_participants, training_device
 from fedtail.runs.spec import RunSpec
+from fedtail.scoring.sample_size import notices_of_too_few_cases
 from fedtail.simulation.guarded_sites import simulated_federation
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.simulation.simulated_sites import SimulatedSites, with_pseudo_sites
@@ -228,10 +231,13 @@ def _agree(spec: RunSpec, split: Split) -> tuple[Agreement, list[Notice]]:
         preprocessing = fit_preprocessing(
             federation, description, dataset.form, config, spec.network
         )
-        findings += notices_of_doubts(federation, names, preprocessing)
+        doubts, _ = ask_after_scaling(federation, names, preprocessing)
+        findings += doubts
         findings += check_data(description, split.census, spec.source.form, config.data)
         trained = np.flatnonzero(split.sides == TRAIN)
         findings += notices_of_rare(dataset, trained, preprocessing.columns)
+        size = sample_size_of(spec.source.form, preprocessing, split.census, config)
+        findings += notices_of_too_few_cases(size)
     agreement = Agreement(
         spec.source.form,
         preprocessing,
@@ -241,8 +247,19 @@ def _agree(spec: RunSpec, split: Split) -> tuple[Agreement, list[Notice]]:
         subgroups=nameable_subgroups(_subgroup_counts(split, config), config.data),
         released_counts=released_counts,
         sent=sent_to(federation),
+        patients=_patients(spec, split, preprocessing),
     )
     return agreement, findings
+
+
+def _patients(spec: RunSpec, split: Split, scaling: Preprocessing) -> Patients | None:
+    """Return the record of all the rows, of which held-out ones may be at no simulated client."""
+    config, form = spec.config, spec.source.form
+    if not describes_patients(config):
+        return None
+    sites = len(split.clients) if split.has_own_sites else 0
+    statistic = PatientSums.of(form, scaling, spec.dataset.classes, config, sites)
+    return statistic.from_rows(RawData(split, config.data), form.columns)
 
 
 def _samples(split: Split, setup: Setup) -> Samples:

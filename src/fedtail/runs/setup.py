@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from fedtail.agreement.patients import Patients
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Form
 from fedtail.data.feed import mirrors
@@ -45,6 +46,8 @@ class Agreement:
     released_counts: Array | None = None
     #: The items that the sites sent for all this, with their meanings.
     sent: Mapping[str, str] = field(default_factory=dict)
+    #: The flow of rows and the table of patients, where the run has them.
+    patients: Patients | None = None
 
 
 @dataclass(frozen=True)

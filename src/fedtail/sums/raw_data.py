@@ -50,9 +50,18 @@ class RawData:
         tally = dataset.target.tally(dataset.labels[self.rows(site, side)])
         if list(dataset.classes) == list(agreed.classes):
             return tally
+        return agreed.placed(tally, self._positions_in(agreed), unlisted_mark(self.options))
+
+    def labels_by(self, agreed: Target, rows: Array) -> Array:
+        """Return the labels of some rows, by the agreed classes."""
+        labels = self.dataset.labels[rows]
+        return agreed.renumbered(labels, self._positions_in(agreed), unlisted_mark(self.options))
+
+    def _positions_in(self, agreed: Target) -> Array:
+        """Return the position of each of its own classes among the agreed ones."""
         exact = bool(self.options.exact_names)
-        _, (_, positions) = united([agreed.classes, dataset.classes], exact)
-        return agreed.placed(tally, positions, unlisted_mark(self.options))
+        _, (_, positions) = united([agreed.classes, self.dataset.classes], exact)
+        return positions
 
     def moments(self, site: str) -> Moments:
         """Return the moments of a site's training rows, of which it must have some."""

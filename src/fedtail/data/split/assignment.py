@@ -1,7 +1,8 @@
 """Each sample's side and client. The result depends on the seed and never on the method."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -18,6 +19,7 @@ from fedtail.data.dataset import (
     Dataset,
     hash_arrays,
 )
+from fedtail.data.left_out import Reason, unused_count
 from fedtail.data.patients.grouping import copies_elsewhere
 from fedtail.data.split import holdout, partition
 from fedtail.data.split.census import POOLED, Census
@@ -41,8 +43,9 @@ class Split:
     owners: Array
     sides: Array
     type: int | str
-    #: What making the split left out.
+    #: What making the split left out: in words, and as rows by their `Reason`.
     remarks: Sequence[Notice] = ()
+    left_out: Mapping[str, int] = field(default_factory=dict)
 
     @cached_property
     def tallies(self) -> Array:
@@ -227,6 +230,11 @@ def make_split(
                 holdout.at_least_one_group(dataset.groups, sides, side, seed)
                 holdout.keep_each_class(dataset, sides, training)
 
+    left_out: Counter[str] = Counter()
+
+    def count_newly_unused(reason: Reason) -> None:
+        left_out[reason] += unused_count(sides) - unused_count(dataset.sides) - left_out.total()
+
     remarks = []
     if data.folds:
         remarks += _set_test_samples_aside(sides)
@@ -234,24 +242,27 @@ def make_split(
         holdout.by_client(dataset, sides, data.test_clients, sees_all)
     elif data.test_source is None:
         hold_out(TEST, data.test_share)
+    count_newly_unused(Reason.OWN_TEST_SET)
     remarks += holdout.keep_groups_apart(dataset, sides, sees_all)
     if data.validation_per_class:
         if data.named_group is not None:
             raise FedtailError("data.validation_per_class would split groups. Use --validation.")
         _hold_out_balanced(dataset, sides, data.validation_per_class, seed)
         remarks += holdout.keep_groups_apart(dataset, sides)
+    count_newly_unused(Reason.SHARED_WITH_HELD_OUT)
     if options.imbalance is not None:
         counts = _training_counts(dataset, sides)
         kept = partition.long_tail(counts, options.imbalance, options.profile)
         for label, rows in _shuffled_classes(dataset, sides, seed, "long tail"):
             sides[rows[kept[label] :]] = UNUSED
+    count_newly_unused(Reason.LONG_TAIL)
     hold_out(VALIDATION, data.validation)
 
     # Any clients of the data's own give way to simulated ones.
     owners = np.full(size, NOBODY)
     if options.clients is None:
         owners = owners if dataset.owners is None else dataset.owners.copy()
-        return Split(dataset, dataset.sites, owners, sides, "natural", remarks)
+        return Split(dataset, dataset.sites, owners, sides, "natural", remarks, left_out)
     samples = int((sides == TRAIN).sum())
     if options.clients > max(samples, _IDLE_CLIENTS):
         raise FedtailError(
@@ -263,9 +274,10 @@ def make_split(
         holders = np.repeat(np.arange(options.clients), table[:, label])
         owners[rows[: len(holders)]] = holders
         sides[rows[len(holders) :]] = UNUSED
+    count_newly_unused(Reason.LONG_TAIL)
     digits = len(str(options.clients - 1))
     names = [f"c{index:0{digits}}" for index in range(options.clients)]
-    return Split(dataset, names, owners, sides, kind, remarks)
+    return Split(dataset, names, owners, sides, kind, remarks, left_out)
 
 
 def _set_test_samples_aside(sides: Array) -> list[Notice]:

@@ -11,7 +11,8 @@ from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
 from fedtail.config.privacy_limits import check_no_mend_for_one_site, check_privacy, simulation_only
 from fedtail.config.schema import Config, Data
-from fedtail.data.dataset import TRAIN, UNUSED, Dataset, Form
+from fedtail.data.dataset import Dataset, Form
+from fedtail.data.left_out import Reason, without_rows
 from fedtail.data.names import Finder, column_key
 from fedtail.errors import FedtailError, RefusalError, listing
 
@@ -118,8 +119,7 @@ def without_classes(dataset: Dataset, left_out: Collection[str]) -> Dataset:
     classes = [name for name in dataset.classes if name not in left_out]
     if dataset.target.multi_label:
         return replace(dataset, classes=classes, labels=dataset.labels[:, is_kept])
-    sides = TRAIN if dataset.sides is None else dataset.sides
-    sides = np.where(is_kept[dataset.labels], sides, UNUSED).astype(np.int8)
+    dataset = without_rows(dataset, ~is_kept[dataset.labels], Reason.SMALL_CLASS)
     # Nothing reads an unused row's label, so any class will do for it.
     labels = (is_kept.cumsum() - 1).clip(0)[dataset.labels]
-    return replace(dataset, classes=classes, labels=labels, sides=sides)
+    return replace(dataset, classes=classes, labels=labels)

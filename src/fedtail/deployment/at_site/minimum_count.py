@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, VALIDATION, Array, Dataset
+from fedtail.data.left_out import Reason, without_rows
 from fedtail.data.split.assignment import Split
 from fedtail.errors import RefusalError, listing
 from fedtail.events import Notice
@@ -62,7 +63,8 @@ def without_small_counts(dataset: Dataset, least: int) -> Dataset:
     positions = np.zeros(len(dataset.classes), np.int64)
     positions[kept] = np.arange(len(kept))
     classes = [dataset.classes[position] for position in kept]
-    dataset = replace(dataset, sides=sides, labels=positions[dataset.labels], classes=classes)
+    dataset = without_rows(dataset, sides == UNUSED, Reason.MINIMUM_COUNT)
+    dataset = replace(dataset, labels=positions[dataset.labels], classes=classes)
     return _without_rare_categories(dataset, least)
 
 

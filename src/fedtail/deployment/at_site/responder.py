@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from fedtail import checkpoint, files, migrate
+from fedtail.agreement.patients import Patients, PatientSums, describes_patients
 from fedtail.config.deployment_options import SiteOptions
 from fedtail.data.dataset import Form
 from fedtail.data.names import Finder
@@ -49,6 +50,7 @@ from fedtail.store import run_folder
 from fedtail.sums.guard import Guard
 from fedtail.sums.masks import Masked
 from fedtail.sums.policy import Policy
+from fedtail.sums.raw_data import RawData
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site, answer
 from fedtail.sums.statistic import Reply, Request, Statistic
@@ -147,8 +149,21 @@ class _RunAtSite:
     def _keep_results(self, close: Close) -> None:
         """Store the model, and write the site's pages."""
         check_approved(self._options, self._plan, self._told_terms.config)
+        patients = None
+        with self._failing_unseen("describing its patients"):
+            patients = self._own_patients()
         with self._failing_unseen("keeping the results"):
-            save_results(self._folder, self._options.name, self._plan, close)
+            save_results(self._folder, self._options.name, self._plan, close, patients)
+
+    def _own_patients(self) -> Patients | None:
+        """Return the record of the site's own rows, for its own report."""
+        terms = self._told_terms
+        if not describes_patients(terms.config):
+            return None
+        sums = PatientSums.of(terms.form, terms.preprocessing, terms.classes, terms.config, sites=1)
+        return sums.from_rows(
+            RawData(self._split_as_begun(), terms.config.data), terms.form.columns
+        )
 
     def _reply(self, request: Request) -> Reply:
         if isinstance(request, Ready) and self._method.private and self._is_set_up:

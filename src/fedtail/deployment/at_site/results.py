@@ -1,19 +1,22 @@
 """What a site keeps of a finished run: the model, its own report, and the record of what left."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
 from fedtail import files
+from fedtail.agreement.patients import Patients
 from fedtail.deployment import records
 from fedtail.deployment.pages.data_protection import Sent, record_document, write_page
 from fedtail.deployment.pages.site_report import OwnPredictions, site_document
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.wire import Close
 from fedtail.evaluation.predictions import SentModel, predict
+from fedtail.report.document import Section
 from fedtail.report.formats.html import page_without_figures
+from fedtail.report.tables.patient_tables import patient_tables
 from fedtail.spreadsheet import read_csv
 from fedtail.store import model_file, run_folder
 from fedtail.store.model_file import ModelMetadata
@@ -40,13 +43,18 @@ def save_predictions(folder: Path, site: Site, model: SentModel) -> None:
         np.savez(stream, **{name: kept for name, kept in asdict(own).items() if kept is not None})
 
 
-def save_results(folder: Path, site: str, plan: Plan | None, close: Close) -> None:
+def save_results(
+    folder: Path, site: str, plan: Plan | None, close: Close, patients: Patients | None
+) -> None:
     """Write the model that came with the end of a run, and the site's pages."""
     assert close.metadata is not None
     metadata = ModelMetadata.model_validate_json(close.metadata)
     model_file.save(folder / run_folder.MODEL, metadata, close.tensors, close.personal)
     scored_in = [folder.with_name(run) for run in close.folds] or [folder]
     report = site_document(site, metadata, _predictions_in(scored_in), bool(close.folds))
+    if patients is not None:
+        described = Section("Patients", patient_tables(patients, bool(close.folds)))
+        report = replace(report, sections=[*report.sections, described])
     files.write(folder / run_folder.REPORT, page_without_figures(report))
     if plan is not None:
         sent = _sent_in(folder.parent, site, [folder.name, *close.folds])

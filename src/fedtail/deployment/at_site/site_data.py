@@ -19,6 +19,7 @@ from fedtail.data.dataset import TRAIN, UNUSED, Array, Dataset, Form
 from fedtail.data.declaring import conformed
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
+from fedtail.data.left_out import added
 from fedtail.data.names import Finder
 from fedtail.data.patients.grouping import with_groups, with_patients_as_units
 from fedtail.data.patients.rare_text import (
@@ -261,7 +262,8 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
     described = describe(source) if len(source.labels) else []
     for notice in (*map(Notice, described), *source.notices, *split.remarks):
         log(Path(site.out), notice.text, notice.with_cells)
-    return replace(dataset, sides=split.sides, identity=None)
+    left_out = added(dataset.left_out, split.left_out)
+    return replace(dataset, sides=split.sides, left_out=left_out, identity=None)
 
 
 def dealt_to(site: SiteOptions) -> Dealt:

@@ -2,12 +2,15 @@
 
 import ast
 import csv
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedtail.data.cache import cached
 from fedtail.data.dataset import TEST, TRAIN, VALIDATION, Array, Dataset
+from fedtail.data.left_out import Reason, added
 from fedtail.data.names import encode_all
 from fedtail.data.read.reading import Reading
 from fedtail.errors import FedtailError, missing_extra, unknown
@@ -43,7 +46,8 @@ def read_ptbxl(folder: Path, reading: Reading) -> Dataset:
         )
     class_of = _diagnoses(folder, by_superclass=label != _ALL_STATEMENTS)
     classes = sorted(class_of) if label == _ALL_STATEMENTS else list(_CLASSES)
-    records, diagnoses, notices = _diagnosed(folder, class_of, client_column, label is not None)
+    records, diagnoses, left_out = _diagnosed(folder, class_of, client_column, label is not None)
+    notices = _notices_of(left_out, len(records), client_column)
     sources = [folder / _DATABASE, folder / _STATEMENTS]
     for record in records:
         for suffix in (".hea", ".dat"):
@@ -69,7 +73,8 @@ def read_ptbxl(folder: Path, reading: Reading) -> Dataset:
             owners, sites = encode_all(
                 record[client_column].removesuffix(".0") for record in records
             )
-        return Dataset("signal", signals, labels, classes, sides, sites, owners, notices=notices)
+        dataset = Dataset("signal", signals, labels, classes, sides, sites, owners)
+        return replace(dataset, notices=notices, left_out=left_out)
 
     return cached(sources, ["ptb-xl", client_column, label], read)
 
@@ -98,12 +103,11 @@ def _diagnoses(folder: Path, by_superclass: bool) -> dict[str, str]:
 
 def _diagnosed(
     folder: Path, class_of: dict[str, str], client_column: str | None, multi_label: bool
-) -> tuple[list[dict[str, str]], list[set[str]], list[Notice]]:
-    """Return the records that can be used, their classes, and a notice of the rest."""
+) -> tuple[list[dict[str, str]], list[set[str]], dict[str, int]]:
+    """Return the records that can be used, their classes, and the others' number by reason."""
     needed = ("ecg_id", "scp_codes", "strat_fold", "filename_lr", client_column or "ecg_id")
     rows = _rows(folder / _DATABASE, needed)
-    no_client = f"no {client_column}"
-    left_out = {"no superclass": 0, "several superclasses": 0, no_client: 0}
+    left_out: Counter[str] = Counter()
     records = []
     diagnoses = []
     for row in rows:
@@ -118,21 +122,31 @@ def _diagnosed(
         # A code counts whatever its likelihood, zero included.
         found = {class_of[code] for code in codes if code in class_of}
         if not found:
-            left_out["no superclass"] += 1
+            left_out[Reason.NO_LABEL] += 1
         elif len(found) > 1 and not multi_label:
-            left_out["several superclasses"] += 1
+            left_out[Reason.SEVERAL_CLASSES] += 1
         elif client_column and not row[client_column]:
-            left_out[no_client] += 1
+            left_out[Reason.NO_CLIENT] += 1
         else:
             records.append({**row, "side": str(side)})
             diagnoses.append(found)
-    if len(records) == len(rows):
-        return records, diagnoses, []
-    why = ", ".join(f"{count:,} with {reason}" for reason, count in left_out.items() if count)
-    text = f"Kept {len(records):,} of {len(rows):,} PTB-XL records. Left out {why}."
-    if left_out["several superclasses"]:
+    return records, diagnoses, added(left_out)
+
+
+def _notices_of(left_out: dict[str, int], kept: int, client_column: str | None) -> list[Notice]:
+    """Return a notice of the records that are left out, if any are."""
+    if not left_out:
+        return []
+    words = {
+        Reason.NO_LABEL: "no superclass",
+        Reason.SEVERAL_CLASSES: "several superclasses",
+        Reason.NO_CLIENT: f"no {client_column}",
+    }
+    why = ", ".join(f"{left_out[key]:,} with {words[key]}" for key in words if key in left_out)
+    text = f"Kept {kept:,} of {kept + sum(left_out.values()):,} PTB-XL records. Left out {why}."
+    if Reason.SEVERAL_CLASSES in left_out:
         text += f" --label {_SUPERCLASSES} keeps those with several."
-    return records, diagnoses, [Notice(text)]
+    return [Notice(text)]
 
 
 def _signal(folder: Path, record: dict[str, str]) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 from fedtail.config.options import separated
 from fedtail.data import limits, names
 from fedtail.data.dataset import Array, unlabelled
+from fedtail.data.left_out import Reason, added
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables import label_marks
 from fedtail.data.read.tables.cells import Cells, Field, matching
@@ -60,17 +61,21 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
         marks = None
     columns = _role_columns(cells, reading, marks) if reading.labelled else {}
     all_rows = cells.rows
+    left_out: dict[str, int] = {}
     if marks is not None:
+        left_out[Reason.NO_LABEL] = int(marks.is_unlabelled.sum())
         cells = cells.without(marks.is_unlabelled, "with no label")
     for role, name in columns.items():
         field = cells.fields[name]
-        cells = cells.without(_absent(field, reading, role)[field.codes], f"with no {role}")
+        is_absent = _absent(field, reading, role)[field.codes]
+        left_out[Reason(f"no {role}")] = int(is_absent.sum())
+        cells = cells.without(is_absent, f"with no {role}")
     if reading.labelled and not len(cells.rows):
         raise FedtailError(" ".join([f"{cells.where} has no rows to use.", *texts(cells.notices)]))
 
     notices = list(cells.notices)
     carried = {name: cells.fields[cells.require(name, "column")].cells() for name in reading.carry}
-    fields = unlabelled(len(cells.rows)) | {"carried": carried}
+    fields = unlabelled(len(cells.rows)) | {"carried": carried, "left_out": added(left_out)}
     if "label" in columns:
         notices += _check_label(cells, columns["label"], reading)
         fields["labels"], fields["classes"], merged = _encoded(cells, columns["label"], reading)
