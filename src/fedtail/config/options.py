@@ -51,7 +51,7 @@ _GATHERED = (
     *("data.ignore", "data.keep", "data.categorical", "data.subgroups", "data.text"),
     *("data.missing", "data.rename", "data.map", "data.rescale"),
 )
-#: Options that say where things are or run, and not what the result is.
+#: Options that say where things are or run, or what they are for, and not what the result is.
 INCIDENTAL = (
     "data.source",
     "data.test_source",
@@ -59,6 +59,8 @@ INCIDENTAL = (
     "scoring.tail_level",
     "running.workers",
     "running.device",
+    "study.intended_use",
+    "study.outcome",
 )
 #: Outside `training`, the options that mean something only where there are rounds.
 _ABOUT_ROUNDS = (

@@ -299,6 +299,15 @@ class Running(Options):
         return value
 
 
+class Study(Options):
+    """The authors' own words for the model card and the methods draft. They change no result."""
+
+    #: Who should use the model, on whom, and for which decision.
+    intended_use: str | None = None
+    #: What counts as a case, and how and when that is assessed.
+    outcome: str | None = None
+
+
 class Cluster(Options):
     """The Ray cluster of a comparison, and what each run gets there."""
 
@@ -320,6 +329,7 @@ class Config(Options):
     scoring: Scoring = Scoring()
     privacy: Privacy = Privacy()
     running: Running = Running()
+    study: Study = Study()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     @property
@@ -357,6 +367,7 @@ SECTIONS: dict[str, type[Options]] = {
     "scoring": Scoring,
     "privacy": Privacy,
     "running": Running,
+    "study": Study,
 }
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtail import files
+from fedtail.agreement.patients import sample_size_of
 from fedtail.config.options import (
     config_text,
     differing,
@@ -28,6 +29,7 @@ from fedtail.runs.setup import Setup
 from fedtail.runs.spec import RunSpec
 from fedtail.runs.used_options import used_options
 from fedtail.store import model_file, run_folder
+from fedtail.store.study import add_study, read_study
 from fedtail.store.summary import DataDescription, Summary, read_summary, write_summary
 from fedtail.sums.noise import COUNT_SHARE, budget_of
 
@@ -53,7 +55,8 @@ class RunIdentity:
 def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
     """Return this run's summary, if it has ended in that folder. Another run there is refused.
 
-    A shorter run that this one would pass through goes on from its checkpoint.
+    A shorter run that this one would pass through goes on from its checkpoint. A run that has ended
+    takes any new words on its study.
     """
     if not (folder / run_folder.SUMMARY).is_file():
         run_folder.check_unused(folder)
@@ -68,6 +71,7 @@ def ended_before(folder: Path, identity: RunIdentity) -> Summary | None:
         )
     if extends or not model_file.is_done(folder, stored["status"]):
         return None
+    add_study(folder, identity.config.study)
     return stored
 
 
@@ -165,6 +169,12 @@ def new_summary(
     }
     if target.multi_label:
         summary["multi_label"] = True
+    agreed = setup.agreement
+    if agreed.patients is not None:
+        summary["patients"] = agreed.patients
+    size = sample_size_of(agreed.form, agreed.preprocessing, setup.census, setup.config)
+    if size is not None:
+        summary["sample_size"] = size
     privacy = _privacy_record(setup, simulated=runtime != "flower")
     if privacy is not None:
         summary["privacy"] = privacy
@@ -205,9 +215,12 @@ def recorded(folder: Path, summary: Summary) -> Iterator[None]:
         # What describes an earlier attempt must not outlive a kill of this one.
         for name in (run_folder.REPORT, run_folder.CARD):
             (folder / name).unlink(missing_ok=True)
+    options = dict(summary["config"])
+    for name, words in read_study(folder):
+        options[f"study.{name}"] = options.get(f"study.{name}") or words
     write_summary(folder, summary)
     try:
-        files.write(folder / run_folder.CONFIG, config_text(summary["config"]))
+        files.write(folder / run_folder.CONFIG, config_text(options))
         if "privacy" in summary:
             statement = summary["privacy"]["statement"]
             files.write(folder / run_folder.PRIVACY, "\n\n".join(statement) + "\n")
