@@ -19,6 +19,7 @@ from fedtail.report.tables import comparison_tables, other_measures, run_tables
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables
+from fedtail.report.tables.regression_tables import comparator_tables, odds_ratio_tables
 from fedtail.report.tables.risk_tables import calibration_table
 from fedtail.report.tables.table import MANY_CLASSES, Table
 from fedtail.report.tables.within_sites import within_sites_table
@@ -84,6 +85,7 @@ class RunResult(_Shown):
             within = within_sites_table(self.summary.get("within_sites", {}), confusions)
             tables += [ranking_table(confusions), within, calibration_table(confusions)]
             tables.append(operating_table(run, confusions, brief=True))
+        tables += comparator_tables(self.summary) or odds_ratio_tables(self.summary)
         if personalised_scores_matter(self.summary):
             tables.append(run_tables.personalised_table(run))
         return [table for table in tables if table.rows]

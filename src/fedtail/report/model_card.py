@@ -14,6 +14,7 @@ from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
+from fedtail.report.tables.regression_tables import comparator_tables, equation_tables
 from fedtail.report.tables.risk_tables import calibration_table
 from fedtail.report.tables.table import Table
 from fedtail.report.tables.within_sites import within_sites_table
@@ -54,11 +55,13 @@ def model_card(run: FinishedRun) -> str:
         "Data": _bullets(data),
         "Exclusions and warnings": _bullets(_exclusions_and_warnings(summary) or ["None."]),
         "Method": _bullets(_method(run)),
+        "Equation": "\n\n".join(map(markdown, equation_tables(summary))),
         "Privacy": _bullets(_privacy(summary)),
         "Disclosures": _bullets(_disclosures(summary)),
         "Scores out of fold" if run.folds else "Scores on test data": scores,
         "Limits": _LIMITS,
     }
+    sections = {title: text for title, text in sections.items() if text}
     revoked = [escaped(revocation_sentence(*one)) for one in revocations(run.folder).items()]
     body = "\n\n".join([*revoked, *(f"## {title}\n\n{text}" for title, text in sections.items())])
     return f"# Model card: {escaped(run_tables.run_title(summary))}\n\n{body}\n"
@@ -112,6 +115,7 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     tables += [*outcome_tables(confusions), ranking_table(confusions)]
     tables.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
     tables += [calibration_table(confusions), operating_table(run, confusions)]
+    tables += comparator_tables(run.summary)
     importance = read_importance(run.folder)
     if importance is not None:
         tables.append(importance_table(importance, run.summary))

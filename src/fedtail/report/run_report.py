@@ -46,6 +46,7 @@ from fedtail.report.tables.privacy_tables import (
     statement,
 )
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
+from fedtail.report.tables.regression_tables import regression_items
 from fedtail.report.tables.risk_tables import (
     calibration_table,
     distribution_table,
@@ -226,7 +227,7 @@ def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[I
 
 def _model_items(run: FinishedRun) -> list[Item]:
     """Return what the model's outputs mean, and what it rests on."""
-    items: list[Item] = [run_tables.run_mix_sentence(run.summary)]
+    items: list[Item] = [run_tables.run_mix_sentence(run.summary), *regression_items(run.summary)]
     importance = read_importance(run.folder)
     if importance is not None:
         items.append(partial(input_importance, importance, run.summary))

@@ -4,8 +4,10 @@ from dataclasses import replace
 
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.config.schema import Config
+from fedtail.direct.learner import Direct
 from fedtail.evaluation.score import CROSS_SCORING, SUBGROUP_COUNTS, NoisyScore, Score
 from fedtail.evaluation.shuffle import Shuffle
+from fedtail.logistic.comparator import comparator_disclosure
 from fedtail.methods.method import Method
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import items_of
@@ -44,12 +46,20 @@ def run_disclosure(
     # A simulation's scores are the experimenter's, so they are exact even in a private run.
     if method.private and not is_simulated:
         return disclosure | Disclosure.of([NoisyScore])
+    if wants_comparator(config, method, schema):
+        disclosure |= comparator_disclosure(schema)
     items = [*Score.disclosed(schema), *Shuffle.disclosed(schema)]
     if config.data.subgroups:
         items.append(SUBGROUP_COUNTS)
     if method.using("keeps") or method.using("personalise"):
         items.append(CROSS_SCORING)
     return disclosure | Disclosure.of([Score, Shuffle], {item.name: item for item in items})
+
+
+def wants_comparator(config: Config, method: Method, schema: Schema) -> bool:
+    """Return whether a run is compared with logistic regression, if its table allows that."""
+    is_direct = type(method.sole_learner) is Direct
+    return is_direct and bool(config.data.folds) and schema.inputs.kind == "table"
 
 
 def session_disclosure(config: Config) -> Disclosure:

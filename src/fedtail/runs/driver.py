@@ -12,7 +12,7 @@ from fedtail.runs.conclusion import conclude
 from fedtail.runs.cross_validation import OutOfFold, finished_fold
 from fedtail.runs.fitting import fit_and_score
 from fedtail.runs.recording import RunIdentity, new_summary, recorded, state_privacy
-from fedtail.runs.regression import record_regression
+from fedtail.runs.regression import add_regression
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
@@ -54,7 +54,7 @@ class Run(ABC):
                     summary["resumed_from"] = scoreboard.saved["server"]["round"]
                 model = self._fit(scoreboard)
                 self.inspect(scoreboard, model, folds)
-                record_regression(folder, summary, model.regression)
+                add_regression(summary, scoreboard, model, folds)
                 conclude(folder, summary, scoreboard, model, folds)
                 self.end(scoreboard, model, folds, summary)
                 for text in folds.warnings(summary["warnings"]) if folds else ():

@@ -12,7 +12,9 @@ from fedtail.config.schema import Kind
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.privacy.statement import PrivacyRecord
+from fedtail.scoring.coefficients import Regression
 from fedtail.scoring.confusion import StoredConfusion
+from fedtail.scoring.paired import Differences
 from fedtail.scoring.scores import (
     ByClass,
     GroupMeans,
@@ -98,6 +100,17 @@ class FoldScores(TypedDict):
     seconds: float
 
 
+class Comparator(TypedDict, total=False):
+    """How `direct` compares with logistic regression on the same folds. It has one of these."""
+
+    #: In the run of one fold: the `paired_sums` of the two models.
+    sums: list[list[float]]
+    #: In the whole run: `direct` is the first model, and the regression the second.
+    differences: Differences
+    #: A sentence that says why there is no comparison.
+    skipped: str
+
+
 @with_config(ConfigDict(extra="allow"))
 class Summary(TypedDict):
     """A run's record. The fields that may be None are filled when it finishes."""
@@ -145,6 +158,10 @@ class Summary(TypedDict):
     folds: NotRequired[list[FoldScores]]
     #: In the run of one fold: by round and then by split.
     counts_by_round: NotRequired[dict[str, dict[str, RoundCounts]]]
+    #: In a cross-validated run of `direct` on a table.
+    comparator: NotRequired[Comparator]
+    #: The model, if it is a logistic regression. With a `comparator`, that one's fit to all rows.
+    regression: NotRequired[Regression]
     #: What the method's parts warned of.
     warnings: list[str]
     #: Scores that rest on these are in `metrics.csv`, but not in `settled` or `best`.
