@@ -27,6 +27,7 @@ from fedtail.evaluation.predictions import SentModel
 from fedtail.evaluation.score import SITE_PAIRS, NoisyScore
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.hardware import repeatable
+from fedtail.logistic.comparator import AgainstRegression
 from fedtail.runs.prepare import nameable_before_dealing
 from fedtail.scoring.within_sites import SitePairs
 from fedtail.simulation.guarded_sites import simulated_federation
@@ -43,6 +44,7 @@ SITES = ["a", "b", "c"]
 OF_EACH_SITE = {
     "shuffle": "inputs are shuffled among one site's samples",
     "patient gradients": "a patient's rows are summed at one site before they are squared",
+    "against regression": "its AUROC counts the pairs at one site",
     "column summaries": "neighbouring values are those at one site",
 }
 #: Tests with real sites cover these: they count sites, or read a site's files or its own model.
@@ -116,6 +118,10 @@ def asked(kind):
         scoring = [NoisyScore(model, classes)]
     if kind == "table":
         scoring.append(Shuffle(model, torch.ones(classes), len(schema.preprocessing.spans), 0))
+    if kind == "ridge":
+        head = {name: tensor for name, tensor in model.tensors.items() if name.startswith("head.")}
+        halved = {name: tensor / 2 for name, tensor in head.items()}
+        scoring = [AgainstRegression(model, halved, SitePairs())]
     fitting = [one for one in statistics.values() if type(one).__name__ not in AT_REAL_SITES]
     return ready, [*fitting, *scoring]
 
