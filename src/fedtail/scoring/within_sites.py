@@ -24,6 +24,9 @@ PAIR_FIELDS = 4
 _FEWEST_CASES_TO_HIDE_AMONG = 20
 #: The overall AUROC is clearly the higher one only by this much, and with so many cases.
 _LEAST_GAP, _LEAST_CASES = 0.05, 5
+#: Sites explain most of an AUROC if under this share of its lead over 0.5 is left within them. At a
+#: half, chance alone often puts a model with real skill on that side.
+_SHARE_LEFT = 1 / 3
 
 Explained = Literal["none", "some", "most", "unknown"]
 
@@ -168,7 +171,7 @@ def _explained(within: float, at_most: float, scores: ClassScores) -> Explained:
     overall, at_least = scores["auroc"] or 0.0, scores["intervals"]["auroc"][0]
     if at_least <= 0.5 or overall <= at_most or overall - within < _LEAST_GAP:
         return "none"
-    return "most" if within - 0.5 < (overall - 0.5) / 2 else "some"
+    return "most" if within - 0.5 < _SHARE_LEFT * (overall - 0.5) else "some"
 
 
 def warnings_of_sites(
