@@ -51,6 +51,7 @@ OF_EACH_SITE = {
 AT_REAL_SITES = {
     *("Consents", "Outline", "CountPatients", "SmallClasses", "SubgroupValues"),
     "SiteDoubts",
+    *("ScoreRows", "ScoreSaved", "CompareModels", "CompareRanks"),
     *("Train", "Upload", "Personal"),
 }
 

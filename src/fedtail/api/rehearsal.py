@@ -52,7 +52,7 @@ from fedtail.runs.used_options import used_options
 from fedtail.store import run_folder
 from fedtail.store.summary import Summary
 
-_REHEARSAL, _IDENTITY, _DATA = "rehearsal", "identity", "data"
+REHEARSAL, _IDENTITY, _DATA = "rehearsal", "identity", "data"
 _NOT_COVERED = (
     "This folder holds what real sites keep to themselves: their keys, exact logs and per-sample "
     "files. The run's privacy statement does not cover it.\n"
@@ -81,7 +81,7 @@ def rehearse(
     given = read_options(config, options)
     with LocalSites() as sites, ProgressBar() as monitor:
         staged = stage(given, server, monitor)
-        work = staged.folder / _REHEARSAL
+        work = staged.folder / REHEARSAL
         try:
             summary = _serve(staged, sites, monitor)
         except FedtailError as error:
@@ -100,7 +100,7 @@ def _serve(staged: Staged, sites: LocalSites, monitor: Monitor) -> Summary:
     from fedtail.deployment.hosting import admissions, credentials
     from fedtail.deployment.hosting.coordinator import open_server
 
-    work = staged.folder / _REHEARSAL
+    work = staged.folder / REHEARSAL
     folder = (work / scaffold.SITE_FILES).resolve()
     for name, stem in staged.stems.items():
         admissions.admit(work, credentials.make_site_key(folder / f"{stem}.key", name))
@@ -141,13 +141,13 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
     options = server_options({**server, "sites": tuple(rows_by_site)})
     if not (folder / SETUP_RECORD).is_file():
         run_folder.check_unused(folder)
-    if any((folder / _REHEARSAL).glob("*")) and not (folder / _REHEARSAL / _IDENTITY).exists():
-        raise FedtailError(f"{folder / _REHEARSAL} is not fedtail's. Choose another --out.")
+    if any((folder / REHEARSAL).glob("*")) and not (folder / REHEARSAL / _IDENTITY).exists():
+        raise FedtailError(f"{folder / REHEARSAL} is not fedtail's. Choose another --out.")
 
     reading = site_files.reading_options(spec.source, spec.config)
     config = spec.config.changed("data", source=SITES, **reading)
     config = config.changed("partition", **dict(Partition()))
-    work = folder / _REHEARSAL
+    work = folder / REHEARSAL
     identity = f"{spec.dataset.fingerprint} {split.fingerprint}"
     with run_folder.locked(folder), ExitStack() as on_failure:
         if (folder / run_folder.SUMMARY).exists() and (work / _IDENTITY).read_text() != identity:

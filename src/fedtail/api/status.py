@@ -9,7 +9,7 @@ from fedtail.api.site_keys import stored_plan
 from fedtail.deployment import records
 from fedtail.deployment.history import PastRun, past_runs
 from fedtail.deployment.hosting import admissions
-from fedtail.deployment.hosting.scaffold import App
+from fedtail.deployment.hosting.scaffold import ROSTER_FILE, App
 from fedtail.deployment.plan import Plan, shortened
 from fedtail.errors import listing
 from fedtail.report.tables.table import Table
@@ -23,6 +23,9 @@ def deployment_status(folder: Path) -> Iterator[str | Table]:
     """Yield the sentences and tables that say where a deployment stands."""
     app = App.read(folder)
     plan, runs = stored_plan(app), past_runs(folder)
+    if runs and (runs[-1].folder / ROSTER_FILE).exists() and runs[-1].status is None:
+        # An evaluation has a plan of its own, for which the server waits.
+        plan = Plan.read(runs[-1].folder / ROSTER_FILE)
     is_serving = bool(runs) and run_folder.is_locked(runs[-1].folder)
     events = _events(runs[-1].folder) if runs else []
     yield _plan_sentence(plan)
@@ -42,7 +45,8 @@ def _plan_sentence(plan: Plan | None) -> str:
     if plan.lacking_keys:
         return f"The plan waits for the keys of {listing(plan.lacking_keys)}."
     level = "totals, under masks" if plan.is_masked else "by site, without masks"
-    return f"The plan is {plan.digest}: {plan.config.method}, with disclosure {level}."
+    work = "an evaluation" if plan.models else plan.config.method
+    return f"The plan is {plan.digest}: {work}, with disclosure {level}."
 
 
 def _sites_table(

@@ -25,6 +25,12 @@ SizeRatio = Annotated[
     str | None,
     typer.Option(metavar="N", help="Refuse a site with N times all the others' samples; 1000."),
 ]
+Listen = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="If not on the address's own port.")
+]
+RehearsedColumn = Annotated[
+    str | None, typer.Option(metavar="COLUMN", help="With --data. By default, as in training.")
+]
 Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that deploy init wrote.")]
 SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
 SiteFile = Annotated[Path, typer.Argument(metavar="SITE.toml", help="The site's file.")]
@@ -84,9 +90,7 @@ def server(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The run folder; run, in the deployment's.")
     ] = None,
-    listen: Annotated[
-        str | None, typer.Option(metavar="HOST:PORT", help="If not on the address's own port.")
-    ] = None,
+    listen: Listen = None,
     timeout: Timeout = None,
     min_sites: MinSites = None,
     size_ratio: SizeRatio = None,
@@ -99,6 +103,58 @@ def server(
     options = {"timeout": timeout, "min_sites": min_sites, "size_ratio": size_ratio}
     with resumable():
         output.result(deploy.host(folder, out, listen, options))
+
+
+@app.command(rich_help_panel=_AT_SERVER)
+def evaluate(
+    model: Annotated[Path, typer.Argument(help="A run's folder, or its model.safetensors.")],
+    second_model: Annotated[
+        Path | None, typer.Argument(help="Another, to compare on the same rows.")
+    ] = None,
+    folder: Folder = _USUAL_FOLDER,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="For the results; a new one by default.")
+    ] = None,
+    no_secure: Annotated[
+        bool, typer.Option("--no-secure", help="Do without masks, and see each site's counts.")
+    ] = False,
+    listen: Listen = None,
+    timeout: Timeout = None,
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Rehearse on this machine, with this data's sites."),
+    ] = None,
+    label: RehearsedColumn = None,
+    client_column: RehearsedColumn = None,
+    group_column: RehearsedColumn = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="With --data: import the code that a model names.")
+    ] = False,
+) -> None:
+    """Score a finished model on the sites' present rows, or compare two. Nothing is trained."""
+    from fedtail.api import evaluating
+    from fedtail.api.evaluation_rehearsal import rehearse
+    from fedtail.cli import messages, output
+    from fedtail.deployment.pages.evaluation_report import evaluation_finding, main_tables
+    from fedtail.errors import FedtailError
+    from fedtail.store.run_folder import REPORT
+
+    _stop_as_on_ctrl_c()
+    models = [model] if second_model is None else [model, second_model]
+    columns = {"label": label, "client_column": client_column, "group_column": group_column}
+    reading = {name: column for name, column in columns.items() if column is not None}
+    if data is not None:
+        found = rehearse(models, data, reading, out, no_secure, timeout, trust_code)
+    elif reading or trust_code:
+        raise FedtailError(
+            "Columns and --trust-code are for a rehearsal, so add --data. Real sites go by the "
+            "deployment's options and their own files."
+        )
+    else:
+        found = evaluating.evaluate(models, folder, out, listen, no_secure, timeout)
+    output.tables(main_tables(found.summary))
+    output.items([evaluation_finding(found.summary)])
+    messages.say(f"Report: {found.folder / REPORT}")
 
 
 @app.command(rich_help_panel=_AT_SERVER)

@@ -94,6 +94,10 @@ class SiteOptions(Options):
     groups: str | None = None
     #: In a rehearsal, a `.npz` file with what the simulation decided for its samples.
     dealt: str | None = None
+    #: In the rehearsal of an evaluation: whether `data` has the other sites' rows too, and any
+    #: column that says whose each row is.
+    shares_data: bool = False
+    client_column: str | None = None
     #: The folder for its state, its logs and its per-sample files.
     out: str
     #: The label that a run must have, and the only columns that it may use.
@@ -144,6 +148,8 @@ class SiteOptions(Options):
     def data_options(self, shared: Data) -> Data:
         """Return the run's data options with this site's files, and the way it writes them."""
         changes: dict[str, object] = {"source": self.data, "test_source": self.test_data}
+        if self.shares_data:
+            changes["client_column"] = self.client_column
         if self.groups is not None:
             changes["group_column"] = None
         if self.dealt is not None:

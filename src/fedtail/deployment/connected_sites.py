@@ -108,6 +108,18 @@ class ConnectedSites:
                 return
             self._link.wait(_LONGEST_PAUSE)
 
+    def wait_for_approval(self, plan: str) -> None:
+        """Return once every site is connected, and says that it has pinned this plan's hash."""
+        self._show_connected()
+        while True:
+            self._poll()
+            approving = {name for name, node in self._holders.items() if self._plans[node] == plan}
+            if approving >= set(self._options.sites):
+                return
+            for name in self._holders.keys() - approving:
+                self._notice(f"Waiting for {name} to approve the plan.")
+            self._link.wait(_LONGEST_PAUSE)
+
     def ask(self, messages: Mapping[str, Message], check: Check, needed: int) -> Collected:
         """Send each site its message, and return the replies that pass the check.
 

@@ -36,8 +36,13 @@ def _own_part(
     if metadata.global_mix is None:
         # A site that was held out has no model of its own, and the run has no other.
         return Close()
+    return Close(without_personal_models(metadata).model_dump_json(), shared, {}, folds)
+
+
+def without_personal_models(metadata: ModelMetadata) -> ModelMetadata:
+    """Return the metadata of the global model alone, given that of a file which has both kinds."""
     global_only = {"class_mix": (metadata.global_mix,), "global_mix": None, "client_mixes": ()}
-    return Close(metadata.model_copy(update=global_only).model_dump_json(), shared, {}, folds)
+    return metadata.model_copy(update=global_only)
 
 
 def write_record(folder: Path, plan: Plan, summary: Summary, runs: Mapping[str, Path]) -> None:

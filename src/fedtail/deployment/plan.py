@@ -29,6 +29,20 @@ class PlannedItem(BaseModel, frozen=True, extra="forbid"):
     only_for: str = ""
 
 
+class PlannedModel(BaseModel, frozen=True, extra="forbid"):
+    """A finished model to score. A site checks each of these facts against the model's file."""
+
+    #: The SHA-256 of the file.
+    digest: str
+    method: str
+    classes: tuple[str, ...]
+    #: The columns that it reads, and the corrections that it makes to them.
+    columns: tuple[str, ...] = ()
+    corrections: tuple[str, ...] = ()
+    #: The parts, networks and encoders from outside fedtail that it needs.
+    code: tuple[str, ...] = ()
+
+
 class Plan(BaseModel, frozen=True, extra="forbid"):
     """All that a site agrees to: the other sites, the options, the columns and what leaves."""
 
@@ -47,6 +61,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
     code: tuple[str, ...] = ()
     #: A hash of the files of each pretrained model.
     pretrained: dict[str, str] = {}
+    #: In an evaluation, which trains nothing: the one or two models to score.
+    models: tuple[PlannedModel, ...] = ()
 
     @classmethod
     def parse(cls, text: str | bytes) -> Self:

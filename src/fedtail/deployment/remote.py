@@ -140,7 +140,7 @@ def check_against(request: Request, reply: Reply, sizes: SideSizes, disclosure: 
 
 
 class SitesInSetUp(Transport):
-    """Real sites while the schema is agreed, when every one must answer at the first try."""
+    """Real sites in set-up or in an evaluation, when every one must answer at the first try."""
 
     is_remote = True
 
@@ -185,6 +185,10 @@ class SitesInSetUp(Transport):
         if not self._has_failed:
             messages = dict.fromkeys(self.sizes, self._message([Stop(reason)]))
             self._exchanges.once(messages, lambda _: None, 0)
+
+    def close(self) -> None:
+        """Tell the sites that nothing more will be asked. One that misses it tidies up later."""
+        self._exchanges.once(dict.fromkeys(self.sizes, self._message([Close()])), lambda _: None, 0)
 
     def _message(self, requests: Sequence[Request]) -> Message:
         subject = Subject(self._terms.run, 0, request_name(requests))

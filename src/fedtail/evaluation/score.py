@@ -72,6 +72,7 @@ PAIRED_SUMS = Item(
     "two models' summed losses, hits and rightly ranked pairs, and their squared differences",
     "about 15 numbers for each class",
     optional=True,
+    whole_classes=True,
 )
 SUBGROUP_COUNTS = Item(
     "subgroup counts",

@@ -27,7 +27,7 @@ def write_hashes(folder: Path, hashes: Array, trained: Array, tested: Array) -> 
     """Replace the folder's two files with the hashes of these rows."""
     for name, rows in ((TRAINING_HASHES, trained), (TEST_HASHES, tested)):
         with files.replacing(folder / name) as stream:
-            np.save(stream, np.unique(hashes[rows]))
+            np.save(stream, np.sort(hashes[rows]))
 
 
 def write_adapted_hashes(folder: Path, old_folder: Path | None, dataset: Dataset) -> None:
@@ -49,6 +49,24 @@ def count_known(path: Path, dataset: Dataset) -> int:
         # A file does not say whether its hashes are keyed, so both kinds are looked for.
         return int((np.isin(_keyed(plain), stored) | np.isin(plain, stored)).sum())
     return 0
+
+
+def known_rows(path: Path, dataset: Dataset) -> Array:
+    """Return which samples are those in a file of hashes. None are, if the file cannot tell.
+
+    New patients can equal old ones by chance. So of equal samples it marks only as many as the
+    file has, and draws those at random, since a table may be sorted by its label.
+    """
+    is_known = np.zeros(len(dataset.inputs), bool)
+    with suppress(OSError, ValueError, EOFError):
+        stored, plain = np.sort(np.load(path)), _plain_hashes(dataset)
+        order = np.lexsort([np.random.default_rng(0).permutation(len(plain)), plain])
+        earlier_copies = np.arange(len(order)) - np.searchsorted(plain[order], plain[order])
+        # A file does not say whether its hashes are keyed, so both kinds are looked for.
+        for hashes in (_keyed(plain[order]), plain[order]):
+            copies = np.searchsorted(stored, hashes, "right") - np.searchsorted(stored, hashes)
+            is_known[order] |= earlier_copies < copies
+    return is_known
 
 
 def keyed_hashes(dataset: Dataset) -> Array:

@@ -23,7 +23,7 @@ from fedtail.scoring.scores import (
     SubgroupCounts,
 )
 from fedtail.scoring.within_sites import WithinSites
-from fedtail.store.run_folder import SUMMARY, read_record
+from fedtail.store.run_folder import REPORT, SUMMARY, read_record
 from fedtail.sums.journal import PartialTotal
 
 Status = Literal["running", "interrupted", "finished", "diverged", "failed"]
@@ -194,6 +194,8 @@ def read_summary(folder: Path) -> Summary:
     if not path.is_file():
         raise FedtailError(f"{folder} is not a run folder: it has no {SUMMARY}.")
     stored = read_record(path, [])
+    if "models" in stored:
+        raise FedtailError(f"{folder} holds an evaluation, and no run. Open its {REPORT}.")
     with suppress(KeyError, TypeError, AttributeError):  # The schema names what is damaged.
         stored = migrate.summary(stored)
     try:

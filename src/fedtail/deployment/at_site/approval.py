@@ -16,10 +16,14 @@ def check_approved(site: SiteOptions, plan: Plan | None, config: Config) -> None
     """Refuse a run unless its plan is the pinned one, and its options are the plan's.
 
     A file with an `allow` list and no plan approves any run that keeps to the list. That does not
-    extend to a private run, where the schema decides what a reply or a failure shows.
+    extend to a private run, where the schema decides what a reply or a failure shows, or to an
+    evaluation, where the model does.
     """
+    is_private, is_evaluation = config.privacy.epsilon is not None, bool(plan and plan.models)
+    if is_private and is_evaluation:
+        raise RefusalError("an evaluation's sums are exact, so no ε covers them")
     if site.plan is None:
-        if site.allow is None or config.privacy.epsilon is not None:
+        if site.allow is None or is_private or is_evaluation:
             raise RefusalError(f"it has approved no plan. {_HOW}")
         return
     if plan is None or plan.digest != site.plan:

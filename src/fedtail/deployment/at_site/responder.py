@@ -27,12 +27,18 @@ from fedtail.deployment.at_site.conditions import check_agreed, check_protection
 from fedtail.deployment.at_site.holdings import holdings_at_site
 from fedtail.deployment.at_site.ledger import ChargedNoise
 from fedtail.deployment.at_site.own_terms import check_sizes, form_to_read, private_terms
-from fedtail.deployment.at_site.results import save_predictions, save_results
+from fedtail.deployment.at_site.results import (
+    save_evaluation_record,
+    save_predictions,
+    save_results,
+)
 from fedtail.deployment.at_site.sent_items import sent_items
 from fedtail.deployment.at_site.session_files import SessionFiles, end_session
 from fedtail.deployment.at_site.stored_arguments import StoredArguments, drop_arguments
 from fedtail.deployment.at_site.uploads import check_floor, record_upload
 from fedtail.deployment.consent import needed_whatever_the_data, set_up_disclosure
+from fedtail.deployment.evaluating.site_rows import SiteRows
+from fedtail.deployment.evaluating.statistics import evaluation_disclosure
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.records import ERROR, log, log_request, log_sent
 from fedtail.deployment.terms import JobTerms, Terms, outside_code
@@ -142,6 +148,9 @@ class _RunAtSite:
             log(Path(self._options.out), f"Error: the server will not start. {request.reason}")
         if isinstance(request, Close) and request.metadata is not None:
             self._keep_results(request)
+        if isinstance(request, Close) and self._evaluation is not None:
+            check_approved(self._options, self._evaluation, self._terms.config)
+            save_evaluation_record(self._folder, self._options.name, self._evaluation)
         end_session(self._options)
         self._drop_copies([self._folder.name])
         return Reply(self._options.name)
@@ -259,6 +268,12 @@ class _RunAtSite:
             files.write(path, text)
         return plan
 
+    @property
+    def _evaluation(self) -> Plan | None:
+        """The plan, if it is an evaluation's. That agrees on no schema, so it stays in set-up."""
+        plan = self._plan if self._is_set_up else None
+        return plan if plan is not None and plan.models else None
+
     @cached_property
     def _method(self) -> Method:
         """The method, if the run is approved and this site may import its code."""
@@ -289,7 +304,10 @@ class _RunAtSite:
         options, config, method = self._options, self._terms.config, self._method
         check_agreed(options, config.data, self._form)
         check_agreed(self._within_plan, config.data, self._form)
-        if self._is_set_up:
+        if self._evaluation is not None:
+            disclosure = evaluation_disclosure(config, len(self._evaluation.models))
+            needed = disclosure.needed
+        elif self._is_set_up:
             disclosure = set_up_disclosure(config, None)
             needed = needed_whatever_the_data(config, method)
         else:
@@ -318,6 +336,9 @@ class _RunAtSite:
     @cached_property
     def _site(self) -> Site:
         options = self._options
+        if self._evaluation is not None:
+            rows = SiteRows(options, self._terms.config, self._evaluation, self._folder)
+            return Site(options.name, self._policy, _raw=rows)
         if self._is_set_up:
             raw = site_data.SiteData(self._within_plan, self._terms.config, self._read_for_set_up)
             return Site(options.name, self._policy, _raw=raw)

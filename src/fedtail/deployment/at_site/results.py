@@ -1,10 +1,8 @@
 """What a site keeps of a finished run: the model, its own report, and the record of what left."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from fedtail import files
 from fedtail.agreement.patients import Patients
@@ -39,8 +37,7 @@ def save_predictions(folder: Path, site: Site, model: SentModel) -> None:
     files.write(folder / run_folder.PREDICTIONS, text)
     groups = None if samples.groups is None else samples.groups[tested.rows]
     own = OwnPredictions(labels, tested.answers, tested.probabilities, groups)
-    with files.replacing(folder / _PREDICTIONS) as stream:
-        np.savez(stream, **{name: kept for name, kept in asdict(own).items() if kept is not None})
+    own.save(folder / _PREDICTIONS)
 
 
 def save_results(
@@ -64,12 +61,14 @@ def save_results(
     )
 
 
+def save_evaluation_record(folder: Path, site: str, plan: Plan) -> None:
+    """Write the page of what left the site in an evaluation that has ended."""
+    write_page(folder, record_document(plan, _sent_in(folder.parent, site, [folder.name]), None))
+
+
 def _predictions_in(folders: Sequence[Path]) -> OwnPredictions | None:
-    found = []
-    for path in (folder / _PREDICTIONS for folder in folders):
-        if path.exists():
-            with np.load(path, allow_pickle=False) as stored:
-                found.append(OwnPredictions(**stored))
+    paths = (folder / _PREDICTIONS for folder in folders)
+    found = [OwnPredictions.read(path) for path in paths if path.exists()]
     return OwnPredictions.joined(found) if found else None
 
 

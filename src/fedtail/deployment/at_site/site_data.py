@@ -15,7 +15,7 @@ from fedtail.config.deployment_options import SiteOptions
 from fedtail.config.options import separated
 from fedtail.config.schema import Config, Data
 from fedtail.data.cache import forget, remembered
-from fedtail.data.dataset import TRAIN, UNUSED, Array, Dataset, Form
+from fedtail.data.dataset import TEST, TRAIN, UNUSED, Array, Dataset, Form
 from fedtail.data.declaring import conformed
 from fedtail.data.description import describe
 from fedtail.data.join import at_site
@@ -52,8 +52,10 @@ from fedtail.deployment.at_site.site_files import Dealt, read_dealt
 from fedtail.deployment.records import log
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.events import Notice, silent
+from fedtail.files import make_folder
 from fedtail.models.network import find_network
 from fedtail.runs.shared_inputs import SharedInputs, joins_images
+from fedtail.store.sample_hashes import keyed_hashes, write_hashes
 from fedtail.sums.raw_data import Nameable, RawData
 from fedtail.sums.site import Site
 
@@ -184,7 +186,7 @@ def site_split(
     They are read once a run, and then cached.
     """
     identity = _in_cache(site, run)
-    read = partial(_read_and_split, site, config, form)
+    read = partial(_read_and_split, site, config, form, run)
     dataset = remembered(identity, read)
     if form.columns and dataset.form.own_columns != len(form.columns):
         # The server has left out columns that identify patients since they were read.
@@ -231,7 +233,7 @@ def read_samples(site: SiteOptions, config: Config, form: Form) -> Dataset:
     return conformed(source, schema, reading.exact, may_be_empty=True)
 
 
-def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
+def _read_and_split(site: SiteOptions, config: Config, form: Form, run: str) -> Dataset:
     is_private = config.privacy.declared is not None
     source = read_samples(site, config, form)
     ids_are_shared = source.groups is not None
@@ -259,11 +261,20 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form) -> Dataset:
     has_own_sides = source.sides is not None and (source.sides != TRAIN).any()
     if site.min_count is not None and not (has_own_sides or config.data.test_clients):
         split = with_few_kept_for_training(split, site.min_count)
+    if config.data.fold is None:
+        _keep_hashes(Path(site.out, run), source, split)
     described = describe(source) if len(source.labels) else []
     for notice in (*map(Notice, described), *source.notices, *split.remarks):
         log(Path(site.out), notice.text, notice.with_cells)
     left_out = added(dataset.left_out, split.left_out)
     return replace(dataset, sides=split.sides, left_out=left_out, identity=None)
+
+
+def _keep_hashes(folder: Path, source: Dataset, split: Split) -> None:
+    """Write the hashes by which a later evaluation knows the rows that this run trains on."""
+    make_folder(folder.parent)
+    make_folder(folder)
+    write_hashes(folder, keyed_hashes(source), split.sides == TRAIN, split.sides == TEST)
 
 
 def dealt_to(site: SiteOptions) -> Dealt:

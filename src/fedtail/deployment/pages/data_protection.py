@@ -14,7 +14,7 @@ from fedtail.deployment.plan import Plan, PlannedItem
 from fedtail.errors import listing
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.formats.html import page_without_figures
-from fedtail.report.tables.table import Table, byte_size
+from fedtail.report.tables.table import Table, byte_size, count
 
 PAGE = "data_protection.html"
 #: The options that the page explains in sentences of their own, or that say nothing of the data.
@@ -37,6 +37,20 @@ _RECEIVED = (
     "Each site receives the other sites' names and numbers of training samples, the names of the "
     "classes and categories, the scaling, and the model while it is fitted. At the end it gets the "
     "model, and writes a report of that model's scores on its own rows. The report stays there."
+)
+_RECEIVED_TO_SCORE = (
+    "Each site receives the models' files, and the total number of scored rows in each class. With "
+    "two models, it also gets the total of each one's score histograms. It writes a report of the "
+    "scores on its own rows, which stays there."
+)
+_REPEATED = (
+    "The operator can repeat this evaluation for as long as the plan is approved. The difference "
+    "between two evaluations describes the rows that were added between them."
+)
+_STORED_SCORES = (
+    "The server keeps the scores and the logs. Each site keeps its rows, the models, their "
+    "predictions, and sent.csv, which lists every item that left it. To withdraw, a site stops "
+    "fedtail and empties “plan” in its file."
 )
 _TOTALS_OF_ONE = (
     "A total can still describe one patient, such as a count of one in a histogram or deep in a "
@@ -82,7 +96,7 @@ def write_page(folder: Path, document: Document) -> Path:
 def planned_document(plan: Plan, own_columns: Sequence[str] | None = None) -> Document:
     """Return the page before a run. At a site, `own_columns` are those that its file offers."""
     leaving = Section("What may leave a site", [_level(plan), *_item_tables(plan, plan.items)])
-    finding = f"{_purpose(plan, 'would train')} {_in_short(plan)}"
+    finding = f"{_purpose(plan, has_ended=False)} {_in_short(plan)}"
     return _document("Data protection: the plan", finding, plan, leaving, own_columns)
 
 
@@ -104,7 +118,7 @@ def record_document(plan: Plan, sent: Sent, columns: Sequence[str] | None) -> Do
     outcome = "Nothing left that the plan does not list."
     if unplanned:
         outcome = f"These left too, and the plan does not list them: {_all_of(unplanned)}."
-    finding = f"{_purpose(plan, 'trained')} The run ended on {sent.date}. {_in_short(plan)}"
+    finding = f"{_purpose(plan, has_ended=True)} The run ended on {sent.date}. {_in_short(plan)}"
     leaving = Section(f"What left {sent.sender}", passages)
     plan_with_columns = plan if columns is None else plan.model_copy(update={"columns": columns})
     title = "Data protection: what was sent"
@@ -127,6 +141,14 @@ def _document(
         Section("What this does not protect", _limits(plan)),
         Section("Storage and withdrawal", [_STORED, _WITHDRAWAL]),
     ]
+    if plan.models:
+        sections = [
+            Section("The models", _model_items(plan)),
+            leaving,
+            Section("What a site receives", [_RECEIVED_TO_SCORE]),
+            Section("What this does not protect", [_REPEATED, *_limits(plan)]),
+            Section("Storage and withdrawal", [_STORED_SCORES]),
+        ]
     identity = f"The plan's hash is {digest or plan.digest}."
     if plan.lacking_keys:
         identity = (
@@ -135,10 +157,44 @@ def _document(
     return Document(title, finding, identity, sections)
 
 
-def _purpose(plan: Plan, verb: str) -> str:
+def _purpose(plan: Plan, has_ended: bool) -> str:
     label = plan.config.data.label
     target = "each sample's class" if label is None else f"“{label}”"
-    return f"The sites {_all_of(plan.sites)} {verb} one model that predicts {target}."
+    sites = f"The sites {_all_of(plan.sites)}"
+    if not plan.models:
+        return (
+            f"{sites} {'trained' if has_ended else 'would train'} one model that predicts {target}."
+        )
+    verb, models = (
+        "scored" if has_ended else "would score",
+        count(len(plan.models), "finished model"),
+    )
+    return f"{sites} {verb} {models} of {target} on their own rows, with no training."
+
+
+def _model_items(plan: Plan) -> list[Item]:
+    """Return each model of an evaluation, and how rows are read for it."""
+    items: list[Item] = []
+    for number, model in enumerate(plan.models, start=1):
+        text = (
+            f"Model {number} is the file with the SHA-256 {model.digest}. Its method is "
+            f"{model.method}, and its classes are {_all_of(model.classes)}."
+        )
+        if model.columns:
+            text += f" It reads these columns, and no others: {_all_of(model.columns)}."
+        if model.corrections:
+            text += f" It makes these corrections: {_all_of(model.corrections)}."
+        if model.code:
+            text += f" A site must list this under “code”, and load it: {_all_of(model.code)}."
+        items.append(text)
+    items.append(
+        "A model's file holds numbers and names, and no code. A site leaves out the rows that it "
+        "knows to have trained a model, with all other rows of those patients."
+    )
+    group = plan.config.data.named_group
+    if group is not None:
+        items.append(f"Rows that share “{group}” are one patient's.")
+    return [*items, _options_table(plan.config)]
 
 
 def _in_short(plan: Plan) -> str:
@@ -229,12 +285,17 @@ def _method_items(plan: Plan) -> list[Item]:
             f"Differential privacy: ε = {privacy.epsilon:g} and δ = {privacy.delta_in_force:g}, "
             f"for {unit}."
         )
+    return [*items, _options_table(config)]
+
+
+def _options_table(config: Config) -> Table:
+    """Return the options about the data that no sentence explains."""
     stated: dict[str, object] = {}
     for section in ("data", "partition", "exclude"):
         options = getattr(config, section).model_dump(exclude_defaults=True, exclude=_EXPLAINED)
         stated |= {f"{section}.{name}": value for name, value in options.items()}
     rows = [[name, _value(value)] for name, value in stated.items()]
-    return [*items, Table("options", "Other options", ["Option", "Value"], rows, names=2)]
+    return Table("options", "Other options", ["Option", "Value"], rows, names=2)
 
 
 def _item_tables(plan: Plan, items: Sequence[PlannedItem]) -> list[Table]:

@@ -1,30 +1,27 @@
 """A site's own report: how the shared model does on that site's rows. It never leaves the site."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
+from fedtail import files
 from fedtail.data.dataset import Array
 from fedtail.data.split.partition import class_groups
-from fedtail.data.targets import Target
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.tables.confusion_tables import Confusions, balanced_accuracy, outcome_tables
 from fedtail.report.tables.evidence_tables import ranking_table
-from fedtail.report.tables.table import NOTHING, Table, amount, count, number, span
+from fedtail.report.tables.risk_tables import calibration_table
+from fedtail.report.tables.table import count
 from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
-from fedtail.scoring.intervals import poisson_interval
 from fedtail.scoring.scores import OutcomeCounts, score
 from fedtail.store.model_file import ModelMetadata
 
 _STAYS_HERE = (
     "These scores were worked out at this site, and the server has not seen this page. Many, "
     "Medium and Few group the classes by how common they are over all sites."
-)
-_RANKING = (
-    "Each class against the rest. Guessing gives an AUROC of 50, and an AUPRC of the class's "
-    "share. A lower Brier score is better, and Constant is that of always stating the share."
 )
 _USE = (
     "The model is model.safetensors, beside this page. fedtail predict gives its risks for new "
@@ -41,6 +38,18 @@ class OwnPredictions:
     risks: Array
     #: Each sample's patient, where some patient has several.
     groups: Array | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Return what `save` wrote."""
+        with np.load(path, allow_pickle=False) as stored:
+            return cls(**stored)
+
+    def save(self, path: Path) -> None:
+        """Write the exact values to a `.npz` file."""
+        arrays = {name: kept for name, kept in vars(self).items() if kept is not None}
+        with files.replacing(path) as stream:
+            np.savez(stream, **arrays)
 
     @classmethod
     def joined(cls, folds: list[Self]) -> Self:
@@ -61,15 +70,16 @@ def site_document(
     title, model = f"The model at {site}", Section("The model", [_USE])
     if tested is None:
         return Document(title, f"{site} held out no samples, so it has no scores.", "", [model])
-    confusions = _confusions(metadata, tested, out_of_fold)
+    confusions = own_confusions(metadata, tested, out_of_fold)
     decisions: list[Item] = [*outcome_tables(confusions)]
-    ranking = replace(ranking_table(confusions), notes=[_RANKING])
-    risks = [_expected_table(metadata.target, tested, confusions), ranking]
+    risks = [calibration_table(confusions), ranking_table(confusions)]
     sections = [Section("Decisions", decisions), Section("Risks", risks), model]
     return Document(title, _finding(site, confusions, out_of_fold), _STAYS_HERE, sections)
 
 
-def _confusions(metadata: ModelMetadata, tested: OwnPredictions, out_of_fold: bool) -> Confusions:
+def own_confusions(
+    metadata: ModelMetadata, tested: OwnPredictions, out_of_fold: bool
+) -> Confusions:
     """Return the scores. Risks are judged as they are stated, whatever this site's prevalence."""
     target, classes = metadata.target, metadata.classes
     groups = class_groups(np.array(metadata.training_mix), metadata.group_shares)
@@ -97,25 +107,3 @@ def _finding(site: str, confusions: Confusions, out_of_fold: bool) -> str:
     if not cases:
         return f"{text} None of them has the rarest {confusions.noun}, {name}."
     return f"{text} Of the rarest {confusions.noun}, {name}, it finds {found:,.0f} of {cases:,.0f}."
-
-
-def _expected_table(target: Target, tested: OwnPredictions, confusions: Confusions) -> Table:
-    """Return each class's observed cases against the sum of its risks."""
-    observed = target.membership(tested.labels).sum(axis=0)
-    expected = (tested.risks * target.is_known(tested.labels)).sum(axis=0)
-    rows = []
-    for label in confusions.ranked():
-        ratio = interval = NOTHING
-        if expected[label] > 0:
-            low, high = poisson_interval(observed[label])
-            ratio = number(observed[label] / expected[label], 2)
-            interval = span(low / expected[label], high / expected[label])
-        cases = amount(observed[label]), number(expected[label], 1)
-        rows.append([target.classes[label], *cases, ratio, interval])
-    header = [confusions.noun.capitalize(), "Observed", "Expected", "O/E", "95% interval"]
-    note = (
-        "Expected is the sum of the model's risks. Where observed over expected (O/E) is above 1, "
-        "the model understates this site's risk. The interval takes cases to be rare and "
-        "independent."
-    )
-    return Table("expected", "Observed and expected cases", header, rows, [note])

@@ -46,6 +46,13 @@ def write_report(folder: Path, figures: bool = True, exports: bool = False) -> l
     """
     is_comparison = (folder / run_folder.MANIFEST).is_file()
     document = _write_results(folder) if is_comparison else _write_card(folder, exports)
+    return write_document(folder, document, figures, exports)
+
+
+def write_document(
+    folder: Path, document: Document, figures: bool = True, exports: bool = False
+) -> list[str]:
+    """Write a document as a folder's report, with any `exports`, and return any notices."""
     sections = []
     notices = []
     exported = ExportedFiles(folder)

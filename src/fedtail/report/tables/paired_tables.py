@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from fedtail.errors import listing
 from fedtail.report.tables.table import Table, bracketed, number
 from fedtail.scoring.paired import Difference, Differences
 
@@ -42,6 +41,6 @@ def paired_finding(found: Differences, names: Sequence[str]) -> str:
         f"the difference is {loss['low']:+.4f} to {loss['high']:+.4f}"
     )
     if loss["low"] <= 0 <= loss["high"]:
-        return f"Neither of {listing(names)} has clearly better risks: {figures}."
+        return f"Neither {names[0]} nor {names[1]} has clearly better risks: {figures}."
     verdict = "better" if loss["high"] < 0 else "worse"
     return f"{names[0]} has {verdict} risks than {names[1]}: {figures}."

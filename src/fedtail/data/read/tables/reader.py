@@ -31,6 +31,12 @@ from fedtail.errors import FedtailError, listing, nearest
 from fedtail.events import Notice
 
 
+class MissingColumnsError(FedtailError):
+    """A table lacks some of the columns that a model or a run needs."""
+
+    columns: Sequence[str] = ()
+
+
 def read_cells(file: UserFile, reading: Reading) -> Cells:
     """Return the table in a file of any format."""
     options = reading.options
@@ -145,4 +151,6 @@ def _check_columns(cells: Cells, columns: Sequence[Column]) -> None:
     spare = cells.fields.keys() - {cells.find(column.name) for column in columns}
     close = nearest(lacking[0], sorted(spare))
     hint = f"Is {close!r} meant?" if close else "Add an empty column for one that is unknown."
-    raise FedtailError(f"{cells.where} lacks these columns: {listing(lacking)}. {hint}")
+    error = MissingColumnsError(f"{cells.where} lacks these columns: {listing(lacking)}. {hint}")
+    error.columns = lacking
+    raise error

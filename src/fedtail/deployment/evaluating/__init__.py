@@ -1,0 +1,1 @@
+"""`deploy evaluate`: scoring finished models on real sites' rows, with no training."""
