@@ -136,10 +136,10 @@ def schema(options: dict[str, Any], config: ConfigFile = None) -> None:
 
 @app.command()
 def report(folder: Folder) -> None:
-    """Rebuild report.html, and write its figures and tables as files for a paper."""
+    """Rebuild report.html, and write figures, tables and a draft of the methods for a paper."""
     from fedtail.api import training
     from fedtail.cli import messages, output
-    from fedtail.store.run_folder import FIGURES, TABLES
+    from fedtail.store.run_folder import CHECKLIST, FIGURES, METHODS, TABLES
 
     result, notices = training.rebuild(folder)
     messages.notices(notices)
@@ -147,6 +147,9 @@ def report(folder: Folder) -> None:
     for name, formats in ((FIGURES, "PDF, PNG"), (TABLES, "Markdown, LaTeX, CSV")):
         if (folder / name).is_dir():
             messages.say(f"{name.capitalize()} ({formats}): {folder / name}")
+    for name, what in ((METHODS, "Draft of the methods"), (CHECKLIST, "TRIPOD+AI checklist")):
+        if (folder / name).is_file():
+            messages.say(f"{what}: {folder / name}")
 
 
 @app.command()

@@ -20,6 +20,7 @@ from fedtail.report.tables.table import Table
 from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
 from fedtail.store.revocations import revocation_sentence, revocations
+from fedtail.store.study import read_study
 from fedtail.store.summary import Summary
 
 _LIMITS = (
@@ -51,7 +52,10 @@ def model_card(run: FinishedRun) -> str:
     if not has_noisy_scores(summary):
         data.append(run_tables.study_sentence(summary))
     scores = "\n\n".join(map(markdown, _score_tables(run)))
+    study = read_study(run.folder)
     sections = {
+        "Intended use": _in_own_words(study.intended_use, "intended use", "intended_use"),
+        "Outcome": _in_own_words(study.outcome, "outcome's definition", "outcome"),
         "Data": _bullets(data),
         "Exclusions and warnings": _bullets(_exclusions_and_warnings(summary) or ["None."]),
         "Method": _bullets(_method(run)),
@@ -65,6 +69,15 @@ def model_card(run: FinishedRun) -> str:
     revoked = [escaped(revocation_sentence(*one)) for one in revocations(run.folder).items()]
     body = "\n\n".join([*revoked, *(f"## {title}\n\n{text}" for title, text in sections.items())])
     return f"# Model card: {escaped(run_tables.run_title(summary))}\n\n{body}\n"
+
+
+def _in_own_words(words: str | None, what: str, option: str) -> str:
+    """Return what the authors have written of something, or else say that it is missing."""
+    missing = (
+        f"The {what} is missing. To add it, set {option} under [study] in the run's config.toml, "
+        "and run fedtail report."
+    )
+    return f"As its authors state it: {escaped(words)}" if words else escaped(missing)
 
 
 def _exclusions_and_warnings(summary: Summary) -> list[str]:

@@ -40,6 +40,7 @@ from fedtail.report.tables.confusion_tables import (
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.explanation import client_account, sole_source_warnings
 from fedtail.report.tables.importance_tables import importance_table
+from fedtail.report.tables.patient_tables import patient_items
 from fedtail.report.tables.privacy_tables import (
     has_noisy_scores,
     noise_tables,
@@ -87,7 +88,7 @@ def run_document(folder: Path, summary: Summary, for_paper: bool = False) -> Doc
     effects = read_effects(folder, summary)
     warnings = Section("Warnings", run_tables.cautions(summary))
     privacy = Section("Privacy", statement(summary))
-    data = Section("Data", data_items(summary))
+    data = Section("Data", [*data_items(summary), *patient_items(summary)])
     clients = _client_section(folder, summary, effects)
     options = run_tables.settings_table(summary["config"], has_rounds(summary))
     settings = Section("Settings", [options], folded=True)

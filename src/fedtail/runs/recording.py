@@ -5,6 +5,7 @@ import platform
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import date
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -235,4 +236,5 @@ def recorded(folder: Path, summary: Summary) -> Iterator[None]:
         with suppress(OSError):
             write_summary(folder, summary)
         raise
+    summary["ended"] = date.today().isoformat()
     write_summary(folder, summary)

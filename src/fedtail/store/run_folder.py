@@ -38,6 +38,10 @@ SITE_OFFSETS = "site_offsets.json"
 EXPORTS = ".exports.json"
 FIGURES = "figures"
 TABLES = "tables"
+METHODS = "methods.md"
+CHECKLIST = "checklist.md"
+#: The sites of `deploy local`, with their rows.
+REHEARSAL = "rehearsal"
 
 RUNNING: Final = "running"
 INTERRUPTED: Final = "interrupted"
