@@ -212,6 +212,7 @@ def test_the_flow_names_what_a_split_leaves_out():
 
 @pytest.mark.parametrize("masks", [[], ["--secure"]], ids=["by site", "masked"])
 def test_real_sites_give_the_table_of_the_simulation(masks):
+    """This holds `PatientSums` to the three laws, since the server checks each reply's layout."""
     table = cohort()
     table.loc[10:16, "diagnosis"] = None
     table.loc[[50, 150], "diagnosis"] = "kuru"

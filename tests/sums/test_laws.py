@@ -50,7 +50,7 @@ OF_EACH_SITE = {
 #: Tests with real sites cover these: they count sites, or read a site's files or its own model.
 AT_REAL_SITES = {
     *("Consents", "Outline", "CountPatients", "SmallClasses", "SubgroupValues"),
-    "SiteDoubts",
+    *("SiteDoubts", "PatientSums"),
     *("ScoreRows", "ScoreSaved", "CompareModels", "CompareRanks"),
     *("Train", "Upload", "Personal"),
 }

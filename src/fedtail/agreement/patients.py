@@ -60,7 +60,10 @@ def describes_patients(config: Config) -> bool:
 
 @dataclass(frozen=True)
 class PatientSums(SetUpStatistic):
-    """The flow of a site's rows, and each variable's sums over those that the run uses."""
+    """The flow of a real site's rows, and each variable's sums over those that the run uses.
+
+    A simulation uses `from_rows` instead, since some of its rows are at no site.
+    """
 
     name = "patient sums"
     items = (PATIENT_TABLE,)

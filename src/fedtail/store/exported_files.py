@@ -1,4 +1,4 @@
-"""The files under `figures/` and `tables/` that fedtail wrote, and so may replace."""
+"""The files for a paper that fedtail wrote, such as `figures/`, and so may replace."""
 
 import hashlib
 import json

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedtail import files
-from fedtail.analysis.run_facts import if_finished
+from fedtail.analysis.run_facts import FinishedRun, if_finished
 from fedtail.analysis.standings import standings
 from fedtail.analysis.stored_runs import read_comparison
 from fedtail.errors import listing
@@ -18,6 +18,9 @@ from fedtail.report.formats import html
 from fedtail.report.formats.latex import latex
 from fedtail.report.formats.markup import markdown, spreadsheet
 from fedtail.report.model_card import model_card
+from fedtail.report.paper.checklist import checklist
+from fedtail.report.paper.facts import Exhibit, Facts
+from fedtail.report.paper.methods_draft import methods_draft
 from fedtail.report.run_report import run_document
 from fedtail.report.tables.comparison_tables import result_rows
 from fedtail.report.tables.table import Table
@@ -42,18 +45,31 @@ _LONGEST_STEM = 120
 def write_report(folder: Path, figures: bool = True, exports: bool = False) -> list[str]:
     """Rebuild a folder's report, with a run's model card or a comparison's `results.csv`.
 
-    `exports` also writes each figure and table to files of its own. Returns any notices.
+    `exports` also writes each figure and table to files of its own, and for a finished run a draft
+    of the methods with its checklist. Returns any notices.
     """
-    is_comparison = (folder / run_folder.MANIFEST).is_file()
-    document = _write_results(folder) if is_comparison else _write_card(folder, exports)
-    return write_document(folder, document, figures, exports)
+    if (folder / run_folder.MANIFEST).is_file():
+        return write_document(folder, _write_results(folder), figures, exports)
+    summary = read_summary(folder)
+    run = if_finished(folder, summary)
+    if run is not None:
+        files.write(folder / run_folder.CARD, model_card(run))
+    return write_document(folder, run_document(folder, summary, exports), figures, exports, run)
 
 
 def write_document(
-    folder: Path, document: Document, figures: bool = True, exports: bool = False
+    folder: Path,
+    document: Document,
+    figures: bool = True,
+    exports: bool = False,
+    run: FinishedRun | None = None,
 ) -> list[str]:
-    """Write a document as a folder's report, with any `exports`, and return any notices."""
+    """Write a document as a folder's report, with any `exports`, and return any notices.
+
+    The exports of a finished `run` include its methods draft and its checklist.
+    """
     sections = []
+    exhibits = []
     notices = []
     exported = ExportedFiles(folder)
     with styled():
@@ -63,13 +79,19 @@ def write_document(
             for item in section.contents(figures):
                 if exports and isinstance(item, Table):
                     _export_table(item, exported)
+                    exhibits.append(Exhibit(item.key, section.title, f"table “{item.title}”"))
                 elif exports and isinstance(item, Picture):
                     notices += _export_picture(item, exported)
+                    exhibits.append(Exhibit(item.key, section.title, f"figure {_stem(item)}.pdf"))
                 items.append(_embedded(item) if isinstance(item, Picture) else item)
             if items:
                 sections.append((section, items))
     note = "" if figures else _NO_FIGURES
     files.write(folder / run_folder.REPORT, html.page(document, sections, note))
+    if exports and run is not None:
+        facts = Facts(run, exhibits)
+        exported.write(run_folder.METHODS, methods_draft(facts))
+        exported.write(run_folder.CHECKLIST, checklist(facts))
     if exported.kept:
         notices.append(
             f"Left {listing(exported.kept, 5)} alone, as fedtail has no record of writing what is "
@@ -86,15 +108,6 @@ def _write_results(folder: Path) -> Document:
     return comparison_document(comparison, blocks)
 
 
-def _write_card(folder: Path, for_paper: bool) -> Document:
-    """Write a run's model card if it has finished, and return the contents of its report."""
-    summary = read_summary(folder)
-    run = if_finished(folder, summary)
-    if run is not None:
-        files.write(folder / run_folder.CARD, model_card(run))
-    return run_document(folder, summary, for_paper)
-
-
 def _embedded(picture: Picture) -> dict[str, str]:
     """Return a figure as an address that holds its SVG, with its caption and its width."""
     stream = io.BytesIO()
@@ -104,9 +117,13 @@ def _embedded(picture: Picture) -> dict[str, str]:
     return {"address": address, "caption": picture.caption, "width": width}
 
 
+def _stem(item: Table | Picture) -> str:
+    return files.slug(item.key, _LONGEST_STEM)
+
+
 def _export_table(table: Table, exported: ExportedFiles) -> None:
     """Write a table as Markdown, LaTeX and CSV."""
-    stem = files.slug(table.key, _LONGEST_STEM)
+    stem = _stem(table)
     texts = {"md": markdown(table) + "\n", "tex": latex(table, stem), "csv": spreadsheet(table)}
     for suffix, text in texts.items():
         exported.write(f"{run_folder.TABLES}/{stem}.{suffix}", text)
@@ -114,7 +131,7 @@ def _export_table(table: Table, exported: ExportedFiles) -> None:
 
 def _export_picture(picture: Picture, exported: ExportedFiles) -> list[str]:
     """Write a figure as PDF and PNG, and return a notice if some letters have no font."""
-    stem = files.slug(picture.key, _LONGEST_STEM)
+    stem = _stem(picture)
     with warnings.catch_warnings(record=True) as missing_glyphs:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", message=MISSING_GLYPH)

@@ -1,0 +1,1 @@
+"""What authors need beside the report: a draft of the methods, and the reporting checklist."""
