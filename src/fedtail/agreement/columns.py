@@ -1,5 +1,6 @@
 """The statistics of a table's columns, or of the channels of signals and images."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fedtail.agreement.counts import IMPOSSIBLE, SetUpStatistic
+from fedtail.data.dataset import Array
 from fedtail.data.names import positions
 from fedtail.data.preprocessing import category_counts, sums_within
 from fedtail.data.screening import channels, column_summaries, value_bins
@@ -57,6 +59,7 @@ CHANNELS_AS_COLUMNS = Item(
 VALUES, SUMS, SCATTER = map(COLUMN_SUMS.key, ("values", "sums", "scatter"))
 VALUE_BINS, USUAL_SUMS = map(COLUMN_HISTOGRAMS.key, ("bins", "sums"))
 LABEL_EVIDENCE, SPREAD = map(COLUMN_SUMMARIES.key, ("label", "spread"))
+_BINS_A_BLOCK = 32
 
 
 def _zeros(layout: Layout) -> Tensors:
@@ -173,7 +176,7 @@ class ColumnHistograms(_Screening):
     def layout(self) -> Layout:
         # Every step of a signal is a value, so its counts can pass what 32 bits hold.
         dtype = torch.int64 if self.are_channels else torch.int32
-        return {VALUE_BINS: Entry((self.columns * value_bins.BINS,), dtype)}
+        return {VALUE_BINS: Entry((self._length(),), dtype)}
 
     def compute(self, site: Site) -> Tensors:
         self._check_kind(site)
@@ -185,11 +188,60 @@ class ColumnHistograms(_Screening):
         else:
             cells, counts = value_bins.count_values(dataset.without_features(), rows)
         entry = self.layout()[VALUE_BINS]
-        return {VALUE_BINS: sparse_counts(cells, counts, entry.shape[0]).to(entry.dtype)}
+        vector = sparse_counts(*self._placed(cells, counts), entry.shape[0])
+        return {VALUE_BINS: vector.to(entry.dtype)}
 
     def check(self, reply: Reply, sizes: SideSizes) -> None:
         if (listed_values(reply.summed[VALUE_BINS]) < 0).any():
             raise RejectedError(IMPOSSIBLE)
+
+    def _length(self) -> int:
+        """Return the number of counts in the answer."""
+        return self.columns * value_bins.BINS
+
+    def _placed(self, cells: Array, counts: Array) -> tuple[Array, Array]:
+        """Return the places in the answer of some bins' counts, and the counts at those places."""
+        return cells, counts
+
+
+@dataclass(frozen=True)
+class CoarseHistograms(ColumnHistograms):
+    """The count in each block of neighbouring bins.
+
+    Masks make every bin cost four bytes, and nearly all bins are empty. So a secure run first
+    finds the blocks that hold values, and then asks for `FineHistograms` of those.
+    """
+
+    name = "coarse histograms"
+
+    def _length(self) -> int:
+        return math.ceil(self.columns * value_bins.BINS / _BINS_A_BLOCK)
+
+    def _placed(self, cells: Array, counts: Array) -> tuple[Array, Array]:
+        blocks, starts = np.unique(cells // _BINS_A_BLOCK, return_index=True)
+        return blocks, np.add.reduceat(counts, starts)
+
+
+@dataclass(frozen=True)
+class FineHistograms(ColumnHistograms):
+    """The count in each bin of some blocks of `CoarseHistograms`."""
+
+    name = "fine histograms"
+    #: In rising order.
+    blocks: Tensor
+
+    def cells(self) -> Array:
+        """Return the bin that each count of the answer is for."""
+        firsts = _BINS_A_BLOCK * self.blocks.numpy()
+        cells: Array = (firsts[:, None] + np.arange(_BINS_A_BLOCK)).ravel()
+        return cells
+
+    def _length(self) -> int:
+        return len(self.blocks) * _BINS_A_BLOCK
+
+    def _placed(self, cells: Array, counts: Array) -> tuple[Array, Array]:
+        _, places, asked = np.intersect1d(self.cells(), cells, return_indices=True)
+        return places, counts[asked]
 
 
 @dataclass(frozen=True)

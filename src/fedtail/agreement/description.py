@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import torch
 
 from fedtail.agreement.columns import (
     CATEGORY_NAMES,
@@ -14,9 +15,11 @@ from fedtail.agreement.columns import (
     COLUMN_SUMS,
     VALUE_BINS,
     Categories,
+    CoarseHistograms,
     ColumnHistograms,
     ColumnSummaries,
     ColumnSums,
+    FineHistograms,
     Scatter,
     UsualSums,
 )
@@ -49,7 +52,8 @@ from fedtail.sums.total import Total
 _MOST_MASKED_COLUMNS = MOST_WORDS // (2 * BINS)
 _STATISTICS = (
     *(SampleCount, ClassCounts, HeldOutCounts, ColumnSums, Scatter),
-    *(Categories, ColumnHistograms, UsualSums, ColumnSummaries, SiteDoubts),
+    *(ColumnHistograms, CoarseHistograms, FineHistograms),
+    *(Categories, UsualSums, ColumnSummaries, SiteDoubts),
 )
 
 
@@ -99,6 +103,8 @@ class Description:
     scaled_by: Sequence[str]
     #: Whether masks hide all but the totals and the sites' sizes.
     is_masked: bool
+    #: The bins of the columns' histograms that hold values, and their counts, if sites gave them.
+    value_counts: tuple[Array, Array] | None
 
     @cached_property
     def sizes(self) -> dict[str, int]:
@@ -117,10 +123,9 @@ class Description:
 
     def usual_values(self, columns: int) -> list[UsualValues | None] | None:
         """Return each column's usual values, or None without histograms."""
-        if ColumnHistograms not in self.totals:
+        if self.value_counts is None:
             return None
-        cells, counts = counted_cells(self.totals[ColumnHistograms].sums[VALUE_BINS])
-        return [usual_values(histogram) for histogram in by_column(cells, counts, columns)]
+        return [usual_values(histogram) for histogram in by_column(*self.value_counts, columns)]
 
     def _by_column(self, item: Item, columns: int) -> list[dict[str, int]]:
         found: list[dict[str, int]] = [{} for _ in range(columns)]
@@ -149,8 +154,9 @@ def describe(
     hiding_classes: Sequence[str] = (),
     more: Sequence[SetUpStatistic] = (),
 ) -> Description:
-    """Return the sites' description of samples in this form, from one exchange.
+    """Return the sites' description of samples in this form.
 
+    That takes one exchange, and under masks one more for the histograms.
     Excluded sites are counted, but their columns shape nothing. Those in `hiding_classes` do not
     allow class counts. With `compares_sites`, each also shows its columns' percentiles.
     """
@@ -169,15 +175,24 @@ def describe(
     screening = screened_columns(config, form), are_channels
     if federation.allows(CATEGORY_NAMES):
         statistics.append(Categories(has_histograms, except_at=excluded))
+    histograms = ColumnHistograms if federation.masks is None else CoarseHistograms
     if has_histograms:
-        statistics.append(ColumnHistograms(*screening, except_at=excluded))
+        statistics.append(histograms(*screening, except_at=excluded))
     if may_screen and federation.allows(COLUMN_SUMMARIES):
         compares_sites = compares_sites and federation.masks is None
         statistics.append(ColumnSummaries(*screening, compares_sites, except_at=excluded))
     totals = dict(zip(map(type, statistics), federation.totals(statistics, sites), strict=True))
     check_summable(totals[ColumnSums])
     scaled_by = [name for name in sites if name not in excluded]
-    return Description(totals, scaled_by, is_masked=federation.masks is not None)
+    value_counts = None
+    if ColumnHistograms in totals:
+        value_counts = counted_cells(totals[ColumnHistograms].sums[VALUE_BINS])
+    if CoarseHistograms in totals:
+        blocks, _ = counted_cells(totals[CoarseHistograms].sums[VALUE_BINS])
+        fine = FineHistograms(*screening, torch.from_numpy(blocks), except_at=excluded)
+        places, counts = counted_cells(federation.total(fine, sites).sums[VALUE_BINS])
+        value_counts = fine.cells()[places], counts
+    return Description(totals, scaled_by, federation.masks is not None, value_counts)
 
 
 def check_summable(total: Total) -> None:
