@@ -18,6 +18,7 @@ import torch
 from support import prepared
 
 import fedtail.deployment.consent  # noqa: F401
+from fedtail.agreement.columns import VALUE_BINS, CoarseHistograms, FineHistograms
 from fedtail.agreement.counts import HOLDERS, SetUpStatistic
 from fedtail.config.schema import Config, Data
 from fedtail.data.split.assignment import Split
@@ -119,6 +120,9 @@ def asked(kind):
         scoring = [NoisyScore(model, classes)]
     if kind == "table":
         scoring.append(Shuffle(model, torch.ones(classes), len(schema.preprocessing.spans), 0))
+        coarse = CoarseHistograms(3, False)
+        every_block = torch.arange(coarse.layout()[VALUE_BINS].shape[0])
+        scoring += [coarse, FineHistograms(3, False, every_block)]
     if kind == "ridge":
         head = {name: tensor for name, tensor in model.tensors.items() if name.startswith("head.")}
         halved = {name: tensor / 2 for name, tensor in head.items()}
