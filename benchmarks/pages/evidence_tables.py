@@ -109,7 +109,22 @@ def risks() -> str:
     return markdown([*header, "With `--calibrated`", "A constant's"], rows, names=2)
 
 
+def new_sites() -> str:
+    measures = ["auroc", "observed_over_expected", "slope"]
+    rows = [
+        [
+            f"{row['sites']:.0f}",
+            f"{row['cases']:.0f}",
+            f"{row['tau']:g}",
+            *(f"{100 * row[f'{m} given']:.0f} ({100 * row[f'{m} usual']:.0f})" for m in measures),
+        ]
+        for _, row in _study("new-sites").iterrows()
+    ]
+    return markdown(["Sites", "Cases a site", "τ", "AUROC", "O/E", "Slope"], rows, names=0)
+
+
 TABLES = {
     f"evidence-{make.__name__}": make
     for make in (areas, intervals, promises, thresholds, covertype, risks)
 }
+TABLES["evidence-new-sites"] = new_sites

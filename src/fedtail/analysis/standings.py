@@ -69,7 +69,7 @@ class MethodRow:
         differences = [score - there[fold] for fold, score in here.items() if fold in there]
         if gain is None or len(differences) < 2:
             return gain
-        return over_folds(gain, differences, option_in(self.settings, "data.folds"))
+        return over_folds(gain, differences, self.finished[0].folds)
 
     def _by_fold(self, *keys: str) -> dict[tuple[int, int], float]:
         """Return a figure for each finished seed's folds that have it."""

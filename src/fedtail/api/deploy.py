@@ -20,6 +20,7 @@ from fedtail.config.validation import validated
 from fedtail.data import names
 from fedtail.data.dataset import Dataset
 from fedtail.data.read import sources
+from fedtail.data.split.folds import check_enough_sites
 from fedtail.deployment.agreement import key_roster
 from fedtail.deployment.connected_sites import Link
 from fedtail.deployment.consent import (
@@ -97,6 +98,7 @@ def init(
         checked = server_options({**server, "sites": tuple(sites)})
         if spec.point.method.secure:
             _check_maskable(spec, checked, address)
+        check_enough_sites(provisional.data, checked.sites)
     entries = _agreed(provisional, sample)
     # A sample may have fewer rows than the sites do, and show no repeated patients.
     schemas = at_both_extremes([schema_of_sample(sample, provisional, network)] if sample else [])
@@ -177,7 +179,7 @@ def host(
     at = Address.of(listen) if listen else address.to_listen_on()
     with ProgressBar() as monitor, open_server(folder, app, at, monitor) as link:
         remember_run(folder, out, options.sites)
-        monitor(Planned(1, config.rounds_in_all))
+        monitor(Planned(1, config.rounds_in_all(len(options.sites))))
         summary = run_server(folder / scaffold.APP / CONFIG, options, link, out, monitor)
     return RunResult(out, summary)
 

@@ -15,8 +15,8 @@ from fedtail.data.split.split_file import split_text
 from fedtail.errors import FedtailError
 from fedtail.events import full_texts
 from fedtail.report.tables.table import Table, count, duration
-from fedtail.runs.compare import plan, side_by_side
-from fedtail.runs.prepare import findings_in, split_for, split_notices
+from fedtail.runs.compare import plan
+from fedtail.runs.prepare import findings_in, side_by_side, split_for, split_notices
 from fedtail.runs.shared_inputs import drafted_schema
 from fedtail.runs.timing import TimeEstimator
 from fedtail.store.manifest import varying
@@ -73,7 +73,7 @@ def dry_run(config: str | Path | None, options: Mapping[str, Any]) -> Table:
             {key: entry.settings[key] for key in varied if entry.settings.get(key) is not None}
         )
         rows.append([entry.label, settings, ",".join(seeds), str(left), duration(seconds)])
-    width = side_by_side(specs)
+    width = side_by_side(specs[0])
     note = (
         f"{count(len(planned.runs), 'run')}, {len(pending):,} to do: about "
         f"{duration(total / width)} with {count(width, 'worker')}, judged from a short trial."

@@ -179,7 +179,7 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
             texts |= scaffold.site_file(name, stem, entries[stem] | shared)
         scaffold.write_files(work, texts, replace=True)
         on_failure.pop_all()
-    return Staged(folder, app, address, stems, config.rounds_in_all)
+    return Staged(folder, app, address, stems, config.rounds_in_all(len(stems)))
 
 
 def _signing_keys(folder: Path, stems: Mapping[str, str]) -> dict[str, str]:
@@ -209,7 +209,7 @@ def _write_site_data(
     split_alone = site_files.sites_split_alone(split, spec.config)
     sides = None if split_alone else split.sides
     folds = np.full(len(split.sides), NO_FOLD)
-    if config.data.folds:
+    if config.data.folds and not config.data.leaves_sites_out:
         folds = folds_of(split, spec.config)
     nameable = nameable_before_dealing(split, spec.config)
     counts = None

@@ -16,6 +16,7 @@ from fedtail.report.formats import terminal
 from fedtail.report.formats.markup import template
 from fedtail.report.formats.plain_text import plain
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
+from fedtail.report.tables.across_sites import pooled_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables
@@ -67,7 +68,7 @@ class RunResult(_Shown):
         return str(self.path)
 
     def to_frame(self, table: str = "scores") -> "pd.DataFrame":
-        """Return `scores` or `classes` from the summary, or the log of `rounds` or `clients`."""
+        """Return the summary's `scores`, `classes` or `sites`, or the log `rounds` or `clients`."""
         from fedtail.report.formats.data_frames import run_frame
 
         return run_frame(self.path, self.summary, table)
@@ -86,6 +87,7 @@ class RunResult(_Shown):
             tables += [ranking_table(confusions), within, calibration_table(confusions)]
             tables.append(operating_table(run, confusions, brief=True))
         tables += comparator_tables(self.summary) or odds_ratio_tables(self.summary)
+        tables.append(pooled_table(self.summary))
         if personalised_scores_matter(self.summary):
             tables.append(run_tables.personalised_table(run))
         return [table for table in tables if table.rows]

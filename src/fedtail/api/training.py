@@ -65,7 +65,7 @@ def do_run(
         with watching(callback, tensorboard, in_python) as monitor:
             spec, folder = planning.one_run(given, "run", monitor)
             before = stored_summary(folder)
-            monitor(Planned(1, spec.config.rounds_in_all))
+            monitor(Planned(1, spec.rounds_in_all))
             summary = execute(spec, folder, monitor, spec.config.running.workers)
             if summary == before and summary["status"] == run_folder.FINISHED:
                 monitor(Notice(f"The run in {folder} had already finished.", NoticeKind.ROUTINE))

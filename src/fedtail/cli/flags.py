@@ -32,7 +32,11 @@ _PANELS: dict[str, dict[str, tuple[str | None, str]]] = {
         "test_data": ("SOURCE", "Test on this, and train on all of --data."),
         "test_client": ("NAMES", "Hold out these whole sites for testing."),
         "validation": ("SHARE", "The share of training samples to hold out for validation."),
-        "folds": ("K", "Score every sample out of fold, and fit the saved model on all."),
+        "folds": (
+            "K|sites",
+            "Score every sample out of fold, and fit the saved model on all. With sites, leave "
+            "each site out in turn.",
+        ),
         "subgroup": ("COLUMN", "Also score by its values or ranges. It can be repeated."),
         "split_file": ("FILE", "Take each sample's client and side from a split.csv."),
         "tail": ("CLASSES", "Names joined by commas; few (by counts, the default); or estimate."),

@@ -63,5 +63,10 @@ def check_privacy(config: Config) -> None:
     for key, reason in _NOT_SECURE.items():
         if given[key]:
             raise CannotMaskError(f"--secure cannot go with {flag(key)}: {reason}.")
+    if config.data.leaves_sites_out:
+        raise CannotMaskError(
+            f"--secure cannot go with --folds sites: it scores each site by itself, and "
+            f"{_OTHER_SITES}."
+        )
     if config.training.participation < 1:
         raise CannotMaskError(f"--secure cannot go with --participation below 1: {_OTHER_SITES}.")

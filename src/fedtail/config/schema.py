@@ -20,6 +20,8 @@ from fedtail.errors import unknown
 Kind = Literal["table", "image", "signal"]
 
 USUAL_DELTA = 1e-5
+#: With more sites than this, `--folds sites` holds out several in each fold.
+MOST_SITE_FOLDS = 20
 
 
 def _none(value: object) -> object:
@@ -32,6 +34,13 @@ def _many(value: object) -> object:
     return (value,) if isinstance(value, str | int) else value
 
 
+def _number_or_sites(value: object) -> object:
+    """Refuse any word but `sites`, with a message that names both choices."""
+    if isinstance(value, str) and value != "sites" and any(map(str.isalpha, value)):
+        raise ValueError("should be a number of folds, or sites")
+    return value
+
+
 def _commas(value: object) -> object:
     """Return the items of text that is joined by commas, or else what `_many` does."""
     return value.split(",") if isinstance(value, str) else _many(value)
@@ -42,6 +51,9 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 Side = Annotated[int, Field(ge=8, le=4096)]
 Factor = Annotated[Annotated[float, Field(ge=1)] | None, BeforeValidator(_none)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_many)]
+Folds = Annotated[
+    Annotated[int, Field(ge=2, le=100)] | Literal["sites"], BeforeValidator(_number_or_sites)
+]
 Epsilon = Annotated[float, Field(ge=0.001, le=1000)]
 Delta = Annotated[float, Field(ge=1e-15, le=0.01)]
 
@@ -73,8 +85,9 @@ class Data(Options):
     test_share: float = Field(0.2, gt=0, lt=1)
     validation: float = Field(0.0, ge=0, lt=1)
     validation_per_class: Count | None = None
-    folds: Annotated[int, Field(ge=2, le=100)] | None = None
-    #: Set in the run of one of the `folds`, whose samples it tests on. It counts from 1.
+    folds: Folds | None = None
+    #: Set in the run of one of the `folds`, whose samples it tests on. It counts from 1. A fold of
+    #: sites also names them in `test_clients`.
     fold: Count | None = None
     subgroups: Names | None = None
     tail: Names = ("few",)
@@ -118,9 +131,11 @@ class Data(Options):
 
     @model_validator(mode="after")
     def _folds_are_the_test(self) -> Self:
-        if self.fold is not None and self.fold > (self.folds or 0):
+        if self.fold is not None and self.fold > self.fold_count(MOST_SITE_FOLDS):
             raise ValueError("fold must be one of those that --folds gives")
-        if self.folds and (self.test_source or self.test_clients):
+        if self.is_fold_of_sites and not self.test_clients:
+            raise ValueError("a fold of sites must name them in test_clients")
+        if self.folds and (self.test_source or (self.test_clients and not self.is_fold_of_sites)):
             raise ValueError(
                 "--folds tests on every sample, so it cannot go with --test-data or --test-client. "
                 "Score other data afterwards, with fedtail evaluate"
@@ -134,11 +149,18 @@ class Data(Options):
         return self
 
     @property
-    def fold_numbers(self) -> range:
-        """The folds whose runs give this one its scores. Most runs have none."""
-        if self.folds is None or self.fold is not None:
-            return range(0)
-        return range(1, self.folds + 1)
+    def leaves_sites_out(self) -> bool:
+        """Whether the folds are made of whole sites."""
+        return self.folds == "sites"
+
+    @property
+    def is_fold_of_sites(self) -> bool:
+        """Whether this is the run of one such fold."""
+        return self.leaves_sites_out and self.fold is not None
+
+    def fold_count(self, sites: int) -> int:
+        """Return the number of folds for data at so many sites. Most runs have none."""
+        return min(sites, MOST_SITE_FOLDS) if self.folds == "sites" else self.folds or 0
 
     @property
     def declines_groups(self) -> bool:
@@ -332,14 +354,13 @@ class Config(Options):
     study: Study = Study()
     parts: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
-    @property
-    def fits(self) -> int:
-        """How many models the run trains: one for each fold, and the one that it saves."""
-        return len(self.data.fold_numbers) + 1
+    def fits(self, sites: int) -> int:
+        """Return how many models the run trains: one for each fold, and the one that it saves."""
+        return self.data.fold_count(sites) + 1
 
-    @property
-    def rounds_in_all(self) -> int:
-        return self.fits * self.training.rounds
+    def rounds_in_all(self, sites: int) -> int:
+        """Return the rounds of all those fits, for data at so many sites."""
+        return self.fits(sites) * self.training.rounds
 
     def changed(self, section: str, **options: Any) -> "Config":
         """Return the configuration with some of one section's options changed and checked."""

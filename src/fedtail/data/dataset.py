@@ -140,6 +140,8 @@ class Dataset:
     left_out: Mapping[str, int] = field(default_factory=dict)
     #: A hash of each sample's group, such as its patient.
     groups: Array | None = None
+    #: Where sites are left out in turn, `groups` are found at each alone, and these over them all.
+    groups_over_sites: Array | None = None
     #: The columns that may say whose a row is, with a hash of each cell, or 0 for an empty one.
     identifiers: Mapping[str, Array] = field(default_factory=dict)
     #: Once they are looked for: each sample's patient, or 0 where that is not known, and the

@@ -67,6 +67,10 @@ _FOUND_GROUPS = (
     "on one side of its split, and its log says what it found. If a patient may visit several "
     "sites under one id, name that column with --group-column, so that the sites all agree."
 )
+_PATIENTS_AT_SEVERAL_SITES = (
+    "Sites cannot see each other's patients. One who is at several sites is in the training rows "
+    "of the model that scores them, which flatters the held-out site's figures."
+)
 _GROUPS_UNDER_A_MINIMUM = (
     "Warning: sums over a few groups would fall below a site's `min_count`. So the test samples "
     "are kept apart by group, but a method's inner folds and the intervals go by single samples."
@@ -139,6 +143,7 @@ class Negotiation:
             described = self._describe_patients(federation, form, preprocessing, target, config)
 
         is_grouped = patient_counts.is_grouped(patients)
+        only_in_test = patient_counts.only_held_out_are_grouped(listed, config.data)
         has_minimum = any(policy.min_count for policy in self.policies.values())
         self._add_notices(config, is_grouped, has_minimum)
         counted = description.totals.get(SubgroupValues, Total())
@@ -153,7 +158,8 @@ class Negotiation:
                 nameable_subgroups([patient_counts.subgroup_values(counted)], config.data)
             ),
             left_out=tuple(left_out),
-            grouped=is_grouped and not has_minimum,
+            grouped=is_grouped and not (has_minimum or only_in_test),
+            groups_only_in_test=only_in_test,
             has_minimum=has_minimum,
             sent=self._sent,
             patients=described,
@@ -282,6 +288,8 @@ class Negotiation:
         """Tell of the groups that sites have found, and of their minimum counts."""
         if is_grouped and config.data.group_column is None:
             self._notices.append(_FOUND_GROUPS)
+        if config.data.leaves_sites_out:
+            self._notices.append(_PATIENTS_AT_SEVERAL_SITES)
         for name, policy in self.policies.items():
             if policy.min_count:
                 self._notices.append(

@@ -15,6 +15,7 @@ from fedtail.config.schema import Data
 from fedtail.data import limits, names
 from fedtail.data.dataset import UNUSED, Dataset, Form
 from fedtail.data.limits import FEWEST_PATIENTS
+from fedtail.data.patients.ids import repeats
 from fedtail.data.patients.rare_text import (
     identifying_columns,
     notice_of_identifying,
@@ -76,6 +77,9 @@ class CountPatients(SetUpStatistic):
             if column.categories is not None and column.name not in identifying:
                 counts[_COLUMN, column.name] = 1
         counts[_GROUPED, ""] = int(dataset.groups is not None)
+        if site.raw.options.is_fold_of_sites:
+            # A rehearsal gives every site its groups, also one that has each patient only once.
+            counts[_GROUPED, ""] = int(dataset.groups is not None and repeats(dataset.groups))
         return Reply(site.name, names={(CLASS_NAMES.name, *at): n for at, n in (+counts).items()})
 
     def check(self, reply: Reply, sizes: SideSizes) -> None:
@@ -158,6 +162,15 @@ def class_lists(total: Total, is_masked: bool, left_out: Collection[str]) -> dic
 def is_grouped(counts: NameCounts) -> bool:
     """Return whether any site has samples that belong together."""
     return counts[_GROUPED, ""] > 0
+
+
+def only_held_out_are_grouped(total: Total, options: Data) -> bool:
+    """Return whether a fold of sites has groups at the sites that it holds out, and at no other."""
+    if not options.is_fold_of_sites or options.named_group is not None:
+        return False
+    told = {name: names_under(CLASS_NAMES, reply.names) for name, reply in total.by_site.items()}
+    grouped = {name for name, counts in told.items() if is_grouped(counts)}
+    return bool(grouped) and grouped <= set(options.test_clients)
 
 
 def without_identifying(form: Form, counts: NameCounts) -> tuple[Form, list[Notice]]:

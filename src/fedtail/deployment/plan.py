@@ -122,7 +122,8 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
 
         Options that only suit another kind of data must leave the data and the privacy as shown.
         """
-        whole = config.changed("data", fold=None)
+        held_out = () if config.data.is_fold_of_sites else config.data.test_clients
+        whole = config.changed("data", fold=None, test_clients=held_out)
         is_as_shown = all(
             getattr(whole, name) == getattr(self.config, name)
             for name in ("method", "parts", "seed", "data", "partition", "exclude", "privacy")

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from fedtail import files
 from fedtail.agreement.counts import CLASS_COUNTS
+from fedtail.analysis.run_facts import FinishedRun
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
@@ -21,6 +22,7 @@ from fedtail.data.dataset import Array
 from fedtail.data.description import sentences
 from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import census_warnings, options_allow_folds
+from fedtail.data.split.folds import check_enough_sites
 from fedtail.data.split.holdout import named_sites
 from fedtail.deployment.agreement import Negotiation, key_roster
 from fedtail.deployment.connected_sites import ConnectedSites, Link
@@ -43,7 +45,9 @@ from fedtail.migrate import FORMAT
 from fedtail.rounds.learner import Rounds
 from fedtail.rounds.probe import blank_samples
 from fedtail.runs.cross_validation import (
+    Fold,
     OutOfFold,
+    finished_fold,
     only_progress,
     reopen_incomplete_folds,
 )
@@ -121,8 +125,8 @@ def _serve(
             notice(line)
         typed = spec.point.entry.method
 
-        def serve_fold(number: int, path: Path) -> Summary:
-            return _serve(spec.of_fold(number), options, connected, path, log)
+        def serve_fold(fold: Fold) -> Summary:
+            return _serve(spec.of_fold(fold.options), options, connected, fold.folder, log)
 
         run = _DeployedRun(setup, identity, typed, folder, monitor, record, exchanges, serve_fold)
         return run.carry_out(began, "flower", None)
@@ -134,19 +138,24 @@ class _DeployedRun(Run):
 
     record: SetupRecord
     exchanges: Exchanges
-    serve_fold: Callable[[int, Path], Summary]
+    serve_fold: Callable[[Fold], Summary]
     _importance: Array | None = field(init=False, default=None)
     #: Each finished fold's folder, by the name that its run has at the sites.
     _folds: dict[str, Path] = field(init=False, default_factory=dict)
 
-    def begin(self) -> None:
-        if SCORE_HISTOGRAMS.name in self.record.allowed:
-            reopen_incomplete_folds(self.folder, self.setup.config, has_predictions=False)
+    @property
+    def sites(self) -> Sequence[str]:
+        return [name for name, size in self.setup.census.sizes.items() if size]
 
-    def fold(self, number: int, folder: Path) -> Summary:
-        summary = self.serve_fold(number, folder)
-        self._folds[run_folder.read_record(folder / SETUP_RECORD, ["run"])["run"]] = folder
-        return summary
+    def begin(self, folds: Sequence[Fold]) -> None:
+        if SCORE_HISTOGRAMS.name in self.record.allowed or self.setup.config.data.leaves_sites_out:
+            reopen_incomplete_folds(folds, has_predictions=False)
+
+    def run_folds(self, folds: Sequence[Fold]) -> list[FinishedRun]:
+        finished = [finished_fold(fold.folder, self.serve_fold(fold)) for fold in folds]
+        for _, folder in folds:
+            self._folds[run_folder.read_record(folder / SETUP_RECORD, ["run"])["run"]] = folder
+        return finished
 
     @contextmanager
     def federation(self) -> Iterator[Federation]:
@@ -243,6 +252,7 @@ def _set_up(
     names = ordered_names(options.sites)
     config, network = spec.configured()
     named_sites(config.data.test_clients, options.sites)
+    check_enough_sites(config.data, options.sites)
     if config.privacy.secure:
         key_roster(options)
     if options.wait_for_all:
@@ -286,6 +296,7 @@ def _server_setup(spec: DeploymentSpec, record: SetupRecord) -> Setup:
         record.preprocessing,
         record.census(),
         grouped=record.grouped or (group_column is not None and not record.has_minimum),
+        groups_only_in_test=record.groups_only_in_test,
         group_column=group_column,
         subgroups=record.subgroups,
         sent=record.sent,
@@ -307,6 +318,7 @@ def _job_terms(setup: Setup, record: SetupRecord) -> JobTerms:
         counts=setup.schema.tally,
         left_out=record.left_out,
         grouped=record.grouped,
+        groups_only_in_test=record.groups_only_in_test,
         has_minimum=record.has_minimum,
     )
 

@@ -36,6 +36,7 @@ class SetupRecord(BaseModel, frozen=True):
     #: As in `Terms` and `JobTerms`.
     left_out: tuple[str, ...] = ()
     grouped: bool = False
+    groups_only_in_test: bool = False
     #: Whether some site has a minimum count, which rules out folds.
     has_minimum: bool = False
     #: The items that the sites sent for all this, with their meanings.

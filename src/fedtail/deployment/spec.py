@@ -1,5 +1,6 @@
 """A run for real sites, as its options describe it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -38,12 +39,13 @@ class DeploymentSpec:
         values = {**point.values, "data.source": SITES, "data.client_column": None}
         return cls(replace(point, values=values), seed, SharedInputs({}, silent))
 
-    def of_fold(self, number: int) -> Self:
-        """Return the run of one of this one's folds."""
+    def of_fold(self, options: Mapping[str, Any]) -> Self:
+        """Return the run of the fold that has these data options."""
+        by_key = {f"data.{name}": value for name, value in options.items()}
         point = replace(
             self.point,
-            values={**self.point.values, "data.fold": number},
-            provisional=self.point.provisional.changed("data", fold=number),
+            values={**self.point.values, **by_key},
+            provisional=self.point.provisional.changed("data", **options),
         )
         return replace(self, point=point)
 

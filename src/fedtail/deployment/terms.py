@@ -43,6 +43,8 @@ class JobTerms(Terms, frozen=True):
     counts: tuple[int, ...] | None
     #: Whether any site found samples that belong together.
     grouped: bool = False
+    #: As in `Schema`.
+    groups_only_in_test: bool = False
     #: Whether any site has a minimum count, which sums over a few groups would fall below.
     has_minimum: bool = False
 

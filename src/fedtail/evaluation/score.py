@@ -123,7 +123,7 @@ class Score(Statistic):
     @classmethod
     def disclosed(cls, schema: Schema) -> Sequence[Item]:
         items = [OUTCOME_COUNTS, CONFUSION_COUNTS, SCORE_HISTOGRAMS, SITE_PAIRS]
-        if schema.inputs.grouped and len(schema.target) <= MOST_CLASSES:
+        if schema.scores_by_group and len(schema.target) <= MOST_CLASSES:
             items.append(BUNDLED_COUNTS)
         return items
 

@@ -3,6 +3,7 @@
 from fedtail.analysis.effects import Effects
 from fedtail.analysis.run_facts import FinishedRun, ranked_classes, sample_noun
 from fedtail.errors import listing
+from fedtail.report.tables.across_sites import new_site_finding
 from fedtail.report.tables.confusion_tables import Confusions
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noisy_finding
 from fedtail.report.tables.risk_tables import score_cell
@@ -27,7 +28,8 @@ def run_finding(run: FinishedRun) -> str:
         return noisy_finding(run)
     confusions = Confusions.of_run(run)
     of_sites = within_sites_finding(run.summary.get("within_sites", {}), confusions)
-    return f"{_classes_finding(run, confusions)} {of_sites}".rstrip()
+    sentences = new_site_finding(run.summary), _classes_finding(run, confusions), of_sites
+    return " ".join(filter(None, sentences))
 
 
 def _classes_finding(run: FinishedRun, confusions: Confusions) -> str:

@@ -10,6 +10,7 @@ from fedtail.methods.presentation import working_parts
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 from fedtail.report.formats.markup import escaped, markdown
 from fedtail.report.tables import run_tables
+from fedtail.report.tables.across_sites import held_out_site_table, new_site_finding, pooled_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
@@ -63,7 +64,7 @@ def model_card(run: FinishedRun) -> str:
         "Privacy": _bullets(_privacy(summary)),
         "Disclosures": _bullets(_disclosures(summary)),
         "Scores out of fold" if run.folds else "Scores on test data": scores,
-        "Limits": _LIMITS,
+        "Limits": escaped(new_site_finding(summary)) or _LIMITS,
     }
     sections = {title: text for title, text in sections.items() if text}
     revoked = [escaped(revocation_sentence(*one)) for one in revocations(run.folder).items()]
@@ -129,6 +130,7 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     tables.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
     tables += [calibration_table(confusions), operating_table(run, confusions)]
     tables += comparator_tables(run.summary)
+    tables += [pooled_table(run.summary), held_out_site_table(run.summary)]
     importance = read_importance(run.folder)
     if importance is not None:
         tables.append(importance_table(importance, run.summary))

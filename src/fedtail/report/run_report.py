@@ -28,6 +28,7 @@ from fedtail.report.figures.drawn_classes import DrawnClasses
 from fedtail.report.figures.input_importance import input_importance
 from fedtail.report.figures.risk_distribution import risk_distribution
 from fedtail.report.finding import run_finding, unfinished_finding, with_clients_finding
+from fedtail.report.site_validation import new_site_sections
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.confusion_tables import (
     Confusions,
@@ -116,6 +117,7 @@ def run_document(folder: Path, summary: Summary, for_paper: bool = False) -> Doc
             Section("Discrimination", _discrimination_items(run, confusions, drawn, lines)),
             Section("Calibration", _calibration_items(run, confusions, drawn)),
             Section("Clinical usefulness", _usefulness_items(run, confusions, drawn)),
+            *new_site_sections(summary),
             Section("Subgroups and sites", _subgroup_and_site_items(run, confusions)),
             Section("The model", _model_items(run)),
             privacy,

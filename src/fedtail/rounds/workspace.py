@@ -124,7 +124,7 @@ class Workspace(LoadedModel):
         held = self.samples.by_side(client)[rows]
         on_device = torch.from_numpy(held).to(self.device)
         groups = None
-        if self.samples.groups is not None:
+        if self.samples.groups is not None and not self.holdings.schema.groups_only_in_test:
             groups = torch.from_numpy(self.samples.groups[held].view(np.int64)).to(self.device)
         return Client(
             labels=self.labels[on_device],

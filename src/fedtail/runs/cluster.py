@@ -168,7 +168,7 @@ def _bring_home(result: _NodeResult, spec: RunSpec, folder: Path, monitor: Monit
             monitor(replace(event, run=str(folder)))
         else:
             monitor(event)
-    monitor(Reached(str(folder), spec.config.rounds_in_all))
+    monitor(Reached(str(folder), spec.rounds_in_all))
 
 
 def _portable(spec: RunSpec, monitor: Monitor) -> RunSpec:

@@ -14,10 +14,10 @@ from fedtail.config.schema import Cluster
 from fedtail.data.dataset import VALIDATION
 from fedtail.errors import FedtailError, without_folders
 from fedtail.events import Monitor, Notice, NoticeKind, Planned
-from fedtail.hardware import cores, free_gpu_memory, free_memory, repeatable
+from fedtail.hardware import repeatable
 from fedtail.runs.cluster import connected, on_cluster
 from fedtail.runs.naming import common_cycle, entry_for
-from fedtail.runs.prepare import prepare, split_for
+from fedtail.runs.prepare import prepare, side_by_side, split_for
 from fedtail.runs.runner import Runner, RunTask
 from fedtail.runs.setup import training_device
 from fedtail.runs.spec import RunSpec, with_window
@@ -25,9 +25,6 @@ from fedtail.simulation.pool.workers import Pool
 from fedtail.store import manifest, model_file, run_folder
 from fedtail.store.manifest import Entry, Manifest
 
-#: A generous guess at one run's memory, for deciding how many fit side by side.
-_RUN_BYTES = 1 << 30
-_GPU_RUN_BYTES = 8 << 30
 _OTHER_VERSION = (
     "Warning: another version of fedtail began this comparison. Its runs are kept, and may differ "
     "from new ones in their splits and defaults. To compare like with like, choose another --out."
@@ -158,7 +155,7 @@ def _run_all(
                 NoticeKind.ROUTINE,
             )
         )
-    monitor(Planned(len(pending), sum(spec.config.rounds_in_all for _, spec in pending)))
+    monitor(Planned(len(pending), sum(spec.rounds_in_all for _, spec in pending)))
     errors: dict[str, str | None] = {}
     with connected(cluster) if cluster else nullcontext():
         # Runs that exclude another run's most dropped clients have to wait for it.
@@ -181,7 +178,7 @@ def _run_all(
 def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
     """Do the runs on this machine, and return each one's error or None."""
     runs = len(runner.specs)
-    width = side_by_side(runner.specs)
+    width = side_by_side(runner.specs[0])
     # Whole runs side by side waste nothing on coordination, but only while they fill the cores.
     # A few that are left over take turns, and each spreads its clients instead.
     # Clients cannot be spread on a GPU.
@@ -197,17 +194,6 @@ def _here(runner: Runner, scratch: Path, monitor: Monitor) -> list[str | None]:
     for index in range(together, runs):
         errors.append(runner(None, RunTask(index, workers), monitor))
     return errors
-
-
-def side_by_side(specs: Sequence[RunSpec]) -> int:
-    """Return how many runs to do at once."""
-    config = specs[0].config
-    fitting = min(cores(), free_memory() // _RUN_BYTES)
-    device = training_device(config, specs[0].method)
-    if device.type != "cpu":
-        # One host thread cannot keep a GPU busy with small batches, so several runs share it.
-        fitting = min(fitting, free_gpu_memory(device) // _GPU_RUN_BYTES)
-    return config.running.workers or max(1, fitting)
 
 
 def _source_of(spec: RunSpec, plan: ComparisonPlan) -> RunSpec:

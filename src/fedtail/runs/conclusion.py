@@ -15,6 +15,7 @@ from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.disclosure import sent_to
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
+from fedtail.scoring.across_sites import across_sites
 from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
 from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores
@@ -47,6 +48,9 @@ def conclude(
         for fold in folds.folds:
             progress.partial_totals += fold.summary["partial_totals"]
             summary["sent"] |= fold.summary["sent"]
+        if setup.config.data.leaves_sites_out:
+            summary["sites"] = folds.sites()
+            summary["across_sites"] = across_sites(summary["sites"], census.classes)
 
     evidence = read_evidence(folder, summary)
     tested = progress.window["test"]

@@ -2,22 +2,24 @@
 
 import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fedtail.analysis.run_facts import FinishedRun
-from fedtail.config.schema import Config
+from fedtail.config.schema import Data
 from fedtail.data.dataset import Array
+from fedtail.data.names import ordered_names
+from fedtail.data.split.folds import fold_options
 from fedtail.errors import DivergedError
 from fedtail.evaluation.outcomes import Outcomes
 from fedtail.events import Event, Exchanged, Monitor, Reached
 from fedtail.runs.setup import Setup
-from fedtail.runs.spec import RunSpec
+from fedtail.scoring.across_sites import SiteScores
 from fedtail.scoring.confusion import Confusion, from_stored, summed
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.scores import ByClass, OutcomeCounts, by_class, ratios
@@ -27,18 +29,25 @@ from fedtail.store.run_folder import DIVERGED, MODEL, PREDICTIONS, fold_folders
 from fedtail.store.summary import FoldScores, RoundCounts, Summary, read_summary
 
 
-def fold_runs(spec: RunSpec, folder: Path) -> list[tuple[RunSpec, Path]]:
-    """Return the spec and the folder of each of a run's folds. Most runs have none."""
-    folders = fold_folders(folder, spec.config.data.fold_numbers)
-    return [(spec.changed("data", fold=number), path) for number, path in folders.items()]
+class Fold(NamedTuple):
+    """The data options that make the run of one fold, and its folder."""
+
+    options: Mapping[str, Any]
+    folder: Path
 
 
-def reopen_incomplete_folds(folder: Path, config: Config, has_predictions: bool) -> None:
+def planned_folds(data: Data, sites: Sequence[str], folder: Path) -> list[Fold]:
+    """Return the folds of the run in a folder. Most runs have none."""
+    options = fold_options(data, sites)
+    return [Fold(options[number], path) for number, path in fold_folders(folder, options).items()]
+
+
+def reopen_incomplete_folds(folds: Sequence[Fold], has_predictions: bool) -> None:
     """Delete the model of each finished fold that lacks a file which the whole run is made from.
 
     Such a fold then ends once more from its checkpoint, and writes all its files again.
     """
-    for fold in fold_folders(folder, config.data.fold_numbers).values():
+    for _, fold in folds:
         if not (fold / MODEL).exists():
             continue
         if not holds_risks(fold) or (has_predictions and not _has_every_prediction(fold)):
@@ -103,6 +112,13 @@ class OutOfFold:
             }
             for fold in self.folds
         ]
+
+    def sites(self) -> dict[str, dict[str, SiteScores]]:
+        """Return the figures of each site that some fold has held out, by class."""
+        held_out = {
+            site: scores for fold in self.folds for site, scores in fold.summary["sites"].items()
+        }
+        return {site: held_out[site] for site in ordered_names(held_out)}
 
     def warnings(self, given: Sequence[str]) -> list[str]:
         """Return one example of each warning of the folds, unless its like has been `given`."""

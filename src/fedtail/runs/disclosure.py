@@ -5,7 +5,13 @@ from dataclasses import replace
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.config.schema import Config
 from fedtail.direct.learner import Direct
-from fedtail.evaluation.score import CROSS_SCORING, SUBGROUP_COUNTS, NoisyScore, Score
+from fedtail.evaluation.score import (
+    CROSS_SCORING,
+    SCORE_HISTOGRAMS,
+    SUBGROUP_COUNTS,
+    NoisyScore,
+    Score,
+)
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.logistic.comparator import comparator_disclosure
 from fedtail.methods.method import Method
@@ -21,7 +27,9 @@ from fedtail.sums.schema import Schema
 def needs_class_counts(config: Config, method: Method) -> bool:
     """Return whether every site must allow its class counts."""
     counts_the_tail = method.needing("tail") and list(config.data.tail) == ["few"]
-    return bool(counts_the_tail or method.needing("class counts") or method.secure)
+    # Otherwise they are guessed from held-out samples, which those runs' sites do not all have.
+    cannot_guess = method.secure or config.data.leaves_sites_out
+    return bool(counts_the_tail or method.needing("class counts") or cannot_guess)
 
 
 def fit_disclosure(config: Config, method: Method, schema: Schema) -> Disclosure:
@@ -49,6 +57,8 @@ def run_disclosure(
     if wants_comparator(config, method, schema):
         disclosure |= comparator_disclosure(schema)
     items = [*Score.disclosed(schema), *Shuffle.disclosed(schema)]
+    if config.data.leaves_sites_out:
+        items.append(replace(SCORE_HISTOGRAMS, optional=False))
     if config.data.subgroups:
         items.append(SUBGROUP_COUNTS)
     if method.using("keeps") or method.using("personalise"):

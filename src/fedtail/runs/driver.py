@@ -2,21 +2,23 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedtail.analysis.run_facts import FinishedRun
 from fedtail.events import Monitor
 from fedtail.rounds.learner import Rounds
 from fedtail.runs.conclusion import conclude
-from fedtail.runs.cross_validation import OutOfFold, finished_fold
+from fedtail.runs.cross_validation import Fold, OutOfFold, planned_folds
 from fedtail.runs.fitting import fit_and_score
+from fedtail.runs.held_out_sites import held_out_site_scores
 from fedtail.runs.recording import RunIdentity, new_summary, recorded, state_privacy
 from fedtail.runs.regression import add_regression
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
-from fedtail.store.run_folder import fold_folders
 from fedtail.store.summary import Summary
 from fedtail.sums.federation import Federation
 from fedtail.sums.learner import Model
@@ -42,11 +44,10 @@ class Run(ABC):
         summary = new_summary(self.typed, self.identity, setup, runtime, device)
         state_privacy(summary, self.monitor)
         with recorded(folder, summary):
-            self.begin()
+            planned = planned_folds(setup.config.data, self.sites, folder)
+            self.begin(planned)
             spent = time.perf_counter() - began
-            paths = fold_folders(folder, setup.config.data.fold_numbers)
-            finished = [finished_fold(path, self.fold(n, path)) for n, path in paths.items()]
-            folds = OutOfFold.if_any(finished, setup)
+            folds = OutOfFold.if_any(self.run_folds(planned), setup)
             began = time.perf_counter() - spent
             with self.federation() as federation:
                 scoreboard = self._scoreboard(federation, began, folds)
@@ -55,19 +56,26 @@ class Run(ABC):
                 model = self._fit(scoreboard)
                 self.inspect(scoreboard, model, folds)
                 add_regression(summary, scoreboard, model, folds)
+                if setup.config.data.is_fold_of_sites:
+                    summary["sites"] = held_out_site_scores(scoreboard, model)
                 conclude(folder, summary, scoreboard, model, folds)
                 self.end(scoreboard, model, folds, summary)
                 for text in folds.warnings(summary["warnings"]) if folds else ():
                     scoreboard.warn(text)
         return summary
 
+    @property
     @abstractmethod
-    def begin(self) -> None:
-        """Write what the folder must have before any fit."""
+    def sites(self) -> Sequence[str]:
+        """The sites that `--folds sites` would leave out in turn."""
 
     @abstractmethod
-    def fold(self, number: int, folder: Path) -> Summary:
-        """Start, resume or skip the run of one fold, and return its summary."""
+    def begin(self, folds: Sequence[Fold]) -> None:
+        """Write what the folder and those of any folds must have before any fit."""
+
+    @abstractmethod
+    def run_folds(self, folds: Sequence[Fold]) -> list[FinishedRun]:
+        """Start, resume or skip the run of each fold."""
 
     @abstractmethod
     def federation(self) -> AbstractContextManager[Federation]:

@@ -1,15 +1,17 @@
 """One simulated run, from its spec to a finished folder."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from fedtail import files
+from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.description import describe
 from fedtail.data.split.split_file import split_text
@@ -22,13 +24,23 @@ from fedtail.rounds.learner import Rounds
 from fedtail.rounds.loop import RoundRecord
 from fedtail.runs.conclusion import save_model
 from fedtail.runs.cross_validation import (
+    Fold,
     OutOfFold,
+    finished_fold,
     only_progress,
     reopen_incomplete_folds,
 )
 from fedtail.runs.driver import Run
 from fedtail.runs.exclusion import with_exclusions
-from fedtail.runs.prepare import Prepared, prepare, small_class_notices, split_for, split_notices
+from fedtail.runs.prepare import (
+    Prepared,
+    prepare,
+    side_by_side,
+    sites_in_use,
+    small_class_notices,
+    split_for,
+    split_notices,
+)
 from fedtail.runs.recording import (
     RunIdentity,
     ended_before,
@@ -41,6 +53,7 @@ from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.spec import RunSpec
 from fedtail.scoring.scores import OutcomeCounts, at_own_mix, by_class, headline_by_class
 from fedtail.simulation.audit import audit
+from fedtail.simulation.pool.workers import Pool
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.simulation.simulated_sites import SimulatedSites
 from fedtail.store import run_folder
@@ -49,6 +62,9 @@ from fedtail.store.sample_hashes import keyed_hashes, write_hashes
 from fedtail.store.summary import DataDescription, Summary
 from fedtail.sums.federation import Federation
 from fedtail.sums.learner import Model
+
+#: A worker takes seconds to start, so by default only folds with this many rows in all get any.
+_ROWS_WORTH_WORKERS = 50_000
 
 
 def execute(spec: RunSpec, folder: Path, monitor: Monitor, workers: int | None) -> Summary:
@@ -119,6 +135,11 @@ def fit_only(spec: RunSpec, folder: Path, monitor: Monitor) -> None:
             save_model(folder, setup, setup.learner.fit(federation, setup.schema), held_out=None)
 
 
+def _run_fold(spec: RunSpec, workers: int | None, _: None, fold: Fold, monitor: Monitor) -> Summary:
+    """Do one fold of a run, as a task of a pool."""
+    return execute(spec.changed("data", **fold.options), fold.folder, monitor, workers)
+
+
 @dataclass
 class _SimulatedRun(Run):
     """A run whose sites are in this process and its workers, so that it sees each test sample."""
@@ -130,19 +151,40 @@ class _SimulatedRun(Run):
     _sites: SimulatedSites = field(init=False)
     _tested: HeldOutAnswers = field(init=False)
 
-    def begin(self) -> None:
+    @property
+    def sites(self) -> Sequence[str]:
+        return sites_in_use(self.spec)
+
+    def begin(self, folds: Sequence[Fold]) -> None:
         spec, split = self.spec, self.prepared.split
         files.write(self.folder / run_folder.SPLIT, split_text(split))
         hashes = spec.source_hashes
         if hashes is None:
             hashes = keyed_hashes(spec.source)
+            self.spec = replace(spec, source_hashes=hashes)
         write_hashes(self.folder, hashes, split.sides == TRAIN, split.sides == TEST)
         files.make_folder(self.scratch)
-        reopen_incomplete_folds(self.folder, spec.config, has_predictions=True)
+        reopen_incomplete_folds(folds, has_predictions=True)
 
-    def fold(self, number: int, folder: Path) -> Summary:
-        spec = self.spec.changed("data", fold=number)
-        return execute(spec, folder, only_progress(self.monitor), self.workers)
+    def run_folds(self, folds: Sequence[Fold]) -> list[FinishedRun]:
+        width = self._folds_at_once(len(folds))
+        service = partial(_run_fold, self.spec, self.workers if width == 1 else 1)
+        with closing(Pool(service, self.scratch, lambda text: self.monitor(Notice(text)))) as pool:
+            pool.start(width - 1)
+            summaries = pool.map(None, folds, only_progress(self.monitor))
+            return list(map(finished_fold, (fold.folder for fold in folds), summaries))
+
+    def _folds_at_once(self, folds: int) -> int:
+        """Return how many folds to do side by side. One by itself spreads its sites instead.
+
+        Leaving each site out takes many fits, whose exchanges are too short to spread well.
+        """
+        spec = self.spec
+        if not (folds and spec.config.data.leaves_sites_out) or spec.method.trains_in_rounds:
+            return 1
+        if self.workers is None and folds * len(spec.dataset.labels) < _ROWS_WORTH_WORKERS:
+            return 1
+        return min(self.workers or side_by_side(spec), folds)
 
     @contextmanager
     def federation(self) -> Iterator[Federation]:

@@ -18,9 +18,10 @@ from fedtail.agreement.description import (
 from fedtail.agreement.patients import Patients, PatientSums, describes_patients, sample_size_of
 from fedtail.agreement.scaling import fit_preprocessing
 from fedtail.agreement.site_doubts import ask_after_scaling
-from fedtail.config.schema import Config
+from fedtail.config.schema import Config, Data
 from fedtail.data.dataset import TRAIN, UNUSED
 from fedtail.data.feed import storable
+from fedtail.data.patients.by_site import notices_of_shared, repeats_within_a_site
 from fedtail.data.patients.grouping import copies_elsewhere
 from fedtail.data.patients.rare_text import (
     nameable_categories,
@@ -33,14 +34,14 @@ from fedtail.data.patients.rare_text import (
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.row_hashes import table_hashes
 from fedtail.data.split.assignment import Split, copy_warnings, make_split, options_allow_folds
-from fedtail.data.split.folds import NO_FOLD, folds_of
+from fedtail.data.split.folds import NO_FOLD, check_enough_sites, folds_of, without_sites
 from fedtail.data.split.holdout import by_site
 from fedtail.data.split.split_file import read_split
 from fedtail.data.subgroups import ValueCounts
 from fedtail.data.table_encoding import stored_width
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice
-from fedtail.hardware import free_memory
+from fedtail.hardware import cores, free_gpu_memory, free_memory
 from fedtail.rounds.learner import Rounds
 from fedtail.runs.disclosure import needs_class_counts, run_disclosure, sent_to
 from fedtail.runs.refusals import check_census
@@ -58,6 +59,10 @@ from fedtail.sums.policy import Policy
 from fedtail.sums.raw_data import Nameable, RawData
 from fedtail.sums.site import Holdings, Samples, Site
 from fedtail.sums.transport import InProcess
+
+#: A generous guess at one run's memory, for deciding how many fit side by side.
+_RUN_BYTES = 1 << 30
+_GPU_RUN_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,16 @@ class Prepared:
         return simulated_federation(sites, setup.schema.order, self.simulator.policy, setup.config)
 
 
+def side_by_side(spec: RunSpec) -> int:
+    """Return how many such runs to do at once."""
+    fitting = min(cores(), free_memory() // _RUN_BYTES)
+    device = training_device(spec.config, spec.method)
+    if device.type != "cpu":
+        # One host thread cannot keep a GPU busy with small batches, so several runs share it.
+        fitting = min(fitting, free_gpu_memory(device) // _GPU_RUN_BYTES)
+    return spec.config.running.workers or max(1, fitting)
+
+
 def split_for(spec: RunSpec) -> Split:
     """Return who holds which of a run's samples."""
     file = spec.config.data.split_file
@@ -101,9 +116,30 @@ def split_for(spec: RunSpec) -> Split:
         split = read_split(Path(file), spec.dataset)
     else:
         split = make_split(spec.dataset, spec.config)
-    if spec.config.data.folds is not None:
+    if spec.config.data.leaves_sites_out:
+        split = _in_fold_of_sites(split, spec.config.data)
+    elif spec.config.data.folds is not None:
         split = _in_fold(split, spec.config)
     return split.pooled() if spec.method.needing("pooled data") else split
+
+
+def sites_in_use(spec: RunSpec) -> list[str]:
+    """Return the data's own sites that have training samples, if the run leaves each out."""
+    if not spec.config.data.leaves_sites_out:
+        return []
+    return list(make_split(spec.dataset, spec.config).shards)
+
+
+def _in_fold_of_sites(split: Split, options: Data) -> Split:
+    """Return the split of a run that leaves sites out. That of the saved model stays as it is."""
+    if not split.has_own_sites:
+        raise FedtailError(
+            "--folds sites needs data with sites of its own, since simulated clients say nothing "
+            "of a new site. Name their column with --client-column and leave out --clients, or "
+            "give a number, such as --folds 5."
+        )
+    check_enough_sites(options, list(split.shards))
+    return split if options.fold is None else without_sites(split, options.test_clients)
 
 
 def _in_fold(split: Split, config: Config) -> Split:
@@ -122,7 +158,9 @@ def split_notices(spec: RunSpec, split: Split) -> list[Notice]:
     """Return what a user should know before trusting a run's split, or sharing its model."""
     config, dataset = spec.config, split.dataset
     notices = split.notices(options_allow_folds(config))
-    if config.data.fold_numbers:
+    if config.data.fold is None and config.data.leaves_sites_out:
+        notices += notices_of_shared(dataset, split.sides != UNUSED)
+    elif config.data.fold is None and config.data.folds:
         folds = folds_of(split, config)
         copied = copies_elsewhere(dataset, folds, folds != NO_FOLD)
         notices += map(Notice, copy_warnings(int(copied.sum()), int((folds != NO_FOLD).sum())))
@@ -140,6 +178,9 @@ def small_class_notices(split: Split) -> list[Notice]:
 
 def _subgroup_counts(split: Split, config: Config) -> list[ValueCounts]:
     """Return the subgroups' values as each of the data's own sites would count them."""
+    if config.data.leaves_sites_out:
+        # A fold may leave out shared patients, and must still have the whole run's subgroups.
+        split = make_split(split.dataset, config)
     dataset, rows = split.dataset, np.flatnonzero(split.sides != UNUSED)
     if not split.has_own_sites:
         return [subgroup_counts(dataset, rows, config.data)]
@@ -238,11 +279,15 @@ def _agree(spec: RunSpec, split: Split) -> tuple[Agreement, list[Notice]]:
         findings += notices_of_rare(dataset, trained, preprocessing.columns)
         size = sample_size_of(spec.source.form, preprocessing, split.census, config)
         findings += notices_of_too_few_cases(size)
+    grouped = dataset.groups is not None
+    if config.data.is_fold_of_sites and config.data.named_group is None:
+        grouped = repeats_within_a_site(dataset, np.flatnonzero(split.sides == TRAIN))
     agreement = Agreement(
         spec.source.form,
         preprocessing,
         split.census.with_totals_only() if spec.method.secure else split.census,
-        grouped=dataset.groups is not None,
+        grouped=grouped,
+        groups_only_in_test=dataset.groups is not None and not grouped,
         group_column=dataset.group_column or config.data.named_group,
         subgroups=nameable_subgroups(_subgroup_counts(split, config), config.data),
         released_counts=released_counts,

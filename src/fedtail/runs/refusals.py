@@ -87,6 +87,11 @@ def check_job(config: Config, job: Job) -> None:
     if config.scoring.audit_every is not None and not job.has_global_model:
         keeper = min(method.using("keeps"))
         raise FedtailError(f"The audit scores a global model, and {keeper} has none.")
+    if config.data.leaves_sites_out and not job.has_global_model:
+        raise FedtailError(
+            f"--folds sites scores a global model at a site that took no part, and {method.text} "
+            "has none. Give a number, such as --folds 5."
+        )
     readers = list(method.using("report")) if method.secure else method.needing("head gradient")
     if readers and HEAD_WEIGHT not in job.task.shapes:
         raise FedtailError(

@@ -39,6 +39,8 @@ class Agreement:
     census: Census
     #: Whether some samples belong together, as copies do or those of one patient.
     grouped: bool
+    #: As in `Schema`.
+    groups_only_in_test: bool = False
     #: The column whose rows were kept together, whether it was named or found.
     group_column: str | None = None
     subgroups: Sequence[Subgrouping] = ()
@@ -100,7 +102,9 @@ def set_up(config: Config, method: Method, network: Network, agreement: Agreemen
         tally = tuple(census.tallies_of(list(sizes)).sum(axis=0).round().astype(int).tolist())
     agreed = agreement.form, agreement.preprocessing, census.target, sizes, tally
     schema = schema_for(config, network, *agreed, agreement.grouped)
-    schema = replace(schema, subgroups=agreement.subgroups)
+    schema = replace(
+        schema, subgroups=agreement.subgroups, groups_only_in_test=agreement.groups_only_in_test
+    )
     check_protected(config, fit_disclosure(config, method, schema))
 
     learner = learner_for(config, method, network, schema)

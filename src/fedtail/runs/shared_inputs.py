@@ -10,6 +10,7 @@ from fedtail.config.schema import Config, Model
 from fedtail.data import declaring
 from fedtail.data.dataset import Dataset, Form
 from fedtail.data.description import describe
+from fedtail.data.patients.by_site import groups_by_site
 from fedtail.data.patients.grouping import with_groups, with_patients_as_units
 from fedtail.data.patients.rare_text import (
     without_identifying_columns,
@@ -60,6 +61,9 @@ def with_patients(dataset: Dataset, config: Config) -> Dataset:
     if config.privacy.epsilon is not None:
         # A private run's schema is drafted from its patients, but no row may decide its groups.
         return without_identifying_columns(replace(dataset, patients=grouped.patients), options)
+    if options.leaves_sites_out:
+        by_site = groups_by_site(dataset, options)
+        grouped = replace(grouped, groups=by_site, groups_over_sites=grouped.groups)
     # The fingerprint stays that of the data as it was read, whatever is then found in it.
     return replace(without_identifying_columns(grouped, options), identity=dataset.fingerprint)
 
@@ -102,7 +106,12 @@ class SharedInputs:
         network = self.network(config.model)
         side, joins = largest_side(network), joins_images(config, network)
         reading = Reading(options, form, joins_images=joins)
-        purpose = [side, bool(options.folds), config.privacy.epsilon is None]
+        purpose = [
+            side,
+            bool(options.folds),
+            options.leaves_sites_out,
+            config.privacy.epsilon is None,
+        ]
         key = files.digest([options.source, options.test_source, reading.identity(), purpose])
         if key not in self._datasets:
             dataset = sources.load(options, self._objects, side, form, joins)

@@ -75,6 +75,10 @@ class RunSpec:
     #: In a private run: the declared schema, or else one that is drafted from the data.
     schema: DeclaredSchema | None = None
 
+    @property
+    def rounds_in_all(self) -> int:
+        return self.config.rounds_in_all(len(self.dataset.sites))
+
     def changed(self, section: str, **options: Any) -> "RunSpec":
         """Return the same run with other options in one section."""
         return replace(self, config=self.config.changed(section, **options))

@@ -59,7 +59,7 @@ class TimeEstimator:
         samples = sum(split.census.sizes.values()) * training.epochs * training.participation
         scored = scoring.window + (training.rounds - scoring.window) // scoring.eval_every
         one_fit = training.rounds * (pace.server + samples * pace.sample) + scored * pace.scoring
-        return config.fits * one_fit
+        return config.fits(len(spec.dataset.sites)) * one_fit
 
 
 def _measure(prepared: Prepared) -> _Pace:

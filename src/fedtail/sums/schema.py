@@ -36,6 +36,13 @@ class Schema:
     subgroups: Sequence[Subgrouping] = ()
     #: In a private run: the deviation of the noise in a total that has the whole budget.
     noise: float = 0.0
+    #: Whether only held-out sites have groups. Those widen the intervals, and change no fit.
+    groups_only_in_test: bool = False
+
+    @property
+    def scores_by_group(self) -> bool:
+        """Whether the scores allow for samples that belong together."""
+        return self.inputs.grouped or self.groups_only_in_test
 
     @cached_property
     def order(self) -> list[str]:

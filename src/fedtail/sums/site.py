@@ -92,6 +92,11 @@ class Holdings:
         return self.learner.loaded(self)
 
     @property
+    def training_groups(self) -> Array | None:
+        """Each sample's group as a learner sees it, which is None if only test samples have any."""
+        return None if self.schema.groups_only_in_test else self.samples.groups
+
+    @property
     def input_values(self) -> int:
         """The number of values that a model gets for one sample."""
         return math.prod(self.schema.preprocessing.shape)
@@ -128,7 +133,7 @@ class Rows:
     @cached_property
     def groups(self) -> Tensor | None:
         """A number for each row's patient, the same at every site. None if rows have no groups."""
-        groups = self._holdings.samples.groups
+        groups = self._holdings.training_groups
         return None if groups is None else self._as_tensor(groups[self.positions])
 
     @cached_property

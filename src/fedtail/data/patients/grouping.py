@@ -85,10 +85,17 @@ def copies_elsewhere(dataset: Dataset, places: Array, used: Array) -> Array:
     """Return which of the used samples have a used copy in another place: a side, or a fold."""
     is_apart = np.zeros(len(places), bool)
     for keys in copy_keys(dataset):
-        rows = np.flatnonzero(used & (keys != NO_ID))
-        _, first, positions = np.unique(keys[rows], return_index=True, return_inverse=True)
-        differs = places[rows] != places[rows[first]][positions]
-        is_apart[rows] |= np.isin(positions, positions[differs])
+        is_apart |= keys_elsewhere(keys, places, used)
+    return is_apart
+
+
+def keys_elsewhere(keys: Array, places: Array, used: Array) -> Array:
+    """Return which of the used samples share their key with a used one in another place."""
+    rows = np.flatnonzero(used & (keys != NO_ID))
+    _, first, positions = np.unique(keys[rows], return_index=True, return_inverse=True)
+    differs = places[rows] != places[rows[first]][positions]
+    is_apart = np.zeros(len(places), bool)
+    is_apart[rows] = np.isin(positions, positions[differs])
     return is_apart
 
 

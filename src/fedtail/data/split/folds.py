@@ -1,14 +1,63 @@
 """Each training sample's fold, for cross-validation."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
 import numpy as np
 
-from fedtail.config.schema import Config
-from fedtail.data.dataset import TRAIN, Array
+from fedtail.config.schema import Config, Data
+from fedtail.data.dataset import TRAIN, UNUSED, Array
+from fedtail.data.names import ordered_names
 from fedtail.data.split.assignment import Split
-from fedtail.data.split.holdout import by_site, group_draws, grouped, rarest_classes, strata_by_site
+from fedtail.data.split.holdout import (
+    by_site,
+    group_draws,
+    grouped,
+    keep_groups_apart,
+    rarest_classes,
+    strata_by_site,
+)
+from fedtail.errors import FedtailError
 from fedtail.seeds import generator
 
 NO_FOLD = 0
+
+
+def fold_options(data: Data, sites: Sequence[str]) -> dict[int, dict[str, Any]]:
+    """Return the data options that make each fold's run, by its number. Most runs have no folds.
+
+    Where sites must share folds, they are dealt out by name, so that no site's rows decide that.
+    """
+    if data.fold is not None:
+        return {}
+    count = data.fold_count(len(sites))
+    options: dict[int, dict[str, Any]] = {fold: {"fold": fold} for fold in range(1, count + 1)}
+    if data.leaves_sites_out:
+        for fold, own in options.items():
+            own["test_clients"] = tuple(ordered_names(sites)[fold - 1 :: count])
+    return options
+
+
+def check_enough_sites(data: Data, sites: Sequence[str]) -> None:
+    """Refuse to leave each site out where none would be left to train on."""
+    if data.leaves_sites_out and len(sites) < 2:
+        raise FedtailError(
+            "--folds sites needs two sites or more, and this data has only one. To cross-validate "
+            "within a site, give a number, such as --folds 5."
+        )
+
+
+def without_sites(split: Split, held_out: Sequence[str], sees_all: bool = True) -> Split:
+    """Return the split that tests on all of these sites' samples.
+
+    Other sites do not train on the same patients or on copies, as far as the data shows those.
+    """
+    owners = [owner for owner, name in enumerate(split.clients) if name in held_out]
+    fold = split.testing_on(np.isin(split.owners, owners) & (split.sides != UNUSED))
+    linked = replace(split.dataset, groups=split.dataset.groups_over_sites)
+    remarks = keep_groups_apart(linked, fold.sides, sees_all)
+    return replace(fold, remarks=[*fold.remarks, *remarks])
 
 
 def folds_of(split: Split, config: Config, sees_all: bool = True) -> Array:
@@ -18,7 +67,7 @@ def folds_of(split: Split, config: Config, sees_all: bool = True) -> Array:
     group may have samples elsewhere, so its fold goes by its id alone.
     """
     dataset, count, seed = split.dataset, config.data.folds, config.seed
-    assert count is not None
+    assert isinstance(count, int)
     folds = np.full(len(split.sides), NO_FOLD)
     rows = np.flatnonzero(split.sides == TRAIN)
     if dataset.groups is None:

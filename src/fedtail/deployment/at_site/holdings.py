@@ -44,7 +44,7 @@ def holdings_at_site(
         for text in _findings(terms, split, name):
             log(Path(site.out), text)
     groups = dataset.groups
-    if groups is None and schema.inputs.grouped:
+    if groups is None and schema.scores_by_group:
         groups = each_alone(dataset)
     _, (_, labels) = united([terms.classes, dataset.classes], bool(config.data.exact_names))
     samples = Samples(

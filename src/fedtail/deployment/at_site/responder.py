@@ -4,6 +4,7 @@ import json
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -296,7 +297,8 @@ class _RunAtSite:
         target = target_of(terms.classes, terms.form.multi_label)
         grouped = terms.grouped or (config.data.named_group is not None and not terms.has_minimum)
         agreed = terms.form, terms.preprocessing, target, terms.sizes, terms.counts, grouped
-        return schema_for(config, self._network, *agreed)
+        schema = schema_for(config, self._network, *agreed)
+        return replace(schema, groups_only_in_test=terms.groups_only_in_test)
 
     @cached_property
     def _policy(self) -> Policy:

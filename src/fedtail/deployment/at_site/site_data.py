@@ -40,7 +40,7 @@ from fedtail.data.read.tables.reader import profiles
 from fedtail.data.read.tables.roles import Roles
 from fedtail.data.read.user_files import UserFile
 from fedtail.data.split.assignment import Split, make_split
-from fedtail.data.split.folds import folds_of
+from fedtail.data.split.folds import folds_of, without_sites
 from fedtail.data.split.split_file import read_split
 from fedtail.data.subgroups import ValueCounts, check_subgroups
 from fedtail.deployment.at_site.conditions import without_classes
@@ -254,7 +254,9 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form, run: str) -> 
     split = make_split(
         dataset, config, sees_all=False, holds_out=holds_out, ids_are_shared=ids_are_shared
     )
-    if config.data.fold is not None and dealt.folds is not None:
+    if config.data.is_fold_of_sites:
+        split = without_sites(split, config.data.test_clients, sees_all=False)
+    elif config.data.fold is not None and dealt.folds is not None:
         split = split.testing_on(dealt.folds == config.data.fold)
     elif config.data.fold is not None and site.hold_out:
         split = split.testing_on(folds_of(split, config, sees_all=False) == config.data.fold)

@@ -232,9 +232,16 @@ def _data_items(plan: Plan, own_columns: Sequence[str] | None) -> list[Item]:
         items.append(f"Rows that share “{data.named_group}” are one patient's.")
     if data.subgroups:
         items.append(f"Scores are also counted by {_all_of(data.subgroups)}.")
-    if data.folds:
+    fits = plan.config.fits(len(plan.sites))
+    if data.leaves_sites_out:
         items.append(
-            f"The model is fitted {plan.config.fits} times, for cross-validation. Differences "
+            f"The model is fitted {fits} times: on all sites, and without each in turn. The site "
+            "that is left out scores that model on all its rows. Its own cases, AUROC and "
+            "calibration appear under its name in the run's report and model card."
+        )
+    elif data.folds:
+        items.append(
+            f"The model is fitted {fits} times, for cross-validation. Differences "
             "between those fits' sums describe the rows of one fold."
         )
     return items

@@ -10,13 +10,14 @@ from fedtail.analysis.stored_runs import Comparison
 from fedtail.config.options import short_name
 from fedtail.errors import unknown
 from fedtail.report.tables.comparison_tables import result_rows
+from fedtail.scoring.across_sites import SiteScores
 from fedtail.scoring.scores import HEADLINE, ClassScores, Scores
 from fedtail.spreadsheet import read_csv
 from fedtail.store import run_folder
 from fedtail.store.summary import Summary
 
 _LOGS = {"rounds": run_folder.METRICS, "clients": run_folder.CLIENTS}
-_RUN_TABLES = ("scores", "classes", *_LOGS)
+_RUN_TABLES = ("scores", "classes", "sites", *_LOGS)
 _COMPARISON_TABLES = ("runs", "gains", *_RUN_TABLES)
 
 
@@ -26,6 +27,12 @@ def run_frame(folder: Path, summary: Summary, table: str) -> pd.DataFrame:
         raise unknown("table", table, _RUN_TABLES)
     if table in _LOGS:
         return _log_frame(folder / _LOGS[table])
+    if table == "sites":
+        return pd.DataFrame(
+            {"site": site, "class": name, **_flat(scores)}
+            for site, by_class in summary.get("sites", {}).items()
+            for name, scores in by_class.items()
+        )
     rows: list[dict[str, object]] = []
     for stage, scores in _stages(summary).items():
         if table == "scores":
@@ -61,7 +68,7 @@ def comparison_frame(comparison: Comparison, table: str) -> pd.DataFrame:
     return pd.concat(frames or [pd.DataFrame()], ignore_index=True)
 
 
-def _flat(scores: ClassScores) -> dict[str, object]:
+def _flat(scores: ClassScores | SiteScores) -> dict[str, object]:
     """Return a class's figures, with each interval's ends as figures of their own."""
     figures = {key: value for key, value in scores.items() if not isinstance(value, dict)}
     for measure, (low, high) in scores.get("intervals", {}).items():

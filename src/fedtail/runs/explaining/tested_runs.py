@@ -5,8 +5,8 @@ from pathlib import Path
 
 from fedtail.data.split.assignment import Split
 from fedtail.errors import FedtailError
-from fedtail.runs.cross_validation import fold_runs
-from fedtail.runs.prepare import split_for
+from fedtail.runs.cross_validation import planned_folds
+from fedtail.runs.prepare import sites_in_use, split_for
 from fedtail.runs.resuming import split_as_begun
 from fedtail.runs.spec import RunSpec
 from fedtail.store.summary import Summary
@@ -27,8 +27,8 @@ def tested_runs(spec: RunSpec, folder: Path, summary: Summary) -> list[TestedRun
     stored = summary["data"]
     if (spec.dataset.fingerprint, split.fingerprint) != (stored["fingerprint"], stored["split"]):
         raise FedtailError(f"{spec.config.data.source} is not the data that the run was fitted on.")
-    folds = [
-        TestedRun(fold, split_as_begun(fold, split_for(fold), path), path)
-        for fold, path in fold_runs(spec, folder)
-    ]
+    folds = []
+    for options, path in planned_folds(spec.config.data, sites_in_use(spec), folder):
+        fold = spec.changed("data", **options)
+        folds.append(TestedRun(fold, split_as_begun(fold, split_for(fold), path), path))
     return folds or [TestedRun(spec, split, folder)]

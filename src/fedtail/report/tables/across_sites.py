@@ -1,0 +1,164 @@
+"""What leaving each site out has shown: at each site, pooled, and for a new site."""
+
+import math
+from collections.abc import Mapping
+
+from fedtail.analysis.run_facts import has_two_classes, ranked_classes
+from fedtail.report.tables.table import (
+    MANY_CLASSES,
+    NOTHING,
+    Table,
+    amount,
+    bracketed,
+    number,
+    span,
+)
+from fedtail.scoring.across_sites import (
+    FEWEST_TO_POOL,
+    SITE_MEASURES,
+    PooledScores,
+    SiteMeasure,
+    SiteScores,
+)
+from fedtail.store.summary import Summary
+
+MEASURE_TITLES: dict[SiteMeasure, str] = {
+    "auroc": "AUROC",
+    "observed_over_expected": "O/E",
+    "slope": "Slope",
+}
+_DECIMALS = {"auroc": 3, "observed_over_expected": 2, "slope": 2, "intercept": 2}
+#: A prediction interval of O/E that reaches beyond this factor says nothing.
+_WIDEST_RATIO = 100
+#: The headline names a site whose whole interval of O/E is at least this factor from 1.
+_CLEARLY_WRONG = 1.25
+_MEANINGS = (
+    "O/E is observed over expected cases, so above 1 the risks are too low. A calibration slope "
+    "below 1 means that they are too extreme."
+)
+_POOLING = (
+    "Pooled by random effects, with 95% intervals. A new site's figure lies in its prediction "
+    "interval with 95% probability, if that site is like these; the interval needs three sites. τ² "
+    "is the variance between sites of logit AUROC, ln O/E or the slope. The pooled AUROC and slope "
+    f"leave out sites with under {FEWEST_TO_POOL} cases."
+)
+_BY_SITE = (
+    "Each site was scored by a model that was fitted without it. Brackets give 95% intervals. A "
+    "site of under five rows has no figures, and nor has a class that no other site has."
+)
+
+
+def judged_classes(summary: Summary) -> list[str]:
+    """Return the rarer of two classes, or else the rarest that fit, from the commonest on."""
+    ranked = ranked_classes(summary["partition"])
+    return ranked[-1:] if has_two_classes(summary["partition"]) else ranked[-MANY_CLASSES:]
+
+
+def pooled_table(summary: Summary) -> Table:
+    """Return the pooled figures and prediction intervals. Most runs have no rows in it."""
+    rows = []
+    for name, by_measure in _pooled_by_class(summary).items():
+        for measure in SITE_MEASURES:
+            if measure in by_measure:
+                cells = _pooled_cells(measure, by_measure[measure])
+                rows.append([name, MEASURE_TITLES[measure], *cells])
+    header = ["Outcome", "Measure", "Sites", "Pooled", "At a new site", "τ²"]
+    title = "What a new site can expect"
+    return Table("across-sites", title, header, rows, [_MEANINGS, _POOLING], names=2)
+
+
+def held_out_site_table(summary: Summary) -> Table:
+    """Return each site's figures for each class."""
+    rows = []
+    for name in judged_classes(summary):
+        for site, by_class in summary.get("sites", {}).items():
+            scores = by_class[name]
+            expected = NOTHING if scores["expected"] is None else number(scores["expected"], 1)
+            counts = [amount(scores["samples"]), amount(scores["cases"]), expected]
+            rows.append([name, site, *counts, *(_site_cell(scores, key) for key in _DECIMALS)])
+    header = ["Outcome", "Site", "Rows", "Cases", "Expected", *MEASURE_TITLES.values(), "Intercept"]
+    return Table("held-out-sites", "Each site, held out", header, rows, [_BY_SITE], names=2)
+
+
+def new_site_finding(summary: Summary) -> str:
+    """Return what a new site can expect, and where the risks were most wrong. Most runs give ""."""
+    if "across_sites" not in summary:
+        return ""
+    return f"{_expectation(summary)} {_worst_site(summary)}".rstrip()
+
+
+def _pooled_by_class(summary: Summary) -> dict[str, dict[str, PooledScores]]:
+    across = summary.get("across_sites", {})
+    return {name: across[name] for name in judged_classes(summary) if across.get(name)}
+
+
+def _pooled_cells(measure: SiteMeasure, pooled: PooledScores) -> list[str]:
+    decimals, ends = _DECIMALS[measure], pooled["prediction_interval"]
+    low, high = pooled["interval"]
+    mean = bracketed(pooled["estimate"], low, high, decimals)
+    if _says_nothing(measure, pooled["interval"]):
+        mean = number(pooled["estimate"], decimals)
+    at_a_new_site = NOTHING
+    if ends is not None and not _says_nothing(measure, ends):
+        at_a_new_site = span(*ends)
+    return [amount(pooled["sites"]), mean, at_a_new_site, number(pooled["tau_squared"], 3)]
+
+
+def _says_nothing(measure: SiteMeasure, interval: list[float]) -> bool:
+    return measure == "observed_over_expected" and interval[1] > _WIDEST_RATIO
+
+
+def _site_cell(scores: SiteScores, key: str) -> str:
+    if key not in scores["intervals"]:
+        return NOTHING
+    low, high = scores["intervals"][key]
+    return bracketed(scores[key], low, high, _DECIMALS[key])  # type: ignore[literal-required]
+
+
+def _expectation(summary: Summary) -> str:
+    """Return one sentence, on the rarest class that half of the sites have enough cases of."""
+    pooled, sites = _pooled_by_class(summary), len(summary["sites"])
+    told = [name for name, by_measure in pooled.items() if _ranges(by_measure)]
+    if not told:
+        return (
+            f"Each of {sites} sites was left out in turn, which is too few sites or cases to say "
+            "what a new site can expect."
+        )
+    widespread = [
+        name
+        for name in told
+        if "auroc" in pooled[name] and 2 * pooled[name]["auroc"]["sites"] >= sites
+    ]
+    name = widespread[-1] if widespread else told[0]
+    return (
+        f"For the outcome “{name}”, a new site can expect {' and '.join(_ranges(pooled[name]))} "
+        f"(95% prediction, from leaving out each of {sites} sites in turn)."
+    )
+
+
+def _ranges(by_measure: Mapping[str, PooledScores]) -> list[str]:
+    """Return the prediction intervals of the AUROC and of O/E in words, where they are known."""
+    ends = {measure: pooled["prediction_interval"] for measure, pooled in by_measure.items()}
+    area, ratio = ends.get("auroc"), ends.get("observed_over_expected")
+    ranges = []
+    if area is not None:
+        ranges.append(f"an AUROC of {span(*area)}")
+    if ratio is not None and not _says_nothing("observed_over_expected", ratio):
+        ranges.append(f"{span(*ratio)} times as many cases as the model predicts")
+    return ranges
+
+
+def _worst_site(summary: Summary) -> str:
+    """Return a sentence on the site and class whose O/E is most surely far from 1, if any is."""
+    worst, text = _CLEARLY_WRONG, ""
+    for site, by_class in summary["sites"].items():
+        for name in judged_classes(summary):
+            scores = by_class[name]
+            low, high = scores["intervals"].get("observed_over_expected", (0.0, math.inf))
+            if max(low, 1 / high) > worst:
+                worst = max(low, 1 / high)
+                text = (
+                    f"The risks were most clearly wrong at {site}, which had {scores['cases']:,} "
+                    f"cases of “{name}” where {scores['expected']:,.1f} were predicted."
+                )
+    return text
