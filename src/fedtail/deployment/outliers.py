@@ -17,6 +17,7 @@ from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import HEAD_GRADIENT, TRAINED_MODEL
 from fedtail.rounds.packing import Packing
 from fedtail.rounds.statistics import Personal
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.statistic import Reply, Request, Statistic, Tensors, listed_values, under
 
 #: How many times the others' an update may be, and a sum that a part sends.
@@ -37,16 +38,23 @@ def oversized_site(sizes: Mapping[str, int], ratio: float) -> str | None:
 
 
 def oversized_replies(
-    sizes: Mapping[str, int], start: Tensors, replies: Iterable[tuple[Request, Reply]]
+    sizes: Mapping[str, int],
+    start: Tensors,
+    replies: Iterable[tuple[Request, Reply]],
+    clusters: ClusterModels | None = None,
 ) -> dict[str, str]:
     """Return the sites that sent something far too large, with the reason.
 
-    `start` is the model that they were given to train. An update that is shorter than it passes.
+    `start` is the model that they were given to train, apart from the tensors of their `clusters`.
+    An update that is shorter than it passes.
     """
     lengths: dict[str, dict[str, float]] = defaultdict(dict)
     for request, reply in replies:
         if reply.site in sizes and _can_move_the_model(request):
-            for what, length in _lengths_in(reply, start):
+            own_start = start
+            if clusters is not None and reply.site in clusters.cluster_of:
+                own_start = start | clusters.of_site(reply.site)
+            for what, length in _lengths_in(reply, own_start):
                 lengths[what][reply.site] = length
     rejected: dict[str, str] = {}
     for what, by_site in lengths.items():

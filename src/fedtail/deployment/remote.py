@@ -19,6 +19,7 @@ from fedtail.evaluation.score import NoisyScore, Score
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.rounds.statistics import PartAnswer, Personal, Train, Upload
 from fedtail.sums.checks import check_reply
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.masks import Greet, Masked, check_masked, statistics_in
 from fedtail.sums.policy import Disclosure
 from fedtail.sums.statistic import RejectedError, Reply, Request, SideSizes, Statistic, Tensors
@@ -232,6 +233,7 @@ class RemoteSites(Transport):
         self._uploads: dict[str, Reply] = {}
         #: The model that was last sent to be trained, which updates are measured from.
         self._start: Tensors = {}
+        self._clusters: ClusterModels | None = None
         self._round = 0
         self._postponed: Callable[[], None] | None = None
         #: A question that waits for the postponed work's first one, to share its exchange.
@@ -249,6 +251,7 @@ class RemoteSites(Transport):
         self._round = _round_of(first, self._round)
         if isinstance(first, Train):
             self._start, self._uploads = first.broadcast.model, {}
+            self._clusters = first.broadcast.clusters
         if not (isinstance(first, Train) and first.upload):
             return iter(self._ask(_Question(self._round, requests, names, everyone)).values())
         found = self._ask(_Question(self._round, [first, first.upload], names, everyone))
@@ -318,7 +321,7 @@ class RemoteSites(Transport):
             if self._terms.config.privacy.epsilon is not None:
                 return {}
             pairs = [pair for name in by_site for pair in _paired(asked[name], by_site[name])]
-            return oversized_replies(self._terms.sizes, self._start, pairs)
+            return oversized_replies(self._terms.sizes, self._start, pairs, self._clusters)
 
         messages = {name: self._message(name, subject, own) for name, own in parts.items()}
         found = self._exchanges.enough(messages, in_full, check, compare, main.names, main.everyone)

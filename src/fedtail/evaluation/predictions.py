@@ -10,6 +10,7 @@ from torch import Tensor
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.decisions import usual_decision
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.loaded_model import LoadedModel
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import HELD_OUT, Tensors
@@ -33,10 +34,19 @@ class SentModel:
     shift: Tensor | None = None
     #: What to add to the logits to make risks of them, in the same form.
     risk_shift: Tensor | None = None
+    #: A site in one of these clusters uses its cluster's model, and any other the global one.
+    clusters: ClusterModels | None = None
+
+    @property
+    def personal_models(self) -> int:
+        """The number of sites that have a model of their own, or of their cluster."""
+        if self.clusters is not None:
+            return len(self.clusters.cluster_of)
+        return len(next(iter(self.personal.values())))
 
     @property
     def is_same_for_all(self) -> bool:
-        return self.is_global and not self.personal
+        return self.is_global and not self.personal and self.clusters is None
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,8 @@ def predict(sent: SentModel, sites: Sequence[Site]) -> dict[str, dict[str, Predi
     """Return the predictions of the sites in one process, by site and then by side."""
     loaded = sites[0].holdings.model
     loaded.receive(sent.tensors)
+    if sent.clusters is not None:
+        return {site.name: _in_clusters(loaded, sent, sent.clusters, site) for site in sites}
     each_has_own_model = not (sent.is_global or sent.personal)
     groups = [[site] for site in sites] if each_has_own_model else [sites]
     found: dict[str, dict[str, Predictions]] = {site.name: {} for site in sites}
@@ -65,6 +77,34 @@ def predict(sent: SentModel, sites: Sequence[Site]) -> dict[str, dict[str, Predi
         for side in HELD_OUT:
             for name, predictions in _on_side(loaded, sent, [site.name for site in group], side):
                 found[name][side] = predictions
+    return found
+
+
+def _in_clusters(
+    loaded: LoadedModel, sent: SentModel, clusters: ClusterModels, site: Site
+) -> dict[str, Predictions]:
+    """Return a site's predictions by side, where the sites that trained are in clusters.
+
+    Such a site's samples are seen only by its cluster's model, which stands for all personal ones.
+    """
+
+    def under(tensors: Tensors, rows: Array) -> tuple[Array, Array]:
+        loaded.load(tensors)
+        return _under_one_model(loaded, sent, torch.from_numpy(rows).to(loaded.device), 0)
+
+    order, cluster_of = site.schema.order, clusters.cluster_of
+    shared = {name: sent.tensors[name] for name in clusters.stacks}
+    found = {}
+    for side, rows in site.holdings.samples.held_out.get(site.name, {}).items():
+        if site.name in cluster_of:
+            answers, probabilities = under(clusters.of_site(site.name), rows)
+            by_site = np.broadcast_to(answers, (len(order), *answers.shape))
+        else:
+            answers, probabilities = under(shared, rows)
+            by_cluster = [under(clusters.of_site(first), rows)[0] for first, *_ in clusters.sites]
+            by_site = np.stack([by_cluster[cluster_of[name]] for name in order])
+        found[side] = Predictions(rows, answers, probabilities, by_site)
+    loaded.load(shared)
     return found
 
 

@@ -20,6 +20,7 @@ from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.scores import OutcomeCounts
 from fedtail.scoring.within_sites import PAIR_FIELDS, SitePairs
 from fedtail.sums.checks import counted
+from fedtail.sums.cluster_models import CLUSTER
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import (
@@ -133,6 +134,9 @@ class Score(Statistic):
     def treats_alike(self, sites: Collection[str]) -> bool:
         return self.model.is_same_for_all
 
+    def implied_items(self) -> Sequence[Item]:
+        return () if self.model.clusters is None else (CLUSTER,)
+
     def payload(self) -> Iterable[Tensor]:
         # Personal models travel only to be scored, so they are no part of the method's cost.
         return self.model.tensors.values()
@@ -148,7 +152,7 @@ class Score(Statistic):
             if self.final:
                 layout[CONFUSION_COUNTS.key(side)] = Entry(self._confusion_shape, side=side)
             if self.by_model:
-                models = len(next(iter(self.model.personal.values())))
+                models = self.model.personal_models
                 layout[CROSS_SCORING.key(side)] = Entry((models, self.classes), side=side)
         if self.site_pairs is not None:
             layout[SITE_PAIRS.name] = Entry(

@@ -1,16 +1,18 @@
 """Checks of what users' parts define and return. Each message names the part and the hook."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fedtail.errors import FedtailError, listing, nearest
 from fedtail.methods.part import HOOKS, Part, Slot, import_name, overrides
 from fedtail.methods.views import Batch, Tensors
+from fedtail.sums.cluster_models import ClusterModels
 
 #: How like a hook's name a method's must be to count as a slip of the hand.
 _SLIP_SIMILARITY = 0.75
@@ -123,6 +125,30 @@ def checked_model(part: str, returned: object, model: Mapping[str, Tensor]) -> T
     if lacking:
         raise HookError(f"{part}'s update must return every tensor, and lacks {listing(lacking)}.")
     return tensors
+
+
+def checked_clusters(
+    part: str, hook: str, returned: Any, model: Mapping[str, Tensor], clients: Sequence[str]
+) -> ClusterModels:
+    """Return the clusters that a hook gave. The clients that it left out share one, of `model`."""
+    if not isinstance(returned, Sequence) or not all(isinstance(x, tuple) for x in returned):
+        raise HookError(f"{part}'s {hook} must return a list of pairs of clients and tensors.")
+    left_out = dict.fromkeys(clients)
+    sites, changes = [], []
+    for members, tensors in returned:
+        for name in members:
+            if name not in left_out:
+                raise HookError(f"{part}'s {hook} lists {name!r} twice, or it takes no part.")
+            del left_out[name]
+        if members:
+            sites.append(list(members))
+            changes.append(checked_model_tensors(part, hook, tensors, model, ()))
+    if left_out:
+        sites.append(list(left_out))
+        changes.append({})
+    names = [name for name in model if any(name in changed for changed in changes)]
+    stacks = {name: torch.stack([c.get(name, model[name]) for c in changes]) for name in names}
+    return ClusterModels(sites, stacks)
 
 
 def _pair(part: str, hook: str, first: str, returned: Any) -> tuple[Any, Any]:

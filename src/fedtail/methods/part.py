@@ -1,14 +1,14 @@
 """The protocol that every method is written in."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
 
 from fedtail.config.schema import Options
-from fedtail.methods.views import Batch, Client, Server, Step, Task, Tensors
+from fedtail.methods.views import Batch, Client, Cluster, Server, Step, Task, Tensors
 from fedtail.models.input_form import InputForm
 
 Slot = Literal[
@@ -26,6 +26,7 @@ Need = Literal[
     "class counts",
     "head gradient",
     "linear head",
+    "additive head",
     "shared head",
     "balanced loss",
     "pooled data",
@@ -64,6 +65,10 @@ class Part(Options):
 
     def optional_disclosures(self) -> set[str]:
         """Return those of `discloses` that it can do without. See `Server.withheld`."""
+        return set()
+
+    def by_site_disclosures(self) -> set[str]:
+        """Return those of `discloses` that the server reads for each client, in `answer`."""
         return set()
 
     def sample_counts(self) -> set[str]:
@@ -183,6 +188,10 @@ class Part(Options):
         """Return tensors to send with the model."""
         return {}
 
+    def train_clusters(self, server: Server) -> Sequence[Cluster]:
+        """Return pairs of clients, and the tensors that they train from in this round."""
+        return []
+
     def weigh(self, server: Server) -> Mapping[str, float]:
         """Return a non-negative weight for every participant. Zero means no upload."""
         return server.weights
@@ -194,6 +203,10 @@ class Part(Options):
     def serve(self, server: Server) -> Tensors:
         """Return model tensors to replace when scoring or saving. Training goes on without them."""
         return {}
+
+    def serve_clusters(self, server: Server) -> Sequence[Cluster]:
+        """Return pairs of clients, and the tensors in which their model differs from the served."""
+        return []
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 #: The rows that a part may ask about. The test rows are never among them.
 Rows = Literal["training", "validation"]
+#: The names of a cluster's clients, and the tensors in which its model differs from the global one.
+Cluster = tuple[Sequence[str], Tensors]
 
 
 @dataclass(frozen=True)
@@ -163,6 +165,7 @@ class Client:
     #: The momentum of its SGD.
     momentum: float = 0.0
     _inputs: Callable[[Tensor | slice], Tensor] | None = None
+    _logits: Callable[[Mapping[str, Tensor]], Tensor] | None = None
 
     def rng(self) -> np.random.Generator:
         """Return a generator seeded by the run's seed, this part and hook, round and client."""
@@ -174,12 +177,20 @@ class Client:
             raise RuntimeError("Client.inputs works only during a run.")
         return self._inputs(which)
 
+    def logits(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Return all its samples' logits, with these tensors in place of the received model's."""
+        if self._logits is None:
+            raise RuntimeError("Client.logits works only during a run.")
+        return self._logits(tensors)
+
 
 class Answers(dict[str, Tensor]):
     """The sums of clients' answers, in double precision."""
 
     #: The clients whose answers are in the sums.
     contributors: tuple[str, ...] = ()
+    #: Each of those clients' own `Part.by_site_disclosures`, which are not among the sums.
+    by_site: Mapping[str, Tensors]
 
 
 @dataclass

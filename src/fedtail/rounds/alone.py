@@ -31,7 +31,7 @@ def fit_alone(job: Job, site: Site, model: Tensors, answer: Answer) -> Tensors:
     def query(part: str, announced: Tensors, rows: Rows, _: object) -> Answers:
         sent = answer(part, announced, rows)
         answers = Answers({key: tensor.double() for key, tensor in sent.items()})
-        answers.contributors = (site.name,)
+        answers.contributors, answers.by_site = (site.name,), {site.name: sent}
         return answers
 
     def fit(learner: Learner) -> Model:

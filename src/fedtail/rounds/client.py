@@ -92,13 +92,19 @@ class ClientHost:
         workspace = self.workspace
         workspace.take(broadcast)
         before = memory.placed(workspace.device, workspace.dtype).combined(lambda t: t.clone())
+        kept = list(before.kept)
+        if broadcast.clusters is not None:
+            # For one round, a cluster's model stands in as tensors that its clients keep.
+            starts = Memory({}, broadcast.clusters.of_sites(names))
+            starts = starts.placed(workspace.device, workspace.dtype)
+            before = Memory(before.states, before.kept | starts.kept)
         schedules, before = self._schedules(names, before)
         models, states = (trainer or self._general_trainer).train(names, schedules, before)
         if self._has_more_to_send:
             replies, states = self._reports(names, schedules, models, Memory(states, before.kept))
         else:
             replies = [Reply(name) for name in names]
-        after = Memory(states, {name: models[name].clone() for name in before.kept})
+        after = Memory(states, {name: models[name].clone() for name in kept})
         packed = self._job.packing.pack(models, len(names))
         return Trained(replies, packed, after.unless_diverged(memory))
 
@@ -132,7 +138,14 @@ class ClientHost:
         """Return a client's reply to a part's question."""
         self.workspace.take(broadcast)
         recalled = self._recalled(memory)
-        return Reply(site.name, self._sent("answer", part, site.name, recalled, {}, rows))
+        sent = self._sent("answer", part, site.name, recalled, {}, rows)
+        declared = self._job.method.parts[part].by_site_disclosures()
+        by_site = {part_key(part, key) for key in declared}
+        return Reply(
+            site.name,
+            summed={key: tensor for key, tensor in sent.items() if key not in by_site},
+            shown={key: tensor for key, tensor in sent.items() if key in by_site},
+        )
 
     def personal(self, broadcast: Broadcast, site: Site, memory: Memory) -> Reply:
         """Return the reply with the tensors in which a client's own model differs."""

@@ -2,7 +2,9 @@
 
 from fedtail.agreement.counts import SAMPLE_COUNT
 from fedtail.methods.method import Method
+from fedtail.methods.part import Part
 from fedtail.methods.protected.secure_variants import is_sent_unmasked
+from fedtail.sums.cluster_models import CLUSTER
 from fedtail.sums.statistic import Item, Level
 
 TRAINED_MODEL = Item("trained model", "the model that it trains", "all its weights, in each round")
@@ -32,6 +34,8 @@ def items_of(method: Method) -> dict[str, Item]:
         items.append(HEAD_GRADIENT)
     if method.using("keeps") or method.using("personalise"):
         items.append(PERSONAL_TENSORS)
+    if method.using("serve_clusters"):
+        items.append(CLUSTER)
     if method.needing("validation rows"):
         items.append(VALIDATION_ANSWERS)
     for part_name, part in method.parts.items():
@@ -40,9 +44,15 @@ def items_of(method: Method) -> dict[str, Item]:
                 Item(
                     part_key(part_name, name),
                     meaning,
-                    level=Level.CLEAR if is_sent_unmasked(part, name) else Level.TOTALS,
+                    level=_level_of(part, name),
                     optional=name in part.optional_disclosures(),
                     counts_rows=name in part.sample_counts(),
                 )
             )
     return {item.name: item for item in items}
+
+
+def _level_of(part: Part, name: str) -> Level:
+    if name in part.by_site_disclosures():
+        return Level.BY_SITE
+    return Level.CLEAR if is_sent_unmasked(part, name) else Level.TOTALS

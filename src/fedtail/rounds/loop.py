@@ -11,6 +11,7 @@ from fedtail.agreement.counts import SAMPLE_COUNT
 from fedtail.errors import CannotMaskError, DivergedError, listing, unknown
 from fedtail.methods.hook_checks import (
     HookError,
+    checked_clusters,
     checked_model,
     checked_model_tensors,
     checked_tensors,
@@ -26,6 +27,7 @@ from fedtail.rounds.server_hooks import Views, call, weigh
 from fedtail.rounds.statistics import MEAN_HEAD_GRADIENT, PartAnswer, Train, Upload
 from fedtail.rounds.workspace import Broadcast
 from fedtail.seeds import generator
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.federation import Federation
 from fedtail.sums.statistic import finite
 from fedtail.sums.total import Total
@@ -166,14 +168,17 @@ class RoundLoop:
             for part in job.method.using("before_rounds"):
                 self._call("before_rounds", part, views)
         self._stage = _Stage(before_training=True)
-        views = self._views(number, "round", self._sample(number))
+        participants = self._sample(number)
+        views = self._views(number, "round", participants)
         announced = {
             part: checked_tensors(part, "announce", self._call("announce", part, views))
             for part in job.method.using("announce")
         }
+        clusters = self._clusters("train_clusters", views, participants)
         self._stage = _Stage()
         model = {name: tensor.clone() for name, tensor in self.state.model.items()}
-        return Broadcast(number, model, next(iter(views.values())).tail, _dense(announced)), views
+        tail = next(iter(views.values())).tail
+        return Broadcast(number, model, tail, _dense(announced), clusters), views
 
     def served(self, final: bool = False) -> Tensors:
         """Return the model to score or save: the global one, with whatever parts replace in it."""
@@ -194,6 +199,20 @@ class RoundLoop:
         if not finite(model.values()):
             raise DivergedError(f"The model after round {state.round} holds NaN or infinity.")
         return model
+
+    def served_clusters(self, served: Tensors, final: bool = False) -> ClusterModels | None:
+        """Return the clusters' models that go with a served one, if the method has clusters."""
+        self._stage = _Stage(everyone=final)
+        views = self._views(self.state.round, "serve clusters")
+        for view in views.values():
+            view.model = served
+        return self._clusters("serve_clusters", views, self.job.order)
+
+    def _clusters(self, hook: str, views: Views, clients: Sequence[str]) -> ClusterModels | None:
+        for part in self.job.method.using(hook):
+            returned = self._call(hook, part, views)
+            return checked_clusters(part, hook, returned, views[part].model, clients)
+        return None
 
     def _sample(self, number: int) -> list[str]:
         order = self.job.order
@@ -306,6 +325,7 @@ class RoundLoop:
         answers = Answers(_sent_by(part, total.sums))
         pseudo_sites = self.federation.transport.pseudo_sites
         answers.contributors = tuple(name for name in total.by_site if name not in pseudo_sites)
+        answers.by_site = {n: _sent_by(part, total.by_site[n].shown) for n in answers.contributors}
         return answers
 
     def _respondents(self, part: str, rows: Rows, asked: Sequence[str] | None) -> list[str]:

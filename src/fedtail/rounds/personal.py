@@ -47,6 +47,9 @@ class PersonalModels:
     def score(self, score: Score) -> Total | None:
         """Return the total of a round's `Score`, or None if some personal model is missing."""
         job, federation = self._loop.job, self._loop.federation
+        if score.model.clusters is not None and federation.transport.pseudo_sites:
+            # Samples that belong to no client are scored by each client's model too.
+            score = replace(score, by_model=federation.allows(CROSS_SCORING))
         if job.has_personal_models and federation.allows(CROSS_SCORING):
             with_all = self._with_personal(score, everyone=score.final)
             if with_all is None:

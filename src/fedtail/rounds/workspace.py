@@ -16,6 +16,7 @@ from fedtail.models.classifier import Classifier
 from fedtail.rounds.job import Job
 from fedtail.rounds.memory import Grouped, Memory, cast
 from fedtail.seeds import generator
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.loaded_model import LoadedModel
 from fedtail.sums.site import Holdings
 
@@ -28,6 +29,8 @@ class Broadcast:
     model: Tensors
     tail: Tensor | None = None
     announced: Grouped = field(default_factory=dict)
+    #: The models that the participants train in place of the global one, if they have clusters.
+    clusters: ClusterModels | None = None
 
 
 def workspace_of(holdings: Holdings) -> "Workspace":
@@ -76,6 +79,14 @@ class Workspace(LoadedModel):
             self.model.resize_buffers(beside)
             self.model.load_state_dict(beside, strict=False)
             self.model.to(self.device).eval()
+
+    def logits_under(self, rows: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Return these rows' logits with some tensors replaced, and leave the model as it is."""
+        before = {name: self.received[name].clone() for name in tensors}
+        self.load(tensors)
+        logits = self.logits(rows)
+        self.load(before)
+        return logits
 
     def working_model(self) -> Classifier:
         """Return a second model, for training."""
@@ -143,4 +154,5 @@ class Workspace(LoadedModel):
             rate=self.rate,
             momentum=self.job.training.momentum,
             _inputs=lambda which: self.feed.batch(on_device[which]),
+            _logits=partial(self.logits_under, on_device),
         )

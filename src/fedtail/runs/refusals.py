@@ -92,6 +92,9 @@ def check_job(config: Config, job: Job) -> None:
             f"--folds sites scores a global model at a site that took no part, and {method.text} "
             "has none. Give a number, such as --folds 5."
         )
+    if config.scoring.audit_every is not None and method.using("train_clusters"):
+        trainer = min(method.using("train_clusters"))
+        raise FedtailError(f"The audit scores one average, and {trainer} has one for each cluster.")
     readers = list(method.using("report")) if method.secure else method.needing("head gradient")
     if readers and HEAD_WEIGHT not in job.task.shapes:
         raise FedtailError(

@@ -73,6 +73,8 @@ class Setup:
 
     @property
     def has_personal_models(self) -> bool:
+        if self.method.using("serve_clusters"):
+            return True
         return isinstance(self.learner, Rounds) and self.learner.job.has_personal_models
 
     def training_mix(self) -> Array:

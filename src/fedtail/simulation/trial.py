@@ -82,6 +82,7 @@ class Trial:
             return 0
         request = None
         opening = method.using("before_rounds") | method.using("announce")
+        opening |= method.using("train_clusters")
         may_ask_early = any(name in opening for name in (*method.using("answer"), *method.learners))
         if may_ask_early:
             with _forgiving():

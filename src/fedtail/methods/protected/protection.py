@@ -68,6 +68,10 @@ def _private_form(part: Part) -> type[Part] | None:
 
 def _more_than_totals(part: Part) -> str | None:
     """Return what a part needs of single sites, if anything."""
+    if overrides(type(part), "serve_clusters"):
+        return "needs the totals of each cluster, which can show a single site's"
+    if part.by_site_disclosures():
+        return "needs each site's own answers"
     for need, reason in _NEEDS_OF_EACH.items():
         if need in part.needs():
             return reason
