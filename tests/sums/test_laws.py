@@ -32,6 +32,7 @@ from fedtail.logistic.comparator import AgainstRegression
 from fedtail.runs.prepare import nameable_before_dealing
 from fedtail.scoring.within_sites import SitePairs
 from fedtail.simulation.guarded_sites import simulated_federation
+from fedtail.site_models import NetworkRisks, OwnModel, SiteSpread, TrainingDerivatives
 from fedtail.sums.checks import check_reply
 from fedtail.sums.federation import Federation
 from fedtail.sums.policy import Disclosure, Policy
@@ -46,6 +47,8 @@ OF_EACH_SITE = {
     "shuffle": "inputs are shuffled among one site's samples",
     "patient gradients": "a patient's rows are summed at one site before they are squared",
     "against regression": "its AUROC counts the pairs at one site",
+    "site spread": "each site's excess of cases is squared",
+    "own model": "each site fits offsets of its own",
     "column summaries": "neighbouring values are those at one site",
 }
 #: Tests with real sites cover these: they count sites, or read a site's files or its own model.
@@ -109,7 +112,8 @@ def asked(kind):
         schema = ready.setup.schema
         with closing(ready.sites(1, Path(scratch), lambda _: None)) as sites:
             federation = ready.federation(sites)
-            model = SentModel(ready.setup.learner.fit(federation, schema).tensors)
+            fitted = ready.setup.learner.fit(federation, schema)
+    model = SentModel(fitted.tensors)
     classes = len(schema.target)
     evidence = {"mix_ratio": torch.ones(classes), "bundles": schema.inputs.grouped}
     evidence["site_pairs"] = SitePairs()
@@ -118,6 +122,17 @@ def asked(kind):
     ]
     if kind == "private":
         scoring = [NoisyScore(model, classes)]
+    if fitted.held_out_risks is not None or kind == "rounds":
+        stating = replace(model, risk_shift=torch.zeros(1, classes))
+        risks = fitted.held_out_risks or NetworkRisks(
+            stating, torch.zeros(classes), (0.2, 0, 0), 0.9
+        )
+        scoring += [
+            SiteSpread(risks, classes),
+            OwnModel(risks, torch.ones(classes).double(), stating),
+        ]
+    if kind == "rounds":
+        scoring.append(TrainingDerivatives(risks))
     if kind == "table":
         scoring.append(Shuffle(model, torch.ones(classes), len(schema.preprocessing.spans), 0))
         coarse = CoarseHistograms(3, False)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedtail.config.options import is_part_option, section_of
 from fedtail.config.schema import Privacy
 from fedtail.config.validation import validated
+from fedtail.direct.learner import Direct
 from fedtail.errors import FedtailError
 from fedtail.methods import registry
 from fedtail.methods.learner_part import FittingPart, LearnerPart, defining_class
@@ -84,6 +85,13 @@ class Method:
         if builders and len(involved) == 1:
             return builders[0].learner
         return None
+
+    @property
+    def gives_site_models(self) -> bool:
+        """Whether each site fits offsets to the shared model, as under `direct` and `fedtail`."""
+        if self.private or self.using("keeps") or self.using("personalise"):
+            return False
+        return isinstance(self.sole_learner, Direct) or "calibrate" in self.parts
 
     @property
     def disclosures(self) -> dict[str, list[str]]:

@@ -47,6 +47,7 @@ from fedtail.report.tables.privacy_tables import (
     noise_tables,
     statement,
 )
+from fedtail.report.tables.recalibration_tables import own_models_table
 from fedtail.report.tables.refit_tables import counted_dependences, refit_account
 from fedtail.report.tables.regression_tables import regression_items
 from fedtail.report.tables.risk_tables import (
@@ -217,6 +218,8 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
         items.append(two_by_two_table(confusions, confusions.positive))
     if not confusions.sites:
         items += site_tables(confusions)
+    if "site_models" in run.summary:
+        items.append(own_models_table(run.summary["site_models"]))
     return items
 
 

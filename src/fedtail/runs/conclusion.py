@@ -13,6 +13,7 @@ from fedtail.models.architecture import Architecture
 from fedtail.models.joined_features import Encoders
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.disclosure import sent_to
+from fedtail.runs.own_models import out_of_fold
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
 from fedtail.scoring.across_sites import across_sites
@@ -89,6 +90,9 @@ def conclude(
     summary["confusion"] = progress.confusion
     if progress.subgroups:
         summary["subgroups"] = progress.subgroups
+    if progress.site_models is not None:
+        record = progress.site_models
+        summary["site_models"] = record if folds is None else out_of_fold(record, folds.folds)
     if progress.counts_by_round:
         summary["counts_by_round"] = progress.counts_by_round
     summary["warnings"] = progress.warnings

@@ -18,6 +18,7 @@ from fedtail.methods.method import Method
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import items_of
 from fedtail.rounds.statistics import ROUND_STATISTICS
+from fedtail.site_models import MOST_NETWORK_CLASSES, OwnModel, SiteSpread, TrainingDerivatives
 from fedtail.sums.federation import Federation
 from fedtail.sums.masks import SESSION_KEY
 from fedtail.sums.policy import Disclosure
@@ -56,6 +57,7 @@ def run_disclosure(
         return disclosure | Disclosure.of([NoisyScore])
     if wants_comparator(config, method, schema):
         disclosure |= comparator_disclosure(schema)
+    disclosure |= _site_models_disclosure(method, schema)
     items = [*Score.disclosed(schema), *Shuffle.disclosed(schema)]
     if config.data.leaves_sites_out:
         items.append(replace(SCORE_HISTOGRAMS, optional=False))
@@ -70,6 +72,17 @@ def wants_comparator(config: Config, method: Method, schema: Schema) -> bool:
     """Return whether a run is compared with logistic regression, if its table allows that."""
     is_direct = type(method.sole_learner) is Direct
     return is_direct and bool(config.data.folds) and schema.inputs.kind == "table"
+
+
+def _site_models_disclosure(method: Method, schema: Schema) -> Disclosure:
+    """Return what the sites send so that each can have a model of its own."""
+    if not method.gives_site_models:
+        return Disclosure()
+    if method.sole_learner is not None:
+        return Disclosure.of([SiteSpread, OwnModel])
+    if len(schema.target) > MOST_NETWORK_CLASSES:
+        return Disclosure()
+    return Disclosure.of([TrainingDerivatives, SiteSpread, OwnModel])
 
 
 def session_disclosure(config: Config) -> Disclosure:

@@ -14,11 +14,13 @@ from fedtail.runs.conclusion import conclude
 from fedtail.runs.cross_validation import Fold, OutOfFold, planned_folds
 from fedtail.runs.fitting import fit_and_score
 from fedtail.runs.held_out_sites import held_out_site_scores
+from fedtail.runs.own_models import OwnModels
 from fedtail.runs.recording import RunIdentity, new_summary, recorded, state_privacy
 from fedtail.runs.regression import add_regression
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
+from fedtail.site_models import OwnModel
 from fedtail.store.summary import Summary
 from fedtail.sums.federation import Federation
 from fedtail.sums.learner import Model
@@ -85,6 +87,9 @@ class Run(ABC):
     def round_runner(self, rounds: Rounds, scoreboard: Scoreboard) -> RoundRunner:
         """Return what runs the rounds of a method that has any."""
 
+    def keep_offsets(self, statistic: OwnModel) -> None:  # noqa: B027
+        """Store the offsets that the sites have fitted. Real sites store their own."""
+
     @abstractmethod
     def inspect(self, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None) -> None:
         """Learn more about the fitted model from the sites, before it is saved."""
@@ -106,6 +111,10 @@ class Run(ABC):
         return Scoreboard(setup, federation, self.folder, self.monitor, began, scorer, columns)
 
     def _fit(self, scoreboard: Scoreboard) -> Model:
-        if isinstance(self.setup.learner, Rounds):
-            return self.round_runner(self.setup.learner, scoreboard).finish()
-        return fit_and_score(scoreboard)
+        setup, own_models = self.setup, OwnModels(scoreboard, self.keep_offsets)
+        if not isinstance(setup.learner, Rounds):
+            return fit_and_score(scoreboard, own_models)
+        model = self.round_runner(setup.learner, scoreboard).finish()
+        rounds = setup.config.training.rounds
+        own_models.fit_for_network(scoreboard.sent_model(model.tensors, rounds, model.class_mixes))
+        return model

@@ -56,9 +56,11 @@ from fedtail.simulation.audit import audit
 from fedtail.simulation.pool.workers import Pool
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.simulation.simulated_sites import SimulatedSites
+from fedtail.site_models import OwnModel
 from fedtail.store import run_folder
 from fedtail.store.predictions import HeldOutAnswers, held_out_text, out_of_fold_text
 from fedtail.store.sample_hashes import keyed_hashes, write_hashes
+from fedtail.store.site_offsets import write_offsets
 from fedtail.store.summary import DataDescription, Summary
 from fedtail.sums.federation import Federation
 from fedtail.sums.learner import Model
@@ -204,6 +206,9 @@ class _SimulatedRun(Run):
 
         is_audited = self.setup.config.scoring.audit_every
         return RoundRunner(rounds, scoreboard, clients, exact_effects if is_audited else None)
+
+    def keep_offsets(self, statistic: OwnModel) -> None:
+        write_offsets(self.folder, self._sites.offsets(statistic))
 
     def inspect(self, scoreboard: Scoreboard, model: Model, folds: OutOfFold | None) -> None:
         """Write `predictions.csv`. With folds, each sample's prediction is that of its fold."""

@@ -5,6 +5,7 @@ import numpy as np
 from fedtail.events import Exchanged, Notice, Reached
 from fedtail.rounds.loop import RoundRecord
 from fedtail.rounds.workspace import Broadcast
+from fedtail.runs.own_models import OwnModels
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.store.run_folder import JOURNAL
 from fedtail.sums.learner import Model
@@ -13,7 +14,7 @@ from fedtail.sums.learner import Model
 _ONLY_ROUND = 1
 
 
-def fit_and_score(scoreboard: Scoreboard) -> Model:
+def fit_and_score(scoreboard: Scoreboard, own_models: OwnModels) -> Model:
     """Return the learner's model, which is scored and checkpointed unless the checkpoint has it."""
     setup, folder, journal = scoreboard.setup, scoreboard.folder, scoreboard.federation.journal
     (name,) = setup.method.learners
@@ -34,6 +35,8 @@ def fit_and_score(scoreboard: Scoreboard) -> Model:
     scoreboard.progress.weights = dict(record.weights)
     with scoreboard.timed("scoring"):
         sent = scoreboard.sent_model(model.tensors, _ONLY_ROUND, model.class_mixes)
+        if model.held_out_risks is not None:
+            own_models.fit_with_score(model.held_out_risks, sent)
         scoreboard.score(sent, is_last=True)
     with scoreboard.timed("train", "checkpoints"):
         state = {"model": model.tensors, "class_mix": model.class_mix.tolist()}

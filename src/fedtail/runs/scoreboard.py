@@ -31,7 +31,7 @@ from fedtail.scoring.within_sites import SitePairs
 from fedtail.store.evidence_file import holds_risks, write_evidence
 from fedtail.store.logs import Logs
 from fedtail.store.run_folder import CHECKPOINT
-from fedtail.store.summary import BestScores, ConfusionCounts, RoundCounts
+from fedtail.store.summary import BestScores, ConfusionCounts, RoundCounts, SiteModels
 from fedtail.sums.federation import Federation
 from fedtail.sums.journal import PartialTotal, SentArguments
 from fedtail.sums.statistic import Tensors
@@ -60,6 +60,7 @@ class Progress:
     warnings: list[str] = field(default_factory=list)
     partial_totals: list[PartialTotal] = field(default_factory=list)
     subgroups: dict[str, dict[str, SubgroupCounts]] = field(default_factory=dict)
+    site_models: SiteModels | None = None
     #: Only in the run of one fold.
     counts_by_round: dict[str, dict[str, RoundCounts]] = field(default_factory=dict)
     #: The journal's count of exchanges, and the items that it has seen.

@@ -15,15 +15,18 @@ from fedtail.evaluation.score import Score
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.hardware import cores, free_memory
 from fedtail.rounds.statistics import RoundStatistic
+from fedtail.scoring.recalibration import Recalibration
 from fedtail.simulation.pool.workers import Pool
 from fedtail.simulation.simulator import (
     AnswerTask,
     LikelihoodTask,
+    OffsetsTask,
     PredictTask,
     Simulator,
     SimulatorTask,
     SiteGroup,
 )
+from fedtail.site_models import OwnModel, SiteSpread
 from fedtail.sums.arguments import tensors_in
 from fedtail.sums.statistic import HELD_OUT, Reply, Request, size
 from fedtail.sums.transport import Transport
@@ -95,7 +98,9 @@ class SimulatedSites(Transport):
             groups = self._by_rows(names)
         else:
             groups = cut(names, _SITES_A_TASK if len(names) > _MANY_SITES else 1)
-        is_the_fit = not isinstance(requests[0], Score | Shuffle | RoundStatistic)
+        is_the_fit = not isinstance(
+            requests[0], Score | Shuffle | RoundStatistic | SiteSpread | OwnModel
+        )
         tasks = [AnswerTask(self._group(group)) for group in groups]
         for replies in self._work(list(requests), tasks, _EXCHANGES_AHEAD if is_the_fit else 0):
             yield from replies
@@ -107,6 +112,13 @@ class SimulatedSites(Transport):
         for by_site in self._pool.map(model, tasks):
             for by_side in by_site.values():
                 yield by_side["test"]
+
+    def offsets(self, statistic: OwnModel) -> dict[str, Recalibration]:
+        """Return the offsets of each site that has trained."""
+        names = [name for name, sizes in self.sizes.items() if statistic.is_for(name, sizes)]
+        tasks = [OffsetsTask(self._group(group)) for group in cut(names, _SITES_A_TASK)]
+        by_task = self._pool.map(statistic, tasks)
+        return {name: offsets for by_site in by_task for name, offsets in by_site.items()}
 
     def log_likelihoods(self, model: SentModel, rows: Array) -> Array:
         """Return ln p(label) for these samples."""

@@ -15,8 +15,10 @@ from fedtail.rounds.client import client_host
 from fedtail.rounds.memory import Memory
 from fedtail.rounds.statistics import Train
 from fedtail.rounds.workspace import workspace_of
+from fedtail.scoring.recalibration import Recalibration
 from fedtail.simulation.batched import BatchedTrainer
 from fedtail.simulation.parking import Parked, park
+from fedtail.site_models import OwnModel
 from fedtail.sums.policy import Policy
 from fedtail.sums.site import Holdings, Site, answer
 from fedtail.sums.statistic import Reply, Statistic
@@ -95,6 +97,16 @@ class PredictTask:
 
     def run(self, simulator: Simulator, model: SentModel) -> dict[str, dict[str, Predictions]]:
         return predict(model, self.group.sites(simulator))
+
+
+@dataclass(frozen=True)
+class OffsetsTask:
+    """Give each site's offsets, which a real site would keep to itself."""
+
+    group: SiteGroup
+
+    def run(self, simulator: Simulator, statistic: OwnModel) -> dict[str, Recalibration]:
+        return {site.name: statistic.offsets(site) for site in self.group.sites(simulator)}
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from fedtail.config.schema import Kind
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
 from fedtail.privacy.statement import PrivacyRecord
+from fedtail.scoring.across_sites import PooledScores, SiteScores
 from fedtail.scoring.coefficients import Regression
 from fedtail.scoring.confusion import StoredConfusion
 from fedtail.scoring.paired import Differences
@@ -103,12 +104,37 @@ class FoldScores(TypedDict):
 class Comparator(TypedDict, total=False):
     """How `direct` compares with logistic regression on the same folds. It has one of these."""
 
+    #: With `--folds sites`: by site and then by class, and pooled by class and then by measure.
+    sites: NotRequired[dict[str, dict[str, SiteScores]]]
+    across_sites: NotRequired[dict[str, dict[str, PooledScores]]]
     #: In the run of one fold: the `paired_sums` of the two models.
     sums: list[list[float]]
     #: In the whole run: `direct` is the first model, and the regression the second.
     differences: Differences
     #: A sentence that says why there is no comparison.
     skipped: str
+
+
+class OwnModelLosses(TypedDict):
+    """The mean log loss on the test rows of the sites that trained, or out of fold."""
+
+    rows: int
+    shared: float
+    #: With each row scored by its site's own model.
+    own: float
+    #: That of the paired difference, with patients kept whole.
+    standard_error: float
+    #: At most how much of the gain is due to test rows that were drawn class by class.
+    optimism: float
+
+
+class SiteModels(TypedDict):
+    """What totals say of the sites' own models. The offsets themselves stay at the sites."""
+
+    #: By class: τ², the variance of its offsets between sites.
+    variances: dict[str, float]
+    #: None if those sites have no test rows.
+    log_loss: OwnModelLosses | None
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -154,6 +180,8 @@ class Summary(TypedDict):
     subgroups: NotRequired[dict[str, dict[str, SubgroupCounts]]]
     #: By class, where the data has sites of its own.
     within_sites: NotRequired[dict[str, WithinSites]]
+    #: Where each site has fitted offsets of its own.
+    site_models: NotRequired[SiteModels]
     #: In a cross-validated run.
     folds: NotRequired[list[FoldScores]]
     #: In the run of one fold: by round and then by split.

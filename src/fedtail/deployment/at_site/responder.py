@@ -53,7 +53,9 @@ from fedtail.models.network import Network, find_network
 from fedtail.rounds.statistics import Train, Upload
 from fedtail.runs.disclosure import run_disclosure
 from fedtail.runs.setup import schema_for
+from fedtail.site_models import OwnModel
 from fedtail.store import run_folder
+from fedtail.store.site_offsets import write_offsets
 from fedtail.sums.guard import Guard
 from fedtail.sums.masks import Masked
 from fedtail.sums.policy import Policy
@@ -197,6 +199,8 @@ class _RunAtSite:
             if weights is not None:
                 check_floor(weights, self._job_terms.sizes)
             record_upload(self._folder, statistic, weights)
+        if isinstance(statistic, OwnModel):
+            write_offsets(self._folder, {site.name: statistic.offsets(site)})
         if isinstance(statistic, NoisyScore) or (isinstance(statistic, Score) and statistic.final):
             with self._failing_unseen("keeping its predictions"):
                 save_predictions(self._folder, site, statistic.model)

@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from fedtail import files
 from fedtail.agreement.patients import Patients
+from fedtail.data.targets import Target
 from fedtail.deployment import records
 from fedtail.deployment.pages.data_protection import Sent, record_document, write_page
-from fedtail.deployment.pages.site_report import OwnPredictions, site_document
+from fedtail.deployment.pages.site_report import SHARED_MODEL, OwnPredictions, site_document
 from fedtail.deployment.plan import Plan
 from fedtail.deployment.wire import Close
 from fedtail.evaluation.predictions import SentModel, predict
@@ -17,8 +20,9 @@ from fedtail.report.formats.html import page_without_figures
 from fedtail.report.tables.patient_tables import patient_tables
 from fedtail.spreadsheet import read_csv
 from fedtail.store import model_file, run_folder
-from fedtail.store.model_file import ModelMetadata
+from fedtail.store.model_file import ModelMetadata, OwnOffsets
 from fedtail.store.predictions import HeldOutAnswers, held_out_text
+from fedtail.store.site_offsets import read_offsets
 from fedtail.sums.site import Site
 
 #: The exact values behind `predictions.csv`, with each sample's patient.
@@ -46,9 +50,15 @@ def save_results(
     """Write the model that came with the end of a run, and the site's pages."""
     assert close.metadata is not None
     metadata = ModelMetadata.model_validate_json(close.metadata)
+    change = read_offsets(folder, site)
+    if change is not None:
+        model_file.save(folder / SHARED_MODEL, metadata, close.tensors, close.personal)
+        metadata = metadata.model_copy(update={"own_offsets": OwnOffsets(site=site, change=change)})
     model_file.save(folder / run_folder.MODEL, metadata, close.tensors, close.personal)
     scored_in = [folder.with_name(run) for run in close.folds] or [folder]
-    report = site_document(site, metadata, _predictions_in(scored_in), bool(close.folds))
+    report = site_document(
+        site, metadata, _predictions_in(scored_in, site, metadata.target), bool(close.folds)
+    )
     if patients is not None:
         described = Section("Patients", patient_tables(patients, bool(close.folds)))
         report = replace(report, sections=[*report.sections, described])
@@ -66,9 +76,17 @@ def save_evaluation_record(folder: Path, site: str, plan: Plan) -> None:
     write_page(folder, record_document(plan, _sent_in(folder.parent, site, [folder.name]), None))
 
 
-def _predictions_in(folders: Sequence[Path]) -> OwnPredictions | None:
-    paths = (folder / _PREDICTIONS for folder in folders)
-    found = [OwnPredictions.read(path) for path in paths if path.exists()]
+def _predictions_in(folders: Sequence[Path], site: str, target: Target) -> OwnPredictions | None:
+    """Return the predictions in these runs' folders, each also with that run's offsets."""
+    found = []
+    for path in (folder / _PREDICTIONS for folder in folders):
+        if path.exists():
+            tested = OwnPredictions.read(path)
+            change = read_offsets(path.parent, site)
+            if change is not None:
+                own_risks = target.retargeted(tested.risks, np.exp(change.offsets))
+                tested = replace(tested, own_risks=own_risks)
+            found.append(tested)
     return OwnPredictions.joined(found) if found else None
 
 

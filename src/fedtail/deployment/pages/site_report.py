@@ -1,4 +1,4 @@
-"""A site's own report: how the shared model does on that site's rows. It never leaves the site."""
+"""A site's own report: how the model does on that site's rows. It never leaves the site."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,13 +12,17 @@ from fedtail.data.split.partition import class_groups
 from fedtail.report.document import Document, Item, Section
 from fedtail.report.tables.confusion_tables import Confusions, balanced_accuracy, outcome_tables
 from fedtail.report.tables.evidence_tables import ranking_table
+from fedtail.report.tables.recalibration_tables import change_table, own_model_tables
 from fedtail.report.tables.risk_tables import calibration_table
 from fedtail.report.tables.table import count
 from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
+from fedtail.scoring.recalibration import LabelledRisks
 from fedtail.scoring.scores import OutcomeCounts, score
 from fedtail.store.model_file import ModelMetadata
 
+#: Where a site has a model of its own, the file that has the shared one.
+SHARED_MODEL = "shared_model.safetensors"
 _STAYS_HERE = (
     "These scores were worked out at this site, and the server has not seen this page. Many, "
     "Medium and Few group the classes by how common they are over all sites."
@@ -26,6 +30,12 @@ _STAYS_HERE = (
 _USE = (
     "The model is model.safetensors, beside this page. fedtail predict gives its risks for new "
     "rows, and fedtail evaluate scores it on labelled ones."
+)
+_OWN_MODEL = (
+    "model.safetensors is this site's own model: the shared one, with offsets that were fitted on "
+    "this site's training rows. It gives other risks and the same predictions. The offsets tell "
+    f"how common each class is here, so pass on {SHARED_MODEL} instead. The "
+    "other sections score that shared model."
 )
 
 
@@ -38,6 +48,8 @@ class OwnPredictions:
     risks: Array
     #: Each sample's patient, where some patient has several.
     groups: Array | None = None
+    #: The risks with the site's offsets, if it has any.
+    own_risks: Array | None = None
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -55,11 +67,13 @@ class OwnPredictions:
     def joined(cls, folds: list[Self]) -> Self:
         """Return those of several folds together."""
         groups = [fold.groups for fold in folds if fold.groups is not None]
+        own_risks = [fold.own_risks for fold in folds if fold.own_risks is not None]
         return cls(
             np.concatenate([fold.labels for fold in folds]),
             np.concatenate([fold.answers for fold in folds]),
             np.concatenate([fold.risks for fold in folds]),
             np.concatenate(groups) if len(groups) == len(folds) else None,
+            np.concatenate(own_risks) if len(own_risks) == len(folds) else None,
         )
 
 
@@ -68,13 +82,31 @@ def site_document(
 ) -> Document:
     """Return the report, which has no scores if the site held out no samples."""
     title, model = f"The model at {site}", Section("The model", [_USE])
+    own = Section("This site's own model", _own_model_items(metadata, tested))
     if tested is None:
-        return Document(title, f"{site} held out no samples, so it has no scores.", "", [model])
+        return Document(
+            title, f"{site} held out no samples, so it has no scores.", "", [own, model]
+        )
     confusions = own_confusions(metadata, tested, out_of_fold)
     decisions: list[Item] = [*outcome_tables(confusions)]
     risks = [calibration_table(confusions), ranking_table(confusions)]
-    sections = [Section("Decisions", decisions), Section("Risks", risks), model]
+    sections = [Section("Decisions", decisions), Section("Risks", risks), own, model]
     return Document(title, _finding(site, confusions, out_of_fold), _STAYS_HERE, sections)
+
+
+def _own_model_items(metadata: ModelMetadata, tested: OwnPredictions | None) -> list[Item]:
+    """Return the site's own model beside the shared one, if it has one."""
+    if metadata.own_offsets is None:
+        return []
+    target, change = metadata.target, metadata.own_offsets.change
+    items: list[Item] = [_OWN_MODEL]
+    if tested is not None and tested.own_risks is not None:
+        shared, own = (
+            LabelledRisks.from_risks(target, risks, tested.labels, tested.groups)
+            for risks in (tested.risks, tested.own_risks)
+        )
+        items += own_model_tables(shared, own)
+    return [*items, change_table(target, change)]
 
 
 def own_confusions(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from fedtail.report.tables.table import (
 from fedtail.scoring.intervals import Measurement, mean_of_sums, sums_by_group
 from fedtail.scoring.recalibration import LabelledRisks, Recalibration, has_one_offset
 from fedtail.scoring.scores import ratios
+from fedtail.store.summary import SiteModels
 
 _LOG_LOSS = (
     "A lower log loss means better risks. The 95% interval of the difference is paired, and keeps "
@@ -30,6 +32,29 @@ _RATIOS = (
 )
 _OUT_OF_FOLD = "Each row's risk after adapting comes from a fit on other patients' rows."
 _SHARED_AND_OWN = "Shared model", "Own model"
+
+
+def own_models_table(record: SiteModels) -> Table:
+    """Return a run's log loss with each site's own model, against the shared one's."""
+    losses, variances = record["log_loss"], record["variances"]
+    if losses is None:
+        return Table("own-models", "", [], [])
+    widest = max(reversed(variances), key=variances.__getitem__)
+    spread = "The sites differ no more than by chance, so each keeps the shared model."
+    if variances[widest]:
+        spread = (
+            f"The offsets of {widest} differ most between sites, with a standard deviation of "
+            f"{math.sqrt(variances[widest]):.2f} in log-odds. Test rows that were drawn class by "
+            f"class flatter the own models, by about {losses['optimism']:.4f} at most."
+        )
+    note = (
+        "A site's own model is the shared one with offsets that were fitted on its training rows. "
+        f"{spread} All other scores here are the shared model's."
+    )
+    names = "Shared model", "Sites' own models"
+    change = Measurement(losses["own"] - losses["shared"], losses["standard_error"])
+    table = _loss_table(names, losses["rows"], losses["shared"], change, note)
+    return replace(table, title="Log loss with a model for each site")
 
 
 def own_model_tables(shared: LabelledRisks, own: LabelledRisks) -> list[Table]:

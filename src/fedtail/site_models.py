@@ -1,0 +1,195 @@
+"""A model for each site: the shared one, with class offsets that are shrunk as random intercepts.
+
+For each class a site finds g = Σ(y − p) and h = Σ p(1 − p) over its training rows. The variance of
+that class's offsets between sites is τ² = Σ(g² − h)/Σ h², summed over the sites. With repeated
+patients, g's variance by patient is subtracted in place of h. Each site then fits its offsets under
+the prior N(0, τ²), and keeps them.
+
+The risks p must not flatter the model. `direct` has held-out ones. A network has seen every row,
+so one slope and one set of offsets are first fitted to all sites' rows together, and p is what
+those give. Rows that the network has learned by heart then have no error left to give an offset.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedtail.direct.held_out_risks import BlendRisks, LabelRisks
+from fedtail.direct.row_samples import remembered
+from fedtail.evaluation.predictions import SentModel
+from fedtail.scoring.intervals import sums_by_group
+from fedtail.scoring.recalibration import LabelledRisks, Recalibration, has_one_offset, recalibrate
+from fedtail.sums.arguments import tensors_in
+from fedtail.sums.site import Site
+from fedtail.sums.statistic import Entry, Item, Layout, Side, Statistic, Tensors
+
+# A site with a `min_count` withholds these. Its small classes' rows are not in the run, so its
+# offsets would say that it has no such patients.
+SITE_SPREAD = Item(
+    "spread between sites",
+    "how far its training rows' cases are from those that the model expects, squared",
+    "two numbers for each class",
+    optional=True,
+)
+OWN_MODEL_LOSSES = Item(
+    "own model's losses",
+    "the summed log loss of its test rows, under the shared model and under its own",
+    "eight numbers",
+    optional=True,
+)
+TRAINING_RISK_SUMS = Item(
+    "training risk sums",
+    "its training rows' risks, errors and their products, summed by class",
+    "about one number for each pair of classes, a few times",
+    optional=True,
+)
+#: A network with more classes gets no sites' models, since its sums grow with their square.
+MOST_NETWORK_CLASSES = 256
+_LARGEST_VARIANCE = 4.0
+#: A class with a smaller Σ h² has next to no expected cases, and gets no offsets.
+_LEAST_INFORMATION = 1e-6
+
+
+def _risks_on(site: Site, side: Side, model: SentModel) -> LabelledRisks:
+    """Return what a model says of the site's rows on one side of its split."""
+    assert model.risk_shift is not None
+    loaded, rows = site.holdings.model, site.rows(side)
+    loaded.receive(model.tensors)
+    logits = loaded.logits(torch.from_numpy(rows.positions).to(loaded.device)).cpu()
+    return LabelledRisks.of(
+        site.schema.target, logits + model.risk_shift.cpu(), rows.labels, rows.groups
+    )
+
+
+@dataclass(frozen=True)
+class NetworkRisks:
+    """A network's risks for the rows that trained it, after a change that all sites share."""
+
+    model: SentModel
+    #: The log-odds of the training prevalence.
+    centre: Tensor
+    offsets: tuple[float, ...]
+    slope: float = 1.0
+
+    @property
+    def change(self) -> Recalibration:
+        return Recalibration(offsets=self.offsets, slope=self.slope)
+
+    def unchanged(self, site: Site) -> LabelledRisks:
+        """Return the site's training rows as the network itself sees them."""
+        model = self.model
+        return remembered(site, "training risks", model, lambda: _risks_on(site, "training", model))
+
+    def at(self, site: Site) -> LabelledRisks:
+        """Return the site's training rows with their risks."""
+        return self.unchanged(site).recalibrated(self.change, self.centre.cpu())
+
+
+TrainingRisks = BlendRisks | LabelRisks | NetworkRisks
+
+
+@dataclass(frozen=True)
+class TrainingDerivatives(Statistic):
+    """A network's log loss on its training rows, with the gradient and Hessian of recalibrating."""
+
+    name = "training risks"
+    items = (TRAINING_RISK_SUMS,)
+
+    risks: NetworkRisks
+
+    def layout(self) -> Layout:
+        size = len(self.risks.offsets) + 1
+        shapes = {"loss": (), "gradient": (size,), "hessian": (size, size)}
+        return {TRAINING_RISK_SUMS.key(name): Entry(shape) for name, shape in shapes.items()}
+
+    def compute(self, site: Site) -> Tensors:
+        found = self.risks.unchanged(site).derivatives(self.risks.change, self.risks.centre.cpu())
+        return {TRAINING_RISK_SUMS.key(name): sums for name, sums in found._asdict().items()}
+
+
+@dataclass(frozen=True)
+class SiteSpread(Statistic):
+    """The numerator and the denominator of each class's τ²."""
+
+    name = "site spread"
+    items = (SITE_SPREAD,)
+
+    risks: TrainingRisks
+    classes: int
+
+    def layout(self) -> Layout:
+        return {SITE_SPREAD.name: Entry((2, self.classes), any_scale=True)}
+
+    def compute(self, site: Site) -> Tensors:
+        excess, information, variance = self.risks.at(site).excess()
+        sums = excess.square() - variance, information.square()
+        return {SITE_SPREAD.name: torch.stack(sums)}
+
+
+def variances_between_sites(totals: Tensors) -> Tensor:
+    """Return each class's τ², given the totals of `SiteSpread`."""
+    beyond_chance, information = totals[SITE_SPREAD.name]
+    variances = (beyond_chance / information).clamp(0, _LARGEST_VARIANCE)
+    return torch.where(information > _LEAST_INFORMATION, variances, 0)
+
+
+@dataclass(frozen=True)
+class OwnModel(Statistic):
+    """Has each site fit its offsets, which stay there, and score its own model on its test rows.
+
+    It sums the shared model's log loss, and the `sums_by_group` of what the offsets add to that.
+
+    Test rows are usually drawn class by class, so a site's class counts are as unusual among them
+    as among its training rows. Offsets that only fit that noise then seem to gain. For each test
+    row, that optimism is at most their degrees of freedom divided by the training rows.
+    """
+
+    name = "own model"
+    items = (OWN_MODEL_LOSSES,)
+
+    risks: TrainingRisks
+    #: Each class's τ².
+    variances: Tensor
+    model: SentModel
+
+    def payload(self) -> Iterable[Tensor]:
+        # The model goes to the sites to be scored in any case.
+        return tensors_in(self.risks)
+
+    def treats_alike(self, sites: Collection[str]) -> bool:
+        return self.model.is_same_for_all
+
+    def layout(self) -> Layout:
+        return {
+            OWN_MODEL_LOSSES.key("shared"): Entry((), side="test"),
+            OWN_MODEL_LOSSES.key("optimism"): Entry((), side="test"),
+            OWN_MODEL_LOSSES.key("changes"): Entry((6,), any_scale=True, side="test"),
+        }
+
+    def offsets(self, site: Site) -> Recalibration:
+        """Return the site's offsets. No test row shapes them."""
+        arguments = self.risks, self.variances
+        return remembered(
+            site,
+            "offsets",
+            arguments,
+            lambda: recalibrate(self.risks.at(site), self.variances.cpu()),
+        )
+
+    def compute(self, site: Site) -> Tensors:
+        if not site.sizes.get("test"):
+            return {}
+        tested = _risks_on(site, "test", self.model)
+        shared, own = tested.losses(), tested.recalibrated(self.offsets(site)).losses()
+        patients = None if tested.patients is None else tested.patients.numpy()
+        changes = sums_by_group((own - shared).numpy(), patients)
+        _, information, _ = self.risks.at(site).excess()
+        shrunk = 1 - 1 / (1 + self.variances.cpu() * information)
+        freedom = shrunk.mean() if has_one_offset(tested.target) else shrunk.sum()
+        return {
+            OWN_MODEL_LOSSES.key("shared"): shared.sum(),
+            OWN_MODEL_LOSSES.key("optimism"): freedom * len(shared) / site.sizes["training"],
+            OWN_MODEL_LOSSES.key("changes"): torch.from_numpy(changes),
+        }
