@@ -8,6 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, with_config
 from typing_extensions import TypedDict
 
 from fedtail import files, migrate
+from fedtail.agreement.patients import Patients
 from fedtail.config.schema import Kind
 from fedtail.data.split.census import PartitionDescription
 from fedtail.errors import FedtailError
@@ -16,6 +17,7 @@ from fedtail.scoring.across_sites import PooledScores, SiteScores
 from fedtail.scoring.coefficients import Regression
 from fedtail.scoring.confusion import StoredConfusion
 from fedtail.scoring.paired import Differences
+from fedtail.scoring.sample_size import SampleSize
 from fedtail.scoring.scores import (
     ByClass,
     GroupMeans,
@@ -197,7 +199,13 @@ class Summary(TypedDict):
     #: In a secure or private run.
     privacy: NotRequired[PrivacyRecord]
     versions: dict[str, str]
+    #: The day on which the run ended, such as 2026-01-31.
+    ended: NotRequired[str]
     data: DataDescription
+    #: Unless the run is private, is one fold, or some site withheld it.
+    patients: NotRequired[Patients]
+    #: For a table's own columns, unless the run is private.
+    sample_size: NotRequired[SampleSize]
     #: A hash of each part and model that is not fedtail's own.
     code: dict[str, str]
     #: What each part adds to what clients send.
