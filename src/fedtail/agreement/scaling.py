@@ -19,7 +19,8 @@ from fedtail.agreement.description import Description, check_summable
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Column, Form
 from fedtail.data.join import united
-from fedtail.data.names import key
+from fedtail.data.limits import FEWEST_PATIENTS
+from fedtail.data.names import key, positions
 from fedtail.data.preprocessing import Moments, Preprocessing, has_too_few_values
 from fedtail.data.screening.channels import with_room_for_peaks
 from fedtail.data.screening.usual_values import UsualValues, rounded_outward
@@ -68,6 +69,8 @@ def fit_scaling(
     spellings = description.spellings(len(form.columns))
     columns = [_with_categories(*pair, exact) for pair in zip(form.columns, spellings, strict=True)]
     fitted = Preprocessing.fit(replace(form, columns=columns), moments)
+    if form.kind == "table":
+        fitted = _with_shares(fitted, moments, description.rows_by_category(len(columns)))
     if usual is None:
         return fitted
     if bounds is not None:
@@ -80,6 +83,33 @@ def fit_scaling(
         return fitted.model_copy(update={"ranges": ranges, "seen": seen})
     empty = [_empty_rows(rows, exact) for rows in description.rows_by_category(len(columns))]
     return _with_usual_values(fitted, usual, 2 * (count - empty) < values)
+
+
+def _with_shares(
+    fitted: Preprocessing, moments: Moments, rows_by_category: Sequence[Mapping[str, int]]
+) -> Preprocessing:
+    """Return a table's preprocessing with each column's shares of empty cells and of its values."""
+    empty_shares, value_shares = [], []
+    for index, column in enumerate(fitted.columns[: fitted.form.own_columns]):
+        filled, rows = moments.count[index], np.zeros(0)
+        if column.categories is not None:
+            counted = rows_by_category[index]
+            places = np.array(positions(counted, column.categories), np.int64)
+            # The first bin takes the names that the column does not list.
+            rows = np.bincount(places + 1, list(counted.values()), column.width + 1)[1:]
+        elif moments.graded[index] == 0:
+            rows = filled * np.array([1 - moments.mean[index], moments.mean[index]])
+        value_shares.append(_shares(rows))
+        empty_share, _ = _shares(np.array([moments.values - filled, filled])) or (0.0, 1.0)
+        empty_shares.append(empty_share)
+    shares = {"empty_shares": tuple(empty_shares), "value_shares": tuple(value_shares)}
+    return fitted.model_copy(update=shares)
+
+
+def _shares(rows: Array) -> tuple[float, ...]:
+    """Return counts as shares, in which under five rows count as none. Empty if none are left."""
+    kept = np.where(rows.round() >= FEWEST_PATIENTS, rows.round(), 0)
+    return tuple((kept / kept.sum()).round(6).tolist()) if kept.any() else ()
 
 
 def _usual_values(

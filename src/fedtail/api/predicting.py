@@ -15,20 +15,26 @@ from fedtail.report.tables.table import Table, amount, percent
 from fedtail.serving.opening import load
 from fedtail.serving.operating_aims import aims_of
 from fedtail.serving.predictor import WARNING, Predictor, adapt_model, predict_file
+from fedtail.serving.reasons import AskedReasons
 from fedtail.store.predictions import prediction_text
 
 
 def predictions(
-    model: Predictor, source: str, carry: Sequence[str], options: Mapping[str, Any]
+    model: Predictor,
+    source: str,
+    carry: Sequence[str],
+    options: Mapping[str, Any],
+    reasons: AskedReasons | None = None,
 ) -> tuple[str, list[str]]:
     """Return the predictions as CSV text, and notices about the input."""
-    predicted = predict_file(model, source, carry, options)
+    predicted = predict_file(model, source, carry, options, reasons)
     text = prediction_text(
         predicted.carried,
         predicted.target,
         predicted.answers,
         predicted.candidates,
         predicted.probabilities,
+        predicted.reasons,
         predicted.warnings,
     )
     return text, predicted.notices

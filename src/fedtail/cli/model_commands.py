@@ -74,6 +74,17 @@ def predict(
     id_column: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column to copy to the output.")
     ] = None,
+    reasons: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Add the N columns that move each row's risk most."),
+    ] = None,
+    reasons_for: Annotated[
+        str | None,
+        typer.Option(
+            metavar="CLASS",
+            help="The class to explain. By default, the rarer of two, or else the predicted one.",
+        ),
+    ] = None,
     class_mix: Mix = None,
     calibrated: Calibrated = False,
     threshold: Threshold = None,
@@ -88,14 +99,21 @@ def predict(
     from fedtail.api import predicting
     from fedtail.cli import messages
     from fedtail.config.options import from_flags
+    from fedtail.errors import FedtailError
+    from fedtail.report.formats.terminal import ProgressBar
     from fedtail.serving.output_paths import check_predictions_path
+    from fedtail.serving.reasons import AskedReasons
 
+    if reasons is None and reasons_for is not None:
+        raise FedtailError("--reasons-for needs the number of reasons too. Add --reasons 3.")
     points = threshold, sensitivity, specificity
     loaded = _load(model, class_mix, calibrated, points, coverage, client, trust_code)
     if out is not None:
         check_predictions_path(out, source)
     options = from_flags({}, settings or [])
-    text, notices = predicting.predictions(loaded, source, id_column or [], options)
+    with ProgressBar() as bar:
+        asked = None if reasons is None else AskedReasons(reasons, reasons_for, bar)
+        text, notices = predicting.predictions(loaded, source, id_column or [], options, asked)
     messages.notices(notices)
     if out is None:
         sys.stdout.buffer.write(text.encode())

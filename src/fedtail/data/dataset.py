@@ -99,6 +99,12 @@ class Form:
         return bool(self.texts) or self.image is not None
 
     @property
+    def input_names(self) -> list[str]:
+        """The columns that a table's rows need."""
+        listed_images = [] if self.image_column is None else [self.image_column]
+        return [*(column.name for column in self.columns), *self.texts, *listed_images]
+
+    @property
     def own_columns(self) -> int:
         """How many of a table's columns come before any features."""
         return sum(not column.is_feature for column in self.columns)
@@ -153,6 +159,8 @@ class Dataset:
     identity: str | None = None
     #: Text that goes from the input to the predictions unchanged.
     carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: Where it is asked for: the text of each input's cells, before any correction.
+    typed: Mapping[str, Array] = field(default_factory=dict)
     #: For each column that scores are broken down by, every sample's value as text.
     subgroups: Mapping[str, Array] = field(default_factory=dict)
     #: Under a declared schema: a hash of each sample's group, or else of the sample.

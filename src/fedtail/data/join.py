@@ -85,6 +85,7 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
         left_out=added(*(part.left_out for part in parts)),
         carried=carried,
+        typed={name: np.concatenate([part.typed[name] for part in parts]) for name in first.typed},
         texts={name: np.concatenate([part.texts[name] for part in parts]) for name in first.texts},
         images=np.concatenate(images) if images else None,
         subgroups={

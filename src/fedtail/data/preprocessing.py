@@ -143,6 +143,10 @@ class Preprocessing(BaseModel, frozen=True):
     blanks_stand_ins: bool = True
     #: Its columns that are empty in most training rows. A free text is listed by its first feature.
     mostly_empty: tuple[int, ...] = ()
+    #: For each of a table's own columns, where they were summed: the share of its cells that are
+    #: empty, and the share of each category, or of 0 and 1. Only reasons use them.
+    empty_shares: tuple[float, ...] = ()
+    value_shares: tuple[tuple[float, ...], ...] = ()
 
     @classmethod
     def fit(cls, form: Form, total: Moments) -> Self:

@@ -340,8 +340,10 @@ def _described(record: SetupRecord, config: Config) -> DataDescription:
             "Classes and columns are as declared. Counts are of training units, with noise."
         )
         warnings = []
+    # A stored run that resumes may have no shares, so they are no part of the fingerprint.
+    scaling = record.preprocessing.model_dump(mode="json", exclude={"empty_shares", "value_shares"})
     return {
-        "fingerprint": files.digest(record.preprocessing.model_dump(mode="json"))[:32],
+        "fingerprint": files.digest(scaling)[:32],
         "split": files.digest([record.counts, record.held])[:32],
         "description": description,
         "notices": [*record.notices, *warnings],

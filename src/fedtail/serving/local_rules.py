@@ -61,6 +61,13 @@ def _weighing_mix(trained: OutputRule, adaptation: Adaptation) -> Array:
 
 def meaning_of(rule: OutputRule, metadata: ModelMetadata) -> list[str]:
     """Return what a model's probabilities and predictions mean."""
+    *first, last = _meaning_without_thresholds(rule, metadata)
+    if rule.decision.sought_labels:
+        last += " A class that has an operating point goes by its threshold instead."
+    return [*first, last]
+
+
+def _meaning_without_thresholds(rule: OutputRule, metadata: ModelMetadata) -> list[str]:
     mixes = rule.prevalence, rule.assumed, rule.class_mix
     if metadata.adaptation is not None:
         adapted = (

@@ -89,9 +89,7 @@ class OutputRule:
         return bool(chosen) or self.decision.floors is not None
 
     def __call__(self, logits: Tensor) -> Outputs:
-        if self.adaptation is not None:
-            slope, intercepts = self.adaptation
-            logits = slope * logits + logits.new_tensor(intercepts)
+        logits = self._adapted(logits)
         corrected = self._corrected(logits)
         risks = self._shifted(corrected, self._shifts.to_risks)
         scores = self._shifted(logits, self._shifts.to_scores)
@@ -110,6 +108,15 @@ class OutputRule:
         if self.decision.floors is not None:
             candidates = self.decision.candidates(answers, scores)
         return Outputs(probabilities, answers, candidates, risks, ranking)
+
+    def log_odds(self, logits: Tensor, label: int) -> Tensor:
+        """Return the log-odds of a class's stated probability, in double precision."""
+        corrected = self._corrected(self._adapted(logits.double()))
+        stated = corrected + corrected.new_tensor(self._shifts.to_output)
+        if self.target.multi_label:
+            return stated[:, label]
+        is_other = torch.arange(len(self.target)) != label
+        return stated[:, label] - stated[:, is_other].logsumexp(dim=1)
 
     def logits_with(self, label: int, scores: Array, others: Array) -> Tensor:
         """Return logits that give a class these scores, and the rest in proportion to `others`."""
@@ -134,6 +141,12 @@ class OutputRule:
             return None
         logits = self.logits_with(label, np.array(thresholds), self.threshold_mix)
         return self(logits).probabilities[:, label].numpy()
+
+    def _adapted(self, logits: Tensor) -> Tensor:
+        if self.adaptation is None:
+            return logits
+        slope, intercepts = self.adaptation
+        return slope * logits + logits.new_tensor(intercepts)
 
     def _corrected(self, logits: Tensor) -> Tensor:
         """Return the logits after any calibration, still at the class mix that they assume."""

@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,17 +23,22 @@ from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
 from fedtail.events import Notice, NoticeKind, full_texts, texts
 from fedtail.report.tables.table import Table
 from fedtail.serving.adapting import adapt, adapted_paths, save_adapted
+from fedtail.serving.contributions import Explainer
 from fedtail.serving.evaluation import evaluation, scored_rows, with_groups_for_intervals
 from fedtail.serving.local_rules import meaning_of
 from fedtail.serving.onnx.export import to_onnx
 from fedtail.serving.operating_aims import Aim, ByClass, aims_of
 from fedtail.serving.output_paths import check_export_path
 from fedtail.serving.output_rule import Outputs
+from fedtail.serving.reasons import AskedReasons, contribution_frame, reason_columns
 from fedtail.serving.served_model import ServedModel
 from fedtail.serving.unusual_rows import row_warnings, unseen_categories
 from fedtail.store import model_file
 from fedtail.store.run_folder import ADAPTATION_HASHES, TEST_HASHES, TRAINING_HASHES
 from fedtail.store.sample_hashes import count_known, write_adapted_hashes
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: The options that new data may be read with.
 _READING = {*model_file.READING, *NOTATION, "group_column", "subgroups"}
@@ -116,6 +122,21 @@ class Predictor:
             raise FedtailError("Candidates need a promise. Load the model with coverage=0.9.")
         return candidates
 
+    def contributions(self, rows: Any, class_name: Any = None, **options: Any) -> "pd.DataFrame":
+        """Return what each of a table's columns adds to each row's log-odds of a class.
+
+        With the last column, `baseline`, a row adds up to the log-odds of `predict_proba`'s risk.
+        They are Shapley values against the columns' usual values, and describe the model and not
+        causes. Of two classes, the rarer is explained unless the other is named. An input that is
+        itself called `baseline` becomes `baseline (input)`.
+        """
+        explainer = self._explainer
+        frame = contribution_frame(explainer, self._new_rows(rows, options), class_name)
+        index = getattr(rows, "index", None)
+        if hasattr(rows, "columns") and index is not None and len(index) == len(frame):
+            frame.index = index
+        return frame
+
     def evaluate(self, data: Any, **options: Any) -> dict[str, Any]:
         """Return scores on labelled data: a run's `final` fields, and confusion counts by site.
 
@@ -170,12 +191,19 @@ class Predictor:
         return f"<fedtail model: {name} for {listing(self.classes, 6)}>"
 
     def _outputs(self, inputs: Any, options: Mapping[str, Any]) -> Outputs:
-        """Return what the model makes of new samples, and warn of any that are doubtful."""
+        return self._served.outputs(self._new_rows(inputs, options, stacklevel=4))
+
+    @cached_property
+    def _explainer(self) -> Explainer:
+        return Explainer(self._served)
+
+    def _new_rows(self, inputs: Any, options: Mapping[str, Any], stacklevel: int = 3) -> Dataset:
+        """Return new samples, and warn the caller of any that are doubtful."""
         dataset = self._read(inputs, options, labelled=False)
         grave = [notice.in_full for notice in dataset.notices if notice.kind in _GRAVE]
         for text in (*grave, *self._doubts(dataset)[1]):
-            warnings.warn(in_python(text), FedtailWarning, stacklevel=3)
-        return self._served.outputs(dataset)
+            warnings.warn(in_python(text), FedtailWarning, stacklevel=stacklevel)
+        return dataset
 
     def _labelled(
         self, data: Any, options: Mapping[str, Any], to_fit: bool = False
@@ -200,7 +228,12 @@ class Predictor:
         return validated(Data, stored | _reading_options(options), "data")
 
     def _read(
-        self, data: Any, options: Mapping[str, Any], labelled: bool, carry: Sequence[str] = ()
+        self,
+        data: Any,
+        options: Mapping[str, Any],
+        labelled: bool,
+        carry: Sequence[str] = (),
+        keeps_typed: bool = False,
     ) -> Dataset:
         """Return new data in the form that the model takes."""
         data_options = self._data_options(options)
@@ -210,6 +243,7 @@ class Predictor:
             self._served.form,
             labelled,
             carry,
+            keeps_typed=keeps_typed,
             cached=False,
             known_group=known_group,
             all_dicom_settings=self._metadata.all_dicom_settings,
@@ -283,6 +317,8 @@ class Predictions:
     answers: Array
     candidates: list[list[str]] | None
     probabilities: Array
+    #: The columns that give each row's reasons, if they are asked for.
+    reasons: Mapping[str, Sequence[str]]
     #: Why each prediction is doubtful, or "".
     warnings: list[str]
     notices: list[str]
@@ -290,9 +326,7 @@ class Predictions:
 
 def input_columns(model: Predictor) -> list[str]:
     """Return the columns that new rows need for a model."""
-    form = model._served.form
-    listed_images = [] if form.image_column is None else [form.image_column]
-    return [*(column.name for column in form.columns), *form.texts, *listed_images]
+    return model._served.form.input_names
 
 
 def adapt_model(
@@ -320,19 +354,27 @@ def adapt_model(
 
 
 def predict_file(
-    model: Predictor, source: str, carry: Sequence[str], options: Mapping[str, Any]
+    model: Predictor,
+    source: str,
+    carry: Sequence[str],
+    options: Mapping[str, Any],
+    asked: AskedReasons | None = None,
 ) -> Predictions:
     """Return a file's probabilities with its carried columns, and notices in place of warnings.
 
     It is not a method, because every public member of `Predictor` is promised to users.
     """
-    dataset = model._read(source, options, labelled=False, carry=carry)
+    reason_titles = [] if asked is None else asked.titles(len(model._explainer.columns))
+    dataset = model._read(
+        source, options, labelled=False, carry=carry, keeps_typed=asked is not None
+    )
     for name in carry:
         if name not in dataset.carried:
             raise FedtailError(f"{source} has no column {name!r} to carry through.")
     outputs = model._served.outputs(dataset)
     candidates = _candidate_names(model._served, outputs)
-    for name in ("prediction",) if candidates is None else ("prediction", "candidates"):
+    own_columns = ["prediction"] if candidates is None else ["prediction", "candidates"]
+    for name in (*own_columns, *reason_titles):
         if name in carry:
             raise FedtailError(f"The output has its own column {name!r}. Rename the input's.")
     by_row, notices = model._doubts(dataset)
@@ -341,8 +383,19 @@ def predict_file(
     if candidates is not None:
         referred = sum(len(names) > 1 for names in candidates)
         notices.append(f"To refer: {referred:,} of the {len(candidates):,} samples.")
+    reasons: dict[str, list[str]] = {}
+    if asked is not None:
+        reasons, meaning = reason_columns(model._explainer, dataset, outputs, asked)
+        notices.append(meaning)
     answers, probabilities = outputs.answers.numpy(), outputs.probabilities.numpy()
     notices = [*full_texts(dataset.notices), *notices]
     return Predictions(
-        dataset.carried, model._served.target, answers, candidates, probabilities, by_row, notices
+        dataset.carried,
+        model._served.target,
+        answers,
+        candidates,
+        probabilities,
+        reasons,
+        by_row,
+        notices,
     )

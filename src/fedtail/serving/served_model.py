@@ -1,6 +1,7 @@
 """A model file, put together again and ready for new samples."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,24 +68,29 @@ class ServedModel:
             )
         return logits
 
-    def _logits(self, dataset: Dataset) -> Tensor:
-        """Return the model's logits, with only a chunk of the samples in memory."""
+    def input_batches(self, dataset: Dataset) -> Iterator[Tensor]:
+        """Yield the samples as the model takes them, with only a chunk of them in memory."""
         preprocessing = self.metadata.preprocessing
-        dtype = self.dtype
         sample_values = int(np.prod(preprocessing.shape))
         chunk_size = max(1, _CHUNK_VALUES // sample_values)
         batch_size = max(1, _PASS_VALUES // sample_values)
-        logits = [torch.zeros(0, len(self.target), dtype=dtype)]
         for start in range(0, len(dataset.inputs), chunk_size):
             chunk = self._encoded(dataset.with_inputs_of(slice(start, start + chunk_size)))
             inputs = np.array(chunk.inputs)
-            stored = storable(preprocessing, inputs, chunk.columns, dtype)
-            feed = Feed(preprocessing, stored, _CPU, dtype)
-            with torch.no_grad():
-                for rows in torch.arange(len(inputs)).split(batch_size):
-                    _, batch_logits = self.model(feed.batch(rows))
-                    logits.append(batch_logits)
-        return torch.cat(logits)
+            stored = storable(preprocessing, inputs, chunk.columns, self.dtype)
+            feed = Feed(preprocessing, stored, _CPU, self.dtype)
+            for rows in torch.arange(len(inputs)).split(batch_size):
+                yield feed.batch(rows)
+
+    def logits_of(self, inputs: Tensor) -> Tensor:
+        """Return the model's logits for one of its `input_batches`."""
+        with torch.no_grad():
+            logits: Tensor = self.model(inputs)[1]
+        return logits
+
+    def _logits(self, dataset: Dataset) -> Tensor:
+        no_rows = torch.zeros(0, len(self.target), dtype=self.dtype)
+        return torch.cat([no_rows, *map(self.logits_of, self.input_batches(dataset))])
 
     def _encoded(self, dataset: Dataset) -> Dataset:
         """Return the samples after any frozen encoders."""

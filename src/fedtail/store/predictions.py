@@ -52,13 +52,14 @@ def prediction_text(
     answers: Array,
     candidates: Sequence[Sequence[str]] | None,
     probabilities: Array,
+    reasons: Mapping[str, Sequence[str]],
     warnings: Sequence[str],
 ) -> str:
-    """Return CSV text: `leading`, `prediction`, any `candidates`, `p_<class>`, any `warning`."""
+    """Return CSV text: `leading`, `prediction`, `candidates`, `p_<class>`, reasons, `warning`."""
     columns = {**leading, "prediction": target.names(answers)}
     if candidates is not None:
         columns["candidates"] = list(map(joined_names, candidates))
-    trailing = {"warning": warnings} if any(warnings) else {}
+    trailing = {**reasons, "warning": warnings} if any(warnings) else reasons
     return _text(columns, [f"p_{name}" for name in target.classes], probabilities, trailing)
 
 

@@ -21,6 +21,8 @@ class Reading:
     labelled: bool = True
     #: Columns whose text goes into `Dataset.carried`.
     carry: Sequence[str] = ()
+    #: Whether new, unlabelled rows keep their inputs' text in `Dataset.typed`.
+    keeps_typed: bool = False
     largest_side: int = USUAL_SIDE
     #: Whether the result may stay in the cache.
     cached: bool = True

@@ -54,7 +54,7 @@ def role_names(reading: Reading) -> list[str]:
 
 def take_roles(cells: Cells, reading: Reading) -> Roles:
     """Return the table with its labels, clients and groups read, less the rows that lack one."""
-    cells = mended(cells, reading)
+    as_typed, cells = cells, mended(cells, reading)
     marks = _marks(cells, reading)
     if marks is not None and reading.form is not None and not reading.form.multi_label:
         cells = label_marks.with_one_label_column(cells, reading.options.label or "", marks)
@@ -76,6 +76,8 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     notices = list(cells.notices)
     carried = {name: cells.fields[cells.require(name, "column")].cells() for name in reading.carry}
     fields = unlabelled(len(cells.rows)) | {"carried": carried, "left_out": added(left_out)}
+    if reading.keeps_typed:
+        fields["typed"] = _typed_inputs(as_typed, cells, reading)
     if "label" in columns:
         notices += _check_label(cells, columns["label"], reading)
         fields["labels"], fields["classes"], merged = _encoded(cells, columns["label"], reading)
@@ -108,6 +110,19 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     if reading.labelled:
         fields["identifiers"] = identifiers_in(cells, others, reading)
     return Roles(cells, fields, others, notices, sites)
+
+
+def _typed_inputs(as_typed: Cells, corrected: Cells, reading: Reading) -> dict[str, Array]:
+    """Return the uncorrected cells of a model's inputs, by the model's names for them."""
+    form = reading.form
+    assert form is not None
+    # A correction may rename a column, and keeps its place.
+    fields = dict(zip(corrected.fields, as_typed.fields.values(), strict=True))
+    return {
+        name: np.array(fields[found].texts.to_pylist(), object)[fields[found].codes]
+        for name in form.input_names
+        if (found := corrected.find(name))
+    }
 
 
 def _text_columns(cells: Cells, reading: Reading, taken: Collection[str]) -> dict[str, str]:
