@@ -66,7 +66,9 @@ def _pieces(value: object) -> Iterator[bytes | memoryview]:
     if isinstance(value, Tensor):
         yield framed("tensor", str(value.dtype), str(list(value.shape)))
         if value.numel():
-            yield value.detach().contiguous().flatten().view(torch.uint8).numpy().data
+            # A tensor of one value is contiguous with any stride, and bytes need a stride of 1.
+            flat = value.detach().contiguous().as_strided((value.numel(),), (1,))
+            yield flat.view(torch.uint8).numpy().data
     elif is_dataclass(value):
         yield framed(getattr(value, "name", ""))
         yield from _pieces({field.name: getattr(value, field.name) for field in fields(value)})
