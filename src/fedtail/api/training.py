@@ -1,7 +1,9 @@
 """`fedtail.run` and `fedtail.compare`."""
 
+import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +73,8 @@ def do_run(
                 monitor(Notice(f"The run in {folder} had already finished.", NoticeKind.ROUTINE))
         run_folder.tidy(folder)
         if run_folder.lacks_report(folder, summary["status"] == run_folder.FINISHED):
-            write_report(folder)
+            with _without_garbage_collection():
+                write_report(folder)
     if summary["status"] == run_folder.DIVERGED:
         raise DivergedError(summary["error"])
     return RunResult(folder, summary)
@@ -134,6 +137,18 @@ def rebuild(folder: Path) -> tuple[RunResult | ComparisonResult, list[str]]:
     run_folder.tidy(folder)
     notices = page.write_report(folder, exports=True)
     return result, notices
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector. Each full pass over torch's objects takes as long as a figure does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def write_report(folder: Path, figures: bool = True) -> None:

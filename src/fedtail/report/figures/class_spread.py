@@ -61,13 +61,13 @@ def partition(summary: Summary) -> Picture:
     held = np.ma.masked_equal(by_class, 0)
     image = grid.imshow(held, aspect="auto", norm=norm, cmap=shades(), interpolation="none")
     is_dark = by_class > max(10, by_class.max()) ** 0.4
-    write_in_cells(grid, np.where(by_class, by_class, np.nan), "{:,.0f}", is_dark)
+    is_written = write_in_cells(grid, np.where(by_class, by_class, np.nan), "{:,.0f}", is_dark)
     grid.set(title=f"Each {site}")
     name_ticks(grid, "x", list(described["counts"]), _MOST_CLIENT_LABELS)
-    scale = figure.colorbar(
-        image, ax=grid, label=samples.capitalize(), format=StrMethodFormatter("{x:,.0f}")
-    )
-    scale.ax.yaxis.set_minor_formatter(NullFormatter())
+    if not is_written:
+        whole = StrMethodFormatter("{x:,.0f}")
+        scale = figure.colorbar(image, ax=grid, label=samples.capitalize(), format=whole)
+        scale.ax.yaxis.set_minor_formatter(NullFormatter())
     caption = f"The training data for seed {summary['seed']}. White means that a {site} has none."
     return Picture("partition", figure, caption)
 

@@ -214,15 +214,16 @@ def legend(figure: Figure, handles: dict[str, Any]) -> None:
     figure.legend(marks, labels, loc="outside lower center", ncols=columns)
 
 
-def write_in_cells(axis: Axes, values: Array, form: str, is_dark: Array) -> None:
-    """Write a heat map's figures into its cells, if they fit. NaN leaves a cell blank."""
+def write_in_cells(axis: Axes, values: Array, form: str, is_dark: Array) -> bool:
+    """Write a heat map's figures into its cells, and return whether they fit. NaN stays blank."""
     if values.shape[1] > MOST_WRITTEN or len(values) > _MOST_LABELS:
-        return
+        return False
     centred = {"ha": "center", "va": "center", "in_layout": False}
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
             colour = "white" if is_dark[row, column] else "black"
-            axis.text(column, row, form.format(value), centred, color=colour, fontsize=8)
+            axis.text(column, row, form.format(value), centred, color=colour, fontsize=9)
+    return True
 
 
 def diagonal(axis: Axes) -> None:
