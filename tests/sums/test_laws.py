@@ -116,7 +116,7 @@ def asked(kind):
     model = SentModel(fitted.tensors)
     classes = len(schema.target)
     evidence = {"mix_ratio": torch.ones(classes), "bundles": schema.inputs.grouped}
-    evidence["site_pairs"] = SitePairs()
+    evidence |= {"site_pairs": SitePairs(), "subgroup_histograms": True}
     scoring = [
         score_for(federation, schema, model, final=True, subgroups=[*schema.subgroups], **evidence)
     ]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from fedtail.errors import FedtailWarning
 from fedtail.events import Notice
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import candidates_table, ranking_table
+from fedtail.report.tables.risk_tables import calibration_table, subgroup_risk_tables
 from fedtail.report.tables.run_tables import MULTI_LABEL_NOTE, headline_titles
 from fedtail.report.tables.table import Table, amount, percent
 from fedtail.serving.opening import load
@@ -67,6 +69,7 @@ def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
     confusions = Confusions.of(
         list(per_class), scores["groups"], scores["confusion"], per_class, subgroups
     )
+    confusions = replace(confusions, subgroup_scores=scores.get("subgroup_scores", {}))
     titles = headline_titles(scores["groups"])
     row: list[str] = [
         amount(confusions.overall.samples),
@@ -77,6 +80,8 @@ def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
         Table("scores", "Scores (%)", ["Samples", *titles.values()], [row], notes, names=0),
         *outcome_tables(confusions),
         ranking_table(confusions),
+        calibration_table(confusions),
+        *subgroup_risk_tables(confusions),
     ]
     if "candidates" in scores:
         tables.append(candidates_table(scores["candidates"], confusions))

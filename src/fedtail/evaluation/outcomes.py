@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.errors import DivergedError
@@ -16,6 +17,7 @@ from fedtail.evaluation.score import (
     SCORE_HISTOGRAMS,
     SITE_PAIRS,
     SUBGROUP_COUNTS,
+    SUBGROUP_HISTOGRAMS,
     NoisyScore,
     Score,
 )
@@ -25,6 +27,7 @@ from fedtail.scoring.confusion import Confusion, from_tensor
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts
+from fedtail.scoring.subgroup_scores import SUBGROUP_BINS
 from fedtail.sums.federation import Federation
 from fedtail.sums.schema import Schema
 from fedtail.sums.statistic import HELD_OUT, Tensors, counted_cells, under
@@ -102,13 +105,20 @@ def _on_side(federation: Federation, score: Score, total: Total, side: str) -> O
 
 
 def _evidence(sums: Tensors, classes: int) -> ScoreEvidence:
-    def histograms(name: str) -> ScoreHistograms:
-        vector = sums[SCORE_HISTOGRAMS.key(name)]
-        cells, counts = counted_cells(vector)
-        bins = len(vector) // (2 * classes)
-        return ScoreHistograms(classes, bins, cells, counts.astype(np.int64))
-
+    scores, risks = (sums[SCORE_HISTOGRAMS.key(name)] for name in ("scores", "risks"))
     by_bundle = {name: each.long().numpy() for name, each in under(BUNDLED_COUNTS, sums).items()}
-    bundled = BundledCounts(**by_bundle) if by_bundle else None
-    pairs = sums[SITE_PAIRS.name].numpy() if SITE_PAIRS.name in sums else None
-    return ScoreEvidence(histograms("scores"), histograms("risks"), bundled, site_pairs=pairs)
+    return ScoreEvidence(
+        _histograms(scores, bins=len(scores) // (2 * classes)),
+        _histograms(risks, bins=len(risks) // (2 * classes)),
+        BundledCounts(**by_bundle) if by_bundle else None,
+        site_pairs=sums[SITE_PAIRS.name].numpy() if SITE_PAIRS.name in sums else None,
+        by_subgroup={
+            column: _histograms(total, SUBGROUP_BINS)
+            for column, total in under(SUBGROUP_HISTOGRAMS, sums).items()
+        },
+    )
+
+
+def _histograms(total: Tensor, bins: int) -> ScoreHistograms:
+    cells, counts = counted_cells(total)
+    return ScoreHistograms(len(total) // (2 * bins), bins, cells, counts.astype(np.int64))

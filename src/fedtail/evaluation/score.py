@@ -17,7 +17,9 @@ from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts
 from fedtail.scoring.confusion import confusion_of, confusion_shape, to_tensor
 from fedtail.scoring.decisions import MOST_PROBABLE
 from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.histograms import ScoreHistograms
 from fedtail.scoring.scores import OutcomeCounts
+from fedtail.scoring.subgroup_scores import SUBGROUP_BINS, subgroup_histograms
 from fedtail.scoring.within_sites import PAIR_FIELDS, SitePairs
 from fedtail.sums.checks import counted
 from fedtail.sums.cluster_models import CLUSTER
@@ -80,6 +82,12 @@ SUBGROUP_COUNTS = Item(
     "its patients and outcomes by subgroup, however few those are",
     "up to five counts for each class and subgroup",
 )
+SUBGROUP_HISTOGRAMS = Item(
+    "subgroup histograms",
+    "coarse histograms of its test samples' risks by subgroup, which can show single ones",
+    f"{2 * SUBGROUP_BINS} counts for each class and subgroup",
+    optional=True,
+)
 CROSS_SCORING = Item(
     "personal models scored at other sites",
     "its own model goes to the other sites, and it scores theirs",
@@ -103,7 +111,7 @@ class Score(Statistic):
     name = "score"
     items = (
         *(OUTCOME_COUNTS, CONFUSION_COUNTS, SCORE_HISTOGRAMS),
-        *(BUNDLED_COUNTS, SITE_PAIRS, SUBGROUP_COUNTS, CROSS_SCORING),
+        *(BUNDLED_COUNTS, SITE_PAIRS, SUBGROUP_COUNTS, SUBGROUP_HISTOGRAMS, CROSS_SCORING),
     )
     model: SentModel
     classes: int
@@ -119,6 +127,8 @@ class Score(Statistic):
     #: Whether those come with counts by bundle of patients.
     bundles: bool = False
     subgroups: list[Subgrouping] = field(default_factory=list)
+    #: Whether each subgroup's counts come with histograms.
+    subgroup_histograms: bool = False
     site_pairs: SitePairs | None = None
 
     @classmethod
@@ -167,6 +177,9 @@ class Score(Statistic):
             counts |= {BUNDLED_COUNTS.key(name): shape for name, shape in shapes.items()}
         for by in self.subgroups:
             counts[SUBGROUP_COUNTS.key(by.column)] = fields, len(by.titles), self.classes
+            if self.subgroup_histograms:
+                cells = len(by.titles) * self.classes * 2 * SUBGROUP_BINS
+                counts[SUBGROUP_HISTOGRAMS.key(by.column)] = (cells,)
         return layout | {
             key: Entry(shape, torch.int32, side="test") for key, shape in counts.items()
         }
@@ -240,8 +253,7 @@ class Score(Statistic):
         )
         sent = {}
         for name, histograms in (("scores", evidence.scores), ("risks", evidence.risks)):
-            counts = sparse_counts(histograms.cells, histograms.counts, histograms.size)
-            sent[SCORE_HISTOGRAMS.key(name)] = counts.int()
+            sent[SCORE_HISTOGRAMS.key(name)] = _as_sent(histograms)
         if evidence.bundled is not None:
             for name, by_bundle in vars(evidence.bundled).items():
                 sent[BUNDLED_COUNTS.key(name)] = torch.from_numpy(by_bundle).int()
@@ -258,13 +270,17 @@ class Score(Statistic):
         return {SITE_PAIRS.name: torch.from_numpy(sums)}
 
     def _by_subgroup(self, site: Site, tested: Predictions) -> Tensors:
-        """Return the outcome counts of each column's subgroups."""
+        """Return the outcome counts of each column's subgroups, and any histograms of theirs."""
         target, samples = site.schema.target, site.holdings.samples
         truth, sent = samples.labels[tested.rows], {}
         for by in self.subgroups:
             members = by.positions(samples.subgroups[by.column][tested.rows])
             counts = target.outcomes_by_holder(truth, tested.answers, members, len(by.titles))
             sent[SUBGROUP_COUNTS.key(by.column)] = torch.from_numpy(counts).int()
+            if self.subgroup_histograms:
+                risks = tested.probabilities
+                histograms = subgroup_histograms(target, truth, risks, members, len(by.titles))
+                sent[SUBGROUP_HISTOGRAMS.key(by.column)] = _as_sent(histograms)
         return sent
 
     def check(self, reply: Reply, sizes: SideSizes) -> None:
@@ -289,12 +305,18 @@ class Score(Statistic):
                     _check_outcomes(counts, samples, "test samples in its groups")
                 else:
                     counted(_rounded_sum(counts), scores, scores, "scores in its histograms")
+        for counts in under(SUBGROUP_HISTOGRAMS, summed).values():
+            counted(_rounded_sum(counts), scores, scores, "scores in its subgroups' histograms")
         if SITE_PAIRS.name in summed:
             pairs, concordant, *_ = summed[SITE_PAIRS.name]
             if (concordant > pairs).any() or (pairs > samples**2 / 4).any():
                 raise RejectedError("it counts more pairs than its test samples make")
         for by_subgroup in under(SUBGROUP_COUNTS, summed).values():
             _check_outcomes(by_subgroup, samples, "test samples in its subgroups")
+
+
+def _as_sent(histograms: ScoreHistograms) -> Tensor:
+    return sparse_counts(histograms.cells, histograms.counts, histograms.size).int()
 
 
 def _rounded_sum(counts: Tensor) -> int:

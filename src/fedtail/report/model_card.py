@@ -16,7 +16,7 @@ from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
 from fedtail.report.tables.regression_tables import comparator_tables, equation_tables
-from fedtail.report.tables.risk_tables import calibration_table
+from fedtail.report.tables.risk_tables import calibration_table, subgroup_risk_tables
 from fedtail.report.tables.table import Table
 from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
@@ -128,7 +128,8 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     confusions = Confusions.of_run(run)
     tables += [*outcome_tables(confusions), ranking_table(confusions)]
     tables.append(within_sites_table(run.summary.get("within_sites", {}), confusions))
-    tables += [calibration_table(confusions), operating_table(run, confusions)]
+    tables += [calibration_table(confusions), *subgroup_risk_tables(confusions)]
+    tables.append(operating_table(run, confusions))
     tables += comparator_tables(run.summary)
     tables += [pooled_table(run.summary), held_out_site_table(run.summary)]
     importance = read_importance(run.folder)

@@ -54,6 +54,7 @@ from fedtail.report.tables.risk_tables import (
     calibration_table,
     distribution_table,
     net_benefit_table,
+    subgroup_risk_tables,
 )
 from fedtail.report.tables.within_sites import within_sites_table
 from fedtail.store.importance_file import read_importance
@@ -225,7 +226,7 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
 
 def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
     """Return the scores in each subgroup and at each site."""
-    items: list[Item] = [*subgroup_tables(confusions)]
+    items: list[Item] = [*subgroup_risk_tables(confusions), *subgroup_tables(confusions)]
     if confusions.sites:
         items += site_tables(confusions)
     return items

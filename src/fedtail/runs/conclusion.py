@@ -22,6 +22,7 @@ from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.scoring.risks import reliability
 from fedtail.scoring.scores import settled
+from fedtail.scoring.subgroup_scores import subgroup_scores
 from fedtail.scoring.within_sites import warnings_of_sites, within_sites
 from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
@@ -93,6 +94,10 @@ def conclude(
     if progress.site_models is not None:
         record = progress.site_models
         summary["site_models"] = record if folds is None else out_of_fold(record, folds.folds)
+    if evidence is not None and evidence.by_subgroup:
+        summary["subgroup_scores"] = subgroup_scores(
+            evidence, setup.schema.subgroups, census.classes, out_of_fold=folds is not None
+        )
     if progress.counts_by_round:
         summary["counts_by_round"] = progress.counts_by_round
     summary["warnings"] = progress.warnings

@@ -9,6 +9,7 @@ from fedtail.evaluation.score import (
     CROSS_SCORING,
     SCORE_HISTOGRAMS,
     SUBGROUP_COUNTS,
+    SUBGROUP_HISTOGRAMS,
     NoisyScore,
     Score,
 )
@@ -18,6 +19,7 @@ from fedtail.methods.method import Method
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import items_of
 from fedtail.rounds.statistics import ROUND_STATISTICS
+from fedtail.scoring.subgroup_scores import MOST_SUBGROUP_CLASSES
 from fedtail.site_models import MOST_NETWORK_CLASSES, OwnModel, SiteSpread, TrainingDerivatives
 from fedtail.sums.federation import Federation
 from fedtail.sums.masks import SESSION_KEY
@@ -63,6 +65,8 @@ def run_disclosure(
         items.append(replace(SCORE_HISTOGRAMS, optional=False))
     if config.data.subgroups:
         items.append(SUBGROUP_COUNTS)
+    if config.data.subgroups and len(schema.target) <= MOST_SUBGROUP_CLASSES:
+        items.append(SUBGROUP_HISTOGRAMS)
     if method.using("keeps") or method.using("personalise"):
         items.append(CROSS_SCORING)
     return disclosure | Disclosure.of([Score, Shuffle], {item.name: item for item in items})

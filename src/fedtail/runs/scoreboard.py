@@ -14,7 +14,14 @@ from fedtail import checkpoint
 from fedtail.data.dataset import Array
 from fedtail.evaluation.outcomes import Outcomes, noisy_outcomes, outcomes_in, score_for
 from fedtail.evaluation.predictions import SentModel
-from fedtail.evaluation.score import BUNDLED_COUNTS, SCORE_HISTOGRAMS, SITE_PAIRS, NoisyScore, Score
+from fedtail.evaluation.score import (
+    BUNDLED_COUNTS,
+    SCORE_HISTOGRAMS,
+    SITE_PAIRS,
+    SUBGROUP_HISTOGRAMS,
+    NoisyScore,
+    Score,
+)
 from fedtail.events import Monitor, Notice, Scored
 from fedtail.runs.setup import Setup
 from fedtail.scoring.class_mix import log_shift, odds_ratio, scored_mix
@@ -199,6 +206,7 @@ class Scoreboard:
         if is_last and federation.allows(SCORE_HISTOGRAMS):
             wanted["mix_ratio"] = torch.from_numpy(self._mix_ratio())
             wanted["bundles"] = federation.allows(BUNDLED_COUNTS)
+            wanted["subgroup_histograms"] = federation.allows(SUBGROUP_HISTOGRAMS)
             wanted["site_pairs"] = self.site_pairs()
         statistic = score_for(federation, schema, model, **wanted)
         total = self.total_of(statistic)

@@ -1,7 +1,7 @@
 """All that is known of a model's probabilities on held-out samples. Every piece of it is a sum."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Self
 
 from typing_extensions import TypedDict
@@ -53,6 +53,8 @@ class ScoreEvidence:
     scores_are_risks: bool = True
     #: The total of `SitePairs.sums`, where the samples are at real sites that allow it.
     site_pairs: Array | None = None
+    #: For each column that makes subgroups: its `subgroup_histograms`, if the sites allow those.
+    by_subgroup: Mapping[str, ScoreHistograms] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -102,7 +104,12 @@ class ScoreEvidence:
         if self.site_pairs is not None and other.site_pairs is not None:
             pairs = self.site_pairs + other.site_pairs
         scores, risks = self.scores + other.scores, self.risks + other.risks
-        return type(self)(scores, risks, bundled, site_pairs=pairs)
+        by_subgroup = {
+            column: histograms + other.by_subgroup[column]
+            for column, histograms in self.by_subgroup.items()
+            if column in other.by_subgroup
+        }
+        return type(self)(scores, risks, bundled, site_pairs=pairs, by_subgroup=by_subgroup)
 
 
 def ranking_scores(

@@ -14,7 +14,6 @@ from typing import Literal, Self
 import numpy as np
 from pydantic import BaseModel
 
-from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.scoring.bundles import group_size
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.risks import Calibration
@@ -27,8 +26,6 @@ Rate = Literal["sensitivity", "specificity"]
 
 #: A model file keeps at most this many bins, however fine its run's histograms are.
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 12, 1 << 6, 1 << 16
-#: The scores of a patient with more samples than this are taken to be spread over several bins.
-_MOST_ALIKE_SAMPLES = 10
 _ROUNDING = 1e-9
 _APPROXIMATE = {
     "folds": "the scores are those of the folds' models and not of the saved one",
@@ -85,8 +82,7 @@ class HeldOutScores(BaseModel, frozen=True):
         for label in range(classes):
             histogram = kept.of_class(label)
             if to_share:
-                alike = min(max(sizes[label], others_sizes[label]), _MOST_ALIKE_SAMPLES)
-                fewest = FEWEST_PATIENTS * alike
+                fewest = evidence.class_risks(label).fewest
                 curves.append(ThresholdCurve.hiding_single_samples(histogram, bin_width, fewest))
             else:
                 curves.append(ThresholdCurve.of(histogram))

@@ -21,10 +21,14 @@ from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.evidence import ScoreEvidence, measures_by_group, ranking_scores
 from fedtail.scoring.scores import (
     OutcomeCounts,
-    SubgroupCounts,
     by_subgroup,
     ratios,
     score,
+)
+from fedtail.scoring.subgroup_scores import (
+    MOST_SUBGROUP_CLASSES,
+    subgroup_histograms,
+    subgroup_scores,
 )
 from fedtail.serving.output_rule import OutputRule, Outputs
 from fedtail.store.model_file import ModelMetadata
@@ -116,22 +120,34 @@ def evaluation(
     if target.multi_label:
         found["by_group"] = measures_by_group(ranking["per_class"], groups)
     if dataset.subgroups:
-        found["subgroups"] = _by_subgroup(dataset, target, labels, answers, options)
+        found |= _by_subgroup(dataset, target, labels, outputs, evidence, options)
     if outputs.candidates is not None:
         found["candidates"] = _candidate_scores(target, labels, outputs.candidates.numpy())
     return found
 
 
 def _by_subgroup(
-    dataset: Dataset, target: Target, labels: Array, answers: Array, options: Data
-) -> dict[str, dict[str, SubgroupCounts]]:
-    """Return the outcome counts by column, and then by its value or range."""
-    by_column = {}
-    for by in subgroupings([value_counts(dataset.subgroups, np.arange(len(labels)))], options):
-        members = by.positions(dataset.subgroups[by.column])
-        counts = target.outcomes_by_holder(labels, answers, members, len(by.titles))
-        by_column[by.column] = by_subgroup(by.titles, counts)
-    return by_column
+    dataset: Dataset,
+    target: Target,
+    labels: Array,
+    outputs: Outputs,
+    evidence: ScoreEvidence,
+    options: Data,
+) -> dict[str, Any]:
+    """Return `subgroups` and any `subgroup_scores`, as a run's summary has them."""
+    answers, risks = outputs.answers.numpy(), outputs.risks.numpy()
+    columns = subgroupings([value_counts(dataset.subgroups, np.arange(len(labels)))], options)
+    outcomes, histograms = {}, {}
+    for by in columns:
+        members, count = by.positions(dataset.subgroups[by.column]), len(by.titles)
+        counts = target.outcomes_by_holder(labels, answers, members, count)
+        outcomes[by.column] = by_subgroup(by.titles, counts)
+        if len(target) <= MOST_SUBGROUP_CLASSES:
+            histograms[by.column] = subgroup_histograms(target, labels, risks, members, count)
+    if not histograms:
+        return {"subgroups": outcomes}
+    scores = subgroup_scores(replace(evidence, by_subgroup=histograms), columns, target.classes)
+    return {"subgroups": outcomes, "subgroup_scores": scores}
 
 
 def _candidate_scores(target: Target, labels: Array, candidates: Array) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """`score_histograms.npz`: the final model's histograms on test samples."""
 
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
@@ -24,6 +25,7 @@ _BUNDLED = ("outcomes", "scores", "risks")
 #: A file without this entry has scores at the class mix that the model's logits assume.
 _ARE_RISKS = "scores_are_risks"
 _SITE_PAIRS = "site_pairs"
+_SUBGROUP_COLUMNS = "subgroup_columns"
 #: The bins for counting `predictions.csv`. A folder without histograms gets its thresholds and its
 #: calibration that way, so other bins would change a stored model's answers.
 _RECOUNTED_SCORE_BINS, _RECOUNTED_RISK_BINS, _RECOUNTED_BINS_IN_ALL = 1 << 16, 1 << 11, 1 << 21
@@ -32,7 +34,13 @@ _RECOUNTED_SCORE_BINS, _RECOUNTED_RISK_BINS, _RECOUNTED_BINS_IN_ALL = 1 << 16, 1
 def write_evidence(folder: Path, evidence: ScoreEvidence) -> None:
     """Replace the folder's file."""
     arrays: dict[str, Array] = {_ARE_RISKS: np.array(True)}
-    for name, histograms in (("scores", evidence.scores), ("risks", evidence.risks)):
+    by_name = {"scores": evidence.scores, "risks": evidence.risks}
+    if evidence.by_subgroup:
+        arrays[_SUBGROUP_COLUMNS] = np.array(list(evidence.by_subgroup))
+    for position, histograms in enumerate(evidence.by_subgroup.values()):
+        by_name[f"subgroups_{position}"] = histograms
+        arrays[f"subgroups_{position}_classes"] = np.array(histograms.classes)
+    for name, histograms in by_name.items():
         arrays[f"{name}_bins"] = np.array(histograms.bins)
         arrays[f"{name}_cells"] = histograms.cells
         arrays[f"{name}_counts"] = histograms.counts
@@ -85,23 +93,23 @@ def held_out_scores(evidence: ScoreEvidence, summary: Summary) -> HeldOutScores:
 def _read(path: Path, classes: int) -> ScoreEvidence:
     try:
         with np.load(path) as stored:
-            scores, risks = (
-                ScoreHistograms(
-                    classes,
-                    int(stored[f"{name}_bins"]),
-                    stored[f"{name}_cells"],
-                    stored[f"{name}_counts"],
-                )
-                for name in ("scores", "risks")
-            )
+            scores, risks = (_histograms(stored, name, classes) for name in ("scores", "risks"))
             bundled = None
             if "bundled_scores" in stored:
                 bundled = BundledCounts(*(stored[f"bundled_{name}"] for name in _BUNDLED))
-            return ScoreEvidence(
-                scores, risks, bundled, _ARE_RISKS in stored, stored.get(_SITE_PAIRS)
-            )
+            by_subgroup = {}
+            for position, column in enumerate(stored.get(_SUBGROUP_COLUMNS, ())):
+                name = f"subgroups_{position}"
+                by_subgroup[str(column)] = _histograms(stored, name, int(stored[f"{name}_classes"]))
+            pairs = stored.get(_SITE_PAIRS)
+            return ScoreEvidence(scores, risks, bundled, _ARE_RISKS in stored, pairs, by_subgroup)
     except (ValueError, KeyError, EOFError, BadZipFile, zlib.error) as error:
         raise FedtailError(f"{path} is damaged: {error}") from None
+
+
+def _histograms(stored: Mapping[str, Array], name: str, classes: int) -> ScoreHistograms:
+    bins = int(stored[f"{name}_bins"])
+    return ScoreHistograms(classes, bins, stored[f"{name}_cells"], stored[f"{name}_counts"])
 
 
 def _from_predictions(path: Path, summary: Summary) -> ScoreEvidence:

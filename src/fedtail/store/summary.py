@@ -25,6 +25,7 @@ from fedtail.scoring.scores import (
     RunScores,
     SubgroupCounts,
 )
+from fedtail.scoring.subgroup_scores import SubgroupScores
 from fedtail.scoring.within_sites import WithinSites
 from fedtail.store.run_folder import REPORT, SUMMARY, read_record
 from fedtail.sums.journal import PartialTotal
@@ -180,6 +181,8 @@ class Summary(TypedDict):
     confusion: dict[str, ConfusionCounts] | None
     #: By column, and then by its value or range.
     subgroups: NotRequired[dict[str, dict[str, SubgroupCounts]]]
+    #: By column, subgroup and class, wherever there are five cases and five other patients.
+    subgroup_scores: NotRequired[dict[str, SubgroupScores]]
     #: By class, where the data has sites of its own.
     within_sites: NotRequired[dict[str, WithinSites]]
     #: Where each site has fitted offsets of its own.

@@ -1,10 +1,14 @@
 """Recall, precision and false alarms with their intervals, by class, site and subgroup."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self
 
+import numpy as np
+
 from fedtail.analysis.run_facts import FinishedRun
+from fedtail.data.dataset import Array
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.report.tables.table import (
     MANY_CLASSES,
     NOTHING,
@@ -26,6 +30,7 @@ from fedtail.scoring.scores import (
     SubgroupCounts,
     headline_by_class,
 )
+from fedtail.scoring.subgroup_scores import SubgroupScores
 from fedtail.store.summary import ConfusionCounts
 
 _RATES: dict[Rate, str] = {
@@ -46,6 +51,10 @@ _TWO_CLASS_RATES: dict[Rate, str] = {
 }
 _FALSE_ALARMS = "False alarms are the share of other classes' samples that were given the class."
 _UNKNOWN = "PPV is the positive predictive value. A label is scored only where it is known."
+_HIDDEN = (
+    "Nothing is shown of a subgroup with one to four cases or non-cases. Where subtraction would "
+    "give those away, the counts of the next smallest subgroup are hidden too."
+)
 _MOST_SITES = 40
 
 
@@ -62,6 +71,9 @@ class Confusions:
     per_class: Mapping[str, ClassScores]
     #: By column, and then by its value or range.
     subgroups: Mapping[str, Mapping[str, OutcomeCounts]]
+    subgroup_scores: Mapping[str, SubgroupScores] = field(default_factory=dict)
+    #: About how many samples five patients have. A subgroup's smaller counts are not shown.
+    fewest: int = FEWEST_PATIENTS
 
     @classmethod
     def of(
@@ -89,7 +101,11 @@ class Confusions:
         """Return the final model's counts on test data."""
         summary = run.summary
         groups, subgroups = summary["partition"]["groups"], summary.get("subgroups")
-        return cls.of(summary["classes"], groups, run.test_confusion, run.per_class, subgroups)
+        found = cls.of(summary["classes"], groups, run.test_confusion, run.per_class, subgroups)
+        if not subgroups or run.evidence is None:
+            return found
+        fewest = run.evidence.class_risks(found.ranked()[-1]).fewest
+        return replace(found, subgroup_scores=summary.get("subgroup_scores", {}), fewest=fewest)
 
     @property
     def multi_label(self) -> bool:
@@ -195,10 +211,34 @@ def subgroup_tables(confusions: Confusions) -> list[Table]:
     for number, (column, parts) in enumerate(confusions.subgroups.items(), start=1):
         key = f"subgroups-{number}-{column}"
         if confusions.positive is None:
-            tables.append(_parts_table(confusions, key, column, parts, []))
+            notes = ["In a subgroup, a class with under five cases is left out."]
+            tables.append(_parts_table(confusions, key, column, parts, notes, confusions.fewest))
         else:
-            tables.append(_two_class_table(confusions, key, column, parts))
+            table = _two_class_table(confusions, key, column, parts)
+            tables.append(_without_small_cells(table, parts, confusions.fewest))
     return tables
+
+
+def _without_small_cells(table: Table, parts: Mapping[str, OutcomeCounts], fewest: int) -> Table:
+    """Return a table of two classes by subgroup, with no count of under five patients in it."""
+
+    def is_small(support: Array) -> bool:
+        return bool(((support > 0) & (support < fewest)).any())
+
+    small = [title for title, counts in parts.items() if is_small(counts.support)]
+    if not small:
+        return table
+    everyone, *by_subgroup = table.rows
+    rows = dict(zip(parts, by_subgroup, strict=True))
+    for title in small:
+        rows[title] = [title, *[NOTHING] * (len(table.header) - 1)]
+    hidden = np.sum([parts[title].support for title in small], axis=0)
+    for title in sorted(parts, key=lambda title: parts[title].samples):
+        if is_small(hidden) and title not in small:
+            _, _, _, *rates = rows[title]
+            rows[title] = [title, NOTHING, NOTHING, *rates]
+            hidden = hidden + parts[title].support
+    return replace(table, rows=[everyone, *rows.values()], notes=[_HIDDEN])
 
 
 def group_table(confusions: Confusions) -> Table:
@@ -247,11 +287,12 @@ def _parts_table(
     what: str,
     parts: Mapping[str, OutcomeCounts],
     notes: list[str],
+    fewest: int = 0,
 ) -> Table:
     """Return the mean rates of all samples, and then of each site or subgroup."""
     everyone = "All sites" if key == "sites" else "All"
     rows = [_part_row(confusions, everyone, confusions.overall)]
-    rows += [_part_row(confusions, name, counts) for name, counts in parts.items()]
+    rows += [_part_row(confusions, name, counts, fewest) for name, counts in parts.items()]
     means = "Each figure is a mean over the classes in that row, so recall is balanced accuracy."
     if confusions.multi_label:
         means = "Each figure is a mean over the labels that have cases in that row."
@@ -310,12 +351,19 @@ def balanced_accuracy(counts: OutcomeCounts) -> float | None:
     return sum(scored) / len(scored) if scored else None
 
 
-def _part_row(confusions: Confusions, name: str, counts: OutcomeCounts) -> list[str]:
-    """Return some samples' weakest class, their number, and mean rates over their classes."""
-    present = [label for label in confusions.ranked() if counts.support[label]]
+def _part_row(
+    confusions: Confusions, name: str, counts: OutcomeCounts, fewest: int = 0
+) -> list[str]:
+    """Return some samples' weakest class, their number, and mean rates over their classes.
+
+    A class with under `fewest` cases does not count.
+    """
+    cases = counts.support
+    present = [label for label in confusions.ranked() if cases[label] and cases[label] >= fewest]
     rates = _rates(confusions, counts, present)
     if not present:
-        return [name, NOTHING, amount(counts.samples), *rates]
+        samples = amount(counts.samples) if counts.samples >= fewest else NOTHING
+        return [name, NOTHING, samples, *rates]
     # Of equally weak classes, the rarest is named.
     weakest = min(reversed(present), key=lambda label: counts.hits[label] / counts.support[label])
     found = f"{counts.hits[weakest]:,.0f}/{counts.support[weakest]:,.0f}"

@@ -40,7 +40,9 @@ def ranking_table(confusions: Confusions) -> Table:
     header = [confusions.name_title, "AUROC", "AUPRC", "Prevalence", "Brier", "Null Brier"]
     note = (
         "Guessing gives an AUROC (c-statistic) of 0.5, and an AUPRC equal to the prevalence. A "
-        "lower Brier score is better. Null Brier is that of predicting the prevalence for everyone."
+        "lower Brier score is better. Null Brier is that of predicting the prevalence for "
+        "everyone. If that is unlike the prevalence in training, the Brier score is of risks "
+        "adjusted to it."
     )
     if confusions.positive is None:
         note = f"Each class against the rest. {note}"

@@ -58,6 +58,28 @@ def calibration_table(confusions: Confusions) -> Table:
     return Table("calibration", confusions.titled("Calibration"), header, rows, [_CALIBRATION])
 
 
+def subgroup_risk_tables(confusions: Confusions) -> list[Table]:
+    """Return the AUROC and calibration by subgroup, with a table for each column."""
+    header = ["AUROC", *CALIBRATION_TITLES.values()]
+    note = "A subgroup needs five cases and five non-cases."
+    tables = []
+    for position, (column, scored) in enumerate(confusions.subgroup_scores.items(), start=1):
+        by_title = {title: scored.get(title, {}) for title in confusions.subgroups[column]}
+        rows = []
+        for name in (confusions.classes[label] for label in confusions.shown_labels):
+            rows.append([name, "All", *_subgroup_cells(confusions.per_class[name])])
+            for title, by_class in by_title.items():
+                rows.append([name, title, *_subgroup_cells(by_class.get(name, {}))])
+        key, title = f"subgroup-risks-{position}-{column}", f"AUROC and calibration, by {column}"
+        tables.append(Table(key, title, [confusions.name_title, column, *header], rows, [note], 2))
+    return tables
+
+
+def _subgroup_cells(scores: RiskScores) -> list[str]:
+    calibration = [score_cell(scores, measure) for measure in CALIBRATION_TITLES]
+    return [score_cell(scores, "auroc", 3), *calibration]
+
+
 def score_cell(
     scores: RiskScores, name: MeasureName | CalibrationMeasure, decimals: int = 2
 ) -> NumberCell:
