@@ -13,6 +13,7 @@ from pages import (
     papers,
     pooling_tables,
     privacy_studies,
+    regression_tables,
     results,
     timings,
 )
@@ -20,7 +21,7 @@ from pages.reading import ROOT
 
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
-TABLES |= label_studies.TABLES
+TABLES |= label_studies.TABLES | regression_tables.TABLES
 
 
 def main() -> None:

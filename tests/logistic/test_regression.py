@@ -1,6 +1,7 @@
 """Logistic regression against statsmodels, scikit-learn, scipy and figures worked out by hand."""
 
 import re
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -69,7 +70,7 @@ def by_statsmodels(rows, found, **options):
 
 def assert_agrees(found, fit):
     for column, expected in (("estimate", fit.params), ("standard_error", fit.bse)):
-        np.testing.assert_allclose(found[column], np.ravel(expected, "F"), rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(found[column], np.ravel(expected, "F"), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize(("classes", "secure"), [(2, None), (3, True)])
@@ -168,6 +169,7 @@ def test_firth_s_fit_of_one_factor_adds_a_half_to_each_cell():
 def test_a_plain_fit_leaves_empty_what_separates_the_classes():
     result, rows, found = fitted(with_an_empty_cell(), PLAIN, clients=3, secure=True)
     assert "no finite estimate for exposed" in " ".join(result.summary["warnings"])
+    assert result.summary["exchanges"] <= 15
     assert found.iloc[1, 2:].isna().all()
     ill, well = rows[rows["exposed"] == 0]["y"].value_counts()[["ill", "well"]]
     expected = [np.log(ill / well), np.sqrt(1 / ill + 1 / well)]
@@ -185,6 +187,13 @@ def test_repeated_patients_get_statsmodels_sandwich_errors():
     clustered = {"cov_type": "cluster", "cov_kwds": {"groups": rows["patient"]}}
     assert_agrees(found, by_statsmodels(rows, found, **clustered))
     assert result.summary["regression"]["independent"] == "patients"
+
+
+def test_a_few_copied_rows_leave_the_errors_as_they_are():
+    table = clinic()
+    result, rows, found = fitted(pd.concat([table, table.tail(4)], ignore_index=True), PLAIN)
+    assert "exact copy" in " ".join(result.summary["data"]["notices"])
+    assert_agrees(found, by_statsmodels(rows, found))
 
 
 def test_the_errors_allow_for_patients_at_several_sites():
@@ -225,7 +234,7 @@ def test_a_fit_that_cannot_be_made_is_one_message(table, method, message):
     assert message in " ".join(errors.split())
 
 
-def test_images_and_too_many_coefficients_are_refused():
+def test_images_and_too_many_coefficients_are_refused_before_any_file_is_written():
     rng = np.random.default_rng(0)
     labels = np.arange(240) % 21
     for inputs, message in (
@@ -233,7 +242,8 @@ def test_images_and_too_many_coefficients_are_refused():
         (rng.integers(0, 255, (240, 8, 8), dtype=np.uint8), "needs a table"),
     ):
         with pytest.raises(fedtail.FedtailError, match=message):
-            fedtail.run(data=(inputs, labels), method="logistic", clients=2, out=message[:7])
+            fedtail.run(data=(inputs, labels), method="logistic", clients=2, out="refused")
+        assert not Path("refused").exists()
 
 
 def test_a_stopped_run_resumes_with_the_same_coefficients(monkeypatch):

@@ -20,7 +20,7 @@ from fedtail.report.tables.across_sites import pooled_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables
-from fedtail.report.tables.regression_tables import comparator_tables, odds_ratio_tables
+from fedtail.report.tables.regression_tables import brief_tables
 from fedtail.report.tables.risk_tables import calibration_table, subgroup_risk_tables
 from fedtail.report.tables.table import MANY_CLASSES, Table
 from fedtail.report.tables.within_sites import within_sites_table
@@ -87,7 +87,7 @@ class RunResult(_Shown):
             tables += [ranking_table(confusions), within, calibration_table(confusions)]
             tables += subgroup_risk_tables(confusions)
             tables.append(operating_table(run, confusions, brief=True))
-        tables += comparator_tables(self.summary) or odds_ratio_tables(self.summary)
+        tables += brief_tables(self.summary)
         tables.append(pooled_table(self.summary))
         if personalised_scores_matter(self.summary):
             tables.append(run_tables.personalised_table(run))

@@ -5,6 +5,7 @@ and each other has coefficients β_k, so that p = softmax(0, β_1·x, …). The 
 one vector, outcome by outcome. A symmetric matrix travels as its upper triangle.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,14 +35,15 @@ LEVERAGE_SUMS = Item(
     "its rows summed by their leverage, for Firth's penalty",
     "a number for each coefficient, usually 5 to 15 times",
 )
-FOLD_GRADIENTS = Item(
-    "fold_gradients",
-    "the regression's gradient and loss in five random parts of its rows, which can hold one row",
-    "five numbers for each coefficient, at most nine times",
+FOLD_DERIVATIVES = Item(
+    "fold_derivatives",
+    "the regression's derivatives in three random parts of its rows, which can hold one row",
+    "three numbers for each pair of coefficients, usually 5 to 15 times",
     optional=True,
 )
 
-FOLDS = 5
+#: The folds on which a ridge is chosen. Each sends a Hessian of its own, so they are few.
+FOLDS = 3
 _CHUNK_ROWS = 2048
 
 
@@ -78,9 +80,25 @@ class Design:
     label: int | None = None
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """The numbers of outcomes that have coefficients, and of each one's coefficients."""
+        return len(self.outcomes) - 1, len(self.positions) + 1
+
+    @property
     def size(self) -> int:
         """The number of coefficients."""
-        return (len(self.outcomes) - 1) * (len(self.positions) + 1)
+        return math.prod(self.shape)
+
+    def packed(self, information: Tensor) -> Tensor:
+        """Return the information as (pair of terms, pair of outcomes). It is symmetric in each."""
+        by_outcomes = information.view(*self.shape, *self.shape).transpose(1, 2)
+        return to_triangle(to_triangle(by_outcomes).permute(2, 0, 1))
+
+    def unpacked(self, packed: Tensor) -> Tensor:
+        """Return the matrix that was `packed`."""
+        outcomes, terms = self.shape
+        by_outcomes = from_triangle(from_triangle(packed, outcomes).permute(1, 2, 0), terms)
+        return by_outcomes.transpose(1, 2).reshape(self.size, self.size)
 
     def chunks(self, site: Site) -> Iterator[Chunk]:
         """Yield a site's training rows."""
@@ -102,21 +120,23 @@ def linear_inputs(site: Site, inputs: Tensor) -> Tensor:
     return linear.forward(inputs.double())
 
 
-def triangle_entry(size: int) -> Entry:
-    """Return the entry for a symmetric matrix with so many rows."""
-    return Entry((size * (size + 1) // 2,))
+def triangle_entry(*sizes: int) -> Entry:
+    """Return the entry that has a triangle's length for each of these numbers of rows."""
+    return Entry(tuple(size * (size + 1) // 2 for size in sizes))
 
 
 def to_triangle(matrix: Tensor) -> Tensor:
-    """Return a symmetric matrix's upper triangle, row by row."""
-    return matrix[torch.ones_like(matrix, dtype=torch.bool).triu()]
+    """Return the upper triangle of the symmetric matrix in the last two dimensions."""
+    rows, columns = torch.triu_indices(*matrix.shape[-2:])
+    return matrix[..., rows, columns]
 
 
 def from_triangle(triangle: Tensor, size: int) -> Tensor:
     """Return the symmetric matrix that `to_triangle` was given."""
-    upper = triangle.new_zeros(size, size)
-    upper[torch.ones_like(upper, dtype=torch.bool).triu()] = triangle
-    return upper + upper.triu(1).T
+    matrix = triangle.new_zeros(*triangle.shape[:-1], size, size)
+    rows, columns = torch.triu_indices(size, size)
+    matrix[..., rows, columns] = matrix[..., columns, rows] = triangle
+    return matrix
 
 
 @dataclass(frozen=True)
@@ -143,7 +163,7 @@ class TermSums(Statistic):
 
 @dataclass(frozen=True)
 class Derivatives(Statistic):
-    """The log-likelihood, its gradient Σ (y − p) ⊗ x and its information Σ (diag p − ppᵀ) ⊗ xxᵀ."""
+    """The log loss, the gradient Σ (y − p) ⊗ x, and the information Σ (diag p − ppᵀ) ⊗ xxᵀ."""
 
     name = "derivatives"
     items = (DERIVATIVES,)
@@ -151,31 +171,51 @@ class Derivatives(Statistic):
     design: Design
     coefficients: Tensor
 
+    def is_held_out(self, chunk: Chunk) -> Tensor:
+        """Return which rows add only to the held-out loss."""
+        return torch.zeros_like(chunk.keys, dtype=torch.bool)
+
     def layout(self) -> Layout:
+        (item,) = self.items
         return {
-            DERIVATIVES.key("log-likelihood"): Entry((), any_scale=True),
-            DERIVATIVES.key("gradient"): Entry((self.design.size,)),
-            DERIVATIVES.key("information"): triangle_entry(self.design.size),
+            item.key("losses"): Entry((2,), any_scale=True),
+            item.key("gradient"): Entry((self.design.size,)),
+            item.key("information"): triangle_entry(*reversed(self.design.shape)),
         }
 
     def compute(self, site: Site) -> Tensors:
-        size = self.design.size
-        log_likelihood, gradient, information = (
-            self.coefficients.new_zeros(shape) for shape in ((), (size,), (size, size))
-        )
+        (item,), size = self.items, self.design.size
+        zeros = self.coefficients.new_zeros
+        losses, gradient, information = zeros(2), zeros(size), zeros(size, size)
         for chunk in self.design.chunks(site):
-            log_risks = chunk.log_risks(self.coefficients)
-            risks = log_risks.exp()
-            weighted = chunk.by_coefficient(risks)
-            log_likelihood += (chunk.outcomes * log_risks).sum()
-            gradient += ((chunk.outcomes - risks)[:, 1:].T @ chunk.terms).flatten()
-            information += torch.block_diag(*(weighted.T @ chunk.terms).split(chunk.terms.shape[1]))
-            information -= weighted.T @ weighted
+            log_risks, is_held_out = chunk.log_risks(self.coefficients), self.is_held_out(chunk)
+            losses.index_add_(0, is_held_out.long(), -(chunk.outcomes * log_risks).sum(dim=1))
+            fitted = Chunk(*(of_rows[~is_held_out] for of_rows in chunk))
+            risks = log_risks[~is_held_out].exp()
+            weighted = fitted.by_coefficient(risks)
+            gradient += fitted.by_coefficient(fitted.outcomes - risks).sum(dim=0)
+            blocks = (weighted.T @ fitted.terms).split(fitted.terms.shape[1])
+            information += torch.block_diag(*blocks) - weighted.T @ weighted
         return {
-            DERIVATIVES.key("log-likelihood"): log_likelihood,
-            DERIVATIVES.key("gradient"): gradient,
-            DERIVATIVES.key("information"): to_triangle(information),
+            item.key("losses"): losses,
+            item.key("gradient"): gradient,
+            item.key("information"): self.design.packed(information),
         }
+
+
+@dataclass(frozen=True)
+class FoldDerivatives(Derivatives):
+    """The `Derivatives` without one fold of the patients, and the loss on that fold."""
+
+    name = "fold derivatives"
+    items = (FOLD_DERIVATIVES,)
+
+    fold: int
+    #: Decides each patient's fold.
+    seed: int
+
+    def is_held_out(self, chunk: Chunk) -> Tensor:
+        return draws(chunk.keys, self.seed) % FOLDS == self.fold
 
 
 @dataclass(frozen=True)
@@ -204,35 +244,3 @@ class LeverageSums(Statistic):
             leverages = risks * others * ((chunk.terms @ inverse) * chunk.terms).sum(dim=1)
             gradient += (leverages * (0.5 - risks)) @ chunk.terms
         return {LEVERAGE_SUMS.name: gradient}
-
-
-@dataclass(frozen=True)
-class FoldGradients(Statistic):
-    """For each fold's own coefficients: their loss on that fold, and their gradient on the rest."""
-
-    name = "fold gradients"
-    items = (FOLD_GRADIENTS,)
-
-    design: Design
-    #: As (fold, coefficient).
-    coefficients: Tensor
-    #: Decides each patient's fold.
-    seed: int
-
-    def layout(self) -> Layout:
-        return {
-            FOLD_GRADIENTS.key("loss"): Entry((), any_scale=True),
-            FOLD_GRADIENTS.key("gradients"): Entry((FOLDS, self.design.size)),
-        }
-
-    def compute(self, site: Site) -> Tensors:
-        loss, gradients = self.coefficients.new_zeros(()), torch.zeros_like(self.coefficients)
-        for chunk in self.design.chunks(site):
-            folds = draws(chunk.keys, self.seed) % FOLDS
-            for fold, coefficients in enumerate(self.coefficients):
-                is_held_out = (folds == fold)[:, None]
-                log_risks = chunk.log_risks(coefficients)
-                loss -= (chunk.outcomes * log_risks * is_held_out).sum()
-                errors = (chunk.outcomes - log_risks.exp()) * ~is_held_out
-                gradients[fold] += (errors[:, 1:].T @ chunk.terms).flatten()
-        return {FOLD_GRADIENTS.key("loss"): loss, FOLD_GRADIENTS.key("gradients"): gradients}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedtail.errors import FedtailError, listing
-from fedtail.logistic.derivatives import FOLD_GRADIENTS, Design
+from fedtail.logistic.derivatives import FOLD_DERIVATIVES, Derivatives, Design
 from fedtail.logistic.newton import (
     NoMaximumError,
     Point,
@@ -48,7 +48,6 @@ class Equation:
     #: The number of rows with each outcome.
     counts: Tensor
     terms: list[Term]
-    design: Design
     point: Point
     #: The weight of `ridge_matrix`.
     ridge: float = 0.0
@@ -56,9 +55,13 @@ class Equation:
     variance: GradientVariance | None = None
 
     @property
+    def design(self) -> Design:
+        return self.point.asked.design
+
+    @property
     def by_class(self) -> Tensor:
         """The coefficients as (class, 1 + term)."""
-        return self.point.coefficients.view(len(self.classes), -1)
+        return (self.point.coefficients + self.point.last_step).view(len(self.classes), -1)
 
     @property
     def inputs(self) -> list[str]:
@@ -68,7 +71,7 @@ class Equation:
     @property
     def is_unbounded(self) -> Tensor:
         """Which coefficients have no finite estimate in the table's own units, as `by_class`."""
-        variances = torch.linalg.inv(self.point.information + self.penalty).diagonal()
+        variances: Tensor = torch.linalg.inv(self.point.information + self.penalty).diagonal()
         grows = (variances > _UNBOUNDED_VARIANCE) & self.point.is_separated
         to_own_units = in_own_units(self.terms, self.design.scales)
         return grows.view_as(self.by_class).double() @ to_own_units.abs().T > 0
@@ -83,7 +86,7 @@ def begin(classes: list[str], counts: Tensor, terms: list[Term], design: Design)
     """Return the equation that has only intercepts yet, without the terms that are aliased."""
     start = torch.zeros(len(classes), 1 + len(terms), dtype=torch.float64)
     start[:, 0] = ((counts[1:] + 0.5) / (counts[0] + 0.5)).log()
-    point = yield from evaluate(design, start.flatten())
+    point = yield from evaluate(Derivatives(design, start.flatten()))
 
     # With equal risks in all rows, each block of the information is a multiple of Σ xxᵀ.
     is_kept = _independent(point.information[: 1 + len(terms), : 1 + len(terms)])
@@ -91,10 +94,10 @@ def begin(classes: list[str], counts: Tensor, terms: list[Term], design: Design)
     terms = [term for term, kept in zip(terms, is_kept[1:], strict=True) if kept]
     positions, scales = design.positions[is_kept[1:]], design.scales[is_kept[1:]]
     used = is_kept.repeat(len(classes))
-    information = point.information[used][:, used]
-    point = Point(point.coefficients[used], point.log_likelihood, point.gradient[used], information)
-    design = replace(design, positions=positions, scales=scales)
-    return Equation(classes, counts, terms, design, point)
+    asked = Derivatives(replace(design, positions=positions, scales=scales), start.flatten()[used])
+    gradient, information = point.gradient[used], point.information[used][:, used]
+    point = replace(point, asked=asked, gradient=gradient, information=information)
+    return Equation(classes, counts, terms, point)
 
 
 def _independent(products: Tensor) -> Tensor:
@@ -112,21 +115,18 @@ def fit(
     equation: Equation, penalty: Penalty, tolerance: float, federation: Federation
 ) -> Steps[Equation]:
     """Return the equation once no coefficient moves by `tolerance` of its standard error."""
-    design, point = equation.design, equation.point
-    if penalty == "ridge":
-        strength = _USUAL_RIDGE
-        if federation.allows(FOLD_GRADIENTS):
-            matrix = ridge_matrix(equation.terms, len(equation.counts))
-            strength, point = yield from choose_ridge(design, point, matrix, federation.seed)
-        equation = replace(equation, ridge=strength)
+    point, strength = equation.point, _USUAL_RIDGE if penalty == "ridge" else 0.0
+    matrix = ridge_matrix(equation.terms, len(equation.counts))
     try:
+        if penalty == "ridge" and federation.allows(FOLD_DERIVATIVES):
+            strength, point = yield from choose_ridge(point, matrix, federation.seed)
         if penalty == "firth":
-            point = yield from maximise_firth(design, point, tolerance)
+            point = yield from maximise_firth(point, tolerance)
         else:
-            point = yield from maximise(design, point, equation.penalty, tolerance)
+            point = yield from maximise(point, strength * matrix, tolerance)
     except NoMaximumError:
         raise _not_fitted(equation, penalty) from None
-    equation = replace(equation, point=point)
+    equation = replace(equation, point=point, ridge=strength)
     if equation.is_unbounded.all():
         raise _not_fitted(equation, penalty)
     if equation.is_unbounded.any():
@@ -159,7 +159,7 @@ def _separation_warning(equation: Equation) -> str:
 
 def with_patients(equation: Equation, allows: Callable[[Item], bool]) -> Steps[Equation]:
     """Return the equation with what its standard errors need to allow for repeated patients."""
-    coefficients, rows = equation.point.coefficients, int(equation.counts.sum())
+    coefficients, rows = equation.by_class.flatten(), int(equation.counts.sum())
     variance = yield from gradient_variance(equation.design, coefficients, rows, allows)
     return replace(equation, variance=variance)
 

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import ClassVar, Literal
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 from torch import Tensor, nn
 
 from fedtail.data.limits import FEWEST_PATIENTS
@@ -16,7 +16,7 @@ from fedtail.logistic.derivatives import (
     TERM_SUMS,
     Derivatives,
     Design,
-    FoldGradients,
+    FoldDerivatives,
     LeverageSums,
     TermSums,
 )
@@ -33,7 +33,7 @@ from fedtail.sums.schema import Schema
 from fedtail.sums.statistic import Statistic, Tensors
 from fedtail.sums.steps import Steps, ask, carry_out, together
 
-#: With so many coefficients, a site sends 4 MB in each step.
+#: With so many coefficients, a site sends up to 4 MB in each step.
 MOST_COEFFICIENTS = 1000
 #: The fit ends when no coefficient moves by this share of its standard error.
 _TOLERANCE = 1e-6
@@ -50,9 +50,12 @@ class Logistic(Learner):
     standard errors are sandwich estimates.
     """
 
-    penalty: Annotated[
-        Literal["auto", "firth", "ridge", "none"], BeforeValidator(lambda given: given or "none")
-    ] = Field("auto", description="auto is firth for two classes, and ridge for more")
+    #: Single precision would round the estimates of nearly collinear columns in their sixth digit.
+    precision: ClassVar[str] = "float64"
+
+    penalty: Literal["auto", "firth", "ridge", "none"] = Field(
+        "auto", description="by default Firth's for two classes, and a ridge for more"
+    )
 
     def supports_multi_label(self) -> bool:
         return True
@@ -63,7 +66,7 @@ class Logistic(Learner):
             TermSums: True,
             Derivatives: True,
             LeverageSums: self.penalty in ("auto", "firth"),
-            FoldGradients: self.penalty in ("auto", "ridge"),
+            FoldDerivatives: self.penalty in ("auto", "ridge"),
             PatientGradients: schema.inputs.grouped,
             BundleGradients: schema.inputs.grouped,
         }
@@ -97,7 +100,6 @@ class Logistic(Learner):
         return Classifier(LinearInputs(), nn.Linear(width, len(schema.target)), width)
 
     def fit(self, federation: Federation, schema: Schema) -> Model:
-        self.check(schema)
         return carry_out(self._fit(federation, schema), lambda asked: federation.sum(*asked))
 
     def equations(

@@ -12,15 +12,11 @@ import torch
 from torch import Tensor
 
 from fedtail.logistic.derivatives import (
-    DERIVATIVES,
-    FOLD_GRADIENTS,
     FOLDS,
     LEVERAGE_SUMS,
     Derivatives,
-    Design,
-    FoldGradients,
+    FoldDerivatives,
     LeverageSums,
-    from_triangle,
     to_triangle,
 )
 from fedtail.sums.statistic import under
@@ -29,12 +25,17 @@ from fedtail.sums.steps import Steps, ask, together
 _MOST_STEPS = 200
 #: A step is taken if it lowers the objective by less than this, which rounding can explain.
 _ROUNDING = 1e-7
-#: Near a finite maximum each step is far shorter than the last. Without one, a step keeps about
-#: 0.6 of the last one's length. So a step below the first length that keeps more than the second
-#: share shows that the classes are separated.
-_SHORT_STEP, _SLOW_PROGRESS = 1e-3, 0.4
+#: This is added to the Hessian's diagonal. It outweighs the rounding of masked sums.
+_JITTER = 1e-7
+#: Near a finite maximum each step is far shorter than the last. Where rows are separated, a step
+#: keeps 1/√e of the last one's length. So it is slow progress to keep more than this share.
+_SLOW_PROGRESS = 0.4
+#: Slow progress suggests separation below the first length of step, and shows it below the next.
+_SUSPECT_STEP, _SEPARATED_STEP = 0.3, 1e-3
 #: The ridges that are tried, until the summed held-out loss falls by less than the second number.
-_RIDGES, _LEAST_GAIN = [4.0**power for power in range(4, -4, -1)], 0.25
+_RIDGES, _LEAST_GAIN = [4.0**power for power in range(3, -4, -1)], 0.5
+#: An inner fold's fit ends before a step of this length, which would gain 2 in log-likelihood.
+_FOLD_TOLERANCE = 2.0
 #: The curvature of Firth's penalty is learned from at most so many steps, of at most this length.
 _REMEMBERED_STEPS, _LONGEST_REMEMBERED = 8, 2.0
 
@@ -47,44 +48,64 @@ class NoMaximumError(Exception):
 class Point:
     """Some coefficients, with the log-likelihood and its derivatives there."""
 
-    coefficients: Tensor
+    asked: Derivatives
     log_likelihood: float
+    held_out_loss: float
     gradient: Tensor
     information: Tensor
+    #: Where a fit has ended: the step that was too short to be worth an exchange.
+    last_step: Tensor | float = 0.0
     #: Whether the fit ended here because some coefficients would grow without end.
     is_separated: bool = False
 
+    @property
+    def coefficients(self) -> Tensor:
+        return self.asked.coefficients
 
-def evaluate(design: Design, coefficients: Tensor) -> Steps[Point]:
-    """Return the point at these coefficients."""
-    sums = under(DERIVATIVES, (yield from ask(Derivatives(design, coefficients))))
-    information = from_triangle(sums["information"], design.size)
-    return Point(coefficients, float(sums["log-likelihood"]), sums["gradient"], information)
+    def moved(self, step: Tensor) -> Steps["Point"]:
+        """Return the point that is a step away."""
+        return evaluate(replace(self.asked, coefficients=self.coefficients + step))
 
 
-def maximise(design: Design, point: Point, ridge: Tensor, tolerance: float) -> Steps[Point]:
-    """Return the maximum of the log-likelihood less ½ βᵀ · ridge · β, starting from a point."""
+def evaluate(asked: Derivatives) -> Steps[Point]:
+    """Return the point for a request."""
+    sums = under(asked.items[0], (yield from ask(asked)))
+    loss, held_out_loss = sums["losses"].tolist()
+    information = asked.design.unpacked(sums["information"])
+    return Point(asked, -loss, held_out_loss, sums["gradient"], information)
+
+
+def maximise(point: Point, ridge: Tensor, tolerance: float) -> Steps[Point]:
+    """Return the maximum of the log-likelihood less ½ βᵀ · ridge · β, by one step or more."""
 
     def objective(at: Point) -> float:
         return at.log_likelihood - float(at.coefficients @ ridge @ at.coefficients) / 2
 
-    share, last_length = 1.0, math.inf
+    jitter = _JITTER * torch.eye(len(ridge), dtype=ridge.dtype)
+    last_length = math.inf
     for _ in range(_MOST_STEPS):
-        factor, is_singular = torch.linalg.cholesky_ex(point.information + ridge)
+        factor, is_singular = torch.linalg.cholesky_ex(point.information + ridge + jitter)
         if is_singular:
             break
         gradient = point.gradient - ridge @ point.coefficients
         step = torch.cholesky_solve(gradient[:, None], factor)[:, 0]
         length = float((factor.T @ step).norm())
-        is_separated = not ridge.any() and _SLOW_PROGRESS * last_length < length < _SHORT_STEP
-        if is_separated or length < tolerance:
-            return replace(point, coefficients=point.coefficients + step, is_separated=is_separated)
-        trial = yield from evaluate(design, point.coefficients + share * step)
-        gain = objective(trial) - objective(point)
-        if gain > -_ROUNDING:
-            point, share, last_length = trial, 1.0, length
-        else:
+        is_slow = not ridge.any() and length > _SLOW_PROGRESS * last_length
+        if is_slow and length < _SEPARATED_STEP:
+            information = point.information + jitter
+            return replace(point, information=information, last_step=step, is_separated=True)
+        if length < tolerance and last_length < math.inf:
+            return replace(point, last_step=step)
+
+        share = 1.0
+        if is_slow and length < _SUSPECT_STEP:
+            # If the rows are separated, this makes all the steps that would be needed to show it.
+            share = 2 * math.log(length / _SEPARATED_STEP) + 1
+        trial = yield from point.moved(share * step)
+        while (gain := objective(trial) - objective(point)) < -_ROUNDING and share > 1e-6:
             share *= _shortening(share * length**2, gain)
+            trial = yield from point.moved(share * step)
+        point, last_length = trial, length
     raise NoMaximumError
 
 
@@ -94,41 +115,27 @@ def _shortening(expected_gain: float, gain: float) -> float:
     return max(top_of_parabola, 0.2)
 
 
-def choose_ridge(
-    design: Design, point: Point, matrix: Tensor, seed: int
-) -> Steps[tuple[float, Point]]:
+def choose_ridge(point: Point, matrix: Tensor, seed: int) -> Steps[tuple[float, Point]]:
     """Return the multiple of `matrix` with the least held-out loss, and a point near its fit.
 
-    The ridge weakens with each exchange, and each fold's fit follows it by one step. A fold has a
-    gradient of its own, and shares the Hessian of all rows, which is far larger to send.
+    Each ridge is weaker than the last, and each fold's fit starts from that under the last.
     """
-    point = yield from maximise(design, point, _RIDGES[0] * matrix, tolerance=2.0)
-    by_fold = point.coefficients.repeat(FOLDS, 1)
-    point, sums = yield from _with_folds(design, point.coefficients, by_fold, seed)
-    best, least_loss = (_RIDGES[0], point), math.inf
+    design, start = point.asked.design, point.coefficients
+    asked = [FoldDerivatives(design, start, fold, seed) for fold in range(FOLDS)]
+    folds: list[Point] = yield from together(*map(evaluate, asked))
+    best, least_loss = _RIDGES[0], math.inf
     for strength in _RIDGES:
-        ridge = strength * matrix
-        gradient = point.gradient - ridge @ point.coefficients
-        coefficients = point.coefficients + torch.linalg.solve(point.information + ridge, gradient)
-        hessian = point.information * (1 - 1 / FOLDS) + ridge
-        by_fold = by_fold + torch.linalg.solve(hessian, (sums["gradients"] - by_fold @ ridge).T).T
-        point, sums = yield from _with_folds(design, coefficients, by_fold, seed)
-        if not sums["loss"] < least_loss - _LEAST_GAIN:
+        fits = (maximise(fold, strength * matrix, _FOLD_TOLERANCE) for fold in folds)
+        folds = yield from together(*fits)
+        loss = sum(fold.held_out_loss for fold in folds)
+        if loss > least_loss - _LEAST_GAIN:
             break
-        best, least_loss = (strength, point), float(sums["loss"])
-    return best
+        best, least_loss = strength, loss
+        start = torch.stack([fold.coefficients for fold in folds]).mean(dim=0)
+    return best, (yield from evaluate(Derivatives(design, start)))
 
 
-def _with_folds(
-    design: Design, coefficients: Tensor, by_fold: Tensor, seed: int
-) -> Steps[tuple[Point, dict[str, Tensor]]]:
-    """Return the point of all rows and the folds' sums, from one exchange."""
-    of_folds = ask(FoldGradients(design, by_fold, seed))
-    point, sums = yield from together(evaluate(design, coefficients), of_folds)
-    return point, under(FOLD_GRADIENTS, sums)
-
-
-def maximise_firth(design: Design, point: Point, tolerance: float) -> Steps[Point]:
+def maximise_firth(point: Point, tolerance: float) -> Steps[Point]:
     """Return the maximum of the log-likelihood plus ½ ln det I, for two outcomes (Firth, 1993).
 
     The penalty's gradient at a point needs I⁻¹ there, so it arrives an exchange late. Until then it
@@ -143,14 +150,14 @@ def maximise_firth(design: Design, point: Point, tolerance: float) -> Steps[Poin
         step = torch.linalg.solve(hessian, gradient)
         length = math.sqrt(abs(step @ gradient))
         if length < tolerance and (is_exact or last_length < 100 * tolerance):
-            return replace(point, coefficients=point.coefficients + step)
+            return replace(point, last_step=step)
 
-        trying = evaluate(design, point.coefficients + share * step)
+        trying = point.moved(share * step)
         if is_exact:
             trial = yield from trying
         else:
             inverse = to_triangle(torch.linalg.inv(point.information))
-            leverages = ask(LeverageSums(design, point.coefficients, inverse))
+            leverages = ask(LeverageSums(point.asked.design, point.coefficients, inverse))
             trial, sums = yield from together(trying, leverages)
             known.append((point.coefficients, sums[LEVERAGE_SUMS.name]))
         gain = _penalised(trial) - _penalised(point)

@@ -37,6 +37,8 @@ _FEWEST_CELLS, _MOST_CELLS = 256, 8192
 #: Sites share patients if the evidence for that is so many standard errors.
 _CLEAR_EVIDENCE = 3.5
 _PATIENTS_A_BUNDLE, _MOST_BUNDLES = 10, 1000
+#: Rows count as independent if under this share repeat a patient, as with a few copied records.
+_FEW_REPEATS = 0.01
 #: Any two numbers give independent hashes.
 _CELL_HASH, _SIGN_HASH = 1, 2
 
@@ -51,7 +53,7 @@ class GradientVariance(NamedTuple):
 def gradient_variance(
     design: Design, coefficients: Tensor, rows: int, allows: Callable[[Item], bool]
 ) -> Steps[GradientVariance | None]:
-    """Return the variance over patients, or None if each of the `rows` is another patient's."""
+    """Return the variance over patients, or None if nearly each of the `rows` is another's."""
     cells = min(max(rows // 10, _FEWEST_CELLS), _MOST_CELLS)
     sums = under(PATIENT_GRADIENTS, (yield from ask(PatientGradients(design, coefficients, cells))))
     patients = round(float(sums["patients"]))
@@ -62,7 +64,7 @@ def gradient_variance(
         bundles = min(max(patients // _PATIENTS_A_BUNDLE, 2), _MOST_BUNDLES)
         (by_bundle,) = (yield from ask(BundleGradients(design, coefficients, bundles))).values()
         return GradientVariance(by_bundle.T @ by_bundle, "bundles", bundles)
-    if patients == rows and not share_patients:
+    if rows - patients < _FEW_REPEATS * rows and not share_patients:
         return None
     matrix = from_triangle(sums["products"], design.size)
     return GradientVariance(

@@ -52,7 +52,7 @@ def in_own_units(terms: list[Term], scales: Tensor) -> Tensor:
     The slopes that it takes are those of the model's inputs divided by `scales`.
     """
     units = scales * scales.new_tensor([term.scale for term in terms])
-    matrix = torch.block_diag(units.new_ones(1, 1), torch.diag(1 / units))
+    matrix: Tensor = torch.block_diag(units.new_ones(1, 1), torch.diag(1 / units))
     matrix[0, 1:] = -units.new_tensor([term.mean for term in terms]) / units
     return matrix
 

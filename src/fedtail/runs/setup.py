@@ -107,6 +107,8 @@ def set_up(config: Config, method: Method, network: Network, agreement: Agreemen
     schema = replace(
         schema, subgroups=agreement.subgroups, groups_only_in_test=agreement.groups_only_in_test
     )
+    for each in method.learners.values():
+        each.check(schema)
     check_protected(config, fit_disclosure(config, method, schema))
 
     learner = learner_for(config, method, network, schema)

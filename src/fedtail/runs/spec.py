@@ -40,6 +40,8 @@ class GridPoint:
         """Return a run's configuration and network, now that its data's kind is known."""
         # A method that builds no network must not take one from the kind of its data.
         defaults = KIND_DEFAULTS["table" if builds_no_network(self.method) else kind]
+        if self.method.sole_learner is not None:
+            defaults = defaults | {"training.precision": self.method.sole_learner.precision}
         if "model.name" in self.values:
             named = inputs.network(self.provisional.model)
             if named.pretrained is not None:

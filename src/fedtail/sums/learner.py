@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from fedtail.config.schema import Options
 from fedtail.data.dataset import Array
@@ -44,6 +44,9 @@ class Model:
 
 class Learner(Options):
     """A way to fit a model from statistics. Annotated attributes are its options."""
+
+    #: The precision of its inputs and its model, unless the run names one.
+    precision: ClassVar[str] = "float32"
 
     def statistics(self, schema: Schema) -> Sequence[type[Statistic]]:
         """Return every kind of statistic that `fit` asks for, on data with this schema."""

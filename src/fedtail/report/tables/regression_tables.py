@@ -9,6 +9,7 @@ from fedtail.errors import listing
 from fedtail.report.tables.paired_tables import paired_finding, paired_table
 from fedtail.report.tables.table import NOTHING, NumberCell, Rounded, Table, bracketed, count
 from fedtail.scoring.coefficients import INTERCEPT, Coefficient, OddsRatio, Regression
+from fedtail.store.run_folder import COEFFICIENTS
 from fedtail.store.summary import Summary
 
 #: A table has a column for at most so many classes. Further classes get further tables.
@@ -17,6 +18,7 @@ _CLASSES_ACROSS = 4
 _COMPARED_CLASSES = 10
 #: Odds ratios beyond this and its inverse are written with an exponent.
 _LARGE_RATIO = 1e4
+_MOST_BRIEF_ROWS = 50
 _MODELS = ("direct", "logistic regression")
 _ERRORS = {
     "rows": "Standard errors take the rows to be independent.",
@@ -38,6 +40,13 @@ def regression_items(summary: Summary) -> list[str | Table]:
     return [skipped, *comparator_tables(summary), *odds_ratio_tables(summary)]
 
 
+def brief_tables(summary: Summary) -> list[Table]:
+    """Return what the terminal shows: the comparison, or else odds ratios that fit on a screen."""
+    odds_ratios = odds_ratio_tables(summary)
+    are_few = sum(len(table.rows) for table in odds_ratios) <= _MOST_BRIEF_ROWS
+    return comparator_tables(summary) or (odds_ratios if are_few else [])
+
+
 def comparator_tables(summary: Summary) -> list[Table]:
     """Return the table of `direct` against logistic regression, if the run has one."""
     differences = summary.get("comparator", {}).get("differences")
@@ -46,7 +55,7 @@ def comparator_tables(summary: Summary) -> list[Table]:
     partition = summary["partition"]
     classes = ranked_classes(partition)[-1 if has_two_classes(partition) else -_COMPARED_CLASSES :]
     table = paired_table(differences, _MODELS, classes)
-    notes = [paired_finding(differences, _MODELS), "Both were fitted on the same folds."]
+    notes = [f"Both models were fitted on the same folds. {paired_finding(differences, _MODELS)}"]
     title = "Against logistic regression"
     return [replace(table, key="comparator", title=title, notes=[*notes, *table.notes])]
 
@@ -59,9 +68,10 @@ def odds_ratio_tables(summary: Summary) -> list[Table]:
     title = "Odds ratios" + (" of the logistic regression" if "comparator" in summary else "")
     meaning = (
         "An odds ratio is for one unit of a number, for yes against no, or for a category against "
-        "its reference, with the other inputs held fixed. Brackets give 95% Wald intervals."
+        "its reference, with the other inputs held fixed. Brackets give 95% Wald intervals. "
+        f"{COEFFICIENTS} also has the intercepts and the standard errors."
     )
-    notes = [meaning, *regression_sentences(regression)]
+    notes = [meaning, " ".join(regression_sentences(regression))]
     tables = _by_class(regression, "odds-ratios", title, _odds_ratio, notes)
     return [replace(table, rows=table.rows[1:]) for table in tables]
 
@@ -80,13 +90,13 @@ def equation_tables(summary: Summary) -> list[Table]:
     fills = ", ".join(f"{column} {value:.10g}" for column, value in regression["fills"].items())
     notes = [
         f"A class's z is its intercept plus each coefficient times its input. {risk}",
-        "A number enters as it is, a date as days since 1970, and yes as 1. “COLUMN = CATEGORY” is "
-        "1 for that category, and “COLUMN missing” is 1 for an empty cell. Any other input is 0, "
-        "so a category that is not listed counts as the reference.",
+        "After any corrections of the run, a number enters as it is, a date as days since 1970, "
+        "and yes as 1. “COLUMN = CATEGORY” is 1 for that category, and “COLUMN missing” is 1 for "
+        "an empty cell. Otherwise they are 0, so a category that is not listed is the reference.",
     ]
     if fills:
         notes.append(f"An empty cell of a number counts as: {fills}.")
-    return _by_class(regression, "equation", "The equation", _exact, notes)
+    return _by_class(regression, "equation", "Coefficients", _exact, notes)
 
 
 def regression_sentences(regression: Regression) -> list[str]:
