@@ -72,9 +72,21 @@ def words_in(message):
     return safetensors.torch.load(message)["tree"].numpy().tobytes()
 
 
+def apart_from_own_ids(path):
+    """A file's content. The owner's predictions may hold the patients' ids, and nothing more."""
+    if path.name != "predictions.csv":
+        return path.read_bytes()
+    return (
+        pd.read_csv(path)
+        .drop(columns=["patient_id", "MRN", "who"], errors="ignore")
+        .to_csv()
+        .encode()
+    )
+
+
 def leaks(secrets, folder):
     paths = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {str(path): hits for path in paths if (hits := found(secrets, path.read_bytes()))}
+    return {str(path): hits for path in paths if (hits := found(secrets, apart_from_own_ids(path)))}
 
 
 def categories(folder, name):

@@ -21,9 +21,9 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 10
+_READERS_VERSION = 11
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "patients", "images")
-_PLAIN = ("kind", "classes", "sites", "white", "group_column", "left_out")
+_PLAIN = ("kind", "carried", "classes", "sites", "white", "group_column", "left_out")
 #: The fields that have an array for each of some columns.
 _BY_COLUMN = ("subgroups", "identifiers")
 #: Inputs past this size stay on disk, and training reads them a few batches at a time.

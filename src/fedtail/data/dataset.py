@@ -157,7 +157,7 @@ class Dataset:
     white: int | None = None
     #: A fingerprint to use in place of the content's.
     identity: str | None = None
-    #: Text that goes from the input to the predictions unchanged.
+    #: Text that goes from the input to the predictions unchanged, such as the user's ids.
     carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
     #: Where it is asked for: the text of each input's cells, before any correction.
     typed: Mapping[str, Array] = field(default_factory=dict)

@@ -39,7 +39,7 @@ def sentences(
         partly_known = np.array(target.classes, object)[unknown > 0].tolist()
         lines.append(_counted("Unknown in some samples", partly_known, unknown[unknown > 0]))
     if sizes is not None:
-        lines.append(_counted("Clients", sites, sizes))
+        lines.append(_counted("Sites", sites, sizes))
     for kind, title in _TYPES.items():
         found = [_column(column) for column in form.columns if column.type == kind]
         if found:

@@ -68,9 +68,7 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
             sides.append(part.sides)
     groups = [part.groups for part in parts if part.groups is not None]
     images = [part.images for part in parts if part.images is not None]
-    carried = {
-        name: [text for part in parts for text in part.carried[name]] for name in first.carried
-    }
+    carried = _joined_ids(parts, "carried", np.array("", object))
     return replace(
         first,
         inputs=inputs,
@@ -80,11 +78,11 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
         sites=sites,
         owners=np.concatenate(owners) if sites else None,
         groups=np.concatenate(groups) if len(groups) == len(parts) else None,
-        identifiers=_joined_identifiers(parts),
+        identifiers=_joined_ids(parts, "identifiers", np.array(0, np.uint64)),
         columns=columns,
         notices=list(dict.fromkeys(notice for part in parts for notice in part.notices)),
         left_out=added(*(part.left_out for part in parts)),
-        carried=carried,
+        carried={name: texts.tolist() for name, texts in carried.items()},
         typed={name: np.concatenate([part.typed[name] for part in parts]) for name in first.typed},
         texts={name: np.concatenate([part.texts[name] for part in parts]) for name in first.texts},
         images=np.concatenate(images) if images else None,
@@ -96,15 +94,15 @@ def join(parts: Sequence[Dataset], exact: bool, unlisted: int = UNKNOWN) -> Data
     )
 
 
-def _joined_identifiers(parts: Sequence[Dataset]) -> dict[str, Array]:
-    """Return the columns that may say whose a row is. One that a part lacks is empty there."""
+def _joined_ids(parts: Sequence[Dataset], field: str, empty: Array) -> dict[str, Array]:
+    """Return the columns of ids that a field holds. One that a part lacks is `empty` there."""
     joined: dict[str, Array] = {}
     total = sum(len(part.labels) for part in parts)
     start = 0
     for part in parts:
-        for name, ids in part.identifiers.items():
+        for name, ids in getattr(part, field).items():
             spelling = names.Finder(joined)(name) or name
-            joined.setdefault(spelling, np.zeros(total, np.uint64))[start : start + len(ids)] = ids
+            joined.setdefault(spelling, np.full(total, empty))[start : start + len(ids)] = ids
         start += len(part.labels)
     return joined
 

@@ -223,7 +223,8 @@ class _SimulatedRun(Run):
             [HeldOutAnswers.of(target, p.rows, p.answers, p.probabilities) for p in by_site]
         )
         owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
-        text = held_out_text(tested, owners, split.dataset.labels[tested.rows], target)
+        labels = split.dataset.labels[tested.rows]
+        text = held_out_text(tested, owners, labels, target, split.dataset.carried)
         files.write(self.folder / run_folder.PREDICTIONS, text)
 
     def end(

@@ -14,6 +14,7 @@ from fedtail.spreadsheet import read_csv, restore, to_csv
 
 #: Of more classes, a run's file gives only the probability of the one that is predicted.
 MOST_CLASSES = 1000
+_OWN_TITLES = ("sample", "client", "label", "prediction", "unknown", "probability", "fold")
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,17 @@ def prediction_text(
 
 
 def held_out_text(
-    tested: HeldOutAnswers, owners: Sequence[str], labels: Array, target: Target
+    tested: HeldOutAnswers,
+    owners: Sequence[str],
+    labels: Array,
+    target: Target,
+    ids: Mapping[str, Sequence[str]],
 ) -> str:
-    """Return the text of a run's `predictions.csv`."""
+    """Return the text of a run's `predictions.csv`. `ids` has the user's own, for all samples."""
+    rows = tested.rows.tolist()
     columns = {
-        "sample": tested.rows.tolist(),
+        "sample": rows,
+        **{_id_title(name): [texts[row] for row in rows] for name, texts in ids.items()},
         "client": owners,
         "label": target.names(labels),
         "prediction": target.names(tested.answers),
@@ -79,11 +86,19 @@ def held_out_text(
     return _text(columns, titles, tested.probabilities, {})
 
 
+def _id_title(column: str) -> str:
+    """Return the title of a user's column, which must differ from the file's own titles."""
+    is_taken = column in _OWN_TITLES or column.startswith("p_")
+    return f"your_{column}" if is_taken else column
+
+
 def out_of_fold_text(paths: Mapping[int, Path]) -> str:
     """Return the rows of the folds' own files in order of sample, each with its `fold`."""
     rows = [row | {"fold": str(fold)} for fold, path in paths.items() for row in read_csv(path)]
     rows.sort(key=lambda row: int(row["sample"]))
-    return to_csv([list(rows[0]), *(list(row.values()) for row in rows)])
+    # A fold that an earlier release finished has no ids.
+    titles = list(max(rows, key=len))
+    return to_csv([titles, *([row.get(title, "") for title in titles] for row in rows)])
 
 
 def _text(

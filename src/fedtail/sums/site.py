@@ -44,6 +44,7 @@ class Samples:
     hashes: Array | None = None
     #: As in `Dataset`.
     subgroups: Mapping[str, Array] = field(default_factory=dict)
+    carried: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def by_side(self, site: str) -> dict[str, Array]:
         """Return a site's rows on each side that it has."""

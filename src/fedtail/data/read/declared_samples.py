@@ -26,7 +26,7 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, Field, named_cells
 from fedtail.data.read.tables.columns import missing_in
 from fedtail.data.read.tables.dates import middle_day, partial_dates_in, to_days
-from fedtail.data.read.tables.identifiers import id_hashes
+from fedtail.data.read.tables.identifiers import id_hashes, typed_ids
 from fedtail.data.read.tables.measurements import NO_UNIT, to_measurements
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.reader import read_cells
@@ -132,7 +132,7 @@ def _records(
 
 def _samples(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
     """Return a table's rows. Only its header can make this fail."""
-    options, groups = reading.options, None
+    options, group, groups = reading.options, None, None
     label = cells.require(options.label or "", "label")
     is_unlabelled = cells.fields[label].among([""])[cells.fields[label].codes]
     cells = cells.without(is_unlabelled, "with no label")
@@ -163,7 +163,7 @@ def _samples(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
         columns.append(column)
         inputs.append(values)
     labels = cells.fields[label]
-    patient_ids = filter(names_patient_id, cells.fields)
+    patient_ids = list(filter(names_patient_id, cells.fields))
     return Dataset(
         "table",
         np.stack(inputs, axis=1).astype(np.float64),
@@ -173,6 +173,7 @@ def _samples(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
         notices=notices,
         groups=groups,
         identifiers={name: id_hashes(cells.fields[name], reading) for name in patient_ids},
+        carried=typed_ids(cells, patient_ids, group),
     )
 
 

@@ -55,6 +55,7 @@ def holdings_at_site(
         groups=groups,
         hashes=table_hashes(dataset) if dataset.kind == "table" and method.learners else None,
         subgroups=dataset.subgroups,
+        carried=dataset.carried,
     )
     device = training_device(config.changed("running", device=site.device), method)
     learner = learner_for(config, method, network, schema)

@@ -37,7 +37,7 @@ def save_predictions(folder: Path, site: Site, model: SentModel) -> None:
     samples = site.holdings.samples
     labels = samples.labels[tested.rows]
     answers = HeldOutAnswers.of(target, tested.rows, tested.answers, tested.probabilities)
-    text = held_out_text(answers, [site.name] * len(tested.rows), labels, target)
+    text = held_out_text(answers, [site.name] * len(tested.rows), labels, target, samples.carried)
     files.write(folder / run_folder.PREDICTIONS, text)
     groups = None if samples.groups is None else samples.groups[tested.rows]
     own = OwnPredictions(labels, tested.answers, tested.probabilities, groups)

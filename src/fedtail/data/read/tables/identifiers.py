@@ -7,7 +7,11 @@ import numpy as np
 from fedtail.config.schema import Data
 from fedtail.data import names
 from fedtail.data.dataset import Array
-from fedtail.data.patients.headers import names_a_person, names_what_patients_share
+from fedtail.data.patients.headers import (
+    names_a_person,
+    names_patient_id,
+    names_what_patients_share,
+)
 from fedtail.data.patients.ids import FEW_ROWS, NO_ID
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.cells import Cells, Field
@@ -29,6 +33,27 @@ def identifiers_in(cells: Cells, columns: Iterable[str], reading: Reading) -> di
         if name == known or _may_identify(name, field, reading.options):
             found[name] = id_hashes(field, reading)
     return found
+
+
+def typed_ids(cells: Cells, columns: Iterable[str], group: str | None) -> dict[str, list[str]]:
+    """Return the text of the `group` column, and of those columns that are named as ids are.
+
+    They go only into `predictions.csv`. People's names do not, unless they make the groups.
+    """
+    chosen = [name for name in columns if _holds_ids(name, cells.fields[name])]
+    if group is not None:
+        chosen.insert(0, group)
+    return {name: cells.fields[name].cells() for name in chosen}
+
+
+def _holds_ids(name: str, field: Field) -> bool:
+    """Return whether a column numbers patients or rows, and is no code such as `ward_id`."""
+    if names_patient_id(name):
+        return True
+    has_few_rows_each = len(field.codes) <= FEW_ROWS * len(field.texts)
+    return (
+        is_named_as_identifier(name) and has_few_rows_each and not names_what_patients_share(name)
+    )
 
 
 def id_hashes(field: Field, reading: Reading) -> Array:

@@ -14,7 +14,7 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables import label_marks
 from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.columns import missing_in
-from fedtail.data.read.tables.identifiers import identifiers_in
+from fedtail.data.read.tables.identifiers import identifiers_in, typed_ids
 from fedtail.data.read.tables.label_marks import Marks
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.numbers import numbers_in
@@ -109,6 +109,7 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     others = [name for name in cells.fields if name not in taken]
     if reading.labelled:
         fields["identifiers"] = identifiers_in(cells, others, reading)
+        fields["carried"] = typed_ids(cells, others, columns.get("group"))
     return Roles(cells, fields, others, notices, sites)
 
 
