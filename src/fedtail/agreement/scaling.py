@@ -91,7 +91,8 @@ def _with_shares(
     """Return a table's preprocessing with each column's shares of empty cells and of its values."""
     empty_shares, value_shares = [], []
     for index, column in enumerate(fitted.columns[: fitted.form.own_columns]):
-        filled, rows = moments.count[index], np.zeros(0)
+        filled = moments.count[index]
+        rows: Array = np.zeros(0)
         if column.categories is not None:
             counted = rows_by_category[index]
             places = np.array(positions(counted, column.categories), np.int64)

@@ -34,10 +34,11 @@ _NO_PRIVACY = (
 )
 _FILE_HOLDS = (
     "The model file holds the names of the classes, sites and columns; the categories that at "
-    "least five patients have; each column's mean, scale and rounded range; any corrections as "
-    "they were typed; the fitted weights, and any trees, whose leaves stand for at least five "
-    "patients; and the held-out scores in bins of at least five. It holds no row and no id. "
-    "Without differential privacy, no model is proof against inference about its patients."
+    "least five patients have; each column's mean, scale and rounded range, and its shares of "
+    "categories and of empty cells; any corrections as they were typed; the fitted weights, and "
+    "any trees, whose leaves stand for at least five patients; and the held-out scores in bins of "
+    "at least five. It holds no row and no id. Without differential privacy, no model is proof "
+    "against inference about its patients."
 )
 _MAY_HOLD_PATIENTS = (
     "This run began without fedtail's protection of single patients. Its model file may name text "

@@ -112,13 +112,16 @@ def _expectation(
     rule: OutputRule, held_out: HeldOutScores, label: int, rates: ExpectedRates
 ) -> str:
     """Return the rates to expect on new samples, as far as the held-out ones show them."""
-    curve, prevalence = held_out.curves[label], float(rule.output_mix[label])
+    curve = held_out.curves[label]
     stated = []
     if curve.cases:
         stated.append(f"sensitivity {_with_interval(rates.sensitivity)}")
     if curve.others:
         stated.append(f"specificity {_with_interval(rates.specificity)}")
     if curve.cases and curve.others:
+        prevalence = curve.cases / (curve.cases + curve.others)
+        if rule.class_mix is not None:
+            prevalence = float(rule.class_mix[label])
         ppv = _with_interval(rates.ppv(prevalence))
         stated.append(f"PPV {ppv} at a prevalence of {100 * prevalence:.3g}%")
     return f"To expect on new samples, with 95% intervals: {', '.join(stated)}."

@@ -87,4 +87,4 @@ def _slice_shares(shares: Array, count: int) -> Array:
     """Return how much of each of `count` equal slices each value fills, as (slice, value)."""
     ends = count * np.cumsum(shares) / shares.sum()
     filled = (ends - np.arange(count)[:, None]).clip(0, 1)
-    return np.diff(filled, axis=1, prepend=0)
+    return np.asarray(np.diff(filled, axis=1, prepend=0))

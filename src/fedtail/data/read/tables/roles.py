@@ -75,7 +75,8 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
 
     notices = list(cells.notices)
     carried = {name: cells.fields[cells.require(name, "column")].cells() for name in reading.carry}
-    fields = unlabelled(len(cells.rows)) | {"carried": carried, "left_out": added(left_out)}
+    fields = unlabelled(len(cells.rows))
+    fields |= {"carried": carried, "left_out": added(left_out)}
     if reading.keeps_typed:
         fields["typed"] = _typed_inputs(as_typed, cells, reading)
     if "label" in columns:
