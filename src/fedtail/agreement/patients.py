@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NotRequired, Self
 
 import numpy as np
 import torch
@@ -51,6 +51,8 @@ class Patients(TypedDict):
 
     flow: RowFlow
     table: PatientTable
+    #: Whether the data came with test rows. A deployment's server is not told.
+    has_own_test_set: NotRequired[bool]
 
 
 def describes_patients(config: Config) -> bool:

@@ -22,7 +22,6 @@ from fedtail.api.evaluating import (
 )
 from fedtail.api.joining import make_key
 from fedtail.api.local_sites import LocalSites
-from fedtail.api.rehearsal import REHEARSAL
 from fedtail.api.site_keys import admit_keys
 from fedtail.config.deployment_options import Address, read_site
 from fedtail.data.read import sources
@@ -33,6 +32,7 @@ from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.serving.opening import load
 from fedtail.store import run_folder
+from fedtail.store.run_folder import REHEARSAL
 
 
 def rehearse(

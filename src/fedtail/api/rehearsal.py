@@ -50,9 +50,10 @@ from fedtail.runs.prepare import nameable_before_dealing, prepare, split_for
 from fedtail.runs.spec import RunSpec
 from fedtail.runs.used_options import used_options
 from fedtail.store import run_folder
+from fedtail.store.run_folder import REHEARSAL
 from fedtail.store.summary import Summary
 
-REHEARSAL, _IDENTITY, _DATA = "rehearsal", "identity", "data"
+_IDENTITY, _DATA = "identity", "data"
 _NOT_COVERED = (
     "This folder holds what real sites keep to themselves: their keys, exact logs and per-sample "
     "files. The run's privacy statement does not cover it.\n"

@@ -19,7 +19,7 @@ from fedtail.agreement.patients import Patients, PatientSums, describes_patients
 from fedtail.agreement.scaling import fit_preprocessing
 from fedtail.agreement.site_doubts import ask_after_scaling
 from fedtail.config.schema import Config, Data
-from fedtail.data.dataset import TRAIN, UNUSED
+from fedtail.data.dataset import TEST, TRAIN, UNUSED
 from fedtail.data.feed import storable
 from fedtail.data.patients.by_site import notices_of_shared, repeats_within_a_site
 from fedtail.data.patients.grouping import copies_elsewhere
@@ -304,7 +304,10 @@ def _patients(spec: RunSpec, split: Split, scaling: Preprocessing) -> Patients |
         return None
     sites = len(split.clients) if split.has_own_sites else 0
     statistic = PatientSums.of(form, scaling, spec.dataset.classes, config, sites)
-    return statistic.from_rows(RawData(split, config.data), form.columns)
+    patients = statistic.from_rows(RawData(split, config.data), form.columns)
+    given = split.dataset.sides
+    patients["has_own_test_set"] = given is not None and bool((given == TEST).any())
+    return patients
 
 
 def _samples(split: Split, setup: Setup) -> Samples:

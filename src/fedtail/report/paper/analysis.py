@@ -60,7 +60,7 @@ def model(facts: Facts) -> Sentences:
         yield "The model was a logistic regression, with a linear term for each number."
     others = [part for part in parts if has_rounds(summary) or part not in (_DIRECT, _LOGISTIC)]
     if others:
-        yield f"The method had {count(len(others), 'further part' if others != parts else 'part')}."
+        yield f"The method had {count(len(others), 'further part' if others != parts else 'part')}, as follows."
     for part in others:
         yield _part(facts, part)
     if "regression" in summary:
@@ -244,15 +244,23 @@ def between_sites(facts: Facts) -> Sentences:
             "We pooled the held-out sites' logit AUROC, ln O/E and calibration slope by "
             "random-effects meta-analysis (REML, with Hartung-Knapp intervals). We give the "
             "variance between sites (τ²), and with three sites or more a 95% prediction interval "
-            "for a new site."
+            "for a new site, widened to allow for the uncertainty in τ²."
         )
     if facts.showing("within-sites"):
         yield (
-            "We also give the AUROC within sites, which compares a case only with non-cases at the "
+            "We give the AUROC within sites, which compares a case only with non-cases at the "
             "same site."
         )
     if facts.showing("sites"):
-        yield "The test scores are also given by site."
+        yield "The scores are also given by site."
+    if "site_models" in facts.summary:
+        yield (
+            "Beside the shared model, each site got one of its own, by adding an intercept for "
+            "each outcome. Those were fitted to the site's training rows and shrunk as random "
+            "effects. Unless stated otherwise, the scores are the shared model's."
+        )
+    elif not facts.summary["personal_models"]:
+        yield "All sites shared one model, which had no term for the site."
     if not (facts.showing("across-sites") or facts.option("data.test_clients")):
         yield "No site was left out, so the scores do not show how the model does at a new site."
 

@@ -67,7 +67,7 @@ class Facts:
     @property
     def scaling(self) -> Preprocessing | None:
         """How the inputs were prepared. None if the model file is gone or damaged."""
-        return self._metadata and self._metadata.preprocessing
+        return None if self._metadata is None else self._metadata.preprocessing
 
     @property
     def columns(self) -> list[Column]:

@@ -12,6 +12,7 @@ from fedtail.agreement.patient_table import (
     decimals_for,
 )
 from fedtail.agreement.patients import MOST_SITES, Patients
+from fedtail.config.options import option_in
 from fedtail.data.left_out import Reason
 from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.split.row_flow import RowFlow
@@ -72,12 +73,12 @@ def patient_items(summary: Summary) -> list[str | Table]:
     """Return a run's tables of its patients and its sample size, as far as it has them."""
     items: list[str | Table] = []
     if "patients" in summary:
-        config = summary["config"]
-        has_other_test_data = config.get("data.test_source") or config.get("data.test_clients")
-        items += patient_tables(summary["patients"], bool(config.get("data.folds")))
+        patients, config = summary["patients"], summary["config"]
+        items += patient_tables(patients, bool(option_in(config, "data.folds")))
         items += _by_site(summary)
-        if has_other_test_data:
-            items.append(characteristics_table(summary["patients"]["table"], "side"))
+        is_external = patients.get("has_own_test_set") or option_in(config, "data.test_clients")
+        if is_external and patients["flow"]["test"]:
+            items.append(characteristics_table(patients["table"], "side"))
     if "sample_size" in summary:
         items.append(sample_size_table(summary["sample_size"]))
     return items

@@ -270,6 +270,7 @@ def settings_table(settings: Mapping[str, Any], with_rounds: bool = True) -> Tab
         [short_name(key), shown(key, value)]
         for key, value in settings.items()
         if value not in (None, []) and (with_rounds or not _is_for_training(key, settings))
+        if section_of(key) != "study"
     ]
     return Table("settings", "Options in force", ["Option", "Value"], rows, names=2)
 
