@@ -60,7 +60,8 @@ def model(facts: Facts) -> Sentences:
         yield "The model was a logistic regression, with a linear term for each number."
     others = [part for part in parts if has_rounds(summary) or part not in (_DIRECT, _LOGISTIC)]
     if others:
-        yield f"The method had {count(len(others), 'further part' if others != parts else 'part')}, as follows."
+        noun = "part" if others == parts else "further part"
+        yield f"The method had {count(len(others), noun)}, as follows."
     for part in others:
         yield _part(facts, part)
     if "regression" in summary:
@@ -193,12 +194,27 @@ def validation(facts: Facts) -> Sentences:
         yield _test_set(facts)
     if partition["validation"]:
         yield f"Another {count(partition['validation'], 'row')} were held out for validation."
-    if column := summary["data"]["group_column"]:
-        yield f"Rows with the same “{column}” were never in both the training and the test rows."
+    yield from _kept_together(facts)
     if summary["personal"]:
         yield "Each site had a model of its own, and the scores are means over those models."
     if has_noisy_scores(summary):
         yield "The scores were computed from counts with noise in them."
+
+
+def _kept_together(facts: Facts) -> Sentences:
+    """Say which rows no split parted. Real sites cannot see whom a held-out site has too."""
+    summary = facts.summary
+    holds_sites_out = "across_sites" in summary or facts.option("data.test_clients")
+    if facts.option("data.split_file") or (facts.is_deployed and holds_sites_out):
+        return
+    if column := summary["data"]["group_column"]:
+        yield f"Rows with the same “{column}” were never in both the training and the test rows."
+    elif "patients" in summary and facts.option("data.group_column") is None:
+        everyone = summary["patients"]["table"]["groups"][0]
+        if everyone["patients"] < everyone["rows"] and not summary["patients"].get(
+            "has_own_test_set"
+        ):
+            yield "Within each site, a patient's rows stayed on one side of every split."
 
 
 def _site_folds(facts: Facts) -> Sentences:

@@ -19,6 +19,7 @@ from fedtail.report.paper.facts import Facts, Sentences, ToAdd
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.patient_tables import CRITERIA, REASONS
 from fedtail.report.tables.privacy_tables import has_noisy_scores, statement
+from fedtail.report.tables.regression_tables import equation_tables
 from fedtail.report.tables.table import count
 from fedtail.scoring.sample_size import USUAL_R_SQUARED, cases_needed, shortfalls
 
@@ -29,7 +30,7 @@ _INTRODUCTION = (
 #: Lists of sites, classes and inputs name so many.
 _MOST_NAMED = 40
 _COLUMN_TYPES = {
-    "number": "Numbers",
+    "number": "Numbers or numeric codes",
     "boolean": "Yes or no",
     "date": "Dates",
     "category": "Categories",
@@ -179,7 +180,7 @@ def _preparation(facts: Facts) -> Sentences:
         yield f"The classes, the categories and the numbers' ranges were fixed by {source}."
     elif facts.summary["data"]["protects_patients"] and facts.columns:
         yield (
-            f"Columns that could identify patients were not used, and categories of under "
+            f"Columns that looked like identifiers were not used, and categories of under "
             f"{FEWEST_PATIENTS} training patients were not named."
         )
     if facts.columns and not facts.is_private:
@@ -211,7 +212,10 @@ def _missing_values(facts: Facts) -> Sentences:
         yield "No row was left out for a missing predictor, and there was no multiple imputation."
         yield ToAdd("Say why values were missing, and whether they will be in practice too.")
     else:
-        yield "No predictor had a missing value in the training rows."
+        yield (
+            "No predictor had a missing value in the training rows. In new rows, a missing number "
+            "counts as the training mean, or as 0 in a column of 0 and 1."
+        )
     marks = [f"{scaling.columns[index].name} = {value:g}" for index, value, _ in scaling.stand_ins]
     if marks and "logistic" not in facts.summary["parts"]:
         yield f"These values looked like codes for missing, and had indicators: {listing(marks)}."
@@ -270,6 +274,8 @@ def _software(facts: Facts) -> Sentences:
         "The file model.safetensors holds the model with its preprocessing, and fedtail predict "
         "applies it to new rows. The file config.toml holds the run's options."
     )
+    if equation_tables(summary):
+        yield "The model card gives the regression's full equation."
     yield ToAdd("Say where the model, the code and the data can be had, and on what terms.")
 
 
