@@ -10,8 +10,10 @@ from sites import DirectLink, consortium, serve
 from support import PATIENTS, TESTS, command, patients, run, summary
 
 import fedtail
+from fedtail.report.formats.latex import latex
 from fedtail.report.paper.checklist import checklist_items
 from fedtail.report.paper.methods_draft import SECTIONS
+from fedtail.report.tables.table import Table
 
 QUICK = {"method": "logistic", "rounds": None, **PATIENTS}
 
@@ -100,6 +102,14 @@ def test_the_authors_words_rename_no_run_of_a_comparison():
     (first,) = fedtail.compare(**options, out="c").runs
     (again,) = fedtail.compare(**options, out="c", set={"study.outcome": "Ill."}).runs
     assert again.path == first.path
+
+
+def test_a_table_too_wide_for_any_page_is_set_in_parts():
+    sites = [f"site{number:02}" for number in range(16)]
+    table = Table("wide", "By site", ["Input", *sites], [["age", *["1,234 (56.7%)"] * 16]])
+    source = latex(table, "wide")
+    assert source.count("Input & ") == source.count("age & ") == 4
+    assert re.findall(r"site\d+", source) == sites
 
 
 @pytest.mark.slow

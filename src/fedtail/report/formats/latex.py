@@ -3,11 +3,14 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 
 from fedtail.report.tables.table import NumberCell, Table
 
 #: Rows past which a table may not fit a page, and is set to break over several.
 _PAGE_ROWS = 40
+#: About how many letters fit across a page: lying on its side, and upright.
+_LANDSCAPE_LETTERS, _PORTRAIT_LETTERS = 140, 95
 _SPECIAL = {
     **{sign: f"\\{sign}" for sign in "#$%&_{}"},
     "\\": r"\textbackslash{}",
@@ -17,6 +20,12 @@ _SPECIAL = {
     '"': r"\textquotedbl{}",
     "–": r"\textendash{}",
     "±": r"$\pm$",
+    "†": r"\textdagger{}",
+    "²": r"\textsuperscript{2}",
+    "“": r"\textquotedblleft{}",
+    "”": r"\textquotedblright{}",
+    "λ": r"$\lambda$",
+    "τ": r"$\tau$",
 }
 #: The letters beyond ASCII that pdfLaTeX can set without a package.
 _LATIN = {*map(chr, range(0xC0, 0x17F))} - {*"ĦħĸĿŀŉŦŧ"}
@@ -27,7 +36,41 @@ _OTHERS = r"\providecommand{\fedtailchar}[2]{\ifdefined\Umathchar#2\else[U+#1]\f
 
 
 def latex(table: Table, label: str) -> str:
-    """Return a table with its caption. `label` must be plain, such as a file's stem."""
+    """Return a table with its caption, or in parts if no page is wide enough for it.
+
+    `label` must be plain, such as a file's stem.
+    """
+    first, *further = _columns_by_part(table)
+    parts = [_one_table(_with_columns(table, first), label)]
+    for number, columns in enumerate(further, start=2):
+        part = replace(
+            _with_columns(table, columns), title=f"{table.title}, part {number}", notes=[]
+        )
+        parts.append(_one_table(part, f"{label}-part-{number}"))
+    return "\n".join(parts)
+
+
+def _columns_by_part(table: Table) -> list[list[int]]:
+    """Return the columns of each part. Every part repeats those that hold names."""
+    widths = [2 + max(map(len, cells)) for cells in zip(table.header, *table.rows, strict=True)]
+    if sum(widths) <= _LANDSCAPE_LETTERS:
+        return [list(range(len(widths)))]
+    names = list(range(table.names))
+    parts = [names.copy()]
+    for column in range(table.names, len(widths)):
+        is_full = sum(widths[at] for at in (*parts[-1], column)) > _PORTRAIT_LETTERS
+        if is_full and parts[-1] != names:
+            parts.append(names.copy())
+        parts[-1].append(column)
+    return parts
+
+
+def _with_columns(table: Table, columns: Sequence[int]) -> Table:
+    header, *rows = ([row[at] for at in columns] for row in (table.header, *table.rows))
+    return replace(table, header=header, rows=rows)
+
+
+def _one_table(table: Table, label: str) -> str:
     columns = "".join("l" if index < table.names else "r" for index in range(len(table.header)))
     header = _line(table.header)
     rows = [_line(row) for row in table.rows]

@@ -250,13 +250,13 @@ def sample_size_table(size: SampleSize) -> Table:
         verdict = "yes" if cases >= cases_needed else "no"
         counts = map(amount, (cases, cases_needed, *by_criterion, if_strong))
         rows.append([name, verdict, percent(prevalence), *counts])
-    header = ["Outcome", "Enough", "Prevalence (%)", "Cases", "Cases needed"]
-    header += ["Rows (i)", "Rows (ii)", "Rows (iii)", "Cases if R² is high"]
+    header = ["Outcome", "Enough", "Risk (%)", "Cases", "Needed"]
+    header += ["Rows (i)", "Rows (ii)", "Rows (iii)", f"At R² {sample_size.HIGH_R_SQUARED}"]
     notes = [
         f"The training rows that Riley et al. (2019) ask for, with {size['parameters']:,} input "
         f"parameters and each outcome against the rest: {CRITERIA}. The largest of the three "
         f"gives the cases needed. They assume a Nagelkerke R² of {sample_size.USUAL_R_SQUARED}, "
-        f"and the last column one of {sample_size.HIGH_R_SQUARED}.",
+        "and the last column has the cases that a stronger model would need.",
         "The criteria are for a regression on independent rows. Trees, networks and repeated "
         "patients need more.",
     ]
