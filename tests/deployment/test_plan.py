@@ -195,8 +195,8 @@ def test_each_site_gets_the_model_and_a_report_of_its_own_scores(folds):
     assert (
         f"it finds {(tested['prediction'][is_rare] == 'rare').sum()} of {is_rare.sum()}" in report
     )
-    assert f">{is_rare.sum() / tested['p_rare'].sum():.2f}<" in report
-    assert f">{100 * roc_auc_score(is_rare, tested['p_rare']):.1f} [" in report
+    assert f">{is_rare.sum() / tested['p_rare'].sum():.2f} [" in report
+    assert f">{roc_auc_score(is_rare, tested['p_rare']):.3f} [" in report
     closing = wire.decode(wire.Response, link.recorded[-1][2])
     assert closing.subject.request == "close"
     assert (closing.replies[0].tensors(), closing.replies[0].names) == ([], {})

@@ -9,12 +9,11 @@ from support import run
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.data.targets import UNKNOWN, target_of
 from fedtail.report.model_card import model_card
-from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
-from fedtail.scoring.scores import OutcomeCounts, score
+from fedtail.scoring.histograms import ScoreHistograms
+from fedtail.scoring.ranking import auroc, with_bounds
 from fedtail.scoring.within_sites import SitePairs, warnings_of_sites, within_sites
 
 TWO = target_of(["ill", "well"], False)
-GROUPS = {"many": [1], "medium": [], "few": [0]}
 SMALL = "direct(features=16)"
 
 
@@ -37,10 +36,10 @@ def total(target, labels, risks, sites, groups=None, request=None):
 def judged(labels, risk, sites, groups=None):
     """The AUROC within sites of the class `ill`, and the warnings."""
     risks = np.stack([risk, 1 - risk], axis=1)
-    answers = risks.argmax(axis=1)
-    scores = score(OutcomeCounts.of(TWO, labels, answers), TWO.classes, GROUPS)["per_class"]
-    evidence = ScoreEvidence.of(TWO, labels, answers, risks, np.ones(2))
-    scores = ranking_scores(evidence, scores, GROUPS)["per_class"]
+    area, interval = with_bounds(
+        auroc, ScoreHistograms.of(TWO, labels, risks, 3500).of_class(0), None
+    )
+    scores = {"ill": {"auroc": area, "intervals": {"auroc": interval}, "support": 1}, "well": {}}
     found = within_sites(total(TWO, labels, risks, sites, groups), scores, False, False)
     return found["ill"], warnings_of_sites(found, scores, False)
 
@@ -126,7 +125,9 @@ def confounded(rows=900):
     return {"data": table, "label": "y", "client_column": "site", "method": SMALL}
 
 
-@pytest.mark.parametrize("options", [{}, {"secure": True}, {"folds": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"secure": True}, pytest.param({"folds": 2}, marks=pytest.mark.slow)], ids=str
+)
 def test_a_run_says_that_it_only_tells_sites_apart(options):
     result = run(**confounded(), **options)
     rows = pd.read_csv(result.path / "predictions.csv")

@@ -138,7 +138,7 @@ def test_what_the_server_stores_does_not_show_which_site_has_which_rows():
             paths = {side: f"{Path.cwd()}/{side}-{seed}-{index}.csv" for side in dealt}
             for side, path in paths.items():
                 dealt[side].sample(frac=1, random_state=seed)[index::3].to_csv(path, index=False)
-            withhold(file, "column summaries", "input importance")
+            withhold(file, "column summaries", "input importance", "pairs within sites")
             edit(file, **paths)
         serve(DirectLink(files))
         folders.append(stored("out"))

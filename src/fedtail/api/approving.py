@@ -131,7 +131,7 @@ def _own_columns(site: SiteOptions, plan: Plan) -> list[str] | None:
     """Return the columns that the site offers, if its file lists them or its table is there."""
     if site.columns is not None:
         return list(site.columns)
-    if plan.columns is not None or not Path(site.data).exists():
+    if plan.columns is not None or plan.models or not Path(site.data).exists():
         return None
     reading = Reading(site.data_options(plan.config.data), site=site.name)
     found = paths.find(sources.locate(site.data), reading)

@@ -66,6 +66,11 @@ def evaluate(
 ) -> Evaluated:
     """Write the plan, and score the models once every site has approved it."""
     require_flower()
+    if not deployment.is_dir():
+        raise FedtailError(
+            f"There is no deployment in {deployment}. Name its --folder, make one with fedtail "
+            "deploy init, or rehearse on this machine with --data."
+        )
     staged = stage(models, deployment, out, no_secure, timeout)
     address, _ = scaffold.read_server(deployment)
     at = Address.of(listen) if listen else address.to_listen_on()
@@ -96,8 +101,7 @@ def stage(
             check_no_mend_for_one_site(config.model_copy(update={"data": reading}))
     if config.privacy.secure:
         key_roster(options)
-    folder = out or unused_folder(deployment)
-    run_folder.check_unused(folder)
+    folder = unused_folder(out, deployment)
     if folder.resolve() == deployment.resolve():
         raise FedtailError(f"{folder} holds the deployment's own plan. Choose another --out.")
     with run_folder.locked(folder):
@@ -171,11 +175,15 @@ def _config(deployment: Path, metadata: ModelMetadata, no_secure: bool) -> Confi
     return config.changed("privacy", secure=False) if no_secure else config
 
 
-def unused_folder(parent: Path) -> Path:
-    """Return the first folder for an evaluation that holds no finished one."""
+def unused_folder(out: Path | None, parent: Path) -> Path:
+    """Return `out` unless it holds results, or else the first usual folder that holds none."""
     numbered = (f"{_USUAL_NAME}-{number}" for number in itertools.count(2))
     folders = (parent / name for name in itertools.chain([_USUAL_NAME], numbered))
-    return next(folder for folder in folders if not (folder / run_folder.SUMMARY).exists())
+    folder = out or next(each for each in folders if not (each / run_folder.SUMMARY).exists())
+    if (folder / run_folder.SUMMARY).exists():
+        raise FedtailError(f"{folder} already holds results. Choose another --out.")
+    run_folder.check_unused(folder)
+    return folder
 
 
 def file_of(model: Path) -> Path:

@@ -49,8 +49,7 @@ def rehearse(
     `reading` may have the `label`, the `client_column` and the `group_column`.
     """
     require_flower()
-    folder, source = out or unused_folder(Path()), sources.locate(data)
-    run_folder.check_unused(folder)
+    folder, source = unused_folder(out, Path()), sources.locate(data)
     run_folder.check_outside(folder, [source])
     checked_models(models)
     work, address = folder / REHEARSAL, Address(HOST, free_port())
@@ -86,7 +85,9 @@ def _rehearsal_sites(
         raise FedtailError(f"{work} is not fedtail's. Choose another --out.")
     shutil.rmtree(work, ignore_errors=True)
     files.make_folder(work.parent)
-    options = {name: stated[name] for name in ("label", "group_column") if name in stated}
+    options: dict[str, Any] = {
+        name: stated[name] for name in ("label", "group_column") if name in stated
+    }
     options |= {"out": str(work), "secure": not no_secure}
     deploy.init(None, options, {"sites": found[0].sites}, str(address))
     paths = sorted((work / scaffold.SITE_FILES).resolve().glob("*.toml"))

@@ -98,7 +98,7 @@ def paired_sums(
     sums[:, 1] = _sums_of(errors, questions, patients)
 
     given = [target.membership(model.answers) for model in models]
-    for label in np.flatnonzero(membership.any(axis=0)):
+    for label in np.flatnonzero(membership.any(axis=0)).tolist():
         cases = membership[:, label]
         hits = [is_given[cases, label] * 1.0 for is_given in given]
         sums[:, _LOSSES + label] = _sums_of(hits, np.ones(cases.sum()), patients[cases])
@@ -131,10 +131,10 @@ def _sums_of(by_row: Sequence[Array], weights: Array, patients: Array) -> _Sums:
         first=first.sum(dtype=np.float64),
         second=second.sum(dtype=np.float64),
         weight=by_patient.sum(),
-        patients=np.count_nonzero(by_patient),
-        squares=gains @ gains,
-        products=gains @ by_patient,
-        weight_squares=by_patient @ by_patient,
+        patients=int(np.count_nonzero(by_patient)),
+        squares=float(gains @ gains),
+        products=float(gains @ by_patient),
+        weight_squares=float(by_patient @ by_patient),
     )
 
 

@@ -106,7 +106,7 @@ def _class_sums(is_case: Array, risks: Array, patients: Array) -> list[float]:
     for rows, partners in zip(rows_by_patient, (others, cases), strict=True):
         usual_rows = rows @ rows / rows.sum()
         variance += area * (1 - area) / 2 * (usual_rows * partners) ** 2
-    fewer_patients = min(map(np.count_nonzero, rows_by_patient))
+    fewer_patients = int(min(map(np.count_nonzero, rows_by_patient)))
     return [cases * others, concordant[is_case].sum(), variance, fewer_patients]
 
 

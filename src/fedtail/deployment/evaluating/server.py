@@ -199,8 +199,8 @@ class _Evaluation:
         plan, target, federation = self._plan, self._target, self._federation
         paths = [model_path(self._folder, position) for position in range(len(plan.models))]
         contents = tuple(torch.from_numpy(np.fromfile(path, np.uint8)) for path in paths)
-        asked = [Consents(), ScoreRows(contents, target.tally_size)]
-        consents, counted = federation.totals(asked, plan.sites)
+        asked = [ScoreRows(contents, target.tally_size), Consents()]
+        counted, consents = federation.totals(asked, plan.sites)
         disclosure = federation.disclosure
         policies = [policy_in(reply, disclosure) for reply in consents.by_site.values()]
         federation.allowed = frozenset(

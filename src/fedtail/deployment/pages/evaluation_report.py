@@ -13,7 +13,7 @@ from fedtail.report.tables.paired_tables import paired_finding, paired_table
 from fedtail.report.tables.risk_tables import calibration_table
 from fedtail.report.tables.table import Table, count
 from fedtail.report.tables.within_sites import within_sites_finding, within_sites_table
-from fedtail.scoring.paired import Answers, paired_differences, paired_sums
+from fedtail.scoring.paired import Answers, Differences, paired_differences, paired_sums
 from fedtail.scoring.within_sites import SitePairs, WithinSites
 from fedtail.store.model_file import ModelMetadata
 
@@ -120,9 +120,12 @@ def _models_table(summary: EvaluationSummary) -> Table:
 def _comparison(summary: EvaluationSummary) -> list[Table]:
     if "difference" not in summary:
         return []
-    confusions = confusions_of(summary, summary["models"][0])
+    return [_paired_table(summary["difference"], confusions_of(summary, summary["models"][0]))]
+
+
+def _paired_table(difference: Differences, confusions: Confusions) -> Table:
     shown = [confusions.classes[label] for label in confusions.shown_labels]
-    return [paired_table(summary["difference"], _TWO_MODELS, shown)]
+    return paired_table(difference, _TWO_MODELS, shown)
 
 
 def _titles(models: int) -> Sequence[str]:
@@ -139,15 +142,14 @@ def site_evaluation_document(
         finding += " This site helped to train a model, and recognises none of its rows from then."
     if not len(first.labels):
         return Document(title, finding, "", [])
+    scored = [own_confusions(metadata, own, out_of_fold=False) for own in predictions]
     sections = []
     if len(predictions) == 2:
-        models = [Answers(own.answers, own.risks) for own in predictions]
-        sums = paired_sums(metadata.target, first.labels, *models, first.groups, SitePairs())
+        one, other = (Answers(own.answers, own.risks) for own in predictions)
+        sums = paired_sums(metadata.target, first.labels, one, other, first.groups, SitePairs())
         difference = paired_differences(sums, metadata.classes)
         finding += f" {paired_finding(difference, _TWO_MODELS)}"
-        sections.append(
-            Section("Comparison", [paired_table(difference, _TWO_MODELS, metadata.classes)])
-        )
-    for name, own in zip(_titles(len(predictions)), predictions, strict=True):
-        sections.append(Section(name, _tables(own_confusions(metadata, own, False), {})))
+        sections.append(Section("Comparison", [_paired_table(difference, scored[0])]))
+    for name, confusions in zip(_titles(len(scored)), scored, strict=True):
+        sections.append(Section(name, _tables(confusions, {})))
     return Document(title, finding, "The server has not seen this page.", sections)
