@@ -9,13 +9,14 @@ from pathlib import Path
 import pandas as pd
 from made_up_patients import areas, intervals, promises
 from made_up_sites import new_sites
+from site_confounding import confounding, within
 from thresholds import thresholds
 from unseen_rows import covertype, risks
 
 RESULTS = Path(__file__).resolve().parent.parent / "results"
 SIMULATED = {"areas": areas, "intervals": intervals, "promises": promises, "thresholds": thresholds}
-SIMULATED |= {"new-sites": new_sites}
-ON_TABLES = {"covertype": covertype, "risks": risks}
+SIMULATED |= {"new-sites": new_sites, "confounding": confounding}
+ON_TABLES = {"covertype": covertype, "risks": risks, "within": within}
 
 
 def main() -> None:

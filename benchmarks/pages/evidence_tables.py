@@ -123,8 +123,33 @@ def new_sites() -> str:
     return markdown(["Sites", "Cases a site", "τ", "AUROC", "O/E", "Slope"], rows, names=0)
 
 
+def confounding() -> str:
+    study, rows = _study("confounding"), []
+    for (knows_site, area), sizes in study.groupby(["knows_site", "true"], sort=False):
+        shares = [
+            f"{100 * size.warned:.0f} ({100 * size.headline:.0f})" for size in sizes.itertuples()
+        ]
+        overall = f"{sizes.overall.mean():.2f}"
+        rows.append(["Yes" if knows_site else "No", f"{area:.2f}", overall, *shares])
+    header = ["Inputs show the site", "AUROC within", "Overall"]
+    table = markdown([*header, *(f"{size:,} rows" for size in study.rows.unique())], rows)
+    low, high = 100 * study.covered.min(), 100 * study.covered.max()
+    covered = f"The 95% interval held the true AUROC within sites in {low:.0f} to {high:.0f}%."
+    return f"{table}\n{covered}\n"
+
+
+def within() -> str:
+    rows = []
+    for table, classes in _study("within").groupby("table", sort=False):
+        means = [f"{classes[column].mean():.3f}" for column in ("overall", "within")]
+        counts = [(classes.explained == verdict).sum() for verdict in ("some", "most")]
+        rows.append([f"`{table}`", len(classes), *means, *counts])
+    header = ["Table", "Classes", "Mean AUROC", "Within sites", "Some is due to sites", "Most is"]
+    return markdown(header, rows)
+
+
 TABLES = {
     f"evidence-{make.__name__}": make
-    for make in (areas, intervals, promises, thresholds, covertype, risks)
+    for make in (areas, intervals, promises, thresholds, covertype, risks, confounding, within)
 }
 TABLES["evidence-new-sites"] = new_sites
