@@ -186,7 +186,7 @@ def test_the_direct_page_s_example():
         code, out, errors = command(*shlex.split(line)[1:], *smaller)
         assert code == 0, errors
     assert summary("fitted")["method"] == "direct"
-    assert "Change in recall without each client" in out
+    assert "Change in recall without each site" in out
 
 
 def test_the_protection_page_s_example_and_schema():

@@ -32,7 +32,7 @@ def test_one_method_leads_nobody_and_two_classes_get_the_rarer_one_s_auprc():
     [
         (-0.3, 0.05, "b depends on n: without it, its recall goes from 100.0% to 70.0%."),
         (-0.3, 0.2, "b loses most without n: its recall goes from 100.0% to 70.0%. With so few"),
-        (-0.05, 0.01, "No class loses 10 points of recall without any one client."),
+        (-0.05, 0.01, "No class loses 10 points of recall without any one site."),
     ],
 )
 def test_the_sentence_on_refits_agrees_with_the_table(mean, error, sentence):

@@ -68,8 +68,8 @@ def _secure_sentences(sites: int, scalars: list[str]) -> list[str]:
     if scalars:
         clear += f", one number a round from each site for {listing(scalars)}"
     return [
-        f"Secure sums: the server learns totals over all {sites} sites. The unit hidden is a "
-        f"site. It also sees {clear}.",
+        f"Secure aggregation: the server learns totals over all {sites} sites. The unit hidden is "
+        f"a site. It also sees {clear}.",
         "Trusted: the server, to follow the protocol. Sites that collude with it learn the total "
         "over the others, which is one site's own if all the rest collude.",
         "Not covered: there is no ε or δ, with or without collusion. Nothing bounds what the "

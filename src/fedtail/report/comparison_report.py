@@ -11,15 +11,24 @@ from fedtail.analysis.standings import MethodRow, RowPair, ScenarioBlock, descri
 from fedtail.analysis.stored_runs import Comparison
 from fedtail.methods import presentation
 from fedtail.report.document import Document, Item, Section
-from fedtail.report.figures import class_figures, client_figures, curves, gains, roc, sweeps
+from fedtail.report.figures import (
+    class_figures,
+    class_spread,
+    client_figures,
+    curves,
+    gains,
+    roc,
+    sweeps,
+)
 from fedtail.report.figures.drawing import Series, Style, styles
 from fedtail.report.figures.privacy_cost import recall_by_epsilon
 from fedtail.report.finding import with_clients_finding
-from fedtail.report.run_report import client_items, data_items
+from fedtail.report.run_report import client_items
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
-from fedtail.report.tables.privacy_tables import statement
+from fedtail.report.tables.privacy_tables import has_noisy_scores, statement
 from fedtail.report.verdict import block_finding, comparison_finding, ranking
 from fedtail.store.manifest import varying
+from fedtail.store.summary import Summary
 
 #: Lines that one panel can hold. Other figures show every method.
 _MOST_LINES = 7
@@ -161,11 +170,25 @@ def _detail_sections(block: ScenarioBlock, looks: Styles) -> list[Section]:
 
     best = (ranked.rows or rows)[0]
     return [
-        Section("Data", data_items(best.finished[0].summary)),
+        Section("Data", _data_items(best.finished[0].summary)),
         Section("Rounds and traffic", rounds),
         Section("Classes", by_class),
         Section("Clients", _client_items(block, looks)),
         Section("Other measures", other_measures.detail_tables(block), folded=True),
+    ]
+
+
+def _data_items(summary: Summary) -> list[Item]:
+    """Return what the data is, how it is split, and what was noticed in reading it."""
+    description = " ".join(summary["data"]["description"])
+    if has_noisy_scores(summary):
+        return [description]
+    split = run_tables.partition_sentence(summary["partition"])
+    return [
+        description,
+        split,
+        *summary["data"]["notices"],
+        partial(class_spread.partition, summary),
     ]
 
 

@@ -10,6 +10,7 @@ from fedtail.analysis.run_facts import (
     has_rounds,
     has_two_classes,
     if_finished,
+    sample_noun,
     site_noun,
 )
 from fedtail.methods import presentation
@@ -89,9 +90,11 @@ def run_document(folder: Path, summary: Summary, for_paper: bool = False) -> Doc
     method = summary["method"]
     lines = [Series(method, styles([method])[method], [folder], [summary])]
     effects = read_effects(folder, summary)
-    warnings = Section("Warnings", run_tables.cautions(summary))
+    warnings = Section(
+        "Warnings", [*_notices(summary, warnings=True), *run_tables.cautions(summary)]
+    )
     privacy = Section("Privacy", statement(summary))
-    data = Section("Data", [*data_items(summary), *patient_items(summary)])
+    data = _data_section(summary)
     clients = _client_section(folder, summary, effects)
     options = run_tables.settings_table(summary["config"], has_rounds(summary))
     settings = Section("Settings", [options], folded=True)
@@ -138,16 +141,23 @@ def client_items(effects: Effects, summary: Summary) -> list[Item]:
     return [*sole_source_warnings(effects), figure, *client_account(effects, summary)]
 
 
-def data_items(summary: Summary) -> list[Item]:
-    """Return what the data is, how it is split, and what was noticed in reading it."""
+def _data_section(summary: Summary) -> Section:
+    """Return who the model was trained and tested on, and then how the data was read."""
+    description = " ".join(summary["data"]["description"])
     if has_noisy_scores(summary):
-        return [" ".join(summary["data"]["description"])]
-    return [
-        " ".join(summary["data"]["description"]),
-        run_tables.study_sentence(summary),
-        *summary["data"]["notices"],
-        partial(class_spread.partition, summary),
-    ]
+        return Section("Data", [description])
+    items: list[Item] = [run_tables.study_sentence(summary)]
+    # The table of patients says more than a figure of two classes by site can.
+    is_table = sample_noun(summary) == "row" and summary["partition"]["type"] == "natural"
+    if not (is_table and has_two_classes(summary["partition"])):
+        items.append(partial(class_spread.partition, summary))
+    items += [*patient_items(summary), description, *_notices(summary, warnings=False)]
+    return Section("Data and patients" if is_table else "Data", items)
+
+
+def _notices(summary: Summary, warnings: bool) -> list[str]:
+    """Return the warnings among the notices on the data, or else the other notices."""
+    return [text for text in summary["data"]["notices"] if text.startswith("Warning") == warnings]
 
 
 def _client_section(folder: Path, summary: Summary, effects: Effects) -> Section:
@@ -219,8 +229,6 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
         items.append(two_by_two_table(confusions, confusions.positive))
     if not confusions.sites:
         items += site_tables(confusions)
-    if "site_models" in run.summary:
-        items.append(own_models_table(run.summary["site_models"]))
     return items
 
 
@@ -229,6 +237,8 @@ def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[I
     items: list[Item] = [*subgroup_risk_tables(confusions), *subgroup_tables(confusions)]
     if confusions.sites:
         items += site_tables(confusions)
+    if "site_models" in run.summary:
+        items.append(own_models_table(run.summary["site_models"]))
     return items
 
 

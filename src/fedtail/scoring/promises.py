@@ -126,7 +126,7 @@ def assumptions(held_out: HeldOutScores, labels: Iterable[int], is_promise: bool
         reasons.append(_APPROXIMATE[held_out.scored_by])
     if any(held_out.group_sizes[label] > 1 for label in labels):
         reasons.append("cases come in groups, whose size is estimated")
-    claim = "The promise holds on average over held-out sets,"
+    claim = "A chosen sensitivity or specificity holds on average over held-out sets,"
     if not is_promise:
         claim = "Held-out rates hold"
     source = "the site that it was adapted to" if held_out.are_local else "all sites together"

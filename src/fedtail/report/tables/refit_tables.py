@@ -33,14 +33,14 @@ _NOTABLE_GAIN = 0.1
 _MOST_SENTENCES = 8
 #: Each measure's title, what its values are multiplied by, and their decimals.
 _SHOWN: dict[_Measure, tuple[str, int, int]] = {
-    "recall": ("recall without each client (points)", 100, 1),
-    "log_likelihood": ("log-likelihood without each client (nats)", 1, 2),
+    "recall": ("recall without each site (points)", 100, 1),
+    "log_likelihood": ("log-likelihood without each site (nats)", 1, 2),
 }
 _MEANING = (
-    "Each change compares a fit with and a fit without that client, on the same test samples, the "
-    "client's own included. Below zero, the class needs the client. ± gives 95% intervals for the "
+    "Each change compares a fit with and a fit without that site, on the same test samples, the "
+    "site's own included. Below zero, the class needs the site. ± gives 95% intervals for the "
     "choice of test samples, with groups kept whole. The sentences name only changes that hold "
-    "after allowing for the number of clients and classes. If you exclude a client on this "
+    "after allowing for the number of sites and classes. If you exclude a site on this "
     "evidence, the test scores will flatter the result."
 )
 
@@ -57,7 +57,7 @@ def counted_dependences(summary: Summary) -> list[str]:
     """Return which classes depend on a single client, as far as the counts alone show it."""
     holders = _only_holders(summary)
     if not holders:
-        return ["Every class with training samples has them at two clients or more."]
+        return ["Every class with training samples has them at two sites or more."]
     return _shortened([_only_holder(name, client) + "." for name, client in holders.items()])
 
 
@@ -79,7 +79,7 @@ def _only_holders(summary: Summary) -> dict[str, str]:
 
 
 def _only_holder(name: str, client: str) -> str:
-    return f"{name} depends on {client} alone: no other client has training samples of it"
+    return f"{name} depends on {client} alone: no other site has training samples of it"
 
 
 def _dependences(refits: Refits, summary: Summary) -> list[str]:
@@ -107,7 +107,7 @@ def _dependences(refits: Refits, summary: Summary) -> list[str]:
         return _shortened(sentences)
     name, client, loss = _largest_change(refits, sign=-1)
     if loss is None:
-        return ["No class loses 10 points of recall without any one client."]
+        return ["No class loses 10 points of recall without any one site."]
     return [
         f"{name} loses most without {client}: {_recalls(name, loss, summary)}. With so few test "
         "samples, that may be noise."
@@ -143,14 +143,14 @@ def _harms(refits: Refits, summary: Summary) -> list[str]:
             if lost:
                 sentence += f" That may be only because {listing(lost, 3)} is then no rival."
             else:
-                sentence += " Check how that client labels this class and those like it."
+                sentence += " Check how that site labels this class and those like it."
             gains.append((gain.mean, sentence))
     sentences = [sentence for _, sentence in sorted(gains, reverse=True)]
     if sentences:
         return _shortened(sentences)
     name, client, rise = _largest_change(refits, sign=1)
     if rise is None:
-        return ["No class clearly does better without any one client."]
+        return ["No class clearly does better without any one site."]
     return [
         f"{name} gains most without {client}: {_recalls(name, rise, summary)}. Its log-likelihood "
         "does not clearly rise, so that may be noise or a moved threshold."
