@@ -24,6 +24,10 @@ from fedtail.sums.statistic import size
 #: Settings that shorten the slow parts.
 LIGHT = {
     "ci": "ci(steps=2)",
+    # These tests' clients are alike, so the parts must be made to find clusters.
+    "clustered": "clustered(clusters=2)",
+    "cfl": "cfl(warmup=1, ratio=1, agreement=-1)",
+    "ifca": "ifca(clusters=2)",
     "creff": "creff(features=10, match_steps=30, match_lr=1)",
     "fedetf": "fedetf(alternations=1)",
     "rucr": "rucr(features=10, epochs=5, last_rounds=100)",
@@ -207,7 +211,7 @@ def test_it_sends_only_what_it_discloses(method, monkeypatch):
         monkeypatch.setattr(Upload, "carrying", carrying)
         for _ in range(3):
             running.run_round()
-        running.served()
+        running.served_clusters(running.served())
     method = running.job.method
     needs = set().union(*(part.needs() for part in method.parts.values()))
     declared = {TRAINED_MODEL.name}
@@ -216,6 +220,8 @@ def test_it_sends_only_what_it_discloses(method, monkeypatch):
     for name, learner in method.learners.items():
         # Some of a learner's statistics are asked only if the earlier totals call for them.
         declared |= learner.items(running.job.schema, name).keys() & sent
+    # Only wide features are narrowed.
+    declared.discard(part_key("clustered", "sketch"))
     if "head gradient" in needs:
         declared.add(HEAD_GRADIENT.name)
     if method.using("resample"):

@@ -19,6 +19,7 @@ NEED_MORE_THAN_TOTALS = {
     "fedetf": "personal model",
     "fedloge": "personal model",
     "median": "each site's own model",
+    **dict.fromkeys(("clustered", "ifca", "cfl"), "totals of each cluster"),
     "pooled": "in one place",
 }
 SUMMING = ["fedtail", "ccvr", "fedgrab+random-drop", "fedyoyo(strong=noise)+scaffold+rucr"]

@@ -17,6 +17,7 @@ from fedtail.report.formats.markup import template
 from fedtail.report.formats.plain_text import plain
 from fedtail.report.tables import comparison_tables, other_measures, run_tables
 from fedtail.report.tables.across_sites import pooled_table
+from fedtail.report.tables.cluster_table import cluster_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables
@@ -89,6 +90,7 @@ class RunResult(_Shown):
             tables.append(operating_table(run, confusions, brief=True))
         tables += brief_tables(self.summary)
         tables.append(pooled_table(self.summary))
+        tables.append(cluster_table(run))
         if personalised_scores_matter(self.summary):
             tables.append(run_tables.personalised_table(run))
         return [table for table in tables if table.rows]

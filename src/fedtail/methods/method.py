@@ -36,7 +36,7 @@ DISCLOSED_BY_NEED: dict[Need, str] = {
 #: Hooks that do nothing in a run whose clients never train.
 _TRAINING_HOOKS = (
     *("head", "companion", "extras", "resample", "transform", "loss", "after_training"),
-    *("report", "tally", "announce", "weigh", "update"),
+    *("report", "tally", "announce", "train_clusters", "weigh", "update"),
 )
 
 
@@ -80,7 +80,7 @@ class Method:
     def sole_learner(self) -> Learner | None:
         """The learner that does all the work, if the other parts leave its model as it is."""
         builders = [part for part in self.parts.values() if isinstance(part, LearnerPart)]
-        hooks = ("keeps", "personalise", "before_rounds", "serve")
+        hooks = ("keeps", "personalise", "before_rounds", "serve", "serve_clusters")
         involved = {name for hook in hooks for name in self.using(hook)}
         if builders and len(involved) == 1:
             return builders[0].learner
@@ -89,7 +89,7 @@ class Method:
     @property
     def gives_site_models(self) -> bool:
         """Whether each site fits offsets to the shared model, as under `direct` and `fedtail`."""
-        if self.private or self.using("keeps") or self.using("personalise"):
+        if self.private or any(map(self.using, ("keeps", "personalise", "serve_clusters"))):
             return False
         return isinstance(self.sole_learner, Direct) or "calibrate" in self.parts
 
@@ -235,7 +235,11 @@ def _conflict(method: Method) -> str | None:
     for (first, one), (second, other) in combinations(method.parts.items(), 2):
         if one.slot == other.slot != "penalty":
             return f"{first} and {second} both fill the {one.slot} slot, which takes one part"
-    return _conflict_over_training(method) or _conflict_over_head(method)
+    return (
+        _conflict_over_training(method)
+        or _conflict_over_head(method)
+        or _conflict_over_clusters(method)
+    )
 
 
 def _conflict_over_training(method: Method) -> str | None:
@@ -260,6 +264,20 @@ def _conflict_over_training(method: Method) -> str | None:
     return None
 
 
+def _conflict_over_clusters(method: Method) -> str | None:
+    for name in method.using("serve_clusters"):
+        others = [other for other in method.using("serve_clusters") if other != name]
+        for other in (*others, *method.using("keeps"), *method.using("personalise")):
+            return f"{name} gives each cluster a model, and {other} gives clients other models"
+        for other in method.using("companion"):
+            return f"{other} serves one model for all, and {name} gives each cluster its own"
+    for name in method.using("train_clusters"):
+        for other, part in (method.using("update") | method.using("serve")).items():
+            if other != name and part.slot not in ("weights", "intervention"):
+                return f"{other} acts on one global model, and {name} trains one for each cluster"
+    return None
+
+
 def _conflict_over_head(method: Method) -> str | None:
     choosers = [*method.choosing_head(), *method.using("whole_model")]
     if len(choosers) > 1:
@@ -267,6 +285,9 @@ def _conflict_over_head(method: Method) -> str | None:
     needy = method.needing("linear head")
     if choosers and needy:
         return f"{needy[0]} needs a linear head, and {choosers[0]} uses another kind"
+    needy = method.needing("additive head")
+    if method.choosing_head() and needy:
+        return f"{needy[0]} adds to a linear head, and {choosers[0]} uses another kind"
     keepers = method.keeping(HEAD_WEIGHT)
     needy = method.needing("shared head")
     if keepers and needy:

@@ -6,6 +6,9 @@ from typing import get_args
 from fedtail.direct.learner import Direct
 from fedtail.errors import FedtailError, listing, unknown
 from fedtail.logistic.learner import Logistic
+from fedtail.methods.clusters.cfl import Cfl
+from fedtail.methods.clusters.clustered import Clustered
+from fedtail.methods.clusters.ifca import Ifca
 from fedtail.methods.hook_checks import check_hook_names
 from fedtail.methods.intervention.ci import CausalIntervention
 from fedtail.methods.intervention.influence import Influence
@@ -78,6 +81,9 @@ BUILT_IN: dict[str, type[Part]] = {
     "tau-norm": TauNorm,
     "calibrate": Calibrate,
     "fedper": FedPer,
+    "clustered": Clustered,
+    "ifca": Ifca,
+    "cfl": Cfl,
     "local": Local,
     "pooled": Pooled,
     "direct": part_for(Direct),

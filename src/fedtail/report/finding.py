@@ -11,7 +11,7 @@ from fedtail.report.tables.run_tables import decision_threshold
 from fedtail.report.tables.table import count, percent
 from fedtail.report.tables.within_sites import within_sites_finding
 from fedtail.scoring.scores import Rate
-from fedtail.store.summary import Summary
+from fedtail.store.summary import Summary, scores_own_models
 
 _NAMED_CLIENTS = 3
 
@@ -120,7 +120,7 @@ def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> 
 
 
 def _who_finds(run: FinishedRun) -> str:
-    if run.summary["personal"]:
+    if scores_own_models(run.summary):
         return "The sites' own models find"
     return "Out of fold, the models find" if run.folds else "The saved model finds"
 

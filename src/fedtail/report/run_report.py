@@ -31,6 +31,7 @@ from fedtail.report.figures.risk_distribution import risk_distribution
 from fedtail.report.finding import run_finding, unfinished_finding, with_clients_finding
 from fedtail.report.site_validation import new_site_sections
 from fedtail.report.tables import run_tables
+from fedtail.report.tables.cluster_table import cluster_table
 from fedtail.report.tables.confusion_tables import (
     Confusions,
     class_tables,
@@ -229,7 +230,7 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
         items.append(two_by_two_table(confusions, confusions.positive))
     if not confusions.sites:
         items += site_tables(confusions)
-    return items
+    return [*items, cluster_table(run)]
 
 
 def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[Item]:

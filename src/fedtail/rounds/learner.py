@@ -58,7 +58,9 @@ class Rounds(Learner):
             loop.run_round()
         served = loop.served(final=True)
         personal = PersonalModels(loop).stacked(loop.state.round, served)
-        return Model(schema, served, self.class_mixes(loop.settled_weights), personal or {})
+        clusters = loop.served_clusters(served, final=True)
+        class_mixes = self.class_mixes(loop.settled_weights)
+        return Model(schema, served, class_mixes, personal or {}, clusters=clusters)
 
     def loop(self, federation: Federation, state: ServerState | None = None) -> RoundLoop:
         """Return the rounds, to be run one by one from a state or from the start."""
@@ -73,6 +75,21 @@ class Rounds(Learner):
         if self.job.has_global_model:
             return self._class_mix(weights)[None]
         return np.array([self._class_mix({name: 1.0}) for name in self.job.order])
+
+    def cluster_mixes(self, members: Sequence[str], shared: Array) -> tuple[Array, Array]:
+        """Return the class mix that a cluster's logits assume, and the prevalence of its risks.
+
+        `shared` is the mix of the shared model's logits. One shift makes risks of every model's.
+        """
+        assert self.census is not None
+        job, target = self.job, self.job.target
+        training_mix = target.shares(self.census.tallies_of(job.order).sum(axis=0))
+        to_risks = target.odds(training_mix) / target.odds(shared)
+        if job.method.using("train_clusters"):
+            assumed = self._class_mix({name: job.task.sizes[name] for name in members})
+            return assumed, target.mix_with(target.odds(assumed) * to_risks)
+        prevalence = target.shares(self.census.tallies_of(members).sum(axis=0))
+        return target.mix_with(target.odds(prevalence) / to_risks), prevalence
 
     def _class_mix(self, weights: Mapping[str, float]) -> Array:
         """Return the clients' mixes as they were weighed, and as the parts then change that."""

@@ -6,11 +6,13 @@ from typing import cast
 
 import numpy as np
 
+from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError
 from fedtail.methods import registry
 from fedtail.methods.method import Method
 from fedtail.models.architecture import Architecture
 from fedtail.models.joined_features import Encoders
+from fedtail.rounds.learner import Rounds
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.disclosure import sent_to
 from fedtail.runs.own_models import out_of_fold
@@ -28,6 +30,7 @@ from fedtail.store import model_file, run_folder, trust
 from fedtail.store.evidence_file import held_out_scores, read_evidence
 from fedtail.store.summary import FinalScores, Summary
 from fedtail.sums.learner import Model
+from fedtail.sums.statistic import Tensors
 
 #: A smaller gap between a model's confidence and its accuracy draws no warning.
 _OVERCONFIDENCE = 0.1
@@ -63,6 +66,9 @@ def conclude(
     if census.multi_label:
         final["by_group"] = measures_by_group(ranking["per_class"], census.groups)
     summary["final"] = final
+    summary["confusion"] = progress.confusion
+    if model.clusters is not None:
+        summary["clusters"] = sorted(sorted(members) for members in model.clusters.sites)
     if evidence is not None and evidence.site_pairs is not None:
         scores, several = final["per_class"], census.multi_label
         within = within_sites(evidence.site_pairs, scores, several, out_of_fold=folds is not None)
@@ -88,7 +94,6 @@ def conclude(
     if "validation" in progress.window:
         validated = progress.window["validation"]
         summary["validation"] = {"final": validated[-1], "settled": settled(validated)}
-    summary["confusion"] = progress.confusion
     if progress.subgroups:
         summary["subgroups"] = progress.subgroups
     if progress.site_models is not None:
@@ -112,10 +117,8 @@ def conclude(
 def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores | None) -> None:
     """Write the model with all that is needed to use it."""
     config, method, schema = setup.config, setup.method, model.schema
-    mixes, global_mix = model.class_mixes, None
-    if setup.has_global_model and setup.has_personal_models:
-        global_mix = mixes[0].tolist()
-        mixes = setup.client_mixes()
+    personal, mixes, client_mixes = _sites_own(setup, model)
+    global_mix = model.class_mixes[0].tolist() if setup.has_global_model and personal else None
     architecture = Architecture.of(setup.learner.network(schema))
     head_from = _users_part(method, method.choosing_head())
     model_from = _users_part(method, method.using("whole_model"))
@@ -144,7 +147,7 @@ def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores
         class_mix=mixes.tolist(),
         global_mix=global_mix,
         training_mix=setup.training_mix().tolist(),
-        client_mixes=setup.client_mixes().tolist() if setup.has_personal_models else (),
+        client_mixes=client_mixes.tolist(),
         group_shares=config.scoring.group_shares,
         head_from=head_from,
         model_from=model_from,
@@ -158,8 +161,26 @@ def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores
         group_column=setup.agreement.group_column,
         held_out=held_out,
     )
-    model_file.save(folder / run_folder.MODEL, metadata, model.tensors, model.personal)
+    model_file.save(folder / run_folder.MODEL, metadata, model.tensors, personal)
     trust.remember(metadata)
+
+
+def _sites_own(setup: Setup, model: Model) -> tuple[Tensors, Array, Array]:
+    """Return the sites' own tensors, the class mixes that their logits assume, and prevalences.
+
+    Where sites have no models of their own, the only class mix is the shared model's.
+    """
+    clusters, order = model.clusters, model.schema.order
+    if clusters is not None and clusters.stacks:
+        assert isinstance(setup.learner, Rounds)
+        shared = model.class_mixes[0]
+        by_cluster = np.array([setup.learner.cluster_mixes(s, shared) for s in clusters.sites])
+        by_site = by_cluster[list(map(clusters.cluster_of.get, order))]
+        return clusters.of_sites(order), by_site[:, 0], by_site[:, 1]
+    if not model.personal:
+        return {}, model.class_mixes, np.empty(0)
+    prevalences = setup.client_mixes()
+    return model.personal, prevalences if setup.has_global_model else model.class_mixes, prevalences
 
 
 def _check_described(architecture: Architecture) -> None:

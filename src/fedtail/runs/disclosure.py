@@ -69,6 +69,8 @@ def run_disclosure(
         items.append(SUBGROUP_HISTOGRAMS)
     if method.using("keeps") or method.using("personalise"):
         items.append(CROSS_SCORING)
+    if method.using("serve_clusters") and is_simulated:
+        items.append(CROSS_SCORING)
     return disclosure | Disclosure.of([Score, Shuffle], {item.name: item for item in items})
 
 

@@ -242,6 +242,8 @@ class _SimulatedRun(Run):
         final["corrected"] = by_class(recalls, target.classes, setup.census.groups)
         tested, split = self._tested, self.prepared.split
         can_be_retargeted = setup.has_global_model and tested.has_every_class
+        if model.clusters is not None and len(model.clusters.sites) > 1:
+            can_be_retargeted = False
         if can_be_retargeted and not (setup.method.secure or target.multi_label):
             labels = split.dataset.labels[tested.rows]
             counts, prevalence = split.census.counts_of(model.schema.order), setup.training_mix()
@@ -259,4 +261,5 @@ class _SimulatedRun(Run):
     def _sent_model(self, scoreboard: Scoreboard, model: Model) -> SentModel:
         rounds = self.setup.config.training.rounds
         sent = scoreboard.sent_model(model.tensors, rounds, model.class_mixes)
-        return sent if sent.is_global else replace(sent, personal=model.personal)
+        personal = {} if sent.is_global else model.personal
+        return replace(sent, personal=personal, clusters=model.clusters)

@@ -13,6 +13,7 @@ from fedtail.rounds.memory import Memory
 from fedtail.rounds.personal import PersonalModels
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.simulation.simulated_clients import SimulatedClients
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.learner import Model
 from fedtail.sums.statistic import Tensors
 
@@ -42,6 +43,8 @@ class RoundRunner:
         self._next_checkpoint = 0.0
         #: The served model of the last round, while its scoring waits for the next exchange.
         self._unscored: Tensors | None = None
+        #: The clusters' models that go with the last served model.
+        self._clusters: ClusterModels | None = None
         self._loop = rounds.loop(scoreboard.federation, self._resumed_state())
         self._move_window()
         self._loop.settled_weights = scoreboard.progress.weights
@@ -58,12 +61,12 @@ class RoundRunner:
         if served is None:
             # The run was stopped after its last checkpoint, which already counts these queries.
             with loop.federation.journal.uncounted():
-                served = loop.served(final=True)
+                served = self._served()
             scoreboard.replace_lost_evidence(self._sent_model(served, is_last=True))
         scoreboard.samples_trained = loop.state.samples
         personal = self._personal.stacked(loop.state.round, served) or {}
         class_mixes = self._rounds.class_mixes(loop.settled_weights)
-        return Model(loop.job.schema, served, class_mixes, personal)
+        return Model(loop.job.schema, served, class_mixes, personal, clusters=self._clusters)
 
     def _next_round(self) -> Tensors | None:
         """Run one round, and return its served model if it was scored."""
@@ -85,7 +88,7 @@ class RoundRunner:
         served = None
         if loop.is_in_window or number % scoring.eval_every == 0:
             with scoreboard.timed("train"):
-                served = loop.served(final=loop.is_done)
+                served = self._served()
             with scoreboard.timed("scoring"):
                 self._score_or_postpone(served)
         # Real sites save their own memory after every round, so the server must keep in step.
@@ -96,11 +99,20 @@ class RoundRunner:
         scoreboard.monitor(Reached(str(scoreboard.folder), number))
         return served
 
+    def _served(self) -> Tensors:
+        """Return the model to score or save, and find the clusters' models that go with it."""
+        loop = self._loop
+        served = loop.served(final=loop.is_done)
+        self._clusters = loop.served_clusters(served, final=loop.is_done)
+        return served
+
     def _score_or_postpone(self, served: Tensors) -> None:
         """Score a round now, or let its scoring share the next round's first exchange."""
         loop, federation = self._loop, self._loop.federation
         self._unscored = served
-        if loop.is_done or self._scoreboard.scorer or federation.journal.partial_totals:
+        # A checkpoint holds no clusters' models, so those cannot wait.
+        cannot_wait = loop.is_done or self._scoreboard.scorer or self._clusters
+        if cannot_wait or federation.journal.partial_totals:
             self._score_postponed(is_last=loop.is_done)
         else:
             federation.transport.postpone(self._score_postponed)
@@ -114,7 +126,8 @@ class RoundRunner:
     def _sent_model(self, served: Tensors, is_last: bool) -> SentModel:
         loop = self._loop
         class_mixes = self._rounds.class_mixes(loop.settled_weights) if is_last else None
-        return self._scoreboard.sent_model(served, loop.state.round, class_mixes)
+        sent = self._scoreboard.sent_model(served, loop.state.round, class_mixes)
+        return replace(sent, clusters=self._clusters)
 
     def _resumed_state(self) -> ServerState | None:
         scoreboard, saved = self._scoreboard, self._scoreboard.saved

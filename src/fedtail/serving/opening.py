@@ -154,11 +154,24 @@ def _plain_rule(
 def _held_out(
     metadata: ModelMetadata, path: Path, client: str | None, needed: bool
 ) -> HeldOutScores | None:
-    """Return the model's scores on held-out samples. Where the file has none, the folder may."""
-    if client is not None and metadata.global_mix is not None:
-        if needed:
-            raise FedtailError("The held-out scores are the global model's, so leave out --client.")
+    """Return the scores on held-out samples, if they are those of the model that is opened."""
+    held_out = _stored_scores(metadata, path, needed)
+    if held_out is None or metadata.global_mix is None:
+        return held_out
+    are_the_clients = held_out.scored_by == "personal models"
+    if are_the_clients == (client is not None):
+        return held_out
+    if not needed:
         return None
+    if are_the_clients:
+        raise FedtailError(
+            "The held-out scores are those of the clusters' models, so add --client."
+        )
+    raise FedtailError("The held-out scores are the global model's, so leave out --client.")
+
+
+def _stored_scores(metadata: ModelMetadata, path: Path, needed: bool) -> HeldOutScores | None:
+    """Return the run's scores on held-out samples. Where the file has none, the folder may."""
     if metadata.held_out is not None:
         return metadata.held_out
     if (path / SUMMARY).is_file():

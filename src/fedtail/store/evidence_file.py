@@ -19,7 +19,7 @@ from fedtail.scoring.promises import HeldOutScores, ScoredBy
 from fedtail.scoring.risks import Calibration
 from fedtail.store.predictions import read_predictions
 from fedtail.store.run_folder import HISTOGRAMS, PREDICTIONS
-from fedtail.store.summary import Summary
+from fedtail.store.summary import Summary, scores_own_models
 
 _BUNDLED = ("outcomes", "scores", "risks")
 #: A file without this entry has scores at the class mix that the model's logits assume.
@@ -73,7 +73,7 @@ def holds_risks(folder: Path) -> bool:
 
 def held_out_scores(evidence: ScoreEvidence, summary: Summary) -> HeldOutScores:
     """Return what a run's model keeps of its evidence."""
-    if summary["personal"]:
+    if scores_own_models(summary):
         return HeldOutScores.of(evidence, "personal models", evidence.scores_are_risks)
     scored_by: ScoredBy = "folds" if summary.get("folds") else "saved model"
     held_out = HeldOutScores.of(evidence, scored_by, evidence.scores_are_risks)

@@ -155,6 +155,8 @@ class Summary(TypedDict):
     personal: bool
     #: Whether personal models are saved, alone or beside a global one.
     personal_models: bool
+    #: The sites of each cluster, if the method gives each cluster a model.
+    clusters: NotRequired[list[list[str]]]
     #: False for a model that was fitted with no training, whose folder has one round.
     trains_in_rounds: bool
     seed: int
@@ -225,6 +227,14 @@ class Summary(TypedDict):
 
 
 _SCHEMA = TypeAdapter(Summary)
+
+
+def scores_own_models(summary: Summary) -> bool:
+    """Return whether sites' test samples were scored by their own models, or their clusters'."""
+    clusters, confusion = summary.get("clusters", []), summary["confusion"]
+    if len(clusters) < 2 or confusion is None:
+        return summary["personal"]
+    return any(site in confusion["test"]["clients"] for members in clusters for site in members)
 
 
 def read_summary(folder: Path) -> Summary:

@@ -8,6 +8,7 @@ from fedtail.config.schema import Options
 from fedtail.data.dataset import Array
 from fedtail.models.classifier import Classifier
 from fedtail.scoring.coefficients import Regression
+from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.loaded_model import LoadedModel
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Holdings
@@ -35,6 +36,8 @@ class Model:
     held_out_risks: "BlendRisks | LabelRisks | None" = None
     #: If it is a regression: its coefficients in the inputs' own units.
     regression: Regression | None = None
+    #: Where sites are in clusters: those, and their models.
+    clusters: ClusterModels | None = None
 
     @property
     def class_mixes(self) -> Array:

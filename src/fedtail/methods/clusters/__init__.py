@@ -1,0 +1,1 @@
+"""Parts that put the clients into clusters, and give each cluster a model."""
