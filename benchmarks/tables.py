@@ -8,6 +8,7 @@ import sys
 
 from pages import (
     claims,
+    cluster_tables,
     evidence_tables,
     label_studies,
     papers,
@@ -21,6 +22,7 @@ from pages.reading import ROOT
 
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
+TABLES |= cluster_tables.TABLES
 TABLES |= label_studies.TABLES | regression_tables.TABLES
 
 
