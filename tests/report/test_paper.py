@@ -113,6 +113,16 @@ def test_a_table_too_wide_for_any_page_is_set_in_parts():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("forest", [True, False])
+def test_the_draft_names_only_the_heads_that_direct_fitted(forest):
+    method = f"direct(features=8, forest={forest})"
+    draft, _ = reported(run(data=patients(), **PATIENTS, method=method, test_client="south").path)
+    assert ("gradient-boosted trees" in draft) == forest
+    assert "recalibrated to the observed prevalence" in draft
+    assert "of sites that took no part in training: south" in draft
+
+
+@pytest.mark.slow
 def test_a_private_run_claims_no_table_of_patients():
     draft, items = reported(run(data=patients(), **PATIENTS, method="direct", epsilon=1).path)
     assert "all with noise" in draft

@@ -17,6 +17,7 @@ from fedtail.report.tables import run_tables
 from fedtail.report.tables.privacy_tables import has_noisy_scores
 from fedtail.report.tables.regression_tables import regression_sentences
 from fedtail.report.tables.table import count
+from fedtail.sums.statistic import Item
 
 _DIRECT, _LOGISTIC = "direct", "logistic"
 _FIXED_FEATURES = {
@@ -100,10 +101,6 @@ def _rounds(facts: Facts) -> Sentences:
 
 def _direct(facts: Facts) -> Sentences:
     summary, scaling = facts.summary, facts.scaling
-
-    def sent(item: str) -> bool:
-        return f"{_DIRECT}: {item}" in summary["sent"]
-
     if facts.is_private:
         yield (
             "The model was linear discriminant analysis on fixed features, solved from each "
@@ -119,16 +116,23 @@ def _direct(facts: Facts) -> Sentences:
     elif not facts.columns:
         yield f"It was {_FIXED_FEATURES['features']}."
     else:
-        trees = ", and gradient-boosted trees" if sent(items.GRADIENT_SUMS.name) else ""
         yield (
-            "It was an ensemble of linear discriminant analysis, ridge regression on random "
-            f"nonlinear features of the predictors{trees}. Numbers entered as standardised values "
-            "and as ranks, and categories as indicators."
+            "It was an ensemble of linear discriminant analysis and ridge regression on random "
+            "nonlinear features. Numbers entered as standardised values and as ranks, and "
+            "categories as indicators."
         )
+        # Sites that each fit alone send no sums, and other sites may have withheld the trees'.
+        is_alone_with_trees = summary["personal"] and facts.option("direct.forest")
+        if is_alone_with_trees or _direct_asked_for(items.GRADIENT_SUMS, facts):
+            yield "The ensemble also had gradient-boosted trees."
     yield (
         "Its hyperparameters, such as penalties and the ensemble's weights, were chosen by "
         "cross-validation within the training rows, so the test rows took no part in tuning."
     )
+
+
+def _direct_asked_for(item: Item, facts: Facts) -> bool:
+    return f"{_DIRECT}: {item.name}" in facts.summary["sent"]
 
 
 def _part(facts: Facts, name: str) -> str:
@@ -160,7 +164,7 @@ def imbalance(facts: Facts) -> Sentences:
         yield ToAdd("This run's own files may not hold risks at the real prevalence. Check that.")
     elif _LOGISTIC in summary["parts"]:
         yield "The regression was fitted without weights or resampling, at the observed prevalence."
-    elif f"{_DIRECT}: {items.RISK_SUMS.name}" in summary["sent"]:
+    elif _direct_asked_for(items.RISK_SUMS, facts):
         yield (
             "The linear classifiers gave all classes the same weight. The output was then "
             "recalibrated to the observed prevalence, by the unweighted log loss of "
