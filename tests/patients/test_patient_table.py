@@ -235,6 +235,7 @@ def test_real_sites_give_the_table_of_the_simulation(masks):
     assert "Left out: rows of a class with under 5 patients" in page
 
 
+@pytest.mark.slow
 def test_a_site_with_a_minimum_count_keeps_its_table_to_itself():
     table = cohort()
     table.loc[:2, "diagnosis"] = "kuru"

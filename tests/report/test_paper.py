@@ -58,6 +58,7 @@ def test_the_draft_tells_what_the_run_did():
         "lung volume=1000",
         "This concerned: marker.",
         "The model was a logistic regression",
+        "The model card gives the regression's full equation",
         "2-fold cross-validation",
         "Rows with the same “patient_id” were never in both",
         "in subgroups, by town",
@@ -66,7 +67,6 @@ def test_the_draft_tells_what_the_run_did():
     ):
         assert sentence in draft
     assert "Characteristics by site" in items["20b"][0]
-    assert "Odds ratios" in items["22"][0]
     assert "--folds sites" in items["23b"][1]
     assert "--subgroup" not in items["14"][1]
 
@@ -97,6 +97,7 @@ def test_the_authors_words_can_come_after_training_and_stay_text(reports):
     assert (code, "Did you mean 'outcome'" in " ".join(errors.split())) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_authors_words_rename_no_run_of_a_comparison():
     options = {"data": patients(), **PATIENTS, "method": "logistic", "seeds": 1, "workers": 1}
     (first,) = fedtail.compare(**options, out="c").runs

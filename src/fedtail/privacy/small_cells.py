@@ -106,7 +106,7 @@ def _ranges_given_totals(rows: Array, patients: Array) -> Ranges:
 def _rectangle(patients: Array) -> Array:
     """Return which cells to hide."""
     small = is_small(patients)
-    levels, groups = small.any(axis=1), small.any(axis=0)
+    levels, groups = np.asarray(small.any(axis=1)), np.asarray(small.any(axis=0))
     while True:
         size = levels.sum() + groups.sum()
         for level in np.flatnonzero(levels):
