@@ -15,6 +15,7 @@ from support import command, rows, run, snapshot
 import fedtail
 from fedtail.api import evaluating
 from fedtail.api.approving import Approval
+from fedtail.api.evaluation_rehearsal import _rehearsal_sites
 from fedtail.config.deployment_options import read_site
 from fedtail.config.schema import Model
 from fedtail.deployment.evaluating.models import model_path
@@ -170,6 +171,19 @@ def test_models_of_other_classes_are_not_compared(models):
     with pytest.raises(FedtailError, match="cannot be compared"):
         evaluating.stage([models[0], Path("other.safetensors")], Path("d"))
     assert not Path("d/evaluation").exists()
+
+
+def test_no_deployment_is_overwritten(models):
+    consortium("fedavg")
+    ROWS.to_csv("all.csv", index=False)
+    assert "or a deployment" in command("deploy", "evaluate", models[0], "--folder=d", "--out=d")[2]
+    Path("d").rename("rehearsal")
+    before = snapshot("rehearsal")
+    with pytest.raises(FedtailError, match="not the rehearsal of an evaluation"):
+        _rehearsal_sites(
+            models, "all.csv", {"client_column": "site"}, Path("rehearsal"), None, False, False
+        )
+    assert snapshot("rehearsal") == before
 
 
 @pytest.mark.slow

@@ -102,8 +102,6 @@ def stage(
     if config.privacy.secure:
         key_roster(options)
     folder = unused_folder(out, deployment)
-    if folder.resolve() == deployment.resolve():
-        raise FedtailError(f"{folder} holds the deployment's own plan. Choose another --out.")
     with run_folder.locked(folder):
         model_path(folder, 1).unlink(missing_ok=True)
         for position, path in enumerate(models):
@@ -180,8 +178,8 @@ def unused_folder(out: Path | None, parent: Path) -> Path:
     numbered = (f"{_USUAL_NAME}-{number}" for number in itertools.count(2))
     folders = (parent / name for name in itertools.chain([_USUAL_NAME], numbered))
     folder = out or next(each for each in folders if not (each / run_folder.SUMMARY).exists())
-    if (folder / run_folder.SUMMARY).exists():
-        raise FedtailError(f"{folder} already holds results. Choose another --out.")
+    if (folder / run_folder.SUMMARY).exists() or (folder / scaffold.APP).exists():
+        raise FedtailError(f"{folder} already holds results or a deployment. Choose another --out.")
     run_folder.check_unused(folder)
     return folder
 

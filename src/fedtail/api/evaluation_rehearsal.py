@@ -34,6 +34,9 @@ from fedtail.serving.opening import load
 from fedtail.store import run_folder
 from fedtail.store.run_folder import REHEARSAL
 
+#: The file that marks a folder as one that the next try may delete.
+_MARK = "evaluation-rehearsal"
+
 
 def rehearse(
     models: Sequence[Path],
@@ -81,10 +84,12 @@ def _rehearsal_sites(
     found = [model._read(source, reading, labelled=True) for model in opened]
     if not found[0].sites:
         raise FedtailError(f"{source} has no sites. Name their column with --client-column.")
-    if work.exists() and not (work / scaffold.SERVER_FILE).exists():
-        raise FedtailError(f"{work} is not fedtail's. Choose another --out.")
+    if work.exists() and not (work / _MARK).exists():
+        raise FedtailError(f"{work} is not the rehearsal of an evaluation. Choose another --out.")
     shutil.rmtree(work, ignore_errors=True)
     files.make_folder(work.parent)
+    files.make_folder(work)
+    files.write(work / _MARK, "")
     options: dict[str, Any] = {
         name: stated[name] for name in ("label", "group_column") if name in stated
     }

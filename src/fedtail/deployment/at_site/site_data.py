@@ -225,7 +225,7 @@ def read_samples(site: SiteOptions, config: Config, form: Form) -> Dataset:
         source = read_declared(schema, reading.options, site.name)
     source = at_site(source, site.name)
     if site.groups is not None:
-        source = replace(source, groups=_read_groups(site.groups, len(source.labels)))
+        source = replace(source, groups=read_groups(site.groups, len(source.labels)))
     if schema is None:
         return source
     if config.data.named_group is not None and source.groups is None:
@@ -294,7 +294,8 @@ def _in_cache(site: SiteOptions, run: str) -> list[str]:
     return ["site", run, site.name, site.data]
 
 
-def _read_groups(path: str, samples: int) -> Array:
+def read_groups(path: str, samples: int) -> Array:
+    """Return the group of each sample, from the file that a site names under `groups`."""
     try:
         groups = np.load(path, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:

@@ -20,6 +20,7 @@ from fedtail.data.read import sources
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.tables.reader import MissingColumnsError
 from fedtail.deployment.at_site.conditions import check_agreed
+from fedtail.deployment.at_site.site_data import read_groups
 from fedtail.deployment.evaluating.models import model_path, options_for, planned_model
 from fedtail.deployment.evaluating.summary import RowCounts
 from fedtail.deployment.evaluating.trained_rows import runs_behind, trained_rows
@@ -167,6 +168,8 @@ class SiteRows(RawData):
             raise RefusalError(f"its data lacks the model's {listing(error.columns)}") from None
         if site.shares_data:
             dataset = _own_part(dataset, site.name)
+        if site.groups is not None:
+            dataset = replace(dataset, groups=read_groups(site.groups, len(dataset.labels)))
         dataset = replace(at_site(dataset, site.name), sides=None)
         return with_groups_for_intervals(dataset, options, metadata.group_column)
 
