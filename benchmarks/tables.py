@@ -16,13 +16,14 @@ from pages import (
     privacy_studies,
     regression_tables,
     results,
+    site_model_tables,
     timings,
 )
 from pages.reading import ROOT
 
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
-TABLES |= cluster_tables.TABLES
+TABLES |= cluster_tables.TABLES | site_model_tables.TABLES
 TABLES |= label_studies.TABLES | regression_tables.TABLES
 
 

@@ -170,24 +170,28 @@ class OwnModel(Statistic):
 
     def offsets(self, site: Site) -> Recalibration:
         """Return the site's offsets. No test row shapes them."""
-        arguments = self.risks, self.variances
-        return remembered(
-            site,
-            "offsets",
-            arguments,
-            lambda: recalibrate(self.risks.at(site), self.variances.cpu()),
-        )
+        return self._fitted(site)[0]
+
+    def _fitted(self, site: Site) -> tuple[Recalibration, Tensor]:
+        """Return the site's offsets, and their effective degrees of freedom."""
+
+        def fit() -> tuple[Recalibration, Tensor]:
+            rows, variances = self.risks.at(site), self.variances.cpu()
+            _, information, _ = rows.excess()
+            by_class = 1 - 1 / (1 + variances * information)
+            freedom = by_class.mean() if has_one_offset(rows.target) else by_class.sum()
+            return recalibrate(rows, variances), freedom
+
+        return remembered(site, "offsets", (self.risks, self.variances), fit)
 
     def compute(self, site: Site) -> Tensors:
         if not site.sizes.get("test"):
             return {}
+        change, freedom = self._fitted(site)
         tested = _risks_on(site, "test", self.model)
-        shared, own = tested.losses(), tested.recalibrated(self.offsets(site)).losses()
+        shared, own = tested.losses(), tested.recalibrated(change).losses()
         patients = None if tested.patients is None else tested.patients.numpy()
         changes = sums_by_group((own - shared).numpy(), patients)
-        _, information, _ = self.risks.at(site).excess()
-        shrunk = 1 - 1 / (1 + self.variances.cpu() * information)
-        freedom = shrunk.mean() if has_one_offset(tested.target) else shrunk.sum()
         return {
             OWN_MODEL_LOSSES.key("shared"): shared.sum(),
             OWN_MODEL_LOSSES.key("optimism"): freedom * len(shared) / site.sizes["training"],

@@ -115,9 +115,10 @@ def test_the_command_writes_a_model_that_keeps_its_threshold_and_adapts_again(tr
     )
 
 
-def test_it_warns_of_rows_that_the_model_trained_on(trained):
+def test_rows_that_the_model_trained_on_draw_a_warning_and_give_no_slope(trained):
     with pytest.warns(fedtail.FedtailWarning, match="that the model was trained on"):
-        fedtail.load(trained).adapt(TRAINING)
+        fedtail.load(trained).adapt(TRAINING, out="new")
+    assert model_file.load("new")[0].adaptation.change.slope == 1
 
 
 def test_mistakes_are_refused_and_nothing_is_written(trained):

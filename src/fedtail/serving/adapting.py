@@ -39,6 +39,8 @@ from fedtail.store.run_folder import CARD, MODEL
 
 #: A slope is fitted from this many patients outside the commonest class on.
 _CASES_FOR_A_SLOPE = 50
+#: With a larger share of rows that trained the model, a slope would make its risks too extreme.
+_MOST_TRAINED_ON = 0.1
 _FOLDS = 10
 _FEWEST_PATIENTS = 2 * FEWEST_PATIENTS
 #: No class's share is taken to be nearer than this to 0 or 1.
@@ -57,8 +59,13 @@ class Adapted:
     promises: list[str]
 
 
-def adapt(old: ServedModel, dataset: Dataset, labels: Array, aims: Sequence[Aim]) -> Adapted:
-    """Return the model after recalibrating it on these rows, with any operating point."""
+def adapt(
+    old: ServedModel, dataset: Dataset, labels: Array, aims: Sequence[Aim], trained_on: int
+) -> Adapted:
+    """Return the model after recalibrating it on these rows, with any operating point.
+
+    `trained_on` is the number of these rows that are known to have trained the model.
+    """
     target, metadata = old.target, _as_one_model(old)
     patients = np.arange(len(labels)) if dataset.groups is None else dataset.groups
     _check_enough(target, labels, patients)
@@ -66,7 +73,8 @@ def adapt(old: ServedModel, dataset: Dataset, labels: Array, aims: Sequence[Aim]
     old_outputs = _plain_rule(metadata)(logits)
     before = LabelledRisks.from_risks(target, old_outputs.risks.numpy(), labels, dataset.groups)
 
-    has_slope = _cases(target, labels, patients) >= _CASES_FOR_A_SLOPE
+    are_new = trained_on <= _MOST_TRAINED_ON * len(labels)
+    has_slope = are_new and _cases(target, labels, patients) >= _CASES_FOR_A_SLOPE
     variances = WEAK_OFFSET_VARIANCE, WEAK_SLOPE_VARIANCE if has_slope else 0.0
     centre = torch.from_numpy(target.odds(np.array(metadata.training_mix))).log()
     change = recalibrate(before, *variances, centre)
@@ -88,6 +96,12 @@ def adapt(old: ServedModel, dataset: Dataset, labels: Array, aims: Sequence[Aim]
     served = replace(old, metadata=metadata.model_copy(update={"held_out": held_out}), rule=rule)
 
     findings = [adaptation_finding(before, out_of_fold, change), *_left_behind(old, aims)]
+    if not are_new:
+        findings.append(
+            "Warning: the model has seen many of these rows, so no slope was fitted, and any "
+            "threshold may find fewer new cases than it promises. Adapt on rows that are "
+            "new to it."
+        )
     if dataset.owners is not None and len(np.unique(dataset.owners)) > 1:
         findings.append("Warning: the rows are from several sites, and were all taken together.")
     decisions = None if aims else (old_outputs.answers.numpy(), answers)
@@ -97,7 +111,11 @@ def adapt(old: ServedModel, dataset: Dataset, labels: Array, aims: Sequence[Aim]
 def _as_one_model(served: ServedModel) -> ModelMetadata:
     """Return the metadata of just the model that was opened, in today's format."""
     metadata, rule = served.metadata, served.rule
-    changes = {"format": migrate.MODEL_FORMAT, "global_mix": None, "client_mixes": ()}
+    changes: dict[str, object] = {
+        "format": migrate.MODEL_FORMAT,
+        "global_mix": None,
+        "client_mixes": (),
+    }
     if not metadata.is_for_one_site:
         changes["class_mix"] = (tuple(rule.assumed.tolist()),)
         changes["training_mix"] = tuple(rule.prevalence.tolist())

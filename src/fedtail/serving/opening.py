@@ -79,7 +79,8 @@ def load(
     if not trust_code:
         trust.check(metadata, own_network=network is not None)
     if client is not None and client not in metadata.clients:
-        raise unknown("client", client, metadata.clients)
+        error = unknown("client", client, metadata.clients)
+        raise FedtailError(f"{error} For a site that took no part, use fedtail adapt.")
     state = _state_for(client, metadata, tensors)
     lacking: list[str] = []
     if client is not None and not model_file.split_personal(tensors)[1]:

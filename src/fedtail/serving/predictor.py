@@ -341,8 +341,10 @@ def adapt_model(
     if path is not None:
         adapted_paths(path)
     dataset, labels = model._labelled(data, options, to_fit=True)
-    adapted = adapt(model._served, dataset, labels, aims)
-    served, folder = adapted.served, model._folder
+    folder = model._folder
+    trained_on = 0 if folder is None else count_known(folder / TRAINING_HASHES, dataset)
+    adapted = adapt(model._served, dataset, labels, aims, trained_on)
+    served = adapted.served
     if path is not None:
         save_adapted(adapted, texts(dataset.notices), path)
         if path.is_dir():

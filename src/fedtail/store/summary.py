@@ -107,9 +107,6 @@ class FoldScores(TypedDict):
 class Comparator(TypedDict, total=False):
     """How `direct` compares with logistic regression on the same folds. It has one of these."""
 
-    #: With `--folds sites`: by site and then by class, and pooled by class and then by measure.
-    sites: NotRequired[dict[str, dict[str, SiteScores]]]
-    across_sites: NotRequired[dict[str, dict[str, PooledScores]]]
     #: In the run of one fold: the `paired_sums` of the two models.
     sums: list[list[float]]
     #: In the whole run: `direct` is the first model, and the regression the second.
@@ -187,6 +184,9 @@ class Summary(TypedDict):
     subgroup_scores: NotRequired[dict[str, SubgroupScores]]
     #: By class, where the data has sites of its own.
     within_sites: NotRequired[dict[str, WithinSites]]
+    #: With `--folds sites`: by site and then by class, and pooled by class and then by measure.
+    sites: NotRequired[dict[str, dict[str, SiteScores]]]
+    across_sites: NotRequired[dict[str, dict[str, PooledScores]]]
     #: Where each site has fitted offsets of its own.
     site_models: NotRequired[SiteModels]
     #: In a cross-validated run.

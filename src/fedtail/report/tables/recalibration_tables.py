@@ -31,6 +31,10 @@ _RATIOS = (
     "are too low."
 )
 _OUT_OF_FOLD = "Each row's risk after adapting comes from a fit on other patients' rows."
+_FITTED_RATIO = (
+    "Adapting brings O/E near 1 on these rows. On new ones it stays as "
+    "uncertain as the count of cases."
+)
 _SHARED_AND_OWN = "Shared model", "Own model"
 
 
@@ -71,7 +75,7 @@ def adaptation_tables(
     """Return the figures before and after adapting, with the sensitivities of any `answers`."""
     tables = [
         _paired_loss_table(("Before", "After"), before, after, _OUT_OF_FOLD),
-        _expected_table(("before", "after"), before, after),
+        _expected_table(("before", "after"), before, after, _FITTED_RATIO),
     ]
     if answers is not None:
         tables.append(_sensitivity_table(before.target, before.labels.numpy(), answers))
@@ -90,7 +94,7 @@ def adaptation_finding(before: LabelledRisks, after: LabelledRisks, change: Reca
         verdict = "The adapted model is worse on these rows, so keep the old one."
     observed, old = _observed_and_expected(before)
     _, new = _observed_and_expected(after)
-    rare = np.flatnonzero(observed < len(before.labels) / 2)
+    rare = np.flatnonzero(observed < len(before.labels) / 2).tolist()
     label = max(
         rare, key=lambda at: abs(observed[at] - old[at]) / math.sqrt(old[at] + 1), default=0
     )
@@ -155,7 +159,9 @@ def _ratio(observed: float, expected: float) -> str:
     return number(observed / expected, 2) if expected > 1e-6 else NOTHING
 
 
-def _expected_table(names: Sequence[str], first: LabelledRisks, second: LabelledRisks) -> Table:
+def _expected_table(
+    names: Sequence[str], first: LabelledRisks, second: LabelledRisks, *notes: str
+) -> Table:
     target, (observed, old) = first.target, _observed_and_expected(first)
     _, new = _observed_and_expected(second)
     rows = []
@@ -165,7 +171,7 @@ def _expected_table(names: Sequence[str], first: LabelledRisks, second: Labelled
         rows.append(row + [_ratio(observed[label], expected[label]) for expected in (old, new)])
     header = [_noun(target), "Observed"]
     header += [f"{figure}, {name}" for figure in ("Expected", "O/E") for name in names]
-    return Table("own-expected", "Observed and expected cases", header, rows, [_RATIOS])
+    return Table("own-expected", "Observed and expected cases", header, rows, [_RATIOS, *notes])
 
 
 def _sensitivity_table(target: Target, labels: Array, answers: Sequence[Array]) -> Table:
