@@ -13,6 +13,7 @@ import fedtail
 from fedtail.errors import FedtailError, RunStoppedError
 from fedtail.methods.method import compose
 from fedtail.rounds.items import items_of
+from fedtail.store.refit_file import read_refits
 from fedtail.sums.statistic import Level
 
 DIRECT = "direct(features=16, forest=false)"
@@ -88,6 +89,15 @@ def test_test_rows_of_no_client_are_scored_by_each_client_s_cluster():
     ]
     assert final["personalised"]["balanced"] == pytest.approx(np.mean(balanced))
     assert final["balanced"] == pytest.approx(fedtail.load(result).evaluate("digits")["balanced"])
+
+
+@pytest.mark.slow
+def test_the_refits_of_explain_are_those_of_the_shared_model():
+    TABLE[TABLE.site.isin(["a", "x"])].to_csv("two.csv", index=False)
+    results = [trained(method, data="two.csv") for method in (f"{DIRECT}+clustered", DIRECT)]
+    assert results[0].summary["clusters"] == [["a"], ["x"]]
+    assert [command("explain", result.path)[0] for result in results] == [0, 0]
+    assert read_refits(results[0].path).without == read_refits(results[1].path).without
 
 
 def test_thresholds_come_only_from_the_models_that_were_scored():

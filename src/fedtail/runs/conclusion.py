@@ -175,7 +175,8 @@ def _sites_own(setup: Setup, model: Model) -> tuple[Tensors, Array, Array]:
         assert isinstance(setup.learner, Rounds)
         shared = model.class_mixes[0]
         by_cluster = np.array([setup.learner.cluster_mixes(s, shared) for s in clusters.sites])
-        by_site = by_cluster[list(map(clusters.cluster_of.get, order))]
+        cluster_of = clusters.cluster_of
+        by_site = by_cluster[[cluster_of[site] for site in order]]
         return clusters.of_sites(order), by_site[:, 0], by_site[:, 1]
     if not model.personal:
         return {}, model.class_mixes, np.empty(0)

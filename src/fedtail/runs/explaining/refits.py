@@ -76,7 +76,7 @@ def _test_probabilities(
     setup = prepared.setup
     with closing(prepared.sites(spec.config.running.workers, scratch, silent)) as sites:
         if saved_in is not None:
-            _, tensors = model_file.load(saved_in)
+            tensors, _ = model_file.split_personal(model_file.load(saved_in)[1])
         else:
             sites.start()
             tensors = setup.learner.fit(prepared.federation(sites), setup.schema).tensors
