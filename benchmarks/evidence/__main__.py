@@ -9,6 +9,7 @@ from pathlib import Path
 import pandas as pd
 from made_up_patients import areas, intervals, promises
 from made_up_sites import new_sites
+from reasons import reasons
 from site_confounding import confounding, within
 from thresholds import thresholds
 from unseen_rows import covertype, risks
@@ -16,7 +17,7 @@ from unseen_rows import covertype, risks
 RESULTS = Path(__file__).resolve().parent.parent / "results"
 SIMULATED = {"areas": areas, "intervals": intervals, "promises": promises, "thresholds": thresholds}
 SIMULATED |= {"new-sites": new_sites, "confounding": confounding}
-ON_TABLES = {"covertype": covertype, "risks": risks, "within": within}
+ON_TABLES = {"covertype": covertype, "risks": risks, "within": within, "reasons": reasons}
 
 
 def main() -> None:

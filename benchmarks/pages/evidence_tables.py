@@ -1,4 +1,4 @@
-"""The tables of docs/evidence.md, from the studies in benchmarks/evidence."""
+"""The tables of docs/evidence.md and other pages, from the studies in benchmarks/evidence."""
 
 import pandas as pd
 
@@ -148,8 +148,26 @@ def within() -> str:
     return markdown(header, rows)
 
 
+def reasons() -> str:
+    rows = [
+        [
+            row["table"],
+            f"{row['columns']:,}",
+            f"{row['references']}",
+            f"{row['one_row_seconds']:.3f}",
+            f"{row['seconds_a_row']:.3f}",
+            f"{row['sum_error']:.6f}",
+            f"{row['relative_error']:.0%}",
+            f"{row['same_first']:.0%}",
+        ]
+        for _, row in _study("reasons").iterrows()
+    ]
+    header = ["Table", "Columns", "Reference rows", "One row, s", "Each of many, s"]
+    return markdown([*header, "Largest error of the sum", "Difference", "Same first reason"], rows)
+
+
 TABLES = {
     f"evidence-{make.__name__}": make
     for make in (areas, intervals, promises, thresholds, covertype, risks, confounding, within)
 }
-TABLES["evidence-new-sites"] = new_sites
+TABLES |= {"evidence-new-sites": new_sites, "evidence-reasons": reasons}

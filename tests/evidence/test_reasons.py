@@ -247,6 +247,20 @@ def test_of_more_classes_the_predicted_or_the_named_one_is_explained():
         fedtail.load(STORED / "forest").contributions("new.csv")
 
 
+def test_of_several_labels_a_predicted_one_is_explained_and_each_has_its_own_threshold():
+    table = TRAINING[["dose", "b", "site"]].assign(
+        high=TRAINING["dose"] > 58, low=TRAINING["dose"] < 42
+    )
+    result = run(data=table, label="high,low", client_column="site", model="linear")
+    NEW[:2].assign(dose=[80, 20]).to_csv("new.csv", index=False)
+    points = ["--threshold", "high=0.3", "--specificity", "low=0.9"]
+    code, out, errors = command("predict", result.path, "new.csv", "--reasons", "1", *points)
+    assert code == 0, errors
+    written = pd.read_csv(io.StringIO(out))
+    assert written["prediction"].tolist() == written["reasons_for"].tolist() == ["high", "low"]
+    assert written["reason_1"].str.match(r"dose = \d0 raises the odds").all()
+
+
 @pytest.mark.parametrize(
     ("model", "flags", "message"),
     [

@@ -105,14 +105,14 @@ def _labels_to_explain(
     if label is None and len(rule.decision.sought_labels) == 1:
         (label,) = rule.decision.sought_labels
     if label is not None:
-        return [label] * len(outputs.answers), f"the risk of {target.classes[label]}, in every row"
+        return [label] * len(outputs.answers), f"the risk of {target.classes[label]!r}"
     other = "unless --reasons-for names another"
     if not target.multi_label:
         return outputs.answers.tolist(), f"the risk of each row's predicted class, {other}"
     # The second term stays under 1, so a predicted label ranks above any other.
     lifts = outputs.probabilities.double().numpy() / rule.output_mix
     ranks: Array = outputs.answers.numpy() + lifts / (1 + lifts)
-    choice = "the predicted label whose risk is the most times its prevalence, or else any label's"
+    choice = "the label whose risk is the most times its prevalence, among any that are predicted"
     return ranks.argmax(axis=1).tolist(), f"{choice}, {other}"
 
 
