@@ -89,7 +89,7 @@ def are_held(rates, truth):
     return (low <= truth + 1e-12) & (truth - 1e-12 <= high)
 
 
-@pytest.mark.parametrize("cases", [15, 120])
+@pytest.mark.parametrize("cases", [15, pytest.param(120, marks=pytest.mark.slow)])
 def test_intervals_hold_the_chosen_threshold_s_rates_and_those_of_the_exact_one(cases):
     rng = np.random.default_rng(0)
     exact = {"sensitivity": expit(1.2 + norm.ppf(0.1)), "specificity": expit(norm.ppf(0.9))}
@@ -163,6 +163,7 @@ def test_a_threshold_needs_no_held_out_scores():
         fedtail.load("old.safetensors", specificity={name: 0.9})
 
 
+@pytest.mark.slow
 def test_the_estimator_takes_a_threshold_without_folds(trained):
     _, tested = trained
     inputs, is_b = tested.filter(like="x"), (tested.y == "b").astype(int)

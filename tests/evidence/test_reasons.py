@@ -102,6 +102,7 @@ def test_stored_models_of_every_kind_add_up_too(name, options, explained):
 
 
 @pytest.mark.filterwarnings("ignore::fedtail.FedtailWarning")
+@pytest.mark.slow
 def test_an_adapted_model_s_contributions_add_up_to_its_own_risks(direct):
     site = patients(1500, 2)
     adapted = fedtail.load(direct).adapt(site[(site["y"] == "ill") | (site.index % 3 == 0)])
