@@ -28,19 +28,21 @@ def _spread(values: pd.Series) -> str:
 def adapt() -> str:
     study = pd.read_csv(RESULTS / "site-models-adapt.csv")
     study["change"] = study["loss_after"] - study["loss_before"]
-    shifted, alike = (study[study["shift"] == shift] for shift in (3, 1))
+    shifted = study[study["shift"] == 3]
+    unshifted = study[study["shift"] == 1].groupby("cases").mean()
     rows = [
         [
             cases,
             _spread(draws["odds_ratio"]),
             _spread(draws["ratio_after"]),
             f"{draws['change'].mean():+.4f}",
-            f"{alike[alike['cases'] == cases]['change'].mean():+.4f}",
+            f"{unshifted.loc[cases, 'odds_ratio']:.2f}",
+            f"{unshifted.loc[cases, 'change']:+.4f}",
         ]
         for cases, draws in shifted.groupby("cases")
     ]
     header = ["Local cases", "Odds multiplied by", "O/E", "Change in log loss"]
-    table = markdown([*header, "Change with no shift"], rows, names=0)
+    table = markdown([*header, "No shift: odds multiplied by", "Change in log loss"], rows, names=0)
     return (
         f"{table}\nBefore adapting, the shifted site's O/E is {shifted['ratio_before'].mean():.2f} "
         f"and its log loss {shifted['loss_before'].mean():.4f}.\n"

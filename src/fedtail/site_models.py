@@ -7,7 +7,7 @@ the prior N(0, τ²), and keeps them.
 
 The risks p must not flatter the model. `direct` has held-out ones. A network has seen every row,
 so one slope and one set of offsets are first fitted to all sites' rows together, and p is what
-those give. Rows that the network has learned by heart then have no error left to give an offset.
+those give. Rows that the network has learned by heart then have little error left to fit.
 """
 
 from collections.abc import Collection, Iterable

@@ -159,7 +159,7 @@ def test_an_adapted_model_exports_with_its_threshold(trained):
     new = fedtail.load(trained).adapt(site(2000, 1.0, slope=0.6), specificity="ill=0.8")
     new.export("new.onnx")
     rows = UNSEEN[:200]
-    feeds = {"numbers": rows[["x", "noise"]].to_numpy()}
+    feeds = {"numbers": rows[["noise", "x"]].to_numpy()}
     probabilities, answers = onnxruntime.InferenceSession("new.onnx").run(None, feeds)
     np.testing.assert_allclose(probabilities, new.predict_proba(rows), atol=1e-5)
     np.testing.assert_array_equal(answers, new.predict(rows))

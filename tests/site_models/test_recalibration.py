@@ -114,13 +114,13 @@ def test_two_changes_in_a_row_equal_their_composition():
     np.testing.assert_allclose(at_once.risks(), softmax(in_turn.logits, axis=1))
 
 
-def test_rows_that_were_learned_by_heart_show_no_excess_after_a_shared_slope():
+def test_rows_that_were_learned_by_heart_show_little_excess_after_a_shared_slope():
     # One site has 10% cases and the other 50%. The model knows each label, but is unsure of it.
     labels = np.concatenate([np.arange(1000) < 100, np.arange(1000) < 500]).astype(np.int64)
     rows = risks_of(1.5 * np.eye(2)[labels], labels)
     first_site = torch.arange(1000)
-    excess, information, _ = rows.only(first_site).excess()
-    assert excess[1] ** 2 > 10 * information[1]
+    excess, _, _ = rows.only(first_site).excess()
+    assert excess[1] < -100
     after_shared_fit = rows.recalibrated(recalibrate(rows, 1.0, 0.25))
-    excess, information, _ = after_shared_fit.only(first_site).excess()
-    assert excess[1] ** 2 < information[1]
+    excess, _, _ = after_shared_fit.only(first_site).excess()
+    assert abs(excess[1]) < 3

@@ -29,7 +29,7 @@ def adaptation_card(
     """Return the card as Markdown. `use` says what the model's outputs mean and promise."""
     assert metadata.adaptation is not None
     made = f"Adapted on {date.today().isoformat()} with fedtail {version('fedtail')}."
-    figures = [*tables, change_table(metadata.target, metadata.adaptation.change)]
+    figures = [*tables, change_table(metadata, metadata.adaptation.change)]
     sections = {
         "Use": bullets(use),
         "What changed": "\n\n".join([bullets([made, *findings]), *map(markdown, figures)]),

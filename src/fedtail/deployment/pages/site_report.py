@@ -106,7 +106,7 @@ def _own_model_items(metadata: ModelMetadata, tested: OwnPredictions | None) -> 
             for risks in (tested.risks, tested.own_risks)
         )
         items += own_model_tables(shared, own)
-    return [*items, change_table(target, change)]
+    return [*items, change_table(metadata, change)]
 
 
 def own_confusions(

@@ -20,6 +20,7 @@ from fedtail.report.tables.table import (
 from fedtail.scoring.intervals import Measurement, mean_of_sums, sums_by_group
 from fedtail.scoring.recalibration import LabelledRisks, Recalibration, has_one_offset
 from fedtail.scoring.scores import ratios
+from fedtail.store.model_file import ModelMetadata
 from fedtail.store.summary import SiteModels
 
 _LOG_LOSS = (
@@ -43,13 +44,16 @@ def own_models_table(record: SiteModels) -> Table:
     losses, variances = record["log_loss"], record["variances"]
     if losses is None:
         return Table("own-models", "", [], [])
-    widest = max(reversed(variances), key=variances.__getitem__)
+    widest = max(variances, key=variances.__getitem__)
     spread = "The sites differ no more than by chance, so each keeps the shared model."
     if variances[widest]:
+        deviation = f"{math.sqrt(variances[widest]):.2f} in log-odds"
+        if len(variances) > 2:
+            deviation = f"up to {deviation}, for {widest}"
         spread = (
-            f"The offsets of {widest} differ most between sites, with a standard deviation of "
-            f"{math.sqrt(variances[widest]):.2f} in log-odds. Test rows that were drawn class by "
-            f"class flatter the own models, by about {losses['optimism']:.4f} at most."
+            f"Between sites, the offsets have a standard deviation of {deviation}. Test rows that "
+            "were drawn class by class flatter the own models, by about "
+            f"{losses['optimism']:.4f} at most."
         )
     note = (
         "A site's own model is the shared one with offsets that were fitted on its training rows. "
@@ -106,11 +110,13 @@ def adaptation_finding(before: LabelledRisks, after: LabelledRisks, change: Reca
     )
 
 
-def change_table(target: Target, change: Recalibration) -> Table:
-    """Return each class's offset. Of two classes, the second has the one offset between them."""
+def change_table(metadata: ModelMetadata, change: Recalibration) -> Table:
+    """Return each class's offset. Of two classes, the rarer has the one offset between them."""
+    target = metadata.target
     offsets = dict(zip(target.classes, change.offsets, strict=True))
     if has_one_offset(target):
-        offsets = {target.classes[1]: change.offsets[1] - change.offsets[0]}
+        rarer, commoner = np.argsort(metadata.training_mix).tolist()
+        offsets = {target.classes[rarer]: change.offsets[rarer] - change.offsets[commoner]}
     rows = [[name, number(offset, 2, signed=True)] for name, offset in offsets.items()]
     note = "An offset is added to the original model's log-odds."
     if change.slope != 1:
