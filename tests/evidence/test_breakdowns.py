@@ -124,7 +124,7 @@ def test_two_classes_get_a_diagnostic_test_s_words():
     result = run(**blobs(TWO, spread=1.5))
     (found, missed), (alarms, cleared) = result.summary["confusion"]["test"]["all"]
     said = " ".join(repr(result).split())
-    assert f"finds {found} of 8 cases of ill" in said
+    assert f"finds {found} of 8 cases of “ill”" in said
     assert f"specificity {100 * cleared / 50:.1f}%" in said
     assert f"positive predictive value is {100 * found / (found + alarms):.1f}%" in said
     assert f"negative one {100 * cleared / (cleared + missed):.1f}%" in said

@@ -111,7 +111,7 @@ def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> 
     if threshold is not None:
         who = f"At a risk threshold of {threshold:.1%}, the model finds"
     sentences.append(
-        f"{who} {counts.hits[label]:,.0f} of {counts.support[label]:,.0f} cases of {name}: "
+        f"{who} {counts.hits[label]:,.0f} of {counts.support[label]:,.0f} cases of “{name}”: "
         f"sensitivity is {stated('recall')} and specificity {stated('specificity')}. At this "
         f"prevalence the positive predictive value is {stated('precision')}, and the negative one "
         f"{stated('clearance')}."

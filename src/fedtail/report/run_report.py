@@ -227,6 +227,7 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
         items.append(net_benefit_table(run.evidence, confusions))
     items.append(operating_table(run, confusions))
     if confusions.positive is not None:
+        items.append(run_tables.threshold_sentence(run.summary))
         items.append(two_by_two_table(confusions, confusions.positive))
     if not confusions.sites:
         items += site_tables(confusions)
@@ -235,7 +236,10 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
 
 def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
     """Return the scores in each subgroup and at each site."""
-    items: list[Item] = [*subgroup_risk_tables(confusions), *subgroup_tables(confusions)]
+    items: list[Item] = [*subgroup_risk_tables(confusions)]
+    if confusions.subgroups or confusions.sites:
+        items.append(run_tables.threshold_sentence(run.summary))
+    items += subgroup_tables(confusions)
     if confusions.sites:
         items += site_tables(confusions)
     if "site_models" in run.summary:

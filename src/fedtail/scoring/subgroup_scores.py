@@ -15,8 +15,8 @@ from fedtail.scoring.histograms import ScoreHistograms, cells_of
 from fedtail.scoring.ranking import auroc, folds_effect, with_bounds
 from fedtail.scoring.scores import RiskScores
 
-#: Every bin crosses the network under masks. With these, a class takes 2 kB in each subgroup.
-SUBGROUP_BINS = 250
+#: Every bin crosses the network under masks. With these, a class takes 4 kB in each subgroup.
+SUBGROUP_BINS = 500
 #: With more classes, subgroups get only their counts of outcomes.
 MOST_SUBGROUP_CLASSES = 30
 

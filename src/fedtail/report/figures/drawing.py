@@ -43,8 +43,10 @@ _MORE_FONTS = (
 MISSING_GLYPH = r"Glyph \d+ .*missing"
 #: In inches. Printed 180 mm and 90 mm wide, as journals do, text of 9 points has 7.
 PAGE_WIDTH, COLUMN_WIDTH = 9.0, 4.5
-#: The inches beside a square panel that its ticks, labels and title take, and a legend's row.
-_LEFT, _RIGHT, _BELOW, _ABOVE, _LEGEND_ROW = 0.7, 0.2, 0.55, 0.35, 0.24
+#: The inches around a square panel that its ticks, its lower label and its title take.
+_LEFT, _RIGHT, _BELOW, _ABOVE = 0.45, 0.2, 0.55, 0.35
+#: The inches of the label to the left of a row of panels, and of one row of a legend.
+_ROW_LABEL, _LEGEND_ROW = 0.25, 0.24
 _ROUND_LIMITS = (1, 1.5, 2, 3, 4, 5, 6, 8, 10)
 _MOST_LABELS = 25
 #: Cells in a row, up to which a heat map has its figures written in.
@@ -169,17 +171,19 @@ def square_panels(
     columns = min(len(titles), most_columns)
     rows = math.ceil(len(titles) / columns)
     width = COLUMN_WIDTH if len(titles) == 1 else PAGE_WIDTH
-    side = width / columns - _LEFT - _RIGHT
+    column_width = (width - _ROW_LABEL) / columns
+    side = column_width - _LEFT - _RIGHT
     row_height = side + _BELOW + _ABOVE
     height = rows * row_height + _LEGEND_ROW * has_legend
     figure = Figure(figsize=(width, height))
     axes = []
     for place, title in enumerate(titles):
         row, column = divmod(place, columns)
-        left = column / columns + _LEFT / width
+        left = (_ROW_LABEL + column * column_width + _LEFT) / width
         bottom = 1 - (row * row_height + _ABOVE + side) / height
         axis = figure.add_axes((left, bottom, side / width, side / height))
-        axis.set(title=shortened(title, round(11 * side)), xlabel=across)
+        axis.set_title(shortened(title, round(12.5 * side)), fontsize=10)
+        axis.set_xlabel(across)
         for ticks in (axis.xaxis, axis.yaxis):
             ticks.set_major_locator(MaxNLocator(round(2 * side), steps=[1, 2, 5, 10]))
             ticks.set_major_formatter("{x:g}")
@@ -222,7 +226,7 @@ def write_in_cells(axis: Axes, values: Array, form: str, is_dark: Array) -> bool
     for (row, column), value in np.ndenumerate(values):
         if not np.isnan(value):
             colour = "white" if is_dark[row, column] else "black"
-            axis.text(column, row, form.format(value), centred, color=colour, fontsize=9)
+            axis.text(column, row, form.format(value), centred, color=colour, fontsize=8)
     return True
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fedtail.analysis.run_facts import has_two_classes
+from fedtail.analysis.run_facts import has_two_classes, ranked_classes
 from fedtail.data.dataset import Array
 from fedtail.report.figures.drawing import (
     Picture,
@@ -17,6 +17,7 @@ from fedtail.report.figures.drawing import (
     shortened,
     square_panels,
 )
+from fedtail.report.tables.risk_tables import score_cell
 from fedtail.report.tables.table import TITLES
 from fedtail.scoring.histograms import ScoreHistograms
 
@@ -50,6 +51,10 @@ def roc(lines: Sequence[Series]) -> Picture | None:
                 (handles[series.name],) = axis.plot(100 * _FALSE_ALARMS, mean, **series.style.line)
         diagonal(axis)
         axis.set(xlim=(-2, 100), ylim=(0, 102))
+    if has_two_classes(partition) and len(lines) == len(lines[0].summaries) == 1:
+        (run,) = lines[0].finished
+        area = score_cell(run.per_class[ranked_classes(partition)[-1]], "auroc", 3)
+        axes[0].text(100, 4, f"AUROC {area}", ha="right", fontsize=9)
     legend(figure, handles)
     return Picture("roc", figure, caption)
 

@@ -63,7 +63,7 @@ def headline_titles(groups: Mapping[str, Sequence[str]]) -> dict[Headline, str]:
     return {
         "few": "Sensitivity",
         "many": "Specificity",
-        "balanced": TITLES["balanced"],
+        "balanced": "Balanced accuracy",
         "accuracy": TITLES["accuracy"],
     }
 
@@ -175,9 +175,9 @@ def run_mix_sentence(summary: Summary) -> str:
     if has_two_classes(summary["partition"]):
         rare = ranked_classes(summary["partition"])[-1]
         text = (
-            f"The model gives the risk of {rare} where its prevalence is as in training, "
-            f"{summary['class_mix'][rare]:.1%}. Unless you set a threshold, it predicts {rare} at "
-            f"a risk above {decision_threshold(summary):.1%}."
+            f"The model gives the risk of “{rare}” where its prevalence is as in training, "
+            f"{summary['class_mix'][rare]:.1%}. Unless you set a threshold, it predicts “{rare}” "
+            f"at a risk above {decision_threshold(summary):.1%}."
         )
     if has_noisy_scores(summary):
         text += " That prevalence has noise in it, and nothing has checked the risks."
@@ -191,6 +191,16 @@ def decision_threshold(summary: Summary) -> float | None:
         return None
     common, rare = (prevalence[n] / assumed[n] for n in ranked_classes(summary["partition"]))
     return rare / (common + rare)
+
+
+def threshold_sentence(summary: Summary) -> str:
+    """Return which threshold the counts of a two-class run are at, or "" for any other run."""
+    if not has_two_classes(summary["partition"]) or decision_threshold(summary) is None:
+        return ""
+    return (
+        "Predictions, sensitivity, specificity, PPV and NPV below are at the model's default "
+        f"threshold, a risk of {decision_threshold(summary):.1%}."
+    )
 
 
 def cautions(summary: Summary) -> list[str]:
@@ -270,16 +280,24 @@ def settings_table(settings: Mapping[str, Any], with_rounds: bool = True) -> Tab
         [short_name(key), shown(key, value)]
         for key, value in settings.items()
         if value not in (None, []) and (with_rounds or not _is_for_training(key, settings))
-        if section_of(key) != "study"
+        if section_of(key) != "study" and not _is_idle(key, settings)
     ]
     return Table("settings", "Options in force", ["Option", "Value"], rows, names=2)
 
 
+def _is_idle(key: str, settings: Mapping[str, Any]) -> bool:
+    """Return whether an option shapes a simulated long tail, and the run makes none."""
+    if key != "partition.profile":
+        return False
+    imbalances = ("partition.imbalance", "partition.local_imbalance")
+    return all(settings.get(imbalance) is None for imbalance in imbalances)
+
+
 def _is_for_training(key: str, settings: Mapping[str, Any]) -> bool:
     """Return whether an option has no bearing on a model that is fitted with no rounds."""
-    return is_about_rounds(key) or (
-        section_of(key) == "model" and not option_in(settings, "model.frozen")
-    )
+    if section_of(key) == "model":
+        return not option_in(settings, "model.frozen")
+    return is_about_rounds(key) or key == "data.tail"
 
 
 def partition_tables(partition: PartitionDescription, most: int = 50) -> list[Table]:
