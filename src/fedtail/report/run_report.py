@@ -231,7 +231,7 @@ def _usefulness_items(run: FinishedRun, confusions: Confusions, drawn: DrawnClas
         items.append(two_by_two_table(confusions, confusions.positive))
     if not confusions.sites:
         items += site_tables(confusions)
-    return [*items, cluster_table(run)]
+    return items
 
 
 def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[Item]:
@@ -244,7 +244,7 @@ def _subgroup_and_site_items(run: FinishedRun, confusions: Confusions) -> list[I
         items += site_tables(confusions)
     if "site_models" in run.summary:
         items.append(own_models_table(run.summary["site_models"]))
-    return items
+    return [*items, cluster_table(run)]
 
 
 def _model_items(run: FinishedRun) -> list[Item]:
