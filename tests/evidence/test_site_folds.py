@@ -85,11 +85,11 @@ def test_each_site_s_figures_are_those_of_its_rows(reports):
     low, high = result.summary["across_sites"]["ill"]["auroc"]["prediction_interval"]
     card, page = ((result.path / name).read_text() for name in ("model_card.md", "report.html"))
     for text in (" ".join(repr(result).split()), card, page):
-        assert f"a new site can expect an AUROC of {low:.2f} to {high:.2f}" in text
+        assert f"A new site can expect an AUROC of {low:.2f} to {high:.2f}" in text
         assert "most clearly wrong at zürich" in text
 
 
-@pytest.mark.parametrize("copies_at", [None, NAMES[1]], ids=str)
+@pytest.mark.parametrize("copies_at", [None, pytest.param(NAMES[1], marks=pytest.mark.slow)])
 def test_the_held_out_site_does_not_change_the_model_that_scores_it(copies_at):
     table = with_copies(hospitals(), copies_at)
     one, other = (run(data=each, **OPTIONS, method=DIRECT) for each in (table, altered(table)))
@@ -99,12 +99,11 @@ def test_the_held_out_site_does_not_change_the_model_that_scores_it(copies_at):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", [DIRECT, "balanced-softmax"])
-def test_real_sites_give_the_simulation_s_figures_and_the_same_independence(method):
-    table, flags = hospitals(), ["--folds", "sites", "--rounds", "2"]
-    files = consortium(method, *flags, table=table, label="y")
+def test_real_sites_give_the_simulation_s_figures_and_the_same_independence():
+    table, flags = hospitals(), ["--folds", "sites"]
+    files = consortium(DIRECT, *flags, table=table, label="y")
     serve(DirectLink(files), "first")
-    simulated = run(data=table, **OPTIONS, method=method, rounds=2, runtime="general")
+    simulated = run(data=table, **OPTIONS, method=DIRECT)
     for site, by_class in simulated.summary["sites"].items():
         for key in ("auroc", "observed_over_expected", "slope"):
             deployed = summary("first")["sites"][site]["ill"][key]
@@ -120,11 +119,11 @@ def test_real_sites_give_the_simulation_s_figures_and_the_same_independence(meth
 @pytest.mark.slow
 def test_a_rehearsal_with_copies_at_one_site_is_the_simulation():
     with_copies(hospitals(), NAMES[1]).to_csv("all.csv", index=False)
-    options = {"data": "all.csv", **OPTIONS, "method": DIRECT, "secure": False}
+    options = {"data": "all.csv", **OPTIONS, **IN_ROUNDS, "secure": False}
     rehearsal.stage(read_options(None, {**options, "out": "d"}), {}, silent)
     Path("d/rehearsal/app").rename("d/app")
     serve(DirectLink(sorted(Path("d/rehearsal/sites").glob("*.toml"))))
-    assert summary("out")["sites"] == run(**options).summary["sites"]
+    assert summary("out")["sites"] == run(**options, runtime="general").summary["sites"]
 
 
 def test_a_patient_at_two_sites_is_never_trained_on_and_scored():

@@ -10,7 +10,7 @@ from fedtail.methods.presentation import working_parts
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 from fedtail.report.formats.markup import escaped, markdown
 from fedtail.report.tables import run_tables
-from fedtail.report.tables.across_sites import held_out_site_table, new_site_finding, pooled_table
+from fedtail.report.tables.across_sites import new_site_finding, pooled_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
@@ -132,7 +132,7 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     tables += [calibration_table(confusions), *subgroup_risk_tables(confusions)]
     tables.append(operating_table(run, confusions))
     tables += comparator_tables(run.summary)
-    tables += [pooled_table(run.summary), held_out_site_table(run.summary)]
+    tables.append(pooled_table(run.summary))
     importance = read_importance(run.folder)
     if importance is not None:
         tables.append(importance_table(importance, run.summary))

@@ -16,8 +16,11 @@ def new_site_sections(summary: Summary) -> list[Section]:
     if "across_sites" not in summary:
         return []
     names = judged_classes(summary)
-    by_site: list[Item] = [partial(forest, summary, name) for name in names[-_MOST_FORESTS:]]
-    by_site.append(held_out_site_table(summary))
+    by_site: list[Item] = []
+    for name in names:
+        if name in names[-_MOST_FORESTS:]:
+            by_site.append(partial(forest, summary, name))
+        by_site.append(held_out_site_table(summary, name))
     if len(names) == 1:
         return [Section("At a new site", [pooled_table(summary), *by_site])]
     return [

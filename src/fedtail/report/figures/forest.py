@@ -1,13 +1,13 @@
 """Forest plots of the figures at each held-out site, and of what a new site can expect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullLocator
 
 from fedtail.report.figures.drawing import ACCENT, GUIDE, INK, Picture, panels, shortened
-from fedtail.report.tables.across_sites import judged_classes
+from fedtail.report.tables.across_sites import class_key, judged_classes
 from fedtail.scoring.across_sites import (
     FEWEST_TO_POOL,
     SITE_MEASURES,
@@ -59,12 +59,13 @@ def forest(summary: Summary, name: str) -> Picture:
     figure.suptitle(f"{shortened(name, 60)}, by held-out site (cases)", x=0.01, ha="left")
     caption = (
         f"Forest plot for {name}. Each site was scored by a model that was fitted without it, and "
-        f"lines are 95% intervals. Hollow marks have under {FEWEST_TO_POOL} cases, and are not "
-        f"pooled. {_POOLED_MARKS}"
+        f"lines are 95% intervals. {_POOLED_MARKS}"
     )
+    if any(own["auroc"] is not None and not own["to_pool"] for own in shown.values()):
+        caption += f" Hollow marks rest on under {FEWEST_TO_POOL} cases, and are not pooled."
     if len(shown) < len(scores):
         caption += f" Only the {len(shown)} sites with the most cases are drawn."
-    return Picture(f"forest-{summary['classes'].index(name) + 1}-{name}", figure, caption)
+    return Picture(class_key("forest", summary, name), figure, caption)
 
 
 def pooled_by_class(summary: Summary) -> Picture:
@@ -74,7 +75,7 @@ def pooled_by_class(summary: Summary) -> Picture:
     for axis, measure in zip(axes, SITE_MEASURES, strict=True):
         ends = []
         for row, name in enumerate(names):
-            by_measure: Mapping[str, PooledScores] = summary["across_sites"][name]
+            by_measure = summary["across_sites"][name]
             if measure in by_measure:
                 pooled = by_measure[measure]
                 _draw_pooled(axis, pooled, row, row)

@@ -1,7 +1,6 @@
 """What leaving each site out has shown: at each site, pooled, and for a new site."""
 
 import math
-from collections.abc import Mapping
 
 from fedtail.analysis.run_facts import has_two_classes, ranked_classes
 from fedtail.report.tables.table import (
@@ -22,12 +21,12 @@ from fedtail.scoring.across_sites import (
 )
 from fedtail.store.summary import Summary
 
-MEASURE_TITLES: dict[SiteMeasure, str] = {
+_TITLES: dict[SiteMeasure, str] = {
     "auroc": "AUROC",
     "observed_over_expected": "O/E",
     "slope": "Slope",
 }
-_DECIMALS = {"auroc": 3, "observed_over_expected": 2, "slope": 2, "intercept": 2}
+_DECIMALS = {"auroc": 3, "observed_over_expected": 2, "slope": 2}
 #: A prediction interval of O/E that reaches beyond this factor says nothing.
 _WIDEST_RATIO = 100
 #: The headline names a site whose whole interval of O/E is at least this factor from 1.
@@ -44,7 +43,8 @@ _POOLING = (
 )
 _BY_SITE = (
     "Each site was scored by a model that was fitted without it. Brackets give 95% intervals. A "
-    "site of under five rows has no figures, and nor has a class that no other site has."
+    "slope needs cases whose risks overlap with others'. A site of under five rows has no figures, "
+    "and nor has one whose outcome no other site has."
 )
 
 
@@ -61,23 +61,32 @@ def pooled_table(summary: Summary) -> Table:
         for measure in SITE_MEASURES:
             if measure in by_measure:
                 cells = _pooled_cells(measure, by_measure[measure])
-                rows.append([name, MEASURE_TITLES[measure], *cells])
+                rows.append([name, _TITLES[measure], *cells])
     header = ["Outcome", "Measure", "Sites", "Pooled", "At a new site", "τ²"]
     title = "What a new site can expect"
     return Table("across-sites", title, header, rows, [_MEANINGS, _POOLING], names=2)
 
 
-def held_out_site_table(summary: Summary) -> Table:
-    """Return each site's figures for each class."""
+def held_out_site_table(summary: Summary, name: str) -> Table:
+    """Return each site's figures for one class."""
     rows = []
-    for name in judged_classes(summary):
-        for site, by_class in summary.get("sites", {}).items():
-            scores = by_class[name]
-            expected = NOTHING if scores["expected"] is None else number(scores["expected"], 1)
-            counts = [amount(scores["samples"]), amount(scores["cases"]), expected]
-            rows.append([name, site, *counts, *(_site_cell(scores, key) for key in _DECIMALS)])
-    header = ["Outcome", "Site", "Rows", "Cases", "Expected", *MEASURE_TITLES.values(), "Intercept"]
-    return Table("held-out-sites", "Each site, held out", header, rows, [_BY_SITE], names=2)
+    for site, by_class in summary["sites"].items():
+        scores = by_class[name]
+        expected = NOTHING if scores["expected"] is None else number(scores["expected"], 1)
+        intercept = NOTHING if scores["intercept"] is None else number(scores["intercept"], 2)
+        counts = [amount(scores["samples"]), amount(scores["cases"]), expected]
+        figures = [_site_cell(scores, measure) for measure in SITE_MEASURES]
+        rows.append([site, *counts, *figures, intercept])
+    header = ["Site", "Rows", "Cases", "Expected", *_TITLES.values(), "Intercept"]
+    key = class_key("held-out-sites", summary, name)
+    return Table(key, f"Each site, held out: {name}", header, rows, [_BY_SITE])
+
+
+def class_key(stem: str, summary: Summary, name: str) -> str:
+    """Return the stem of one class's exported file. Its number keeps like names apart."""
+    if has_two_classes(summary["partition"]):
+        return stem
+    return f"{stem}-{summary['classes'].index(name) + 1}-{name}"
 
 
 def new_site_finding(summary: Summary) -> str:
@@ -108,44 +117,56 @@ def _says_nothing(measure: SiteMeasure, interval: list[float]) -> bool:
     return measure == "observed_over_expected" and interval[1] > _WIDEST_RATIO
 
 
-def _site_cell(scores: SiteScores, key: str) -> str:
-    if key not in scores["intervals"]:
+def _site_cell(scores: SiteScores, measure: SiteMeasure) -> str:
+    value = scores[measure]
+    if value is None:
         return NOTHING
-    low, high = scores["intervals"][key]
-    return bracketed(scores[key], low, high, _DECIMALS[key])  # type: ignore[literal-required]
+    low, high = scores["intervals"][measure]
+    return bracketed(value, low, high, _DECIMALS[measure])
 
 
 def _expectation(summary: Summary) -> str:
-    """Return one sentence, on the rarest class that half of the sites have enough cases of."""
-    pooled, sites = _pooled_by_class(summary), len(summary["sites"])
-    told = [name for name, by_measure in pooled.items() if _ranges(by_measure)]
-    if not told:
+    """Return one sentence on the AUROC and the calibration that a new site can expect."""
+    sites = len(summary["sites"])
+    areas, ratios = _predicted(summary, "auroc"), _predicted(summary, "observed_over_expected")
+    is_one_outcome = has_two_classes(summary["partition"])
+    clauses = []
+    if areas and is_one_outcome:
+        (pooled,) = areas.values()
+        clauses.append(f"an AUROC of {_prediction(pooled, 'to')}")
+    elif areas:
+        means = [pooled["estimate"] for pooled in areas.values()]
+        clauses.append(f"on average an AUROC of {span(min(means), max(means))}, by outcome")
+    if ratios:
+        name = max(ratios, key=lambda name: ratios[name]["tau_squared"])
+        which = (
+            "" if is_one_outcome else f"for “{name}”, whose risks hold least well across sites, "
+        )
+        times = _prediction(ratios[name], "and")
+        clauses.append(f"{which}between {times} times as many cases as the model predicts")
+    if not clauses:
         return (
             f"Each of {sites} sites was left out in turn, which is too few sites or cases to say "
             "what a new site can expect."
         )
-    widespread = [
-        name
-        for name in told
-        if "auroc" in pooled[name] and 2 * pooled[name]["auroc"]["sites"] >= sites
-    ]
-    name = widespread[-1] if widespread else told[0]
     return (
-        f"For the outcome “{name}”, a new site can expect {' and '.join(_ranges(pooled[name]))} "
-        f"(95% prediction, from leaving out each of {sites} sites in turn)."
+        f"A new site can expect {', and '.join(clauses)} (95% prediction, from leaving out each of "
+        f"{sites} sites in turn)."
     )
 
 
-def _ranges(by_measure: Mapping[str, PooledScores]) -> list[str]:
-    """Return the prediction intervals of the AUROC and of O/E in words, where they are known."""
-    ends = {measure: pooled["prediction_interval"] for measure, pooled in by_measure.items()}
-    area, ratio = ends.get("auroc"), ends.get("observed_over_expected")
-    ranges = []
-    if area is not None:
-        ranges.append(f"an AUROC of {span(*area)}")
-    if ratio is not None and not _says_nothing("observed_over_expected", ratio):
-        ranges.append(f"{span(*ratio)} times as many cases as the model predicts")
-    return ranges
+def _predicted(summary: Summary, measure: SiteMeasure) -> dict[str, PooledScores]:
+    """Return one measure's pooled figures, for the classes that have a prediction interval."""
+    found = {}
+    for name, by_measure in _pooled_by_class(summary).items():
+        ends = by_measure[measure]["prediction_interval"] if measure in by_measure else None
+        if ends is not None and not _says_nothing(measure, ends):
+            found[name] = by_measure[measure]
+    return found
+
+
+def _prediction(pooled: PooledScores, link: str) -> str:
+    return f" {link} ".join(f"{end:.2f}" for end in pooled["prediction_interval"] or ())
 
 
 def _worst_site(summary: Summary) -> str:
