@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fedtail.analysis.run_facts import FinishedRun
+from fedtail.config.options import option_in
 from fedtail.config.schema import Data
 from fedtail.data.dataset import Array
 from fedtail.data.names import ordered_names
 from fedtail.data.split.folds import fold_options
-from fedtail.errors import DivergedError
+from fedtail.errors import DivergedError, listing
 from fedtail.evaluation.outcomes import Outcomes
 from fedtail.events import Event, Exchanged, Monitor, Reached
 from fedtail.runs.setup import Setup
@@ -72,8 +73,15 @@ def only_progress(monitor: Monitor) -> Monitor:
 def finished_fold(folder: Path, summary: Summary) -> FinishedRun:
     """Return a fold's run. One that diverged leaves the whole run without scores."""
     if summary["status"] == DIVERGED:
-        raise DivergedError(f"In fold {summary['config']['data.fold']}: {summary['error']}")
+        raise DivergedError(f"{_in_fold(summary)}: {summary['error']}")
     return FinishedRun(folder, summary)
+
+
+def _in_fold(summary: Summary) -> str:
+    """Return the words that say which fold a message is about."""
+    text = f"In fold {summary['config']['data.fold']}"
+    held_out = option_in(summary["config"], "data.test_clients")
+    return f"{text}, which holds out {listing(held_out)}" if held_out else text
 
 
 def _without_numbers(text: str) -> str:
@@ -126,7 +134,7 @@ class OutOfFold:
         warned: dict[str, set[int]] = {}
         for number, fold in enumerate(self.folds, start=1):
             for text in fold.summary["warnings"]:
-                examples.setdefault(_without_numbers(text), f"In fold {number}: {text}")
+                examples.setdefault(_without_numbers(text), f"{_in_fold(fold.summary)}: {text}")
                 warned.setdefault(_without_numbers(text), set()).add(number)
         known = set(map(_without_numbers, given))
         return [

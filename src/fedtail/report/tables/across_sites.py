@@ -136,14 +136,14 @@ def _expectation(summary: Summary) -> str:
         clauses.append(f"an AUROC of {_prediction(pooled, 'to')}")
     elif areas:
         means = [pooled["estimate"] for pooled in areas.values()]
-        clauses.append(f"on average an AUROC of {span(min(means), max(means))}, by outcome")
+        clauses.append(f"a typical AUROC of {span(min(means), max(means))}, by outcome")
     if ratios:
         name = max(ratios, key=lambda name: ratios[name]["tau_squared"])
-        which = (
-            "" if is_one_outcome else f"for “{name}”, whose risks hold least well across sites, "
-        )
         times = _prediction(ratios[name], "and")
-        clauses.append(f"{which}between {times} times as many cases as the model predicts")
+        clause = f"between {times} times as many cases as the model predicts"
+        if not is_one_outcome:
+            clause = f"for “{name}”, whose calibration varies most between sites, {clause}"
+        clauses.append(clause)
     if not clauses:
         return (
             f"Each of {sites} sites was left out in turn, which is too few sites or cases to say "
