@@ -10,6 +10,7 @@ import pandas as pd
 from made_up_patients import areas, intervals, promises
 from made_up_sites import new_sites
 from reasons import reasons
+from rows_and_histograms import agreement
 from site_confounding import confounding, within
 from thresholds import thresholds
 from unseen_rows import covertype, risks
@@ -18,6 +19,7 @@ RESULTS = Path(__file__).resolve().parent.parent / "results"
 SIMULATED = {"areas": areas, "intervals": intervals, "promises": promises, "thresholds": thresholds}
 SIMULATED |= {"new-sites": new_sites, "confounding": confounding}
 ON_TABLES = {"covertype": covertype, "risks": risks, "within": within, "reasons": reasons}
+ON_TABLES |= {"agreement": agreement}
 
 
 def main() -> None:

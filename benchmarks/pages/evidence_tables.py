@@ -166,8 +166,25 @@ def reasons() -> str:
     return markdown([*header, "Largest error of the sum", "Difference", "Same first reason"], rows)
 
 
+def agreement() -> str:
+    study = _study("agreement")
+    study["rows"] = study["rows"].eq("all").map({True: "All", False: "By sex"})
+    measures = ["slope", "intercept", "observed_over_expected", "auroc", "net_benefit"]
+    largest = study.groupby(["rows", "table"])[measures].max()
+    rows = [
+        [table, which, *("–" if pd.isna(difference) else f"{difference:.4f}" for difference in own)]
+        for (which, table), own in largest.iterrows()
+    ]
+    header = ["Table", "Rows", "Slope", "Intercept", "O/E", "AUROC", "Net benefit"]
+    return (
+        f"{markdown(header, rows, names=2)}\nNo slope is off by more than "
+        f"{study['slope_in_errors'].max():.2f} of its standard error.\n"
+    )
+
+
 TABLES = {
     f"evidence-{make.__name__}": make
     for make in (areas, intervals, promises, thresholds, covertype, risks, confounding, within)
 }
 TABLES |= {"evidence-new-sites": new_sites, "evidence-reasons": reasons}
+TABLES["evidence-agreement"] = agreement
