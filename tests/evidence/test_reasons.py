@@ -222,6 +222,14 @@ def test_predict_gives_the_rare_class_s_largest_contributions_in_words(direct):
     assert ",=a" not in out
 
 
+def test_predict_replaces_its_own_file_of_reasons_and_candidates(direct):
+    NEW[:1].to_csv("new.csv", index=False)
+    for flags in (["--reasons", "2", "--coverage", "0.9"], []):
+        code, _, errors = command("predict", direct, "new.csv", "--out", "p.csv", *flags)
+        assert code == 0, errors
+    assert "reason_1" not in pd.read_csv("p.csv")
+
+
 def test_a_value_is_quoted_as_typed_and_not_as_corrected(direct):
     NEW[:1].assign(dose="8.0").rename(columns={"dose": "Dosis"}).to_csv("new.csv", index=False)
     corrections = ["--set", "data.rename=Dosis=dose", "--set", "data.rescale=dose=10"]

@@ -1,11 +1,15 @@
 """Where predictions and exports may be written: never over what fedtail did not write."""
 
 import csv
+import re
 from pathlib import Path
 
 from fedtail.errors import FedtailError
 from fedtail.serving.onnx.export import is_own_export
 from fedtail.store.run_folder import PREDICTIONS, SUMMARY
+
+#: The columns that `predict` writes after `prediction`.
+_OWN_COLUMN = re.compile(r"candidates|p_.*|reasons_for|reason_\d+|warning")
 
 
 def check_export_path(path: Path) -> None:
@@ -35,7 +39,7 @@ def _holds_only_predictions(path: Path) -> bool:
     if "prediction" not in header:
         return False
     after = header[header.index("prediction") + 1 :]
-    return bool(after) and all(name.startswith("p_") or name == "warning" for name in after)
+    return bool(after) and all(map(_OWN_COLUMN.fullmatch, after))
 
 
 def _check_ending(path: Path, suffix: str) -> None:
