@@ -84,6 +84,7 @@ def test_only_a_round_that_drops_takes_two_exchanges_and_scoring_rides_with_trai
     queries = ["query", "query"]
     assert [(int(row["round"]), row["request"]) for row in rows("out/exchanges.csv")] == [
         *((0, name) for name in ("consents", "count patients", "sample count", "scatter")),
+        (0, "patient sums"),
         (1, "train"),
         *((2, name) for name in ("train", *queries)),
         *((3, name) for name in ("train", "upload", *queries)),

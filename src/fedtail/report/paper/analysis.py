@@ -17,6 +17,7 @@ from fedtail.report.tables import run_tables
 from fedtail.report.tables.privacy_tables import has_noisy_scores
 from fedtail.report.tables.regression_tables import regression_sentences
 from fedtail.report.tables.table import count
+from fedtail.store.summary import scores_own_models
 from fedtail.sums.statistic import Item
 
 _DIRECT, _LOGISTIC = "direct", "logistic"
@@ -199,7 +200,9 @@ def validation(facts: Facts) -> Sentences:
     if partition["validation"]:
         yield f"Another {count(partition['validation'], 'row')} were held out for validation."
     yield from _kept_together(facts)
-    if summary["personal"]:
+    if "clusters" in summary and scores_own_models(summary):
+        yield "Each site's test rows were scored by the model of that site's cluster."
+    elif summary["personal"]:
         yield "Each site had a model of its own, and the scores are means over those models."
     if has_noisy_scores(summary):
         yield "The scores were computed from counts with noise in them."
@@ -279,6 +282,9 @@ def between_sites(facts: Facts) -> Sentences:
             "each outcome. Those were fitted to the site's training rows and shrunk as random "
             "effects. Unless stated otherwise, the scores are the shared model's."
         )
+    elif "clusters" in facts.summary:
+        clusters = count(len(facts.summary["clusters"]), "cluster")
+        yield f"The method put the sites into {clusters}, with a model for each."
     elif not facts.summary["personal_models"]:
         yield "All sites shared one model, which had no term for the site."
     if not (facts.showing("across-sites") or facts.option("data.test_clients")):
@@ -298,6 +304,8 @@ def measures(facts: Facts) -> Sentences:
         )
     if facts.showing("subgroups-*"):
         yield f"Performance is also given in subgroups, by {listing(summary['subgroups'])}."
+        if facts.showing("subgroup-risks-*"):
+            yield "That includes each subgroup's AUROC and calibration."
     else:
         yield ToAdd("No subgroups were analysed. For fairness, run again with --subgroup COLUMN.")
     if facts.showing("ranking"):
