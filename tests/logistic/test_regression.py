@@ -10,8 +10,9 @@ import pytest
 import statsmodels.api as sm
 from scipy.optimize import minimize
 from scipy.special import expit, softmax
+from sites import NAMES, DirectLink, consortium, edit, serve
 from sklearn.linear_model import LogisticRegression
-from support import command, run
+from support import command, run, summary
 
 import fedtail
 from fedtail.sums.federation import Federation
@@ -286,3 +287,16 @@ def test_its_onnx_file_is_linear_far_beyond_the_training_range():
 def test_each_site_can_fit_its_own():
     result = run(data=clinic(3), label="y", client_column="site", method="logistic+local")
     assert result.summary["final"]["balanced"] > 0.45
+
+
+@pytest.mark.slow
+def test_a_site_with_a_minimum_count_sends_no_folds(patient_clock):
+    table = clinic(3).replace({"site": dict(zip("abc", NAMES, strict=True))})
+    files = consortium("logistic", "--secure", table=table, label="y")
+    edit(files[0], min_count=5)
+    serve(DirectLink(files))
+    found = summary("out")
+    assert set(found["regression"]["ridge"].values()) == {16}
+    sent = {item for item in found["sent"] if item.startswith("logistic")}
+    assert sent == {"logistic: term_sums", "logistic: derivatives"}
+    assert fedtail.load("out").predict_proba(table).shape == (len(table), 3)

@@ -44,7 +44,7 @@ FOLD_DERIVATIVES = Item(
 
 #: The folds on which a ridge is chosen. Each sends a Hessian of its own, so they are few.
 FOLDS = 3
-_CHUNK_ROWS = 2048
+_CHUNK_ROWS, _CHUNK_VALUES = 2048, 1 << 20
 
 
 class Chunk(NamedTuple):
@@ -61,10 +61,6 @@ class Chunk(NamedTuple):
         """Return ln p, as (row, outcome)."""
         log_odds = self.terms @ coefficients.view(-1, self.terms.shape[1]).T
         return F.pad(log_odds, (1, 0)).log_softmax(dim=1)
-
-    def by_coefficient(self, weights: Tensor) -> Tensor:
-        """Return the terms times each outcome's weight but the first, as (row, coefficient)."""
-        return (weights[:, 1:, None] * self.terms[:, None, :]).flatten(1)
 
 
 @dataclass(frozen=True)
@@ -89,23 +85,14 @@ class Design:
         """The number of coefficients."""
         return math.prod(self.shape)
 
-    def packed(self, information: Tensor) -> Tensor:
-        """Return the information as (pair of terms, pair of outcomes). It is symmetric in each."""
-        by_outcomes = information.view(*self.shape, *self.shape).transpose(1, 2)
-        return to_triangle(to_triangle(by_outcomes).permute(2, 0, 1))
-
-    def unpacked(self, packed: Tensor) -> Tensor:
-        """Return the matrix that was `packed`."""
-        outcomes, terms = self.shape
-        by_outcomes = from_triangle(from_triangle(packed, outcomes).permute(1, 2, 0), terms)
-        return by_outcomes.transpose(1, 2).reshape(self.size, self.size)
-
     def chunks(self, site: Site) -> Iterator[Chunk]:
         """Yield a site's training rows."""
         rows = site.rows()
         labels = rows.labels if self.label is None else rows.labels[:, self.label]
         keys = rows.hashes if rows.groups is None else rows.groups
-        for chosen in (labels != UNKNOWN).nonzero()[:, 0].split(_CHUNK_ROWS):
+        # The information has a block of terms for each pair of outcomes.
+        size = min(_CHUNK_ROWS, 1 + _CHUNK_VALUES // (self.size * len(self.outcomes)))
+        for chosen in (labels != UNKNOWN).nonzero()[:, 0].split(size):
             terms = linear_inputs(site, rows.inputs(chosen))[:, self.positions] / self.scales
             outcomes = labels[chosen, None] == labels.new_tensor(self.outcomes)
             yield Chunk(F.pad(terms, (1, 0), value=1.0), outcomes.double(), keys[chosen])
@@ -118,6 +105,11 @@ def linear_inputs(site: Site, inputs: Tensor) -> Tensor:
         LinearInputs, lambda: LinearInputs.of(site.schema.preprocessing).to(site.device)
     )
     return linear.forward(inputs.double())
+
+
+def row_products(weights: Tensor, terms: Tensor) -> Tensor:
+    """Return each row's terms times each of its weights, as (row, weight × term)."""
+    return (weights[:, :, None] * terms[:, None, :]).flatten(1)
 
 
 def triangle_entry(*sizes: int) -> Entry:
@@ -180,27 +172,32 @@ class Derivatives(Statistic):
         return {
             item.key("losses"): Entry((2,), any_scale=True),
             item.key("gradient"): Entry((self.design.size,)),
-            item.key("information"): triangle_entry(*reversed(self.design.shape)),
+            item.key("information"): triangle_entry(*self.design.shape),
         }
 
     def compute(self, site: Site) -> Tensors:
-        (item,), size = self.items, self.design.size
+        (item,), (outcomes, width) = self.items, self.design.shape
         zeros = self.coefficients.new_zeros
-        losses, gradient, information = zeros(2), zeros(size), zeros(size, size)
+        losses, gradient = zeros(2), zeros(outcomes, width)
+        blocks = zeros(outcomes * (outcomes + 1) // 2, width, width)
         for chunk in self.design.chunks(site):
             log_risks, is_held_out = chunk.log_risks(self.coefficients), self.is_held_out(chunk)
             losses.index_add_(0, is_held_out.long(), -(chunk.outcomes * log_risks).sum(dim=1))
-            fitted = Chunk(*(of_rows[~is_held_out] for of_rows in chunk))
-            risks = log_risks[~is_held_out].exp()
-            weighted = fitted.by_coefficient(risks)
-            gradient += fitted.by_coefficient(fitted.outcomes - risks).sum(dim=0)
-            blocks = (weighted.T @ fitted.terms).split(fitted.terms.shape[1])
-            information += torch.block_diag(*blocks) - weighted.T @ weighted
+            terms, risks = chunk.terms[~is_held_out], log_risks[~is_held_out, 1:].exp()
+            gradient += (chunk.outcomes[~is_held_out, 1:] - risks).T @ terms
+            weights = to_triangle(risks.diag_embed() - risks[:, :, None] * risks[:, None, :])
+            blocks += (row_products(weights, terms).T @ terms).view_as(blocks)
         return {
             item.key("losses"): losses,
-            item.key("gradient"): gradient,
-            item.key("information"): self.design.packed(information),
+            item.key("gradient"): gradient.flatten(),
+            item.key("information"): to_triangle(blocks),
         }
+
+    def information(self, sent: Tensor) -> Tensor:
+        """Return the whole matrix. It is sent as (pair of outcomes, pair of terms)."""
+        outcomes, width = self.design.shape
+        blocks = from_triangle(from_triangle(sent.T, outcomes).permute(1, 2, 0), width)
+        return blocks.transpose(1, 2).reshape(self.design.size, self.design.size)
 
 
 @dataclass(frozen=True)

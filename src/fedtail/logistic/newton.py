@@ -71,7 +71,7 @@ def evaluate(asked: Derivatives) -> Steps[Point]:
     """Return the point for a request."""
     sums = under(asked.items[0], (yield from ask(asked)))
     loss, held_out_loss = sums["losses"].tolist()
-    information = asked.design.unpacked(sums["information"])
+    information = asked.information(sums["information"])
     return Point(asked, -loss, held_out_loss, sums["gradient"], information)
 
 

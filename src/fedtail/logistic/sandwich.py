@@ -15,7 +15,13 @@ import torch
 from torch import Tensor
 
 from fedtail.direct.row_samples import draws
-from fedtail.logistic.derivatives import Design, from_triangle, to_triangle, triangle_entry
+from fedtail.logistic.derivatives import (
+    Design,
+    from_triangle,
+    row_products,
+    to_triangle,
+    triangle_entry,
+)
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Statistic, Tensors, under
 from fedtail.sums.steps import Steps, ask
@@ -77,8 +83,10 @@ def _by_patient(site: Site, design: Design, coefficients: Tensor) -> tuple[Tenso
     keys = torch.cat([chunk.keys for chunk in design.chunks(site)]).unique()
     gradients = coefficients.new_zeros(len(keys), design.size)
     for chunk in design.chunks(site):
-        errors = chunk.outcomes - chunk.log_risks(coefficients).exp()
-        gradients.index_add_(0, torch.searchsorted(keys, chunk.keys), chunk.by_coefficient(errors))
+        errors = (chunk.outcomes - chunk.log_risks(coefficients).exp())[:, 1:]
+        gradients.index_add_(
+            0, torch.searchsorted(keys, chunk.keys), row_products(errors, chunk.terms)
+        )
     return keys, gradients
 
 
