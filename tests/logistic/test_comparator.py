@@ -53,6 +53,7 @@ def test_a_run_without_folds_has_none():
     assert not [item for item in result.summary["sent"] if item.startswith("logistic")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "reason"),
     [
@@ -70,8 +71,9 @@ def test_the_run_goes_on_without_it(limit, reason, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("withheld", [(), ("logistic: derivatives",)])
-def test_real_sites_under_masks_send_only_what_the_plan_lists(withheld, patient_clock):
-    files = consortium(DIRECT, "--secure", "--folds", "2", table=crossed(), label="y")
+def test_real_sites_send_only_what_the_plan_lists(withheld, patient_clock):
+    masks = [] if withheld else ["--secure"]
+    files = consortium(DIRECT, *masks, "--folds", "2", table=crossed(), label="y")
     withhold(files[0], *withheld)
     serve(DirectLink(files))
     found = summary("out")

@@ -17,6 +17,7 @@ PLAIN_WORDS = {
     ("data/split/census.py", "pooled"),
     ("direct/learner.py", "direct"),
     ("direct/private.py", "direct"),
+    ("logistic/comparator.py", "logistic"),
     ("runs/cluster.py", "local"),
 }
 

@@ -9,8 +9,15 @@ from torch.nn import functional as F
 from fedtail.evaluation.predictions import Predictions, SentModel, predict
 from fedtail.evaluation.score import PAIRED_SUMS
 from fedtail.logistic.derivatives import linear_inputs
-from fedtail.logistic.learner import Logistic, coefficient_count, head_of, is_plain_table
+from fedtail.logistic.learner import (
+    Logistic,
+    coefficient_count,
+    equation_count,
+    head_of,
+    is_plain_table,
+)
 from fedtail.models.classifier import HEAD_BIAS, HEAD_WEIGHT
+from fedtail.scoring.coefficients import Regression
 from fedtail.scoring.decisions import usual_decision
 from fedtail.scoring.paired import Answers, paired_shape, paired_sums
 from fedtail.scoring.within_sites import SitePairs
@@ -46,13 +53,18 @@ def obstacle(federation: Federation, schema: Schema, rows: int) -> str | None:
     if not is_plain_table(schema):
         return "the table has free text or images"
     count = coefficient_count(schema)
-    products = count**2 * (len(schema.target) if schema.target.multi_label else 1)
+    products = count**2 * equation_count(schema)
     if products > _MOST_PRODUCTS or products * rows > _MOST_WORK:
         return f"a regression with {count:,} coefficients would slow the run"
     kinds = comparator_disclosure(schema).statistics.values()
     if not all(federation.allows(item) for kind in kinds for item in kind.items):
         return "some site does not allow its sums"
     return None
+
+
+def fitted_to_all_rows(federation: Federation, schema: Schema) -> Regression | None:
+    """Return the comparator's coefficients for a whole run."""
+    return Logistic().fit(federation, schema).regression
 
 
 def compared(

@@ -71,13 +71,13 @@ class Equation:
     @property
     def is_unbounded(self) -> Tensor:
         """Which coefficients have no finite estimate in the table's own units, as `by_class`."""
-        variances: Tensor = torch.linalg.inv(self.point.information + self.penalty).diagonal()
+        variances: Tensor = torch.linalg.inv(self.point.information + self.ridge_term).diagonal()
         grows = (variances > _UNBOUNDED_VARIANCE) & self.point.is_separated
         to_own_units = in_own_units(self.terms, self.design.scales)
         return grows.view_as(self.by_class).double() @ to_own_units.abs().T > 0
 
     @property
-    def penalty(self) -> Tensor:
+    def ridge_term(self) -> Tensor:
         """The ridge's part of the Hessian."""
         return self.ridge * ridge_matrix(self.terms, len(self.counts))
 
@@ -115,7 +115,8 @@ def fit(
     equation: Equation, penalty: Penalty, tolerance: float, federation: Federation
 ) -> Steps[Equation]:
     """Return the equation once no coefficient moves by `tolerance` of its standard error."""
-    point, strength = equation.point, _USUAL_RIDGE if penalty == "ridge" else 0.0
+    point = equation.point
+    strength = _USUAL_RIDGE if penalty == "ridge" else 0.0
     matrix = ridge_matrix(equation.terms, len(equation.counts))
     try:
         if penalty == "ridge" and federation.allows(FOLD_DERIVATIVES):
@@ -171,7 +172,7 @@ def coefficients_of(equation: Equation) -> dict[str, list[Coefficient]]:
     estimates = equation.by_class @ to_own_units.T
     errors = ((matrix @ _covariance(equation)) * matrix).sum(dim=1).sqrt().view_as(estimates)
     quantile = NormalDist().inv_cdf(0.975)
-    if equation.variance is not None:
+    if equation.variance is not None and equation.variance.independent == "bundles":
         quantile = margin_of(1.0, equation.variance.units)
     is_unbounded = equation.is_unbounded
 
@@ -193,9 +194,9 @@ def _covariance(equation: Equation) -> Tensor:
 
     A ridge counts as a normal prior. The sandwich has statsmodels' factor for small samples.
     """
-    inverse: Tensor = torch.linalg.inv(equation.point.information + equation.penalty)
+    inverse: Tensor = torch.linalg.inv(equation.point.information + equation.ridge_term)
     if equation.variance is None:
         return inverse
     rows, units = int(equation.counts.sum()), equation.variance.units
     factor = units / (units - 1) * (rows - 1) / max(rows - equation.design.size, 1)
-    return inverse @ (factor * equation.variance.matrix + equation.penalty) @ inverse
+    return inverse @ (factor * equation.variance.matrix + equation.ridge_term) @ inverse

@@ -34,7 +34,7 @@ from fedtail.sums.statistic import Statistic, Tensors
 from fedtail.sums.steps import Steps, ask, carry_out, together
 
 #: With so many coefficients, a site sends up to 4 MB in each step.
-MOST_COEFFICIENTS = 1000
+_MOST_COEFFICIENTS = 1000
 #: The fit ends when no coefficient moves by this share of its standard error.
 _TOLERANCE = 1e-6
 #: The log-odds of a class that no training row has.
@@ -84,9 +84,7 @@ class Logistic(Learner):
                 "Use logistic(penalty=ridge)."
             )
         # The Hessians of several labels may together have as many numbers as one at the limit.
-        most = MOST_COEFFICIENTS // math.sqrt(
-            len(schema.target) if schema.inputs.multi_label else 1
-        )
+        most = _MOST_COEFFICIENTS // math.sqrt(equation_count(schema))
         if coefficient_count(schema) > most:
             each = " for each label" if schema.inputs.multi_label else ""
             raise FedtailError(
@@ -121,16 +119,15 @@ class Logistic(Learner):
             design = Design(positions, scales, tuple(classes))
             others = [names[at] for at in classes[1:]]
             begun = [equation.begin(others, counts[classes], terms, design)] if others else []
-        penalty, started = self._penalty(schema), (yield from together(*begun))
-        fits = (equation.fit(one, penalty, tolerance, federation) for one in started)
+        started = yield from together(*begun)
+        fits = (equation.fit(one, self._penalty(schema), tolerance, federation) for one in started)
         return terms, (yield from together(*fits))
 
     def _fit(self, federation: Federation, schema: Schema) -> Steps[Model]:
         terms, equations = yield from self.equations(federation, schema, _TOLERANCE)
         if schema.inputs.grouped:
-            equations = yield from together(
-                *(with_patients(e, federation.allows) for e in equations)
-            )
+            measuring = (with_patients(one, federation.allows) for one in equations)
+            equations = yield from together(*measuring)
         linear = LinearInputs.of(schema.preprocessing)
         tensors = {**linear.state_dict(prefix="backbone."), **head_of(equations, schema)}
         regression = _regression(equations, terms, self._penalty(schema), schema)
@@ -146,6 +143,11 @@ class Logistic(Learner):
 def is_plain_table(schema: Schema) -> bool:
     """Return whether every input comes from a column of numbers or categories."""
     return schema.inputs.kind == "table" and not schema.inputs.blocks
+
+
+def equation_count(schema: Schema) -> int:
+    """Return the number of regressions to fit, which is 1 unless there are several labels."""
+    return len(schema.target) if schema.target.multi_label else 1
 
 
 def coefficient_count(schema: Schema) -> int:
@@ -201,14 +203,13 @@ def _regression(
 ) -> Regression:
     """Return what the run's summary keeps of the fit."""
     fitted, target = schema.preprocessing, schema.target
+    commonest = int(schema.counts.argmax())
     columns = list(zip(fitted.columns, fitted.mean, strict=True))
     variances = [one.variance for one in equations if one.variance is not None]
     return {
         "penalty": penalty,
         "ridge": {name: one.ridge for one in equations for name in one.classes if one.ridge},
-        "reference_class": None
-        if target.multi_label
-        else target.classes[_present_classes(schema)[0]],
+        "reference_class": None if target.multi_label else target.classes[commonest],
         "reference_categories": {
             c.name: reference_category(c.categories) for c, _ in columns if c.categories
         },

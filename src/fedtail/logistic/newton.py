@@ -24,7 +24,7 @@ from fedtail.sums.steps import Steps, ask, together
 
 _MOST_STEPS = 200
 #: A step is taken if it lowers the objective by less than this, which rounding can explain.
-_ROUNDING = 1e-7
+_ROUNDING = 1e-5
 #: This is added to the Hessian's diagonal. It outweighs the rounding of masked sums.
 _JITTER = 1e-7
 #: Near a finite maximum each step is far shorter than the last. Where rows are separated, a step
@@ -90,12 +90,12 @@ def maximise(point: Point, ridge: Tensor, tolerance: float) -> Steps[Point]:
         gradient = point.gradient - ridge @ point.coefficients
         step = torch.cholesky_solve(gradient[:, None], factor)[:, 0]
         length = float((factor.T @ step).norm())
+        if length < tolerance and last_length < math.inf:
+            return replace(point, last_step=step)
         is_slow = not ridge.any() and length > _SLOW_PROGRESS * last_length
         if is_slow and length < _SEPARATED_STEP:
             information = point.information + jitter
             return replace(point, information=information, last_step=step, is_separated=True)
-        if length < tolerance and last_length < math.inf:
-            return replace(point, last_step=step)
 
         share = 1.0
         if is_slow and length < _SUSPECT_STEP:

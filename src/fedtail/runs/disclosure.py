@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.config.schema import Config
-from fedtail.direct.learner import Direct
 from fedtail.evaluation.score import (
     CROSS_SCORING,
     SCORE_HISTOGRAMS,
@@ -16,6 +15,7 @@ from fedtail.evaluation.score import (
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.logistic.comparator import comparator_disclosure
 from fedtail.methods.method import Method
+from fedtail.methods.registry import DEFAULT_WITHOUT_ROUNDS
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import items_of
 from fedtail.rounds.statistics import ROUND_STATISTICS
@@ -76,7 +76,7 @@ def run_disclosure(
 
 def wants_comparator(config: Config, method: Method, schema: Schema) -> bool:
     """Return whether a run is compared with logistic regression, if its table allows that."""
-    is_direct = type(method.sole_learner) is Direct
+    is_direct = method.sole_learner is not None and DEFAULT_WITHOUT_ROUNDS in method.learners
     return is_direct and bool(config.data.folds) and schema.inputs.kind == "table"
 
 

@@ -8,9 +8,8 @@ import numpy as np
 
 from fedtail import files
 from fedtail.events import Notice, NoticeKind
-from fedtail.logistic.comparator import compared, obstacle
+from fedtail.logistic.comparator import compared, fitted_to_all_rows, obstacle
 from fedtail.logistic.equation import NotFittedError
-from fedtail.logistic.learner import Logistic
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.disclosure import wants_comparator
 from fedtail.runs.scoreboard import Scoreboard
@@ -55,7 +54,7 @@ def _comparator(
                 return of_fold or _skipped("some folds had ended without it"), None
         total = np.sum([of_fold["sums"] for of_fold in of_folds if of_fold], axis=0)
         differences = paired_differences(total, schema.target.classes)
-        return {"differences": differences}, Logistic().fit(federation, schema).regression
+        return {"differences": differences}, fitted_to_all_rows(federation, schema)
     except NotFittedError:
         return _skipped("it did not converge"), None
 

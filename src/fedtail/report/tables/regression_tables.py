@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fedtail.analysis.run_facts import has_two_classes, ranked_classes
 from fedtail.errors import listing
+from fedtail.methods.registry import DEFAULT_WITHOUT_ROUNDS
 from fedtail.report.tables.paired_tables import paired_finding, paired_table
 from fedtail.report.tables.table import NOTHING, NumberCell, Rounded, Table, bracketed, count
 from fedtail.scoring.coefficients import INTERCEPT, Coefficient, OddsRatio, Regression
@@ -19,7 +20,7 @@ _COMPARED_CLASSES = 10
 #: Odds ratios beyond this and its inverse are written with an exponent.
 _LARGE_RATIO = 1e4
 _MOST_BRIEF_ROWS = 50
-_MODELS = ("direct", "logistic regression")
+_MODELS = (DEFAULT_WITHOUT_ROUNDS, "logistic regression")
 _ERRORS = {
     "rows": "Standard errors take the rows to be independent.",
     "patients": "Standard errors are sandwich estimates, which allow for a patient's several rows.",
