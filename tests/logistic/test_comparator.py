@@ -89,3 +89,12 @@ def test_real_sites_send_only_what_the_plan_lists(withheld, patient_clock):
     pd.testing.assert_frame_equal(
         *(pd.read_csv(f"{folder}/coefficients.csv") for folder in ("out", "simulated")), atol=1e-5
     )
+
+
+@pytest.mark.slow
+def test_a_table_of_several_labels_has_it_too():
+    table = crossed()
+    table = table.assign(y1=(table["y"] == "ill") * 1, y2=(table["a"] > 1) * 1).drop(columns="y")
+    result = fedtail.run(data=table, label="y*", method=DIRECT, folds=2, clients=2, ignore="site")
+    recalls = result.summary["comparator"]["differences"]["recall"]
+    assert recalls["y2"]["second"] > 0.9 > recalls["y1"]["second"]

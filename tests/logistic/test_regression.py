@@ -110,7 +110,7 @@ def test_the_card_s_equation_gives_the_model_s_risks(reports):
     risks = softmax(coded[equation.index] @ equation[list(model.classes)], axis=1)
     np.testing.assert_allclose(model.predict_proba(table), risks, atol=1e-5)
     assert "ward = west" in (result.path / "report.html").read_text(encoding="utf-8")
-    assert "The reference class is well" in repr(result)
+    assert "Odds ratios, by class against well" in repr(result)
 
 
 def test_a_ridge_is_that_of_scikit_learn_and_weakens_with_the_evidence():

@@ -14,7 +14,7 @@ from fedtail.store.run_folder import COEFFICIENTS
 from fedtail.store.summary import Summary
 
 #: A table has a column for at most so many classes. Further classes get further tables.
-_CLASSES_ACROSS = 4
+_CLASSES_ACROSS = 3
 #: The comparison has rows for at most so many classes, which are the rarest.
 _COMPARED_CLASSES = 10
 #: Odds ratios beyond this and its inverse are written with an exponent.
@@ -56,9 +56,9 @@ def comparator_tables(summary: Summary) -> list[Table]:
     partition = summary["partition"]
     classes = ranked_classes(partition)[-1 if has_two_classes(partition) else -_COMPARED_CLASSES :]
     table = paired_table(differences, _MODELS, classes)
-    notes = [f"Both models were fitted on the same folds. {paired_finding(differences, _MODELS)}"]
-    title = "Against logistic regression"
-    return [replace(table, key="comparator", title=title, notes=[*notes, *table.notes])]
+    notes = [paired_finding(differences, _MODELS), *table.notes]
+    title = "Against logistic regression on the same folds"
+    return [replace(table, key="comparator", title=title, notes=notes)]
 
 
 def odds_ratio_tables(summary: Summary) -> list[Table]:
@@ -67,6 +67,8 @@ def odds_ratio_tables(summary: Summary) -> list[Table]:
         return []
     regression = summary["regression"]
     title = "Odds ratios" + (" of the logistic regression" if "comparator" in summary else "")
+    if regression["reference_class"] is not None:
+        title += f", by class against {regression['reference_class']}"
     meaning = (
         "An odds ratio is for one unit of a number, for yes against no, or for a category against "
         "its reference, with the other inputs held fixed. Brackets give 95% Wald intervals. "
@@ -152,8 +154,9 @@ def _by_class(
     }
     inputs = dict.fromkeys([INTERCEPT, *(one["input"] for one in _all_coefficients(regression))])
     tables = []
-    for number, start in enumerate(range(0, len(cells), _CLASSES_ACROSS), start=1):
-        classes = list(cells)[start : start + _CLASSES_ACROSS]
+    across = 2 if len(cells) == _CLASSES_ACROSS + 1 else _CLASSES_ACROSS
+    for number, start in enumerate(range(0, len(cells), across), start=1):
+        classes = list(cells)[start : start + across]
         rows = [[term, *(cells[name].get(term, NOTHING) for name in classes)] for term in inputs]
         table = Table(key, title, ["Input", *classes], rows)
         if number > 1:
