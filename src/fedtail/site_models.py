@@ -12,6 +12,7 @@ those give. Rows that the network has learned by heart then have little error le
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -174,15 +175,18 @@ class OwnModel(Statistic):
 
     def _fitted(self, site: Site) -> tuple[Recalibration, Tensor]:
         """Return the site's offsets, and their effective degrees of freedom."""
-
-        def fit() -> tuple[Recalibration, Tensor]:
+        if site.name not in self._fits:
             rows, variances = self.risks.at(site), self.variances.cpu()
             _, information, _ = rows.excess()
             by_class = 1 - 1 / (1 + variances * information)
             freedom = by_class.mean() if has_one_offset(rows.target) else by_class.sum()
-            return recalibrate(rows, variances), freedom
+            self._fits[site.name] = recalibrate(rows, variances), freedom
+        return self._fits[site.name]
 
-        return remembered(site, "offsets", (self.risks, self.variances), fit)
+    @cached_property
+    def _fits(self) -> dict[str, tuple[Recalibration, Tensor]]:
+        """What the sites in this process have fitted. It is no field, so it is never sent."""
+        return {}
 
     def compute(self, site: Site) -> Tensors:
         if not site.sizes.get("test"):

@@ -1,20 +1,19 @@
 """`model_card.md`: what someone who is handed the model should know."""
 
-from collections.abc import Iterable
-
 from fedtail.analysis.run_facts import FinishedRun, has_rounds
 from fedtail.analysis.standings import shown
 from fedtail.config.options import option_in
 from fedtail.errors import listing
 from fedtail.methods.presentation import working_parts
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
-from fedtail.report.formats.markup import escaped, markdown
+from fedtail.report.formats.markup import bullets, escaped, markdown
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.across_sites import new_site_finding, pooled_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noise_tables, statement
+from fedtail.report.tables.recalibration_tables import own_models_table
 from fedtail.report.tables.regression_tables import comparator_tables, equation_tables
 from fedtail.report.tables.risk_tables import calibration_table, subgroup_risk_tables
 from fedtail.report.tables.table import Table
@@ -58,12 +57,12 @@ def model_card(run: FinishedRun) -> str:
     sections = {
         "Intended use": _in_own_words(study.intended_use, "intended use", "intended_use"),
         "Outcome": _in_own_words(study.outcome, "outcome's definition", "outcome"),
-        "Data": _bullets(data),
-        "Exclusions and warnings": _bullets(_exclusions_and_warnings(summary) or ["None."]),
-        "Method": _bullets(_method(run)),
+        "Data": bullets(data),
+        "Exclusions and warnings": bullets(_exclusions_and_warnings(summary) or ["None."]),
+        "Method": bullets(_method(run)),
         "Equation": "\n\n".join(map(markdown, equation_tables(summary))),
-        "Privacy": _bullets(_privacy(summary)),
-        "Disclosures": _bullets(_disclosures(summary)),
+        "Privacy": bullets(_privacy(summary)),
+        "Disclosures": bullets(_disclosures(summary)),
         "Scores out of fold" if run.folds else "Scores on test data": scores,
         "Limits": escaped(new_site_finding(summary)) or _LIMITS,
     }
@@ -136,10 +135,8 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     importance = read_importance(run.folder)
     if importance is not None:
         tables.append(importance_table(importance, run.summary))
+    if "site_models" in run.summary:
+        tables.append(own_models_table(run.summary["site_models"]))
     if run.summary["personal_models"]:
         tables.append(run_tables.personalised_table(run))
     return [table for table in tables if table.rows]
-
-
-def _bullets(lines: Iterable[str]) -> str:
-    return "\n".join(f"- {escaped(line)}" for line in lines)

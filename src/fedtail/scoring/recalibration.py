@@ -11,7 +11,7 @@ between them, of which each takes half. Each of several labels has an offset of 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -28,8 +28,8 @@ WEAK_OFFSET_VARIANCE, WEAK_SLOPE_VARIANCE = 1.0, 0.25
 LARGEST_LOGIT = 30.0
 #: The slope stays positive, so that higher risks stay higher.
 _LEAST_SLOPE = 0.1
-#: Newton's method ends when a step would gain about this little in log-likelihood.
-_TOLERANCE = 1e-8
+#: Newton's method ends with a step that would gain about this little in log-likelihood.
+_TOLERANCE = 1e-4
 _MOST_STEPS, _LONGEST_STEP = 50, 2.0
 
 
@@ -135,7 +135,7 @@ class LabelledRisks:
         """Return the summed log loss after a change, and how further changes would move it."""
         moved = self.recalibrated(change, centre)
         risks, losses = moved.risks(), moved.losses()
-        is_case, weights = self._cases_and_weights()
+        is_case, weights = self._cases_and_weights
         errors, by_slope = weights * (risks - is_case), self.logits - centre
         if self.target.multi_label:
             curvature = weights * risks * (1 - risks)
@@ -160,7 +160,7 @@ class LabelledRisks:
         errors.
         """
         risks = self.risks()
-        is_case, weights = self._cases_and_weights()
+        is_case, weights = self._cases_and_weights
         errors = weights * (is_case - risks)
         information = (weights * risks * (1 - risks)).sum(dim=0)
         if self.patients is None and self.weights is None:
@@ -170,8 +170,9 @@ class LabelledRisks:
             errors = torch.zeros_like(errors).index_add_(0, patient_of_row, errors)
         return errors.sum(dim=0), information, errors.square().sum(dim=0)
 
+    @cached_property
     def _cases_and_weights(self) -> tuple[Tensor, Tensor]:
-        """Return 1 for each case, and each cell's weight, which is 0 for an unknown label."""
+        """1 for each case, and each cell's weight, which is 0 for an unknown label."""
         labels = self.labels.numpy()
         is_case = torch.tensor(self.target.membership(labels), dtype=torch.float64)
         weights = torch.tensor(self.target.is_known(labels), dtype=torch.float64)
@@ -198,9 +199,10 @@ def recalibrate(
     if rows.patients is not None or rows.weights is not None:
         # Errors that the change explains are no sign that a patient's rows are alike.
         _, information, variance = rows.recalibrated(change, centre).excess()
-        design_effect = max(float(variance.sum() / information.sum().clamp_min(1e-12)), 1.0)
-        offset_variances = offset_variances / design_effect
-        change = fitted(rows, offset_variances, slope_variance / design_effect)
+        design_effect = float(variance.sum() / information.sum().clamp_min(1e-12))
+        if design_effect > 1:
+            offset_variances = offset_variances / design_effect
+            change = fitted(rows, offset_variances, slope_variance / design_effect)
     if change.slope < _LEAST_SLOPE:
         flat = Recalibration(offsets=(0.0,) * len(rows.target), slope=_LEAST_SLOPE)
         change = flat.then(fitted(rows.recalibrated(flat, centre), offset_variances, 0.0))
