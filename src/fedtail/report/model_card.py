@@ -9,6 +9,7 @@ from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 from fedtail.report.formats.markup import bullets, escaped, markdown
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.across_sites import new_site_finding, pooled_table
+from fedtail.report.tables.cluster_table import cluster_table
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import operating_table, ranking_table
 from fedtail.report.tables.importance_tables import importance_table
@@ -138,5 +139,5 @@ def _score_tables(run: FinishedRun) -> list[Table]:
     if "site_models" in run.summary:
         tables.append(own_models_table(run.summary["site_models"]))
     if run.summary["personal_models"]:
-        tables.append(run_tables.personalised_table(run))
+        tables += [cluster_table(run), run_tables.personalised_table(run)]
     return [table for table in tables if table.rows]
