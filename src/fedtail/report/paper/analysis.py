@@ -11,6 +11,7 @@ from fedtail.direct import items
 from fedtail.errors import listing
 from fedtail.methods.presentation import working_parts
 from fedtail.methods.registry import BUILT_IN
+from fedtail.methods.registry import DEFAULT_WITHOUT_ROUNDS as DIRECT
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 from fedtail.report.paper.facts import Facts, Sentences, ToAdd
 from fedtail.report.tables import run_tables
@@ -20,7 +21,6 @@ from fedtail.report.tables.table import count
 from fedtail.store.summary import scores_own_models
 from fedtail.sums.statistic import Item
 
-_DIRECT, _LOGISTIC = "direct", "logistic"
 _FIXED_FEATURES = {
     "image": "linear discriminant analysis on the responses of filters, learned from image patches",
     "signal": "a blend of linear discriminant analysis and ridge regression on random kernels",
@@ -54,13 +54,16 @@ def model(facts: Facts) -> Sentences:
     summary = facts.summary
     parts = working_parts(summary["parts"], has_rounds(summary))
     yield from _encoders(facts)
+    beside_the_learner = [part for part in parts if summary["slots"].get(part) != "whole model"]
+    others = parts
     if has_rounds(summary):
         yield from _rounds(facts)
-    elif _DIRECT in parts:
+    elif DIRECT in parts:
         yield from _direct(facts)
-    elif _LOGISTIC in parts:
+        others = beside_the_learner
+    elif facts.is_regression:
         yield "The model was a logistic regression, with a linear term for each number."
-    others = [part for part in parts if has_rounds(summary) or part not in (_DIRECT, _LOGISTIC)]
+        others = beside_the_learner
     if others:
         noun = "part" if others == parts else "further part"
         yield f"The method had {count(len(others), noun)}, as follows."
@@ -123,7 +126,7 @@ def _direct(facts: Facts) -> Sentences:
             "categories as indicators."
         )
         # Sites that each fit alone send no sums, and other sites may have withheld the trees'.
-        is_alone_with_trees = summary["personal"] and facts.option("direct.forest")
+        is_alone_with_trees = summary["personal"] and facts.option(f"{DIRECT}.forest")
         if is_alone_with_trees or _direct_asked_for(items.GRADIENT_SUMS, facts):
             yield "The ensemble also had gradient-boosted trees."
     yield (
@@ -133,7 +136,7 @@ def _direct(facts: Facts) -> Sentences:
 
 
 def _direct_asked_for(item: Item, facts: Facts) -> bool:
-    return f"{_DIRECT}: {item.name}" in facts.summary["sent"]
+    return f"{DIRECT}: {item.name}" in facts.summary["sent"]
 
 
 def _part(facts: Facts, name: str) -> str:
@@ -163,7 +166,7 @@ def imbalance(facts: Facts) -> Sentences:
         yield f"These parts adapt the loss or the last layer: {listing(correcting)}."
     if not summary["states_risks"]:
         yield ToAdd("This run's own files may not hold risks at the real prevalence. Check that.")
-    elif _LOGISTIC in summary["parts"]:
+    elif facts.is_regression:
         yield "The regression was fitted without weights or resampling, at the observed prevalence."
     elif _direct_asked_for(items.RISK_SUMS, facts):
         yield (

@@ -19,7 +19,6 @@ from fedtail.report.paper.facts import Facts, Sentences, ToAdd
 from fedtail.report.tables import run_tables
 from fedtail.report.tables.patient_tables import CRITERIA, REASONS
 from fedtail.report.tables.privacy_tables import has_noisy_scores, statement
-from fedtail.report.tables.regression_tables import equation_tables
 from fedtail.report.tables.table import count
 from fedtail.scoring.sample_size import USUAL_R_SQUARED, cases_needed, shortfalls
 
@@ -217,7 +216,7 @@ def _missing_values(facts: Facts) -> Sentences:
             "counts as the training mean, or as 0 in a column of 0 and 1."
         )
     marks = [f"{scaling.columns[index].name} = {value:g}" for index, value, _ in scaling.stand_ins]
-    if marks and "logistic" not in facts.summary["parts"]:
+    if marks and not facts.is_regression:
         yield f"These values looked like codes for missing, and had indicators: {listing(marks)}."
     elif marks:
         yield ToAdd(f"These values look like codes for missing. Check them: {listing(marks)}.")
@@ -274,7 +273,7 @@ def _software(facts: Facts) -> Sentences:
         "The file model.safetensors holds the model with its preprocessing, and fedtail predict "
         "applies it to new rows. The file config.toml holds the run's options."
     )
-    if equation_tables(summary):
+    if facts.is_regression:
         yield "The model card gives the regression's full equation."
     yield ToAdd("Say where the model, the code and the data can be had, and on what terms.")
 
