@@ -96,8 +96,9 @@ def out_of_fold_text(paths: Mapping[int, Path]) -> str:
     """Return the rows of the folds' own files in order of sample, each with its `fold`."""
     rows = [row | {"fold": str(fold)} for fold, path in paths.items() for row in read_csv(path)]
     rows.sort(key=lambda row: int(row["sample"]))
-    # A fold that an earlier release finished has no ids.
-    titles = list(max(rows, key=len))
+    # A stored fold's file may lack the ids.
+    widest = max(rows, key=len)
+    titles = list(widest)
     return to_csv([titles, *([row.get(title, "") for title in titles] for row in rows)])
 
 

@@ -106,7 +106,7 @@ def _write_scores(axis: Axes, scores: RiskScores) -> None:
     """Write O/E, the slope and the intercept into the corner that the curve stays away from."""
     cells = {title: score_cell(scores, name) for name, title in CALIBRATION_TITLES.items()}
     text = "\n".join(f"{title} {cell}" for title, cell in cells.items() if cell.main is not None)
-    _, observed = axis.lines[0].get_data()
+    observed = np.asarray(axis.lines[0].get_ydata())
     if np.median(observed) > 0.6 * axis.get_ylim()[1]:
         axis.text(1, 0.03, text, transform=axis.transAxes, ha="right", va="bottom", fontsize=9)
     else:

@@ -1,5 +1,7 @@
 """How the predicted risks are spread among cases and among non-cases."""
 
+from typing import Any
+
 import numpy as np
 
 from fedtail.report.figures.drawing import (
@@ -29,7 +31,11 @@ def risk_distribution(drawn: DrawnClasses) -> Picture | None:
             edges, samples = risks.distribution(np.linspace(0, limit / 100, _BARS + 1), outcome)
             bars_joined = np.diff(100 * edges) * _BARS / limit
             heights = 100 * samples / samples.sum() / bars_joined
-            look = {"facecolor": (colour, 0.35), "edgecolor": colour, "linewidth": 1}
+            look: dict[str, Any] = {
+                "facecolor": (colour, 0.35),
+                "edgecolor": colour,
+                "linewidth": 1,
+            }
             axis.stairs(heights, 100 * edges, fill=True, label=title, **look)
         axis.set_xlim(0, limit)
     legend_of_first_panel(figure)

@@ -84,8 +84,7 @@ def score_cell(
     scores: RiskScores, name: MeasureName | CalibrationMeasure, decimals: int = 2
 ) -> NumberCell:
     """Return one of a class's scores with its interval, if it could be measured."""
-    value = scores.get(name)
-    if value is None:
+    if name not in scores or (value := scores[name]) is None:
         return NOTHING
     low, high = scores["intervals"][name]
     return bracketed(value, low, high, decimals)
@@ -137,7 +136,8 @@ def _thresholds_near(prevalence: float, most: int) -> Array:
 
     thresholds = np.array(_ROUND_THRESHOLDS) / 100
     nearest_first = np.argsort(np.abs(logit(thresholds) - logit(prevalence)))
-    return thresholds[np.sort(nearest_first[:most])]
+    nearest: Array = thresholds[np.sort(nearest_first[:most])]
+    return nearest
 
 
 def _at_threshold(risks: ClassRisks, threshold: float) -> list[str]:
