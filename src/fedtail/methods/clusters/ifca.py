@@ -19,11 +19,11 @@ class Ifca(Part):
     the mean of the round's results. Models that began apart cannot be averaged, so after a random
     start it is that of the cluster with the most samples.
 
-    Departures: the paper starts from independent random models, of which one often wins two groups
-    of clients for good, so it restarts several times. That start is `warmup=0`. Otherwise all
-    clients train one model for `warmup` rounds, and the first clusters come from the cosines
-    between their last updates. Means follow the method's weights, and `uniform+ifca` gives the
-    paper's. A client's choice takes an exchange of its own.
+    Departures: the paper starts from independent random models, of which one can win two groups of
+    clients for good. That start is `warmup=0`. Otherwise all clients train one model for `warmup`
+    rounds, and the first clusters come from the cosines between their last updates. Means follow
+    the method's weights, and `uniform+ifca` gives the paper's. A client's choice takes an exchange
+    of its own, so it receives the models twice.
     """
 
     slot = "personalisation"
