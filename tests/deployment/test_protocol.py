@@ -380,7 +380,8 @@ def test_a_site_refuses_what_it_does_not_allow():
 def test_class_counts_and_cells_stay_at_a_site_unless_allowed():
     files = consortium("balanced-softmax")
     described = serve(DirectLink(files))
-    assert "class counts" not in {row["item"] for row in rows("d/sites/north/sent.csv")}
+    sent = {row["item"] for row in rows("d/sites/north/sent.csv")}
+    assert sent.isdisjoint(["class counts", "patient table"])
     assert "Class counts are estimated" in " ".join(described["data"]["notices"])
     same_weights("out", simulated("balanced-softmax").path)
     Path("d/sites/north.csv").write_text(

@@ -170,8 +170,10 @@ def test_a_site_whose_encoder_has_other_weights_refuses(encoder):
     assert "its text encoder has the name of the server's, but other files" in logged()
 
 
-def test_a_site_with_only_text_can_be_checked_without_an_encoder():
-    files = consortium("fedavg", "--text", "note", table=crossed(60).drop(columns="marker"))
+def test_a_site_with_only_text_can_be_checked_without_an_encoder(encoder, monkeypatch):
+    table = crossed(60).drop(columns="marker")
+    files = consortium("fedavg", "--text", "note", "--text-model", encoder, table=table)
+    monkeypatch.setattr(joined_features, "embedded", None)
     (names,) = (
         line for line in joining.preview(files[0], None) if line.startswith("- class names")
     )

@@ -216,7 +216,7 @@ def test_real_sites_give_the_table_of_the_simulation(masks):
     table = cohort()
     table.loc[10:16, "diagnosis"] = None
     table.loc[[50, 150], "diagnosis"] = "kuru"
-    files = consortium("fedavg", "--rounds", "1", *masks, table=table)
+    files = consortium("logit-adjust", "--rounds", "1", *masks, table=table)
     summary = serve(DirectLink(files))
     flow = summary["patients"]["flow"]
     assert (flow["read"], flow["left_out"]) == (300, {"no label": 7, "small class": 2})
@@ -239,7 +239,7 @@ def test_real_sites_give_the_table_of_the_simulation(masks):
 def test_a_site_with_a_minimum_count_keeps_its_table_to_itself():
     table = cohort()
     table.loc[:2, "diagnosis"] = "kuru"
-    files = consortium("fedavg", "--rounds", "1", table=table)
+    files = consortium("logit-adjust", "--rounds", "1", table=table)
     edit(files[0], min_count=5)
     summary = serve(DirectLink(files))
     assert "patients" not in json.loads(Path("out/summary.json").read_bytes())

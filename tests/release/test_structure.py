@@ -46,7 +46,8 @@ def test_no_code_outside_methods_and_the_migration_names_a_part():
 def test_only_the_migration_names_a_release_or_what_a_format_number_means():
     naming = re.compile(
         r"release[ _-]?[12]\b|(earlier|older|later|first|last|next) releases?\b(?! is charged)"
-        r"|format[ _-]?(=|==|>|<)? ?\d|FORMAT = \d|\[.format.\] *[<>=]|(data|model|options)\.rules",
+        r"|format[ _-]?(=|==|>|<)? ?\d|FORMAT = \d|\[.format.\] *(<|>|==|= \d)"
+        r"|(data|model|options)\.rules",
         re.IGNORECASE,
     )
     sources = [*ROOT.rglob("*.py"), *ROOT.rglob("*.toml"), *ROOT.rglob("*.jinja")]

@@ -99,7 +99,8 @@ def test_the_saved_model_and_predictions_give_the_final_scores(options):
         metrics.roc_auc_score(np.array(truth) == str(digit), listed[:, digit])
         for digit in range(10)
     ]
-    assert list(final["auc"]["per_class"].values()) == pytest.approx(areas, abs=5e-4)
+    # Risks in one bin count as tied, which can reach the third decimal for a class of 36 cases.
+    assert list(final["auc"]["per_class"].values()) == pytest.approx(areas, abs=1e-3)
     assert final["auc"]["few"] == pytest.approx(np.mean(areas[6:]), abs=5e-4)
 
 

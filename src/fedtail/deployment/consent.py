@@ -13,7 +13,7 @@ import numpy as np
 
 from fedtail.agreement.counts import CLASS_COUNTS
 from fedtail.agreement.description import description_disclosure
-from fedtail.agreement.patients import PatientSums, describes_patients
+from fedtail.agreement.patients import PATIENT_TABLE, PatientSums, describes_patients
 from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Dataset, Form
@@ -130,15 +130,19 @@ def make_plan(
     """Return a run's plan without its sites, for data with one of these schemas or else for any.
 
     A method that does without class counts is often chosen for that very reason. So the plan lists
-    them only if the method needs them, or `asks_class_counts` is set.
+    them only if the method needs them, or `asks_class_counts` is set. The same goes for the table
+    of patients, which counts each class too.
     """
     method, (config, network) = spec.point.method, spec.configured()
     schemas = schemas or at_both_extremes(possible_schemas(config, method))
     items: dict[str, Item] = {}
     sent_for: dict[str, list[Schema]] = defaultdict(list)
     for schema in schemas:
-        for item in whole_disclosure(config, method, schema).items.values():
-            if asks_class_counts or item.name != CLASS_COUNTS.name or not item.optional:
+        disclosure = whole_disclosure(config, method, schema)
+        hides_classes = CLASS_COUNTS.name in disclosure.optional and not asks_class_counts
+        left_out = (CLASS_COUNTS.name, PATIENT_TABLE.name) if hides_classes else ()
+        for item in disclosure.items.values():
+            if item.name not in left_out:
                 items[item.name] = item
                 sent_for[item.name].append(schema)
     return Plan(
