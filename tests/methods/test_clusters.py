@@ -100,6 +100,15 @@ def test_the_refits_of_explain_are_those_of_the_shared_model():
     assert read_refits(results[0].path).without == read_refits(results[1].path).without
 
 
+@pytest.mark.parametrize("method", [f"{DIRECT}+clustered", "clustered"])
+def test_a_class_that_a_cluster_has_too_few_of_draws_a_warning(method):
+    table = TABLE.copy()
+    table.loc[[*range(12), 300, 301], "diagnosis"] = "rare"
+    warnings = trained(method, data=table).summary["warnings"]
+    (warning,) = (text for text in warnings if "cluster" in text)
+    assert warning.startswith("The cluster of x, y, z has under five training patients of rare.")
+
+
 def test_thresholds_come_only_from_the_models_that_were_scored():
     result = trained("clustered")
     assert fedtail.load(result, client="a", sensitivity={"ill": 0.8}).promises

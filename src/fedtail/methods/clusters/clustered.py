@@ -11,9 +11,11 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.targets import shares_of
 from fedtail.direct.feature_moments import folds_of
 from fedtail.direct.held_out_loss import summed_losses
+from fedtail.errors import listing
 from fedtail.methods.clusters.class_moments import (
     ClassMoments,
     mean_distances,
@@ -126,14 +128,16 @@ class Clustered(Part):
         shared_head = single.head(whole, whole)
         clusters = []
         for members in self._partitions(clients, [best.clusters])[0]:
-            change = best.head(clients.summed(members), whole) - shared_head
+            own, sites = clients.summed(members), [names[position] for position in members]
+            _warn_of_small_classes(server, sites, own, whole)
+            change = best.head(own, whole) - shared_head
             weight_change = change[:, :-1] @ projection["basis"].T
             bias_change = change[:, -1] - weight_change @ projection["centre"]
             head = {
                 HEAD_WEIGHT: weight + weight_change.to(weight),
                 HEAD_BIAS: bias + bias_change.to(bias),
             }
-            clusters.append(([names[position] for position in members], head))
+            clusters.append((sites, head))
         return clusters
 
     def _choose(
@@ -193,6 +197,19 @@ class Clustered(Part):
     def _partitions(self, clients: ClassMoments, numbers: list[int]) -> list[list[list[int]]]:
         distances = mean_distances(clients) if self.by == "inputs" else share_distances(clients)
         return partitions(distances, numbers, "average")
+
+
+def _warn_of_small_classes(
+    server: Server, sites: list[str], own: ClassMoments, whole: ClassMoments
+) -> None:
+    """Warn of the classes that the shared model describes, and a cluster's saved model does not."""
+    is_small = (own.patients < FEWEST_PATIENTS) & (whole.patients >= FEWEST_PATIENTS)
+    classes = [name for name, small in zip(server.task.classes, is_small, strict=True) if small]
+    if classes and server.round == server.task.rounds:
+        server.warn(
+            f"The cluster of {listing(sorted(sites), 5)} has under five training patients of "
+            f"{listing(classes)}. Its model does not describe so few, and may never predict them."
+        )
 
 
 def _without_fold(by_fold: Tensors, fold: int | None) -> ClassMoments:
