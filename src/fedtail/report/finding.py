@@ -36,7 +36,7 @@ def _classes_finding(run: FinishedRun, confusions: Confusions) -> str:
     """Return how well the final model finds the rare classes, and which class is its weakest."""
     if confusions.multi_label:
         return _multi_label_finding(run, confusions)
-    if confusions.positive is not None and confusions.overall.support.all():
+    if confusions.positive is not None:
         return _two_class_finding(run, confusions, confusions.positive)
     recalls = {}
     found_of_all = {}
@@ -103,7 +103,9 @@ def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> 
     measures = [f"{words} {cell}" for words, cell in cells.items() if cell.main is not None]
     samples = count(round(counts.samples), sample_noun(run.summary))
     sentences = []
-    if measures:
+    if not counts.support.all():
+        sentences.append("The test data has only one outcome, so discrimination cannot be judged.")
+    elif measures:
         data = f"In cross-validation on {samples}" if run.folds else f"On {samples} held out"
         sentences.append(f"{data}, {', '.join(measures[:-1])} and {measures[-1]}.")
     threshold = decision_threshold(run.summary)
