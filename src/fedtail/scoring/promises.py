@@ -131,7 +131,7 @@ def assumptions(held_out: HeldOutScores, labels: Iterable[int], is_promise: bool
         claim = "Held-out rates hold"
     source = "the site that it was adapted to" if held_out.are_local else "all sites together"
     text = (
-        f"{claim} for new samples that are drawn as the held-out ones were, from {source}. "
+        f"{claim} for new data that is drawn as the held-out data was, from {source}. "
         "A class's sensitivity does not depend on how common it is. A new site, device "
         "or kind of patient can break it, and so can choosing the model by these scores."
     )

@@ -57,7 +57,7 @@ def counted_dependences(summary: Summary) -> list[str]:
     """Return which classes depend on a single client, as far as the counts alone show it."""
     holders = _only_holders(summary)
     if not holders:
-        return ["Every class with training samples has them at two sites or more."]
+        return ["Every class in the training data is found at two sites or more."]
     return _shortened([_only_holder(name, client) + "." for name, client in holders.items()])
 
 

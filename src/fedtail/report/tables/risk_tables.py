@@ -10,6 +10,7 @@ from fedtail.report.tables.confusion_tables import Confusions
 from fedtail.report.tables.table import (
     NOTHING,
     NumberCell,
+    Rounded,
     Table,
     amount,
     bracketed,
@@ -53,7 +54,8 @@ def calibration_table(confusions: Confusions) -> Table:
         expected = scores.get("expected")
         if expected is not None:
             cells = [score_cell(scores, measure) for measure in CALIBRATION_TITLES]
-            rows.append([name, amount(scores["support"]), number(expected, 1), *cells])
+            total = Rounded(expected, 1, grouped=True)
+            rows.append([name, amount(scores["support"]), NumberCell(str(total), total), *cells])
     header = [confusions.name_title, "Observed", "Expected", *CALIBRATION_TITLES.values()]
     return Table("calibration", confusions.titled("Calibration"), header, rows, [_CALIBRATION])
 

@@ -113,7 +113,9 @@ def study_sentence(summary: Summary) -> str:
         f"{count(len(client_sizes(partition)), sites)}, with {count(cases, 'case')} "
         f"({cases / samples:.1%})."
     )
-    if "folds" in summary:
+    if "across_sites" in summary:
+        text += " Each site was scored by a model that was fitted without that site."
+    elif "folds" in summary:
         text += (
             f" The scores are cross-validated in {len(summary['folds'])} folds: each {noun} was "
             "scored by a model that was fitted without it."
