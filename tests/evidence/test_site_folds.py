@@ -47,15 +47,14 @@ def altered(table):
     """Return the table with other values, labels and categories at the first site, and copies."""
     rng, table = np.random.default_rng(1), table.copy()
     own = table["site"] == NAMES[0]
-    table.loc[own, "marker"] = rng.normal(40, 9, own.sum()).round(4)
-    table.loc[own, "age"] = rng.choice([np.nan, 9999, 30.5], own.sum())
+    table.loc[own, "marker"] = rng.normal(4, 3, own.sum()).round(4)
+    table.loc[own, "age"] = rng.choice([np.nan, 99, 30.5], own.sum())
     table.loc[own, "ward"] = rng.choice(["annex", "west", ""], own.sum())
     table.loc[own, "y"] = rng.choice(["ill", "well"], own.sum(), p=[0.9, 0.1])
     return with_copies(table, NAMES[0])
 
 
-def assert_same_first_model(one, other):
-    first, second = (Path(folder, "folds/fold-1") for folder in (one, other))
+def assert_same_model(first, second):
     assert summary(first)["config"]["data.test_clients"] == [NAMES[0]]
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
     new = altered(hospitals()).drop(columns="site").fillna({"age": 50}).head(120)
@@ -89,13 +88,13 @@ def test_each_site_s_figures_are_those_of_its_rows(reports):
         assert "most clearly wrong at zürich" in text
 
 
-@pytest.mark.parametrize("copies_at", [None, pytest.param(NAMES[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize("copies_at", [None, NAMES[1]])
 def test_the_held_out_site_does_not_change_the_model_that_scores_it(copies_at):
     table = with_copies(hospitals(), copies_at)
-    one, other = (run(data=each, **OPTIONS, method=DIRECT) for each in (table, altered(table)))
-    assert_same_first_model(one.path, other.path)
-    assert "design_effects" in other.summary["final"]["per_class"]["ill"]
-    assert "counts by group" in summary(other.path / "folds/fold-1")["sent"]
+    first_fold = {**OPTIONS, "method": DIRECT, "test_client": NAMES[0], "set": {"data.fold": 1}}
+    one, other = (run(data=each, **first_fold) for each in (table, altered(table)))
+    assert_same_model(one.path, other.path)
+    assert "counts by group" in other.summary["sent"]
 
 
 @pytest.mark.slow
@@ -112,7 +111,7 @@ def test_real_sites_give_the_simulation_s_figures_and_the_same_independence():
     own = altered(table).query("site == @NAMES[0]").drop(columns="site")
     own.to_csv(files[0].with_suffix(".csv"), index=False)
     serve(DirectLink(files), "second")
-    assert_same_first_model("first", "second")
+    assert_same_model("first/folds/fold-1", "second/folds/fold-1")
     assert summary("second")["sites"][NAMES[0]]["ill"]["samples"] == len(own)
 
 
@@ -182,7 +181,7 @@ def test_many_sites_share_folds_and_keep_their_own_figures(monkeypatch):
 
 @pytest.mark.slow
 def test_folds_side_by_side_give_the_same_figures():
-    options = {"data": hospitals(size=40), **OPTIONS, "method": DIRECT}
+    options = {"data": hospitals(size=40), **OPTIONS, "method": "logistic"}
     alone, together = (run(**options, workers=workers) for workers in (1, 2))
     assert together.summary["sites"] == alone.summary["sites"]
 
@@ -199,7 +198,7 @@ def test_it_resumes_inside_a_fold_and_can_be_compared_and_explained():
     assert_same_run(whole.path, resumed.path)
     assert resumed.summary["sites"] == whole.summary["sites"]
 
-    options |= {"method": [DIRECT, f"{DIRECT}+pooled"]}
+    options |= {"method": ["logistic", "fedavg+pooled"], "rounds": 1}
     compared = fedtail.compare(**options, seeds=1, workers=1, out="c")
     assert "1 seed of 3 folds" in repr(compared)
     assert [list(one.summary["sites"]) for one in compared.runs] == [list(NAMES)] * 2

@@ -36,7 +36,7 @@ _MOST_SITES = 40
 _ROW_HEIGHT = 0.24
 _POOLED_MARKS = (
     "A diamond is the pooled figure with its 95% interval, and a gold bar the 95% prediction "
-    "interval for a new site. Marks end at the edge of the axis."
+    "interval for a new site. Long lines run off the axis."
 )
 
 
@@ -63,6 +63,7 @@ def forest(summary: Summary, name: str) -> Picture:
     )
     if any(own["auroc"] is not None and not own["to_pool"] for own in shown.values()):
         caption += f" Hollow marks rest on under {FEWEST_TO_POOL} cases, and are not pooled."
+    caption += " An arrowhead stands for a figure beyond the axis, such as an O/E of 0."
     if len(shown) < len(scores):
         caption += f" Only the {len(shown)} sites with the most cases are drawn."
     return Picture(class_key("forest", summary, name), figure, caption)
@@ -94,12 +95,13 @@ def _draw_sites(axis: Axes, measure: SiteMeasure, sites: Sequence[SiteScores]) -
         if value is None:
             continue
         is_pooled = measure == "observed_over_expected" or measure in scores["to_pool"]
-        low, high = np.clip(scores["intervals"][measure], *_LIMITS[measure])
-        value = float(np.clip(value, *_LIMITS[measure]))
-        axis.plot([low, high], [row, row], color=INK if is_pooled else GUIDE, linewidth=1.1)
+        interval = scores["intervals"][measure]
+        axis.plot(interval, [row, row], color=INK if is_pooled else GUIDE, linewidth=1.1)
+        place = float(np.clip(value, *_LIMITS[measure]))
+        marker = "<" if value < place else ">" if value > place else "s"
         filling = INK if is_pooled else "white"
-        axis.plot(value, row, "s", color=INK, markerfacecolor=filling, markersize=4.5)
-        ends += [low, high] if is_pooled else [value]
+        axis.plot(place, row, marker, color=INK, markerfacecolor=filling, markersize=5)
+        ends += interval if is_pooled else [value]
     return ends
 
 
