@@ -109,7 +109,7 @@ def _pooled_cells(measure: SiteMeasure, pooled: PooledScores) -> list[str]:
         mean = number(pooled["estimate"], decimals)
     at_a_new_site = NOTHING
     if ends is not None and not _says_nothing(measure, ends):
-        at_a_new_site = span(*ends)
+        at_a_new_site = span(ends[0], ends[1])
     return [amount(pooled["sites"]), mean, at_a_new_site, number(pooled["tau_squared"], 3)]
 
 
