@@ -232,7 +232,8 @@ _SCHEMA = TypeAdapter(Summary)
 def scores_own_models(summary: Summary) -> bool:
     """Return whether sites' test samples were scored by their own models, or their clusters'."""
     clusters, confusion = summary.get("clusters", []), summary["confusion"]
-    if len(clusters) < 2 or confusion is None:
+    # A site that a fold leaves out is in no cluster of that fold, and gets the shared model.
+    if len(clusters) < 2 or confusion is None or "across_sites" in summary:
         return summary["personal"]
     return any(site in confusion["test"]["clients"] for members in clusters for site in members)
 

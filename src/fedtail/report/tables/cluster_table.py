@@ -14,6 +14,11 @@ def cluster_table(run: FinishedRun) -> Table:
     ]
     if len(clusters) == 1:
         note = "The method found no clusters, so all sites use the shared model."
+    elif "across_sites" in run.summary:
+        note = (
+            "--client opens the model of a site's cluster. Each held-out site was scored by the "
+            "shared model, as a new site would be."
+        )
     elif scores_own_models(run.summary):
         note = (
             "Each site's test rows are scored by its cluster's model, which --client opens. "
