@@ -15,7 +15,6 @@ from fedtail.runs.disclosure import wants_comparator
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.scoring.coefficients import Regression, coefficients_text
 from fedtail.scoring.paired import paired_differences
-from fedtail.scoring.within_sites import SitePairs
 from fedtail.store.run_folder import COEFFICIENTS
 from fedtail.store.summary import Comparator, Summary
 from fedtail.sums.learner import Model
@@ -62,7 +61,7 @@ def _comparator(
 def _of_one_fold(scoreboard: Scoreboard, model: Model) -> Comparator:
     federation = scoreboard.federation
     sent = scoreboard.sent_model(model.tensors, 1, model.class_mixes)
-    steps = compared(federation, model.schema, sent, scoreboard.site_pairs() or SitePairs())
+    steps = compared(federation, model.schema, sent, scoreboard.pairs_request())
     return {"sums": carry_out(steps, lambda asked: federation.sum(*asked)).tolist()}
 
 

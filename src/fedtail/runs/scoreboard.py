@@ -207,21 +207,24 @@ class Scoreboard:
             wanted["mix_ratio"] = torch.from_numpy(self._mix_ratio())
             wanted["bundles"] = federation.allows(BUNDLED_COUNTS)
             wanted["subgroup_histograms"] = federation.allows(SUBGROUP_HISTOGRAMS)
-            wanted["site_pairs"] = self.site_pairs()
+            wanted["site_pairs"] = self._site_pairs()
         statistic = score_for(federation, schema, model, **wanted)
         total = self.total_of(statistic)
         return {} if total is None else outcomes_in(federation, statistic, total)
 
-    def site_pairs(self) -> SitePairs | None:
+    def _site_pairs(self) -> SitePairs | None:
         """Return the request for pairs within sites, if every test sample is at a real site."""
         census, transport = self.setup.census, self.federation.transport
         has_unowned = any("test" in transport.sizes[name] for name in transport.pseudo_sites)
         if has_unowned or self.setup.method.private or not census.has_real_sites:
             return None
-        if not self.federation.allows(SITE_PAIRS):
-            return None
+        return self.pairs_request() if self.federation.allows(SITE_PAIRS) else None
+
+    def pairs_request(self) -> SitePairs:
+        """Return how sites count their pairs. Under masks, that hides which sites have a class."""
         if self.federation.masks is None:
             return SitePairs()
+        census = self.setup.census
         return SitePairs(tuple(census.test_tally.astype(int).tolist()), len(census.clients))
 
     def _mix_ratio(self) -> Array:
