@@ -21,7 +21,7 @@ from fedtail.direct.held_out_risks import BlendRisks, LabelRisks
 from fedtail.direct.row_samples import remembered
 from fedtail.evaluation.predictions import SentModel
 from fedtail.scoring.intervals import sums_by_group
-from fedtail.scoring.recalibration import LabelledRisks, Recalibration, has_one_offset, recalibrate
+from fedtail.scoring.recalibration import LabelledRisks, Recalibration, recalibrate
 from fedtail.sums.arguments import tensors_in
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Side, Statistic, Tensors
@@ -179,7 +179,7 @@ class OwnModel(Statistic):
             rows, variances = self.risks.at(site), self.variances.cpu()
             _, information, _ = rows.excess()
             by_class = 1 - 1 / (1 + variances * information)
-            freedom = by_class.mean() if has_one_offset(rows.target) else by_class.sum()
+            freedom = by_class.mean() if rows.target.has_two_classes else by_class.sum()
             self._fits[site.name] = recalibrate(rows, variances), freedom
         return self._fits[site.name]
 

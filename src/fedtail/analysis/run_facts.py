@@ -119,6 +119,11 @@ def can_be_refitted(summary: Summary) -> bool:
     return summary["status"] == FINISHED and not has_rounds(summary) and not summary["personal"]
 
 
+def is_regression(summary: Summary) -> bool:
+    """Return whether the model itself is a logistic regression, and not only its comparator."""
+    return "regression" in summary and "comparator" not in summary
+
+
 def intervention_of(summary: Summary) -> str | None:
     """Return the name of the part that fills the intervention slot, if one does."""
     for part, slot in summary["slots"].items():
@@ -142,6 +147,11 @@ def is_pooled(partition: PartitionDescription) -> bool:
 def ranked_classes(partition: PartitionDescription) -> list[str]:
     """Return the classes from the commonest to the rarest."""
     return [name for members in partition["groups"].values() for name in members]
+
+
+def rarest_classes(partition: PartitionDescription, most: int) -> list[str]:
+    """Return the rarer of two classes, or else the `most` rarest, from the commonest of them on."""
+    return ranked_classes(partition)[-1 if has_two_classes(partition) else -most :]
 
 
 def client_sizes(partition: PartitionDescription) -> dict[str, int | None]:

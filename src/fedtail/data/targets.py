@@ -42,6 +42,11 @@ class Target:
     def __len__(self) -> int:
         return len(self.classes)
 
+    @property
+    def has_two_classes(self) -> bool:
+        """Whether each sample is one of just two classes, so that one's risk gives the other's."""
+        return len(self) == 2 and not self.multi_label
+
     # Samples' labels
 
     def names(self, labels: _Array) -> list[str]:

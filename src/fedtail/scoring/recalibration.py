@@ -33,11 +33,6 @@ _TOLERANCE = 1e-4
 _MOST_STEPS, _LONGEST_STEP = 50, 2.0
 
 
-def has_one_offset(target: Target) -> bool:
-    """Return whether there are just two classes, which share one offset."""
-    return len(target) == 2 and not target.multi_label
-
-
 class Recalibration(BaseModel, frozen=True):
     """A change of a model's logits, as the module describes."""
 
@@ -221,7 +216,7 @@ def most_probable(
     It works in units of the priors' deviations, so that a variance may be 0.
     """
     variances = torch.full((len(target) + 1,), slope_variance, dtype=torch.float64)
-    variances[:-1] = offset_variances / 2 if has_one_offset(target) else offset_variances
+    variances[:-1] = offset_variances / 2 if target.has_two_classes else offset_variances
     deviations = variances.sqrt()
 
     def change_at(units: Tensor) -> Recalibration:

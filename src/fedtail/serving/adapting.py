@@ -24,7 +24,6 @@ from fedtail.scoring.recalibration import (
     WEAK_SLOPE_VARIANCE,
     LabelledRisks,
     Recalibration,
-    has_one_offset,
     recalibrate,
 )
 from fedtail.seeds import generator
@@ -190,7 +189,7 @@ def _held_out(
     the same rows whatever was fitted, so the fitted risks are as good as held-out ones.
     """
     target = fitted.target
-    keeps_order = target.multi_label or has_one_offset(target)
+    keeps_order = target.multi_label or target.has_two_classes
     risks = (fitted if keeps_order else out_of_fold).risks().numpy()
     unmoved = np.ones(len(target))
     evidence = ScoreEvidence.of(target, fitted.labels.numpy(), answers, risks, unmoved, groups)

@@ -71,7 +71,7 @@ def _named_or_rarer(served: ServedModel, name: object) -> int | None:
         if label < 0:
             raise unknown("class", str(name), target.classes)
         return label
-    if len(target) == 2 and not target.multi_label:
+    if target.has_two_classes:
         first, second = served.metadata.training_mix
         return 0 if first < second else 1
     return None

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedtail.analysis.run_facts import has_rounds, has_two_classes, is_multi_label
+from fedtail.analysis.run_facts import has_rounds, has_two_classes, is_multi_label, is_regression
 from fedtail.analysis.standings import shown
 from fedtail.direct import items
 from fedtail.errors import listing
@@ -61,7 +61,7 @@ def model(facts: Facts) -> Sentences:
     elif DIRECT in parts:
         yield from _direct(facts)
         others = beside_the_learner
-    elif facts.is_regression:
+    elif is_regression(summary):
         yield "The model was a logistic regression, with a linear term for each number."
         others = beside_the_learner
     if others:
@@ -166,7 +166,7 @@ def imbalance(facts: Facts) -> Sentences:
         yield f"These parts adapt the loss or the last layer: {listing(correcting)}."
     if not summary["states_risks"]:
         yield ToAdd("This run's own files may not hold risks at the real prevalence. Check that.")
-    elif facts.is_regression:
+    elif is_regression(summary):
         yield "The regression was fitted without weights or resampling, at the observed prevalence."
     elif _direct_asked_for(items.RISK_SUMS, facts):
         yield (
@@ -220,10 +220,9 @@ def _kept_together(facts: Facts) -> Sentences:
     if column := summary["data"]["group_column"]:
         yield f"Rows with the same “{column}” were never in both the training and the test rows."
     elif "patients" in summary and facts.option("data.group_column") is None:
-        everyone = summary["patients"]["table"]["groups"][0]
-        if everyone["patients"] < everyone["rows"] and not summary["patients"].get(
-            "has_own_test_set"
-        ):
+        patients = summary["patients"]
+        everyone = patients["table"]["groups"][0]
+        if everyone["patients"] < everyone["rows"] and not patients.get("has_own_test_set"):
             yield "Within each site, a patient's rows stayed on one side of every split."
 
 

@@ -77,11 +77,6 @@ class Facts:
         return [column for column in self._metadata.preprocessing.columns if not column.is_feature]
 
     @property
-    def is_regression(self) -> bool:
-        """Whether the model itself is a logistic regression, and not only its comparator."""
-        return "regression" in self.summary and "comparator" not in self.summary
-
-    @property
     def is_private(self) -> bool:
         return "epsilon" in self.summary.get("privacy", {})
 

@@ -8,6 +8,7 @@ from fedtail.analysis.run_facts import (
     has_two_classes,
     is_multi_label,
     is_pooled,
+    is_regression,
     ranked_classes,
 )
 from fedtail.config.mends import FORMS
@@ -95,10 +96,8 @@ def _rows(facts: Facts) -> Sentences:
     if "patients" not in facts.summary:
         yield ToAdd("This run has no record of the rows that were left out. Give their number.")
         return
-    flow, everyone = (
-        facts.summary["patients"]["flow"],
-        facts.summary["patients"]["table"]["groups"][0],
-    )
+    patients = facts.summary["patients"]
+    flow, everyone = patients["flow"], patients["table"]["groups"][0]
     reasons = [f"{rows:,} {REASONS[reason]}" for reason, rows in flow["left_out"].items()]
     if reasons:
         yield (
@@ -216,7 +215,7 @@ def _missing_values(facts: Facts) -> Sentences:
             "counts as the training mean, or as 0 in a column of 0 and 1."
         )
     marks = [f"{scaling.columns[index].name} = {value:g}" for index, value, _ in scaling.stand_ins]
-    if marks and not facts.is_regression:
+    if marks and not is_regression(facts.summary):
         yield f"These values looked like codes for missing, and had indicators: {listing(marks)}."
     elif marks:
         yield ToAdd(f"These values look like codes for missing. Check them: {listing(marks)}.")
@@ -273,7 +272,7 @@ def _software(facts: Facts) -> Sentences:
         "The file model.safetensors holds the model with its preprocessing, and fedtail predict "
         "applies it to new rows. The file config.toml holds the run's options."
     )
-    if facts.is_regression:
+    if is_regression(facts.summary):
         yield "The model card gives the regression's full equation."
     yield ToAdd("Say where the model, the code and the data can be had, and on what terms.")
 

@@ -18,7 +18,7 @@ from fedtail.report.tables.table import (
     percent,
 )
 from fedtail.scoring.intervals import Measurement, mean_of_sums, sums_by_group
-from fedtail.scoring.recalibration import LabelledRisks, Recalibration, has_one_offset
+from fedtail.scoring.recalibration import LabelledRisks, Recalibration
 from fedtail.scoring.scores import ratios
 from fedtail.store.model_file import ModelMetadata
 from fedtail.store.summary import SiteModels
@@ -98,10 +98,9 @@ def adaptation_finding(before: LabelledRisks, after: LabelledRisks, change: Reca
         verdict = "The adapted model is worse on these rows, so keep the old one."
     observed, old = _observed_and_expected(before)
     _, new = _observed_and_expected(after)
-    rare = np.flatnonzero(observed < len(before.labels) / 2).tolist()
-    label = max(
-        rare, key=lambda at: abs(observed[at] - old[at]) / math.sqrt(old[at] + 1), default=0
-    )
+    minority_labels = np.flatnonzero(observed < len(before.labels) / 2).tolist()
+    standard_errors_off = np.abs(observed - old) / np.sqrt(old + 1)
+    label = max(minority_labels, key=lambda at: standard_errors_off[at], default=0)
     return (
         f"Fitted {fitted} on {count(len(before.labels), 'row')}. Out of fold, the log loss goes "
         f"from {old_loss:.4f} to {old_loss + difference.value:.4f}, and observed over expected "
@@ -114,7 +113,7 @@ def change_table(metadata: ModelMetadata, change: Recalibration) -> Table:
     """Return each class's offset. Of two classes, the rarer has the one offset between them."""
     target = metadata.target
     offsets = dict(zip(target.classes, change.offsets, strict=True))
-    if has_one_offset(target):
+    if target.has_two_classes:
         rarer, commoner = np.argsort(metadata.training_mix).tolist()
         offsets = {target.classes[rarer]: change.offsets[rarer] - change.offsets[commoner]}
     rows = [[name, number(offset, 2, signed=True)] for name, offset in offsets.items()]

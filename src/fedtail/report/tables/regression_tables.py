@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from fedtail.analysis.run_facts import has_two_classes, ranked_classes
+from fedtail.analysis.run_facts import is_regression, rarest_classes
 from fedtail.errors import listing
 from fedtail.methods.registry import DEFAULT_WITHOUT_ROUNDS
 from fedtail.report.tables.paired_tables import paired_finding, paired_table
@@ -53,8 +53,7 @@ def comparator_tables(summary: Summary) -> list[Table]:
     differences = summary.get("comparator", {}).get("differences")
     if differences is None:
         return []
-    partition = summary["partition"]
-    classes = ranked_classes(partition)[-1 if has_two_classes(partition) else -_COMPARED_CLASSES :]
+    classes = rarest_classes(summary["partition"], _COMPARED_CLASSES)
     table = paired_table(differences, _MODELS, classes)
     notes = [paired_finding(differences, _MODELS), *table.notes]
     title = "Against logistic regression on the same folds"
@@ -81,7 +80,7 @@ def odds_ratio_tables(summary: Summary) -> list[Table]:
 
 def equation_tables(summary: Summary) -> list[Table]:
     """Return all that is needed to compute the model's risks, if the model is a regression."""
-    if "regression" not in summary or "comparator" in summary:
+    if not is_regression(summary):
         return []
     regression = summary["regression"]
     risk = "Each label's risk is 1 / (1 + exp(−z))."

@@ -1,6 +1,6 @@
 """A table, which is drawn in many formats, its cells of numbers, and the wording of amounts."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
@@ -120,6 +120,16 @@ def bracketed(value: float, low: float, high: float, decimals: int) -> NumberCel
     )
     dash = " to " if start.value < 0 else "–"
     return NumberCell(f"{middle} [{start}{dash}{end}]", middle, low=start, high=end)
+
+
+def bracketed_if_known(
+    value: float | None, interval: Sequence[float] | None, decimals: int
+) -> NumberCell:
+    """Return a figure and its interval, or a dash if it could not be measured."""
+    if value is None or interval is None:
+        return NOTHING
+    low, high = interval
+    return bracketed(value, low, high, decimals)
 
 
 def span(low: float, high: float, signed: bool = False) -> NumberCell:

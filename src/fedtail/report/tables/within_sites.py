@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fedtail.report.tables.confusion_tables import Confusions
-from fedtail.report.tables.table import NOTHING, Table, bracketed
+from fedtail.report.tables.table import NOTHING, Table, bracketed_if_known
 from fedtail.scoring.within_sites import Explained, WithinSites, both_aurocs
 
 _EXPLAINED: dict[Explained, str] = {
@@ -26,19 +26,12 @@ def within_sites_table(found: Mapping[str, WithinSites], confusions: Confusions)
         if name not in found:
             continue
         scores, within = confusions.per_class[name], found[name]
-        overall = _area(scores["auroc"], scores["intervals"]["auroc"])
-        at_sites = _area(within["auroc"], within["interval"])
+        overall = bracketed_if_known(scores["auroc"], scores["intervals"]["auroc"], 3)
+        at_sites = bracketed_if_known(within["auroc"], within["interval"], 3)
         rows.append([name, overall, at_sites, _EXPLAINED[within["explained_by_sites"]]])
     header = [confusions.name_title, "Overall", "Within sites", "Due to sites"]
     title = confusions.titled("AUROC overall and within sites")
     return Table("within-sites", title, header, rows, [_NOTE])
-
-
-def _area(auroc: float | None, interval: list[float] | None) -> str:
-    if auroc is None or interval is None:
-        return NOTHING
-    low, high = interval
-    return bracketed(auroc, low, high, 3)
 
 
 def within_sites_finding(found: Mapping[str, WithinSites], confusions: Confusions) -> str:
