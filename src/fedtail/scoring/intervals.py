@@ -127,16 +127,15 @@ def mean_difference(differences: Array, groups: Array, of_hits: bool) -> MeanDif
     Differences `of_hits` are −1, 0 or 1, and often all equal. Their spread then counts half a gain
     and half a loss more, as in Agresti and Min's interval, so that it is never zero.
     """
-    mean = float(differences.mean())
-    _, members = np.unique(groups, return_inverse=True)
-    deviations = np.bincount(members, weights=differences - mean)
-    units = len(deviations)
-    if units < 2:
-        return MeanDifference(mean, None, units)
-    squares = float(deviations @ deviations) * units / (units - 1)
-    if of_hits:
-        squares += (1 + mean**2) * (len(differences) / units) ** 2
-    return MeanDifference(mean, math.sqrt(squares) / len(differences), units)
+    mean, error, units = mean_of_sums(sums_by_group(differences, groups))
+    if of_hits and error is not None:
+        error = math.sqrt(error**2 + (1 + mean**2) / units**2)
+    return MeanDifference(mean, error, units)
+
+
+def patient_numbers(groups: Array | None, rows: int) -> Array:
+    """Return each row's patient, counted from 0. Without groups, each row is a patient."""
+    return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
 def sums_by_group(values: Array, groups: Array | None) -> Array:
@@ -144,9 +143,7 @@ def sums_by_group(values: Array, groups: Array | None) -> Array:
 
     With L a group's summed values and m its rows, they are the sums of m, L, L², L·m, m² and 1.
     """
-    members = np.arange(len(values))
-    if groups is not None:
-        _, members = np.unique(groups, return_inverse=True)
+    members = patient_numbers(groups, len(values))
     sizes, totals = np.bincount(members), np.bincount(members, weights=values)
     return np.array(
         [sizes.sum(), totals.sum(), totals @ totals, totals @ sizes, sizes @ sizes, len(sizes)]

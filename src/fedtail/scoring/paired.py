@@ -13,13 +13,12 @@ from typing_extensions import TypedDict
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms, cells_of
-from fedtail.scoring.intervals import margin_of
+from fedtail.scoring.intervals import margin_of, mean_of_sums, patient_numbers
 from fedtail.scoring.ranking import UNSEEN_RANK, auroc
 from fedtail.scoring.within_sites import (
     SitePairs,
     classes_with_pairs,
     concordant_pairs,
-    patient_numbers,
 )
 
 #: Log loss takes no risk to be below this, which is about float32's step next to 1.
@@ -70,6 +69,11 @@ class _Sums(NamedTuple):
     squares: float
     products: float = 0.0
     weight_squares: float = 0.0
+
+    def by_group(self) -> Array:
+        """Return the `sums_by_group` of the differences between the two models."""
+        of_differences = self.first - self.second, self.squares, self.products
+        return np.array([self.weight, *of_differences, self.weight_squares, self.patients])
 
 
 def paired_shape(classes: int) -> tuple[int, int]:
@@ -154,18 +158,15 @@ def paired_differences(total: Array, classes: Sequence[str]) -> Differences:
 
 
 def _difference(sums: _Sums, unseen: float = 0.0) -> Difference | None:
-    """`unseen` is added to the variance, over the squared number of patients."""
-    patients = round(sums.patients)
-    if patients < 2:
+    """Return one score's difference. Its variance is raised by `unseen` / patients²."""
+    if round(sums.patients) < 2:
         return None
-    first, second = sums.first / sums.weight, sums.second / sums.weight
-    gain = first - second
-    squares = sums.squares - 2 * gain * sums.products + gain**2 * sums.weight_squares
-    variance = max(squares, 0.0) / sums.weight**2 * patients / (patients - 1)
-    margin = margin_of((variance + unseen / patients**2) ** 0.5, patients)
+    gain, error, patients = mean_of_sums(sums.by_group())
+    assert error is not None
+    margin = margin_of((error**2 + unseen / patients**2) ** 0.5, patients)
     return {
-        "first": first,
-        "second": second,
+        "first": sums.first / sums.weight,
+        "second": sums.second / sums.weight,
         "difference": gain,
         "low": gain - margin,
         "high": gain + margin,

@@ -14,7 +14,7 @@ from typing_extensions import TypedDict
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.errors import listing
-from fedtail.scoring.intervals import margin_of
+from fedtail.scoring.intervals import margin_of, patient_numbers
 from fedtail.scoring.ranking import UNSEEN_RANK, interval_of, widening_by_folds
 from fedtail.scoring.scores import ClassScores
 
@@ -52,11 +52,6 @@ def concordant_pairs(is_case: Array, risks: Array) -> Array:
     concordant[is_case] = below(risks[is_case], risks[~is_case])
     concordant[~is_case] = is_case.sum() - below(risks[~is_case], risks[is_case])
     return concordant
-
-
-def patient_numbers(groups: Array | None, rows: int) -> Array:
-    """Return each row's patient, counted from 0. Without groups, each row is a patient."""
-    return np.arange(rows) if groups is None else np.unique(groups, return_inverse=True)[1]
 
 
 def classes_with_pairs(target: Target, labels: Array) -> Iterator[tuple[int, Array, Array]]:
