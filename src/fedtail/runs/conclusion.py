@@ -15,7 +15,7 @@ from fedtail.models.joined_features import Encoders
 from fedtail.rounds.learner import Rounds
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.disclosure import sent_to
-from fedtail.runs.own_models import out_of_fold
+from fedtail.runs.own_models import with_losses_of_folds
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
 from fedtail.scoring.across_sites import across_sites
@@ -70,12 +70,12 @@ def conclude(
     if model.clusters is not None:
         summary["clusters"] = sorted(sorted(members) for members in model.clusters.sites)
     if evidence is not None and evidence.site_pairs is not None:
-        scores, several = final["per_class"], census.multi_label
-        within = within_sites(evidence.site_pairs, scores, several, out_of_fold=folds is not None)
+        scores, out_of_fold = final["per_class"], folds is not None
+        within = within_sites(evidence.site_pairs, scores, census.multi_label, out_of_fold)
         summary["within_sites"] = within
         # A fold has too few cases to judge by, and the whole run judges them all.
         if setup.config.data.fold is None:
-            for text in warnings_of_sites(within, scores, several):
+            for text in warnings_of_sites(within, scores, census.multi_label):
                 scoreboard.warn(text)
 
     held_out = None
@@ -97,8 +97,9 @@ def conclude(
     if progress.subgroups:
         summary["subgroups"] = progress.subgroups
     if progress.site_models is not None:
-        record = progress.site_models
-        summary["site_models"] = record if folds is None else out_of_fold(record, folds.folds)
+        summary["site_models"] = progress.site_models
+        if folds is not None:
+            summary["site_models"] = with_losses_of_folds(progress.site_models, folds.folds)
     if evidence is not None and evidence.by_subgroup:
         summary["subgroup_scores"] = subgroup_scores(
             evidence, setup.schema.subgroups, census.classes, out_of_fold=folds is not None

@@ -126,7 +126,7 @@ def _losses(totals: Tensors) -> OwnModelLosses | None:
     }
 
 
-def out_of_fold(saved: SiteModels, folds: Sequence[FinishedRun]) -> SiteModels:
+def with_losses_of_folds(saved: SiteModels, folds: Sequence[FinishedRun]) -> SiteModels:
     """Return the record of the saved model, with the log losses of all its folds together."""
     recorded = [fold.summary.get("site_models") for fold in folds]
     found = [record["log_loss"] for record in recorded if record and record["log_loss"]]

@@ -145,13 +145,15 @@ class _Evaluation:
         self._federation = federation
         self._plan = plan
         self._folder = folder
-        metadata, _ = model_file.load(model_path(folder, 0))
-        self._target = metadata.target
-        self._groups = class_groups(np.array(metadata.training_mix), metadata.group_shares)
-        self._warnings: list[str] = []
-        for position in range(len(plan.models)):
-            if model_file.load(model_path(folder, position))[0].adaptation is not None:
-                self._warnings.append(_ADAPTED.format(position + 1))
+        self._paths = [model_path(folder, position) for position in range(len(plan.models))]
+        models = [model_file.load(path)[0] for path in self._paths]
+        self._target = models[0].target
+        self._groups = class_groups(np.array(models[0].training_mix), models[0].group_shares)
+        self._warnings = [
+            _ADAPTED.format(number)
+            for number, metadata in enumerate(models, start=1)
+            if metadata.adaptation is not None
+        ]
 
     def carry_out(self, names: Sequence[str]) -> Evaluated:
         plan, target, federation = self._plan, self._target, self._federation
@@ -197,8 +199,7 @@ class _Evaluation:
     def _score_rows(self) -> tuple[Array, RowCounts]:
         """Send the models, and return the tally of the scored rows, and the other counts."""
         plan, target, federation = self._plan, self._target, self._federation
-        paths = [model_path(self._folder, position) for position in range(len(plan.models))]
-        contents = tuple(torch.from_numpy(np.fromfile(path, np.uint8)) for path in paths)
+        contents = tuple(torch.from_numpy(np.fromfile(path, np.uint8)) for path in self._paths)
         asked = [ScoreRows(contents, target.tally_size), Consents()]
         counted, consents = federation.totals(asked, plan.sites)
         disclosure = federation.disclosure
@@ -259,15 +260,16 @@ class _Evaluation:
 
     def _model(self, position: int, name: str, outcomes: Outcomes) -> EvaluatedModel:
         """Return one model's scores, and note any warning that they call for."""
-        planned, several = self._plan.models[position], self._target.multi_label
+        planned, multi_label = self._plan.models[position], self._target.multi_label
         scores = score(outcomes.counts, self._target.classes, self._groups)
-        ranking = ranking_scores(outcomes.evidence, scores["per_class"], self._groups, several)
+        ranking = ranking_scores(outcomes.evidence, scores["per_class"], self._groups, multi_label)
         within = {}
         if outcomes.evidence is not None and outcomes.evidence.site_pairs is not None:
             pairs, per_class = outcomes.evidence.site_pairs, ranking["per_class"]
-            within = within_sites(pairs, per_class, several, out_of_fold=False)
+            within = within_sites(pairs, per_class, multi_label, out_of_fold=False)
             whose = f"Model {position + 1}: " if len(self._plan.models) > 1 else ""
-            self._warnings += [whose + t for t in warnings_of_sites(within, per_class, several)]
+            for text in warnings_of_sites(within, per_class, multi_label):
+                self._warnings.append(whose + text)
         assert outcomes.confusion is not None
         by_site = {site: to_stored(own) for site, own in outcomes.confusion_by_client.items()}
         return {

@@ -57,9 +57,8 @@ def evaluation_disclosure(config: Config, models: int) -> Disclosure:
     if models == 2:
         statistics += [CompareModels, CompareRanks]
         items += [PAIRED_SUMS, RANK_DIFFERENCES]
-    return Disclosure.of(statistics, {item.name: item for item in items}) | session_disclosure(
-        config
-    )
+    by_name = {item.name: item for item in items}
+    return Disclosure.of(statistics, by_name) | session_disclosure(config)
 
 
 def _rows_of(site: Site) -> SiteRows:
