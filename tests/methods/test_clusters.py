@@ -116,6 +116,15 @@ def test_thresholds_come_only_from_the_models_that_were_scored():
         fedtail.load(result, sensitivity={"ill": 0.8})
 
 
+@pytest.mark.slow
+def test_held_out_sites_are_scored_by_the_shared_model():
+    result = trained("clustered", data=mirrored(["a", "b"], ["x", "y"]), folds="sites", rounds=3)
+    assert len(result.summary["clusters"]) == 2
+    assert fedtail.load(result, sensitivity={"ill": 0.8}).promises
+    with pytest.raises(FedtailError, match="global model's, so leave out --client"):
+        fedtail.load(result, client="a", sensitivity={"ill": 0.8})
+
+
 @pytest.mark.parametrize("method", ["direct+clustered", "ifca", "cfl"])
 def test_masks_and_noise_are_refused(method):
     assert items_of(compose(method))["cluster"].level is Level.BY_SITE
