@@ -11,8 +11,7 @@ from fedtail.data.dataset import Array
 from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.scoring.calibration_line import (
     ObservedOverExpected,
-    calibration_intercept,
-    calibration_slope,
+    intercept_and_slope,
     observed_over_expected,
 )
 from fedtail.scoring.evidence import ScoreEvidence
@@ -92,19 +91,14 @@ def _add_auroc_and_line(
     """Add the figures that need both cases and other samples."""
     area, interval = with_bounds(auroc, histogram, bundled)
     scores["auroc"], scores["intervals"]["auroc"] = area, interval
-    intercept = calibration_intercept(histogram, bundled)
-    if intercept is not None:
-        scores["intercept"] = intercept.value
-        scores["intervals"]["intercept"] = list(intercept.interval)
-    slope = calibration_slope(histogram, bundled)
-    if slope is not None:
-        scores["slope"] = slope.value
-        scores["intervals"]["slope"] = list(slope.interval)
+    line = intercept_and_slope(histogram, bundled)
+    for name, measured in line.items():
+        scores[name], scores["intervals"][name] = measured.value, list(measured.interval)
     rarer = int(histogram.counts.sum(axis=1).min())
     if rarer >= FEWEST_TO_POOL:
         scores["to_pool"]["auroc"] = list(_logit_auroc(area, interval, rarer))
-        if slope is not None:
-            scores["to_pool"]["slope"] = list(slope)
+        if "slope" in line:
+            scores["to_pool"]["slope"] = list(line["slope"])
 
 
 def _logit_auroc(area: float, interval: Sequence[float], cases: int) -> Measurement:
@@ -127,10 +121,9 @@ def pooled_scores(at_sites: Sequence[SiteScores]) -> dict[str, PooledScores]:
     from scipy.special import expit
 
     found = {}
-    areas, slopes = (
-        [Measurement(*site["to_pool"][measure]) for site in at_sites if measure in site["to_pool"]]
-        for measure in ("auroc", "slope")
-    )
+    to_pool = [site["to_pool"] for site in at_sites]
+    areas = [Measurement(*figures["auroc"]) for figures in to_pool if "auroc" in figures]
+    slopes = [Measurement(*figures["slope"]) for figures in to_pool if "slope" in figures]
     ratios = [
         ObservedOverExpected(site["cases"], site["expected"], site["dispersion"])
         for site in at_sites

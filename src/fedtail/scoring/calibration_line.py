@@ -6,7 +6,7 @@ risks have an O/E of 1, a slope of 1 and an intercept of 0.
 """
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -86,6 +86,17 @@ def calibration_slope(
     (intercept, slope), covariance = logistic_fit(histogram, terms, np.zeros_like(log_odds))
     effect = line_design_effect(bundled, intercept, slope, of_slope=True)
     return Measurement(float(slope), math.sqrt(covariance[1, 1] * effect))
+
+
+def intercept_and_slope(
+    histogram: ClassHistogram, bundled: Array | None = None
+) -> dict[Literal["intercept", "slope"], Measurement]:
+    """Return those of the calibration intercept and slope that can be measured."""
+    found: dict[Literal["intercept", "slope"], Measurement | None] = {
+        "intercept": calibration_intercept(histogram, bundled),
+        "slope": calibration_slope(histogram, bundled),
+    }
+    return {name: measured for name, measured in found.items() if measured is not None}
 
 
 def capped_log_odds(histogram: ClassHistogram) -> Array:

@@ -1,10 +1,6 @@
 """A class's calibration as a summary holds it: O/E, the slope and the intercept, with intervals."""
 
-from fedtail.scoring.calibration_line import (
-    calibration_intercept,
-    calibration_slope,
-    observed_over_expected,
-)
+from fedtail.scoring.calibration_line import intercept_and_slope, observed_over_expected
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.intervals import Measurement
 from fedtail.scoring.scores import RiskScores
@@ -20,13 +16,7 @@ def add_calibration(scores: RiskScores, risks: ClassRisks, widening: float = 1.0
     scores["expected"], scores["observed_over_expected"] = ratio.expected, ratio.value
     intervals = {"observed_over_expected": list(ratio.interval)}
     if risks.has_enough:
-        intercept = calibration_intercept(risks.histogram, risks.bundled)
-        if intercept is not None:
-            scores["intercept"] = intercept.value
-            intervals["intercept"] = list(intercept.interval)
-        slope = calibration_slope(risks.histogram, risks.bundled)
-        if slope is not None:
-            scores["slope"] = slope.value
-            widened = Measurement(slope.value, slope.error * widening**0.5)
-            intervals["slope"] = list(widened.interval)
+        for name, (value, error) in intercept_and_slope(risks.histogram, risks.bundled).items():
+            widened = error * widening**0.5 if name == "slope" else error
+            scores[name], intervals[name] = value, list(Measurement(value, widened).interval)
     scores["intervals"] = scores.get("intervals", {}) | intervals

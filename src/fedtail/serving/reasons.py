@@ -90,9 +90,8 @@ def reason_columns(
         for cells, column in zip(reasons, largest_first, strict=False):
             name = explainer.columns[column]
             cells.append(_in_words(name, _typed(dataset, row, column, name), found[column]))
-    columns = dict(
-        zip(titles, [[served.target.classes[label] for label in labels], *reasons], strict=True)
-    )
+    explained_classes = [served.target.classes[label] for label in labels]
+    columns = dict(zip(titles, [explained_classes, *reasons], strict=True))
     return columns, f"The reasons are for {explained}. {_NOT_CAUSES}"
 
 
