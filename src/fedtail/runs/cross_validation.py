@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.config.options import option_in
@@ -17,10 +18,12 @@ from fedtail.data.dataset import Array
 from fedtail.data.names import ordered_names
 from fedtail.data.split.folds import fold_options
 from fedtail.errors import DivergedError, listing
-from fedtail.evaluation.outcomes import Outcomes
+from fedtail.evaluation.outcomes import Outcomes, outcomes_in, score_for
+from fedtail.evaluation.score import BUNDLED_COUNTS
 from fedtail.events import Event, Exchanged, Monitor, Reached
+from fedtail.runs.scoreboard import Scoreboard
 from fedtail.runs.setup import Setup
-from fedtail.scoring.across_sites import SiteScores
+from fedtail.scoring.across_sites import SiteScores, site_scores
 from fedtail.scoring.confusion import Confusion, from_stored, summed
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.scores import ByClass, OutcomeCounts, by_class, ratios
@@ -28,6 +31,7 @@ from fedtail.spreadsheet import read_csv
 from fedtail.store.evidence_file import holds_risks, read_evidence
 from fedtail.store.run_folder import DIVERGED, MODEL, PREDICTIONS, fold_folders
 from fedtail.store.summary import FoldScores, RoundCounts, Summary, read_summary
+from fedtail.sums.learner import Model
 
 
 class Fold(NamedTuple):
@@ -75,6 +79,30 @@ def finished_fold(folder: Path, summary: Summary) -> FinishedRun:
     if summary["status"] == DIVERGED:
         raise DivergedError(f"{_in_fold(summary)}: {summary['error']}")
     return FinishedRun(folder, summary)
+
+
+def held_out_site_scores(scoreboard: Scoreboard, model: Model) -> dict[str, dict[str, SiteScores]]:
+    """Return a fold's figures by site and class. A fold may hold out several sites."""
+    setup, federation = scoreboard.setup, scoreboard.federation
+    census = setup.census
+    score = score_for(
+        federation,
+        setup.schema,
+        scoreboard.sent_model(model.tensors, setup.config.training.rounds, model.class_mixes),
+        final=True,
+        mix_ratio=torch.ones(len(census.classes), dtype=torch.float64),
+        bundles=federation.allows(BUNDLED_COUNTS),
+    )
+    trained = census.counts_of(setup.schema.order).sum(axis=0)
+    by_site = {}
+    for site in setup.config.data.test_clients:
+        evidence = outcomes_in(federation, score, federation.total(score, [site]))["test"].evidence
+        assert evidence is not None
+        by_site[site] = {
+            name: site_scores(evidence, label, was_learned=trained[label] > 0)
+            for label, name in enumerate(census.classes)
+        }
+    return by_site
 
 
 def _in_fold(summary: Summary) -> str:

@@ -11,9 +11,8 @@ from fedtail.analysis.run_facts import FinishedRun
 from fedtail.events import Monitor
 from fedtail.rounds.learner import Rounds
 from fedtail.runs.conclusion import conclude
-from fedtail.runs.cross_validation import Fold, OutOfFold, planned_folds
+from fedtail.runs.cross_validation import Fold, OutOfFold, held_out_site_scores, planned_folds
 from fedtail.runs.fitting import fit_and_score
-from fedtail.runs.held_out_sites import held_out_site_scores
 from fedtail.runs.own_models import OwnModels
 from fedtail.runs.recording import RunIdentity, new_summary, recorded, state_privacy
 from fedtail.runs.regression import add_regression
