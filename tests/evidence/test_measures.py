@@ -190,3 +190,13 @@ def test_reliability_by_hand():
     found = evidence_of(np.array([0, 0, 1, 1, 1]), np.stack([1 - stated, stated], axis=1))
     sums = reliability([found.risks.of_class(1)], np.array([0.5]))
     np.testing.assert_allclose(sums, [[3, 2], [0.6, 1.7], [1, 2]], atol=5e-3)
+
+
+def test_one_pair_in_the_wrong_order_hardly_moves_a_perfect_auroc_s_interval():
+    risks = np.append(np.linspace(0.01, 0.4, 200), np.linspace(0.6, 0.9, 20))
+    labels = np.repeat([0, 1], [200, 20])
+    risks[199] = 0.61
+    scores = measured(evidence_of(labels, np.stack([1 - risks, risks], axis=1)))["per_class"]["1"]
+    assert scores["auroc"] == pytest.approx(1 - 1 / 4000)
+    # Wilson's interval for 20 of 20 begins at 20 / (20 + 1.96²).
+    assert scores["intervals"]["auroc"] == pytest.approx([0.8389, 1], abs=1e-3)

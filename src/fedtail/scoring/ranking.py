@@ -110,7 +110,13 @@ def interval_of(
 ) -> list[float]:
     """Return the 95% interval of a score that rests on so many cases, under a design `effect`."""
     worth = cases / effect
+    least, most = wilson(min(value, 1.0) * worth, worth)
     if not 1e-9 < value < 1 - 1e-9 or cases < 2:
-        return list(wilson(min(value, 1.0) * worth, worth))
+        return [least, most]
     variance = variance * effect + unseen / worth**2
-    return list(on_logit_scale(value, variance**0.5, cases))
+    low, high = on_logit_scale(value, variance**0.5, cases)
+    if unseen:
+        # Near 1 the log-odds blow the unseen case's variance up. An AUROC never varies more than a
+        # share of its cases would (Birnbaum and Klose, 1957), so that share's interval bounds it.
+        return [max(low, least), min(high, most)]
+    return [low, high]
