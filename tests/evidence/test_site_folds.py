@@ -86,6 +86,8 @@ def test_each_site_s_figures_are_those_of_its_rows(reports):
     for text in (" ".join(repr(result).split()), card, page):
         assert f"A new site can expect an AUROC of {low:.2f} to {high:.2f}" in text
         assert "most clearly wrong at zürich" in text
+        assert "At a risk threshold of" not in text
+    assert "default threshold of the model that was fitted without each site" in page
 
 
 @pytest.mark.parametrize("copies_at", [None, NAMES[1]])

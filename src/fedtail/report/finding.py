@@ -110,7 +110,8 @@ def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> 
         sentences.append(f"{data}, {', '.join(measures[:-1])} and {measures[-1]}.")
     threshold = decision_threshold(run.summary)
     who = _who_finds(run)
-    if threshold is not None:
+    # A default threshold can follow the training prevalence, which differs without each site.
+    if threshold is not None and "across_sites" not in run.summary:
         who = f"At a risk threshold of {threshold:.1%}, the model finds"
     sentences.append(
         f"{who} {counts.hits[label]:,.0f} of {counts.support[label]:,.0f} cases of “{name}”: "

@@ -199,10 +199,10 @@ def threshold_sentence(summary: Summary) -> str:
     """Return which threshold the counts of a two-class run are at, or "" for any other run."""
     if not has_two_classes(summary["partition"]) or decision_threshold(summary) is None:
         return ""
-    return (
-        "Predictions, sensitivity, specificity, PPV and NPV below are at the model's default "
-        f"threshold, a risk of {decision_threshold(summary):.1%}."
-    )
+    threshold = f"the model's default threshold, a risk of {decision_threshold(summary):.1%}"
+    if "across_sites" in summary:
+        threshold = "the default threshold of the model that was fitted without each site"
+    return f"Predictions, sensitivity, specificity, PPV and NPV below are at {threshold}."
 
 
 def cautions(summary: Summary) -> list[str]:
