@@ -2,13 +2,14 @@
 
 import math
 
-from fedtail.analysis.run_facts import has_two_classes, ranked_classes
+from fedtail.analysis.run_facts import has_two_classes, rarest_classes
 from fedtail.report.tables.table import (
     MANY_CLASSES,
     NOTHING,
     Table,
     amount,
     bracketed,
+    bracketed_if_known,
     number,
     span,
 )
@@ -50,8 +51,7 @@ _BY_SITE = (
 
 def judged_classes(summary: Summary) -> list[str]:
     """Return the rarer of two classes, or else the rarest that fit, from the commonest on."""
-    ranked = ranked_classes(summary["partition"])
-    return ranked[-1:] if has_two_classes(summary["partition"]) else ranked[-MANY_CLASSES:]
+    return rarest_classes(summary["partition"], MANY_CLASSES)
 
 
 def pooled_table(summary: Summary) -> Table:
@@ -118,11 +118,8 @@ def _says_nothing(measure: SiteMeasure, interval: list[float]) -> bool:
 
 
 def _site_cell(scores: SiteScores, measure: SiteMeasure) -> str:
-    value = scores[measure]
-    if value is None:
-        return NOTHING
-    low, high = scores["intervals"][measure]
-    return bracketed(value, low, high, _DECIMALS[measure])
+    interval = scores["intervals"].get(measure)
+    return bracketed_if_known(scores[measure], interval, _DECIMALS[measure])
 
 
 def _expectation(summary: Summary) -> str:

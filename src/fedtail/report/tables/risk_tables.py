@@ -14,6 +14,7 @@ from fedtail.report.tables.table import (
     Table,
     amount,
     bracketed,
+    bracketed_if_known,
     number,
 )
 from fedtail.scoring.class_risks import CASES, OTHERS, ClassRisks
@@ -86,10 +87,7 @@ def score_cell(
     scores: RiskScores, name: MeasureName | CalibrationMeasure, decimals: int = 2
 ) -> NumberCell:
     """Return one of a class's scores with its interval, if it could be measured."""
-    if name not in scores or (value := scores[name]) is None:
-        return NOTHING
-    low, high = scores["intervals"][name]
-    return bracketed(value, low, high, decimals)
+    return bracketed_if_known(scores.get(name), scores.get("intervals", {}).get(name), decimals)
 
 
 def distribution_table(evidence: ScoreEvidence, confusions: Confusions) -> Table:
