@@ -20,8 +20,8 @@ from torch import Tensor
 from fedtail.direct.held_out_risks import BlendRisks, LabelRisks
 from fedtail.direct.row_samples import remembered
 from fedtail.evaluation.predictions import SentModel
+from fedtail.scoring.calibration.recalibration import LabelledRisks, Recalibration, recalibrate
 from fedtail.scoring.intervals import sums_by_group
-from fedtail.scoring.recalibration import LabelledRisks, Recalibration, recalibrate
 from fedtail.sums.arguments import tensors_in
 from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Side, Statistic, Tensors

@@ -6,7 +6,7 @@ import statsmodels.api as sm
 from scipy.special import expit, logit
 
 from fedtail.data.targets import Target
-from fedtail.scoring.calibration_line import (
+from fedtail.scoring.calibration.line import (
     calibration_intercept,
     calibration_slope,
     observed_over_expected,

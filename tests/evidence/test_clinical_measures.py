@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit
 
 from fedtail.data.targets import Target
-from fedtail.scoring.calibration_curve import calibration_curve
-from fedtail.scoring.calibration_scores import add_calibration
+from fedtail.scoring.calibration.class_scores import add_calibration
+from fedtail.scoring.calibration.curve import calibration_curve
 from fedtail.scoring.class_risks import CASES, OTHERS
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.net_benefit import net_benefit, net_benefit_at, net_benefit_of_treating_all

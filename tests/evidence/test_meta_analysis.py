@@ -8,7 +8,7 @@ from scipy.stats import norm
 from scipy.stats import t as student
 
 from fedtail.scoring.across_sites import pooled_scores
-from fedtail.scoring.calibration_line import ObservedOverExpected
+from fedtail.scoring.calibration.line import ObservedOverExpected
 from fedtail.scoring.intervals import Measurement
 from fedtail.scoring.meta_analysis import pooled, pooled_log_ratio
 

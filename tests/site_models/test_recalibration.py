@@ -8,7 +8,7 @@ from scipy.special import expit, log_softmax, softmax
 from sklearn.linear_model import LogisticRegression
 
 from fedtail.data.targets import MultiTarget, Target
-from fedtail.scoring.recalibration import LabelledRisks, Recalibration, recalibrate
+from fedtail.scoring.calibration.recalibration import LabelledRisks, Recalibration, recalibrate
 
 
 def drawn(classes, offsets, rows=400, slope=1.0, seed=0):

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedtail.direct.held_out_blend import HeldOutBlend
 from fedtail.direct.labels.held_out_labels import LabelScoring
 from fedtail.direct.row_samples import CERTAIN, sampled_rows
-from fedtail.scoring.recalibration import LARGEST_LOGIT, LabelledRisks
+from fedtail.scoring.calibration.recalibration import LARGEST_LOGIT, LabelledRisks
 from fedtail.sums.site import Site
 
 

@@ -11,14 +11,14 @@ from fedtail.analysis.run_facts import FinishedRun
 from fedtail.evaluation.predictions import SentModel
 from fedtail.evaluation.score import Score
 from fedtail.runs.scoreboard import Scoreboard
-from fedtail.scoring.intervals import mean_of_sums
-from fedtail.scoring.recalibration import (
+from fedtail.scoring.calibration.recalibration import (
     WEAK_OFFSET_VARIANCE,
     WEAK_SLOPE_VARIANCE,
     Derivatives,
     Recalibration,
     most_probable,
 )
+from fedtail.scoring.intervals import mean_of_sums
 from fedtail.site_models import (
     OWN_MODEL_LOSSES,
     SITE_SPREAD,

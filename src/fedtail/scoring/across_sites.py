@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array
 from fedtail.data.limits import FEWEST_PATIENTS
-from fedtail.scoring.calibration_line import (
+from fedtail.scoring.calibration.line import (
     ObservedOverExpected,
     intercept_and_slope,
     observed_over_expected,

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
 from fedtail.scoring.bundles import MOST_CLASSES, BundledCounts, rate_effect
-from fedtail.scoring.calibration_scores import add_calibration
+from fedtail.scoring.calibration.class_scores import add_calibration
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.histograms import ScoreHistograms, risk_bins, score_bins
 from fedtail.scoring.ranking import auprc, auroc, brier, folds_effect, with_bounds

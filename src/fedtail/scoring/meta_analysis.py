@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.scoring.calibration_line import ObservedOverExpected
+from fedtail.scoring.calibration.line import ObservedOverExpected
 from fedtail.scoring.intervals import Measurement, margin_of
 
 #: A prediction interval has K − 2 degrees of freedom.

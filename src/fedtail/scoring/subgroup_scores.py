@@ -8,7 +8,7 @@ import numpy as np
 from fedtail.data.dataset import Array
 from fedtail.data.subgroups import Subgrouping
 from fedtail.data.targets import Target
-from fedtail.scoring.calibration_scores import add_calibration
+from fedtail.scoring.calibration.class_scores import add_calibration
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.evidence import ScoreEvidence
 from fedtail.scoring.histograms import ScoreHistograms, cells_of

@@ -16,16 +16,16 @@ from fedtail.errors import FedtailError, listing
 from fedtail.report.adaptation_card import adaptation_card
 from fedtail.report.tables.recalibration_tables import adaptation_finding, adaptation_tables
 from fedtail.report.tables.table import Table
-from fedtail.scoring.decisions import usual_decision
-from fedtail.scoring.evidence import ScoreEvidence
-from fedtail.scoring.promises import HeldOutScores
-from fedtail.scoring.recalibration import (
+from fedtail.scoring.calibration.recalibration import (
     WEAK_OFFSET_VARIANCE,
     WEAK_SLOPE_VARIANCE,
     LabelledRisks,
     Recalibration,
     recalibrate,
 )
+from fedtail.scoring.decisions import usual_decision
+from fedtail.scoring.evidence import ScoreEvidence
+from fedtail.scoring.promises import HeldOutScores
 from fedtail.seeds import generator
 from fedtail.serving.local_rules import local_rule, meaning_of
 from fedtail.serving.operating_aims import Aim

@@ -15,7 +15,7 @@ from fedtail.evaluation.score import Score
 from fedtail.evaluation.shuffle import Shuffle
 from fedtail.hardware import cores, free_memory
 from fedtail.rounds.statistics import RoundStatistic
-from fedtail.scoring.recalibration import Recalibration
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.simulation.pool.workers import Pool
 from fedtail.simulation.simulator import (
     AnswerTask,

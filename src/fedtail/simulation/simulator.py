@@ -15,7 +15,7 @@ from fedtail.rounds.client import client_host
 from fedtail.rounds.memory import Memory
 from fedtail.rounds.statistics import Train
 from fedtail.rounds.workspace import workspace_of
-from fedtail.scoring.recalibration import Recalibration
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.simulation.batched import BatchedTrainer
 from fedtail.simulation.parking import Parked, park
 from fedtail.site_models import OwnModel

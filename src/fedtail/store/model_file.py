@@ -21,8 +21,8 @@ from fedtail.models.classifier import EXTRAS, Tensors
 from fedtail.models.input_form import InputForm
 from fedtail.models.joined_features import Encoders
 from fedtail.models.pretrained import Pretrained
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.scoring.promises import HeldOutScores, Rate
-from fedtail.scoring.recalibration import Recalibration
 from fedtail.store.run_folder import DIVERGED, FINISHED, MODEL, SUMMARY
 from fedtail.store.summary import read_summary
 

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from fedtail import files, migrate
 from fedtail.errors import FedtailError
-from fedtail.scoring.recalibration import Recalibration
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.store.run_folder import SITE_OFFSETS, read_record
 
 _BY_SITE = TypeAdapter(dict[str, Recalibration])

@@ -15,9 +15,9 @@ from fedtail.report.tables.evidence_tables import ranking_table
 from fedtail.report.tables.recalibration_tables import change_table, own_model_tables
 from fedtail.report.tables.risk_tables import calibration_table
 from fedtail.report.tables.table import count
+from fedtail.scoring.calibration.recalibration import LabelledRisks
 from fedtail.scoring.confusion import confusion_of, to_stored
 from fedtail.scoring.evidence import ScoreEvidence, ranking_scores
-from fedtail.scoring.recalibration import LabelledRisks
 from fedtail.scoring.scores import OutcomeCounts, score
 from fedtail.store.model_file import ModelMetadata
 

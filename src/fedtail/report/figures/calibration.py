@@ -19,7 +19,7 @@ from fedtail.report.figures.drawing import (
 )
 from fedtail.report.figures.drawn_classes import DrawnClasses
 from fedtail.report.tables.risk_tables import CALIBRATION_TITLES, score_cell
-from fedtail.scoring.calibration_curve import CalibrationCurve, calibration_curve
+from fedtail.scoring.calibration.curve import CalibrationCurve, calibration_curve
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms
 from fedtail.scoring.scores import RiskScores

@@ -17,8 +17,8 @@ from fedtail.report.tables.table import (
     number,
     percent,
 )
+from fedtail.scoring.calibration.recalibration import LabelledRisks, Recalibration
 from fedtail.scoring.intervals import Measurement, mean_of_sums, sums_by_group
-from fedtail.scoring.recalibration import LabelledRisks, Recalibration
 from fedtail.scoring.scores import ratios
 from fedtail.store.model_file import ModelMetadata
 from fedtail.store.summary import SiteModels

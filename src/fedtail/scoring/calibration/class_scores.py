@@ -1,6 +1,6 @@
 """A class's calibration as a summary holds it: O/E, the slope and the intercept, with intervals."""
 
-from fedtail.scoring.calibration_line import intercept_and_slope, observed_over_expected
+from fedtail.scoring.calibration.line import intercept_and_slope, observed_over_expected
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.intervals import Measurement
 from fedtail.scoring.scores import RiskScores

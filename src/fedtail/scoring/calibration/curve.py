@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedtail.data.dataset import Array
-from fedtail.scoring.calibration_line import capped_log_odds, line_design_effect, logistic_fit
+from fedtail.scoring.calibration.line import capped_log_odds, line_design_effect, logistic_fit
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.histograms import ClassHistogram
 from fedtail.scoring.intervals import margin_of
