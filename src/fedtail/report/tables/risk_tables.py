@@ -87,7 +87,9 @@ def score_cell(
     scores: RiskScores, name: MeasureName | CalibrationMeasure, decimals: int = 2
 ) -> NumberCell:
     """Return one of a class's scores with its interval, if it could be measured."""
-    return bracketed_if_known(scores.get(name), scores.get("intervals", {}).get(name), decimals)
+    if name not in scores:
+        return NOTHING
+    return bracketed_if_known(scores[name], scores.get("intervals", {}).get(name), decimals)
 
 
 def distribution_table(evidence: ScoreEvidence, confusions: Confusions) -> Table:
