@@ -11,6 +11,7 @@ Where a row may have several labels, its class here is its rarest one, or a clas
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -250,7 +251,11 @@ def sampled_rows(site: Site, sample: Sample) -> Iterator[Rows]:
 def remembered(site: Site, slot: str, arguments: object, compute: Callable[[], Result]) -> Result:
     """Return what `compute` gives. A site keeps each slot's last result, for equal arguments."""
     kept: dict[str, Result] = site.cached(slot, dict)
-    digest = digest_of(arguments)
+    # Sites in one process get the same object, and a whole model is slow to hash.
+    last: dict[str, Any] = site.holdings.cached(("last arguments", slot), dict)
+    if last.get("arguments") is not arguments:
+        last.update(arguments=arguments, digest=digest_of(arguments))
+    digest = last["digest"]
     if digest not in kept:
         kept.clear()
         kept[digest] = compute()
