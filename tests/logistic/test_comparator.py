@@ -98,3 +98,11 @@ def test_a_table_of_several_labels_has_it_too():
     result = fedtail.run(data=table, label="y*", method=DIRECT, folds=2, clients=2, ignore="site")
     recalls = result.summary["comparator"]["differences"]["recall"]
     assert recalls["y2"]["second"] > 0.9 > recalls["y1"]["second"]
+
+
+@pytest.mark.slow
+def test_a_site_s_far_values_do_not_make_the_comparator_stop_the_run(patient_clock):
+    table = crossed().assign(age=lambda rows: 50.0 + rows.index % 20)
+    table.loc[table.index[table["site"] == "north"][::3], "age"] = 9999
+    files = consortium(DIRECT, "--folds", "2", table=table, label="y")
+    assert "differences" in serve(DirectLink(files))["comparator"]

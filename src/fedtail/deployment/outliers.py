@@ -11,12 +11,9 @@ from collections.abc import Iterable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from fedtail.evaluation.score import Score
-from fedtail.evaluation.shuffle import Shuffle
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import HEAD_GRADIENT, TRAINED_MODEL
 from fedtail.rounds.packing import Packing
-from fedtail.rounds.statistics import Personal
 from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.statistic import Reply, Request, Statistic, Tensors, listed_values, under
 
@@ -50,7 +47,7 @@ def oversized_replies(
     """
     lengths: dict[str, dict[str, float]] = defaultdict(dict)
     for request, reply in replies:
-        if reply.site in sizes and _can_move_the_model(request):
+        if reply.site in sizes and isinstance(request, Statistic) and request.rejects_outliers:
             own_start = start
             if clusters is not None and reply.site in clusters.cluster_of:
                 own_start = start | clusters.of_site(reply.site)
@@ -69,11 +66,6 @@ def oversized_replies(
                 reason = f"its {what} is {length / usual:.2g} times as large as the others'"
                 rejected.setdefault(site, reason)
     return rejected
-
-
-def _can_move_the_model(request: Request) -> bool:
-    """Return whether a reply is unmasked, and of a kind that shapes the shared model."""
-    return isinstance(request, Statistic) and not isinstance(request, Score | Shuffle | Personal)
 
 
 def _lengths_in(reply: Reply, start: Tensors) -> Iterator[tuple[str, float]]:

@@ -109,6 +109,7 @@ class Score(Statistic):
     """A model's outcomes on each held-out side, and for the saved model all other evidence."""
 
     name = "score"
+    rejects_outliers = False
     items = (
         *(OUTCOME_COUNTS, CONFUSION_COUNTS, SCORE_HISTOGRAMS),
         *(BUNDLED_COUNTS, SITE_PAIRS, SUBGROUP_COUNTS, SUBGROUP_HISTOGRAMS, CROSS_SCORING),

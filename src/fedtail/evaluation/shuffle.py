@@ -47,6 +47,7 @@ class Shuffle(Statistic):
     """
 
     name = "shuffle"
+    rejects_outliers = False
     items = (INPUT_IMPORTANCE,)
     model: SentModel
     #: The share of each class's samples to use.

@@ -82,6 +82,7 @@ class AgainstRegression(Statistic):
     """The `paired_sums` of a model and of a regression, on the test rows."""
 
     name = "against regression"
+    rejects_outliers = False
     items = (PAIRED_SUMS,)
 
     #: Its logits and the regression's assume the same class mix, so both take its `risk_shift`.

@@ -136,6 +136,7 @@ class TermSums(Statistic):
     """The sums of some inputs and of their squares. Far values can make those of any size."""
 
     name = "term sums"
+    rejects_outliers = False
     items = (TERM_SUMS,)
 
     positions: Tensor
@@ -158,6 +159,7 @@ class Derivatives(Statistic):
     """The log loss, the gradient Σ (y − p) ⊗ x, and the information Σ (diag p − ppᵀ) ⊗ xxᵀ."""
 
     name = "derivatives"
+    rejects_outliers = False
     items = (DERIVATIVES,)
 
     design: Design
@@ -223,6 +225,7 @@ class LeverageSums(Statistic):
     """
 
     name = "leverage sums"
+    rejects_outliers = False
     items = (LEVERAGE_SUMS,)
 
     design: Design

@@ -95,6 +95,7 @@ class PatientGradients(Statistic):
     """Σ s sᵀ over a site's patients. Each also adds ±1 to a cell, by a hash of its id."""
 
     name = "patient gradients"
+    rejects_outliers = False
     items = (PATIENT_GRADIENTS,)
 
     design: Design
@@ -126,6 +127,7 @@ class BundleGradients(Statistic):
     """The gradient of each bundle of patients. A patient is in the same bundle at every site."""
 
     name = "bundle gradients"
+    rejects_outliers = False
     items = (BUNDLE_GRADIENTS,)
 
     design: Design

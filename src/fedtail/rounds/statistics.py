@@ -175,6 +175,7 @@ class Personal(RoundStatistic):
     """The tensors in which a client's own model differs from this one."""
 
     name = "personal"
+    rejects_outliers = False
     items = (PERSONAL_TENSORS,)
     broadcast: Broadcast
 

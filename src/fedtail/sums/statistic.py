@@ -147,6 +147,9 @@ class Statistic(Request):
     items: ClassVar[tuple[Item, ...]] = ()
     #: The side of the split whose budget it draws on in a private run.
     budget_side: ClassVar[Side] = "training"
+    #: Whether the server rejects a site whose unmasked sums are far larger than the others'. That
+    #: does not suit scores, which shape no model, or sums of values that have no bound.
+    rejects_outliers: ClassVar[bool] = True
 
     def layout(self) -> Layout:
         """Return the shape and type of each tensor that `compute` gives, whatever the rows."""
