@@ -68,8 +68,8 @@ def pooled_log_ratio(ratios: Sequence[ObservedOverExpected]) -> Pooled:
     """
     observed, expected, dispersion = np.array(ratios).T
     if observed.min() >= _CASES_FOR_A_LOGARITHM:
-        values, variances = np.log(observed / expected), dispersion / observed
-        return pooled(list(map(Measurement, values, variances**0.5)))
+        errors = [ratio.log_error for ratio in ratios if ratio.log_error is not None]
+        return pooled(list(map(Measurement, np.log(observed / expected), errors)))
     shrunken = np.log((observed + 0.5) / (expected + 0.5 * expected.sum() / observed.sum()))
     for _ in range(_MOST_STEPS):
         fitted = expected * np.exp(shrunken)
