@@ -191,7 +191,7 @@ def test_the_model_card_and_the_report(reports):
         r"| \<b\>a\|b\</b\> | Few |",
     ):
         assert text in card
-    assert "Risks on the test samples" in (result.path / "report.html").read_text(encoding="utf-8")
+    assert "restricted cubic spline" in (result.path / "report.html").read_text(encoding="utf-8")
     assert escaped("_a_ b_c [x](y)\n#") == r"\_a\_ b_c \[x\](y) \#"
 
 
