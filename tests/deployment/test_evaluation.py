@@ -21,6 +21,7 @@ from fedtail.config.schema import Model
 from fedtail.deployment.evaluating.models import model_path
 from fedtail.deployment.plan import Plan
 from fedtail.errors import FedtailError
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.store import model_file
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
@@ -149,6 +150,49 @@ def test_a_site_scores_only_the_approved_file_on_the_columns_that_it_allows(mode
         serve(DirectLink(files))
 
 
+def altered(model, **changes):
+    metadata, tensors = model_file.load(model)
+    model_file.save(Path("altered.safetensors"), metadata.model_copy(update=changes), tensors, {})
+    return Path("altered.safetensors")
+
+
+def test_a_model_groups_a_site_s_rows_only_by_a_column_that_the_site_lists(models):
+    files = consortium("fedavg", table=ROWS.assign(hiv=np.arange(len(ROWS)) % 2))
+    model = altered(models[0], group_column="hiv")
+    assert evaluated(files, [model])["rows"]["sites_with_groups"] == 3
+    assert "hiv" in Path("d/evaluation/data_protection.html").read_text()
+    for file in files:
+        edit(file, columns=list(ROWS.columns))
+    found = evaluated(files, [model])
+    assert found["rows"]["sites_with_groups"] == 0
+    assert "counts by group" not in found["sent"]
+
+
+def test_a_site_s_offsets_do_not_go_to_the_other_sites(models):
+    consortium("fedavg")
+    own = model_file.OwnOffsets(site="north", change=Recalibration(offsets=(1.0, 0.0, -1.0)))
+    staged = evaluating.stage([altered(models[0], own_offsets=own)], Path("d"))
+    assert model_file.load(model_path(staged.folder, 0))[0].own_offsets is None
+
+
+def test_a_site_s_new_minimum_or_budget_holds_at_once(models):
+    files = consortium("fedavg", table=ROWS)
+    staged, link = approved(files, models[:1]), DirectLink(files)
+
+    def with_a_minimum_after_scoring(request, work):
+        reply = work()
+        if "score rows" in request["request"]:
+            edit(files[0], min_count=500)
+        return reply
+
+    link.faults["north"] = with_a_minimum_after_scoring
+    with pytest.raises(FedtailError, match=r"north .*has changed since it scored its rows"):
+        evaluating.carry_out(staged, link)
+    edit(files[0], min_count=None, epsilon_limit=3.0)
+    with pytest.raises(FedtailError, match=r"north .*has an `epsilon_limit`"):
+        evaluating.carry_out(staged, DirectLink(files))
+
+
 def test_no_end_imports_code_that_a_model_names(models, monkeypatch):
     Path("named_by_model.py").write_text("open('imported', 'w')")
     monkeypatch.syspath_prepend(".")
@@ -164,12 +208,10 @@ def test_no_end_imports_code_that_a_model_names(models, monkeypatch):
 
 
 def test_models_of_other_classes_are_not_compared(models):
-    metadata, tensors = model_file.load(models[0])
-    renamed = metadata.model_copy(update={"classes": ("other", *metadata.classes[1:])})
-    model_file.save(Path("other.safetensors"), renamed, tensors, {})
+    renamed = altered(models[0], classes=("other", *fedtail.load(models[0]).classes[1:]))
     consortium("fedavg")
     with pytest.raises(FedtailError, match="cannot be compared"):
-        evaluating.stage([models[0], Path("other.safetensors")], Path("d"))
+        evaluating.stage([models[0], renamed], Path("d"))
     assert not Path("d/evaluation").exists()
 
 

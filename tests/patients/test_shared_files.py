@@ -94,6 +94,18 @@ def categories(folder, name):
     return next(list(column.categories) for column in columns if column.name == name)
 
 
+def test_an_adapted_model_s_card_and_export_hold_no_rare_text(monkeypatch):
+    # Tracing a graph takes seconds, and only the export's words are in question.
+    monkeypatch.setattr("fedtail.serving.predictor.to_onnx", lambda *given: json.dumps(given[-1]))
+    table, secrets = planted(0, 1)
+    trained = run(data=table, rounds=1, **ROLES)
+    adapted = fedtail.load(trained).adapt(planted(1, 1)[0], out="adapted")
+    adapted.export("adapted/model.onnx")
+    assert "secret town of 1" in " ".join(adapted.notices)
+    assert "never saw" in Path("adapted/model_card.md").read_text()
+    assert leaks(secrets, "adapted") == {}
+
+
 @pytest.mark.parametrize(
     ("seed", "each", "id_header", "options"),
     [

@@ -197,11 +197,13 @@ def _name_of(model: Path) -> str:
 
 
 def _copy_model(model: Path, copy: Path) -> None:
-    """Copy a model's file. Any site's personal model is left out, since all sites get the copy."""
+    """Copy a model's file. All sites get the copy, so it has no site's own model or offsets."""
     metadata, tensors = model_file.load(model)
     shared, personal = model_file.split_personal(tensors)
     if personal:
         model_file.save(copy, without_personal_models(metadata), shared, {})
+    elif metadata.own_offsets is not None:
+        model_file.save(copy, metadata.model_copy(update={"own_offsets": None}), shared, {})
     else:
         files.write(copy, file_of(model).read_bytes())
 

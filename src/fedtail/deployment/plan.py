@@ -39,6 +39,8 @@ class PlannedModel(BaseModel, frozen=True, extra="forbid"):
     #: The columns that it reads, and the corrections that it makes to them.
     columns: tuple[str, ...] = ()
     corrections: tuple[str, ...] = ()
+    #: The column by which it takes rows to be one patient's.
+    group_column: str | None = None
     #: The parts, networks and encoders from outside fedtail that it needs.
     code: tuple[str, ...] = ()
 

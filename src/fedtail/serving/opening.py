@@ -12,6 +12,7 @@ import numpy as np
 from fedtail.analysis.run_facts import knows_clients
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
+from fedtail.events import Notice
 from fedtail.models.classifier import Tensors
 from fedtail.scoring.class_mix import CLIENT, given_mix
 from fedtail.scoring.decisions import usual_decision
@@ -114,7 +115,8 @@ def load(
     for text in notices:
         if text.startswith(WARNING):
             warnings.warn(text.removeprefix(WARNING), FedtailWarning, stacklevel=2)
-    return Predictor(served, path if path.is_dir() else path.parent, promises, notices)
+    folder = path if path.is_dir() else path.parent
+    return Predictor(served, folder, promises, list(map(Notice, notices)))
 
 
 def _with_own_offsets(

@@ -60,7 +60,7 @@ class Predictor:
         served: ServedModel,
         folder: Path | None = None,
         promises: Sequence[str] = (),
-        notices: Sequence[str] = (),
+        notices: Sequence[Notice] = (),
     ) -> None:
         self._notices = notices
         self._promises = promises
@@ -86,7 +86,7 @@ class Predictor:
     @property
     def notices(self) -> list[str]:
         """What the probabilities and predictions mean, and what `class_mix` does to the recalls."""
-        return list(self._notices)
+        return full_texts(self._notices)
 
     @property
     def promises(self) -> list[str]:
@@ -180,7 +180,7 @@ class Predictor:
         """Write an ONNX file that gives `predict`'s answers on raw rows, with some test rows."""
         out = Path(path).expanduser()
         check_export_path(out)
-        statements = {"notices": self.notices, "promises": self.promises}
+        statements = {"notices": texts(self._notices), "promises": self.promises}
         files.write(out, to_onnx(self._served, self._data_options({}), statements), shared=True)
 
     def __repr__(self) -> str:
@@ -201,7 +201,7 @@ class Predictor:
         """Return new samples, and warn the caller of any that are doubtful."""
         dataset = self._read(inputs, options, labelled=False)
         grave = [notice.in_full for notice in dataset.notices if notice.kind in _GRAVE]
-        for text in (*grave, *self._doubts(dataset)[1]):
+        for text in (*grave, *full_texts(self._doubts(dataset)[1])):
             warnings.warn(in_python(text), FedtailWarning, stacklevel=stacklevel)
         return dataset
 
@@ -219,7 +219,8 @@ class Predictor:
             groups=None if dataset.groups is None else dataset.groups[rows],
             subgroups={column: values[rows] for column, values in dataset.subgroups.items()},
         )
-        added = map(Notice, [*notices, *self._doubts(dataset)[1], *self._overlap(dataset)])
+        _, doubts = self._doubts(dataset)
+        added = [*map(Notice, notices), *doubts, *map(Notice, self._overlap(dataset))]
         return replace(dataset, notices=[*dataset.notices, *added]), labels
 
     def _data_options(self, options: Mapping[str, Any]) -> Data:
@@ -259,11 +260,11 @@ class Predictor:
             raise FedtailError(f"The data has no group column {data_options.named_group!r}.")
         return with_groups_for_intervals(dataset, data_options, known_group)
 
-    def _doubts(self, dataset: Dataset) -> tuple[list[str], list[str]]:
+    def _doubts(self, dataset: Dataset) -> tuple[list[str], list[Notice]]:
         """Return each row's warning or "", and notices of what is unlike the training data."""
         fitted = self._metadata.preprocessing
         by_row, notices = row_warnings(fitted, dataset)
-        return by_row, [*unseen_categories(fitted, dataset), *notices]
+        return by_row, [*unseen_categories(fitted, dataset), *map(Notice, notices)]
 
     def _overlap(self, dataset: Dataset) -> list[str]:
         """Return warnings if the run's folder shows that these samples have shaped the model."""
@@ -351,7 +352,7 @@ def adapt_model(
             write_adapted_hashes(path, folder, dataset)
             folder = path
     meaning = meaning_of(served.rule, served.metadata)
-    notices = [*full_texts(dataset.notices), *adapted.findings, *meaning]
+    notices = [*dataset.notices, *map(Notice, [*adapted.findings, *meaning])]
     return Predictor(served, folder, adapted.promises, notices), adapted.tables
 
 
@@ -379,7 +380,8 @@ def predict_file(
     for name in (*own_columns, *reason_titles):
         if name in carry:
             raise FedtailError(f"The output has its own column {name!r}. Rename the input's.")
-    by_row, notices = model._doubts(dataset)
+    by_row, doubts = model._doubts(dataset)
+    notices = full_texts(doubts)
     if any(by_row):
         notices.append("The column `warning` marks those rows.")
     if candidates is not None:

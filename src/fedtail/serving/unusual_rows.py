@@ -11,6 +11,7 @@ from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.screening.channels import checked_columns
 from fedtail.data.screening.empty_samples import are_blank, are_constant, chunks_of
 from fedtail.errors import listing
+from fedtail.events import Notice
 
 #: A value is far outside if it passes the training values by this many times their range.
 _RANGES_BEYOND = 1.0
@@ -19,6 +20,7 @@ _DEVIATIONS = 10.0
 #: A sample is nearly flat if no channel deviates by this share of what it did in training.
 _FLAT_SHARE = 0.01
 _MOSTLY_EMPTY = "mostly empty"
+_AS_NO_CATEGORY = "They count as none of the known ones."
 
 
 def row_warnings(fitted: Preprocessing, dataset: Dataset) -> tuple[list[str], list[str]]:
@@ -48,7 +50,7 @@ def row_warnings(fitted: Preprocessing, dataset: Dataset) -> tuple[list[str], li
     return warnings, notices
 
 
-def unseen_categories(fitted: Preprocessing, dataset: Dataset) -> list[str]:
+def unseen_categories(fitted: Preprocessing, dataset: Dataset) -> list[Notice]:
     """Return a notice for each column that has categories which the model does not know."""
     if dataset.kind != "table":
         return []
@@ -60,10 +62,12 @@ def unseen_categories(fitted: Preprocessing, dataset: Dataset) -> list[str]:
         rows = np.isin(dataset.inputs[:, index], new).sum() if new else 0
         if rows:
             unknown_ones = listing((repr(categories[code]) for code in new), 5)
-            notices.append(
+            found = (
                 f"{trained.name!r} has categories that training never saw, or too seldom, in "
-                f"{rows:,} of the rows: {unknown_ones}. They count as none of the known ones."
+                f"{rows:,} of the rows"
             )
+            with_cells = f"{found}: {unknown_ones}. {_AS_NO_CATEGORY}"
+            notices.append(Notice(f"{found}. {_AS_NO_CATEGORY}", with_cells=with_cells))
     return notices
 
 

@@ -27,6 +27,7 @@ def planned_model(path: Path) -> PlannedModel:
         classes=metadata.classes,
         columns=metadata.input_columns or (),
         corrections=tuple(corrections),
+        group_column=metadata.group_column,
         code=_outside_code(metadata),
     )
 

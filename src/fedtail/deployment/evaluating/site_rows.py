@@ -39,6 +39,8 @@ from fedtail.store.model_file import ModelMetadata
 from fedtail.sums.raw_data import RawData
 
 _OWN_GROUPS = "each-alone.npy"
+#: A hash of the terms under which the stored answers were made.
+_TERMS = "answers.digest"
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class SiteRows(RawData):
             raise RefusalError("it was not sent the models of the plan")
         files.make_folder(self._folder.parent)
         files.make_folder(self._folder)
+        (self._folder / _TERMS).unlink(missing_ok=True)
         reads = [self._read(self._opened(at, content)) for at, content in enumerate(contents)]
         first = reads[0]
         if any(len(read.has_class) != len(first.has_class) for read in reads):
@@ -82,6 +85,7 @@ class SiteRows(RawData):
             own.save(self._predictions_path(position))
         with files.replacing(self._folder / _OWN_GROUPS) as stream:
             np.save(stream, each_alone(first.dataset)[is_scored])
+        files.write(self._folder / _TERMS, self._terms)
 
         is_unusual, has_new_categories = self._doubts(reads)
         counts = RowCounts(
@@ -104,15 +108,22 @@ class SiteRows(RawData):
 
     def predictions(self, position: int) -> OwnPredictions:
         """Return what one of the models said of the scored rows."""
-        path = self._predictions_path(position)
-        if not path.exists():
+        path, terms = self._predictions_path(position), self._folder / _TERMS
+        if not (path.exists() and terms.exists()):
             raise RefusalError("it has no saved state for this run")
+        if terms.read_text() != self._terms:
+            raise RefusalError("its file has changed since it scored its rows")
         return OwnPredictions.read(path)
 
     def each_alone(self) -> Array:
         """Return a group of its own for each scored row, for bundles that another site needs."""
         groups: Array = np.load(self._folder / _OWN_GROUPS)
         return groups
+
+    @property
+    def _terms(self) -> str:
+        """A hash of the site's file, which has the approved plan, its columns and its minimum."""
+        return files.digest(self._site.model_dump(mode="json"))
 
     def _predictions_path(self, position: int) -> Path:
         return self._folder / f"predictions-{position + 1}.npz"
@@ -152,13 +163,13 @@ class SiteRows(RawData):
         shared = options_for(metadata, self._config.data)
         check_agreed(site, shared, model.form)
         check_no_mend_for_one_site(self._config.model_copy(update={"data": shared}))
-        options = site.data_options(shared)
+        options, group_column = site.data_options(shared), self._allowed_group(metadata)
         reading = Reading(
             options,
             model.form,
             cached=False,
             site=None if site.shares_data else site.name,
-            known_group=metadata.group_column,
+            known_group=group_column,
             all_dicom_settings=metadata.all_dicom_settings,
         )
         try:
@@ -171,7 +182,20 @@ class SiteRows(RawData):
         if site.groups is not None:
             dataset = replace(dataset, groups=read_groups(site.groups, len(dataset.labels)))
         dataset = replace(at_site(dataset, site.name), sides=None)
-        return with_groups_for_intervals(dataset, options, metadata.group_column)
+        return with_groups_for_intervals(dataset, options, group_column)
+
+    def _allowed_group(self, metadata: ModelMetadata) -> str | None:
+        """Return the column that grouped a model's training rows, if the site lets a run use it."""
+        site, column = self._site, metadata.group_column
+        if column is None or site.columns is None:
+            return column
+        if names.Finder(filter(None, [*site.columns, site.group_column]))(column):
+            return column
+        self._log(
+            f"A model's rows were grouped by {column!r}, which this site's `columns` list lacks. "
+            "So the site looks for its patients' ids itself."
+        )
+        return None
 
     def _trained(self, reads: Sequence[_Read]) -> tuple[Array, bool]:
         """Return which rows trained some model, and whether the site may have overlooked any."""
@@ -200,8 +224,8 @@ class SiteRows(RawData):
             is_unusual |= np.array(by_row) != ""
             for text in notices:
                 self._log(text)
-            for text in unseen_categories(read.metadata.preprocessing, read.dataset):
-                self._log("A column has categories that are new to a model.", text)
+            for notice in unseen_categories(read.metadata.preprocessing, read.dataset):
+                self._log(notice.text, notice.with_cells)
                 has_new_categories = True
         return is_unusual, has_new_categories
 

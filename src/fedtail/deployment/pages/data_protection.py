@@ -63,7 +63,8 @@ _TRUST = (
 _NO_REVIEW = "No cryptographer has reviewed the protocol."
 _STORED = (
     "The server keeps the model, its scores and the logs. Each site keeps its rows, its split, its "
-    "predictions, and sent.csv, which lists every item that left it."
+    "predictions, keyed hashes of its rows, any offsets that fit the model to its own patients, "
+    "and sent.csv, which lists every item that left it."
 )
 _WITHDRAWAL = (
     "To withdraw, a site stops fedtail, empties “plan” in its file, and asks the operator to "
@@ -181,7 +182,12 @@ def _model_items(plan: Plan) -> list[Item]:
             f"{model.method}, and its classes are {_all_of(model.classes)}."
         )
         if model.columns:
-            text += f" It reads these columns, and no others: {_all_of(model.columns)}."
+            text += f" Its inputs are these columns, and no others: {_all_of(model.columns)}."
+        if model.group_column is not None:
+            text += (
+                f" Rows that share “{model.group_column}” count as one patient's, unless a site's "
+                "“columns” list leaves that out."
+            )
         if model.corrections:
             text += f" It makes these corrections: {_all_of(model.corrections)}."
         if model.code:
