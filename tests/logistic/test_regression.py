@@ -190,6 +190,16 @@ def test_repeated_patients_get_statsmodels_sandwich_errors():
     assert result.summary["regression"]["independent"] == "patients"
 
 
+def test_a_mark_of_under_five_patients_gets_no_coefficient_however_many_their_rows():
+    table = visits(6)
+    table = table.assign(few=(table["patient"] < 4) * 1, enough=(table["patient"] % 20 == 0) * 1)
+    table["nearly_all"] = (table["patient"] < 297) * 1
+    result, rows, found = fitted(table, group_column="patient", secure=True)
+    assert rows["few"].sum() >= 5
+    assert result.summary["regression"]["constant"] == ["few", "nearly_all"]
+    assert {"enough", "smokes", "ward = west", "pulse missing"} <= set(found["input"])
+
+
 def test_a_few_copied_rows_leave_the_errors_as_they_are():
     table = clinic()
     result, rows, found = fitted(pd.concat([table, table.tail(4)], ignore_index=True), PLAIN)

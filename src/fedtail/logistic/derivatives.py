@@ -25,6 +25,11 @@ TERM_SUMS = Item(
     "the sums of its columns and of their squares, and its rows in each category",
     "two numbers for each column or category",
 )
+TERM_PATIENTS = Item(
+    "term_patients",
+    "how many patients it has, and how many have a 0 and a 1 in each column or category",
+    "two counts for each column or category",
+)
 DERIVATIVES = Item(
     "derivatives",
     "the regression's log-likelihood, gradient and Hessian, which can reveal a few rows",
@@ -152,6 +157,38 @@ class TermSums(Statistic):
             terms = linear_inputs(site, inputs)[:, self.positions]
             sums += torch.stack([terms.sum(dim=0), terms.square().sum(dim=0)])
         return {TERM_SUMS.name: sums}
+
+
+@dataclass(frozen=True)
+class TermPatients(Statistic):
+    """A site's patients: in all, and those with some row in which an input is 0, or is 1."""
+
+    name = "term patients"
+    items = (TERM_PATIENTS,)
+
+    positions: Tensor
+
+    def layout(self) -> Layout:
+        return {
+            TERM_PATIENTS.key("all"): Entry((), torch.int32),
+            TERM_PATIENTS.key("by value"): Entry((2, len(self.positions)), torch.int32),
+        }
+
+    def compute(self, site: Site) -> Tensors:
+        rows = site.rows()
+        keys = rows.hashes if rows.groups is None else rows.groups
+        patients, patient_of_row = keys.unique(return_inverse=True)
+        shape = len(patients), 2, len(self.positions)
+        has_value = torch.zeros(shape, dtype=torch.bool, device=site.device)
+        for start in range(0, len(rows), _CHUNK_ROWS):
+            chosen = slice(start, start + _CHUNK_ROWS)
+            terms = linear_inputs(site, rows.inputs(chosen))[:, self.positions]
+            is_value = torch.stack([terms == 0, terms == 1], dim=1)
+            has_value.index_put_((patient_of_row[chosen],), is_value, accumulate=True)
+        return {
+            TERM_PATIENTS.key("all"): torch.tensor(len(patients), dtype=torch.int32),
+            TERM_PATIENTS.key("by value"): has_value.sum(dim=0).int(),
+        }
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,13 @@ from fedtail.data.targets import NO, YES
 from fedtail.errors import FedtailError
 from fedtail.logistic import equation
 from fedtail.logistic.derivatives import (
+    TERM_PATIENTS,
     TERM_SUMS,
     Derivatives,
     Design,
     FoldDerivatives,
     LeverageSums,
+    TermPatients,
     TermSums,
 )
 from fedtail.logistic.equation import Equation, coefficients_of, with_patients
@@ -39,6 +41,8 @@ _MOST_COEFFICIENTS = 1000
 _TOLERANCE = 1e-6
 #: The log-odds of a class that no training row has.
 _NEVER = -30.0
+#: Up to so many groups are taken to be clinics or years, and not patients.
+_FEW_GROUPS = 20
 
 
 class Logistic(Learner):
@@ -64,6 +68,7 @@ class Logistic(Learner):
         # A plan is made before the number of classes is known, so `auto` lists both penalties.
         asked: dict[type[Statistic], bool] = {
             TermSums: True,
+            TermPatients: schema.inputs.grouped,
             Derivatives: True,
             LeverageSums: self.penalty in ("auto", "firth"),
             FoldDerivatives: self.penalty in ("auto", "ridge"),
@@ -170,13 +175,18 @@ def _varying_terms(schema: Schema) -> Steps[tuple[list[Term], Tensor]]:
     """Return the terms that vary, and what each is divided by during the fit.
 
     That is the root mean square of a number, and 1 for a term of zeros and ones. Such a term is
-    left out if under five rows differ from the rest, since its coefficient would describe them.
+    left out if under five patients differ from the rest, whom its coefficient would describe.
     """
     terms, rows = terms_of(schema.preprocessing), sum(schema.sizes.values())
     positions = torch.tensor([term.position for term in terms], dtype=torch.int64)
-    sums, squares = (yield from ask(TermSums(positions)))[TERM_SUMS.name]
+    asked = [TermSums(positions), *([TermPatients(positions)] if schema.inputs.grouped else [])]
+    of_rows, *of_patients = yield from together(*map(ask, asked))
+    sums, squares = of_rows[TERM_SUMS.name]
+    with_rarer_value = torch.minimum(sums, rows - sums)
+    if of_patients and of_patients[0][TERM_PATIENTS.key("all")] > _FEW_GROUPS:
+        with_rarer_value = of_patients[0][TERM_PATIENTS.key("by value")].amin(dim=0)
     is_binary = torch.isclose(sums, squares, rtol=0, atol=1e-6)
-    varies = ~is_binary | (torch.minimum(sums, rows - sums).round() >= FEWEST_PATIENTS)
+    varies = ~is_binary | (with_rarer_value.round() >= FEWEST_PATIENTS)
     scales = torch.where(is_binary, 1.0, (squares / rows).sqrt())
     return [term for term, kept in zip(terms, varies, strict=True) if kept], scales[varies]
 

@@ -116,7 +116,7 @@ def regression_sentences(regression: Regression) -> list[str]:
         )
     if regression["constant"]:
         constant = listing(regression["constant"], 30)
-        sentences.append(f"Left out, since under five rows differ from the rest: {constant}.")
+        sentences.append(f"Left out, since under five patients differ from the rest: {constant}.")
     if regression["aliased"]:
         aliased = listing(regression["aliased"], 30)
         sentences.append(f"Left out, since earlier inputs determine them: {aliased}.")
