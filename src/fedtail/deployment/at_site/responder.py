@@ -199,7 +199,7 @@ class _RunAtSite:
             if weights is not None:
                 check_floor(weights, self._job_terms.sizes)
             record_upload(self._folder, statistic, weights)
-        if isinstance(statistic, OwnModel):
+        if isinstance(statistic, OwnModel) and statistic.is_for(site.name, site.sizes):
             write_offsets(self._folder, {site.name: statistic.offsets(site)})
         if isinstance(statistic, NoisyScore) or (isinstance(statistic, Score) and statistic.final):
             with self._failing_unseen("keeping its predictions"):
