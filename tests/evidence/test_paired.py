@@ -55,7 +55,7 @@ def test_the_losses_are_those_of_a_paired_t_test():
         assert (found[name]["low"], found[name]["high"]) == pytest.approx(tuple(expected))
     recalls = metrics.recall_score(labels, risks[0].argmax(axis=1), average=None)
     assert [each["first"] for each in found["recall"].values()] == pytest.approx(recalls)
-    assert paired_finding(found, ["new", "old"]).startswith("new has better risks than old")
+    assert paired_finding(found, ["new", "old"]).startswith("new has a lower log loss than old")
     assert len(paired_table(found, ["new", "old"], ["c"]).rows) == 5
 
 

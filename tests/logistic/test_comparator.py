@@ -39,7 +39,7 @@ def test_the_comparison_is_that_of_the_two_methods_own_runs():
     assert [found["first"], found["second"]] == pytest.approx([first.mean(), second.mean()], 1e-3)
     margin = 1.966 * (first - second).std(ddof=1) / np.sqrt(len(first))
     assert found["high"] - found["difference"] == pytest.approx(margin, rel=0.01)
-    assert "direct has better risks than logistic regression" in " ".join(repr(direct).split())
+    assert "direct has a lower log loss than logistic regression" in " ".join(repr(direct).split())
     assert "logistic: derivatives" in direct.summary["sent"]
     assert "comparator" not in logistic.summary
     pd.testing.assert_frame_equal(

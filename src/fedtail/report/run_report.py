@@ -97,7 +97,10 @@ def run_document(folder: Path, summary: Summary, for_paper: bool = False) -> Doc
     privacy = Section("Privacy", statement(summary))
     data = _data_section(summary)
     clients = _client_section(folder, summary, effects)
-    options = run_tables.settings_table(summary["config"], has_rounds(summary))
+    config = dict(summary["config"])
+    if "patients" in summary and summary["patients"].get("has_own_test_set"):
+        config["data.test_share"] = None
+    options = run_tables.settings_table(config, has_rounds(summary))
     settings = Section("Settings", [options], folded=True)
 
     run = if_finished(folder, summary)

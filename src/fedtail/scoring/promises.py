@@ -132,8 +132,9 @@ def assumptions(held_out: HeldOutScores, labels: Iterable[int], is_promise: bool
     source = "the site that it was adapted to" if held_out.are_local else "all sites together"
     text = (
         f"{claim} for new data that is drawn as the held-out data was, from {source}. "
-        "A class's sensitivity does not depend on how common it is. A new site, device "
-        "or kind of patient can break it, and so can choosing the model by these scores."
+        "A class's sensitivity does not depend on how common it is. It may differ at another "
+        "site, with another device or in other patients, and may be lower if these scores chose "
+        "the model."
     )
     if not reasons:
         return text

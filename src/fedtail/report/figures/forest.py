@@ -36,8 +36,9 @@ _MOST_SITES = 40
 _ROW_HEIGHT = 0.24
 _POOLED_MARKS = (
     "A diamond is the pooled figure with its 95% interval, and a gold bar the 95% prediction "
-    "interval for a new site. Long lines run off the axis."
+    "interval for a new site. Observed / expected is on a log scale."
 )
+_CUT_INTERVALS = " An interval that reaches the edge goes on beyond the axis."
 
 
 def forest(summary: Summary, name: str) -> Picture:
@@ -63,7 +64,10 @@ def forest(summary: Summary, name: str) -> Picture:
     )
     if any(own["auroc"] is not None and not own["to_pool"] for own in shown.values()):
         caption += f" Hollow marks rest on under {FEWEST_TO_POOL} cases, and are not pooled."
-    caption += " An arrowhead stands for a figure beyond the axis, such as an O/E of 0."
+    if any(map(_has_cut_interval, axes)):
+        caption += _CUT_INTERVALS
+    if any(line.get_marker() in ("<", ">") for axis in axes for line in axis.lines):
+        caption += " An arrowhead stands for a figure beyond the axis."
     if len(shown) < len(scores):
         caption += f" Only the {len(shown)} sites with the most cases are drawn."
     return Picture(class_key("forest", summary, name), figure, caption)
@@ -84,6 +88,8 @@ def pooled_by_class(summary: Summary) -> Picture:
         _set_scale(axis, measure, ends)
     _name_rows(axes[0], [shortened(name, 26) for name in names])
     caption = f"Each outcome, over the sites that were left out in turn. {_POOLED_MARKS}"
+    if any(map(_has_cut_interval, axes)):
+        caption += _CUT_INTERVALS
     return Picture("across-sites", figure, caption)
 
 
@@ -132,6 +138,15 @@ def _set_scale(axis: Axes, measure: SiteMeasure, ends: Sequence[float]) -> None:
         axis.locator_params(axis="x", nbins=5)
     axis.set_xlabel(_TITLES[measure])
     axis.tick_params(axis="y", length=0)
+
+
+def _has_cut_interval(axis: Axes) -> bool:
+    """Return whether a line or a diamond goes beyond the axis. Guide lines do not count."""
+    low, high = axis.get_xlim()
+    lines = [line for line in axis.lines if line.get_transform() is axis.transData]
+    places = [np.asarray(mark.get_path().vertices)[:, 0] for mark in lines]
+    places += [np.asarray(diamond.get_path().vertices)[:, 0] for diamond in axis.patches]
+    return any(across.min() < low or across.max() > high for across in places)
 
 
 def _name_rows(axis: Axes, labels: Sequence[str]) -> None:

@@ -16,7 +16,11 @@ from fedtail.report.figures.drawn_classes import DrawnClasses
 from fedtail.scoring.class_risks import CASES, OTHERS
 
 _BARS = 20
-_OUTCOMES = ((OTHERS, "Non-cases", INK), (CASES, "Cases", ACCENT))
+#: One is filled and the other hatched, so that they differ in greyscale too.
+_LOOKS: dict[int, dict[str, Any]] = {
+    OTHERS: {"label": "Non-cases", "facecolor": (INK, 0.25), "edgecolor": INK},
+    CASES: {"label": "Cases", "facecolor": "none", "edgecolor": ACCENT, "hatch": "////"},
+}
 
 
 def risk_distribution(drawn: DrawnClasses) -> Picture | None:
@@ -27,16 +31,11 @@ def risk_distribution(drawn: DrawnClasses) -> Picture | None:
     figure, axes = square_panels(list(drawn.risks), across, up, has_legend=True)
     for axis, risks in zip(axes, drawn.risks.values(), strict=True):
         limit = round_up(100 * risks.shown_range()[1])
-        for outcome, title, colour in _OUTCOMES:
+        for outcome, look in _LOOKS.items():
             edges, samples = risks.distribution(np.linspace(0, limit / 100, _BARS + 1), outcome)
             bars_joined = np.diff(100 * edges) * _BARS / limit
             heights = 100 * samples / samples.sum() / bars_joined
-            look: dict[str, Any] = {
-                "facecolor": (colour, 0.35),
-                "edgecolor": colour,
-                "linewidth": 1,
-            }
-            axis.stairs(heights, 100 * edges, fill=True, label=title, **look)
+            axis.stairs(heights, 100 * edges, fill=True, linewidth=1, **look)
         axis.set_xlim(0, limit)
     legend_of_first_panel(figure)
     caption = (

@@ -15,8 +15,9 @@ from fedtail.methods.registry import DEFAULT_WITHOUT_ROUNDS as DIRECT
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 from fedtail.report.paper.facts import Facts, Sentences, ToAdd
 from fedtail.report.tables import run_tables
+from fedtail.report.tables.confusion_tables import Confusions
 from fedtail.report.tables.privacy_tables import has_noisy_scores
-from fedtail.report.tables.regression_tables import regression_sentences
+from fedtail.report.tables.regression_tables import NOT_THE_MODEL, regression_sentences
 from fedtail.report.tables.table import count
 from fedtail.store.summary import scores_own_models
 from fedtail.sums.statistic import Item
@@ -35,12 +36,13 @@ _MEASURES: Mapping[str, str] = {
     ),
     "calibration": (
         "Calibration was measured by the ratio of observed to expected cases (O/E), and by the "
-        "calibration slope and intercept. Calibration curves were restricted cubic splines."
+        "calibration slope and intercept. O/E has an exact Poisson interval, scaled to the "
+        "binomial variance. Calibration curves were restricted cubic splines."
     ),
     "risk-distribution": "We show the distribution of risks among cases and non-cases.",
     "net-benefit": (
         "Clinical usefulness was measured by the net benefit over a range of risk thresholds, "
-        "against treating all and treating none."
+        "against treating all and treating none. Its intervals use the normal approximation."
     ),
     "comparator": (
         "The model was compared with logistic regression on the same folds, by paired differences."
@@ -71,7 +73,7 @@ def model(facts: Facts) -> Sentences:
         yield _part(facts, part)
     if "regression" in summary:
         if "comparator" in summary:
-            yield "A logistic regression served as the comparator."
+            yield f"A logistic regression served as the comparator. {NOT_THE_MODEL}"
         yield from regression_sentences(summary["regression"])
     yield ToAdd("Say why this model was chosen, and name any others that were tried on these data.")
 
@@ -122,16 +124,27 @@ def _direct(facts: Facts) -> Sentences:
     else:
         yield (
             "It was an ensemble of linear discriminant analysis and ridge regression on random "
-            "nonlinear features. Numbers entered as standardised values and as ranks, and "
-            "categories as indicators."
+            "nonlinear features. Numbers entered as clipped standardised values and as ranks, "
+            "and categories as indicators."
         )
         # Sites that each fit alone send no sums, and other sites may have withheld the trees'.
         is_alone_with_trees = summary["personal"] and facts.option(f"{DIRECT}.forest")
         if is_alone_with_trees or _direct_asked_for(items.GRADIENT_SUMS, facts):
-            yield "The ensemble also had gradient-boosted trees."
+            yield (
+                "The ensemble also had five sets of gradient-boosted trees, each grown without one "
+                "of five inner folds."
+            )
+        yield (
+            "The parts' scores were added, with fitted weights and intercepts. The logistic "
+            "function, or softmax for over two exclusive classes, made a risk of that sum."
+        )
     yield (
         "Its hyperparameters, such as penalties and the ensemble's weights, were chosen by "
         "cross-validation within the training rows, so the test rows took no part in tuning."
+    )
+    yield (
+        "The linear parts were tuned by leaving out one row at a time or, where patients had many "
+        "rows, on five inner folds of whole patients (three with over 2,048 features)."
     )
 
 
@@ -215,15 +228,25 @@ def _kept_together(facts: Facts) -> Sentences:
     """Say which rows no split parted. Real sites cannot see whom a held-out site has too."""
     summary = facts.summary
     holds_sites_out = "across_sites" in summary or facts.option("data.test_clients")
-    if facts.option("data.split_file") or (facts.is_deployed and holds_sites_out):
+    if facts.option("data.split_file") or (summary["runtime"] == "flower" and holds_sites_out):
         return
     if column := summary["data"]["group_column"]:
         yield f"Rows with the same “{column}” were never in both the training and the test rows."
+        if "across_sites" in summary:
+            yield (
+                "Rows that shared it with a held-out site's rows, or were copies of those, were "
+                "withheld from that fold's training."
+            )
     elif "patients" in summary and facts.option("data.group_column") is None:
         patients = summary["patients"]
         everyone = patients["table"]["groups"][0]
         if everyone["patients"] < everyone["rows"] and not patients.get("has_own_test_set"):
-            yield "Within each site, a patient's rows stayed on one side of every split."
+            yield (
+                "Within each site, rows that were taken for one patient's or for copies stayed on "
+                "one side of every split."
+            )
+            if "across_sites" in summary:
+                yield "Copies of a held-out site's rows were withheld from that fold's training."
 
 
 def _site_folds(facts: Facts) -> Sentences:
@@ -284,6 +307,8 @@ def between_sites(facts: Facts) -> Sentences:
             "each outcome. Those were fitted to the site's training rows and shrunk as random "
             "effects. Unless stated otherwise, the scores are the shared model's."
         )
+        if not facts.showing("own-models"):
+            yield "This run did not score the sites' own models, so it has no results for them."
     elif "clusters" in facts.summary:
         clusters = count(len(facts.summary["clusters"]), "cluster")
         yield f"The method put the sites into {clusters}, with a model for each."
@@ -310,8 +335,12 @@ def measures(facts: Facts) -> Sentences:
             yield "That includes each subgroup's AUROC and calibration."
     else:
         yield ToAdd("No subgroups were analysed. For fairness, run again with --subgroup COLUMN.")
-    if facts.showing("ranking"):
-        yield "Intervals are at 95%, and reflect the sampling of the test rows."
+    if not has_noisy_scores(summary):
+        yield (
+            "Sensitivity, specificity and predictive values have Wilson intervals. Intervals are "
+            "at 95%. They reflect the sampling of the test rows, and "
+            f"{Confusions.of_run(facts.run).intervals_basis}."
+        )
 
 
 def thresholds(facts: Facts) -> Sentences:

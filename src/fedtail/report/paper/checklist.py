@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from fedtail.analysis.run_facts import is_regression
 from fedtail.report.formats.markup import escaped, markdown
 from fedtail.report.paper.facts import Facts
 from fedtail.report.tables import run_tables
+from fedtail.report.tables.regression_tables import NOT_THE_MODEL
 from fedtail.report.tables.table import Table
 
 _INTRODUCTION = (
@@ -32,6 +34,8 @@ class ChecklistItem:
     if_lacking: str = ""
     #: The option under `[study]` that answers it.
     study: str | None = None
+    #: Whether it asks for the model's equation, which a comparator's odds ratios are not.
+    asks_for_equation: bool = False
 
 
 def checklist_items() -> dict[str, list[ChecklistItem]]:
@@ -58,6 +62,10 @@ def _where(item: ChecklistItem, facts: Facts) -> str:
     places = [f"Draft: {'; '.join(item.draft)}."] if item.draft else []
     for section, exhibits in groupby(facts.showing(*item.report), lambda one: one.section):
         places.append(f"Report, {section}: {'; '.join(one.name for one in exhibits)}.")
+    if item.asks_for_equation and is_regression(facts.summary):
+        places.append("Model card: Equation.")
+    elif item.asks_for_equation and facts.showing("odds-ratios"):
+        places.append(NOT_THE_MODEL)
     return " ".join(places) or "–"
 
 

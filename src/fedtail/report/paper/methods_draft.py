@@ -18,7 +18,7 @@ from fedtail.report.formats.markup import escaped
 from fedtail.report.paper import analysis
 from fedtail.report.paper.facts import Facts, Sentences, ToAdd
 from fedtail.report.tables import run_tables
-from fedtail.report.tables.patient_tables import CRITERIA, REASONS
+from fedtail.report.tables.patient_tables import CRITERIA, REASONS, copies_sentence, lacks_ids
 from fedtail.report.tables.privacy_tables import has_noisy_scores, statement
 from fedtail.report.tables.table import count
 from fedtail.scoring.sample_size import USUAL_R_SQUARED, cases_needed, shortfalls
@@ -106,10 +106,15 @@ def _rows(facts: Facts) -> Sentences:
         )
     else:
         yield f"All {count(flow['read'], 'row')} that were read entered the analysis."
-    if everyone["patients"] < everyone["rows"]:
+    if everyone["patients"] == everyone["rows"]:
+        return
+    if lacks_ids(facts.summary):
+        yield copies_sentence(patients["table"])
+    else:
         yield (
-            f"They came from {count(everyone['patients'], 'patient')}, as told apart by their ids "
-            "or, without ids, by taking exact copies of a row as one patient's."
+            f"They came from {count(everyone['patients'], 'patient')}, as told apart by their ids. "
+            "Where there were no ids, rows with equal inputs counted as one patient's, though they "
+            "need not be."
         )
 
 
@@ -183,7 +188,25 @@ def _preparation(facts: Facts) -> Sentences:
         )
     if facts.columns and not facts.is_private:
         yield "Numbers were scaled by means and deviations from the training rows alone."
-    yield ToAdd("Describe any cleaning before the run, and answer the report's warnings.")
+        yield from _far_values(facts)
+    yield ToAdd("Describe any cleaning before the run, and answer any warnings in the model card.")
+
+
+def _far_values(facts: Facts) -> Sentences:
+    if is_regression(facts.summary):
+        yield "Far values entered the regression as they were."
+    elif facts.scaling is not None and any(facts.scaling.ranges):
+        yield (
+            "Beyond limits that were calculated from the training rows, the model compressed "
+            "a number, so that far values had little more effect than the limit."
+        )
+    if "patients" in facts.summary:
+        described = facts.summary["patients"]["table"]["characteristics"]
+        if capped := [one["name"] for one in described if "limits" in one]:
+            yield (
+                "For the means and SDs in the tables of patients, far values were capped in: "
+                f"{listing(capped, _MOST_NAMED)}."
+            )
 
 
 def _missing_values(facts: Facts) -> Sentences:
@@ -213,6 +236,11 @@ def _missing_values(facts: Facts) -> Sentences:
         yield (
             "No predictor had a missing value in the training rows. In new rows, a missing number "
             "counts as the training mean, or as 0 in a column of 0 and 1."
+        )
+    if any(column.type == "category" for column in facts.columns):
+        yield (
+            "A category that the model does not name, such as a new one, sets all its column's "
+            "indicators to 0. So does a missing one, unless missing is a category of that column."
         )
     marks = [f"{scaling.columns[index].name} = {value:g}" for index, value, _ in scaling.stand_ins]
     if marks and not is_regression(facts.summary):

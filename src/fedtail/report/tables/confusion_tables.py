@@ -144,10 +144,15 @@ class Confusions:
         return title
 
     @property
-    def intervals_note(self) -> str:
+    def intervals_basis(self) -> str:
+        """Return what the intervals take into account, in words that follow "they"."""
         if any("design_effects" in scores for scores in self.per_class.values()):
-            return "Brackets give 95% intervals, which allow for any repeated patients and folds."
-        return "Brackets give 95% intervals, which assume independent observations."
+            return "allow for any repeated patients and folds"
+        return "assume independent observations"
+
+    @property
+    def intervals_note(self) -> str:
+        return f"Brackets give 95% intervals, which {self.intervals_basis}."
 
     def share(
         self, counts: OutcomeCounts, rate: Rate, labels: Sequence[int]

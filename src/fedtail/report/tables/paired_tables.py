@@ -32,15 +32,15 @@ def _cells(score: Difference, decimals: int) -> list[str]:
 
 
 def paired_finding(found: Differences, names: Sequence[str]) -> str:
-    """Return which of two models has the better risks. Log loss alone decides, as one test."""
+    """Return which of two models has the lower log loss. That alone is tested."""
     loss = found["log_loss"]
     if loss is None:
         return "There are too few patients to compare the models."
     figures = (
-        f"log loss is {loss['first']:.4f} against {loss['second']:.4f}, and the 95% interval of "
-        f"the difference is {loss['low']:+.4f} to {loss['high']:+.4f}"
+        f"{loss['first']:.4f} against {loss['second']:.4f}, and the 95% interval of "
+        f"the difference is {loss['low']:+z.4f} to {loss['high']:+z.4f}"
     )
     if loss["low"] <= 0 <= loss["high"]:
-        return f"Neither {names[0]} nor {names[1]} has clearly better risks: {figures}."
-    verdict = "better" if loss["high"] < 0 else "worse"
-    return f"{names[0]} has {verdict} risks than {names[1]}: {figures}."
+        return f"Neither {names[0]} nor {names[1]} has a clearly lower log loss: {figures}."
+    verdict = "lower" if loss["high"] < 0 else "higher"
+    return f"{names[0]} has a {verdict} log loss than {names[1]}: {figures}."

@@ -12,6 +12,7 @@ from fedtail.agreement.patient_table import (
     decimals_for,
 )
 from fedtail.agreement.patients import MOST_SITES, Patients
+from fedtail.analysis.run_facts import sample_noun
 from fedtail.config.options import option_in
 from fedtail.data.left_out import Reason
 from fedtail.data.limits import FEWEST_PATIENTS
@@ -52,6 +53,11 @@ _TITLES: dict[Division, tuple[str, str]] = {
 }
 _HIDDEN = NumberCell("hidden")
 _COUNTS_NOTE = "Counts are of rows, and percentages of all the rows in the column."
+_PATIENTS_NOTE = (
+    "Rows with the same id are one patient's. Where there are no ids, rows with equal inputs count "
+    "as one patient's, though they need not be. A patient can be in several columns, so those need "
+    "not add up."
+)
 _HIDDEN_NOTE = (
     f"A cell of under {FEWEST_PATIENTS} patients is hidden. So are the cells that would give it "
     "away by subtraction, which show a range where one can be given. A dash is a mean that is "
@@ -74,27 +80,50 @@ def patient_items(summary: Summary) -> list[str | Table]:
     items: list[str | Table] = []
     if "patients" in summary:
         patients, config = summary["patients"], summary["config"]
-        items += patient_tables(patients, bool(option_in(config, "data.folds")))
+        has_folds, rows_only = bool(option_in(config, "data.folds")), lacks_ids(summary)
+        items += patient_tables(patients, has_folds, rows_only)
         items += _by_site(summary)
         is_external = patients.get("has_own_test_set") or option_in(config, "data.test_clients")
         if is_external and patients["flow"]["test"]:
-            items.append(characteristics_table(patients["table"], "side"))
+            items.append(characteristics_table(patients["table"], "side", rows_only))
     if "sample_size" in summary:
         items.append(sample_size_table(summary["sample_size"]))
     return items
 
 
-def patient_tables(patients: Patients, has_folds: bool) -> list[Table]:
+def lacks_ids(summary: Summary) -> bool:
+    """Return whether a run's table is known to have no patient ids.
+
+    Real sites do not tell the server of theirs, and ids that come from Python may have no column.
+    """
+    config = summary["config"]
+    if summary["runtime"] == "flower" or option_in(config, "data.source") == "<data>":
+        return False
+    column = summary["data"]["group_column"] or option_in(config, "data.group_column")
+    return column is None and sample_noun(summary) == "row"
+
+
+def copies_sentence(table: PatientTable) -> str:
+    """Return how many rows repeat another, in data that has no patient ids."""
+    everyone = table["groups"][0]
+    copies = count(everyone["rows"] - everyone["patients"], "row")
+    return (
+        f"No patient ids were found, so patients are not counted. {copies} repeated the inputs of "
+        "an earlier row, in whole or in a text or image, and may or may not be the same patient."
+    )
+
+
+def patient_tables(patients: Patients, has_folds: bool, rows_only: bool = False) -> list[Table]:
     """Return the flow of rows, and the characteristics overall and by outcome."""
     flow = flow_table(patients["flow"], has_folds)
-    return [flow, characteristics_table(patients["table"], "outcome")]
+    return [flow, characteristics_table(patients["table"], "outcome", rows_only)]
 
 
 def _by_site(summary: Summary) -> list[str | Table]:
     """Return the characteristics by site, or for real sites why there are none."""
     table = summary["patients"]["table"]
     if any(group["by"] == "site" for group in table["groups"]):
-        return [characteristics_table(table, "site")]
+        return [characteristics_table(table, "site", lacks_ids(summary))]
     if summary["partition"]["type"] != "natural":
         return []
     if summary.get("privacy", {}).get("secure"):
@@ -124,7 +153,7 @@ def flow_table(flow: RowFlow, has_folds: bool) -> Table:
     return Table("flow", "From the rows read to the rows analysed", ["Step", "Rows"], body)
 
 
-def characteristics_table(table: PatientTable, by: Division) -> Table:
+def characteristics_table(table: PatientTable, by: Division, rows_only: bool = False) -> Table:
     """Return each variable's typical values and missing share, overall and in these groups."""
     places = [at for at, group in enumerate(table["groups"]) if group["by"] in ("all", by)]
     groups = [table["groups"][at] for at in places]
@@ -133,9 +162,11 @@ def characteristics_table(table: PatientTable, by: Division) -> Table:
     notes = [_COUNTS_NOTE]
     if groups[0]["patients"] == sizes[0]:
         notes.append("No patient is known to have several rows.")
+    elif rows_only:
+        notes.append(copies_sentence(table))
     else:
         rows.append(["Patients", *(amount(group["patients"]) for group in groups)])
-        notes.append("Rows with the same id are one patient's. Without ids, so are exact copies.")
+        notes.append(_PATIENTS_NOTE)
 
     described = table["characteristics"]
     if by == "outcome" and len(groups) > 1:
@@ -193,9 +224,12 @@ def _notes_on(described: Sequence[Characteristic], not_described: int) -> list[s
             low, high = (
                 _day(end) if one["kind"] == "date" else f"{end:g}" for end in one["limits"]
             )
-            limited.append(f"{one['name']} from {low} to {high}")
+            limited.append(f"{one['name']} if under {low} or over {high}")
     if limited:
-        notes.append(f"† Outliers count as the nearer end of a range: {'; '.join(limited)}.")
+        notes.append(
+            f"† Far values were capped before the mean and SD were taken: {'; '.join(limited)}. "
+            "These caps are calculated limits, and not values that were observed."
+        )
     if not_described:
         notes.append(f"The table has no room for {count(not_described, 'more variable')}.")
     return notes
@@ -250,13 +284,14 @@ def sample_size_table(size: SampleSize) -> Table:
         verdict = "yes" if cases >= cases_needed else "no"
         counts = map(amount, (cases, cases_needed, *by_criterion, if_strong))
         rows.append([name, verdict, percent(prevalence), *counts])
-    header = ["Outcome", "Enough", "Risk (%)", "Cases", "Needed"]
-    header += ["Rows (i)", "Rows (ii)", "Rows (iii)", f"At R² {sample_size.HIGH_R_SQUARED}"]
+    header = ["Outcome", "Enough", "Risk (%)", "Cases", "Cases needed"]
+    header += ["Rows for shrinkage", "Rows for optimism", "Rows for overall risk"]
+    header.append("Cases for a strong model")
     notes = [
         f"The training rows that Riley et al. (2019) ask for, with {size['parameters']:,} input "
         f"parameters and each outcome against the rest: {CRITERIA}. The largest of the three "
         f"gives the cases needed. They assume a Nagelkerke R² of {sample_size.USUAL_R_SQUARED}, "
-        "and the last column has the cases that a stronger model would need.",
+        f"and the last column one of {sample_size.HIGH_R_SQUARED}.",
         "The criteria are for a regression on independent rows. Trees, networks and repeated "
         "patients need more.",
     ]

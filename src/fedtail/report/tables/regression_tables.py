@@ -21,6 +21,7 @@ _COMPARED_CLASSES = 10
 _LARGE_RATIO = 1e4
 _MOST_BRIEF_ROWS = 50
 _MODELS = (DEFAULT_WITHOUT_ROUNDS, "logistic regression")
+NOT_THE_MODEL = "The odds ratios are the comparator's, and do not give the saved model's risks."
 _ERRORS = {
     "rows": "Standard errors take the rows to be independent.",
     "patients": "Standard errors are sandwich estimates, which allow for a patient's several rows.",
@@ -65,8 +66,12 @@ def odds_ratio_tables(summary: Summary) -> list[Table]:
     if "regression" not in summary:
         return []
     regression = summary["regression"]
-    title = "Odds ratios" + (" of the logistic regression" if "comparator" in summary else "")
-    if regression["reference_class"] is not None:
+    title = "Odds ratios"
+    if "comparator" in summary:
+        title += " of the comparator (logistic regression)"
+    if len(regression["coefficients"]) == 1:
+        title += f" for {next(iter(regression['coefficients']))}"
+    elif regression["reference_class"] is not None:
         title += f", by class against {regression['reference_class']}"
     meaning = (
         "An odds ratio is for one unit of a number, for yes against no, or for a category against "
@@ -74,6 +79,8 @@ def odds_ratio_tables(summary: Summary) -> list[Table]:
         f"{COEFFICIENTS} also has the intercepts and the standard errors."
     )
     notes = [meaning, " ".join(regression_sentences(regression))]
+    if "comparator" in summary:
+        notes.insert(0, NOT_THE_MODEL)
     tables = _by_class(regression, "odds-ratios", title, _odds_ratio, notes)
     return [replace(table, rows=table.rows[1:]) for table in tables]
 
@@ -120,9 +127,26 @@ def regression_sentences(regression: Regression) -> list[str]:
     if regression["aliased"]:
         aliased = listing(regression["aliased"], 30)
         sentences.append(f"Left out, since earlier inputs determine them: {aliased}.")
+        sentences += _widened_references(regression)
     if not all("margin" in one for one in _all_coefficients(regression)):
         sentences.append("Inputs that separate the classes have no finite odds ratio.")
     return sentences
+
+
+def _widened_references(regression: Regression) -> Iterator[str]:
+    """Yield a sentence for each column whose reference is joined by an aliased category."""
+    for column, reference in regression["reference_categories"].items():
+        joined = [
+            term
+            for term in regression["aliased"]
+            if term.startswith(f"{column} = ") or term == f"{column} missing"
+        ]
+        if joined:
+            yield (
+                f"With no term for {listing(joined, 30)}, the odds ratios of {column} are against "
+                f"that and {column} = {reference} together, and the earlier inputs carry the "
+                "difference between those."
+            )
 
 
 def _penalty(regression: Regression) -> str:

@@ -288,7 +288,10 @@ def settings_table(settings: Mapping[str, Any], with_rounds: bool = True) -> Tab
 
 
 def _is_idle(key: str, settings: Mapping[str, Any]) -> bool:
-    """Return whether an option shapes a simulated long tail, and the run makes none."""
+    """Return whether an option shapes a random test set or a long tail that the run lacks."""
+    if key == "data.test_share":
+        other_tests = ("data.folds", "data.test_clients", "data.test_source", "data.split_file")
+        return any(settings.get(option) for option in other_tests)
     if key != "partition.profile":
         return False
     imbalances = ("partition.imbalance", "partition.local_imbalance")

@@ -33,7 +33,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Rounded:
-    """A number, and how it is written."""
+    """A number, and how it is written. One that rounds to zero has no minus sign."""
 
     value: float
     decimals: int = 0
@@ -43,14 +43,13 @@ class Rounded:
     grouped: bool = False
 
     def __str__(self) -> str:
-        sign = "+z" if self.signed else ""
+        sign = "+" if self.signed else ""
         separator = "," if self.grouped else ""
-        return f"{self.value:{sign}{separator}.{self.decimals}f}"
+        return f"{self.value:{sign}z{separator}.{self.decimals}f}"
 
     def plain(self) -> str:
         """Return it as a spreadsheet reads it, with no plus sign and no separators."""
-        no_negative_zero = "z" if self.signed else ""
-        return f"{self.value:{no_negative_zero}.{self.decimals}f}"
+        return f"{self.value:z.{self.decimals}f}"
 
 
 class NumberCell(str):
@@ -116,7 +115,7 @@ def with_interval(share: float, low: float, high: float) -> NumberCell:
 def bracketed(value: float, low: float, high: float, decimals: int) -> NumberCell:
     """Return a figure and its interval: "0.84 [0.82–0.86]", or "-0.10 [-0.25 to 0.05]"."""
     middle, start, end = (
-        Rounded(round(figure, decimals) + 0.0, decimals) for figure in (value, low, high)
+        Rounded(round(figure, decimals), decimals) for figure in (value, low, high)
     )
     dash = " to " if start.value < 0 else "–"
     return NumberCell(f"{middle} [{start}{dash}{end}]", middle, low=start, high=end)

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from fedtail.report.tables.confusion_tables import Confusions
-from fedtail.report.tables.table import NOTHING, Table, bracketed_if_known
+from fedtail.report.tables.table import Table, bracketed_if_known
 from fedtail.scoring.within_sites import Explained, WithinSites, both_aurocs
 
 _EXPLAINED: dict[Explained, str] = {
-    "none": NOTHING,
+    "none": "none found",
     "some": "some",
     "most": "most",
     "unknown": "perhaps all",
