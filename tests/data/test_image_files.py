@@ -131,6 +131,7 @@ def test_class_folders_with_subfolders_are_not_taken_for_clients():
     assert list(load(layout="class").classes) == ["cat", "dog"]
 
 
+@pytest.mark.slow
 def test_a_set_that_streams_from_disk_trains_the_same_model(monkeypatch, tmp_path):
     for site in "ab":
         write_images(f"set/{site}", {"x": 12, "y": 6}, seed=ord(site))

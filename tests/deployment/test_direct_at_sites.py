@@ -21,6 +21,7 @@ def assert_simulator_s_model(**options):
     torch.testing.assert_close(weights("out"), weights(expected.path), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_rehearsal_with_groups_gives_the_simulator_s_model_in_few_exchanges():
     options = {"group_column": "patient_id", "validation": 0.2}
     given = {"data": TABLE, "method": SMALL, "out": "out", "secure": False, **PATIENTS, **options}
@@ -33,6 +34,7 @@ def test_a_rehearsal_with_groups_gives_the_simulator_s_model_in_few_exchanges():
     assert "cannot be fitted again here" in " ".join(command("explain", "out")[1].split())
 
 
+@pytest.mark.slow
 def test_every_site_is_needed_for_every_sum_and_the_run_then_resumes():
     files = consortium(SMALL)
     link = DirectLink(files)
@@ -43,6 +45,7 @@ def test_every_site_is_needed_for_every_sum_and_the_run_then_resumes():
     assert_simulator_s_model()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("item", ["direct: split_counts", "direct: histograms"])
 def test_one_site_that_forbids_an_item_keeps_it_at_every_site(item):
     files = consortium(SMALL)

@@ -67,6 +67,7 @@ def on_the_card():
     return {re.match(r"- ((?:\S+: )?[^:]+): ", line)[1] for line in lines}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -113,6 +114,7 @@ def test_a_file_that_states_no_new_format_allows_what_such_files_implied_and_no_
         serve(DirectLink(files), "again")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm", [True, False])
 def test_a_large_argument_crosses_once_and_again_only_to_a_site_that_has_lost_it(warm):
     files = consortium(DIRECT, table=ROWS)
@@ -140,6 +142,7 @@ def test_a_large_argument_crosses_once_and_again_only_to_a_site_that_has_lost_it
     torch.testing.assert_close(weights("out"), weights("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_a_deployed_fit_resumes_without_asking_again_for_sums_that_it_has(monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_SECONDS", -np.inf)
     files = consortium(DIRECT, table=ROWS)

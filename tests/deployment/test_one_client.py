@@ -33,8 +33,23 @@ LIGHT = {
     "with-direct": "with-direct(features=16, forest=false)",
 }
 OUTSIDE = ["Scaffold", "Distil", "Smoothing", "Visits", "Median", "Asker", "NearestMean", "OwnBias"]
+#: Parts that fill different slots share a run. Any other part runs alone.
+TOGETHER = [
+    ("fedyoyo", "scaffold", "rucr"),
+    ("fedetf", "moon", "fedadam"),
+    ("fedloge", "median"),
+    ("fedlf", "feddyn", "with-direct"),
+    ("fedgrab", "crepa", "creff", "ci"),
+    ("gcl", "disa", "influence"),
+    ("focal", "fedprox", "uniform", "ccvr", "random-drop"),
+    ("ldam", "fedavg", "tau-norm"),
+    ("balanced-softmax", "server-momentum"),
+    ("logit-adjust", "calibrate"),
+]
+ALONE = {*BUILT_IN, *RECIPES}.difference(["pooled"], *TOGETHER)
 METHODS = [
-    *(LIGHT.get(name, name) for name in (*BUILT_IN, *RECIPES) if name != "pooled"),
+    *("+".join(LIGHT.get(name, name) for name in names) for names in TOGETHER),
+    *(LIGHT.get(name, name) for name in sorted(ALONE)),
     *(f"published_parts:{name}" for name in OUTSIDE),
     "odd_parts:Counts",
     "direct(features=32)+local",
@@ -54,6 +69,7 @@ def assert_same_result(deployed, expected):
         assert deployed[key] == expected.summary[key], key
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_every_part_gives_the_simulator_s_weights_and_scores_at_a_held_out_site(method):
     options = {"test_client": "south", "validation": 0.2, "rounds": 2}
@@ -156,6 +172,7 @@ def fail(link, site, number, request, fault, after=0):
 
 
 # A spoiled reply meets each request's own checks. The other faults are alike for every request.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "request_name", "after", "fault"),
     [
@@ -210,6 +227,7 @@ def test_a_query_before_the_first_round_needs_every_site():
     )
 
 
+@pytest.mark.slow
 def test_a_restarted_server_asks_about_the_state_before_the_round_that_was_lost():
     method, options = "published_parts:Asker", {"validation": 0.2}
     files = consortium(method, *flags(**options))

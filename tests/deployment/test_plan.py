@@ -181,6 +181,7 @@ def test_an_old_file_keeps_to_its_list_until_its_owner_approves_a_plan():
     assert serve(DirectLink(files))["status"] == "finished"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folds", [[], ["--folds", "2"]])
 def test_each_site_gets_the_model_and_a_report_of_its_own_scores(folds):
     files = consortium("fedavg", "--secure", *QUICK, *folds)
@@ -227,6 +228,7 @@ def test_a_site_gets_no_other_site_s_personal_model():
     np.testing.assert_array_equal(at_site.predict_proba(TABLE), at_server.predict_proba(TABLE))
 
 
+@pytest.mark.slow
 def test_status_and_revoke_name_the_runs_that_hold_a_site_s_data(reports):
     files = consortium("fedavg", "--secure", *QUICK)
     assert "north admitted no not known until it connects" in deploy("status", "--folder", "d")

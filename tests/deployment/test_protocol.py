@@ -31,6 +31,7 @@ def simulated(method, table=TABLE, **options):
     return run(data=table, method=method, runtime="general", **PATIENTS | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "options"),
     [
@@ -122,6 +123,7 @@ MODEL = ("replies", 1, "summed", "trained model/floats")
 REPLY = ("replies", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_name", "change", "reason"),
     [
@@ -258,6 +260,7 @@ def test_a_message_that_is_lost_without_a_trace_is_found_out_and_sent_again(monk
     same_weights("out", simulated("fedgrab").path)
 
 
+@pytest.mark.slow
 def test_too_few_sites_stop_the_run_and_a_restarted_server_resumes_exactly():
     files = consortium("fedgrab+crepa+ci")
     link = DirectLink(files)
@@ -304,6 +307,7 @@ def test_a_node_can_only_be_the_site_that_its_key_was_admitted_for():
     assert "has north's key, and says it is 'south'" in logged()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1e4, 1e30])
 def test_a_small_site_s_huge_update_is_left_out_as_if_it_had_not_come(factor):
     large = pd.concat([TABLE[TABLE["site"] != "south"]] * 10)
@@ -405,6 +409,7 @@ def test_sites_with_image_folders_of_other_sizes_and_classes():
     same_weights("out", run(data="all", method="fedtail", rounds=2, runtime="general").path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -50,6 +50,7 @@ def test_a_site_refuses_another_label():
     assert {row["item"] for row in rows("d/sites/north/sent.csv")} == {"name and version", "error"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--ignore", "patient_id"]])
 def test_an_unlisted_column_is_not_even_named(flags):
     files = consortium("fedtail", *flags, table=TABLE.assign(salary=np.arange(len(TABLE)) % 17))
@@ -137,6 +138,7 @@ def test_small_classes_and_categories_by_hand():
     assert without_small_counts(grouped, 2).classes == ["a"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fedtail", "direct(features=32)"])
 def test_nothing_below_the_minimum_count_reaches_the_server(method):
     north = np.flatnonzero(TABLE["site"] == "north")

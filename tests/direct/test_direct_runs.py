@@ -41,6 +41,7 @@ def data_of(kind):
     return {"data": (inputs.numpy(), labels.numpy()), "clients": 3}, inputs.numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["table", "image", "signal"])
 def test_the_saved_model_gives_the_final_scores_and_so_does_onnx(kind):
     options, inputs = data_of(kind)
@@ -72,6 +73,7 @@ def test_probabilities_are_retargeted_by_bayes_rule():
     assert training.evaluate(TABLE)["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_the_spread_over_clients_and_the_number_of_workers_change_nothing():
     options = blobs(SITES, spread=1.5)
     table = pd.read_csv(options["data"]).drop(columns="site")
@@ -83,6 +85,7 @@ def test_the_spread_over_clients_and_the_number_of_workers_change_nothing():
     np.testing.assert_allclose(*found, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_pooling_gives_the_same_model_and_local_each_client_s_own(monkeypatch):
     options = blobs(SITES, spread=1.5)
     table = pd.read_csv(options["data"])

@@ -50,6 +50,7 @@ def balanced_probabilities(run, name):
     return (odds[f"p_{name}"] / odds.sum(axis=1))[table["label"] == name].to_numpy()
 
 
+@pytest.mark.slow
 def test_the_changes_are_those_of_a_run_that_excludes_the_site_and_are_kept():
     options = {**planted(), "method": SMALL}
     fedtail.run(**options, out="r")

@@ -76,6 +76,7 @@ def test_the_spread_of_rows_over_clients_does_not_matter(fitted):
     np.testing.assert_allclose(spread(inputs).softmax(1), model(inputs).softmax(1), atol=2e-3)
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_same_logits_for_any_batch(fitted):
     onnxruntime = pytest.importorskip("onnxruntime")
     kind, _, model = fitted

@@ -39,6 +39,7 @@ def companion_of(tensors):
     return {name.removeprefix("companion."): tensors[name] for name in names}
 
 
+@pytest.mark.slow
 def test_the_saved_image_model_gives_the_scored_probabilities_and_so_does_onnx():
     inputs, labels = waves([60, 30, 20], (3, 12, 12))
     images = (80 * inputs + 128).clamp(0, 255).to(torch.uint8).numpy()
@@ -65,6 +66,7 @@ def test_the_class_mix_is_the_network_s_to_the_power_of_its_share():
     np.testing.assert_allclose([*joined.values()], expected / expected.sum(), atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--secure",)])
 def test_real_sites_give_the_simulator_s_model(flags):
     method = f"fedtail+{BOTH}"

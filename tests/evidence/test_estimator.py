@@ -25,6 +25,7 @@ X, Y, SITE = TABLE.drop(columns=["diagnosis", "site"]), TABLE["diagnosis"], TABL
 NUMBERS = X[["lung volume", "marker"]].fillna(1500).to_numpy()
 
 
+@pytest.mark.slow
 def test_scikit_learn_s_checks():
     excused = {"check_classifiers_train": "As in FixedThresholdClassifier, predict is no argmax."}
     results = check_estimator(
@@ -67,6 +68,7 @@ def test_a_pipeline_under_cross_validation_passes_the_clients_on():
     assert balanced_accuracy_score(Y, predicted) > 0.75
 
 
+@pytest.mark.slow
 def test_a_folder_and_a_promise_when_asked():
     asked = {"sensitivity": {"rare": 0.95}, "options": {"folds": 2}, "out": "kept"}
     model = FedtailClassifier(SMALL, **asked).fit(X, Y, SITE)
@@ -92,6 +94,7 @@ def repeated_patients(count, visits, rng):
     return values, np.repeat(is_ill, visits), np.repeat(np.arange(count), visits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("given", ["groups", "groups and a frame", "column", "routing"])
 def test_a_promise_holds_on_new_patients_where_visits_repeat(given):
     rng = np.random.default_rng(0)

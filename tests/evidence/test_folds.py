@@ -151,6 +151,7 @@ def assert_same_evidence(deployed, simulated):
     )
 
 
+@pytest.mark.slow
 def test_sites_give_the_simulator_s_scores_thresholds_and_importance():
     asked = ["--folds", "2", "--subgroup", "marker", "--subgroup", "town"]
     table = TABLE.drop(columns="patient_id")
@@ -166,6 +167,7 @@ def test_sites_give_the_simulator_s_scores_thresholds_and_importance():
     assert "marker" in command("explain", "out")[1]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_with_shared_patients_and_an_ignored_subgroup_is_the_simulation():
     TABLE.to_csv("all.csv", index=False)
     options = {"data": "all.csv", "method": "fedavg", "rounds": 1, "folds": 2, **PATIENTS}

@@ -42,6 +42,7 @@ def patients(rng, count, visits=1, share=0.15, gap=1.5):
     return labels, np.stack([1 - risk, risk], axis=1), patient.astype(np.uint64)
 
 
+@pytest.mark.slow
 @given(st.integers(0, 999), st.integers(2, 6), st.sampled_from([0.3, 3, 30]), st.booleans())
 def test_the_measures_are_scikit_learn_s_on_the_bins(seed, classes, sharpness, with_ties):
     rng = np.random.default_rng(seed)
@@ -127,6 +128,7 @@ def test_sites_counts_add_up_although_they_share_patients():
     assert measured(parts[0] + parts[1] + parts[2]) == measured(evidence_of(labels, stated, groups))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("visits", [1, 6])
 def test_intervals_cover_the_truth(visits):
     rng = np.random.default_rng(0)

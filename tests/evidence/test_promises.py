@@ -113,6 +113,7 @@ def test_the_model_file_alone_gives_candidates(trained):
     assert found["coverage"]["a"] == np.mean(["a" in sets[i] for i in table.index[table.y == "a"]])
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_same_decisions_and_risks(trained):
     folder, table = trained
     model = fedtail.load(folder, sensitivity="b|c=0.9", coverage=0.8, calibrated=True)

@@ -207,6 +207,7 @@ def evidence_of(scores, is_case):
     return ScoreEvidence.of(Target("ab"), labels, labels, stated, np.ones(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gap", [0.0, 0.6, 1.5])
 def test_intervals_out_of_fold_hold_the_folds_true_auroc(gap):
     """Each fold is scored by the difference of the others' class means."""

@@ -62,6 +62,7 @@ def assert_same_model(first, second):
     np.testing.assert_array_equal(*risks)
 
 
+@pytest.mark.slow
 def test_each_site_s_figures_are_those_of_its_rows(reports):
     table = hospitals()
     result = run(data=table, **OPTIONS, method=DIRECT)

@@ -46,6 +46,7 @@ def test_nested_values_and_the_middle_of_an_array_count(monkeypatch, key, value)
     assert fingerprint(factory) != before
 
 
+@pytest.mark.slow
 def test_it_is_the_same_in_every_process():
     Path("mine.py").write_text(
         "NAMES = {'a', 'b', 'c', 'd'}\nTHING = [object()]\n\ndef make():\n    return NAMES, THING\n"

@@ -66,6 +66,7 @@ def test_a_network_can_view_its_feature_maps_as_rows(channels):
     torch.testing.assert_close(backbone(images), expected)
 
 
+@pytest.mark.slow
 def test_a_factory_trains_in_workers_and_loads_only_where_it_is_trusted(monkeypatch, tmp_path):
     folder = write_images("set", {"a": 40, "b": 20})
     options = {
@@ -126,6 +127,7 @@ def tiny():
     return model
 
 
+@pytest.mark.slow
 def test_frozen_features_are_computed_once_and_match_the_backbone(
     tiny, capsys, monkeypatch, tmp_path
 ):

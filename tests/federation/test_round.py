@@ -176,6 +176,7 @@ def test_divergence_stops_the_run_and_keeps_the_last_good_checkpoint(monkeypatch
     assert all(tensor.isfinite().all() for tensor in saved["model"].values())
 
 
+@pytest.mark.slow
 def test_the_seed_alone_decides_and_the_callers_generators_are_left_alone():
     options = {"method": "gcl+crepa+ci", "participation": 0.6, "set": {"training.augment": "crop"}}
     first = run(**options)

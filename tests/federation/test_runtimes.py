@@ -47,6 +47,7 @@ def alive(pid):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -76,6 +77,7 @@ def test_results_are_identical_for_any_number_of_workers(options):
     assert not any(map(alive, trainers() - {os.getpid()}))
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_replaced_and_its_work_redone(recwarn):
     options = {"method": odd_parts.Trace(), "runtime": "general", "clients": 12, "rounds": 8}
     whole = run(**options, workers=1)
@@ -84,6 +86,7 @@ def test_a_killed_worker_is_replaced_and_its_work_redone(recwarn):
     assert "died. Its work is done again" in warned(recwarn)
 
 
+@pytest.mark.slow
 def test_no_worker_outlives_a_killed_parent():
     options = QUICK | {"method": "odd_parts:Trace", "runtime": "general", "rounds": 100_000}
     parent = start("run", *flags(**options, workers=2, out="long"))

@@ -19,6 +19,7 @@ def test_a_callback_gets_each_row_of_the_metrics():
         )
 
 
+@pytest.mark.slow
 def test_a_callback_hears_from_runs_in_other_processes():
     seen = []
     compare(callback=seen.append, seeds=4, workers=2, rounds=20, eval_every=1)

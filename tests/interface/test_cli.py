@@ -27,7 +27,7 @@ def test_run_prints_scores_and_writes_the_whole_folder(reports, rendering, tmp_p
     assert {path.name for path in (tmp_path / "r").iterdir()} - {".lock"} == {
         "checkpoint", "clients.csv", "config.toml", "metrics.csv", "model.safetensors",
         "model_card.md", "predictions.csv", "report.html", "split.csv", "summary.json",
-        "score_histograms.npz", "training_hashes.npy", "test_hashes.npy",
+        "score_histograms.npz", "training_hashes.npy", "test_hashes.npy", "site_offsets.json",
     }  # fmt: skip
 
 

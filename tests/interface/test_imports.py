@@ -51,6 +51,7 @@ def test_commands_for_keys_and_rosters_import_no_torch():
     assert ("tomlkit" in modules, "torch" in modules) == (True, False)
 
 
+@pytest.mark.slow
 def test_models_open_and_predict_without_the_methods():
     stored = TESTS / "release"
     modules = imported_by(

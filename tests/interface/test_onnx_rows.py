@@ -67,6 +67,7 @@ def exported(tmp_path_factory):
     return model, onnxruntime.InferenceSession(folder / "m.onnx")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2])
 def test_corrections_codes_and_other_spellings_give_predict_s_answers(exported, seed):
     model, session = exported

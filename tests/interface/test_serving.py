@@ -133,6 +133,7 @@ def test_onnx_matches_on_a_table_with_its_class_mix(trained):
     assert str(Path(fedtail.__file__).parent).encode() not in Path("r/model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_images_predict_by_file_and_in_onnx():
     folder = write_images("set", {"=a": 20, "b": 10}, side=44)
     model = fedtail.load(run(data=folder, clients=2, rounds=2, method="gcl", out="r").path)

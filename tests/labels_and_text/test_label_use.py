@@ -53,6 +53,7 @@ def assert_as_scikit_learn(scores, truth, probabilities, answers):
     assert scores["by_group"]["sensitivity"]["few"] == scores["per_class"]["dx_rare"]["recall"]
 
 
+@pytest.mark.slow
 def test_scores_out_of_fold_leave_unknown_labels_out(folded):
     written = pd.read_csv(folded.path / "predictions.csv", keep_default_na=False)
     truth = findings()[FINDINGS].to_numpy()
@@ -145,6 +146,7 @@ def test_the_estimator_takes_a_column_for_each_label():
     assert estimator.score(inputs, marks) == pytest.approx(is_right.all(axis=1).mean())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "flags"),
     [("direct(features=16)", ["--secure"]), ("fedtail", ["--secure"]), ("crepa", [])],
@@ -166,6 +168,7 @@ def test_sites_give_the_simulations_model(method, flags):
         assert torch.allclose(tensor, weights("out")[name], atol=1e-4), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fedtail", "direct"])
 def test_a_site_with_no_findings_takes_part_with_no_cases(method):
     table = findings(120).fillna(0)

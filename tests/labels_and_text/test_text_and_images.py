@@ -124,6 +124,7 @@ def test_bad_uses_of_text(text, options, message):
         prepared(**{"data": crossed(30), **ROLES, **text, **options})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--secure"]])
 def test_no_text_leaves_a_site(text, encoder, flags):
     table = crossed(120)
@@ -188,6 +189,7 @@ def test_a_model_of_one_text_takes_lists_of_texts(text):
     assert listed["balanced"] == model.evaluate(table)["balanced"]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_of_columns_text_and_images(text):
     table = crossed(60)
     table["scan"] = with_pictures(table)["scan"]

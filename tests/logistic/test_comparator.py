@@ -32,6 +32,7 @@ def loss_by_row(result):
     return -np.log(np.where(predicted["label"] == "ill", predicted["p_ill"], predicted["p_well"]))
 
 
+@pytest.mark.slow
 def test_the_comparison_is_that_of_the_two_methods_own_runs():
     direct, logistic = run(DIRECT, "d", folds=2, secure=True), run("logistic", "l", folds=2)
     first, second = loss_by_row(direct), loss_by_row(logistic)

@@ -27,6 +27,7 @@ def many_classes(classes):
     return table.assign(y=np.arange(len(table)) % classes, site=np.repeat(["a", "b"], 2 * classes))
 
 
+@pytest.mark.slow
 def test_many_classes_store_only_the_cells_in_use_and_get_a_report(reports, rendering):
     result = run(data=many_classes(1100), **ROLES, rounds=1)
     predictions = pd.read_csv(result.path / "predictions.csv")

@@ -87,6 +87,7 @@ def test_extra_state_that_changes_in_training_is_refused():
         run(data=(ROWS, LABELS), model=network, clients=2)
 
 
+@pytest.mark.slow
 def test_adaptive_max_pooling_and_a_final_sigmoid_export():
     onnxruntime = pytest.importorskip("onnxruntime")
     signals = RNG.normal(size=(60, 2, 12)).astype(np.float32)

@@ -76,6 +76,7 @@ def test_an_open_ended_date_keeps_its_order_and_sets_a_flag():
     assert not ready.simulator.holdings.samples.inputs[10:, 1].any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [SMALL_DIRECT, "fedtail"])
 def test_a_sentinel_in_two_percent_of_cells_costs_under_three_points(method):
     clean = clinics(1500)
@@ -89,6 +90,7 @@ def test_a_sentinel_in_two_percent_of_cells_costs_under_three_points(method):
     assert "9999 stands apart" in " ".join(after["data"]["notices"])
 
 
+@pytest.mark.slow
 def test_onnx_treats_stray_values_as_the_model_does():
     onnxruntime = pytest.importorskip("onnxruntime")
     table = clinics().drop(columns="sex")

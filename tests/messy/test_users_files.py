@@ -64,6 +64,7 @@ def test_report_replaces_its_own_files_and_names_one_that_was_edited(table):
     assert Path("r/tables/scores.csv").read_text() == "edited"
 
 
+@pytest.mark.slow
 def test_python_refuses_the_exports_that_the_command_refuses(table):
     model = fedtail.load(run(data="t.csv", **ROLES, out="r"))
     with pytest.raises(FedtailError, match=r"ends in \.onnx"):

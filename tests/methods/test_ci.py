@@ -50,6 +50,7 @@ def planted(effect, penalty, rounds=70, seed=0):
     return np.array(list(columns["effect"].values())), effect(cosines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "effect",
     [lambda y: y, lambda y: -y, lambda y: 0.25 - y],
@@ -62,6 +63,7 @@ def test_a_planted_effect_is_recovered_with_the_penalty_off(effect):
     assert (np.sign(estimated) == np.sign(true))[clear].all()
 
 
+@pytest.mark.slow
 def test_a_strong_penalty_pulls_the_effects_to_the_cosines():
     estimated, true = planted(lambda y: -y, penalty=1000, rounds=30)
     assert estimated == pytest.approx(-true, abs=0.15)

@@ -116,6 +116,7 @@ def test_it_learns_several_labels(part):
     assert result.summary["final"]["many"] > 0.8
 
 
+@pytest.mark.slow
 @every_part
 def test_it_resumes_exactly(method, monkeypatch):
     monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
@@ -141,6 +142,7 @@ def test_it_resumes_exactly(method, monkeypatch):
     assert_same_run(whole.path, "broken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runtime", ["general", "batched"])
 @every_part
 def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participation(
@@ -172,6 +174,7 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
     assert {row["invalid"] for row in rows(result.path / "clients.csv")} == {"0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plain_sgd", [False, True])
 @every_part
 def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):

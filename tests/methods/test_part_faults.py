@@ -217,6 +217,7 @@ def test_a_class_that_min_count_hides_everywhere_is_warned_of_and_still_found(me
     assert summary["warnings"][0].startswith("No client has 5 samples of rare")
 
 
+@pytest.mark.slow
 def test_runs_in_threads_equal_serial_ones_and_leave_the_caller_s_generator_alone():
     def network(shape, classes):
         layers = [nn.Linear(*shape, 16), nn.Dropout(0.5), nn.Linear(16, classes)]

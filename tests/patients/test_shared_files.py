@@ -140,6 +140,7 @@ def test_the_report_card_and_exports_hold_no_name_and_the_terminal_has_the_cells
     assert "'level' (1 row)" in Path("a/model_card.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "each", "id_header", "flags", "one_site"),
     [

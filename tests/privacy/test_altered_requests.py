@@ -119,6 +119,7 @@ def test_a_correction_for_one_site_is_refused_under_masks_at_both_ends():
     assert "cannot be for north alone" in wire.decode(wire.Response, response).error
 
 
+@pytest.mark.slow
 def test_the_end_of_a_run_imports_nothing_and_writes_only_in_the_site_s_folder(monkeypatch):
     files = consortium("fedavg", *QUICK)
     link = DirectLink(files)

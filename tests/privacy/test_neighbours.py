@@ -124,6 +124,7 @@ def schema_with(**changes):
     return {"privacy": {"declared": DeclaredSchema.model_validate(SCHEMA | changes).text}}
 
 
+@pytest.mark.slow
 def test_no_patient_shows_under_an_altered_plan_whether_or_not_it_is_approved(monkeypatch):
     north = North(monkeypatch)
     tiny = SCHEMA["columns"] | {"marker": {"range": [0, 5e-324], "may_be_empty": True}}
@@ -211,6 +212,7 @@ CELL = st.sampled_from(ODD_CELLS) | st.text("0123456789.,-+e:/ %akg", max_size=1
 ROW = st.tuples(*[CELL] * 5, st.sampled_from(["rare", "Asthma", "other", "NA"]))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(ROW, min_size=2, max_size=5), st.sampled_from([".", ","]))
 def test_each_row_is_read_as_it_would_be_alone(rows, decimal):

@@ -78,6 +78,7 @@ def test_a_simulation_repeats_and_says_that_it_gives_no_guarantee():
         fedtail.load(first.path / "model.safetensors", coverage=0.9)
 
 
+@pytest.mark.slow
 def test_a_drafted_schema_gives_the_same_model_which_predicts_and_exports():
     TABLE.to_csv("t.csv", index=False)
     data = ["--data", "t.csv", "--label", "diagnosis", "--client-column", "site"]

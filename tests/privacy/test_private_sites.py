@@ -319,6 +319,7 @@ def test_no_kill_reuses_a_mask_or_leaves_a_release_uncharged(secure, monkeypatch
     assert faults_after_kills(secure, monkeypatch) == set()
 
 
+@pytest.mark.slow
 def test_the_controls_that_store_nothing_are_caught(monkeypatch):
     monkeypatch.setattr(Ledger, "release", lambda _, run, charge, request, draw: draw())
     monkeypatch.setattr(

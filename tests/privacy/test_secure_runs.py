@@ -48,6 +48,7 @@ def test_a_mean_halfway_between_two_floats_rounds_one_way_whatever_its_last_bit(
     assert settled.equal(torch.tensor([1, 1, 1e-20, 0.1]))
 
 
+@pytest.mark.slow
 def test_direct_with_folds_groups_and_subgroups_scores_as_the_plain_run_does():
     options = {"folds": 2, "group_column": "patient_id", "subgroup": "marker"}
     plain, secure = both(
@@ -150,13 +151,15 @@ def test_what_is_not_covered_is_refused_with_the_reason(options, reason):
         run(secure=True, **options)
 
 
+@pytest.mark.slow
 def test_every_other_part_runs():
     written = {
         "calibrate": "fedtail",
         "creff": "creff(match_steps=1)",
         "fedyoyo": "fedyoyo(strong=noise)",
     }
-    for name in BUILT_IN.keys() - NEED_MORE_THAN_TOTALS.keys() - {"direct", "ci", "influence"}:
+    tested_elsewhere = {"direct", "logistic", "ci", "influence"}
+    for name in BUILT_IN.keys() - NEED_MORE_THAN_TOTALS.keys() - tested_elsewhere:
         method = written.get(name, name)
         result = run(method=method, rounds=1, clients=3, secure=True)
         assert Path(result.path, "privacy.txt").exists()

@@ -92,6 +92,7 @@ def test_all_that_the_server_receives_is_masked_or_on_the_clear_list(method):
     assert "masked" in {row["content"].split()[-1] for row in rows(site / "sent.csv")}
 
 
+@pytest.mark.slow
 def test_crepa_has_the_plain_weights_where_the_largest_site_is_not_the_first_by_name():
     table = TABLE.assign(site=np.resize([*NAMES, "zürich", "zürich", "south"], len(TABLE)))
     table = table.drop(columns="patient_id")
@@ -128,6 +129,7 @@ def stored(folder):
     return found
 
 
+@pytest.mark.slow
 def test_what_the_server_stores_does_not_show_which_site_has_which_rows():
     files = consortium(DIRECT, "--secure")
     table = TABLE.drop(columns=["site", "patient_id"])
@@ -178,6 +180,7 @@ class Stopped:
         return wire.decode(wire.Response, self.send(request)).error
 
 
+@pytest.mark.slow
 def test_a_site_gives_no_second_view_of_its_model():
     stopped = Stopped()
     upload = stopped.upload
@@ -233,6 +236,7 @@ def test_a_site_gives_no_second_view_of_its_model():
     torch.testing.assert_close(weights("out"), weights(simulated.path), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_site_insists_on_masks_and_on_the_roster_that_it_has_pinned():
     files = consortium("fedavg", "--secure")
     Path(read_site(files[1]).identity).unlink()
@@ -264,6 +268,7 @@ def test_two_sites_and_a_roster_without_the_site_s_key_are_refused():
     assert "from 3 to 200 sites" in command("deploy", "server", "--folder", "d")[2]
 
 
+@pytest.mark.slow
 def test_category_names_need_consent_and_scores_from_one_site_are_warned_of():
     files = consortium("fedavg", "--secure", "--rounds", "1")
     withhold(files[0], "category names")

@@ -16,6 +16,7 @@ def blocks(result):
     return standings(result._comparison)
 
 
+@pytest.mark.slow
 def test_a_parts_options_multiply_only_its_methods():
     result = compare(
         method=["fedavg", "crepa"],
@@ -48,6 +49,7 @@ def test_results_csv_and_the_same_runs_as_run_gives(reports):
     assert (last / "report.html").exists()
 
 
+@pytest.mark.slow
 def test_a_comparison_grows_and_leaves_finished_runs_alone():
     compare(method=["fedavg", "uniform"])
     before = snapshot("c/runs")

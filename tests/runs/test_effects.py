@@ -96,6 +96,7 @@ def test_agreement_is_the_mean_spearman_over_audited_rounds():
     assert list(agreement) == ["effect", "cosine", "size", "random"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["influence", "fedtail+influence(drop=0)"])
 @pytest.mark.parametrize("seed", range(3))
 def test_planted_clients_rank_last_and_first(method, seed):

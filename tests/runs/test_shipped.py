@@ -68,6 +68,7 @@ def test_each_runs_for_a_round_at_reduced_size(name):
     assert 3 * len(by_method) * len(by_setting) == RUNS[name]
 
 
+@pytest.mark.slow
 def test_permanent_exclusion_leaves_out_what_the_paired_run_dropped():
     options = {"data": "digits", "model": "mlp", "clients": 4, "rounds": 3, "epochs": 1, "seeds": 2}
     runs = fedtail.compare(

@@ -136,6 +136,7 @@ def test_a_network_s_offsets_leave_out_the_error_that_all_sites_share():
     assert losses["own"] < losses["shared"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("patient_clock")
 def test_under_masks_a_real_site_keeps_the_simulator_s_offsets_and_the_server_has_none(simulated):
     deployed = serve(DirectLink(consortium(SMALL, "--secure", table=TABLE, label="y")))

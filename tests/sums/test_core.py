@@ -98,6 +98,7 @@ def test_whole_numbers_of_32_bits_share_a_word_under_masks():
         layout.encode({(0, "counts"): np.full(5, 2**29)}, sites=3)
 
 
+@pytest.mark.slow
 def test_a_fit_resumes_from_its_journal_and_shows_each_exchange(monkeypatch):
     monkeypatch.setattr(journal, "_LEAST_SECONDS", -np.inf)
     trips, events, exchange = [], [], SimulatedSites.exchange

@@ -1,6 +1,6 @@
 """Python runs this first in the programs that `real_sites.Watch` watches.
 
-Each site stores every letter with the reply that it sends, and stops where the test asks.
+Each site stores every message with the reply that it sends, and stops where the test asks.
 """
 
 import os
@@ -22,20 +22,20 @@ class WatchedConnection(internals.NodeConnection):
 
     def send(self, reply):
         if reply.has_content() and reply.metadata.message_type == "query.work":
-            letter = unwrapped(self.message)
+            content = unwrapped(self.message)
             path = FOLDER / f"{os.getpid()}-{time.monotonic_ns()}"
-            path.with_suffix(".letter").write_bytes(letter)
+            path.with_suffix(".message").write_bytes(content)
             path.write_bytes(unwrapped(reply))
             path.rename(path.with_suffix(".reply"))
-            stop_if_asked(letter)
+            stop_if_asked(content)
         super().send(reply)
 
 
-def stop_if_asked(letter):
+def stop_if_asked(content):
     """Wait for the test, if this is the first site to answer the request that it named."""
     from fedtail import codec
 
-    subject = codec.loads(letter, "")["subject"]
+    subject = codec.loads(content, "")["subject"]
     stopped = FOLDER / f"{os.getpid()}.stopped"
     for place in (subject["request"], f"round {subject['round']}"):
         with suppress(FileNotFoundError):
