@@ -42,7 +42,8 @@ TOGETHER = [
     ("fedgrab", "crepa", "creff", "ci"),
     ("gcl", "disa", "influence"),
     ("focal", "fedprox", "uniform", "ccvr", "random-drop"),
-    ("ldam", "fedavg", "tau-norm"),
+    ("ldam", "fedavg"),
+    ("fedlc", "tau-norm"),
     ("balanced-softmax", "server-momentum"),
     ("logit-adjust", "calibrate"),
 ]
