@@ -17,11 +17,11 @@ _FEATURES, _FEATURE_STEPS = 32, 64
 
 def table_hashes(table: Dataset) -> Array:
     """Return a hash of each row's cells. A category counts by its name, and not by its code."""
-    own = [index for index, column in enumerate(table.columns) if not column.is_feature]
+    plain_columns = [index for index, column in enumerate(table.columns) if not column.is_feature]
     features = [index for index, column in enumerate(table.columns) if column.is_feature]
     spaced_features = features[:: max(1, len(features) // _FEATURES)]
     hashes = np.zeros(len(table.labels), np.uint64)
-    for index in (*own, *spaced_features):
+    for index in (*plain_columns, *spaced_features):
         column, cells = table.columns[index], table.inputs[:, index]
         if column.categories is not None:
             bits = names.hashes(column.categories)[cells.astype(np.int64)]

@@ -158,10 +158,10 @@ def _levels(variable: Variable, dataset: Dataset, cells: Array) -> Array:
     if variable.kind == "outcome":
         return cells
     if variable.kind == "category":
-        own = dataset.columns[variable.position].categories or ()
+        categories = dataset.columns[variable.position].categories or ()
         # A name that is not found has the position -1, which picks the last entry.
         level_at = np.array([*range(other), empty, other])
-        return level_at[positions(own, [*variable.names, ""])][cells.astype(np.int64)]
+        return level_at[positions(categories, [*variable.names, ""])][cells.astype(np.int64)]
     is_empty = cells == UNKNOWN if variable.kind == "label" else np.isnan(cells)
     levels = np.where(is_empty, empty, other)
     for level, value in enumerate(variable.values):

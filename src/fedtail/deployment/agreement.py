@@ -263,11 +263,12 @@ class Negotiation:
         tallies, guessed = {}, []
         shown = training.shown(CLASS_COUNTS)
         for name, by_side in held_out.shown(HELD_OUT_COUNTS).items():
-            own = tallies[name] = {side: tally.numpy() for side, tally in by_side.items()}
+            site_tallies = {side: tally.numpy() for side, tally in by_side.items()}
+            tallies[name] = site_tallies
             size = description.sizes[name]
             if name in shown:
-                own["training"] = shown[name]["training"].numpy()
-                if target.samples(own["training"]) != size:
+                site_tallies["training"] = shown[name]["training"].numpy()
+                if target.samples(site_tallies["training"]) != size:
                     raise FedtailError(
                         f"The site {name} cannot take part: it counts {size:,} training samples, "
                         "and another number of samples in its classes."
@@ -276,7 +277,9 @@ class Negotiation:
             _, (_, labels) = united(
                 [target.classes, class_lists[name]], bool(config.data.exact_names)
             )
-            own["training"] = _guessed_tally(target, own["validation"] + own["test"], labels, size)
+            site_tallies["training"] = _guessed_tally(
+                target, site_tallies["validation"] + site_tallies["test"], labels, size
+            )
             guessed += [name] if size else []
         if guessed:
             self._notices.append(
@@ -338,16 +341,20 @@ def _counts_of(
     tallies: Mapping[str, Mapping[str, Array]], target: Target, description: Description
 ) -> dict[str, Any]:
     """Return the fields of a `SetupRecord` that count samples."""
-    counts = {name: own["training"].astype(np.int64).tolist() for name, own in tallies.items()}
-    every = [tally for own in tallies.values() for tally in own.values()]
+    counts = {
+        name: by_side["training"].astype(np.int64).tolist() for name, by_side in tallies.items()
+    }
+    every = [tally for by_side in tallies.values() for tally in by_side.values()]
     return {
         "counts": counts,
         "held": {
-            name: {side: int(target.samples(own[side])) for side in HELD_OUT if own[side].any()}
-            for name, own in tallies.items()
+            name: {
+                side: int(target.samples(by_side[side])) for side in HELD_OUT if by_side[side].any()
+            }
+            for name, by_side in tallies.items()
         },
         "totals": np.sum(every, axis=0).astype(np.int64).tolist(),
-        "tested": np.sum([own["test"] for own in tallies.values()], axis=0).tolist(),
+        "tested": np.sum([by_side["test"] for by_side in tallies.values()], axis=0).tolist(),
         "sizes": description.sizes if description.is_masked else None,
     }
 

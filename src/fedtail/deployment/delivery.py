@@ -30,9 +30,9 @@ def _own_part(
         at = metadata.clients.index(site)
         mixes = {"class_mix": metadata.class_mix, "client_mixes": metadata.client_mixes}
         changes = {name: rows[at : at + 1] for name, rows in mixes.items()}
-        own = metadata.model_copy(update={"clients": (site,), **changes})
+        for_site = metadata.model_copy(update={"clients": (site,), **changes})
         stacks = {name: stack[at : at + 1] for name, stack in personal.items()}
-        return Close(own.model_dump_json(), shared, stacks, folds)
+        return Close(for_site.model_dump_json(), shared, stacks, folds)
     if metadata.global_mix is None:
         # A site that was held out has no model of its own, and the run has no other.
         return Close()

@@ -121,14 +121,14 @@ class BoundedSums(Statistic):
         if self != self.of(site.schema):
             raise RefusalError("the sums that are asked for do not have the schema's shape")
         feature_map = ClippedUnitMap() if self.is_table else UnitMap()
-        own = site.rows()
-        labels = own.labels.cpu()
-        groups = None if own.groups is None else own.groups.cpu().numpy()
+        training = site.rows()
+        labels = training.labels.cpu()
+        groups = None if training.groups is None else training.groups.cpu().numpy()
         weights = torch.from_numpy(unit_weights(groups, len(labels)))
         totals: Tensors = {}
         # A site with no rows answers as any other does, with zeros.
         for rows in torch.arange(len(labels)).split(_CHUNK_ROWS):
-            features = feature_map(own.inputs(rows).cpu().double()).nan_to_num(0.0)
+            features = feature_map(training.inputs(rows).cpu().double()).nan_to_num(0.0)
             sums = bounded_sums(features, labels[rows], weights[rows], self.classes)
             totals = {key: totals.get(key, 0) + tensor for key, tensor in sums.items()}
         return totals

@@ -61,8 +61,9 @@ class Run(ABC):
                     summary["sites"] = held_out_site_scores(scoreboard, model)
                 conclude(folder, summary, scoreboard, model, folds)
                 self.end(scoreboard, model, folds, summary)
-                for text in folds.warnings(summary["warnings"]) if folds else ():
-                    scoreboard.warn(text)
+                if folds is not None:
+                    for text in folds.warnings(summary["warnings"]):
+                        scoreboard.warn(text)
         return summary
 
     @property

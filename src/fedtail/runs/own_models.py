@@ -54,8 +54,8 @@ class OwnModels:
         statistic = self._statistic(risks, model)
 
         def total_of(score: Score) -> Total:
-            total, own = federation.totals([score, statistic])
-            self._record(statistic, own.sums)
+            total, of_own_models = federation.totals([score, statistic])
+            self._record(statistic, of_own_models.sums)
             return total
 
         if scoreboard.scorer is None:

@@ -192,7 +192,9 @@ def auroc_sums(
     for label in range(len(target)):
         histograms = [of_model.of_class(label) for of_model in overall]
         if histograms[0].has_both:
-            first, second = map(_influences, histograms, (own[:, label] for own in cells))
+            first, second = map(
+                _influences, histograms, (model_cells[:, label] for model_cells in cells)
+            )
             gains = np.bincount(patients, (first - second) * is_known[:, label])
             variances[label] = gains @ gains
     return variances

@@ -140,8 +140,8 @@ def _with_own_offsets(
             "direct and fedtail, it is in a simulation's run folder, or at that real site. fedtail "
             "adapt makes one from any model."
         ]
-    own = OwnOffsets(site=client, change=change)
-    return metadata.model_copy(update={"own_offsets": own}), []
+    offsets = OwnOffsets(site=client, change=change)
+    return metadata.model_copy(update={"own_offsets": offsets}), []
 
 
 def _plain_rule(

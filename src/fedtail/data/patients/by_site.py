@@ -24,9 +24,9 @@ def groups_by_site(dataset: Dataset, options: Data) -> Array | None:
     any_found = False
     for owner in np.unique(dataset.owners):
         rows = np.flatnonzero(dataset.owners == owner)
-        own = with_groups(_read_alone(dataset, rows), options)
-        groups[rows] = each_alone(own) if own.groups is None else own.groups
-        any_found |= own.groups is not None
+        at_site = with_groups(_read_alone(dataset, rows), options)
+        groups[rows] = each_alone(at_site) if at_site.groups is None else at_site.groups
+        any_found |= at_site.groups is not None
     return groups if any_found else None
 
 
@@ -57,18 +57,18 @@ def notices_of_shared(dataset: Dataset, used: Array) -> list[Notice]:
 
 def _read_alone(dataset: Dataset, rows: Array) -> Dataset:
     """Return these samples, with their categories numbered as if there were no other samples."""
-    own = dataset.with_inputs_of(rows)
-    columns = list(own.columns)
+    alone = dataset.with_inputs_of(rows)
+    columns = list(alone.columns)
     for index, column in enumerate(columns):
         if column.categories is not None:
-            used, own.inputs[:, index] = np.unique(own.inputs[:, index], return_inverse=True)
+            used, alone.inputs[:, index] = np.unique(alone.inputs[:, index], return_inverse=True)
             columns[index] = replace(column, categories=[column.categories[int(c)] for c in used])
     return replace(
-        own,
+        alone,
         columns=columns,
-        labels=own.labels[rows],
-        sides=None if own.sides is None else own.sides[rows],
+        labels=alone.labels[rows],
+        sides=None if alone.sides is None else alone.sides[rows],
         owners=None,
-        groups=None if own.groups is None else own.groups[rows],
-        identifiers={name: ids[rows] for name, ids in own.identifiers.items()},
+        groups=None if alone.groups is None else alone.groups[rows],
+        identifiers={name: ids[rows] for name, ids in alone.identifiers.items()},
     )

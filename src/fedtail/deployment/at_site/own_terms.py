@@ -23,7 +23,7 @@ def private_terms(told: JobTerms, network: Network) -> JobTerms:
     """Return a private run's terms, in which the schema decides all that touches a row."""
     assert told.config.privacy.declared is not None
     schema = read_schema(told.config.privacy.declared)
-    own = {
+    from_schema = {
         "form": declaring.form_of(schema),
         "preprocessing": declared_scaling(schema, network),
         "classes": schema.classes,
@@ -31,7 +31,7 @@ def private_terms(told: JobTerms, network: Network) -> JobTerms:
         "grouped": False,
         "has_minimum": False,
     }
-    return told.model_copy(update=own)
+    return told.model_copy(update=from_schema)
 
 
 def check_sizes(terms: JobTerms, plan: Plan | None, site: str, split: Split) -> None:

@@ -40,8 +40,8 @@ def save_predictions(folder: Path, site: Site, model: SentModel) -> None:
     text = held_out_text(answers, [site.name] * len(tested.rows), labels, target, samples.carried)
     files.write(folder / run_folder.PREDICTIONS, text)
     groups = None if samples.groups is None else samples.groups[tested.rows]
-    own = OwnPredictions(labels, tested.answers, tested.probabilities, groups)
-    own.save(folder / _PREDICTIONS)
+    predictions = OwnPredictions(labels, tested.answers, tested.probabilities, groups)
+    predictions.save(folder / _PREDICTIONS)
 
 
 def save_results(

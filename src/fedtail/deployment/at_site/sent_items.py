@@ -23,9 +23,11 @@ def sent_items(
             yield item.name, "masked" if is_hidden else _listed(names_under(item, reply.names))
         for item in statistic.implied_items():
             yield item.name, f"within {statistic.name}"
-        for key, entry in statistic.layout().items() if is_masked else ():
-            yield _row(disclosure, key, f"shape {entry.shape}, masked{noise}")
-    for key, tensor in (*(() if is_masked else reply.summed.items()), *reply.shown.items()):
+        if is_masked:
+            for key, entry in statistic.layout().items():
+                yield _row(disclosure, key, f"shape {entry.shape}, masked{noise}")
+    summed_in_clear = {} if is_masked else reply.summed
+    for key, tensor in (*summed_in_clear.items(), *reply.shown.items()):
         name, content = _row(
             disclosure, key, f"shape {tuple(tensor.shape)}, {size([tensor]):,} bytes"
         )

@@ -49,5 +49,7 @@ def _outside_code(metadata: ModelMetadata) -> tuple[str, ...]:
 def options_for(metadata: ModelMetadata, planned: Data) -> Data:
     """Return how rows are read for a model: as in its training, unless the plan says otherwise."""
     stated = planned.model_dump(exclude_defaults=True)
-    own = {name: value for name, value in metadata.reading.items() if name not in stated}
-    return with_changes(planned, "data", own | {"label": planned.label, "client_column": None})
+    as_trained = {name: value for name, value in metadata.reading.items() if name not in stated}
+    return with_changes(
+        planned, "data", as_trained | {"label": planned.label, "client_column": None}
+    )

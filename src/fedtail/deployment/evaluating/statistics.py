@@ -118,15 +118,15 @@ class ScoreSaved(Score):
 
     def replies(self, sites: Sequence[Site]) -> list[Reply]:
         (site,) = sites
-        metadata, own = _rows_of(site).metadata(), _rows_of(site).predictions(self.position)
-        rows, groups = np.arange(len(own.labels)), own.groups
+        metadata, predicted = _rows_of(site).metadata(), _rows_of(site).predictions(self.position)
+        rows, groups = np.arange(len(predicted.labels)), predicted.groups
         if groups is None and self.bundles:
             groups = _rows_of(site).each_alone()
         scaling = metadata.preprocessing
         inputs = InputForm(kind=scaling.kind, shape=scaling.shape)
         schema = Schema(scaling.form, scaling, inputs, metadata.target, sizes={})
-        holdings = Holdings(schema, Samples(np.zeros(0), own.labels, {}, groups=groups))
-        tested = Predictions(rows, own.answers, own.risks, None)
+        holdings = Holdings(schema, Samples(np.zeros(0), predicted.labels, {}, groups=groups))
+        tested = Predictions(rows, predicted.answers, predicted.risks, None)
         return [self._reply(replace(site, _holdings=holdings), {"test": tested})]
 
     def check(self, reply: Reply, sizes: SideSizes) -> None:

@@ -118,8 +118,8 @@ class Generation:
         for depth, level in enumerate(self.levels):
             nodes, parents = level.children, level.parents.repeat(2)
             inherited, curvature = newton[parents], hessians[nodes]
-            own = (gradients[nodes] + _PENALTY * inherited) / (curvature + _PENALTY)
-            change = own.clip(-_LONGEST_STEP, _LONGEST_STEP) - inherited
+            unclipped = (gradients[nodes] + _PENALTY * inherited) / (curvature + _PENALTY)
+            change = unclipped.clip(-_LONGEST_STEP, _LONGEST_STEP) - inherited
             change *= (stays[level.left] & stays[level.left + 1]).repeat(2)[:, None]
             newton[nodes] = inherited + change
             steps[nodes] = steps[parents] + shares[depth] * change

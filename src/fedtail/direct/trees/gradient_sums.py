@@ -164,13 +164,13 @@ class _RowsInTrees:
     """A site's sampled rows: their bins, their logits, and their nodes in the unfinished trees."""
 
     def __init__(self, site: Site, asked: TreeRows) -> None:
-        own = site.rows()
-        self.is_multi_label = own.labels.ndim == 2
+        training = site.rows()
+        self.is_multi_label = training.labels.ndim == 2
         self.strata = len(asked.sample.rates)
         self.grouped = asked.grouped
         # The empty chunks give the shapes, also where none of the site's rows is in the sample.
         bins = [torch.zeros(0, len(asked.edges), dtype=torch.uint8, device=site.device)]
-        labels, keys, marks = [own.hashes[:0]], [own.hashes[:0]], [own.labels[:0]]
+        labels, keys, marks = [training.hashes[:0]], [training.hashes[:0]], [training.labels[:0]]
         for rows in sampled_rows(site, asked.sample):
             bins.append(bin_numbers(rows.inputs, asked.edges).to(torch.uint8))
             labels.append(rows.labels)

@@ -178,9 +178,9 @@ class Clustered(Part):
         wholes = [clients.summed() for clients in outside]
         heads, log_shares = [], []
         for fold, members in candidates:
-            own = outside[fold].summed(list(members))
-            heads.append(torch.stack([shrunken_head(own, wholes[fold], *s) for s in _SETTINGS]))
-            log_shares.append(_log_shares(own.counts))
+            cluster = outside[fold].summed(list(members))
+            heads.append(torch.stack([shrunken_head(cluster, wholes[fold], *s) for s in _SETTINGS]))
+            log_shares.append(_log_shares(cluster.counts))
         folds = torch.tensor([fold for fold, _ in candidates])
         announced = {"heads": torch.stack(heads).float(), "folds": folds}
         if self.by == "shares":

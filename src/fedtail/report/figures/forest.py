@@ -45,8 +45,8 @@ def forest(summary: Summary, name: str) -> Picture:
     """Return one class's figures at each site, with the pooled ones under them."""
     scores = {site: by_class[name] for site, by_class in summary["sites"].items()}
     largest = sorted(scores, key=lambda site: -scores[site]["cases"])[:_MOST_SITES]
-    shown = {site: own for site, own in scores.items() if site in largest}
-    labels = [f"{shortened(site, 22)} ({own['cases']:,})" for site, own in shown.items()]
+    shown = {site: at_site for site, at_site in scores.items() if site in largest}
+    labels = [f"{shortened(site, 22)} ({at_site['cases']:,})" for site, at_site in shown.items()]
     figure, axes = panels(3, 1.0 + _ROW_HEIGHT * (len(shown) + 2), sharey=True)
     for axis, measure in zip(axes, SITE_MEASURES, strict=True):
         pooled = summary["across_sites"][name].get(measure)
@@ -62,7 +62,7 @@ def forest(summary: Summary, name: str) -> Picture:
         f"Forest plot for {name}. Each site was scored by a model that was fitted without it, and "
         f"lines are 95% intervals. {_POOLED_MARKS}"
     )
-    if any(own["auroc"] is not None and not own["to_pool"] for own in shown.values()):
+    if any(at_site["auroc"] is not None and not at_site["to_pool"] for at_site in shown.values()):
         caption += f" Hollow marks rest on under {FEWEST_TO_POOL} cases, and are not pooled."
     if any(map(_has_cut_interval, axes)):
         caption += _CUT_INTERVALS

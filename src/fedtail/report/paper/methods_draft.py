@@ -147,16 +147,16 @@ def _predictors(facts: Facts) -> Sentences:
     if scaling is None:
         yield ToAdd("The model file cannot be read, so list the predictors.")
         return
-    own = facts.columns
+    columns = facts.columns
     if scaling.kind != "table":
         shape = "×".join(map(str, scaling.raw_shape))
         yield f"The input was one {scaling.kind} of {shape} values."
-    elif not own and not scaling.blocks:
+    elif not columns and not scaling.blocks:
         yield "The input was one image."
-    elif own:
-        yield f"The model was given {count(len(own), 'predictor')}."
+    elif columns:
+        yield f"The model was given {count(len(columns), 'predictor')}."
         for kind, title in _COLUMN_TYPES.items():
-            if names := [column.name for column in own if column.type == kind]:
+            if names := [column.name for column in columns if column.type == kind]:
                 yield f"{title}: {listing(names, _MOST_NAMED)}."
     if texts := facts.option("data.text"):
         yield f"Free text came from: {listing(texts, _MOST_NAMED)}."
@@ -289,9 +289,9 @@ def _privacy(facts: Facts) -> Sentences:
 def _software(facts: Facts) -> Sentences:
     summary = facts.summary
     versions = dict(summary["versions"])
-    own = versions.pop("fedtail")
+    our_version = versions.pop("fedtail")
     others = listing(f"{package} {version}" for package, version in versions.items())
-    yield f"We used fedtail {own} ({others}), with the random seed {summary['seed']}."
+    yield f"We used fedtail {our_version} ({others}), with the random seed {summary['seed']}."
     if "ended" in summary:
         yield f"The run ended on {summary['ended']}."
     else:

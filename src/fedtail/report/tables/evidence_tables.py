@@ -62,13 +62,13 @@ def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = Fals
     shares = (_USUAL_SENSITIVITY,) if confusions.positive is None else _TWO_CLASS_SENSITIVITIES
     rows = []
     for label in labels:
-        own = [_promise_row(held_out, label, share, "sensitivity") for share in shares]
+        of_class = [_promise_row(held_out, label, share, "sensitivity") for share in shares]
         if confusions.positive is not None and not brief:
             for share in _TWO_CLASS_SPECIFICITIES:
-                own.append(_promise_row(held_out, label, share, "specificity"))
+                of_class.append(_promise_row(held_out, label, share, "specificity"))
             if held_out.are_risks and held_out.curves[label].thresholds:
-                own += [_risk_row(held_out, label, risk) for risk in _TWO_CLASS_RISKS]
-        rows += [[confusions.classes[label], *cells] for cells in own]
+                of_class += [_risk_row(held_out, label, risk) for risk in _TWO_CLASS_RISKS]
+        rows += [[confusions.classes[label], *cells] for cells in of_class]
     example = f"{confusions.classes[labels[-1]]}={_USUAL_SENSITIVITY}"
     scale = "risks" if held_out.are_risks else "at the prevalence that the model was trained to"
     notes = [
