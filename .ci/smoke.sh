@@ -3,6 +3,9 @@
 set -euo pipefail
 export FEDTAIL_CACHE="$PWD/cache"
 
+fedtail example
+test -s fedtail-example/run/report.html
+
 python - <<'PYTHON'
 import numpy as np
 import pandas as pd

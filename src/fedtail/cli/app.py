@@ -10,7 +10,7 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from fedtail.cli import deploy_commands, model_commands
+from fedtail.cli import deploy_commands, example_command, model_commands
 from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
 from fedtail.config.presets import shipped_experiments
 from fedtail.errors import FedtailError, RunStoppedError
@@ -41,7 +41,10 @@ def _fedtail(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Federated learning on long-tailed data. Start with: fedtail compare"""
+    """Federated learning on long-tailed data. Start with: fedtail example"""
+
+
+app.command()(example_command.example)
 
 
 @app.command()
