@@ -1,11 +1,19 @@
 """The formats of what fedtail stores, and how earlier releases' files are read in today's form.
 
-Every stored record passes through this module where it is opened, as a plain dict. Files on disk
-are never rewritten. No other module knows that there were earlier releases: where an old record
-needs other handling, it gets a plain fact here, such as `marks_are_literal`.
+Release 1 is version 0.1, and release 2 is version 0.2. Their files on disk are never rewritten.
 
-Release 1 is version 0.1, and release 2 is version 0.2.
+- A model gives the same decisions, and the same probabilities at the same class mix.
+- A finished run or comparison gives its report. With `--out`, its command accepts it. Without, the
+  command starts a new folder.
+- An unfinished run with rounds resumes with its split and its scaling: by `--out`, by its own
+  `config.toml`, or by a command under `runs/` that has the same options.
+- A config file runs under today's rules and defaults, with a notice.
+- A site's file allows no more than it did, and a ledger keeps every charge.
 """
+
+# Every stored record passes through this module where it is opened, as a plain dict. No other
+# module knows that there were earlier releases: where an old record needs other handling, it gets
+# a plain fact here, such as `marks_are_literal`.
 
 import math
 import re

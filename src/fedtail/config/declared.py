@@ -14,11 +14,15 @@ from fedtail.errors import FedtailError
 class DeclaredColumn(Options):
     """A column of numbers or dates with its range, of categories, or of yes and no."""
 
-    #: A value outside it counts as the nearer end. Dates are in days since 1970.
+    #: The lowest and highest value of a number or date. A value outside counts as the nearer end.
+    #: Dates are in days since 1970.
     range: tuple[float, float] | None = None
+    #: The values of a categorical column.
     categories: tuple[str, ...] | None = Field(None, min_length=1)
+    #: Marks a column of dates, which also needs a `range`, or one of yes and no.
     type: Literal["date", "boolean"] | None = None
-    #: Whether an empty cell is an input of its own. It is otherwise the middle of the range.
+    #: Whether an empty cell gets a flag as an input of its own. It otherwise counts as the middle
+    #: of the range.
     may_be_empty: bool = False
 
     @model_validator(mode="after")
@@ -34,8 +38,11 @@ class DeclaredColumn(Options):
 class DeclaredImages(Options):
     """The size at which images are read."""
 
+    #: The height in pixels.
     height: int = Field(ge=1, le=4096)
+    #: The width in pixels.
     width: int = Field(ge=1, le=4096)
+    #: 1 for grey, and 3 for colour.
     channels: Literal[1, 3]
     #: The value that stands for white, in images with more than 8 bits a channel.
     white: int | None = Field(None, ge=1)
@@ -44,9 +51,11 @@ class DeclaredImages(Options):
 
 
 class DeclaredSchema(Options):
-    #: Samples of any other class are left out.
+    #: The classes. Samples of any other class are left out.
     classes: tuple[str, ...] = Field(min_length=2)
+    #: For a table: each column that is read, by name.
     columns: dict[str, DeclaredColumn] = Field(default_factory=dict)
+    #: For images: their size.
     images: DeclaredImages | None = None
 
     @model_validator(mode="after")

@@ -85,64 +85,94 @@ class ServerOptions(Options):
 
 
 class SiteOptions(Options):
-    """A site's own file. Nothing in it can be set by the server."""
+    """A site's own TOML file. The server can set nothing in it.
 
+    It is read again for each request, so a change to what may leave holds at once. Relative paths
+    start from its folder.
+    """
+
+    #: The site's name, for which its key was admitted.
     name: str = Field(min_length=1)
+    #: The site's samples, in any form that `--data` takes.
     data: str
+    #: Separate test data, if the site has any.
     test_data: str | None = None
-    #: A `.npy` file with a whole number for each sample's group, in place of the group column.
+    #: A `.npy` file with a whole number for each sample's patient, in place of the run's group
+    #: column.
     groups: str | None = None
-    #: In a rehearsal, a `.npz` file with what the simulation decided for its samples.
+    #: Written by `deploy local`: a `.npz` file with each sample's fold, patient and subgroups in
+    #: the simulation.
     dealt: str | None = None
-    #: In the rehearsal of an evaluation: whether `data` has the other sites' rows too, and any
-    #: column that says whose each row is.
+    #: Written for the rehearsal of an evaluation: whether `data` has the other sites' rows too.
     shares_data: bool = False
+    #: With `shares_data`, the column that names each row's site.
     client_column: str | None = None
-    #: The folder for its state, its logs and its per-sample files.
+    #: The folder for the site's state, logs, models and predictions.
     out: str
-    #: The label that a run must have, and the only columns that it may use.
+    #: A run that predicts another column is refused.
     label: str | None = None
+    #: The only columns that a run may learn from, score by, group by or correct, besides `label`,
+    #: `text` and `group_column`. Others are not even named to the server. `deploy check` prints the
+    #: line. With this or `label`, a run may rename columns only as `rename` does.
     columns: Names | None = None
-    #: Columns of free text, which a run may only encode or ignore.
+    #: Columns of free text. A run that does anything but encode or ignore them is refused.
     text: Names = ()
-    #: No class or category with fewer samples is described.
+    #: No class or category with fewer patients than this is named or counted.
     min_count: Count | None = None
-    #: For `deploy site`: the server's address, the certificate that vouches for it, and the
-    #: site's private key. Without a certificate, it trusts the public authorities.
+    #: The server's address, as `HOST:PORT`. A change to this, `authority` or `key` needs a restart.
     server: str | None = None
+    #: The certificate that vouches for the server. Unset, the public authorities are trusted.
     authority: str | None = None
+    #: The path of the private key with which the site connects.
     key: str | None = None
-    #: The SHA-256 of the one plan that its owner has approved.
+    #: The SHA-256 of the one plan that the site's owner has approved. `deploy pin` sets it.
     plan: Annotated[str | None, AfterValidator(lambda text: text or None)] = None
-    #: Whether it refuses a run without masks, and its private signing key for one that has them.
+    #: Whether to refuse a run without secure aggregation.
     secure: bool = True
+    #: The path of the private key with which the site signs its keys for secure aggregation.
     identity: str | None = None
-    #: In place of a plan: the items that may leave in any run, and the SHA-256 of the signing keys
-    #: among which it masks. Beside a plan, the list limits that too.
+    #: In place of a plan: the items that may leave in any run that is not private. Beside a plan,
+    #: it limits that too. `deploy pin` removes it.
     allow: Names | None = None
+    #: In place of a plan: the SHA-256 of all sites' signing keys. `deploy pin` removes it.
     roster: str | None = None
-    #: The most ε that all its runs may add up to at this δ. With a limit, every run needs an ε.
+    #: The most ε that all runs together may spend. With a limit, a run with no ε is refused, and so
+    #: is an evaluation.
     epsilon_limit: Epsilon | None = None
+    #: The δ at which that limit holds. Unset means 1e-5.
     delta: Delta | None = None
-    #: The file of all that runs have spent on these patients. Unset, it lies beside the data.
+    #: The file that records the ε spent on these patients. Unset, it lies beside the data. Set it
+    #: if that folder is read-only.
     ledger: str | None = None
-    #: The column whose rows a private run must protect together.
+    #: The column that names each row's patient. A private run that does not protect a patient's
+    #: rows together is refused.
     group_column: str | None = None
-    #: Parts and models from outside fedtail that the server may ask for.
+    #: The parts, networks and pretrained models from outside fedtail that the site will load.
     code: Names = ()
-    #: Whether to hold out test and validation samples where the data has none.
+    #: Whether to hold out test and validation samples where the data has none. False takes the
+    #: data's own split as it is.
     hold_out: bool = True
+    #: As `running.device`, for this site.
     device: str = "auto"
+    #: As `data.decimal`, for this site.
     decimal: Literal[".", ","] | None = None
+    #: As `data.date_order`, for this site.
     date_order: Literal["day-first", "month-first"] | None = None
+    #: As `data.encoding`, for this site.
     encoding: str | None = None
+    #: As `data.sheet`, for this site.
     sheet: str | None = None
+    #: As `data.header`, for this site.
     header: bool | None = None
+    #: As `data.label_separator`, in place of the run's.
     label_separator: str | None = Field(None, min_length=1)
-    #: As in `data`. They come before any that the server gives.
+    #: As `data.rename`. The site's corrections apply before the run's.
     rename: Names = ()
+    #: As `data.missing`.
     missing: Names = ()
+    #: As `data.map`.
     map: Names = ()
+    #: As `data.rescale`, such as `["chol=38.67"]`.
     rescale: Names = ()
 
     def data_options(self, shared: Data) -> Data:

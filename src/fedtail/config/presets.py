@@ -1,4 +1,11 @@
-"""Named benchmark settings, and the defaults for data that comes without one."""
+"""Named benchmark settings, and the defaults for data that comes without one.
+
+`--data` points a preset at a local copy of its data. `digits` needs no download. `cifar10-compact`
+is the best setting found for two CPU cores. `cifar10-resnet8` is the protocol of CReFF, FedIC, RUCR
+and FedYoYo. The `-paper` presets follow the CRePA paper. It gives no epochs, batch size or
+momentum, so those follow Fed-GraB's code, and it gives no model or schedule for PTB-XL.
+`cifar10-resnet8` and the `-paper` presets need a GPU, and have not been run at full size.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +14,6 @@ EXPERIMENTS = Path(__file__).parent / "experiments"
 
 _LONG_TAIL = {"clients": 40, "imbalance": 100, "alpha": 0.5}
 
-# The paper gives the rounds and the rate. Epochs, batch and momentum follow Fed-GraB's code.
 _PAPER = {
     "rounds": 300,
     "lr": 0.01,
@@ -62,7 +68,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "eval_every": 50,
         "scoring.window": 3,
     },
-    # The protocol of CReFF, FedIC, RUCR and FedYoYo.
     "cifar10-resnet8": {
         **_LONG_TAIL,
         "data": "cifar10",

@@ -67,51 +67,95 @@ class Options(BaseModel):
 
 
 class Data(Options):
-    """What to read and how to hold samples out."""
+    """What to read, and which samples to hold out."""
 
+    #: The data: a table, a folder, a zip or `.npz` file, or a name such as `cifar10` or Hugging
+    #: Face's `owner/name`.
     source: str
+    #: The column to predict. Columns of 0 and 1 are given as `A,B,C` or `dx_*`. In a file with no
+    #: header, columns go by their position from 1.
     label: str | None = None
+    #: The character that joins a row's several labels in one column, such as `;`.
     label_separator: Annotated[str, Field(min_length=1)] | None = None
-    #: What an empty cell says of one of several labels. Unset means unknown.
+    #: What an empty cell means in a column of 0 and 1, when there are several labels. Unset, it
+    #: means unknown, and the label is left out of that row's loss and scores.
     empty_label: Literal["unknown", "no"] | None = None
-    #: True keeps marks as several labels, even if every sample has exactly one.
+    #: True treats columns of 0 and 1 as several labels even if every row has exactly one 1. Unset,
+    #: such columns are one class a row.
     multi_label: bool | None = None
+    #: The column that names each row's site.
     client_column: str | None = None
-    #: Unset looks for a patient id and for copies. `none` does not, unless a column has that name.
+    #: The column that names each row's patient. A patient's rows stay together in every split.
+    #: Unset, fedtail looks for a patient id and for duplicates. `none` treats all rows as
+    #: independent, unless a column has that name.
     group_column: str | None = None
+    #: Separate test data. No test set is then held out of `data.source`.
     test_source: str | None = None
+    #: Sites that are held out whole as the test set.
     test_clients: Names = ()
+    #: A `split.csv` that gives each sample's site, and whether it is for training, validation or
+    #: testing.
     split_file: str | None = None
+    #: The share of samples held out for testing, if nothing else gives a test set.
     test_share: float = Field(0.2, gt=0, lt=1)
+    #: The share of training samples held out for validation.
     validation: float = Field(0.0, ge=0, lt=1)
+    #: Hold out this many samples of each class as a balanced validation set, before the classes are
+    #: cut to a long tail.
     validation_per_class: Count | None = None
+    #: Cross-validate with this many folds, or with `sites` leave each site out in turn. Every
+    #: sample is scored out of fold, and the saved model is fitted on all.
     folds: Folds | None = None
-    #: Set in the run of one of the `folds`, whose samples it tests on. It counts from 1. A fold of
+    #: Run only this one of the folds, counted from 1, as each folder under `folds/` does. A fold of
     #: sites also names them in `test_clients`.
     fold: Count | None = None
+    #: Columns by whose values or ranges the scores are also given.
     subgroups: Names | None = None
+    #: The classes that methods such as `crepa` treat as the tail: their names, `few` for the rarest
+    #: by count, or `estimate` to infer them from the model's last layer.
     tail: Names = ("few",)
-    #: Whether a deployment keeps the classes that under five patients have.
+    #: True makes a deployment keep the classes that under five patients have.
     keep_small_classes: bool | None = None
 
+    #: Columns to leave out.
     ignore: Names = ()
+    #: Columns to use although they look like identifiers, row counters or free text.
     keep: Names = ()
+    #: Columns of free text to learn from.
     text: Names | None = None
-    #: A sentence encoder's name or folder, and how many hashed word counts join its features.
+    #: The sentence encoder for free text: a name on Hugging Face, or a folder. Unset, it is
+    #: `sentence-transformers/all-MiniLM-L6-v2`.
     text_model: str | None = None
+    #: How many hashed word counts join the encoder's features. Unset means 2,048, and 0 leaves them
+    #: out.
     word_buckets: Annotated[int, Field(ge=0, le=8192)] | None = None
+    #: Columns of numeric codes to treat as categories.
     categorical: Names = ()
+    #: The values that mean an empty cell, in place of the usual `?`, `NA`, `N/A`, `NaN` and `null`.
+    #: They then apply to the label too. `COLUMN[@SITE]=VALUE` adds one for a single column.
     missing: Names | None = None
+    #: Columns to rename, each as `COLUMN[@SITE]=NAME`.
     rename: Names | None = None
+    #: Labels or categories to replace, each as `COLUMN[@SITE]:OLD=NEW`.
     map: Names | None = None
+    #: Columns to convert to other units, each as `COLUMN[@SITE]=FACTOR[,OFFSET]`.
     rescale: Names | None = None
+    #: True keeps names apart that differ only in letter case or spacing.
     exact_names: bool | None = None
+    #: The decimal mark. Unset, it is detected.
     decimal: Literal[".", ","] | None = None
+    #: How to read a date such as 01/02/2024. Unset, it is detected.
     date_order: Literal["day-first", "month-first"] | None = None
+    #: The encoding of a text file, such as `cp1250`. Unset, it is detected.
     encoding: str | None = None
+    #: The workbook's sheet that has the table. Unset, it is detected.
     sheet: str | None = None
+    #: Whether the table's first row names its columns. Unset, it is detected.
     header: bool | None = None
+    #: What the folders above the image files stand for. Unset, it is detected.
     layout: Literal["class", "client/class"] | None = None
+    #: The side in pixels that image files are scaled to. Unset, it follows from the images and the
+    #: model.
     image_size: Side | None = None
 
     # Not options, but facts in a saved model: how its training data was read, as new rows must be.
@@ -194,14 +238,25 @@ NOTATION = ("decimal", "date_order", "encoding", "sheet", "header")
 
 
 class Partition(Options):
-    """How training samples are cut to a long tail and spread over clients."""
+    """How training samples are cut to a long tail and spread over simulated sites."""
 
+    #: How many sites to simulate. Data with no sites of its own gets 10.
     clients: Annotated[int, Field(ge=1, le=1_000_000)] | None = None
+    #: Cut the training classes to a long tail with this imbalance factor: the largest class's size
+    #: over the smallest's. The test set is never cut.
     imbalance: Factor = None
+    #: Give each simulated site a long tail of its own with this imbalance factor, each from another
+    #: head class. This is Type 3 of Chen et al.
     local_imbalance: Factor = None
+    #: The Dirichlet concentration with which each class is spread over simulated sites (Type 2).
+    #: Smaller values make the sites differ more, and `iid` makes them alike (Type 1). Data with no
+    #: sites of its own gets 0.5.
     alpha: float | Literal["iid"] | None = None
+    #: How class sizes fall along the tail: exponentially, or by a power law.
     profile: Literal["exponential", "pareto"] = "exponential"
+    #: True gives all simulated sites the same size, to within one sample.
     equal_sizes: bool | None = None
+    #: Give each simulated site this many classes, in place of `alpha`.
     classes_each: Count | None = None
 
     @field_validator("alpha", mode="before")
@@ -221,12 +276,18 @@ class Partition(Options):
 
 
 class Exclude(Options):
-    """Clients that take no part in the run."""
+    """Sites that take no part in the run."""
 
+    #: The sites to leave out, by name.
     clients: Names = ()
+    #: Leave out the sites that another run dropped most often. Give its folder, or in a comparison
+    #: the label of its method.
     dropped_in: str | None = None
+    #: How many of those to leave out. Unset, as many as that run dropped in one round.
     count: Count | None = None
+    #: The first round whose drops count. Unset, a third of the way through that run.
     first_round: Count | None = None
+    #: The last round whose drops count. Unset, that run's last.
     last_round: Count | None = None
 
     @model_validator(mode="after")
@@ -237,40 +298,68 @@ class Exclude(Options):
 
 
 class Model(Options):
-    """The network."""
+    """The network that SGD trains, or the pretrained backbone that supplies features."""
 
-    #: A built-in name, `package.module:factory`, or a pretrained backbone's name or folder.
+    #: A built-in network (`linear`, `mlp`, `cnn`, `compact`, `resnet8`, `resnet18`, `resnet34`,
+    #: `resnet1d`), your own as `package.module:factory`, or a pretrained backbone's name or folder.
     name: str
+    #: The widths of a built-in network's layers, or of hidden layers on a frozen backbone. Unset,
+    #: each network has its own.
     widths: Annotated[tuple[Count, ...], BeforeValidator(_commas)] = ()
+    #: The name of the layer that gives your own network's logits. Unset, it is detected.
     head: str | None = None
+    #: False fine-tunes a pretrained backbone. Unset, the backbone is frozen and only supplies
+    #: features.
     frozen: bool | None = None
+    #: The side in pixels at which a pretrained backbone sees images. Unset, it is the backbone's
+    #: own.
     resolution: Side | None = None
+    #: In fine-tuning, the backbone's learning rate as a share of the head's. Unset means 0.01.
     backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
 
 class Training(Options):
-    """The rounds, and the SGD that each client runs in one."""
+    """The rounds, and the SGD that each site runs in one."""
 
+    #: Rounds of training.
     rounds: Count
+    #: The share of sites that train in each round.
     participation: float = Field(1.0, gt=0, le=1)
+    #: Local epochs in each round.
     epochs: Count = 1
+    #: Samples in each local step.
     batch_size: Count = 32
+    #: The learning rate of local SGD.
     lr: float = Field(gt=0, le=1e30)
+    #: How the rate changes over the rounds. `step` divides it by ten at half and at three quarters
+    #: of them.
     lr_schedule: Literal["constant", "cosine", "step"] = "constant"
+    #: The momentum of local SGD. Images and signals get 0.5 unless it is given.
     momentum: float = Field(0.0, ge=0, lt=1)
+    #: The weight decay of local SGD.
     weight_decay: float = Field(0.0, ge=0, le=1e30)
+    #: The augmentation of training images. `crop` shifts by up to an eighth of the side. `strong`
+    #: adds AutoAugment's operations and a black square to a crop and flip.
     augment: Literal["none", "flip", "crop", "crop-flip", "strong"] = "none"
+    #: The precision of training. `mixed` runs the forward pass in bfloat16.
     precision: Literal["float32", "float64", "mixed"] = "float32"
 
 
 class Scoring(Options):
-    """When the model is scored."""
+    """When the model is scored, and how its classes are grouped."""
 
+    #: Rounds between evaluations.
     eval_every: Count = 5
+    #: How many of the last rounds are all evaluated, and averaged for the `settled` scores.
     window: Count = 9
+    #: Rounds between audits, which measure each site's exact leave-one-out effect on the tail
+    #: classes. An audit never feeds training.
     audit_every: Count | None = None
+    #: A comparison counts each method's rounds above this recall of the Few classes. Unset, it is
+    #: the baseline's.
     tail_level: Annotated[float, Field(ge=0, le=1)] | None = None
-    #: The shares of the classes at which Many and Medium end.
+    #: The shares of the classes, from the commonest on, at which the groups Many and Medium end.
+    #: The rest are Few. Unset means `0.2,0.6`.
     group_shares: Annotated[tuple[Share, Share] | None, BeforeValidator(_commas)] = None
 
     @field_validator("group_shares")
@@ -284,10 +373,16 @@ class Scoring(Options):
 class Privacy(Options):
     """Whether totals are masked, and how much they may reveal of one record or patient."""
 
+    #: Secure aggregation: sites mask what they send, so that the server learns only totals. Unset,
+    #: it is on in a deployment and off in a simulation.
     secure: bool | None = None
+    #: The ε of differential privacy, for `direct`. It protects a patient where there is a group
+    #: column, and otherwise a row.
     epsilon: Annotated[Epsilon | None, BeforeValidator(_none)] = None
+    #: The δ that goes with ε. Unset means 1e-5.
     delta: Delta | None = None
-    #: A schema's file. Once that is read, the schema itself as JSON.
+    #: The file that declares the classes, columns and ranges for a private run. A run stores the
+    #: schema itself, as JSON.
     declared: str | None = None
 
     @field_validator("secure")
@@ -303,8 +398,14 @@ class Privacy(Options):
 class Running(Options):
     """Where the work is done."""
 
+    #: `batched` trains many sites' copies of a small network in one step, and `general` one after
+    #: another. `auto` picks `batched` up to 50,000 parameters, or 250,000 for a perceptron with no
+    #: momentum, weight decay or penalty, unless the network has BatchNorm or a part cannot be
+    #: batched.
     runtime: Literal["auto", "general", "batched"] = "auto"
+    #: How many processes to use. Results do not depend on it. Unset or `auto`, fedtail chooses.
     workers: Count | None = None
+    #: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     device: str = "auto"
 
     @field_validator("workers", mode="before")
@@ -322,7 +423,10 @@ class Running(Options):
 
 
 class Study(Options):
-    """The authors' own words for the model card and the methods draft. They change no result."""
+    """Your own words for the model card and the draft of a paper's methods.
+
+    They change no result, so you can add them to a finished run's `config.toml`.
+    """
 
     #: Who should use the model, on whom, and for which decision.
     intended_use: str | None = None

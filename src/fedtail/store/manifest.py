@@ -1,4 +1,9 @@
-"""`comparison.json`: which runs a comparison has, and how it may grow."""
+"""`comparison.json`: which runs a comparison has, and how it may grow.
+
+It lists each run's `label`, `method`, `seed`, `settings` and `path`. The comparison's folder also
+has a run folder for each under `runs/`, its own `report.html`, and `results.csv`, with a row of
+settled scores for each run.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path

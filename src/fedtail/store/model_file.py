@@ -1,4 +1,9 @@
-"""`model.safetensors`: the served model, with all that is needed to use it."""
+"""`model.safetensors`: the model, with all that is needed to use it.
+
+It is a safetensors file, and holds no code and no pickle. Tensors that each site keeps for itself
+are stacked under `personal.`, and those of `with-direct` are under `companion.`. The metadata key
+`fedtail` holds the fields below, as JSON.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -78,11 +83,17 @@ class ModelMetadata(BaseModel, frozen=True):
 
     #: The hash of the whole file. It comes first, before any text of the user's.
     checksum: str | None = None
+    #: The version of this format.
     format: int = migrate.MODEL_FORMAT
+    #: The names of the classes, in the order of the logits.
     classes: tuple[str, ...]
+    #: Whether a sample may have any number of the classes.
     multi_label: bool = False
+    #: The names of the sites.
     clients: tuple[str, ...]
+    #: How a sample becomes the model's inputs: the columns, categories and scaling.
     preprocessing: Preprocessing
+    #: The model's modules, by name and arguments.
     architecture: Architecture
     #: The network that builds the backbone or the frozen features. None if the model needs none.
     model: Model | None = None
@@ -97,20 +108,24 @@ class ModelMetadata(BaseModel, frozen=True):
     class_mix: tuple[tuple[float, ...], ...]
     #: Where there are both a global and personal models, the global one's class shares.
     global_mix: tuple[float, ...] | None = None
+    #: The class shares of the training samples, at which risks are stated.
     training_mix: tuple[float, ...]
     #: With personal models, the class shares of each client's training samples.
     client_mixes: tuple[tuple[float, ...], ...] = ()
     #: The run's `scoring.group_shares`.
     group_shares: tuple[float, float] | None = None
-    #: The user's own parts that build the head, the whole model or the companion, if any do.
+    #: The user's own part that builds the head, if one does.
     head_from: str | None = None
+    #: The user's own part that builds the whole model, if one does.
     model_from: str | None = None
+    #: The user's own part that builds the companion, if one does.
     companion_from: str | None = None
     #: What those parts were told of the inputs.
     input_form: InputForm | None = None
     pretrained: Pretrained | None = None
     #: Under a frozen backbone, the form of the images. `preprocessing` is then for their features.
     images: Form | None = None
+    #: The free text and images whose features join a table's columns.
     joined: Joined | None = None
     #: Whether its DICOM images followed functional groups, padding and the presentation table.
     all_dicom_settings: bool = False
@@ -118,11 +133,12 @@ class ModelMetadata(BaseModel, frozen=True):
     reading: dict[str, Any] = Field(default_factory=dict)
     #: The column whose rows were kept together in training.
     group_column: str | None = None
-    #: What thresholds and calibrated risks come from. None without score histograms, and
-    #: where clients were excluded.
+    #: Binned held-out scores, from which thresholds and calibrated risks come. None without score
+    #: histograms, and where sites were excluded.
     held_out: HeldOutScores | None = None
-    #: A model for one site has one of these.
+    #: In a site's own copy of the model: its class offsets.
     own_offsets: OwnOffsets | None = None
+    #: After `fedtail adapt`: the recalibration, and the operating points chosen.
     adaptation: Adaptation | None = None
 
     @property

@@ -1,4 +1,23 @@
-"""The files of a run folder, and who may write to it."""
+"""The files of a run folder, and who may write to it.
+
+The same command resumes a run, and makes a deleted or damaged model or fold again. More `--rounds`
+extend a simulated run that has a constant rate and built-in parts. A folder with another
+configuration, one in use, or one inside the data's folder is refused and left as it is. fedtail
+replaces only files that it wrote. In CSV files, text that a spreadsheet would run as a formula gets
+a leading apostrophe.
+
+A deployment's run folder has these files too:
+
+- `deployment.json`: what the sites told the server.
+- `deployment.log` and `events.jsonl`: what happened, in words and as records.
+- `exchanges.csv` and `requests.csv`: each exchange's cost, and who asked for what.
+- `data_protection.html`: what was really sent.
+- `revoked.json`: any sites that were revoked afterwards.
+
+The folder of `deploy evaluate` has a `summary.json` of another form: the `rows` scored and left
+out; the `models`, each with `scores` as in a run's `final`; the `difference` of two models;
+`warnings`; and what was `sent`.
+"""
 
 import json
 import shutil
@@ -12,43 +31,75 @@ from filelock import FileLock, Timeout
 from fedtail import files, migrate
 from fedtail.errors import FedtailError, RunStoppedError, listing
 
+#: The options that the run used. `fedtail run config.toml` repeats the run, or resumes it if it is
+#: unfinished.
 CONFIG = "config.toml"
+#: The run's status, scores and settings.
 SUMMARY = "summary.json"
+#: The model, with its classes and preprocessing.
 MODEL = "model.safetensors"
+#: The report, as one page. `fedtail report` writes it again.
 REPORT = "report.html"
+#: A row of scores for each evaluated round and split.
 METRICS = "metrics.csv"
+#: A row for each site and round: `weight`, `dropped`, `invalid`, `effect`, `exact_effect`,
+#: `shapley`, and the columns of the method's parts.
 CLIENTS = "clients.csv"
+#: Each sample's site, and whether it was for training, validation or testing. `sample` counts from
+#: 0 over the samples that were read. A table's patient and id columns follow as they were typed,
+#: with `your_` before a name that this file itself uses.
 SPLIT = "split.csv"
+#: The test samples' predictions and risks, with the same ids and any `fold`. Past 1,000 classes it
+#: has only the predicted class's `probability`.
 PREDICTIONS = "predictions.csv"
+#: The odds ratios of `logistic`, or of the regression that `direct` is compared with.
 COEFFICIENTS = "coefficients.csv"
+#: The state of the server and all sites, with a checksum.
 CHECKPOINT = Path("checkpoint/state.safetensors")
+#: The sums that `direct` has received so far, from which it resumes.
 JOURNAL = Path("checkpoint/journal")
+#: The model card. `fedtail report` writes it again.
+CARD = "model_card.md"
+#: In a secure or private run: the statement of what was protected.
+PRIVACY = "privacy.txt"
+#: The histograms from which ROC curves, thresholds and calibration come.
+HISTOGRAMS = "score_histograms.npz"
+#: After `fedtail explain` on `direct`: what changes without each site.
+REFITS = "refits.json"
+#: After `fedtail explain` or a deployment: what each class loses when an input is shuffled.
+IMPORTANCE = "importance.json"
+#: Keyed hashes by which `evaluate` recognises the run's test samples.
+TEST_HASHES = "test_hashes.npy"
+#: With `--folds`: a run folder for each fold.
+FOLDS = "folds"
+#: Keyed hashes by which `evaluate` recognises the run's training samples.
+TRAINING_HASHES = "training_hashes.npy"
+#: After `fedtail adapt`: the same for the rows that the model was adapted on.
+ADAPTATION_HASHES = "adaptation_hashes.npy"
+#: In a simulation: the class offsets that make the shared model each site's own.
+SITE_OFFSETS = "site_offsets.json"
+#: Which files `fedtail report` wrote, and so may replace.
+EXPORTS = ".exports.json"
+#: After `fedtail report`: the figures, as PDF and PNG.
+FIGURES = "figures"
+#: After `fedtail report`: the tables, as Markdown, LaTeX and CSV.
+TABLES = "tables"
+#: After `fedtail report`: a draft of a paper's methods section.
+METHODS = "methods.md"
+#: After `fedtail report`: the TRIPOD+AI checklist.
+CHECKLIST = "checklist.md"
+#: While `deploy local` runs: its sites, with a copy of their rows.
+REHEARSAL = "rehearsal"
+
 MANIFEST = "comparison.json"
 RESULTS = "results.csv"
-CARD = "model_card.md"
-PRIVACY = "privacy.txt"
-HISTOGRAMS = "score_histograms.npz"
-REFITS = "refits.json"
-IMPORTANCE = "importance.json"
-TEST_HASHES = "test_hashes.npy"
-FOLDS = "folds"
-TRAINING_HASHES = "training_hashes.npy"
-ADAPTATION_HASHES = "adaptation_hashes.npy"
-SITE_OFFSETS = "site_offsets.json"
-EXPORTS = ".exports.json"
-FIGURES = "figures"
-TABLES = "tables"
-METHODS = "methods.md"
-CHECKLIST = "checklist.md"
-#: The sites of `deploy local`, with their rows.
-REHEARSAL = "rehearsal"
 
 RUNNING: Final = "running"
 INTERRUPTED: Final = "interrupted"
 FINISHED: Final = "finished"
 DIVERGED: Final = "diverged"
 FAILED: Final = "failed"
-#: A run of a comparison that has no folder yet.
+# A run of a comparison that has no folder yet.
 PENDING: Final = "pending"
 
 _SCRATCH = ".scratch"

@@ -1,4 +1,19 @@
-"""The schema of `summary.json`. Fields that only some kinds of run have are `NotRequired`."""
+"""`summary.json`: the record of a run, which Python also gets as `result.summary`.
+
+Some keys exist only in some kinds of run, and results are null until the run finishes. Scores are
+fractions, and null where they cannot be measured. `final`, `settled` and `best` each have:
+
+- `balanced` (the mean recall over classes) and `accuracy`.
+- `many`, `medium` and `few`: the mean recall of the common, middle and rare classes.
+- `per_class`: each class's `support`, `recall`, `precision` and `specificity`.
+
+`final` also has:
+
+- `auroc`, `auprc` and `brier`, as means and under `per_class`. There each class also has
+  `observed_over_expected`, the calibration `slope` and `intercept`, and 95% `intervals`.
+- `corrected`: the recalls at a balanced class mix, in a simulation.
+- `by_group`: with several labels, the means over the common, middle and rare ones.
+"""
 
 from contextlib import suppress
 from pathlib import Path
@@ -141,30 +156,42 @@ class SiteModels(TypedDict):
 class Summary(TypedDict):
     """A run's record. The fields that may be None are filled when it finishes."""
 
+    #: The version of this format.
     format: int
+    #: The state of the run.
     status: Status
+    #: Why it diverged or failed.
     error: str | None
     #: The method as the user typed it.
     method: str
+    #: The parts that the method stands for.
     parts: list[str]
+    #: The slot that each part fills.
     slots: dict[str, str]
-    #: Whether there is no global model, so that scores are means over the clients' own.
+    #: Whether there is no shared model, so that scores are means over the sites' own models.
     personal: bool
-    #: Whether personal models are saved, alone or beside a global one.
+    #: Whether the sites' own models are saved, alone or beside a shared one.
     personal_models: bool
     #: The sites of each cluster, if the method gives each cluster a model.
     clusters: NotRequired[list[list[str]]]
     #: False for a model that was fitted with no training, whose folder has one round.
     trains_in_rounds: bool
+    #: The seed.
     seed: int
+    #: The names of the classes.
     classes: list[str]
     #: True if a sample may have any number of the classes.
     multi_label: NotRequired[bool]
-    #: What a sample is: a table's row, an image or a signal. Filled when the run finishes.
+    #: What a sample is: a table's row, an image or a signal.
     input_kind: NotRequired[Kind]
+    #: The round from which the run was resumed, if it was.
     resumed_from: int | None
+    #: The bytes of tensors sent `up` and `down` in fitting and scoring, without set-up, framing or
+    #: personal models. A large argument counts once for each site.
     bytes: Traffic | None
+    #: How many samples passed through training, over all rounds and epochs.
     samples_trained: int | None
+    #: The time taken, by stage.
     seconds: dict[str, float] | None
     #: The class mix of the probabilities in `predictions.csv`. None for personal models.
     class_mix: dict[str, float] | None
@@ -172,57 +199,79 @@ class Summary(TypedDict):
     states_risks: bool
     #: The class mix that the decision aims at. None for personal models, and if not `states_risks`.
     decision_mix: dict[str, float] | None
+    #: The saved model's scores on test data, or with folds those of every sample out of fold.
     final: FinalScores | None
+    #: The mean scores of the last rounds, which comparisons use.
     settled: RunScores | None
+    #: The scores of the round with the highest balanced accuracy, with that `round` and the data
+    #: that it was `chosen_on`.
     best: BestScores | None
+    #: The `final` and `settled` scores on validation data.
     validation: ValidationScores | None
-    #: By split.
+    #: The confusion counts by split, for `all` sites and for each of the `clients`. Past 128
+    #: classes, a matrix lists the `rows`, `columns` and `counts` in use.
     confusion: dict[str, ConfusionCounts] | None
-    #: By column, and then by its value or range.
+    #: With `--subgroup`: the counts by column, and then by its value or range.
     subgroups: NotRequired[dict[str, dict[str, SubgroupCounts]]]
-    #: By column, subgroup and class, wherever there are five cases and five other patients.
+    #: The scores by column, subgroup and class, wherever there are five cases and five other
+    #: patients.
     subgroup_scores: NotRequired[dict[str, SubgroupScores]]
-    #: By class, where the data has sites of its own.
+    #: Each class's AUROC within sites, if the data has sites of its own.
     within_sites: NotRequired[dict[str, WithinSites]]
-    #: With `--folds sites`: by site and then by class, and pooled by class and then by measure.
+    #: With `--folds sites`: the scores by site and then by class, such as `auroc`,
+    #: `observed_over_expected` and `slope`.
     sites: NotRequired[dict[str, dict[str, SiteScores]]]
+    #: Those scores pooled over the sites, by class and then by measure.
     across_sites: NotRequired[dict[str, dict[str, PooledScores]]]
-    #: Where each site has fitted offsets of its own.
+    #: If sites fitted offsets of their own: the `variances` of those by class, and the `log_loss`
+    #: with and without them.
     site_models: NotRequired[SiteModels]
-    #: In a cross-validated run.
+    #: In a cross-validated run: each fold's scores, traffic and time.
     folds: NotRequired[list[FoldScores]]
-    #: In the run of one fold: by round and then by split.
+    #: In the run of one fold: the counts behind its scores, by round and then by split.
     counts_by_round: NotRequired[dict[str, dict[str, RoundCounts]]]
-    #: In a cross-validated run of `direct` on a table.
+    #: In a cross-validated run of `direct` on a table: its `differences` from logistic regression
+    #: on the same folds, or why that was `skipped`.
     comparator: NotRequired[Comparator]
-    #: The model, if it is a logistic regression. With a `comparator`, that one's fit to all rows.
+    #: The coefficients, if the model is a logistic regression. With a `comparator`, those of its
+    #: fit to all rows.
     regression: NotRequired[Regression]
     #: What the method's parts warned of.
     warnings: list[str]
-    #: Scores that rest on these are in `metrics.csv`, but not in `settled` or `best`.
+    #: Each query or scoring that lacked a site. Scores that rest on these are in `metrics.csv`, but
+    #: not in `settled` or `best`.
     partial_totals: list[PartialTotal]
-    #: In a secure or private run.
+    #: In a secure or private run: the facts behind `privacy.txt`.
     privacy: NotRequired[PrivacyRecord]
+    #: The versions of fedtail and its main libraries.
     versions: dict[str, str]
     #: The day on which the run ended, such as 2026-01-31.
     ended: NotRequired[str]
+    #: The fingerprints of the data and its split, what was read and left out, and the
+    #: `group_column` that kept patients together.
     data: DataDescription
-    #: Unless the run is private, is one fold, or some site withheld it.
+    #: The flow of rows and the table of patient characteristics, unless the run is private, is one
+    #: fold, or some site withheld them.
     patients: NotRequired[Patients]
-    #: For a table's own columns, unless the run is private.
+    #: What Riley's criteria for the sample size need. Only a table has it, and no private run.
     sample_size: NotRequired[SampleSize]
     #: A hash of each part and model that is not fedtail's own.
     code: dict[str, str]
-    #: What each part adds to what clients send.
+    #: What each part adds to what the sites send.
     disclosures: dict[str, list[str]]
-    #: Each item that the sites did send, by its name in their files, with its meaning.
+    #: Each item that the sites did send, by name, with its meaning.
     sent: dict[str, str]
     #: The trips to the sites and back, after the schema was agreed.
     exchanges: int | None
-    #: The options that the run used, by their dotted names. `option_in` reads any option from them.
+    #: The options that the run used, by their dotted names.
     config: dict[str, Any]
+    #: Each site's size and class counts, with `tallies` for several labels. A secure or private run
+    #: has `counts` only for `all sites`, and the sites' `sizes`, except in a simulation with no
+    #: masks.
     partition: PartitionDescription
+    #: The runtime that was used.
     runtime: str
+    #: The device that was used.
     device: str | None
 
 
