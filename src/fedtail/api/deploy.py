@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fedtail.api import planning, training
+from fedtail.api.given_options import read_options
 from fedtail.api.results import RunResult
 from fedtail.api.site_keys import signing_keys, store_app, stored_plan
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
-from fedtail.config.layers import GivenMethod, GivenOptions, read_options
+from fedtail.config.layers import GivenMethod, GivenOptions
 from fedtail.config.options import config_text, section_of, separated
 from fedtail.config.privacy_limits import check_no_mend_for_one_site, check_privacy
 from fedtail.config.schema import Config, Data

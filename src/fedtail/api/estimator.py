@@ -19,8 +19,8 @@ from sklearn.utils.validation import (
 )
 
 from fedtail.api import planning, training
+from fedtail.api.given_options import read_options
 from fedtail.api.python_warnings import PythonWarnings
-from fedtail.config.layers import read_options
 from fedtail.config.spelling import in_python
 from fedtail.data import names
 from fedtail.data.dataset import Array

@@ -6,7 +6,7 @@ from fedtail.analysis.effects import read_effects
 from fedtail.analysis.run_facts import can_be_refitted, has_rounds
 from fedtail.analysis.stored_runs import read_comparison
 from fedtail.api import planning, training
-from fedtail.config.layers import read_options
+from fedtail.api.given_options import read_options
 from fedtail.config.options import is_placeholder, option_in
 from fedtail.errors import FedtailError
 from fedtail.evaluation.shuffle import MOST_CLASSES, MOST_INPUTS, can_be_shuffled

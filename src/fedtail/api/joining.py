@@ -28,7 +28,7 @@ def make_key(path: Path) -> tuple[Path, str]:
 def preview(path: Path, label: str | None) -> list[str]:
     """Read the site's data, and return the names and counts that a run could get of it."""
     from fedtail.api import planning
-    from fedtail.config.layers import read_options
+    from fedtail.api.given_options import read_options
     from fedtail.deployment.at_site.preview import what_would_leave
     from fedtail.deployment.spec import DeploymentSpec
     from fedtail.deployment.terms import SITES

@@ -8,7 +8,7 @@ from typing import Any
 from fedtail import files
 from fedtail.analysis.standings import describe
 from fedtail.api import planning
-from fedtail.config.layers import read_options
+from fedtail.api.given_options import read_options
 from fedtail.data.declaring import draft_text
 from fedtail.data.split.census import PartitionDescription
 from fedtail.data.split.split_file import split_text

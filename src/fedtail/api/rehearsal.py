@@ -20,11 +20,12 @@ from fedtail.api.deploy import (
     server_options,
     spec_in,
 )
+from fedtail.api.given_options import read_options
 from fedtail.api.local_sites import LocalSites
 from fedtail.api.results import RunResult
 from fedtail.api.site_keys import store_app
 from fedtail.config.deployment_options import Address, read_site
-from fedtail.config.layers import GivenOptions, read_options
+from fedtail.config.layers import GivenOptions
 from fedtail.config.options import config_text
 from fedtail.config.schema import Config, Partition
 from fedtail.data.dataset import UNUSED, Array

@@ -9,9 +9,10 @@ from typing import Any
 
 from fedtail.analysis.stored_runs import read_comparison
 from fedtail.api import planning
+from fedtail.api.given_options import read_options
 from fedtail.api.results import ComparisonResult, RunResult
 from fedtail.api.watching import Callback, watching
-from fedtail.config.layers import GivenOptions, read_options
+from fedtail.config.layers import GivenOptions
 from fedtail.errors import DivergedError, FedtailError
 from fedtail.events import Notice, NoticeKind, Planned
 from fedtail.hardware import one_run_at_a_time

@@ -29,6 +29,10 @@ _PANELS: dict[str, dict[str, tuple[str | None, str]]] = {
         "ignore": ("COLUMNS", "Columns to leave out, joined by commas."),
         "text": ("COLUMN", "Free text to learn from. It can be repeated."),
         "text_model": ("NAME", "A sentence encoder on Hugging Face, or its folder."),
+        "class_names": (
+            "FILE",
+            "A table of class and description, for an image-text backbone or a text encoder.",
+        ),
         "test_data": ("SOURCE", "Test on this, and train on all of --data."),
         "test_client": ("NAMES", "Hold out these whole sites for testing."),
         "validation": ("SHARE", "The share of training samples to hold out for validation."),

@@ -22,7 +22,11 @@ from fedtail.errors import FedtailError, listing, unknown
 from fedtail.events import Notice
 
 _SCHEMA = "privacy.declared"
-_PATHS = ("data.source", "data.test_source", "data.split_file", "exclude.dropped_in", _SCHEMA)
+CLASS_NAMES = "data.class_names"
+_PATHS = (
+    *("data.source", "data.test_source", "data.split_file", "exclude.dropped_in"),
+    *(_SCHEMA, CLASS_NAMES),
+)
 
 _CLIENTS = "partition.clients"
 _ALPHA = "partition.alpha"

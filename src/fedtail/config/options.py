@@ -29,7 +29,7 @@ SHORT = {
         name: f"{section}.{name}"
         for section, names in {
             "data": "label label_separator client_column group_column ignore split_file "
-            "validation folds tail text text_model",
+            "validation folds tail text text_model class_names",
             "partition": "clients imbalance local_imbalance alpha",
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",

@@ -13,6 +13,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedtail.config.class_names import descriptions_in
 from fedtail.config.mends import FORMS, Mend, names_a_column, parse_mend
 from fedtail.config.validation import with_changes
 from fedtail.errors import unknown
@@ -116,6 +117,9 @@ class Data(Options):
     tail: Names = ("few",)
     #: True makes a deployment keep the classes that under five patients have.
     keep_small_classes: bool | None = None
+    #: A table of `class` and `description`, for a model that reads the classes' names. Once the
+    #: file is read, the option holds the descriptions themselves, as JSON.
+    class_names: str | None = None
 
     #: Columns to leave out.
     ignore: Names = ()
@@ -172,6 +176,12 @@ class Data(Options):
         for item in items or ():
             parse_mend(str(info.field_name), item)
         return items
+
+    @field_validator("class_names")
+    @classmethod
+    def _holds_descriptions(cls, option: str | None) -> str | None:
+        descriptions_in(option)
+        return option
 
     @model_validator(mode="after")
     def _folds_are_the_test(self) -> Self:

@@ -19,6 +19,7 @@ from fedtail.config.deployment_options import ServerOptions
 from fedtail.config.schema import Config
 from fedtail.data import declaring
 from fedtail.data.dataset import Array, Form
+from fedtail.data.described_classes import only_described
 from fedtail.data.join import united
 from fedtail.data.patients.rare_text import nameable_subgroups
 from fedtail.data.preprocessing import Preprocessing
@@ -316,13 +317,14 @@ def key_roster(options: ServerOptions) -> KeyRoster:
 
 
 def _target_of(class_lists: Sequence[Sequence[str]], config: Config, multi_label: bool) -> Target:
-    """Return the classes of all sites, each in its commonest spelling."""
+    """Return the classes of all sites, each in its commonest spelling, and the described ones."""
     classes, _ = united(class_lists, bool(config.data.exact_names))
     if len(classes) < 2:
         raise FedtailError(
             f"The sites have only the class {classes[0]!r}. Training needs two or more."
         )
-    return target_of(classes, multi_label)
+    described = only_described(classes, config, multi_label)
+    return target_of(united([classes, described], exact=True)[0], multi_label)
 
 
 def _check_sizes(description: Description, ratio: float) -> None:

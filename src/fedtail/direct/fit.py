@@ -1,7 +1,7 @@
 """The whole fit of `direct`, for each kind of input."""
 
-import math
 from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from fedtail.direct.fitting import Fit
 from fedtail.direct.held_out_risks import Fitted
 from fedtail.direct.labels.recorded_labels import partly_known_groups
 from fedtail.direct.linear_heads import DIRECTION, DISCRIMINANT, RIDGE, Rule
+from fedtail.direct.names_head import fit_names_head
 from fedtail.direct.row_samples import survey
 from fedtail.direct.table_fit import fit_table, own_columns
 from fedtail.models.fixed.feature_map import FeatureMap
@@ -30,6 +31,9 @@ _FILTERS_PER_VALUE = 8
 #: The features of images and signals are slow to compute, so only about this many calibrate.
 _COSTLY_CALIBRATION_ROWS = 4_000
 
+#: What a head is made from: the classes' names, or their training samples.
+Source = Literal["names", "samples"]
+
 
 def fit_direct(
     schema: Schema,
@@ -39,6 +43,7 @@ def fit_direct(
     features: int | None,
     wants_trees: bool,
     calibrates: bool,
+    only: Source | None = None,
 ) -> Steps[Fitted]:
     """Return the model's tensors, and its held-out risks."""
     form, counts = schema.inputs, schema.counts
@@ -62,7 +67,7 @@ def fit_direct(
         return (yield from _fit_images(fit))
     if form.kind == "signal":
         return (yield from _fit_signals(fit))
-    return (yield from _fit_heads(fit, FeatureMap(), math.prod(form.shape), DIRECTION, RIDGE))
+    return (yield from _fit_features(fit, only))
 
 
 def _fit_images(fit: Fit) -> Steps[Fitted]:
@@ -83,13 +88,31 @@ def _fit_signals(fit: Fit) -> Steps[Fitted]:
     return (yield from _fit_heads(fit, kernel_map, width, DISCRIMINANT, RIDGE))
 
 
-def _fit_heads(fit: Fit, feature_map: FeatureMap, width: int, *rules: Rule) -> Steps[Fitted]:
-    """Fit a head by each rule on all features, and blend them."""
+def _fit_features(fit: Fit, only: Source | None) -> Steps[Fitted]:
+    """Fit heads on a frozen encoder's features, and blend in the names' head if there is one."""
     form = fit.schema.inputs
     if form.blocks:
         heads = yield from fit.heads_on_blocks(own_columns(form))
     else:
-        heads = yield from fit.heads(feature_map, torch.arange(width), True, *rules)
+        heads = yield from fit.heads(FeatureMap(), torch.arange(form.width), True, DIRECTION, RIDGE)
+    if fit.schema.names is None or only == "samples":
+        return (yield from _blended(fit, FeatureMap(), form.width, heads))
+    *_, ridge = heads
+    names = yield from fit_names_head(fit.schema, fit.population, ridge.moments)
+    heads = [names.for_blend] if only == "names" else [*heads, names.for_blend]
+    tensors, risks = yield from _blended(fit, FeatureMap(), form.width, heads)
+    for name, tensor in names.described_only.items():
+        tensors[f"head.{name}"] = tensor
+    return tensors, risks
+
+
+def _fit_heads(fit: Fit, feature_map: FeatureMap, width: int, *rules: Rule) -> Steps[Fitted]:
+    """Fit a head by each rule on all features, and blend them."""
+    heads = yield from fit.heads(feature_map, torch.arange(width), True, *rules)
+    return (yield from _blended(fit, feature_map, width, heads))
+
+
+def _blended(fit: Fit, feature_map: FeatureMap, width: int, heads: list[Any]) -> Steps[Fitted]:
     shares = yield from fit.shares(feature_map, heads)
-    _, head = unfitted_modules(form, len(fit.schema.target))
+    _, head = unfitted_modules(fit.schema.inputs, len(fit.schema.target))
     return (yield from fit.model(feature_map, head, width, heads, shares))

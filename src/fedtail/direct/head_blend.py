@@ -43,7 +43,7 @@ _CLEAR_EVIDENCE = 2.0
 #: steps' share of the blend gets this many times the odds that were fitted.
 _MEAN_OF_MODELS = 2.5
 #: An absent class's logit, which no class that has samples comes near.
-_ABSENT = -1e9
+ABSENT = -1e9
 
 
 def fit_shares(
@@ -93,7 +93,7 @@ def blend(
     for coefficient, head in zip(coefficients, heads, strict=False):
         weight[:, head.columns] += coefficient * head.weight
         bias += coefficient * head.bias
-    buffers = {"weight": _by_class(weight.T, present).T, "bias": _by_class(bias, present, _ABSENT)}
+    buffers = {"weight": _by_class(weight.T, present).T, "bias": _by_class(bias, present, ABSENT)}
     if not versions:
         return buffers, risks
     trees = versions[chosen]

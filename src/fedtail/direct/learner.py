@@ -11,7 +11,7 @@ from fedtail.direct.features.quantile_bins import Histograms
 from fedtail.direct.features.random_units import GradientProducts, Spread
 from fedtail.direct.features.screening import ColumnSums
 from fedtail.direct.features.signal_kernels import ResponsePowers
-from fedtail.direct.fit import fit_direct
+from fedtail.direct.fit import Source, fit_direct
 from fedtail.direct.head_blend import BlendLosses
 from fedtail.direct.labels.held_out_labels import LabelDerivatives, ScoreProducts
 from fedtail.direct.linear_heads import PenaltyLosses
@@ -20,6 +20,8 @@ from fedtail.direct.risk_calibration import RiskSums
 from fedtail.direct.row_samples import Repeats, Strata
 from fedtail.direct.table_fit import is_screened
 from fedtail.direct.trees.gradient_sums import GradientSums
+from fedtail.errors import FedtailError
+from fedtail.models.class_names import NEEDS
 from fedtail.models.classifier import Classifier
 from fedtail.models.fixed.unfitted import unfitted_modules
 from fedtail.seeds import generator
@@ -40,6 +42,10 @@ class Direct(Learner):
     of the heads are chosen from summed held-out losses, with groups kept whole. The last blend is
     fitted for the quality of the risks.
 
+    Under a frozen image-text backbone or a text encoder, one more head is made from the classes'
+    names, or from their descriptions in `--class-names`. Held-out loss sets its weight too. A
+    described class with no training sample gets the probability that this head alone gives it.
+
     The method is fedtail's own. Each of its modules names the work that it builds on.
     """
 
@@ -50,6 +56,15 @@ class Direct(Learner):
         None, ge=1, le=16_384, description="about how many fixed features; none suits the data"
     )
     forest: bool = Field(True, description="whether a table also gets boosted trees")
+    only: Source | None = Field(
+        None,
+        description="`names` uses only the head made from the classes' names, and `samples` leaves "
+        "that head out; none blends both",
+    )
+
+    def check(self, schema: Schema) -> None:
+        if self.only == "names" and schema.names is None:
+            raise FedtailError(f"direct(only=names) has no model that reads the names. {NEEDS}")
 
     def supports_multi_label(self) -> bool:
         return True
@@ -101,6 +116,7 @@ class Direct(Learner):
             self.features,
             self.forest,
             self._calibrates(schema),
+            self.only,
         )
         tensors, risks = in_precision(carry_out(steps, exchange), schema.dtype)
         return Model(schema, tensors, schema.target.balanced_mix, held_out_risks=risks)

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from fedtail.direct import direction_head, discriminant_head, items, ridge_head
 from fedtail.direct.feature_moments import (
     MapSpec,
+    Moments,
     Spectrum,
     decompose,
     folds_of,
@@ -124,6 +125,8 @@ class LinearHead:
     tau: float
     loss: float
     held_out: HeldOutHead
+    #: The sums that it was solved from, if a `Rule` solved it.
+    moments: Moments | None = None
 
 
 def fit_linear(
@@ -139,7 +142,8 @@ def fit_linear(
     weights = sample.balance if rule.balanced else torch.ones_like(population.counts)
     folds = fold_count(population, columns)
     moments = yield from sum_moments(sample, described_map, columns, weights, folds)
-    spectrum = decompose(moments.without(None), not rule.balanced, standardise)
+    of_all_rows = moments.without(None)
+    spectrum = decompose(of_all_rows, not rule.balanced, standardise)
     penalties = penalties_for(spectrum.values, spectrum.means)
 
     held_out = HeldOutHead(columns, rule.name, penalties)
@@ -155,7 +159,8 @@ def fit_linear(
         weights, biases = _on_features(rule, spectrum, penalties[index : index + 1])
         return weights[0], biases[0]
 
-    return (yield from tuned_head(population, described_map, held_out, rule.scales, solve))
+    head = yield from tuned_head(population, described_map, held_out, rule.scales, solve)
+    return replace(head, moments=of_all_rows)
 
 
 def tuned_head(

@@ -24,6 +24,7 @@ Slot = Literal[
 Need = Literal[
     "tail",
     "class counts",
+    "class names",
     "head gradient",
     "linear head",
     "additive head",

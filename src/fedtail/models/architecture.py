@@ -14,6 +14,7 @@ from fedtail.errors import FedtailError
 from fedtail.models.classifier import Classifier
 from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
 from fedtail.models.fixed.boosted_head import BoostedHead
+from fedtail.models.fixed.described_head import DescribedHead
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import KernelMap
@@ -64,6 +65,7 @@ _ARGUMENTS: dict[type[nn.Module], Callable[[Any], dict[str, Any]]] = {
     ClippedUnitMap: _attributes(),
     BlendedHead: _blended_head_arguments,
     MultiLabelHead: _blended_head_arguments,
+    DescribedHead: _blended_head_arguments,
     BoostedHead: lambda head: {"classes": len(head.bias)},
     SecondOpinion: _attributes("backbone", "head", "share"),
 }

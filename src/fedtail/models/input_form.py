@@ -25,6 +25,8 @@ class InputForm:
     multi_label: bool = False
     #: Where each block of a text's or an image's features starts and stops among the inputs.
     blocks: tuple[tuple[int, int], ...] = ()
+    #: Whether the classes have descriptions, so that some may have no training sample.
+    described: bool = False
 
     @property
     def width(self) -> int:

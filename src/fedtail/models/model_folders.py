@@ -15,6 +15,7 @@ from fedtail.errors import FedtailError, first_line, listing
 
 _CONFIG, _WEIGHTS = "config.json", "model*.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model")
 _FILE_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".onnx", ".h5", ".pkl", ".py")
 #: Weights that many checkpoints lack, and that no feature depends on.
 _UNUSED_WEIGHTS = {"pooler", "mask_token", "num_batches_tracked"}

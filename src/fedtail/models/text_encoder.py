@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, first_line, missing_extra
 from fedtail.models.model_folders import (
+    TOKENIZER_FILES,
     ModelFiles,
     check_no_random_weights,
     digest_of,
@@ -31,7 +32,6 @@ _MODULES, _SENTENCE_SETTINGS = "modules.json", "sentence_bert_config.json"
 _PROMPTS = "config_sentence_transformers.json"
 #: The folders of the modules after the first have names such as 1_Pooling and 2_Dense.
 _MODULE_FILES = (_MODULES, _SENTENCE_SETTINGS, "[0-9]_*/config.json", "[0-9]_*/model.safetensors")
-_TOKENIZER_FILES = ("tokenizer*", "*tokens*.json", "vocab.*", "merges.txt", "*.model")
 #: The E5 models ask for a prefix in their model cards only.
 _E5, _E5_PREFIX = re.compile(r"\be5-(small|base|large)(?!-instruct)", re.IGNORECASE), "query: "
 #: The most tokens in a piece for an encoder that takes more, since attention costs their square.
@@ -75,9 +75,9 @@ def _files_of_modules(folder: Path) -> Iterator[str]:
             yield f"{module['path']}/model.safetensors"
 
 
-_FILES = ModelFiles("--text-model", (*_TOKENIZER_FILES, *_MODULE_FILES, _PROMPTS), _expected_files)
+_FILES = ModelFiles("--text-model", (*TOKENIZER_FILES, *_MODULE_FILES, _PROMPTS), _expected_files)
 _TRANSFORMER_FILES = ModelFiles(
-    "--text-model", _TOKENIZER_FILES, lambda _: ["tokenizer_config.json"]
+    "--text-model", TOKENIZER_FILES, lambda _: ["tokenizer_config.json"]
 )
 
 

@@ -13,6 +13,7 @@ from fedtail.methods.method import Method
 from fedtail.models.architecture import Architecture
 from fedtail.models.joined_features import Encoders
 from fedtail.rounds.learner import Rounds
+from fedtail.runs.class_names import described_only, warnings_of_names
 from fedtail.runs.cross_validation import OutOfFold
 from fedtail.runs.disclosure import sent_to
 from fedtail.runs.own_models import with_losses_of_folds
@@ -87,6 +88,8 @@ def conclude(
         _warn_if_overconfident(evidence, scoreboard)
     if census.known == "sizes":
         _warn_if_mix_is_guessed(scoreboard, model)
+    for text in warnings_of_names(setup.config, setup.method, model):
+        scoreboard.warn(text)
     save_model(folder, setup, model, held_out)
 
     summary["settled"] = settled(tested)
@@ -161,6 +164,7 @@ def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores
         reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
         group_column=setup.agreement.group_column,
         held_out=held_out,
+        described_only=described_only(model),
     )
     model_file.save(folder / run_folder.MODEL, metadata, model.tensors, personal)
     trust.remember(metadata)

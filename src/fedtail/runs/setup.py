@@ -22,6 +22,7 @@ from fedtail.models.input_form import InputForm
 from fedtail.models.network import Network
 from fedtail.rounds.job import Job
 from fedtail.rounds.learner import Rounds
+from fedtail.runs.class_names import class_names_for
 from fedtail.runs.disclosure import fit_disclosure
 from fedtail.runs.refusals import check_job, check_needs, check_protected
 from fedtail.sums.learner import Learner
@@ -105,7 +106,10 @@ def set_up(config: Config, method: Method, network: Network, agreement: Agreemen
     agreed = agreement.form, agreement.preprocessing, census.target, sizes, tally
     schema = schema_for(config, network, *agreed, agreement.grouped)
     schema = replace(
-        schema, subgroups=agreement.subgroups, groups_only_in_test=agreement.groups_only_in_test
+        schema,
+        subgroups=agreement.subgroups,
+        groups_only_in_test=agreement.groups_only_in_test,
+        names=class_names_for(config, network, schema),
     )
     for each in method.learners.values():
         each.check(schema)
@@ -144,6 +148,7 @@ def schema_for(
         declared=is_private,
         multi_label=target.multi_label,
         blocks=preprocessing.blocks,
+        described=config.data.class_names is not None,
     )
     # Mixed precision keeps the parameters in float32.
     dtype = torch.float64 if config.training.precision == "float64" else torch.float32

@@ -9,6 +9,7 @@ from fedtail.config.declared import DeclaredSchema, read_schema
 from fedtail.config.schema import Config, Model
 from fedtail.data import declaring
 from fedtail.data.dataset import Dataset, Form
+from fedtail.data.described_classes import with_described_classes
 from fedtail.data.description import describe
 from fedtail.data.patients.by_site import groups_by_site
 from fedtail.data.patients.grouping import with_groups, with_patients_as_units
@@ -111,12 +112,13 @@ class SharedInputs:
             bool(options.folds),
             options.leaves_sites_out,
             config.privacy.epsilon is None,
+            options.class_names,
         ]
         key = files.digest([options.source, options.test_source, reading.identity(), purpose])
         if key not in self._datasets:
             dataset = sources.load(options, self._objects, side, form, joins)
             if form is None:
-                dataset = with_patients(dataset, config)
+                dataset = with_described_classes(with_patients(dataset, config), config)
             self._datasets[key] = dataset
             for line in describe(dataset):
                 self._monitor(Notice(line, NoticeKind.ROUTINE))

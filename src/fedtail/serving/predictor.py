@@ -24,6 +24,7 @@ from fedtail.events import Notice, NoticeKind, full_texts, texts
 from fedtail.report.tables.table import Table
 from fedtail.serving.adapting import adapt, adapted_paths, save_adapted
 from fedtail.serving.contributions import Explainer
+from fedtail.serving.described_only import with_described_only
 from fedtail.serving.evaluation import evaluation, scored_rows, with_groups_for_intervals
 from fedtail.serving.local_rules import meaning_of
 from fedtail.serving.onnx.export import to_onnx
@@ -72,6 +73,11 @@ class Predictor:
     def classes(self) -> list[str]:
         """The class names, in the order of `predict_proba`'s columns."""
         return list(self._metadata.classes)
+
+    @property
+    def described_only(self) -> list[str]:
+        """The classes that had no training sample, and are predicted from their descriptions."""
+        return list(self._metadata.described_only)
 
     @property
     def multi_label(self) -> bool:
@@ -382,6 +388,8 @@ def predict_file(
             raise FedtailError(f"The output has its own column {name!r}. Rename the input's.")
     by_row, doubts = model._doubts(dataset)
     notices = full_texts(doubts)
+    by_row, described = with_described_only(by_row, model._metadata, outputs.answers.numpy())
+    notices += described
     if any(by_row):
         notices.append("The column `warning` marks those rows.")
     if candidates is not None:

@@ -136,6 +136,8 @@ class ModelMetadata(BaseModel, frozen=True):
     #: Binned held-out scores, from which thresholds and calibrated risks come. None without score
     #: histograms, and where sites were excluded.
     held_out: HeldOutScores | None = None
+    #: The classes that had no training sample, and are predicted from their descriptions alone.
+    described_only: tuple[str, ...] = ()
     #: In a site's own copy of the model: its class offsets.
     own_offsets: OwnOffsets | None = None
     #: After `fedtail adapt`: the recalibration, and the operating points chosen.

@@ -12,6 +12,7 @@ from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.subgroups import Subgrouping
 from fedtail.data.targets import Target
+from fedtail.models.class_names import ClassNames
 from fedtail.models.input_form import InputForm
 
 
@@ -38,6 +39,8 @@ class Schema:
     noise: float = 0.0
     #: Whether only held-out sites have groups. Those widen the intervals, and change no fit.
     groups_only_in_test: bool = False
+    #: At the server, where the inputs come from an encoder that can read them: the classes' names.
+    names: ClassNames | None = None
 
     @property
     def scores_by_group(self) -> bool:

@@ -69,6 +69,7 @@ _NOT_FOR_READING = {
     "fold",
     "tail",
     "keep_small_classes",
+    "class_names",
     "text_model",
     "word_buckets",
 }

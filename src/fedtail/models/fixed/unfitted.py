@@ -4,6 +4,7 @@ from torch import nn
 
 from fedtail.models.fixed.blended_head import BlendedHead, MultiLabelHead
 from fedtail.models.fixed.boosted_head import BoostedHead
+from fedtail.models.fixed.described_head import DescribedHead
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.kernel_map import KernelMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
@@ -23,4 +24,6 @@ def unfitted_modules(form: InputForm, classes: int) -> tuple[FeatureMap, nn.Modu
         return MirroredPatchMap() if form.mirrors else PatchMap(), head(classes)
     if form.kind == "signal":
         return KernelMap(), head(classes)
+    if form.described and not form.multi_label:
+        return FeatureMap(), DescribedHead(classes)
     return FeatureMap(), head(classes)

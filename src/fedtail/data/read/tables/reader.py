@@ -44,14 +44,15 @@ def read_cells(file: UserFile, reading: Reading) -> Cells:
     names = [*role_names(reading), *(column.name for column in columns)]
     text_only = any(column.text_only for column in columns)
     clues = HeaderClues(names, options.header, text_only, names_all=reading.form is not None)
-    cells = _read_format(file, clues, options)
+    cells = read_format(file, clues, options)
     if not text_only:
         return cells
     fields = {name: replace(field, values=None, labels={}) for name, field in cells.fields.items()}
     return replace(cells, fields=fields)
 
 
-def _read_format(file: UserFile, clues: HeaderClues, options: Data) -> Cells:
+def read_format(file: UserFile, clues: HeaderClues, options: Data) -> Cells:
+    """Return a file's cells, by the reader that its ending or its first bytes call for."""
     raw, where = file.read(), str(file)
     if file.suffix in (".parquet", ".pq"):
         return read_parquet_table(raw, where, options)
