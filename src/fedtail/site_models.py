@@ -8,6 +8,13 @@ the prior N(0, τ²), and keeps them.
 The risks p must not flatter the model. `direct` has held-out ones. A network has seen every row,
 so one slope and one set of offsets are first fitted to all sites' rows together, and p is what
 those give. Rows that the network has learned by heart then have little error left to fit.
+
+τ² is kept between 0 and 4. Two classes share one offset, and each of several labels has its own.
+
+A simulation keeps the offsets in `site_offsets.json`. A real site never sends them, although
+without secure aggregation the server can estimate them from that site's sums. At a real site,
+`model.safetensors` is the site's own model, and `shared_model.safetensors` is the one to pass on.
+The site's report compares the two models, and the run's report compares them over all sites.
 """
 
 from collections.abc import Collection, Iterable

@@ -1,4 +1,19 @@
-"""The table of patients as a summary keeps it: from sums, and with its small cells hidden."""
+"""The table of baseline characteristics, from sums and with its small cells hidden.
+
+It gives the rows, the patients where there are ids, and each input's mean and standard deviation or
+its counts, with its share of missing values. It describes the first 100 inputs, and 20 categories
+of each. List a coded column under `data.categorical` to get its counts.
+
+- `patients` describes all rows, and each of up to 10 classes that have at least five patients.
+- `patients-by-site` describes up to 50 sites. Under secure aggregation the server has no such
+  table, and each site's own report has its column.
+- `patients-by-split` compares training and test rows, if the test rows were not drawn at random.
+- `flow` counts the rows that were read, left out for each reason, trained on and tested on.
+
+A hidden cell shows a range, such as `290–294 (98–100%)`, which leaves each small cell at least two
+possible values. Means are hidden in the same way. The shares of categories in the model file can
+undo the hiding. A run with `--epsilon`, or with a site that sets `min_count`, has no such table.
+"""
 
 import math
 from collections.abc import Sequence

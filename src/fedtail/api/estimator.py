@@ -59,6 +59,9 @@ class FedtailClassifier(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     After `fit`, `model_` is what `fedtail.load` returns, and `notices_` lists what was left out of
     the data or is doubtful in it. Each notice is also raised as a `FedtailWarning`.
+
+    `random_state` is the seed. The estimator passes scikit-learn's `check_estimator`, apart from
+    the checks that scikit-learn's own threshold classifiers are excused from.
     """
 
     def __init__(

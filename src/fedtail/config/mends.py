@@ -1,11 +1,16 @@
-"""Options that mend a table as it is read, at every site or at one.
+"""The options that correct a table as it is read, at every site or at one.
 
     data.rename    COLUMN[@SITE]=NAME
     data.missing   COLUMN[@SITE]=MARK
     data.map       COLUMN[@SITE]:OLD=NEW
     data.rescale   COLUMN[@SITE]=FACTOR[,OFFSET]
 
-A backslash keeps an `@`, `:` or `=` inside a name.
+They apply in that order. Each cell is changed only by the first correction that fits it, so two
+values can be swapped. A cell with a value label can be named by its code or by its label. A
+backslash keeps an `@`, `:` or `=` inside a name.
+
+`data.missing=MARK`, without a column, replaces the usual marks for an empty cell in every column. A
+real site can list corrections of its own in its site file.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""The subgroups that scores are broken down by: a column's values, or ranges of its numbers."""
+"""The subgroups that scores are broken down by: a column's values, or ranges of its numbers.
+
+A column with more than six different numbers is cut at its rounded quartiles, and dates are grouped
+by year. A column may give at most 100 subgroups.
+"""
 
 import math
 import re

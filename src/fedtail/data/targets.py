@@ -1,7 +1,29 @@
-"""What a sample's label means. Code that counts, splits, trains or scores by label asks here.
+"""The two kinds of label: one class for each sample, or several labels.
 
-A tally is what adds up over samples and gives their class counts and their class mix. A mix is each
-class's share. Its odds are what Bayes' rule multiplies by when only the mix changes.
+With several labels:
+
+- Test samples, folds and simulated sites are stratified by each sample's rarest label. Samples
+  without any label form one more stratum.
+- Many, Medium and Few are assigned by each label's prevalence in the samples where it is known.
+- Networks train on binary cross-entropy, summed over a sample's known labels. `direct` and
+  `fedtail` predict a label when its risk is above its prevalence, and `fedavg` when its risk is 50%
+  or more.
+- `local` and `fedper` report means over the sites' own models, and no personalised accuracy. A
+  site's own model learns nothing of a label that the site never records.
+- `--class-mix` takes each label's own prevalence, and each label can have an operating point.
+- In CSV files, the predicted labels are joined by `|`, and a run's `predictions.csv` also lists the
+  labels that were `unknown`. Python and ONNX give a row of 0 and 1 in the order of `classes`.
+- In `summary.json`, `final.by_group` has the mean sensitivity, specificity, AUROC and AUPRC of
+  Many, Medium, Few and all labels (`balanced`). `confusion` has three rows for each label (unknown,
+  no and yes), and the predictions no and yes as columns.
+
+These need one class for each sample, and are refused with several labels:
+
+- `creff`, `ccvr`, `rucr`, and the losses other than `logit-adjust` and `focal`, which are defined
+  on a softmax over classes or on one class's features
+- `tau-norm`, which would drop the bias that sets each label's threshold
+- `influence`, `reference=tail` and the audit, which use the likelihood of a sample's one class
+- `--epsilon`, `--coverage` and a site's `min_count`, whose bounds count each sample in one class
 """
 
 from collections.abc import Sequence
@@ -34,7 +56,12 @@ def joined_names(names: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class Target:
-    """Each sample has exactly one class, and its label is that class's position in `classes`."""
+    """Each sample has exactly one class, and its label is that class's position in `classes`.
+
+    Code that counts, splits, trains or scores by label asks here. A tally is a set of counts that
+    adds up over samples, and gives their class counts and their class mix. A mix is each class's
+    share. Its odds are what Bayes' rule multiplies by when only the mix changes.
+    """
 
     classes: Sequence[str]
     multi_label: ClassVar[bool] = False

@@ -1,6 +1,13 @@
-"""Narrowing wide blocks of features, so that they can join a table's units and trees.
+"""How text and image features join a table's columns.
 
-Each block gives its leading principal components. No label shapes them, so held-out scores stay so.
+Each block of features is scaled to the summed variance of the table's own columns, kept between 8
+and 64, so a wide block does not drown the columns. Methods with rounds train an `mlp` on the
+result.
+
+`direct` adds each block's 12 leading principal components to the inputs of the random units and the
+trees. These can then find interactions, such as a number that matters only when a note has a
+certain word. An interaction with a detail outside those components is missed. The linear heads see
+every feature. The components are found without labels, so they do not bias held-out scores.
 """
 
 from collections.abc import Sequence

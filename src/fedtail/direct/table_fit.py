@@ -1,4 +1,17 @@
-"""The fit of `direct` on a table: bins, then linear heads and boosted trees side by side."""
+"""The fit of `direct` on a table: bins, then linear heads and boosted trees side by side.
+
+Each number is encoded as the mean of its quantile rank and its clipped z-score. The encoded columns
+feed 32 to 384 random units, with more units for more rows. `direct.features` sets their number, and
+`direct.forest=false` doubles the usual number. The heads are a ridge regression on the units, a
+discriminant on the encoded columns, a discriminant on the plain columns, and boosted trees.
+
+- With more than 64 inputs and one class for each row, a centroid head also reads every column.
+- With more than 512 inputs, only 512 feed the units and the trees.
+- With more than 2,048 inputs, only 2,048 feed the discriminant on the plain columns.
+
+The bins, the units and the trees read a sample of about 80,000 rows. Beyond that size, time grows
+with the rows only for reading them and for the discriminants.
+"""
 
 import math
 from dataclasses import replace

@@ -2,6 +2,9 @@
 
 Each test sample takes that input from another test sample of the same site. Its loss is the fall in
 the probability of its own class, or of each of its own labels.
+
+It covers up to 500 cases of each class, 500 inputs and 128 classes. A signal's inputs are its
+channels. A deployment measures the importance when its model is fitted.
 """
 
 from collections.abc import Collection, Sequence

@@ -1,4 +1,14 @@
-"""Logistic regression as the comparator of another model, on that model's own test rows."""
+"""Logistic regression as the comparator of `direct`, on the same test rows.
+
+`direct` on a table with `--folds` also fits the default regression in every fold. The terminal, the
+report and `summary["comparator"]` give both models' log loss, Brier score, AUROC within sites and
+sensitivity, with intervals of the paired differences. `coefficients.csv` has the regression's fit
+to all rows.
+
+The comparator is skipped, with a notice, for text or images, if a site withholds a sum that it
+needs, or if it has more than 400 coefficients. That limit is lower beyond 31,000 rows. Its traffic
+is in each site's log, and is left out of the summary's `bytes`.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

@@ -52,6 +52,16 @@ class Logistic(Learner):
     are often separated, so by default two classes get Firth's penalty, and more get a ridge that is
     chosen on held-out loss. Several labels get a regression each. With repeated patients the
     standard errors are sandwich estimates.
+
+    - `firth` keeps the estimates finite where classes are separated.
+    - `ridge` adds λ/2 times the squared slopes, which for numbers are per standard deviation. Three
+      inner folds choose λ. If a site withholds the folds' sums, as under a `min_count`, λ is 16.
+    - `none` is maximum likelihood. Separated coefficients are left empty with a warning, and
+      complete separation is refused.
+
+    Standard errors come from the inverse information, or under `ridge` from the inverse penalised
+    Hessian. `coefficients.csv` has the columns `class`, `input`, `estimate`, `standard_error` and
+    `odds_ratio`, and the odds ratio's 95% Wald interval from `low` to `high`.
     """
 
     #: Single precision would round the estimates of nearly collinear columns in their sixth digit.

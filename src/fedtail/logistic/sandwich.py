@@ -1,9 +1,14 @@
-"""The variance of a regression's gradient when patients have several rows.
+"""Cluster-robust standard errors, for patients with several rows.
 
-It is Σ s sᵀ over the patients, where s is the gradient of one patient's rows. A site can add that
-up for its own patients, which misses what a patient's rows at two sites have in common. So the
-sites also measure whether they share patients. If they do, the gradients are summed over all sites
-in random bundles of patients, and the bundles take the patients' place.
+If at least 1% of the rows repeat a patient or a record, the standard errors are sandwich estimates,
+equal to those of statsmodels' `cov_type="cluster"`. They need Σ s sᵀ over the patients, where s is
+the gradient of one patient's rows.
+
+A site can add that up for its own patients, but would miss the correlation between one patient's
+rows at two sites. So the sites also test, from sums, whether they share patients. If they do,
+patients are hashed into random bundles across all sites, and the bundles serve as the clusters.
+That makes the standard errors noisier. The test can miss sharing of less than about a sixth of the
+patients.
 """
 
 import math

@@ -1,7 +1,15 @@
-"""The terms of a regression on a table: which of a model's inputs they are, and in what units.
+"""The terms of a regression on a table.
 
-A column of numbers is one term, at face value. A column of categories has a term for each but its
-first, as in R and statsmodels. A column of numbers with empty cells also has a term for those.
+- A number is one term, which is linear in the raw value. Yes and no are 1 and 0, and a date is the
+  days since 1970.
+- A column of categories has a term `COLUMN = CATEGORY` for each category but its first, as in R and
+  statsmodels. A category that fewer than five patients have counts as that first category.
+- A column of numbers with empty cells also has the term `COLUMN missing`. Its empty cells are
+  filled with the mean that the model card states, or with 0 in a column of 0 and 1.
+
+A term is left out, and named in the report, if it is constant or a linear combination of earlier
+terms. So is a term of 0 and 1 whose rarer value fewer than five patients have. With 20 groups or
+fewer, the groups are not taken for patients, and rows are counted instead.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""`compact`: a network for small images that learns much in few steps on a CPU."""
+"""`compact`: a network for small images that learns much in few steps on a CPU.
+
+A fixed first layer rewrites each 2×2 patch as means and differences across space and colour, which
+whitens the input without reading any data. Four 3×3 convolutions follow, with the `model.widths`
+32, 64, 96 and 96. Each starts as the identity on its inputs, and the first two are pooled.
+"""
 
 from collections.abc import Sequence
 

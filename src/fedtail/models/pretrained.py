@@ -1,4 +1,16 @@
-"""Pretrained image backbones from Hugging Face, or from a folder in that layout."""
+"""Pretrained image backbones from Hugging Face, or from a folder in that layout.
+
+Colours are normalised as the backbone's own image processor does, but images are not cropped.
+Models from timm need `pip install timm`. With a method that trains in rounds, `model.widths` adds
+hidden layers on top of a frozen backbone.
+
+- The normalisation and the image size come from `preprocessor_config.json`, or from timm's
+  settings. A folder with neither is refused: save the image processor beside the model with
+  `save_pretrained`.
+- A complete download is used without the network. If Hugging Face's cache has only some of the
+  files, the rest are fetched from the same commit, or the run stops and names them.
+- A checkpoint is refused if it lacks weights that the features depend on.
+"""
 
 import copy
 import inspect

@@ -1,4 +1,20 @@
-"""A user's own network, taken apart into a backbone and the head that fedtail replaces."""
+"""Your own network, as `--model package.module:factory`.
+
+The factory is a function or a class. It may take the number of classes (as `classes` or
+`num_classes`) and one sample's `shape`. In Python, `model=` also takes the factory itself or an
+`nn.Module`, which you pass again as `fedtail.load(path, network=…)`.
+
+fedtail finds the `nn.Linear` that gives the logits, and replaces that layer and any softmax or
+sigmoid after it with a new head. Of several outputs, the first is used. `model.head` names another
+layer to replace. A network without such a layer is used as a backbone.
+
+Only tensors are averaged and saved. A network is refused if anything else that its
+`get_extra_state` returns changes during a forward pass.
+
+Inputs arrive in PyTorch's usual memory layout. If your network switches to channels-last, avoid
+strided 1×1 convolutions on fewer than eight channels. In torch 2.13.0, their gradient can corrupt
+memory on AVX2 processors.
+"""
 
 import copy
 import inspect

@@ -1,4 +1,12 @@
-"""A text's words, counted in buckets by their hashes, so that no vocabulary is kept or shared."""
+"""Hashed word counts of free text, which need no shared vocabulary.
+
+The counts keep rare terms that a small encoder blurs. Each word is hashed to one of 2,048 buckets.
+`data.word_buckets` sets up to 8,192, and 0 leaves the counts out. Single letters and digits count
+as words. Scripts without spaces, such as Chinese, Japanese and Thai, give their characters and each
+pair of neighbouring characters.
+
+Hashing does not make the counts anonymous: anyone can test a guessed word against the buckets.
+"""
 
 import unicodedata
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""What the report of one run holds."""
+"""What the report of one run holds.
+
+With many classes, its tables on calibration and clinical usefulness list the 30 rarest. Its figures
+show the 3 rarest, or 12 after `fedtail report`.
+"""
 
 from functools import partial
 from pathlib import Path

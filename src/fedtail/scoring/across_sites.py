@@ -1,4 +1,16 @@
-"""Each class's figures at each held-out site, and those figures pooled over the sites."""
+"""Each class's figures at each held-out site, and those figures pooled over the sites.
+
+`summary["sites"][SITE][CLASS]` has `auroc`, `observed_over_expected`, `slope` and `intercept`. A
+site with fewer than five rows gets no figures, and neither does a class that only the held-out site
+has.
+
+`summary["across_sites"][CLASS][MEASURE]` has the pooled `estimate`, its `interval` and
+`tau_squared`, and with three or more sites a `prediction_interval` for a new site's true value.
+
+The AUROC is pooled on the logit scale, and the slope on its own scale, both over the sites with at
+least five cases. O/E is pooled on the log scale. If some site has fewer than ten cases, O/E is
+pooled by a Poisson model instead, which also keeps the sites without cases.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

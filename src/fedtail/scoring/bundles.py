@@ -1,8 +1,12 @@
-"""How much less certain a score is when samples come in groups, such as a patient's visits.
+"""Widening intervals for repeated patients, by the design effect.
 
-Every group falls into one of 64 bundles by its hash, and clients count by bundle. The counts add up
-even where a group spans sites, and bundles are independent, so their spread gives a score's
-variance. Its ratio to the variance of independent samples is the design effect.
+Each patient is hashed into one of 64 bundles, and sites count their outcomes by bundle. The counts
+add up even where a patient visits several sites. Bundles are independent, so their spread gives a
+score's variance. The design effect is the ratio of that variance to the variance of independent
+samples.
+
+The scores of sites and subgroups use the design effect of all samples. With more than 128 classes,
+samples are taken to be independent.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""One class's held-out risks, and what a shared file may show of them: ranges of five patients."""
+"""One class's held-out risks, in the form that a shared report may show.
+
+Bars and thresholds are joined until each range of risk has five patients, and the axes end before
+the most extreme risks. The figure `risk-distribution` shows the risks of cases and of non-cases.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,7 +1,8 @@
-"""Confusion counts, with the truth as rows and the answers as columns.
+"""Confusion matrices, with the true classes as rows and the predictions as columns.
 
-With one class a sample they are square, and of many classes only the cells in use are kept. With
-several labels the columns are no and yes, and each label has three rows: unknown, no and yes.
+With one class for each sample the matrix is square. With more than 128 classes, only the cells that
+are not zero are stored. With several labels, each label has the three rows unknown, no and yes, and
+the two columns no and yes.
 """
 
 import operator

@@ -1,9 +1,16 @@
 """What to expect of a threshold on new samples: sensitivity, specificity and PPV, with intervals.
 
-A threshold that the user gives has the binomial error of the held-out counts. One that is chosen
-for a sensitivity or a specificity is itself an estimate, and other held-out samples would give
-another. Its intervals therefore hold two things: the rates of this very threshold, and those of
-the unknown threshold that keeps the promise exactly.
+The positive predictive value (PPV) is at the test samples' prevalence, or at a given `--class-mix`.
+
+A threshold that the user gives has only the binomial error of the test counts. A threshold that is
+chosen for a sensitivity or a specificity is itself an estimate, and other test samples would give
+another. Its intervals therefore cover both the rates of the chosen threshold and those of the
+unknown threshold that meets the target exactly. At 90% sensitivity, fewer than 29 cases cannot
+bound that threshold from below, so the specificity's interval then reaches toward 0.
+
+Only `evaluate` can give the rates of a `--threshold` if the model file has no test scores. The same
+holds if a `--class-mix` or a site's own intercepts change the order of the patients, as they do
+with three or more classes.
 """
 
 import math

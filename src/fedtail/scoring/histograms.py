@@ -1,4 +1,11 @@
-"""Histograms of held-out scores. They add up over clients and over folds."""
+"""Histograms of held-out risks, which add up over sites and over folds.
+
+Each class's risks are counted in 3,500 bins that are evenly spaced in asinh(log-odds). The Brier
+score and recalibration use 500 bins. Cases and non-cases are counted separately, so a class takes
+8,000 counts, and about 10,400 more with repeated patients. Beyond 599 classes there are fewer bins.
+
+Samples in one bin count as tied, which matters most for a weak model with few cases.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Self

@@ -1,4 +1,8 @@
-"""Intervals: of means over seeds, of shares, and of paired differences."""
+"""Confidence intervals of rates, of means over seeds, and of paired differences.
+
+Sensitivity and the other rates have Wilson's interval. A mean of rates over classes combines their
+Wilson intervals by the MOVER method. Means over seeds have Student's t interval.
+"""
 
 import math
 import statistics

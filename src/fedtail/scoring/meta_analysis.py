@@ -2,6 +2,11 @@
 
 Site i has a true value θ_i ~ N(μ, τ²), and measures it with a known standard error. τ² is found by
 restricted maximum likelihood (REML), and μ is the mean weighted by 1 / (error² + τ²).
+
+The interval of μ is Hartung and Knapp's, but never narrower than the normal interval. The usual
+prediction interval for K sites, from Student's t with K − 2 degrees of freedom, is too narrow when
+τ² is underestimated. It is therefore widened to include the interval that averages over all values
+of τ by their likelihood.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
-"""Net benefit: the cases that a threshold finds, less its false positives at the threshold's odds.
+"""Net benefit, which the decision curve shows.
 
-Whoever treats from a risk of t on holds a false positive to be t/(1 − t) as bad as a missed case.
-So among n samples, the net benefit is TP/n − (FP/n)·t/(1 − t) (Vickers and Elkin, 2006).
+Treating from a risk of t on implies that a false positive is t/(1 − t) times as bad as a missed
+case. Among n samples, the net benefit is therefore TP/n − (FP/n)·t/(1 − t) (Vickers and Elkin,
+2006). The table `net-benefit` gives it with intervals, at round thresholds near the prevalence.
 """
 
 import math

@@ -1,7 +1,8 @@
-"""Two models on the same rows: the differences of their scores, with intervals, from totals.
+"""Paired differences between two models' scores on the same rows.
 
-Each score is a total over a weight, such as summed losses over rows. Sites add up what the variance
-of a difference needs, patient by patient, so the sums add over sites and folds.
+Each score is a ratio of sums, such as the summed loss over the number of rows. Sites sum the terms
+of a difference's variance patient by patient, so the intervals allow for repeated patients and the
+sums add up over sites and folds.
 """
 
 from collections.abc import Sequence

@@ -1,9 +1,21 @@
-"""Thresholds that keep a promised sensitivity or specificity, from scores on held-out samples.
+"""Thresholds with a guaranteed sensitivity or specificity, and conformal sets.
 
-With n held-out cases, a new case scores under the k-th lowest of them with a chance of at most
-k/(n + 1) (split conformal prediction, class by class). Where cases come in groups of m, one group
-could fail as a whole, which makes that (k − 1 + m)/(n + m). A promised specificity is the same rule
-for the other samples, counted from the highest score down.
+The method is split conformal prediction, class by class. For a sensitivity of 0.9, the threshold is
+the ⌈0.9 (n + 1)⌉-th highest risk among the class's n test cases, rounded down to the edge of a bin.
+A new case falls below it with a probability of at most 0.1. If patients have about m rows each, one
+patient's rows can fail together, so the rank is ⌈0.9 (n + m)⌉. A guaranteed specificity applies the
+same rule to the non-cases, and assumes that their mix of classes stays the same.
+
+`--coverage` makes a class a candidate when its risk reaches that class's threshold. A sample that
+reaches no threshold gets its predicted class as the candidate. In a CSV file, candidates are joined
+by `|`, and a bar inside a name is escaped with a backslash.
+
+The test samples choose the thresholds, so scores on those same samples are labelled as such. The
+guarantee is approximate after `--folds`, whose scores come from other models than the saved one,
+and for personalised models, whose scores are pooled.
+
+The model file holds these scores in bins of at least five patients, which errs toward finding more
+cases. A model that was trained with excluded sites needs its run's folder for them.
 """
 
 import math

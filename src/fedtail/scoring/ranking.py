@@ -1,7 +1,17 @@
 """AUROC, AUPRC and the Brier score of one class against the rest, with their intervals.
 
-Each is a smooth function of a histogram's counts. Its derivative by a count is the influence of one
-sample there, and the sum of squared influences is its variance (for AUROC, DeLong's).
+The AUPRC is the average precision. With two classes, the overall AUPRC is the rarer class's. If the
+test samples' class mix differs from the training mix by more than chance, the Brier score is of
+risks that were moved to the test mix.
+
+Each score is a smooth function of a histogram's counts, so its variance is the sum of the samples'
+squared influences. Intervals are formed on the logit scale. For the AUROC, this is DeLong's
+variance. The variance of half a case of random rank is added, because a few cases that all rank
+well say little about the rare case that does not.
+
+After `--folds`, each sample has helped to fit the models that score the other samples. The variance
+is then multiplied by 1 + 1/(1 + z²/10), where the AUROC is z standard errors above 0.5. The
+constant 10 was set on simulated patients.
 """
 
 from collections.abc import Callable

@@ -2,6 +2,9 @@
 
 The correction is Platt's, class by class: the log-odds z become slope·z + intercept. A prior holds
 it near no change, so that a few cases cannot move it far.
+
+A class with fewer than five held-out cases gets no correction. Personalised models cannot be
+corrected, because their held-out scores are pooled.
 """
 
 from typing import Self

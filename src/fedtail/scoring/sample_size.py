@@ -7,6 +7,10 @@ a model whose effects need a shrinkage factor of S takes
     n = P / ((S − 1) · ln(1 − R²/S))
 
 rows.
+
+The criteria are a shrinkage factor of 0.9, an optimism of at most 0.05 in Nagelkerke's R², and the
+overall risk to within 0.05. Each class is taken against the rest. The warning assumes an R² of
+0.15, and the table `sample-size` also shows an R² of 0.5. Rows are taken to be independent.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""AUROC and calibration in each subgroup, from coarse histograms of its risks."""
+"""AUROC and calibration in each subgroup, from coarse histograms of its risks.
+
+Each histogram has 500 bins, so a site sends 4 kB for each class and subgroup. With more than 30
+classes, subgroups get only their error rates. `subgroup_scores` in `summary.json` has the figures
+by column, subgroup and class.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

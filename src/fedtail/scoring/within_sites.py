@@ -1,7 +1,19 @@
 """The AUROC within sites, which counts only pairs of a case and a non-case from the same site.
 
-A model that merely tells sites apart has a high AUROC wherever their prevalences differ, and 0.5
-within them. A site's pairs, its concordant pairs and their variance all add over sites and folds.
+It is the mean of the sites' own AUROCs, weighted by their numbers of pairs, and is in
+`summary["within_sites"]`. With `--folds`, both samples of a pair are also from the same fold. A
+model that only tells sites apart has a high overall AUROC wherever their prevalences differ, and
+0.5 within sites.
+
+- The main finding gives both AUROCs if the overall one is at least 0.05 higher, and is above the
+  interval within sites. That interval is widened for the number of classes. The class needs five
+  cases.
+- The run also warns if less than a third of the overall AUROC's lead over 0.5 remains within sites.
+- The run warns that a class cannot be judged if no site has both its cases and its non-cases.
+
+Under secure aggregation, a class's number of pairs could reveal which sites have its cases, if it
+has fewer than 20 test cases or all are at one site. Its sites are then weighted by their cases, and
+round their AUROCs. The result can differ slightly from that of a run without secure aggregation.
 """
 
 from collections.abc import Iterator, Mapping

@@ -1,4 +1,9 @@
-"""Adapting a model to a site that took no part in its training, on that site's labelled rows."""
+"""Adapting a model to a site that took no part in its training, on that site's labelled rows.
+
+Each class gets an offset to its log-odds, under a weak prior. With at least 50 cases, the log-odds
+also get a slope. The log loss and the observed over expected cases are stated before and after, by
+ten-fold cross-validation. The adapted model gets a model card of its own.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

@@ -1,10 +1,16 @@
-"""Each column's contribution to a row's log-odds: its Shapley value against reference rows.
+"""Each column's contribution to a row's log-odds, as a Shapley value against reference rows.
 
-A path starts at a reference row, and takes the patient's values one column after another. A column
-is credited with the change in log-odds at its step, so the credits of every path add up exactly.
-Its Shapley value is its mean credit over all orders of the columns. Of more than four columns, a
-fixed sample of orders is taken, each with its reverse. That is still exact where columns act alone
-or in pairs.
+Starting from a reference row, the patient's values are put in one column after another. Each column
+is credited with the change in log-odds at its step, so the credits add up exactly. A column's
+Shapley value is its mean credit over all orders of the columns. With more than four columns, a
+fixed sample of orders is used, each with its reverse. That is still exact where columns act alone
+or in pairs. A row's contributions never depend on the other rows.
+
+For a linear model of two classes or of several labels, a contribution is the coefficient times the
+value's distance from the mean. With more classes, one class's log-odds are not linear.
+
+A column's categories and its missing-value indicator count as that one column. A text or an image
+beside the columns counts as one input. Models of images, signals or text alone are refused.
 """
 
 from collections.abc import Iterator, Sequence

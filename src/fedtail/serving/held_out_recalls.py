@@ -1,7 +1,8 @@
-"""What each class's recall becomes under `--class-mix` or a threshold, on held-out samples.
+"""Each class's recall on the test samples under a `--class-mix` or a threshold.
 
-A simulated run's folder has each held-out sample's risks, which give the recall exactly. A model
-file has only each class's own threshold curve, which gives a range.
+A command states these recalls, and warns if one would be under 10%. A simulated run's folder has
+each test sample's risks, which give the recalls exactly. A model file alone has only a histogram
+for each class, which gives a range.
 """
 
 from pathlib import Path

@@ -1,8 +1,12 @@
-"""How a model for one site turns logits into risks and decisions, and the words that say so.
+"""The decisions of a model for one site.
 
-A site's own model is the shared one with other risks. The run has measured the shared decisions at
-that site, so they stay. An adapted model is for a site of which the run knew nothing. Its
-decisions follow its new risks, with the aim that its method had.
+A site that took part keeps the shared model's predictions, because the run measured those at that
+site. `--sensitivity`, `--specificity` and `--coverage` also flag the same patients as under the
+shared model. Only the risks change, and `--threshold` and ONNX use the site's risks.
+
+An adapted model's predictions follow its new risks, with the same aim as its method had, at the new
+site's prevalence. Its operating point is chosen on that site's rows, and any earlier operating
+point is dropped.
 """
 
 from dataclasses import replace

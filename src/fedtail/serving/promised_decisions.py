@@ -1,4 +1,17 @@
-"""From operating points and `coverage` to a decision rule, and to words that say what to expect."""
+"""How `--threshold`, `--sensitivity` and `--specificity` change the prediction.
+
+The named class is predicted exactly when its risk reaches the threshold. Otherwise the most
+probable other class is predicted. One class can have an operating point, or with several labels
+each label can have one.
+
+`--threshold` applies to the risk as the output states it, after any `--calibrated` or
+`--class-mix`. It needs no test scores, so it also works for a model with differential privacy.
+
+`--sensitivity` and `--specificity` flag the same patients under any `--calibrated` or
+`--class-mix`. Their threshold is stated on the scale of the output. With three or more classes,
+another class mix changes the order of the patients, so the threshold is then stated as a risk at
+the training prevalence.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,13 @@
-"""Contributions as users get them: a DataFrame, or each row's largest ones in words."""
+"""The reasons that `predict --reasons` writes.
+
+The column `reasons_for` names the explained class, and `reason_1`, `reason_2` and so on give the
+largest contributions with the values as they were typed. A change in the odds of less than 1% is
+left out. Reasons of similar size can change places.
+
+Of two classes, the rarer is explained. Of more, the class with an operating point is explained, or
+else the predicted class. Of several predicted labels, the label whose risk is the largest multiple
+of its prevalence is explained. `--reasons-for` names another class.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,9 +1,16 @@
 """The invented rows that a patient is compared with, to give the reasons for a risk.
 
-They come from what a model stores of each column alone: its mean, spread and range, and its shares
-of categories and of empty cells. A column's distribution is cut into equal slices, and each row
-takes the mean of one slice. So the rows have the training means, however few they are. The slices
-are paired across columns at random, with a fixed seed (a Latin hypercube).
+There are up to 32 reference rows, and their mean log-odds is the `baseline`. Wide tables get fewer,
+and a table with more than 256 columns gets only the row of means.
+
+The rows come from each column's stored mean, spread, range, and shares of categories and of empty
+cells. A column's distribution is cut into equal slices, and each row takes the mean of one slice,
+so the rows have the training means. The slices are paired across columns at random with a fixed
+seed (a Latin hypercube), which treats the columns as independent.
+
+A model that stores no shares, such as one with differential privacy, has 0 in each column of 0 and
+1, and equally common categories. With differential privacy, numbers are centred on their declared
+ranges.
 """
 
 import numpy as np

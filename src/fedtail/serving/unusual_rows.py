@@ -1,4 +1,17 @@
-"""What in new rows, signals or images is unlike anything that a model was trained on."""
+"""Warnings about new samples that are unlike the training data.
+
+`predict` counts such samples in a notice, and gives each one's reason in the column `warning`.
+Python raises a `FedtailWarning`.
+
+- Far outside: a value lies beyond the training values by more than their whole range. For images,
+  and for a model that was scaled without histograms, the limit is ten standard deviations from the
+  mean. Under a frozen backbone, pixel values outside 0 to 1 are marked instead.
+- Mostly empty: the row lacks more than half of the inputs that most training rows have.
+- Flat: a signal or an image is constant, or varies by less than 1% of the training data's standard
+  deviation.
+
+A category that training never saw gets a notice, and sets none of its column's inputs.
+"""
 
 import math
 from collections import Counter

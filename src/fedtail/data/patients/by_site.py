@@ -1,7 +1,7 @@
-"""Groups as each site would find them alone, for runs that leave each site out in turn.
+"""Finding patients and duplicates at each site separately, under `--folds sites`.
 
-What counts as a copy, and the hashes that name the groups, depend on all the rows that are looked
-at. Found over all sites, they would let a held-out site change the model that scores it.
+Which rows count as duplicates depends on all the rows that are searched. A search over all sites
+would therefore let a held-out site change the model that scores it.
 """
 
 from dataclasses import replace

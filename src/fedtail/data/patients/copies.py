@@ -1,8 +1,12 @@
-"""Finding copies: samples that are equal where chance would not have made them so.
+"""Finding duplicate records.
 
-Equal images, signals and long texts are copies. Equal rows of a table need a test, since a few
-yes-or-no columns make many. Each distinct row gets the number of twins that chance would give it.
-Then, from the least likely row on, the rows that do have twins are counted against that.
+Equal images, equal signals and equal texts of 30 characters or more are duplicates. Equal rows of a
+table can arise by chance, above all with a few yes-or-no columns. They count as duplicates only if
+there are far more of them than chance would give. To test that, the rows are ordered from the least
+likely on, and the number that repeat is compared with the number expected.
+
+A value that more than a tenth of the samples share is taken for a default value, and not for a
+duplicated record.
 """
 
 import numpy as np

@@ -1,4 +1,16 @@
-"""The groups that a split keeps whole: each patient's samples, and the copies of one record."""
+"""The groups that a split keeps whole: each patient's samples, and the duplicates of one record.
+
+A group is never divided by the test split, the validation split, the folds or the inner folds of
+`direct`. The summary's `data.group_column` records the id column. `evaluate` uses that column if
+the new data has it, and `predict` never needs it.
+
+Training samples that duplicate a sample of a given test set are left out. Published benchmarks keep
+them, with a warning, so that results stay comparable. Those are the data sets from Hugging Face,
+the CIFAR, IDX and PTB-XL files, and any `.npz` file with `mnist` in its name.
+
+Under `--epsilon`, no row may affect how other rows are split. A patient id is then recognised only
+by its column's name, and duplicates are not looked for.
+"""
 
 import shlex
 from collections.abc import Sequence

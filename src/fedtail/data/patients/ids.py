@@ -1,4 +1,24 @@
-"""Choosing the column that says which patient a row is from."""
+"""Finding the column that says which patient a row is from.
+
+Without `--group-column`, the patient id is the first of these that the table has. Among equal
+candidates, the column with the fewest distinct values is chosen.
+
+- A column that is named as a patient id, such as `patient_id`, `Subject No` or `MRN`. If its values
+  never repeat, each row is taken to be a different patient.
+- A column that is named for a person, such as `patient_name`, and whose values repeat. A plain
+  `name` or `subject` also needs more than 20 values, or rows of one value that agree on a trait
+  such as age.
+- A column that is named as another id, such as `id` or `encounter_id`, and whose values repeat. It
+  needs more than 20 values, with at most 20 rows each on average.
+- Any other text column with such values, if the rows of one value also agree on a trait.
+
+A column that is named for a clinic, a doctor, a drug or the like is never chosen. A column of
+numbers under any other name is taken for a measurement. A row with no id, or with a placeholder
+such as `unknown`, counts as a patient of its own.
+
+Sites or files may each number their patients from 1. Equal ids there are taken for different
+patients if their rows are no more alike than random pairs of rows.
+"""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,16 @@
-"""Arrays: `.npz` files, NumPy arrays and tensors, and torch data sets."""
+"""Arrays: `.npz` files, NumPy arrays and tensors, and torch data sets.
+
+An `.npz` file holds `x` and `y`; or Keras's `x_train`, `y_train`, `x_test` and so on; or MedMNIST's
+`train_images`, `train_labels` and so on. Several labels are a 2-D array of 0, 1 and NaN, whose
+columns an array `classes` can name.
+
+- A 2-D array is a table.
+- A 3-D array is grey images if it holds bytes or its samples are square. Otherwise it is signals,
+  with time on the longer axis.
+- A 4-D array is images, except that (sample, channel, 1, time) is signals.
+
+A gap in a signal is NaN, and counts as its channel's mean. A torch data set is read once.
+"""
 
 import math
 import zipfile

@@ -1,4 +1,10 @@
-"""Data sets by name, from Hugging Face."""
+"""Data sets by name, from Hugging Face.
+
+`--data` takes `cifar10`, `cifar100` and `fashion-mnist`, or any image data set as `owner/name` or
+`hf:owner/name/subset`. It also takes a folder of such a data set's Parquet files. The splits `dev`
+and `eval` are used for validation. Splits with unknown names are left out, with a notice. These
+downloads are tested only against a local stand-in for Hugging Face.
+"""
 
 import json
 import re

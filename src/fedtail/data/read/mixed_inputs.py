@@ -1,4 +1,13 @@
-"""A table's columns beside the images that it lists."""
+"""A table's columns together with the images that it lists.
+
+With a pretrained backbone as `--model`, each image gives that frozen backbone's features. Otherwise
+it gives about 1,000 features from fixed Gabor filters at 32 pixels. Those need no download, and are
+weaker than the features that `direct` builds for images alone.
+
+An image network such as `cnn`, any `training.augment`, and `--epsilon` use the images without the
+other columns, with a notice. If a model of images and columns is given images alone, it counts the
+columns as empty and warns. Its ONNX graph takes `images` beside `numbers` and `categories`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -1,4 +1,13 @@
-"""Warnings about the channels of signals and images: stray values, and sites on another scale."""
+"""Warnings about the channels of signals and images: outliers, and sites on another scale.
+
+A signal's channels are checked and scaled as a table's columns are. Values beyond a wide gap, such
+as WFDB's -32768, get a warning, are left out of the scaling, and are compressed. A channel's usual
+range reaches its own width beyond the 0.1th and 99.9th percentiles, so peaks are kept. Constant
+signals and blank images are counted in a warning.
+
+Sites' images are compared by their mean brightness, unless the images go through a frozen backbone
+or are joined to a table.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress

@@ -1,4 +1,12 @@
-"""Warnings about columns as a whole: stray values, and inputs that give the label away."""
+"""Warnings about whole columns: outliers, missing-value codes, and inputs that reveal the label.
+
+- A missing-value code, such as 9999, −1, 0 or 9999-12-31, is reported if it stands apart from the
+  column's other values.
+- Other outliers are reported if they lie beyond a gap of three times the range of the other values.
+- An input reveals the label if, with the rows sorted by that input, the label changes at most 2% as
+  often as it would by chance. Columns that form a one-hot code together with the label are reported
+  too.
+"""
 
 import shlex
 from collections.abc import Sequence

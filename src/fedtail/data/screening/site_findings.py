@@ -1,4 +1,18 @@
-"""Warnings about a site whose numbers, labels or categories do not go with the other sites'."""
+"""Warnings about a site whose numbers, labels or categories do not go with the other sites'.
+
+Each site is compared with the typical site, which holds the middle row when the sites are ordered
+by their medians. A site's range in a column runs from its 10th to its 90th percentile. A site needs
+10 values in a column to be checked, and 15 for the width of its range to be checked.
+
+- Other units: the site's range is 8 times wider or narrower than the typical site's. Or the ranges
+  do not overlap, and one median is at least twice the other.
+- Far from the other sites: the gap between the two ranges is more than 1.5 times the wider range.
+- Constant: the column has one value at the site, and varies at the typical site.
+- Names of its own: the site has two or more classes, or categories in a column, and no other site
+  has any of them.
+
+Under secure aggregation, each site compares its own medians with the means over all sites instead.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence

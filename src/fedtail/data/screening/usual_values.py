@@ -1,7 +1,21 @@
-"""Which of a column's values are its usual ones, judged from its histogram.
+"""Scaling numbers without their outliers.
 
-The body is the stretch of values that no wide gap divides. What lies beyond it is stray. Scaling
-goes by a range inside the body, which also leaves out a thin, long tail.
+Summed histograms show each column's *body*, which is the stretch of values that no wide gap
+divides. The *usual range* is the part of the body that reaches at most three times the span of the
+10th to the 90th percentile beyond those percentiles. Numbers are standardised by the mean and
+standard deviation of the values in the usual range. For normal values that range is nine standard
+deviations to each side, so a clean table gets ordinary standardisation.
+
+- Outliers keep their order. An excess of e standard deviations beyond the usual range counts as
+  ln(1 + ln(1 + e)).
+- A likely missing-value code that five rows have also gets an indicator input. The indicator is set
+  from halfway between the usual range and the code.
+- The model stores ranges that are rounded outward, so that no range ends at a patient's value. Of a
+  column with fewer than five values, the model sees only whether each cell is empty.
+- An excluded site affects neither the scaling nor the categories.
+
+Images are standardised by their plain mean and standard deviation. So are tables and signals if
+some site withholds its histograms, as a site with a `min_count` does.
 """
 
 import math

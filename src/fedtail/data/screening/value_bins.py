@@ -1,7 +1,8 @@
-"""Histograms of a table's numbers. Every site has the same bins, so that they add up.
+"""The histograms from which columns are checked and scaled.
 
-Bins are even in the logarithm of the size, so they need no knowledge of the data. A value that
-often stands for "missing" has a bin to itself.
+All sites use the same bins, so that their counts add up. The bins are evenly spaced in the
+logarithm of a value's magnitude, which needs no knowledge of the data. Each common missing-value
+code has a bin to itself.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,23 @@
-"""Each training sample's fold, for cross-validation."""
+"""The folds of cross-validation.
+
+Folds are stratified by class within each site. A patient's samples stay in one fold, and are
+stratified by that patient's rarest class. Real sites cannot see each other's patients, so there a
+patient's fold comes from the id alone, without stratification. `deploy local` uses the same folds
+as a simulation.
+
+Each fold is an ordinary run under `folds/`, and resumes like one. The whole run's scores,
+`metrics.csv` and `predictions.csv` combine those of the folds. Validation samples are held out
+once, and are in no fold. A source's own test set is left for `evaluate`. `--test-data`,
+`--test-client`, `--split-file` and the audit cannot be combined with folds.
+
+`compare` pairs methods by seed and fold, so one seed gives an interval. Folds share training
+samples, so its variance has Nadeau and Bengio's correction.
+
+Under `--folds sites`, only the list of classes and the columns' types are agreed by all sites
+together. A simulation does not train on patients or duplicates that the held-out site also has.
+Simulated sites (`--clients`) and methods without a global model are refused. On a large table, the
+folds of `direct` and `logistic` run in parallel on `--workers` cores.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,20 @@
-"""Choosing test and validation samples. Each function changes `sides` in place."""
+"""Choosing test and validation samples.
+
+The asked share of each class is held out at each site. A site's only sample of a class is held out
+with the same probability as any other, so that a thinly spread class is still tested. A simulation
+keeps at least one sample of each class for training. A run warns of classes with fewer than 20 test
+samples.
+
+Patients are held out whole, in about that share of each class. In two cases a hash of the seed and
+the patient's id decides alone, so a rare class's share can be far off:
+
+- `--group-column` is given at real sites, or for patients who visit several sites. All sites then
+  hold out the same patients. Sites that detect the id themselves agree on most shared patients, but
+  not on all.
+- The run has `--epsilon`.
+
+In `compare`, repeat `--test-client` to hold out each named site in turn.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

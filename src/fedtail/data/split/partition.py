@@ -1,6 +1,7 @@
 """Long-tail profiles, and the ways to spread classes over simulated clients.
 
-Everything here works on counts. `assignment.py` picks the samples.
+These functions decide only how many samples of each class a client gets. The samples themselves are
+drawn afterwards, by the seed.
 """
 
 import numpy as np

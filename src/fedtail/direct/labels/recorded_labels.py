@@ -1,8 +1,10 @@
-"""Which of several labels are known in the same rows.
+"""Labels that some sites do not record.
 
-A discriminant whose covariance included the rows where its label is unknown would learn to give
-those rows an average score. At a site that never records the label, it would then miss the cases.
-So the labels that are often unknown form groups, and each has the covariance of its own rows.
+If a discriminant's covariance included the rows where its label is unknown, it would learn to give
+those rows an average score. It would then miss the cases at a site that never records the label. So
+a label that is unknown in more than 2% of the rows gets the covariance of the rows where it is
+known. Labels that are known in the same rows share that covariance. There are at most eight such
+groups of labels. With more, sensitivity can fall at a site that does not record a label.
 """
 
 import torch

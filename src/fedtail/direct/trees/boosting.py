@@ -1,11 +1,13 @@
-"""Staggered boosting: about forty generations of trees in as many exchanges.
+"""Staggered boosting: up to 43 generations of trees in 44 exchanges.
 
 Ordinary boosting needs an exchange for each level of each tree. Here each exchange finishes the
 oldest trees, deepens all the others by one level, and starts new ones. So a tree's upper splits
 were chosen on slightly old gradients, and its leaves get their values from fresh ones.
 
-The trees' size follows what the data supports. Their depth grows with the rows, and their width
-with the log-likelihood that held-out rows have gained so far. Boosting stops once that stalls.
+Five boosted models grow together, each without a fifth of the patients, and the final model is
+their mean. The trees' depth grows with the number of rows, up to 11. Their width grows with the
+log-likelihood that the held-out rows have gained so far, and boosting stops once that gain stalls.
+On a noisy table the trees therefore stay small, and the linear heads keep most of the weight.
 """
 
 import math

@@ -10,6 +10,9 @@ that class, divided by the weight of all its rows, of which each weighs n_c^−0
 The trees are in the model file, so a leaf stands for at least five patients. Even so, many boxes
 that each close in on one rare case would together give that patient's values. A split is therefore
 called broad if it gathers five patients of a class on each side, and otherwise narrow.
+
+Narrow splits are kept only if they clearly help the held-out rows. With several labels, they are
+never kept, and the leaves do not vote.
 """
 
 from collections.abc import Sequence

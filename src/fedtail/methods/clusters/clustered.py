@@ -74,6 +74,18 @@ class Clustered(Part):
 
     The long-tail paper proposes clusters of similar class shares, and gives no algorithm. That is
     `by=shares`: the distance is Hellinger's, and the loss is taken at the cluster's class mix.
+
+    A cluster's head does not describe a class of which the cluster has fewer than five patients, so
+    it may never predict that class, and the run warns. Sites fit no intercepts of their own, and
+    `fedtail explain` describes the shared model.
+
+    These points also hold for `ifca` and `cfl`. `summary["clusters"]` lists the clusters, and a
+    site's test rows are scored by its cluster's model. Every site receives all clusters' models.
+    Real sites need `--no-secure`, because totals with and without a site would reveal that site's
+    sums. Several labels and `--epsilon` are refused.
+
+    Unlike `clustered`, `ifca` and `cfl` do not check that clusters help, and their shared model can
+    be poor. A new site should compare their clusters with `fedtail evaluate --client NAME`.
     """
 
     slot = "personalisation"

@@ -15,6 +15,9 @@ class Focal(Part):
     The loss is −(1 − p_y)^γ·ln p_y. Departure: p is a softmax and there is no class weight α, as
     is usual in long-tailed classification. The source uses sigmoids, for detection. With several
     labels p is a sigmoid here too, and the loss sums over a sample's known labels.
+
+    With several labels, each known label's term is weighted by (1 − p)^γ, where p is the
+    probability given to that label's true value.
     """
 
     slot = "loss"

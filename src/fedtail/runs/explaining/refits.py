@@ -1,4 +1,13 @@
-"""Fitting a model again without each client, and comparing the two on the same test samples."""
+"""Fitting a model again without each client, and comparing the two on the same test samples.
+
+`fedtail explain` shows the change in each class's recall and log-likelihood. Its intervals are
+paired over test samples or patients, and leave out the variation of the fit itself. A probability
+counts as at least 0.0001, because a class that only the omitted client has gets no probability.
+
+With more than 50 clients, the 50 with the largest share of some class are left out in turn. The
+results are kept in `refits.json`. A deployed run cannot be refitted, and gets only what the class
+counts show.
+"""
 
 from contextlib import closing
 from pathlib import Path

@@ -2,6 +2,9 @@
 
 It is a logistic regression of the outcome on a restricted cubic spline of the predicted log-odds,
 fitted to the bins of a histogram.
+
+The spline has 3, 4 or 5 knots from 50, 200 or 1,000 cases on. With fewer cases, the curve is the
+calibration line. The band around the curve is its 95% interval.
 """
 
 from bisect import bisect

@@ -3,6 +3,10 @@
 With z the log-odds of a stated risk, the slope is b in logit P(case) = a + b·z, and the intercept
 is a with b held at 1. Both are plain maximum-likelihood fits to the bins of a histogram. Right
 risks have an O/E of 1, a slope of 1 and an intercept of 0.
+
+The risks are judged as the model gives them, so O/E shows any difference between the test and the
+training prevalence. In `summary.json`, each class under `final.per_class` has `expected`,
+`observed_over_expected`, `slope`, `intercept` and their `intervals`.
 """
 
 import math

@@ -1,7 +1,7 @@
-"""What `predict` makes of a table's raw cells, as lookup tables that a graph can hold.
+"""How the graph applies corrections, missing-value marks and value labels.
 
-The reader applies corrections, marks for missing values and value labels. Nothing here repeats its
-rules: every value that one of them names is passed through the reader, and the result is kept.
+The graph holds them as lookup tables. Each value that they name is passed through the reader that
+`predict` uses, so the graph and `predict` treat that value alike.
 """
 
 import math

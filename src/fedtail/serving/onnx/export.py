@@ -1,4 +1,25 @@
-"""Writing a served model as ONNX, and checking that it gives `predict`'s answers."""
+"""The ONNX file that `fedtail export` writes.
+
+It is one graph of opset 20, with the corrections, value labels, preprocessing and any operating
+point. It is saved only if its probabilities are within 0.0001 of those of `predict` on invented
+rows. Its inputs are:
+
+- Tables: `numbers` (float64, with NaN for an empty cell and dates as days since 1970) and
+  `categories` (text, with `""` for an empty cell). If a correction is for one site, the client
+  column is the last of `categories`.
+- Images: `images`, as (sample, height, width, channel) at the training size.
+- Signals: `signals`, as (sample, channel, time).
+
+Categories may differ from training in letter case and spacing, and `3.0` matches `3`. The caller
+must turn a cell such as `72 kg` or `<5` into a number.
+
+The outputs are `probabilities` and `prediction`. `--coverage` adds `candidates`, with a boolean for
+each class. These metadata keys hold JSON:
+
+- `classes`, `class_mix`, `numbers` and `categories`: the names, in order
+- `notices` and `promises`: what the outputs mean, and what the thresholds guarantee
+- `test_rows`: a few invented `inputs`, with their expected `outputs`
+"""
 
 import json
 import logging

@@ -1,4 +1,7 @@
-"""The official CIFAR-10 and CIFAR-100 archives: Python or binary, packed or unpacked."""
+"""The official CIFAR-10 and CIFAR-100 archives: Python or binary, packed or unpacked.
+
+The Python archives are pickles, and are read without running any code in them.
+"""
 
 import io
 import pickle

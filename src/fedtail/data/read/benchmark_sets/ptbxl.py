@@ -1,4 +1,9 @@
-"""PTB-XL from its official folder: 100 Hz records, with one diagnosis each or several."""
+"""PTB-XL from its official folder: 100 Hz records, with one diagnosis each or several.
+
+Reading it needs the extra `ecg`. `--label superclasses` gives its five superclasses as several
+labels, and `--label statements` its 44 diagnoses. Without `--label`, only the records with exactly
+one superclass are kept.
+"""
 
 import ast
 import csv

@@ -1,4 +1,17 @@
-"""Image files of any size, mode and rotation, as one array of bytes."""
+"""Decoding image files of any size, colour mode and rotation.
+
+EXIF rotation is applied, and transparent parts become white. 16-bit grey is scaled by the bits that
+are in use, so 12-bit scans keep their contrast.
+
+Small images of one size stay as they are. Others are resized to a square of their median side,
+without keeping their proportions. That side is at most 64 pixels for the built-in models, 224 for
+your own network, and a pretrained backbone's own size. `data.image_size` overrides it. Images that
+need more than 2 GiB, or more than an eighth of the memory, are read from the cache as needed.
+
+Training and prediction both warn of files that decode to only one or two levels, and of 16-bit
+files whose brightest value is above white or below a sixteenth of white. The warnings count the
+images. File names appear only in the terminal of whoever holds the files.
+"""
 
 import io
 import math

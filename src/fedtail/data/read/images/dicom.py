@@ -1,7 +1,19 @@
 """DICOM images, as a viewer would show them.
 
-pydicom does each step of the display pipeline. This module tells it where a file keeps the
-settings, and which values are black and white after each step.
+The extra `dicom` reads a file's first frame through pydicom. A file needs no preamble and no file
+ending. The steps are:
+
+- Decoding: uncompressed, RLE, JPEG (also lossless and 12-bit), JPEG-LS or JPEG 2000.
+- Padding: pixels with the padding value, or in the padding range, become black and take no part in
+  the later steps.
+- Rescaling: by the modality table, or else by slope and intercept.
+- Window: the first VOI table, or else the first window. With neither, or with a width that the
+  standard forbids, the window spans the image's own darkest and brightest values.
+- Presentation: by the presentation table. Without one, MONOCHROME1 or a `PresentationLUTShape` of
+  INVERSE inverts the image, and both together invert it once.
+
+An enhanced file's rescaling and window come from its functional groups. Overlays and shutters are
+not drawn.
 """
 
 import io

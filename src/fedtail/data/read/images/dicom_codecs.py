@@ -1,7 +1,8 @@
-"""A decoding plugin for pydicom that uses imagecodecs, for the formats that Pillow lacks.
+"""Decoders for the DICOM formats that Pillow lacks.
 
-pydicom's own plugins for lossless JPEG do not suit: pylibjpeg-libjpeg is under the GPL, and GDCM
-ends the whole process on some damaged files.
+They come from imagecodecs, which has a permissive licence. pydicom's own plugins for lossless JPEG
+are not used, because pylibjpeg-libjpeg is under the GPL, and GDCM ends the whole process on some
+damaged files.
 """
 
 from functools import cache

@@ -1,4 +1,9 @@
-"""Images that a table lists by their paths."""
+"""Images that a table lists by their paths.
+
+Give the table as `--data`, with `--label`. The column of paths is found automatically. A name
+without a folder or a file ending, as in ISIC's lists, is looked for beside the table and up to two
+folders down.
+"""
 
 import re
 from dataclasses import replace

@@ -1,4 +1,22 @@
-"""Deciding what each column is, from counts that add up over files and sites."""
+"""Deciding each column's type, from counts that add up over files and sites.
+
+- Numbers: whole-number codes are numbers too, unless `data.categorical` lists the column or the
+  file types it as categories.
+- Booleans: `true`, `yes`, `t`, `y` and their opposites. In new rows, any other value counts as an
+  empty cell, with a warning.
+- Dates, durations and times of day.
+- Categories: other text, and numbers with leading zeros. Up to six different numbers beside a
+  common word, such as `1`, `2`, `3` and `other`, are categories. So are ranges, and limits such as
+  `<5` in a column that has no exact value. An empty cell is a category of its own.
+
+Identifiers, row counters, a saved index, free text, empty columns and columns with more than 1,000
+categories are left out, with a notice. `data.keep` keeps a column that only looks like an
+identifier or an index. A column without a name is data, unless it looks like a saved index or is
+mostly empty.
+
+`?`, `NA`, `N/A`, `NaN` and `null` are empty cells. In the label column, `NA` and `None` are class
+names, except for `NA` among numbers.
+"""
 
 import re
 import shlex

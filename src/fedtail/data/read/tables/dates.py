@@ -1,4 +1,9 @@
-"""Dates and times, as days since 1970 in UTC."""
+"""Dates and times, as days since 1970 in UTC.
+
+A two-digit year means 1930 to 2029. A partial date, such as `2016-04`, `UN-APR-2016` or `2016`,
+means the middle of that month or year. If no date in a column settles whether `01/02/2024` begins
+with the day, give `--set data.date_order=day-first` or `month-first`.
+"""
 
 import re
 import warnings

@@ -1,4 +1,8 @@
-"""Tables whose columns have types: Parquet files and DataFrames."""
+"""Tables whose columns have types: Parquet files and DataFrames.
+
+Intervals are read as categories, and periods as dates. A column of lists, records or complex
+numbers must be left out with `--ignore`.
+"""
 
 import datetime as dt
 import json

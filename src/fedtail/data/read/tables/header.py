@@ -1,4 +1,16 @@
-"""Finding a table's header among its first rows, or seeing that it has none."""
+"""Finding a table's header row.
+
+A title above the header, a footer and empty rows are skipped. A repeated column name gets a suffix,
+as in `pulse.1`. A name that spans several columns is joined to the cell under it, as in
+`pressure upper`.
+
+Up to three rows of questions, descriptions or units under the names are skipped, with a notice. A
+first patient whose words are unique in every text column can be mistaken for such a row, which
+`--set data.header=true` prevents.
+
+In a file without a header, columns are named by their position from 1, as in `--label 11`.
+`--set data.header=false` says that a file has no header.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,14 @@
-"""Labels that a table gives as columns of 0 and 1, or as names joined in one column."""
+"""Several labels for each row: as columns of 0 and 1, or as names joined in one column.
+
+Columns can hold 0 and 1, or no and yes. With `--label-separator`, a cell holds joined names or a
+list. A name that is absent from the cell then means no, and the separator alone means that the row
+has no label. A run suggests this flag when class names look joined.
+
+An empty cell means unknown, and so does a label column that a site's file lacks. A row whose labels
+are all unknown is left out. With `data.empty_label=no`, an empty cell means no. `?`, `Unknown` and
+any mark in `data.missing`, such as CheXpert's −1, still mean unknown. `NA` then counts as an empty
+cell only in a column that has no cell with nothing in it.
+"""
 
 import json
 import re

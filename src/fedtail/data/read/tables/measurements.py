@@ -1,4 +1,13 @@
-"""Numbers that come with more: a limit as in `<5`, a unit as in `72 kg`, an age or a time."""
+"""Numbers with a limit or a unit, ages, and durations.
+
+- `<5`, `>200` and `90+` are read as 1% beyond the limit, which keeps their order: 4.95, 202 and
+  90.9.
+- `<=5` and `90 or older` are read as the limit itself.
+- `72 kg` is read as 72. The model stores the unit, and refuses new rows in another unit. A column
+  with a mix of units is read as categories.
+- DICOM's ages `060Y` and `006M` are read as 60 and 0.5 years.
+- Times of day and durations, such as `06:30` and `26:00:30`, are read as seconds.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Numbers in either notation: 1,234.5 or 1.234,5."""
+"""Numbers in either notation: 1,234.5 or 1.234,5.
+
+The other cells settle which mark is the decimal one. Where none does, as with `1,234`, or `1.234`
+in a file with semicolons, give `--set data.decimal=,` or `--set data.decimal=.`. A number that the
+file stores as a number keeps its value under either setting, and a whole number keeps every digit.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass

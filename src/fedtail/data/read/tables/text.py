@@ -1,4 +1,10 @@
-"""CSV and TSV files, with whatever separator and encoding they were saved in."""
+"""CSV and TSV files.
+
+The separator can be a comma, a semicolon, a tab or a bar, and any line ending is read. UTF-8,
+UTF-16 and Windows-1252 are detected, with or without a byte-order mark. Other code pages cannot be
+told from Windows-1252, so they need `--set data.encoding=NAME`. So does a very short file with
+control characters.
+"""
 
 import codecs
 import csv

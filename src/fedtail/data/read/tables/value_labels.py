@@ -1,4 +1,17 @@
-"""The labels that SPSS and Stata give to a column's codes, as in 1 = Yes and 2 = No."""
+"""The labels that SPSS and Stata give to a column's codes, as in 1 = Yes and 2 = No.
+
+If the labels cover 90% of a column's cells and more than half of its distinct values, the column is
+read as categories or booleans with those names. Two codes may share a label. Otherwise, as with the
+ends of a scale or a top-coded age, the column is read as numbers, and a code with a label such as
+`Don't know` is empty. A code that SPSS declares as missing is always empty. Labels that are mostly
+numbers, which Stata's `encode` makes, are taken as the values.
+
+The model stores its inputs' labels, so new rows may have either codes or labels. Apart from yes and
+no, it stores no label that fewer than five patients have. Classes are always named by their labels.
+
+In a folder, a file with plain codes takes the other files' labels if its codes fit them. Labels
+never leave a real site, so a model from a deployment needs labelled files, or the labels as text.
+"""
 
 import math
 import re

@@ -1,4 +1,13 @@
-"""From a column's text to the numbers that a model is given."""
+"""Words and typing errors in a column of numbers or dates.
+
+`Don't know`, `Refused`, `not done`, `#DIV/0!` and similar words count as empty cells. So do up to
+ten other words in a column, if each occurs more than once. In a column that has such words, a word
+that occurs once is also empty. A notice counts these cells, and `data.map` can give a word a value
+instead.
+
+A typing error such as `3O`, or a single unexplained word, is refused. Correct the cell, or list it
+in `data.missing` or `data.map`.
+"""
 
 import unicodedata
 from dataclasses import replace

@@ -1,4 +1,12 @@
-"""Excel workbooks."""
+"""Excel workbooks.
+
+A merged cell's value applies to its whole range. Cells that lie beside the table under no header
+are left out, with a notice. If several sheets hold the same table, choose one with
+`--set data.sheet=NAME`.
+
+A formula gives its saved value. A workbook that a script wrote may have no saved values, and is
+then refused: recalculate and save it in a spreadsheet program, or `--ignore` the column.
+"""
 
 import datetime as dt
 import io
