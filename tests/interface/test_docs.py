@@ -1,239 +1,154 @@
-"""The docs' examples, run as written."""
+"""The docs name only links, files, commands and options that exist, and stay short."""
 
 import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
-import pandas as pd
 import pytest
-import torch
-from findings import findings
-from sklearn.datasets import load_digits
-from sklearn.neighbors import NearestCentroid
-from support import (
-    TESTS,
-    assert_same_run,
-    blocks,
-    command,
-    patients,
-    rows,
-    run,
-    start,
-    summary,
-    weights,
-)
+import typer.main
+from manual import DOCS, HAND_WRITTEN, ROOT, blocks_of, prose_of
 
-import fedtail
-from fedtail.config.layers import read_options
+from fedtail.cli.app import app
+from fedtail.config.options import dotted, is_part_option, section_of
 from fedtail.config.schema import SECTIONS, options_of
-from fedtail.methods.registry import RECIPES
+from fedtail.errors import FedtailError
+from fedtail.methods.method import compose
+from fedtail.methods.registry import BUILT_IN
+from fedtail.serving.predictor import Predictor
 
-DOCS = TESTS.parent / "docs"
+PAGES = [ROOT / "README.md", *sorted(DOCS.rglob("*.md")), *sorted(ROOT.glob("benchmarks/*.md"))]
+MOST_WORDS = 14_000
+#: Flags of the benchmarks' scripts and of other programs are not checked on these pages.
+WITH_OTHER_FLAGS = set(ROOT.glob("benchmarks/*.md"))
+FLOWER_S_FLAGS = {"--run-config", "--node-config"}
+#: A name such as `model.onnx` is a file, and not an option.
+FILE_ENDINGS = {"csv", "json", "md", "npz", "onnx", "py", "safetensors", "toml", "txt"}
 
-
-@pytest.fixture
-def jitter():
-    source = blocks(DOCS / "extending.md", "python")[0]
-    assert len(source.splitlines()) < 60
-    Path("jitter.py").write_text(source)
-
-
-@pytest.mark.slow
-def test_the_how_to_runs_from_the_command_line(jitter):
-    process = start(*shlex.split(blocks(DOCS / "extending.md", "sh")[0])[1:], "--workers", "1")
-    out, errors = process.communicate()
-    assert process.returncode == 0, errors
-    assert "jitter:Jitter(strength=0.5)+crepa" in out
-    logged = rows(next(Path("runs").glob("*/runs/jitter*/seed-0/clients.csv")))
-    assert all(float(row["jitter_loss"]) > 0 for row in logged)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda p: p.relative_to(ROOT).as_posix())
 
 
-def test_the_how_to_part_changes_training_stacks_and_resumes(jitter):
-    options = {
-        "method": "jitter:Jitter(strength=2)+odd_parts:Stop",
-        "set": {"training.precision": "float64"},
-    }
-    batched, general = run(**options), run(**options, runtime="general")
-    assert batched.summary["runtime"] == "batched"
-    torch.testing.assert_close(weights(batched.path), weights(general.path), rtol=0, atol=1e-9)
-    plain = run(**options | {"method": "fedavg"})
-    assert not torch.allclose(
-        weights(plain.path)["head.weight"], weights(batched.path)["head.weight"]
-    )
-    Path("stop").write_text("3 interrupt")
-    with pytest.raises(KeyboardInterrupt):
-        run(**options, out="broken")
-    assert_same_run(batched.path, run(**options, out="broken").path)
-
-
-@pytest.mark.parametrize(
-    "page", [TESTS.parent / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
-)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-@pytest.mark.slow
-def test_the_data_page_s_examples(capsys):
-    table = patients().rename(columns={"site": "hospital"})
-    table.to_excel("patients.xlsx", index=False)
-    table.drop(columns="diagnosis")[:5].to_csv("new_patients.csv", index=False)
-    for line in blocks(DOCS / "data.md", "sh")[0].splitlines():
-        code, _, errors = command(*shlex.split(line)[1:])
-        assert code == 0, errors
-    assert [row["patient_id"] for row in rows("predictions.csv")] == table["patient_id"][
-        :5
-    ].tolist()
-    exec(blocks(DOCS / "data.md", "python")[0], {})
-    assert float(capsys.readouterr().out.split()[-1]) > 0.9
-
-
-def test_the_architecture_page_s_learner_is_nearest_centroid_and_opens_without_its_code():
-    Path("nearest.py").write_text(blocks(DOCS / "architecture.md", "python")[0])
-    assert command(*shlex.split(blocks(DOCS / "architecture.md", "sh")[0])[1:])[0] == 0
-    Path("nearest.py").unlink()
-    sys.modules.pop("nearest", None)
-    images, labels = load_digits(return_X_y=True)
-    trained = pd.read_csv("nearest/split.csv").query("side == 'train'")["sample"]
-    expected = NearestCentroid().fit(images[trained], labels[trained])
-    tested = pd.read_csv("nearest/predictions.csv")
-    assert tested["prediction"].tolist() == expected.predict(images[tested["sample"]]).tolist()
-    assert len(fedtail.load("nearest").classes) == 10
-
-
-def test_the_labels_page_s_example():
-    findings().to_csv("findings.csv", index=False)
-    training, predicting = (
-        shlex.split(s)[1:] for s in blocks(DOCS / "labels.md", "sh")[0].splitlines()
-    )
-    assert command(*training, "--set", "direct.features=16")[0] == command(*predicting)[0] == 0
-    assert "dx_common|dx_medium" in {row["prediction"] for row in rows("predictions.csv")}
-
-
-def test_the_experiments_page_s_examples():
-    code, out, _ = command(
-        *shlex.split(blocks(DOCS / "experiments.md", "sh")[0])[1:], "--workers", "1"
-    )
-    assert (code, out.count("chosen")) == (0, 2)
-    Path("c.toml").write_text(blocks(DOCS / "experiments.md", "toml")[0])
-    assert [entry.label for entry in read_options("c.toml", {}).methods] == ["fedavg", "slow drops"]
-
-
-def test_the_reference_has_every_option_and_the_methods_page_the_recipe():
-    text = (DOCS / "reference.md").read_text(encoding="utf-8")
-    options = {f"{section}.{name}" for section, own in SECTIONS.items() for name in options_of(own)}
-    assert {option for option in options if f"`{option}`" not in text} == set()
-    assert RECIPES["fedtail"] in (DOCS / "methods.md").read_text(encoding="utf-8")
-
-
-def test_the_docs_tables_are_those_of_the_committed_results():
-    check = [sys.executable, TESTS.parent / "benchmarks/tables.py", "--check"]
+def test_the_reference_is_current():
+    check = [sys.executable, DOCS / "generate", "--check"]
     done = subprocess.run(check, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
 
-def test_the_speed_benchmark_writes_out_its_job(monkeypatch):
-    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks/speed")
-    from export import export
-
-    # A multiply and an add for each weight, forward and again for the weight's gradient.
-    assert export({"model": "linear", "device": "cpu"}, Path()) == 4 * 64 * 10
-    assert Path("data.npz").exists()
+def test_the_hand_written_pages_stay_short():
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in HAND_WRITTEN}
+    assert sum(words.values()) <= MOST_WORDS, words
 
 
-def test_a_grid_s_interval_is_over_the_seeds_that_have_every_setting(monkeypatch):
-    monkeypatch.syspath_prepend(TESTS.parent / "benchmarks")
-    from pages.reading import interval
-
-    gains = {(0, 0): 0, (1, 0): 2, (0, 1): 1, (1, 1): 3, (0, 2): 2, (1, 2): 4, (0, 3): 90}
-    found = interval(pd.Series(gains).rename_axis(["setting", "seed"]))
-    # The seeds' means are 1, 2 and 3, and Student's t at two degrees of freedom is 4.303.
-    assert (found.mean, found.margin) == pytest.approx((2, 4.303 / 3**0.5), abs=1e-3)
+def anchors(page):
+    """The anchors that GitHub gives a page's headings. The site's build checks its own."""
+    headings = re.findall(r"^#+ (.+)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.slow
-def test_the_tutorial():
-    page = DOCS / "tutorial.md"
-    exec(blocks(page, "python")[0], {})
-    Path("study.toml").write_text(blocks(page, "toml")[0] + "workers = 1\ndirect.features = 64\n")
-    printed = {}
-    for line in "".join(blocks(page, "sh")).splitlines():
-        code, printed[line.split()[1]], errors = command(*shlex.split(line)[1:])
-        assert code == 0, errors
-    assert "With the same class correction" in printed["compare"]
-    assert all(name in printed["explain"] for name in ("north", "south", "east", "marker_2"))
-    flagged, risks = pd.read_csv("flagged.csv"), pd.read_csv("candidates.csv")
-    is_case = pd.read_csv("new_patients.csv")["diagnosis"] == "sarcoidosis"
-    assert (flagged["prediction"][is_case] == "sarcoidosis").mean() > 0.7
-    assert risks["p_sarcoidosis"].mean() == pytest.approx(0.03, abs=0.015)
-    assert 0 < risks["candidates"].str.contains("|", regex=False).mean() < 0.5
-    assert Path("final/tables/operating-points.tex").exists()
+@each_page
+def test_links_lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", re.sub(r"`[^`]*`", "", prose_of(page))):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
 
 
-def test_the_evidence_page_s_example(capsys):
-    exec(blocks(DOCS / "evidence.md", "python")[0], {})
-    assert float(capsys.readouterr().out) > 0.9
+def test_the_repository_s_files_that_are_named_exist():
+    sources = [
+        path for top in ("src", "tests", "benchmarks") for path in ROOT.glob(f"{top}/**/*.py")
+    ]
+    mention = re.compile(r"(?<![\w/])(?:docs|benchmarks|tests)/[\w/-]+\.(?:md|py|png)\b")
+    missing = {
+        (path.name, name)
+        for path in (*PAGES, *sources)
+        for name in mention.findall(path.read_text(encoding="utf-8"))
+        if not (ROOT / name).exists()
+    }
+    assert missing == set()
 
 
-@pytest.mark.slow
-def test_the_direct_page_s_example():
-    patients().rename(columns={"site": "hospital"}).to_csv("patients.csv", index=False)
-    for line in blocks(DOCS / "direct.md", "sh")[0].splitlines():
-        smaller = ["--set", "direct.features=64"] if line.startswith("fedtail run") else []
-        code, out, errors = command(*shlex.split(line)[1:], *smaller)
-        assert code == 0, errors
-    assert summary("fitted")["method"] == "direct"
-    assert "Change in recall without each site" in out
+def flags_of(command):
+    """A command's own flags, and those of all commands under it."""
+    flags = {"--help"}
+    for parameter in command.params:
+        flags.update(parameter.opts, parameter.secondary_opts)
+    return flags.union(*map(flags_of, getattr(command, "commands", {}).values()))
 
 
-def test_the_protection_page_s_example_and_schema():
-    patients().assign(age=50).to_csv("patients.csv", index=False)
-    for line in blocks(DOCS / "protection.md", "sh")[0].splitlines():
-        code, _, errors = command(*shlex.split(line)[1:], "--workers", "1")
-        assert code == 0, errors
-    Path("shown.toml").write_text(blocks(DOCS / "protection.md", "toml")[0], encoding="utf-8")
-    result = run(
-        data="patients.csv", label="diagnosis", method="direct", epsilon=1, schema="shown.toml"
+def is_unknown_option(name):
+    """Whether a name such as `data.sheet` or `crepa.beta` is not an option."""
+    try:
+        key = dotted(name)
+    except FedtailError:
+        return True
+    if is_part_option(key) and section_of(key) in BUILT_IN:
+        return key.rpartition(".")[2] not in options_of(BUILT_IN[section_of(key)])
+    return False
+
+
+def is_unknown_method(text):
+    """Whether a method cannot be built. A reader's own part, or a placeholder, is let through."""
+    if ":" in text or not text[0].islower():
+        return False
+    try:
+        compose(text)
+    except FedtailError:
+        return True
+    return False
+
+
+def mistakes_in(words):
+    """Yield what does not exist in a command's words. With no command, any one's flags count."""
+    command = typer.main.get_command(app)
+    while words and words[0].isalpha() and words[0].islower() and hasattr(command, "commands"):
+        if words[0] not in command.commands:
+            yield words[0]
+            return
+        command, words = command.commands[words[0]], words[1:]
+    known = flags_of(command) | FLOWER_S_FLAGS
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word.startswith("--") and word.partition("=")[0] not in known:
+            yield word
+        name = following.partition("=")[0]
+        if word == "--set" and name.islower() and is_unknown_option(name):
+            yield following
+        if word == "--method" and following and is_unknown_method(following):
+            yield following
+
+
+def mistakes_on(page):
+    for block in blocks_of(page):
+        lines = block.text.replace("\\\n", " ")
+        if block.language in ("sh", "ini", "text"):
+            for arguments in re.findall(r"(?:^|&& |bin/)fedtail ([^&\n]+)", lines, re.MULTILINE):
+                yield from mistakes_in(shlex.split(arguments, comments=True))
+    for span in re.findall(r"`([^`]+)`", prose_of(page)):
+        option = re.fullmatch(r"([\w-]+)\.(\w+)(=.*)?", span)
+        if span.startswith(("fedtail ", "deploy ")):
+            yield from mistakes_in(shlex.split(span.removeprefix("fedtail ")))
+        elif span.startswith("--") and page not in WITH_OTHER_FLAGS:
+            yield from mistakes_in(shlex.split(span))
+        elif option and option[1] in {*SECTIONS, *BUILT_IN} and option[2] not in FILE_ENDINGS:
+            is_of_a_loaded_model = option[1] == "model" and hasattr(Predictor, option[2])
+            if not is_of_a_loaded_model and is_unknown_option(f"{option[1]}.{option[2]}"):
+                yield span
+
+
+@each_page
+def test_commands_flags_and_options_exist(page):
+    assert list(mistakes_on(page)) == []
+
+
+def test_a_wrong_command_flag_option_or_method_is_noticed(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "<!-- not run: it is wrong -->\n"
+        "```sh\nfedtail predict run new.csv \\\n  --folds 5\nfedtail deploy start\n```\n"
+        "`--folds 5`, `--fold 5`, `data.sheet`, `data.sheets`, "
+        "`--set crepa.bet=1`, `--method fedav`"
     )
-    assert result.summary["classes"] == ["healthy", "asthma", "rare"]
-
-
-def test_the_reports_page_s_example(capsys):
-    exec(blocks(DOCS / "reports.md", "python")[0], {})
-    assert "fedavg   few" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_the_choosing_page_s_example():
-    code, out, _ = command(
-        *shlex.split(blocks(DOCS / "choosing.md", "sh")[0])[1:], "--workers", "1"
-    )
-    assert (code, out.count("chosen")) == (0, 3)
-
-
-def test_the_readme_s_own_data_example():
-    table = patients().rename(columns={"site": "hospital"})
-    table.to_excel("patients.xlsx", index=False)
-    table[:3].to_csv("new_patients.csv", index=False)
-    for line in blocks(TESTS.parent / "README.md", "sh")[2].splitlines():
-        code, _, errors = command(*shlex.split(line)[1:])
-        assert code == 0, errors
-    assert len(rows("predictions.csv")) == 3
-
-
-@pytest.mark.slow
-def test_a_study_records_its_runs_and_then_skips_them():
-    study = [sys.executable, TESTS.parent / "benchmarks/accuracy", "digits", "--seed", "0"]
-    header, *lines = (TESTS.parent / "benchmarks/results/digits.csv").read_text().splitlines()
-    Path("digits.csv").write_text(
-        "\n".join([header, *(x for x in lines if x[:10] != ",fedavg,0,")])
-    )
-    out = subprocess.check_output([*study, "--results", ".", "--workers", "1"], text=True)
-    assert out.split() == ["digits", "fedavg", "0"]
-    (row,) = (own for own in rows("digits.csv") if (own["method"], own["seed"]) == ("fedavg", "0"))
-    (folder,) = Path("runs/studies/digits").iterdir()
-    assert float(row["few"]) == round(summary(folder)["settled"]["few"], 4)
-    assert len(rows("digits.csv")) == len(lines)
+    wrong = ["--folds", "start", "--fold", "data.sheets", "crepa.bet=1", "fedav"]
+    assert list(mistakes_on(page)) == wrong

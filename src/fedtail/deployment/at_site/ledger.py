@@ -38,16 +38,22 @@ _ROUNDING = 1e-6
 class Charge(BaseModel):
     """One run. Its first release is charged for all three."""
 
+    #: When the run began, in UTC.
     time: str
-    #: The group column, or None for a record.
+    #: The column whose rows were protected together, or null if each row was protected alone.
     unit: str | None
+    #: The run's ε.
     epsilon: float
+    #: The run's δ.
     delta: float
+    #: The standard deviation of the noise that gives that guarantee. The ε of all runs together is
+    #: worked out from these.
     sigma: float
-    #: The deviation of the noise that this site added itself.
+    #: The standard deviation of the noise that this site added itself.
     own_sigma: float
-    #: A hash of the run's options, and of each request that has had its release.
+    #: A hash of the run's options.
     options: str
+    #: A hash of each request that has been answered.
     releases: dict[str, str] = {}
     #: The share of the budget that those have taken, on each side of the split.
     shares: dict[str, float] = {}
