@@ -11,10 +11,10 @@ from fedtail.config.schema import Options, options_of
 
 _TYPES = {"integer": "a whole number", "number": "a number", "array": "a list"}
 _BOUNDS = {
-    "minimum": "at least",
-    "exclusiveMinimum": "above",
-    "maximum": "at most",
-    "exclusiveMaximum": "below",
+    "minimum": "from {:,.15g}",
+    "exclusiveMinimum": "above {:,.15g}",
+    "maximum": "up to {:,.15g}",
+    "exclusiveMaximum": "below {:,.15g}",
 }
 
 
@@ -74,8 +74,13 @@ def _values(schema: Mapping[str, Any]) -> str:
         if "enum" in option or "const" in option:
             choices += map(value, option.get("enum") or [option["const"]])
         elif option.get("type") in _TYPES:
-            bounds = [
-                f"{words} {option[key]:,.15g}" for key, words in _BOUNDS.items() if key in option
-            ]
-            choices.append(f"{_TYPES[option['type']]} {' and '.join(bounds)}".strip())
+            choices.append(f"{_TYPES[option['type']]} {_range(option)}".strip())
     return f"*Takes {' or '.join(choices)}.*" if choices else ""
+
+
+def _range(schema: Mapping[str, Any]) -> str:
+    """Return a number's bounds in words, such as "from 2 to 100"."""
+    bounds = [words.format(schema[key]) for key, words in _BOUNDS.items() if key in schema]
+    if "minimum" in schema and "maximum" in schema:
+        return " ".join(bounds).replace("up to", "to")
+    return " and ".join(bounds)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 
 from markup import inline, names, table
@@ -45,7 +45,11 @@ def blocks() -> Iterator[str]:
     items, statistics = _declared()
     for package, heading in _HEADINGS.items():
         yield f"## {heading}"
-        yield _table(items.pop(package), statistics)
+        rows = [
+            (f"`{item.name}`", inline(item.meaning), inline(item.size), _level(item))
+            for item in items.pop(package)
+        ]
+        yield table(["Item", "Meaning", "Size", "Level"], rows)
     if items:
         raise SystemExit(f"Give {names(items)} a heading in docs/generate/statistics_page.py.")
 
@@ -57,6 +61,14 @@ def blocks() -> Iterator[str]:
         if item.name.startswith(f"{name}: ")
     ]
     yield table(["Item", "Meaning", "Level"], rows)
+
+    yield "## Items of each statistic"
+    yield "A deployment's logs name each request by its statistic."
+    asked = defaultdict(set)
+    for kind in statistics:
+        asked[kind.name].update(item.name for item in kind.items)
+    rows = [(f"`{name}`", names(sorted(asked[name]))) for name in sorted(asked) if asked[name]]
+    yield table(["Statistic", "Items"], rows)
     for title in ("Secure aggregation", "Differential privacy", "Deployment"):
         yield from topic(title)
 
@@ -83,17 +95,6 @@ def _declared() -> tuple[dict[str, list[Item]], list[type[Statistic]]]:
     for item, package in packages.items():
         items[package].append(item)
     return items, statistics
-
-
-def _table(items: Iterable[Item], statistics: list[type[Statistic]]) -> str:
-    rows = []
-    for item in items:
-        meaning = inline(item.meaning)
-        asking = sorted({kind.name for kind in statistics if item in kind.items})
-        if asking:
-            meaning += f"<br>*Asked for by* {names(asking)}"
-        rows.append((f"`{item.name}`", meaning, inline(item.size), _level(item)))
-    return table(["Item", "Meaning", "Size", "Level"], rows)
 
 
 def _level(item: Item) -> str:

@@ -11,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from fedtail.cli import deploy_commands, example_command, model_commands
-from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
+from fedtail.cli.flags import RUNNING_PANEL, Command, ConfigFile, resumable, with_shared_flags
 from fedtail.config.presets import shipped_experiments
 from fedtail.errors import FedtailError, RunStoppedError
 
@@ -22,8 +22,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run or a comparison.")]
-Logs = Annotated[Path | None, typer.Option(metavar="DIR", help="Log scores there for TensorBoard.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder of a run or a comparison.")]
+Logs = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="DIR", help="Log the scores there for TensorBoard.", rich_help_panel=RUNNING_PANEL
+    ),
+]
+_RAY_PANEL = "On a Ray cluster"
 
 
 def _show_version(asked: bool) -> None:
@@ -41,16 +47,23 @@ def _fedtail(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Federated learning on long-tailed data. Start with: fedtail example"""
+    """Train one classifier across sites, such as hospitals, without pooling their data.
+
+    It is made for long-tailed data, where the classes that matter most are rare.
+    Start with: fedtail example
+    """
 
 
-app.command()(example_command.example)
-
-
-@app.command()
 @with_shared_flags
 def run(options: dict[str, Any], config: ConfigFile = None, tensorboard: Logs = None) -> None:
-    """Train one method with one seed. The same command resumes it."""
+    """Train a model, test it, and write its report.
+
+    The sites are simulated on this machine. The default method is `direct`,
+    which has nothing to tune. With --preset, a --model to train or a flag about
+    SGD, it is `fedtail`. The same command resumes an interrupted run. Example:
+
+        fedtail run --data patients.csv --label outcome --client-column hospital
+    """
     from fedtail.api import training
     from fedtail.cli import output
 
@@ -58,33 +71,51 @@ def run(options: dict[str, Any], config: ConfigFile = None, tensorboard: Logs = 
         output.result(training.do_run(config, options, tensorboard))
 
 
-@app.command(epilog=f"In place of a file, name an experiment: {', '.join(shipped_experiments())}.")
 @with_shared_flags
 def compare(
     options: dict[str, Any],
     config: ConfigFile = None,
     seeds: Annotated[
-        str | None, typer.Option(metavar="N", help="How many seeds; 4 by default.")
+        str | None,
+        typer.Option(metavar="N", help="How many seeds to run each method with. Default: 4."),
     ] = None,
     select: Annotated[
         bool, typer.Option("--select", help="Pick each method's best settings on validation data.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="List the runs and estimate the time.")
+        bool, typer.Option("--dry-run", help="Only list the runs and estimate their time.")
     ] = False,
     ray: Annotated[
         str | None,
-        typer.Option(metavar="ADDRESS", help="Spread the runs over a Ray cluster, or `local`."),
+        typer.Option(
+            metavar="ADDRESS",
+            help="Spread the runs over the cluster at this address, or `local`.",
+            rich_help_panel=_RAY_PANEL,
+        ),
     ] = None,
     ray_cpus: Annotated[
-        str | None, typer.Option(metavar="N", help="CPUs for each run on Ray; 1.")
+        str | None,
+        typer.Option(
+            metavar="N", help="CPUs for each run. Default: 1.", rich_help_panel=_RAY_PANEL
+        ),
     ] = None,
     ray_gpus: Annotated[
-        str | None, typer.Option(metavar="SHARE", help="GPUs for each run on Ray, such as 0.25.")
+        str | None,
+        typer.Option(
+            metavar="SHARE",
+            help="The share of a GPU for each run, such as 0.25.",
+            rich_help_panel=_RAY_PANEL,
+        ),
     ] = None,
     tensorboard: Logs = None,
 ) -> None:
-    """Compare methods on paired partitions. A repeated option makes a grid."""
+    """Compare methods on the same splits, over several seeds.
+
+    Repeat a flag to try each of its values. The same command resumes, and skips
+    the runs that have finished. For example:
+
+        fedtail compare --method fedavg --method fedtail --lr 0.1 --lr 0.3
+    """
     from fedtail.api import previews, training
     from fedtail.cli import output
 
@@ -103,14 +134,13 @@ def compare(
         raise RunStoppedError(f"{failed} of the runs failed. The same command tries them again.")
 
 
-@app.command()
 @with_shared_flags
 def partition(
     options: dict[str, Any],
     config: ConfigFile = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every count as JSON.")] = False,
 ) -> None:
-    """Check the data and its split, without training. --out saves it for --split-file."""
+    """Check the data, and count each class at each site, without training."""
     from fedtail.api import previews
     from fedtail.cli import messages, output
     from fedtail.report.tables.run_tables import partition_sentence, partition_tables
@@ -124,10 +154,13 @@ def partition(
         output.tables(partition_tables(described))
 
 
-@app.command()
 @with_shared_flags
 def schema(options: dict[str, Any], config: ConfigFile = None) -> None:
-    """Draft the classes, columns and ranges that --epsilon needs, for people to review."""
+    """Draft the schema that differential privacy needs.
+
+    It lists the classes, columns and ranges. The draft comes from the data, so
+    review it before you give it to --schema.
+    """
     from fedtail.api import previews
     from fedtail.cli import messages
 
@@ -137,9 +170,8 @@ def schema(options: dict[str, Any], config: ConfigFile = None) -> None:
     )
 
 
-@app.command()
 def report(folder: Folder) -> None:
-    """Rebuild report.html, and write figures, tables and a draft of the methods for a paper."""
+    """Rebuild the report, and write figures, tables and a methods section for a paper."""
     from fedtail.api import training
     from fedtail.cli import messages, output
     from fedtail.store.run_folder import CHECKLIST, FIGURES, METHODS, TABLES
@@ -155,7 +187,6 @@ def report(folder: Folder) -> None:
             messages.say(f"{what}: {folder / name}")
 
 
-@app.command()
 def explain(
     folder: Folder,
     data: Annotated[
@@ -163,36 +194,45 @@ def explain(
     ] = None,
     trust_code: model_commands.Trust = False,
 ) -> None:
-    """Show which clients and which inputs each class depends on."""
+    """Show which sites and which inputs each class depends on."""
     from fedtail.api.explain import explain
     from fedtail.cli import output
 
     output.items(explain(folder, data, trust_code))
 
 
-for _command in (
-    model_commands.evaluate,
-    model_commands.predict,
-    model_commands.adapt,
-    model_commands.export,
-):
-    app.command()(_command)
-app.add_typer(deploy_commands.app, name="deploy")
-
-
-@app.command()
 def methods(
-    names: Annotated[list[str] | None, typer.Argument(help="Parts to describe in full.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Methods to describe in full.")] = None,
 ) -> None:
-    """List the parts, their options, and what each discloses."""
+    """List the methods, with their options and what each makes a site send."""
     from fedtail.cli import messages
     from fedtail.report.part_list import catalogue
 
     for style, line in catalogue(names or [], shutil.get_terminal_size().columns):
         messages.say(line, style)
     if not names:
-        messages.say("Every client also sends its model, its size and a summary for scaling.")
+        messages.say("Every site also sends its size, sums for scaling, and any model it trains.")
         messages.say("Join parts with + and set options in place: crepa(objective=printed)+ci")
+
+
+#: The commands as the help lists them, by task.
+_COMMANDS: dict[str, list[Command]] = {
+    "Train and validate": [example_command.example, run, partition, explain, report, schema],
+    "Use a model": [
+        model_commands.predict,
+        model_commands.evaluate,
+        model_commands.adapt,
+        model_commands.export,
+    ],
+    "Compare methods": [compare, methods],
+}
+_EPILOGS: dict[Command, str] = {
+    compare: f"CONFIG.toml may also name an experiment: {', '.join(shipped_experiments())}."
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel, epilog=_EPILOGS.get(_command))(_command)
+app.add_typer(deploy_commands.app, name="deploy", rich_help_panel="Real sites")
 
 
 def main() -> None:

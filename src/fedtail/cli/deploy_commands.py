@@ -10,30 +10,56 @@ import typer
 
 from fedtail.cli.flags import ConfigFile, resumable, with_shared_flags
 
-app = typer.Typer(no_args_is_help=True, help="Train across real sites, on Flower.")
+app = typer.Typer(
+    no_args_is_help=True,
+    help="""Train across real sites, whose data stays on their own machines.
+
+    Rehearse with `local`. Then the steps are `init` at the server, `key` at
+    each site, `admit` at the server, `pin` at each site, and last `server`
+    and `site`.
+    """,
+)
 
 _AT_SERVER, _AT_SITE = "At the server", "At a site"
+_REHEARSING = "Rehearsing on this machine"
 _USUAL_FOLDER = Path("deployment")
 
 Timeout = Annotated[
-    str | None, typer.Option(metavar="SECONDS", help="How long to wait for sites' answers; 600.")
+    str | None,
+    typer.Option(metavar="SECONDS", help="How long to wait for the sites' answers. Default: 600."),
 ]
 MinSites = Annotated[
-    str | None, typer.Option(metavar="N", help="Answers that a round needs; over half by default.")
+    str | None,
+    typer.Option(
+        metavar="N", help="How many sites must answer a round without masks. Default: over half."
+    ),
 ]
 SizeRatio = Annotated[
     str | None,
-    typer.Option(metavar="N", help="Refuse a site with N times all the others' samples; 1000."),
+    typer.Option(
+        metavar="N",
+        help="Refuse a site with over N times the samples of all the others. Default: 1000.",
+    ),
 ]
 Listen = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="If not on the address's own port.")
-]
-RehearsedColumn = Annotated[
-    str | None, typer.Option(metavar="COLUMN", help="With --data. By default, as in training.")
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Where to listen, if not on the address's port, as behind a proxy.",
+    ),
 ]
 Folder = Annotated[Path, typer.Option(metavar="DIR", help="The folder that deploy init wrote.")]
 SiteName = Annotated[str, typer.Argument(metavar="NAME", help="The site's name.")]
-SiteFile = Annotated[Path, typer.Argument(metavar="SITE.toml", help="The site's file.")]
+SiteFile = Annotated[
+    Path,
+    typer.Argument(metavar="SITE.toml", help="The site's file, which the server's operator sent."),
+]
+
+
+def _rehearsed_column(meaning: str) -> Any:
+    """Return the flag for a column that a rehearsed evaluation reads."""
+    text = f"The column {meaning}. Default: as in training."
+    return typer.Option(metavar="COLUMN", help=text, rich_help_panel=_REHEARSING)
 
 
 @app.command(rich_help_panel=_AT_SERVER)
@@ -43,7 +69,7 @@ def init(
     config: ConfigFile = None,
     site: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="A site, once for each. Or give --data."),
+        typer.Option(metavar="NAME", help="A site's name. Repeat it for each site."),
     ] = None,
     address: Annotated[
         str | None, typer.Option(metavar="HOST:PORT", help="Where the sites reach the server.")
@@ -52,7 +78,13 @@ def init(
     min_sites: MinSites = None,
     size_ratio: SizeRatio = None,
 ) -> None:
-    """Write the run's plan, the server's certificate, and a file for each site."""
+    """Set up a study: write its plan, the server's certificate, and a file for each site.
+
+    It uses secure aggregation, which needs three sites or more. For example:
+
+        fedtail deploy init --address study.example.org:8443 --label outcome \\
+          --site north --site south --site east
+    """
     from fedtail.api import deploy
     from fedtail.cli import messages
 
@@ -69,13 +101,19 @@ def init(
 
 @app.command(rich_help_panel=_AT_SERVER)
 def admit(
-    keys: Annotated[list[Path], typer.Argument(metavar="KEY.pub...", help="Sites' public keys.")],
+    keys: Annotated[
+        list[Path],
+        typer.Argument(metavar="KEY.pub...", help="The public keys that the sites sent."),
+    ],
     site: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Whose key it is, if it does not say.")
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The site that the key belongs to, if its file does not name one."
+        ),
     ] = None,
     folder: Folder = _USUAL_FOLDER,
 ) -> None:
-    """Let sites connect with these keys, in place of any that they had."""
+    """Let sites connect with these public keys, which replace any earlier ones."""
     from fedtail.api import site_keys
     from fedtail.cli import messages
 
@@ -88,7 +126,10 @@ def admit(
 def server(
     folder: Folder = _USUAL_FOLDER,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder; run, in the deployment's.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="The folder for the results. Default: `run` inside --folder."
+        ),
     ] = None,
     listen: Listen = None,
     timeout: Timeout = None,
@@ -109,29 +150,43 @@ def server(
 def evaluate(
     model: Annotated[Path, typer.Argument(help="A run's folder, or its model.safetensors.")],
     second_model: Annotated[
-        Path | None, typer.Argument(help="Another, to compare on the same rows.")
+        Path | None, typer.Argument(help="A second model, to compare on the same rows.")
     ] = None,
     folder: Folder = _USUAL_FOLDER,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="For the results; a new one by default.")
+        Path | None,
+        typer.Option(metavar="DIR", help="The folder for the results. Default: a new one."),
     ] = None,
     no_secure: Annotated[
-        bool, typer.Option("--no-secure", help="Do without masks, and see each site's counts.")
+        bool,
+        typer.Option(
+            "--no-secure",
+            help="Turn off secure aggregation, so the server sees each site's own counts.",
+        ),
     ] = False,
     listen: Listen = None,
     timeout: Timeout = None,
     data: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Rehearse on this machine, with this data's sites."),
+        typer.Option(
+            metavar="PATH",
+            help="Start a site for each one in this data, in place of the real sites.",
+            rich_help_panel=_REHEARSING,
+        ),
     ] = None,
-    label: RehearsedColumn = None,
-    client_column: RehearsedColumn = None,
-    group_column: RehearsedColumn = None,
+    label: Annotated[str | None, _rehearsed_column("with the true class")] = None,
+    client_column: Annotated[str | None, _rehearsed_column("that names each row's site")] = None,
+    group_column: Annotated[str | None, _rehearsed_column("that names each row's patient")] = None,
     trust_code: Annotated[
-        bool, typer.Option("--trust-code", help="With --data: import the code that a model names.")
+        bool,
+        typer.Option(
+            "--trust-code",
+            help="Allow importing the Python code that a model names.",
+            rich_help_panel=_REHEARSING,
+        ),
     ] = False,
 ) -> None:
-    """Score a finished model on the sites' present rows, or compare two. Nothing is trained."""
+    """Score a finished model on the sites' current data, or compare two. Nothing is trained."""
     from fedtail.api import evaluating
     from fedtail.api.evaluation_rehearsal import rehearse
     from fedtail.cli import messages, output
@@ -170,7 +225,7 @@ def add(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
 
 @app.command(rich_help_panel=_AT_SERVER)
 def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
-    """Shut a site out at once, leave it out of later runs, and name the runs with its data."""
+    """Remove a site from the study at once, and list the runs that used its data."""
     from fedtail.api import site_keys
     from fedtail.cli import messages
 
@@ -190,7 +245,7 @@ def revoke(name: SiteName, folder: Folder = _USUAL_FOLDER) -> None:
 
 @app.command(rich_help_panel=_AT_SERVER)
 def status(folder: Folder = _USUAL_FOLDER) -> None:
-    """List the sites and their approvals, the run's progress, and whose data each run holds."""
+    """Show the sites and their approvals, the progress, and whose data each run used."""
     from fedtail.api.status import deployment_status
     from fedtail.cli import documents
 
@@ -199,7 +254,7 @@ def status(folder: Folder = _USUAL_FOLDER) -> None:
 
 @app.command(rich_help_panel=_AT_SITE)
 def key(file: SiteFile) -> None:
-    """Make the site's key, and the public half to send to the server."""
+    """Make the site's private key, and the public key to send to the server's operator."""
     from fedtail.api import joining
     from fedtail.cli import messages
 
@@ -211,13 +266,18 @@ def key(file: SiteFile) -> None:
 def pin(
     file: SiteFile,
     roster: Annotated[
-        Path, typer.Argument(metavar="roster.json", help="The plan, with its sites and their keys.")
+        Path,
+        typer.Argument(metavar="roster.json", help="The plan, which the server's operator sent."),
     ],
     no_secure: Annotated[
-        bool, typer.Option("--no-secure", help="Accept a plan that has no masks.")
+        bool,
+        typer.Option(
+            "--no-secure",
+            help="Accept a plan without secure aggregation. The server then sees this site's sums.",
+        ),
     ] = False,
 ) -> None:
-    """Read a run's plan, and approve it. The site then takes part in no other."""
+    """Review a run's plan and approve it. The site then takes part under no other plan."""
     from fedtail.api.approving import Approval
     from fedtail.cli import documents, messages
 
@@ -238,10 +298,13 @@ def pin(
 def check(
     file: SiteFile,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The label, if the file has none.")
+        str | None,
+        typer.Option(
+            metavar="COLUMN", help="The column to predict, if the site's file names none."
+        ),
     ] = None,
 ) -> None:
-    """Show the names and counts in the site's data, and test the connection. Nothing is sent."""
+    """Check the site's data and its connection to the server. No data is sent."""
     from fedtail.api import joining
     from fedtail.cli import messages
 
@@ -269,7 +332,13 @@ def local(
     min_sites: MinSites = None,
     size_ratio: SizeRatio = None,
 ) -> None:
-    """Rehearse with a real server, and a real site for each client."""
+    """Rehearse a deployment, with a real server and a process for each site.
+
+    It takes the flags of `fedtail run`, and uses secure aggregation:
+
+        fedtail deploy local --data patients.csv --label outcome \\
+          --client-column hospital
+    """
     from fedtail.api import rehearsal
     from fedtail.cli import output
 

@@ -10,100 +10,159 @@ import typer
 
 from fedtail.config.presets import PRESETS
 
-#: Each help panel's flags, as name: (placeholder, help). All values reach validation as text.
-#: A flag with no placeholder takes no value.
-_PANELS: dict[str, dict[str, tuple[str | None, str]]] = {
-    "Data": {
-        "preset": ("NAME", f"One of {', '.join(PRESETS)}. With no --data either, digits."),
-        "data": (
-            "SOURCE",
-            "A table, folder, zip or .npz; or a name, such as cifar10 or owner/set.",
-        ),
-        "label": ("COLUMN", "The column to predict, or columns of 0 and 1: A,B,C or 'dx_*'."),
-        "label_separator": ("MARK", "What joins a row's several labels in one column, such as |."),
-        "client_column": ("COLUMN", "The column that says which client holds each row."),
-        "group_column": (
-            "COLUMN",
-            "Rows that share it stay on one side. A patient id by default; or none.",
-        ),
-        "ignore": ("COLUMNS", "Columns to leave out, joined by commas."),
-        "text": ("COLUMN", "Free text to learn from. It can be repeated."),
-        "text_model": ("NAME", "A sentence encoder on Hugging Face, or its folder."),
-        "class_names": (
-            "FILE",
-            "A table of class and description, for an image-text backbone or a text encoder.",
-        ),
-        "test_data": ("SOURCE", "Test on this, and train on all of --data."),
-        "test_client": ("NAMES", "Hold out these whole sites for testing."),
-        "validation": ("SHARE", "The share of training samples to hold out for validation."),
-        "folds": (
-            "K|sites",
-            "Score every sample out of fold, and fit the saved model on all. With sites, leave "
-            "each site out in turn.",
-        ),
-        "subgroup": ("COLUMN", "Also score by its values or ranges. It can be repeated."),
-        "split_file": ("FILE", "Take each sample's client and side from a split.csv."),
-        "tail": ("CLASSES", "Names joined by commas; few (by counts, the default); or estimate."),
-    },
-    "Partition": {
-        "clients": ("N", "How many clients to simulate."),
-        "imbalance": ("IF", "Cut the classes to a long tail with this largest-to-smallest ratio."),
-        "local_imbalance": ("IF", "Give each client its own long tail (Type 3)."),
-        "alpha": ("A", "Dirichlet concentration (Type 2), or iid (Type 1)."),
-    },
-    "Training": {
-        "method": ("PARTS", "Parts joined by +, such as crepa+ci. See `fedtail methods`."),
-        "model": (
-            "NAME",
-            "linear, mlp, cnn, resnet8, resnet18, resnet34, resnet1d; package.module:factory; "
-            "or a pretrained backbone, such as facebook/dinov2-small.",
-        ),
-        "rounds": ("N", "Rounds of training."),
-        "participation": ("SHARE", "The share of clients that train in each round."),
-        "epochs": ("N", "Local epochs in each round."),
-        "batch_size": ("N", "Samples in each local step."),
-        "lr": ("RATE", "The clients' learning rate."),
-        "lr_schedule": ("NAME", "constant, cosine or step."),
-        "momentum": ("M", "The clients' SGD momentum."),
-        "weight_decay": ("W", "The clients' weight decay."),
-        "seed": ("N", "The seed, or the first of --seeds."),
-    },
-    "Privacy": {
-        "secure": (
-            None,
-            "Mask what each site sends, so that the server learns only totals. "
-            "A deployment does so unless it has --no-secure.",
-        ),
-        "epsilon": ("E", "Differential privacy for direct, by record or by --group-column."),
-        "delta": ("D", "The δ that goes with --epsilon; 1e-5."),
-        "schema": ("FILE", "For --epsilon: the classes, columns and ranges. See `fedtail schema`."),
-    },
-    "Running": {
-        "runtime": ("NAME", "auto, general or batched."),
-        "workers": ("N", "Processes to use. Results do not depend on it."),
-        "device": ("NAME", "auto, cpu, cuda or mps."),
-        "eval_every": ("N", "Rounds between scorings. The last nine are always scored."),
-        "audit_every": ("N", "Rounds between audits of each client's exact effect on the tail."),
-        "out": ("DIR", "Where to write. By default, a folder under runs/."),
-        "set": ("KEY=VALUE", "Any other option, such as --set crepa.beta=0.5."),
-    },
+_Flags = dict[str, tuple[str | None, str]]
+
+# Each help panel's flags, as name: (placeholder, help). All values reach validation as text.
+# A flag with no placeholder takes no value.
+_DATA: _Flags = {
+    "data": (
+        "SOURCE",
+        "A table, a folder, a zip or .npz file, or a data set's name, such as cifar10 or Hugging "
+        "Face's owner/name.",
+    ),
+    "label": ("COLUMN", "The column to predict, or columns of 0 and 1: `A,B,C` or `'dx_*'`."),
+    "client_column": ("COLUMN", "The column that names each row's site, such as its hospital."),
+    "group_column": (
+        "COLUMN",
+        "The column that names each row's patient, whose rows then stay together in every split. "
+        "By default a patient id is looked for. `none` treats all rows as independent.",
+    ),
+    "ignore": ("COLUMNS", "Columns to leave out, joined by commas."),
+    "label_separator": ("MARK", "The character between a row's several labels, such as `;`."),
+    "text": ("COLUMN", "A column of free text to learn from. Repeat it for more."),
+    "text_model": ("NAME", "The sentence encoder for --text: a Hugging Face name, or a folder."),
+}
+_MODEL: _Flags = {
+    "method": (
+        "METHOD",
+        "Such as direct, logistic, fedtail, fedavg or crepa+ci. See `fedtail methods`.",
+    ),
+    "model": (
+        "NAME",
+        "The network: linear, mlp, cnn, compact, resnet8, resnet18, resnet34 or resnet1d; your own "
+        "as package.module:factory; or a pretrained backbone, such as facebook/dinov2-small.",
+    ),
+    "class_names": (
+        "FILE",
+        "A CSV with the columns `class` and `description`, for a pretrained model that reads text. "
+        "The descriptions help classes that have few samples.",
+    ),
+    "seed": ("N", "The random seed. Default: 0."),
+    "out": ("DIR", "The folder for the results. Default: one under runs/."),
+    "set": ("KEY=VALUE", "Any option that has no flag, such as `--set data.sheet=2024`."),
+}
+_VALIDATION: _Flags = {
+    "folds": (
+        "K|sites",
+        "Cross-validate with K folds, or with `sites` leave each site out in turn. The saved model "
+        "is fitted on all samples. Default: one test set, of a fifth of the samples.",
+    ),
+    "test_client": ("NAMES", "Hold out these whole sites as the test set, joined by commas."),
+    "test_data": ("SOURCE", "Test on this data, and train on all of --data."),
+    "subgroup": ("COLUMN", "Also give the scores by this column's values. Repeat it for more."),
+    "validation": ("SHARE", "The share of training samples to hold out for validation."),
+    "split_file": ("FILE", "Reuse the sites and the test set that a split.csv records."),
+}
+_PRIVACY: _Flags = {
+    "secure": (
+        None,
+        "Secure aggregation: sites mask what they send, so the server learns only totals. "
+        "Default: on in a deployment, and off in a simulation.",
+    ),
+    "epsilon": (
+        "E",
+        "Fit `direct` with differential privacy at this ε, for each patient if there is a patient "
+        "column, and otherwise for each row.",
+    ),
+    "delta": ("D", "The δ that goes with --epsilon. Default: 1e-5."),
+    "schema": (
+        "FILE",
+        "For --epsilon: the declared classes, columns and ranges. `fedtail schema` drafts it.",
+    ),
+}
+_BENCHMARKS: _Flags = {
+    "preset": (
+        "NAME",
+        f"A benchmark's data and settings: {', '.join(PRESETS)}. Default: digits, if there is no "
+        "--data.",
+    ),
+    "clients": ("N", "Spread the samples over N simulated sites."),
+    "imbalance": (
+        "FACTOR",
+        "Cut the classes to a long tail, whose largest class is FACTOR times its smallest.",
+    ),
+    "alpha": (
+        "A",
+        "The Dirichlet concentration that spreads each class over the sites. Smaller values make "
+        "the sites differ more, and `iid` makes them alike.",
+    ),
+    "local_imbalance": ("FACTOR", "Give each site a long tail of its own, with this imbalance."),
+}
+_SGD: _Flags = {
+    "rounds": ("N", "Rounds of training."),
+    "participation": ("SHARE", "The share of sites that train in each round."),
+    "epochs": ("N", "Local epochs in each round."),
+    "batch_size": ("N", "Samples in each local step."),
+    "lr": ("RATE", "The learning rate of local SGD."),
+    "lr_schedule": ("NAME", "How that rate changes over the rounds: constant, cosine or step."),
+    "momentum": ("M", "The momentum of local SGD."),
+    "weight_decay": ("W", "The weight decay of local SGD."),
+    "tail": (
+        "CLASSES",
+        "The classes that a method treats as the tail: names joined by commas, `few` for the "
+        "rarest by count (the default), or `estimate` to infer them from the model.",
+    ),
+    "eval_every": ("N", "Evaluate every N rounds, and in each of the last nine."),
+    "audit_every": (
+        "N",
+        "Every N rounds, measure each site's exact leave-one-out effect on the tail classes.",
+    ),
+}
+_RUNNING: _Flags = {
+    "workers": ("N", "How many processes to use. Results do not depend on it."),
+    "device": ("NAME", "Where to compute: auto, cpu, cuda or mps."),
+    "runtime": (
+        "NAME",
+        "`batched` trains many sites' small networks in one step, and `general` one after "
+        "another. Default: auto.",
+    ),
+}
+#: The last panel, which a command's own flags can join.
+RUNNING_PANEL = "Speed and logging"
+_PANELS = {
+    "Your data": _DATA,
+    "Method and output": _MODEL,
+    "Validation": _VALIDATION,
+    "Privacy": _PRIVACY,
+    "Benchmarks and simulated sites": _BENCHMARKS,
+    "Training a network with SGD": _SGD,
+    RUNNING_PANEL: _RUNNING,
+}
+
+#: What a flag means for one command, where that is not the usual.
+_OWN_HELP = {
+    ("compare", "method"): "A method to compare. Repeat it for each. The first is the baseline.",
+    ("compare", "seed"): "The first random seed. Default: 0.",
+    ("partition", "out"): "Save the split, for --split-file, as this .csv file or in this folder.",
+    ("schema", "out"): "The file to write. Default: schema.toml.",
+    ("init", "data"): "In place of --site: a sample table that has the sites and the columns.",
+    ("init", "out"): "The folder for the deployment's files. Default: deployment.",
 }
 
 _SIMULATING = ("runtime", "workers", "audit_every")
 #: Flags that a command's help leaves out. It still takes them, so that the flags of a run can be
 #: pasted, and it says why if it has to refuse one.
-_NOT_OF_THE_DATA = {*_PANELS["Training"], *_PANELS["Privacy"], *_PANELS["Running"], "tail"}
 _UNLISTED = {
-    "partition": _NOT_OF_THE_DATA - {"seed", "out", "set"},
+    "partition": {*_MODEL, *_PRIVACY, *_SGD, *_RUNNING} - {"seed", "out", "set"},
     "schema": {name for flags in _PANELS.values() for name in flags}
     - {"data", "label", "client_column", "group_column", "ignore", "out", "set"},
     "local": {*_SIMULATING},
-    "init": {*_SIMULATING, *_PANELS["Partition"], "device", "split_file", "test_data"},
+    "init": {*_SIMULATING, *_BENCHMARKS, "device", "split_file", "test_data"} - {"preset"},
 }
 
 ConfigFile = Annotated[
     str | None,
-    typer.Argument(metavar="[CONFIG.toml]", help="Options in a file. Flags override it."),
+    typer.Argument(metavar="[CONFIG.toml]", help="A TOML file of options. Flags override it."),
 ]
 Command = Callable[..., None]
 
@@ -112,7 +171,11 @@ def with_shared_flags(command: Command) -> Command:
     """Return the command with the shared flags, which it receives as one `options` dict."""
     unlisted = _UNLISTED.get(command.__name__, ())
     declared = inspect.signature(command).parameters
-    specific = [parameter for name, parameter in declared.items() if name != "options"]
+    specific = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in declared.items()
+        if name != "options"
+    ]
     shared = [
         inspect.Parameter(
             name,
@@ -123,7 +186,7 @@ def with_shared_flags(command: Command) -> Command:
                 typer.Option(
                     _spelling(name, takes_value=metavar is not None),
                     metavar=metavar,
-                    help=text,
+                    help=_OWN_HELP.get((command.__name__, name), text),
                     rich_help_panel=panel,
                     hidden=name in unlisted,
                 ),
@@ -141,7 +204,7 @@ def with_shared_flags(command: Command) -> Command:
         settings = flags.pop("set") or []
         command(options=from_flags(flags, settings), **given)
 
-    parameters = [*specific, *shared]
+    parameters = [*shared, *specific]
     wrapper.__name__ = command.__name__
     wrapper.__doc__ = command.__doc__
     wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

@@ -14,65 +14,122 @@ from fedtail import files
 if TYPE_CHECKING:
     from fedtail.serving.predictor import Predictor
 
+_DECISIONS = "Decision thresholds"
+_RISKS = "Adjusting the risks"
+
 Model = Annotated[Path, typer.Argument(help="A run folder, or its model.safetensors.")]
 Mix = Annotated[
     str | None,
     typer.Option(
         "--class-mix",
         metavar="MIX",
-        help="Give probabilities and predictions at other class shares: balanced, training, "
-        "client:NAME, or shares such as a=0.98,b=0.02.",
+        help="Give probabilities and predictions at another prevalence: balanced, training, "
+        "client:NAME for a site's, or shares such as healthy=0.98,ill=0.02.",
+        rich_help_panel=_RISKS,
     ),
 ]
 Calibrated = Annotated[
-    bool, typer.Option("--calibrated", help="Correct the risks by the held-out samples.")
+    bool,
+    typer.Option(
+        "--calibrated",
+        help="Recalibrate the risks on the run's held-out samples.",
+        rich_help_panel=_RISKS,
+    ),
 ]
 Threshold = Annotated[
     list[str] | None,
-    typer.Option(metavar="CLASS=RISK", help="Predict a class from this risk on, such as ill=0.05."),
+    typer.Option(
+        metavar="CLASS=RISK",
+        help="Predict the class when its risk is at least this, such as ill=0.05.",
+        rich_help_panel=_DECISIONS,
+    ),
 ]
 Sensitivity = Annotated[
     list[str] | None,
     typer.Option(
-        metavar="CLASS=SHARE", help="Find this share of a class's cases, such as ill=0.9."
+        metavar="CLASS=SHARE",
+        help="Choose the class's threshold to reach this sensitivity, such as ill=0.9.",
+        rich_help_panel=_DECISIONS,
     ),
 ]
 Specificity = Annotated[
     list[str] | None,
     typer.Option(
         metavar="CLASS=SHARE",
-        help="Leave this share of the other samples unflagged, such as ill=0.95.",
+        help="Choose the class's threshold to reach this specificity, such as ill=0.95.",
+        rich_help_panel=_DECISIONS,
     ),
 ]
 Coverage = Annotated[
     float | None,
-    typer.Option(metavar="SHARE", help="Add candidates that hold each class at this rate."),
+    typer.Option(
+        metavar="SHARE",
+        help="Add conformal prediction sets, as `candidates`. For every class, they hold the true "
+        "class at this rate, such as 0.9.",
+        rich_help_panel=_DECISIONS,
+    ),
 ]
-Client = Annotated[str | None, typer.Option(metavar="NAME", help="Use this site's own model.")]
-Trust = Annotated[bool, typer.Option("--trust-code", help="Import the code that the model names.")]
+Client = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="Use this training site's own model, and not the shared one.",
+        rich_help_panel=_RISKS,
+    ),
+]
+Trust = Annotated[
+    bool,
+    typer.Option(
+        "--trust-code",
+        help="Allow importing the Python code that someone else's model names, such as a network "
+        "of their own.",
+    ),
+]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="How to read, such as --set data.decimal=,"),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="An option for reading the data, such as `--set data.date_order=day-first`.",
+    ),
 ]
-Column = Annotated[
-    list[str] | None, typer.Option(metavar="COLUMN", help="By default, as in training.")
+Label = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="The column with the true class. Default: as in training."),
+]
+ClientColumn = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN", help="The column that names each row's site. Default: as in training."
+    ),
 ]
 Grouping = Annotated[
     list[str] | None,
-    typer.Option(metavar="COLUMN", help="Rows that share it count as related in intervals."),
+    typer.Option(
+        metavar="COLUMN",
+        help="The column that names each row's patient, so that intervals allow for repeated "
+        "patients. Default: as in training.",
+    ),
 ]
 
 
 def predict(
     model: Model,
     source: Annotated[
-        str, typer.Argument(metavar="INPUT", help="A table, an image, a folder or an .npz file.")
+        str,
+        typer.Argument(
+            metavar="INPUT", help="The new samples: a table, an image, a folder or an .npz file."
+        ),
     ],
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.csv", help="By default, standard output.")
+        Path | None,
+        typer.Option(metavar="FILE.csv", help="The file to write. Default: standard output."),
     ] = None,
     id_column: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="A column to copy to the output.")
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="A column to copy to the output, such as a patient id."
+        ),
     ] = None,
     reasons: Annotated[
         int | None,
@@ -82,7 +139,8 @@ def predict(
         str | None,
         typer.Option(
             metavar="CLASS",
-            help="The class to explain. By default, the rarer of two, or else the predicted one.",
+            help="The class that --reasons explains. Default: the rarer of two, or else the "
+            "predicted one.",
         ),
     ] = None,
     class_mix: Mix = None,
@@ -95,7 +153,14 @@ def predict(
     trust_code: Trust = False,
     settings: Settings = None,
 ) -> None:
-    """Predict a class for each new sample, and give each class's risk."""
+    """Give each new sample's risk of every class, and a predicted class.
+
+    The `p_` columns are risks at the training prevalence. With `direct` and
+    `fedtail`, `prediction` treats all classes as equally important, so it need
+    not be the class of highest risk. For example:
+
+        fedtail predict run new_patients.csv --out risks.csv
+    """
     from fedtail.api import predicting
     from fedtail.cli import messages
     from fedtail.config.options import from_flags
@@ -124,12 +189,15 @@ def predict(
 
 def evaluate(
     model: Model,
-    data: Annotated[str, typer.Argument(help="Labelled data, in any form that run takes.")],
-    label: Column = None,
-    client_column: Column = None,
+    data: Annotated[
+        str, typer.Argument(help="Labelled data, in any form that `fedtail run` takes.")
+    ],
+    label: Label = None,
+    client_column: ClientColumn = None,
     group_column: Grouping = None,
     subgroup: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Also score by its values or ranges.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Also give the scores by this column's values."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print every score as JSON.")] = False,
     class_mix: Mix = None,
@@ -161,11 +229,17 @@ def evaluate(
 
 def adapt(
     model: Model,
-    data: Annotated[str, typer.Argument(help="One site's labelled rows, as its patients come.")],
-    out: Annotated[
-        Path, typer.Option(metavar="NEW", help="A new folder, or a new .safetensors file.")
+    data: Annotated[
+        str, typer.Argument(help="The new site's labelled rows, at its natural prevalence.")
     ],
-    label: Column = None,
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="NEW",
+            help="Where to write the adapted model: a new folder or .safetensors file.",
+        ),
+    ],
+    label: Label = None,
     group_column: Grouping = None,
     threshold: Threshold = None,
     sensitivity: Sensitivity = None,
@@ -174,7 +248,7 @@ def adapt(
     trust_code: Trust = False,
     settings: Settings = None,
 ) -> None:
-    """Recalibrate a model for a site that took no part, and choose its threshold there."""
+    """Recalibrate a model for a new site, and choose its threshold there."""
     from fedtail.api import predicting
     from fedtail.cli import messages, output
     from fedtail.config.options import from_flags
@@ -190,7 +264,8 @@ def adapt(
 def export(
     model: Model,
     out: Annotated[
-        Path | None, typer.Option(metavar="FILE.onnx", help="By default, beside the model.")
+        Path | None,
+        typer.Option(metavar="FILE.onnx", help="The file to write. Default: beside the model."),
     ] = None,
     class_mix: Mix = None,
     calibrated: Calibrated = False,
@@ -201,7 +276,7 @@ def export(
     client: Client = None,
     trust_code: Trust = False,
 ) -> None:
-    """Write a model as ONNX, with its corrections, scaling and class names."""
+    """Write a model as ONNX, with its preprocessing, thresholds and class names."""
     from fedtail.cli import messages
 
     points = threshold, sensitivity, specificity

@@ -24,7 +24,7 @@ def catalogue(chosen: Sequence[str], width: int) -> Iterator[StyledLine]:
     """Yield the lines on the chosen methods in full, or on all parts in brief."""
     for name, parts in registry.RECIPES.items():
         if name in chosen or not chosen:
-            lead = "The recommended method" if name == presentation.RECOMMENDED else "Stands for"
+            lead = "Recommended for networks" if name == presentation.RECOMMENDED else "Stands for"
             yield "bold", name
             yield _UNSTYLED, _wrapped(f"{lead}: {parts.replace('+', ' + ')}", width)
             yield _BLANK
