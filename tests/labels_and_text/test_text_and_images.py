@@ -87,7 +87,7 @@ def test_a_class_that_needs_a_number_and_an_image():
 def test_a_network_for_images_still_takes_them_alone():
     ready = prepared(data=with_pictures(crossed(40)), model="cnn", **ROLES)
     assert ready.setup.learner.job.task.form.kind == "image"
-    assert "and not from 'marker'. Columns join" in texts(ready.split.dataset.notices)[0]
+    assert "and not from 'marker'. To learn" in texts(ready.split.dataset.notices)[0]
 
 
 def test_each_block_has_the_same_variance_however_wide(text):

@@ -286,9 +286,9 @@ def test_a_site_in_other_units_warns_itself_and_the_server_learns_how_many_did()
     table.loc[table["site"] == "south", "lung volume"] /= 1000
     files = consortium("fedavg", "--secure", "--rounds", "1", table=table)
     notices = serve(DirectLink(files))["data"]["notices"]
-    warned = ["far from all sites" in logged(read_site(file).out) for file in files]
+    warned = ["far from the means" in logged(read_site(file).out) for file in files]
     assert warned[1]
-    (notice,) = (text for text in notices if "far from all sites" in text)
+    (notice,) = (text for text in notices if "far from the means" in text)
     assert f"at {sum(warned)} of the 3 sites" in notice
     assert "south" not in notice
     simulated = run(data=table, rounds=1, secure=True, **PATIENTS)

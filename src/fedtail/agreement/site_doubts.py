@@ -25,10 +25,11 @@ SITE_DOUBTS = Item(
     whole_classes=True,
 )
 _OF_TABLES = (
-    "middle values are far from all sites' means, perhaps for other units or a mark for empty cells"
+    "some columns' medians are far from the means over all sites, perhaps because of other units "
+    "or a code for missing values"
 )
 _OF_CHANNELS = (
-    "values vary far less than all sites' do, perhaps for other units or another bit depth"
+    "values vary far less than all sites' do, perhaps because of other units or another bit depth"
 )
 
 
@@ -82,7 +83,7 @@ def ask_after_scaling(
         return [], totals
     kind = _OF_TABLES if scaling.kind == "table" else _OF_CHANNELS
     text = (
-        f"Warning: at {count} of the {len(sites)} sites, {kind}. Masks hide which, and a real "
-        "site's own log has the details."
+        f"Warning: at {count} of the {len(sites)} sites, {kind}. Secure aggregation hides which "
+        "sites these are. A real site's own log has the details."
     )
     return [Notice(text)], totals

@@ -122,7 +122,7 @@ def _subgrouping(column: str, counts: Counter[str], options: Data) -> Subgroupin
     if len(values) > _MOST_VALUES:
         raise FedtailError(
             f"--subgroup {column} would make {len(values):,} subgroups, and {_MOST_VALUES} is the "
-            "limit. Join its values first, or correct its cells if they should all be numbers."
+            "limit. Merge some of its values, or correct its cells if they should all be numbers."
         )
     return Subgrouping(column, values)
 

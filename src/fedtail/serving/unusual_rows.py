@@ -33,7 +33,7 @@ _DEVIATIONS = 10.0
 #: A sample is nearly flat if no channel deviates by this share of what it did in training.
 _FLAT_SHARE = 0.01
 _MOSTLY_EMPTY = "mostly empty"
-_AS_NO_CATEGORY = "They count as none of the known ones."
+_AS_NO_CATEGORY = "The model treats them as none of its known categories."
 
 
 def row_warnings(fitted: Preprocessing, dataset: Dataset) -> tuple[list[str], list[str]]:
@@ -76,7 +76,7 @@ def unseen_categories(fitted: Preprocessing, dataset: Dataset) -> list[Notice]:
         if rows:
             unknown_ones = listing((repr(categories[code]) for code in new), 5)
             found = (
-                f"{trained.name!r} has categories that training never saw, or too seldom, in "
+                f"{trained.name!r} has categories that training never saw, or saw too seldom, in "
                 f"{rows:,} of the rows"
             )
             with_cells = f"{found}: {unknown_ones}. {_AS_NO_CATEGORY}"

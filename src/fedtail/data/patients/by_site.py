@@ -49,8 +49,8 @@ def notices_of_shared(dataset: Dataset, used: Array) -> list[Notice]:
     if not shared:
         return []
     text = (
-        f"{shared:,} samples share a patient or group with another site's, or are copies of them. "
-        "The model that scores that site is not trained on them."
+        f"{shared:,} samples share a patient or group with another site's samples, or are copies "
+        "of those. They are left out of training when that other site is held out."
     )
     return [Notice(text)]
 

@@ -76,8 +76,9 @@ def with_patients_as_units(dataset: Dataset, options: Data) -> Dataset:
         return dataset
     ids = dataset.identifiers[column]
     text = (
-        f"Rows that share a {column!r} stay on one side of the split. An ε protects one row. For "
-        f"it to protect all of a patient's rows, add --group-column {shlex.quote(column)}."
+        f"Rows that share a {column!r} stay on one side of the split. Differential privacy "
+        "protects each row separately. To protect all of a patient's rows together, add "
+        f"--group-column {shlex.quote(column)}."
     )
     units = np.where(ids == NO_ID, dataset.units, ids)
     return replace(dataset, units=units, notices=[*dataset.notices, Notice(text)])

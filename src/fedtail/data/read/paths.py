@@ -190,8 +190,8 @@ def joined_tables(tables: dict[str, Roles], reading: Reading, in_folder: bool = 
     held_out = [name for name, side in sides.items() if side != TRAIN]
     if held_out and not all_named:
         raise FedtailError(
-            f"The files {listing(tables)} mix clients and sides. Move the test file out, and give "
-            "it as --test-data."
+            f"The files {listing(tables)} are named partly for sites and partly for held-out data. "
+            "Move the test file out of the folder, and give it as --test-data."
         )
     # A lone file's name counts only in a folder: `--data test.csv` is just data.
     by_side = all_named and (several or in_folder)

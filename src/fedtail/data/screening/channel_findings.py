@@ -85,8 +85,8 @@ def _stray_findings(channels: Sequence[Column], usual: Sequence[UsualValues | No
     if not places:
         return []
     return [
-        f"Warning: some values lie far from all the others, in {listing(places, 6)}. The scaling "
-        "goes without them. If they mark invalid steps, give those as NaN."
+        f"Warning: some values lie far from all the others, in {listing(places, 6)}. They are left "
+        "out of the scaling. If they mark missing measurements, replace them with NaN."
     ]
 
 

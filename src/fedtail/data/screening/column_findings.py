@@ -62,8 +62,9 @@ def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None
     findings = [_mark_finding(text, found) for text, found in marked.items()]
     if far:
         text = (
-            "Warning: some values lie far from all the others: {}. The scaling goes without them. "
-            "Correct any slips, or give --set data.missing=COLUMN=VALUE."
+            "Warning: some values lie far from all the others: {}. They are left out of the "
+            "scaling. Correct any typing errors. If a value means missing, add "
+            "--set data.missing=COLUMN=VALUE."
         )
         counted, quoted = (text.format(listing(places, 6)) for places in zip(*far, strict=True))
         findings.append(Notice(counted, with_cells=quoted))
@@ -114,9 +115,9 @@ def giveaway_findings(columns: Sequence[Column], evidence: Array) -> list[str]:
     findings = []
     if alone.any():
         findings.append(
-            f"Warning: the label can be read off {listing(map(repr, names[alone]))}. An input that "
-            "is only known once the label is makes the scores meaningless. If so, add --ignore "
-            f"{shlex.quote(names[alone][0])}."
+            f"Warning: the label can be read off {listing(map(repr, names[alone]))}. If such an "
+            "input is known only after the outcome, it makes the scores meaningless. In that case, "
+            f"add --ignore {shlex.quote(names[alone][0])}."
         )
     rows = evidence[TWO_CLASS_ROWS, 0]
     siblings = evidence[SIBLING_ROWS] > 0

@@ -66,7 +66,7 @@ def number_findings(columns: Sequence[Column], spreads: Mapping[str, Array]) -> 
     findings = [_number_finding(site, kind, cases) for (site, kind), cases in found.items()]
     if len(findings) > _MOST_SITES:
         others = dict.fromkeys(site for site, _ in list(found)[_MOST_SITES:])
-        findings[_MOST_SITES:] = [f"Warning: numbers differ in such ways at {listing(others)} too."]
+        findings[_MOST_SITES:] = [f"Warning: some columns are also unusual at {listing(others)}."]
     return findings
 
 
@@ -86,8 +86,8 @@ def against_all_sites(dataset: Dataset, rows: Array, scaling: Preprocessing) -> 
     if not odd:
         return []
     return [
-        "Warning: this site's middle values are far from all sites' means, perhaps for other units "
-        f"or a mark for empty cells: {listing(odd, 6)}."
+        "Warning: this site's medians are far from the means over all sites, perhaps because of "
+        f"other units or a code for missing values: {listing(odd, 6)}."
     ]
 
 

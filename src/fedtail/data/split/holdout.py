@@ -168,7 +168,10 @@ def named_sites(asked: Sequence[str], sites: Sequence[str], sees_all: bool = Tru
 def by_client(dataset: Dataset, sides: Array, asked: Sequence[str], sees_all: bool = True) -> None:
     """Hold out whole sites. Test samples that the source has at other sites are not used."""
     if dataset.owners is None:
-        raise FedtailError("--test-client needs data with clients of its own: see --client-column.")
+        raise FedtailError(
+            "--test-client needs data with clients of its own. Name the column of sites with "
+            "--client-column."
+        )
     chosen = named_sites(asked, dataset.sites, sees_all)
     sides[sides == TEST] = UNUSED
     sides[np.isin(dataset.owners, chosen)] = TEST

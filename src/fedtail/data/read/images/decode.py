@@ -245,7 +245,10 @@ def _deep_values(image: Image.Image, where: object) -> Array:
     """Return a deep image's values, which must be finite and not negative."""
     values = np.asarray(image)
     if not (np.isfinite(values).all() and values.min() >= 0):
-        raise FedtailError(f"The image {where} has negative or infinite values. Window it first.")
+        raise FedtailError(
+            f"The image {where} has negative or infinite values. Rescale it to finite values "
+            "from 0 up."
+        )
     return values
 
 

@@ -61,7 +61,7 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     if unused and reading.form is None:
         text = f"Learning from the images in {name!r}, and not from {listing(unused)}."
         if not reading.joins_images:
-            text += " Columns join images under the default model, mlp or a frozen backbone."
+            text += " To learn from both, use the default model, mlp or a frozen backbone."
         notices.append(Notice(text))
     fields = {**table.fields, "texts": {}}
     if not fields["carried"] and not reading.labelled:

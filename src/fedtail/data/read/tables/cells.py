@@ -201,7 +201,7 @@ def named_cells(
     notices = []
     if repeats:
         renamed = listing(f"{old!r} as {new!r}" for new, old in repeats.items())
-        notices.append(Notice(f"Some columns share a name, so read the later {renamed}."))
+        notices.append(Notice(f"Some columns share a name, so fedtail reads the later {renamed}."))
     return Cells(where, rows, named, separator, notices, repeated=set(repeats.values()))
 
 

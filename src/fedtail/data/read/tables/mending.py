@@ -112,8 +112,8 @@ def _notice_of_unknown_site(mends: Sequence[Mend]) -> list[Notice]:
     if not sites:
         return []
     text = (
-        f"Rows from {listing(sites)} were mended for training. These rows do not say their site, "
-        "so they were taken as they are."
+        f"Rows from {listing(sites)} were corrected for training. The new rows do not say "
+        "their site, so those corrections were not applied. Add the client column to apply them."
     )
     return [Notice(text, NoticeKind.DOUBTFUL_CELLS)]
 

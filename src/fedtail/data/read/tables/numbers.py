@@ -145,8 +145,8 @@ def _mark(cells: Cells, name: str, found: Numbers) -> str:
     if not marks and only_points and cells.separator != ";" and not grouped:
         return "."
     raise FedtailError(
-        f"{cells.example(name, doubtful)} in {name!r} could be a fraction or thousands. Say which "
-        "mark is the decimal one: --set data.decimal=. or =,"
+        f"{cells.example(name, doubtful)} in {name!r} could have a decimal mark or a thousands "
+        "separator. Say which mark is the decimal one: --set data.decimal=. or =,"
     )
 
 

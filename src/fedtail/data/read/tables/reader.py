@@ -151,7 +151,7 @@ def _check_columns(cells: Cells, columns: Sequence[Column]) -> None:
         return
     spare = cells.fields.keys() - {cells.find(column.name) for column in columns}
     close = nearest(lacking[0], sorted(spare))
-    hint = f"Is {close!r} meant?" if close else "Add an empty column for one that is unknown."
+    hint = f"Is {close!r} meant?" if close else "If their values are unknown, add empty columns."
     error = MissingColumnsError(f"{cells.where} lacks these columns: {listing(lacking)}. {hint}")
     error.columns = lacking
     raise error

@@ -84,7 +84,8 @@ def _read_numbers(
         values[unread & field.among(word for word in FALSE if len(word) > 1)] = 0
     found = measurements_in(field, column.unit)
     censored = (found.side != 0) & ~np.isnan(values) & ~missing
-    notices = _notice(field, censored, column, "limits, which count as just beyond the limit")
+    what = "limits with < or >, which are read as values just beyond the limit"
+    notices = _notice(field, censored, column, what)
     if found.unit is not None and found.has_unit.any():
         what = "a unit, and only the number is read"
         notices += _notice(field, found.has_unit, column, what, doubtful=column.unit is None)
@@ -114,7 +115,7 @@ def _read_booleans(field: Field, missing: Array, column: Column) -> tuple[Array,
     values[is_no] = 0
     values[missing] = np.nan
     if column.text_only and np.isfinite(values[others]).any():
-        what = "values other than yes and no, which training never saw and takes for amounts"
+        what = "values other than yes and no, which training never saw and which count as numbers"
     else:
         values[others] = np.nan
         what = "categories that training never saw, which count as empty cells"
@@ -214,7 +215,7 @@ def _read_categories(
     marks = field.texts.filter(missing).unique().to_pylist()
     if len(marks) > 1:
         quoted = " and ".join(map(repr, sorted(marks)))
-        end = "all count as missing. data.missing sets the marks."
+        end = "all count as missing. To choose the marks for a missing value, set data.missing."
         text = f"In {column.name!r}, {len(marks)} marks {end}"
         notices.append(Notice(text, with_cells=f"In {column.name!r}, {quoted} {end}"))
     if len(categories) > FEW_VALUES / 2 and measurements_in(field).has_suffix[~missing].all():
@@ -228,5 +229,5 @@ def merged_notice(merged: list[str], column: str) -> list[Notice]:
     if not merged:
         return []
     advice = "data.exact_names=true keeps them apart."
-    text = f"In {column!r}, read some spellings as one name. {advice}"
+    text = f"In {column!r}, some spellings were read as one name. {advice}"
     return [Notice(text, with_cells=f"In {column!r}, read {listing(merged, 5)}. {advice}")]
