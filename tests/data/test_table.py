@@ -86,9 +86,9 @@ def test_cells_as_people_write_them(cells, values):
 @pytest.mark.parametrize(
     ("cells", "separator", "message", "option", "values"),
     [
-        (["1,234", "5"], ",", "row 2: '1,234' .* or thousands", {"decimal": "."}, [1234, 5]),
-        (["5", "1.234"], ";", "row 3: '1.234' .* or thousands", {"decimal": ","}, [5, 1234]),
-        (["987", "1.200"], "\t", "row 3: '1.200' .* or thousands", {"decimal": "."}, [987, 1.2]),
+        (["1,234", "5"], ",", "row 2: '1,234' .* a thousands", {"decimal": "."}, [1234, 5]),
+        (["5", "1.234"], ";", "row 3: '1.234' .* a thousands", {"decimal": ","}, [5, 1234]),
+        (["987", "1.200"], "\t", "row 3: '1.200' .* a thousands", {"decimal": "."}, [987, 1.2]),
         (["1/2/1970", "2/1/1970"], ",", "day or the month", {"date_order": "day-first"}, [31, 1]),
         (["1"] * 9 + ["x5"], ",", "row 11: 'x5' .* not a number", {"missing": ["x5"]}, [1] * 9),
     ],

@@ -1,13 +1,13 @@
-"""The direction head: how far a row reaches toward each class, whatever that class's distance.
+"""The direction head, which scores a row by its projection onto each class's direction.
 
 With Σ as in the discriminant head, the mean m of the class means, and d_c = μ_c − m, the scores are
 
     s_c(φ) = d_cᵀΣ⁻¹(φ − m)/√(d_cᵀΣ⁻¹d_c).
 
-A small class's mean gives its direction better than its length, and a pretrained encoder puts its
-classes at about one distance from the middle. So this head leaves the lengths out.
+A few samples estimate the direction of a class's mean better than its distance from m, and a
+pretrained encoder puts all classes at about the same distance. So this head ignores the distances.
 
-Leaving out a row changes μ_y and Σ as it does for the discriminant head; m is kept.
+Leaving out a row changes μ_y and Σ as it does for the discriminant head, and m is kept.
 """
 
 import torch

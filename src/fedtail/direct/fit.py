@@ -1,4 +1,16 @@
-"""The whole fit of `direct`, for each kind of input."""
+"""The whole fit of `direct`, for each kind of input.
+
+No sample serves as a filter or a feature. A *head* is a classifier on the features.
+
+- Images: up to 192 filters of whitened 5×5 patches, averaged over a 3×3 grid, with a discriminant
+  head. With `training.augment=flip`, the features of an image and of its mirror image are summed.
+- Signals: 288 random kernels at eight dilations, with five statistics of each, and with a
+  discriminant head and a ridge head.
+- Frozen backbones and text: the encoder's output, with a ridge head and a direction head.
+
+The last blend is fitted on a sample of about 20,000 rows, or 4,000 images or signals. Every such
+sample keeps the rarest classes whole.
+"""
 
 from collections.abc import Callable
 from typing import Any, Literal

@@ -1,11 +1,12 @@
-"""Blending heads: first the linear ones, and then those with any trees.
+"""Blending the heads: first the linear heads, and then their blend with any trees.
 
-The linear blend is Σ a_k·(head k's calibrated scores) − τ·ln n_c. Sites sum its class-balanced
-held-out loss for a grid of shares, overall scales and τ. The coefficients are the grid's posterior
-mean, under a prior that prefers equal shares. `risk_calibration` then weighs it against the trees.
+The linear blend is Σ a_k·(head k's calibrated scores) − τ·ln n_c, where n_c is the size of class c.
+Sites sum its class-balanced held-out loss over a grid of weights, overall scales and τ. The
+coefficients are the posterior mean over that grid, under a prior that prefers equal weights. The
+final calibration then weighs the linear blend against the trees.
 
-The trees are tried with and without their narrow splits, which describe few patients. Those stay
-only if the held-out rows are clearly more likely with them.
+The trees are tried with and without their narrow splits, which describe few patients. Narrow splits
+are kept only if they clearly raise the likelihood of the held-out rows.
 """
 
 from collections.abc import Sequence

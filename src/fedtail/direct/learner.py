@@ -47,6 +47,10 @@ class Direct(Learner):
     described class with no training sample gets the probability that this head alone gives it.
 
     The method is fedtail's own. Each of its modules names the work that it builds on.
+
+    Options about training are ignored, with a notice. The run's folder records one round, so its
+    scores `settled` and `best` equal `final`. `direct+local` fits each client alone, and
+    `direct+pooled` gives the same model as `direct`.
     """
 
     #: Whether the blended logits are then calibrated as risks.

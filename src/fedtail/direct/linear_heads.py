@@ -1,7 +1,8 @@
 """Fitting a linear head, with its penalty and temperature chosen from held-out scores.
 
-Each row is left out in turn, in closed form, unless patients have several rows. Those may be at
-several sites, so moments are then summed by fold and each fold is scored by the others' head.
+Held-out scores come from leave-one-out cross-validation, in closed form. If patients have several
+rows, perhaps at several sites, five folds of whole patients are used instead. Sites then sum the
+moments by fold, and each fold is scored by the head of the other folds.
 """
 
 from collections.abc import Callable

@@ -1,12 +1,12 @@
-"""Choosing rows by a hash, so that no choice depends on where a row is kept.
+"""Sampling rows by a hash, so that no choice depends on which site holds a row.
 
-A row's key is a hash of the seed, its class and its cells as they were read. The key decides
-whether the row is in the sample that a costly step reads.
+A hash of the seed, the row's class and its cells decides whether the row is in the sample that a
+costly step reads. With several labels, a row's class here is its rarest label, and rows without any
+label form one more class.
 
-Folds go by a hash of the group, or else of the cells alone. Were the class in that hash, a model
-could learn from the few cases among many equal rows, and from none of the others.
-
-Where a row may have several labels, its class here is its rarest one, or a class for having none.
+Inner folds are assigned by a hash of the patient, or else of the cells alone. The class is left out
+of that hash so that equal rows share a fold. Otherwise a model could be trained on the few cases
+among many equal rows, and on none of their non-cases.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,23 @@
-"""Frozen sentence encoders from Hugging Face or a folder, run by sentence-transformers."""
+"""Sentence embeddings of free text, from a frozen encoder on Hugging Face or in a folder.
+
+The encoder's own pooling, dense layers, normalisation and default prompt are used, as in
+sentence-transformers. A plain transformer gives the mean of its tokens, or its last token if it is
+a causal language model. An E5 model, which has `e5-small`, `e5-base` or `e5-large` in its name or
+path, gets the prefix `query: `.
+
+A text that is too long for the encoder (256 tokens for the default one) is cut into equal pieces.
+Its embedding is the mean of the pieces' embeddings, scaled to their mean length. A cell may have
+100,000 characters. An empty cell gives zeros. Training warns if most cells are empty or all of one
+site's are, and prediction warns of each row that lacks a text which most training rows had.
+
+The encoder needs safetensors weights, and its own code is never run. The model file records the
+encoder's name and hash, and holds no text or vocabulary. If the encoder's folder moves, pass the
+new folder as `fedtail.load(path, network=…)`.
+
+A real site must list the encoder under `code` in its site file. It should list the column under
+`text`, so that no run can read the texts as categories. `deploy init` writes both. A site refuses
+to train if its encoder has other weights than the server's.
+"""
 
 import math
 import re

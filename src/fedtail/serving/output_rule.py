@@ -1,7 +1,13 @@
-"""From a model's logits to what users get: risks, and a decision that need not be the likeliest.
+"""How a model's logits become risks and a prediction.
 
-The logits assume the class mix that the method aims at, so the largest is the method's decision.
-Bayes' rule moves them to the training prevalence, which gives the risks.
+The logits assume the class mix that the method aims at, which is equally common classes for
+`direct` and `fedtail`. The class with the largest logit is the prediction. Bayes' rule then moves
+the probabilities to the training prevalence, which gives the risks.
+
+`--class-mix` is `balanced`, `training`, `client:NAME` for that site's class shares, or shares such
+as `healthy=0.98,ill=0.02`. It moves the probabilities to that mix, and predicts the most probable
+class there. `--calibrated` changes the probabilities, and changes the prediction only together with
+`--class-mix`.
 """
 
 from collections.abc import Sequence

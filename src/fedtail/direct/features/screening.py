@@ -1,18 +1,18 @@
-"""Each column on its own: which columns of a wide table to keep, and a head that reads them all.
+"""Wide tables: choosing which columns to keep, and a centroid head that reads them all.
 
-Choosing columns by their labels flatters held-out scores: among 60,000 columns of noise, the best
-few hundred tell 200 rows apart without fail. So a column is preferred only if its class means
-differ beyond chance, at a false discovery rate of 5% (Benjamini and Hochberg, 1995). The other
-places go to the columns that vary most, and among equals by lot.
+Choosing the columns that best fit the labels would bias held-out scores: among 60,000 columns of
+noise, the best few hundred separate 200 rows perfectly. So a column is preferred only if its class
+means differ beyond chance, at a false discovery rate of 5% (Benjamini and Hochberg, 1995). The
+remaining columns are chosen by their variance, and ties at random.
 
-The centroid head takes the columns for independent. With z = (x − mean)/deviation, and a class's
+The centroid head treats the columns as independent. With z = (x − mean)/deviation, and a class's
 mean δ_c in those units, its scores are
 
     s_c(z) = δ_cᵀz − ½·δ_cᵀδ_c.
 
-Most of a measured δ is noise. It is replaced by its posterior mean under a mixture of normal priors
-about zero, whose shares are fitted to all the columns (Stephens, 2017). That suits a few strong
-columns as well as many weak ones.
+Most of a measured δ is noise, so δ is replaced by its posterior mean under a mixture of normal
+priors about zero. The mixture's weights are fitted to all the columns (Stephens, 2017). That suits
+a few strong columns as well as many weak ones.
 """
 
 from collections.abc import Sequence

@@ -1,9 +1,10 @@
-"""Blending the heads' scores of each label into its log-odds at even odds.
+"""Blending the heads' scores for each of several labels.
 
-Each label has a logistic regression on its held-out scores, with its two sides weighed equally. A
-few Newton steps fit it from sums. They start from what two normal sides would give, with the heads
-in the shares that suit all the labels, and a prior holds a rare label near there. Each label is
-then calibrated as in `risk_calibration`, on the plain log loss at its own prevalence.
+Each label has a logistic regression on its held-out scores, in which cases and non-cases have equal
+total weight. A few Newton steps fit it from sums. The fit starts from the solution for normally
+distributed scores, with the head weights that suit all labels together, and a prior keeps a rare
+label near that start. Each label's log-odds are then calibrated on the plain log loss, at that
+label's own prevalence.
 """
 
 from collections.abc import Sequence

@@ -1,7 +1,8 @@
-"""Judging scores by their held-out moments among each label's cases and among its other rows.
+"""Comparing candidate scores for a label by their held-out means and variances.
 
-Were both sides normal, their gap d in units of the pooled deviation would fix the AUROC, and a
-calibrated score's balanced loss would be close to ln 2·exp(−d²/6). That is the loss used here.
+Let d be the difference between the mean scores of cases and of non-cases, in pooled standard
+deviations. If both are normally distributed, d fixes the AUROC, and a calibrated score has a
+balanced log loss close to ln 2·exp(−d²/6). Candidates are compared by that loss.
 """
 
 import math

@@ -1,4 +1,16 @@
-"""A data set from one table, or from one table for each client or side."""
+"""Reading a table, or a folder of tables.
+
+A table can be delimited text (`.csv`, `.tsv`, `.txt`, `.data`, `.dat`), Excel, Parquet, ARFF with
+full or sparse rows, KEEL, JSON Lines or Stata. SPSS and SAS need the extra `statistics`. Any of
+them can be gzipped or zipped.
+
+A folder holds one file for each site, or files named `train`, `validation` (or `dev`) and `test`. A
+column that one site's file lacks counts as empty at that site. The order of the columns, and the
+spaces and letter case in their names, do not change the model.
+
+Where a cell is ambiguous, reading stops. One message then lists every file and column with such
+cells, with their rows and the fix.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
