@@ -286,7 +286,10 @@ def _set_test_samples_aside(sides: Array) -> list[Notice]:
     if not is_tested.any():
         return []
     sides[is_tested] = UNUSED
-    text = f"The folds leave the data's own {is_tested.sum():,} test samples for fedtail evaluate."
+    text = (
+        f"The data's own {is_tested.sum():,} test samples are in no fold. To score them, use "
+        "fedtail evaluate."
+    )
     return [Notice(text)]
 
 
