@@ -105,7 +105,7 @@ def test_few_test_cases_recommend_folds():
 
 def test_a_source_s_own_test_set_stays_unseen():
     result = run(folds=2, rounds=1)
-    assert "for fedtail evaluate" in " ".join(result.summary["data"]["notices"])
+    assert "use fedtail evaluate" in " ".join(result.summary["data"]["notices"])
     plain = run(rounds=1)
     trained = {row["sample"] for row in rows(plain.path / "split.csv") if row["side"] == "train"}
     assert {row["sample"] for row in rows(result.path / "predictions.csv")} == trained
