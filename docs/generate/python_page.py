@@ -50,9 +50,10 @@ def _entry(heading: str, thing: Any) -> Iterator[str]:
     yield prose(docstring(thing))
     yield table(["Attribute", "Meaning"], _attributes(thing, node))
     for function in functions:
-        if not function.name.startswith("_") and not _is_property(function):
+        described = ast.get_docstring(function)
+        if described and not function.name.startswith("_") and not _is_property(function):
             yield f"**`{_signature(function.name, function)}`**"
-            yield prose(ast.get_docstring(function) or "")
+            yield prose(described)
 
 
 def _attributes(kind: type, node: ast.ClassDef) -> Iterator[tuple[str, str]]:

@@ -14,13 +14,28 @@ from sklearn.neighbors import NearestCentroid
 from support import assert_same_run, command, run, weights
 
 import fedtail
+from fedtail.direct.learner import Direct
 
 #: These begin with `fedtail example`. The other pages begin in the folder that it writes.
 FROM_NOTHING = ("index.md", "tutorial.md")
 
 
+@pytest.fixture
+def quick_runs(monkeypatch):
+    """The pages fit `direct` dozens of times, so it gets few features, no trees and no workers."""
+    fit = Direct.fit
+
+    def fit_a_smaller_model(learner, federation, schema):
+        return fit(learner.model_copy(update={"features": 32, "forest": False}), federation, schema)
+
+    monkeypatch.setattr(Direct, "fit", fit_a_smaller_model)
+    monkeypatch.setattr("fedtail.runs.prepare.cores", lambda: 1)
+    monkeypatch.setattr("fedtail.simulation.simulated_sites.cores", lambda: 1)
+
+
 @pytest.fixture(scope="module")
 def example(tmp_path_factory):
+    """The folder that `fedtail example` writes, with its run at full size."""
     with chdir(tmp_path_factory.mktemp("example")):
         code, _, errors = command("example")
         assert code == 0, errors
@@ -29,9 +44,9 @@ def example(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", HAND_WRITTEN, ids=lambda page: page.name)
-def test_a_page_s_examples_run(page, request):
+def test_a_page_s_examples_run(page, example, quick_runs):
     if page.name not in FROM_NOTHING:
-        shutil.copytree(request.getfixturevalue("example"), Path(), dirs_exist_ok=True)
+        shutil.copytree(example, Path(), dirs_exist_ok=True)
     follow(page)
 
 

@@ -60,7 +60,10 @@ class Batch:
     padded, so reduce over samples with `mean` or `mask`, and do not branch on tensor values.
     """
 
+    #: The model's inputs, scaled and augmented, with a row for each sample.
     inputs: Tensor
+    #: Each sample's class, as a position in `Task.classes`. With several labels, a row of 1, 0 or
+    #: −1 (unknown).
     labels: Tensor
     #: 1 for a real sample and 0 for padding, which always comes last.
     mask: Tensor
@@ -78,7 +81,7 @@ class Batch:
     #: The images before augmentation and scaling, as (sample, channel, height, width). Bytes run
     #: from 0 to 1. None unless some part needs "pixels".
     pixels: Tensor | None = None
-    #: Counts from 1.
+    #: The round, counted from 1.
     round: int = 1
     #: How many steps the client has already taken in this round.
     steps_taken: int = 0
@@ -99,9 +102,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class Step(Batch):
-    """A batch after the forward pass."""
+    """A batch after the forward pass. It also has all that a `Batch` has."""
 
+    #: The backbone's output, as (sample, feature).
     features: Tensor
+    #: The head's output, as (sample, class).
     logits: Tensor
     #: The trainable parameters by name, such as "head.weight".
     parameters: Mapping[str, Tensor]
@@ -132,6 +137,7 @@ class Client:
     Its samples are those that it trains on, or its validation samples if the server asked for them.
     """
 
+    #: Its samples' labels, in the form of `Batch.labels`.
     labels: Tensor
     #: Its class counts, as floats.
     counts: Tensor
@@ -156,7 +162,7 @@ class Client:
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     #: A number for each sample's group, which is the same at every site. None without groups.
     groups: Tensor | None = None
-    #: Counts from 1, and is 0 before the first round.
+    #: The round, counted from 1. It is 0 before the first.
     round: int = 1
     #: The round's learning rate.
     rate: float = 0.0
@@ -200,8 +206,9 @@ class Server:
     Everything about clients is keyed by their names.
     """
 
+    #: What everyone knows before training starts.
     task: Task
-    #: Counts from 1, and is 0 in `before_rounds`.
+    #: The round, counted from 1. It is 0 in `before_rounds`.
     round: int
     #: This part's state: tensors and plain values in dicts and lists. Change it in place. It is
     #: empty at first and saved in every checkpoint.
