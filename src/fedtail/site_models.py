@@ -5,9 +5,9 @@ that class's offsets between sites is τ² = Σ(g² − h)/Σ h², summed over t
 patients, g's variance by patient is subtracted in place of h. Each site then fits its offsets under
 the prior N(0, τ²), and keeps them.
 
-The risks p must not flatter the model. `direct` has held-out ones. A network has seen every row,
-so one slope and one set of offsets are first fitted to all sites' rows together, and p is what
-those give. Rows that the network has learned by heart then have little error left to fit.
+The risks p should not be overfitted, so `direct` uses held-out risks. A network was trained on
+every row, so its risks are first recalibrated on all sites' rows together, by one slope and one set
+of offsets. Rows that the network has memorised then contribute almost nothing to a site's offsets.
 
 τ² is kept between 0 and 4. Two classes share one offset, and each of several labels has its own.
 

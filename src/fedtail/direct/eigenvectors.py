@@ -1,9 +1,9 @@
-"""The eigendecomposition of a symmetric matrix, also where most of its eigenvalues are zero.
+"""The eigendecomposition of a symmetric matrix, also where most of its eigenvalues are zero."""
 
-LAPACK first makes the matrix tridiagonal. If the rank is low, as in the covariance of a few notes'
-word counts, the rounding errors left in the null space shrink at each step until they underflow.
-Its test of convergence is relative to the diagonal, which is as small there, so it can fail.
-"""
+# LAPACK first makes the matrix tridiagonal. If the rank is low, as in the covariance of a few
+# notes' word counts, the rounding errors left in the null space shrink at each step until they
+# underflow. Its test of convergence is relative to the diagonal, which is as small there, so it can
+# fail.
 
 import torch
 from torch import Tensor

@@ -1,6 +1,6 @@
-"""The whole fit of `direct`, for each kind of input.
+"""The features and heads of `direct` for images, signals and pretrained encoders.
 
-No sample serves as a filter or a feature. A *head* is a classifier on the features.
+No sample serves as a filter or a feature. A head is a classifier on the features.
 
 - Images: up to 192 filters of whitened 5×5 patches, averaged over a 3×3 grid, with a discriminant
   head. With `training.augment=flip`, the features of an image and of its mirror image are summed.

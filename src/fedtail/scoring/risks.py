@@ -1,4 +1,4 @@
-"""Whether probabilities are right as risks, and a correction that held-out samples suggest.
+"""Recalibrating a model's risks on its held-out samples.
 
 The correction is Platt's, class by class: the log-odds z become slope·z + intercept. A prior holds
 it near no change, so that a few cases cannot move it far.

@@ -1,4 +1,4 @@
-"""Data that is already in memory: DataFrames, arrays, torch data sets, or one of them a client.
+"""Data that is already in memory: DataFrames, arrays and torch data sets.
 
 In Python, `data` can be a DataFrame, `(samples, labels)`, `(samples, labels, clients)`, a torch
 data set, or a dict of these by site. Several labels are a 2-D array or a DataFrame of 0, 1 and NaN.

@@ -1,7 +1,7 @@
 """Scaling numbers without their outliers.
 
-Summed histograms show each column's *body*, which is the stretch of values that no wide gap
-divides. The *usual range* is the part of the body that reaches at most three times the span of the
+Summed histograms show each column's body, which is the stretch of values that no wide gap
+divides. The usual range is the part of the body that reaches at most three times the span of the
 10th to the 90th percentile beyond those percentiles. Numbers are standardised by the mean and
 standard deviation of the values in the usual range. For normal values that range is nine standard
 deviations to each side, so a clean table gets ordinary standardisation.

@@ -1,8 +1,6 @@
-"""Long-tail profiles, and the ways to spread classes over simulated clients.
+"""Long-tail profiles, and the ways to spread classes over simulated clients."""
 
-These functions decide only how many samples of each class a client gets. The samples themselves are
-drawn afterwards, by the seed.
-"""
+# Everything here works on counts. `assignment.py` picks the samples.
 
 import numpy as np
 
