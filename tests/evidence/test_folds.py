@@ -78,7 +78,7 @@ def test_every_row_is_scored_by_a_model_that_did_not_see_it(reports):
     everything = run(**options, test_data=blobs(SITES, "others.csv")["data"])
     torch.testing.assert_close(weights(result.path), weights(everything.path), rtol=0, atol=0)
     assert (
-        "approximate, because the scores are those of the folds"
+        "approximate, because the held-out risks come from the folds"
         in (fedtail.load(result, coverage=0.8).promises[-1])
     )
     assert "Scores out of fold" in (result.path / "model_card.md").read_text()

@@ -87,7 +87,7 @@ def test_a_class_with_one_row_at_each_site_is_held_out_in_proportion():
 
 def test_the_closing_sentence_names_a_class_that_was_not_scored():
     table = TABLE.assign(y=["unique", *TABLE["y"][1:]])
-    assert "No score includes unique" in " ".join(repr(run(data=table, **ROLES)).split())
+    assert "are in no score: unique" in " ".join(repr(run(data=table, **ROLES)).split())
 
 
 def test_a_model_of_a_file_with_no_header_takes_one_such_row():

@@ -88,8 +88,9 @@ def test_a_run_s_finding_names_its_weakest_class():
     weakest = table[::-1].recall.idxmin()
     found, all_ = round(table.recall[weakest] * table.support[weakest]), table.support[weakest]
     text = " ".join(repr(result).split())
-    assert f"on average {100 * table.recall[table.group == 'few'].mean():.1f}% of a rare" in text
-    assert text.endswith(f"The weakest class is {weakest}, with {found} of {all_} found.")
+    few = 100 * table.recall[table.group == "few"].mean()
+    assert f"on average {few:.1f}% of the cases of the rarest classes" in text
+    assert text.endswith(f"Recall is lowest for “{weakest}”, with {found} of {all_} cases found.")
 
 
 def test_csv_has_one_plain_number_in_a_cell():

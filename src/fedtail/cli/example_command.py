@@ -26,7 +26,8 @@ def example(
     run = str(out / "run")
     data = ["--data", patients, "--label", "outcome", "--client-column", "hospital"]
     messages.say(f"{patients} holds {PATIENTS:,} invented patients at five hospitals.")
-    messages.say("This command learns who recovers, is readmitted or dies, without pooling them:")
+    messages.say("A model will learn who recovers, is readmitted or dies within 30 days.")
+    messages.say("Each hospital contributes only sums over its patients. This is the command:")
     _show_command("run", *data, "--out", run)
 
     options = {"data": patients, "label": "outcome", "client_column": "hospital", "out": run}

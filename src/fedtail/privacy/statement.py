@@ -9,7 +9,7 @@ from fedtail.config.schema import Config
 from fedtail.errors import listing
 from fedtail.privacy.accounting import Budget
 
-_AT_REAL_SITES = "The rest says what holds at real sites."
+_AT_REAL_SITES = "What follows describes a deployment at real sites."
 
 
 class PrivacyRecord(TypedDict):
@@ -64,16 +64,16 @@ def _simulation_sentence(is_private: bool) -> str:
 
 
 def _secure_sentences(sites: int, scalars: list[str]) -> list[str]:
-    clear = "each site's name, consents and number of training samples"
+    clear = "each site's name, its number of training samples and the items that it allows"
     if scalars:
-        clear += f", one number a round from each site for {listing(scalars)}"
+        clear += f", and one number a round from each site for {listing(scalars)}"
     return [
-        f"Secure aggregation: the server learns totals over all {sites} sites. The unit hidden is "
-        f"a site. It also sees {clear}.",
-        "Trusted: the server, to follow the protocol. Sites that collude with it learn the total "
-        "over the others, which is one site's own if all the rest collude.",
-        "Not covered: there is no ε or δ, with or without collusion. Nothing bounds what the "
-        "totals, the scores, the names of classes and categories, or the model reveal of a person.",
+        f"Secure aggregation: the server learns totals over all {sites} sites, and not what one "
+        f"site contributed. Apart from totals, it sees {clear}.",
+        "The server is trusted to follow the protocol. Sites that collude with it learn the total "
+        "over the other sites. If all sites but one collude, they learn that site's own sums.",
+        "This is not differential privacy. Nothing limits what the totals, the scores, the names "
+        "of classes and categories, or the model reveal about a person.",
     ]
 
 
@@ -82,13 +82,13 @@ def _private_sentences(budget: Budget, unit: str, is_declared: bool) -> list[str
         # Rounding up never understates it.
         alone = math.ceil(budget.epsilon_if_all_collude * 100) / 100
         trust = (
-            "Trusted: the server, to follow the protocol, and the sites, to add their share of the "
-            f"noise. That holds against the server with any one of the {budget.sites} sites. If "
-            f"all other sites collude with it, ε is {alone:g}."
+            "The server is trusted to follow the protocol, and each site to add its share of the "
+            f"noise. This ε holds even if the server colludes with one of the {budget.sites} "
+            f"sites. If all other sites collude with it, ε is {alone:g}."
         )
     else:
         trust = (
-            "Trusted: only a record's own site, which adds all the noise that it needs. If all "
+            "Each site adds all the noise that its records need, so it trusts nobody else. If all "
             f"other sites collude with the server, ε is still {budget.epsilon:g}."
         )
     schema = "the declared schema"

@@ -1,5 +1,7 @@
 """What a run found, in a few sentences."""
 
+from collections.abc import Sequence
+
 from fedtail.analysis.effects import Effects
 from fedtail.analysis.run_facts import FinishedRun, ranked_classes, sample_noun
 from fedtail.errors import listing
@@ -51,11 +53,12 @@ def _classes_finding(run: FinishedRun, confusions: Confusions) -> str:
     found, support = found_of_all[weakest]
     unscored = [name for name in run.summary["classes"] if name not in recalls]
     text = (
-        f"{_tail_sentence(run, tail)} Balanced accuracy is {percent(run.final['balanced'])}%. "
-        f"The weakest class is {weakest}, with {found:,.0f} of {support:,} found."
+        f"{_tail_sentence(run, tail)} Balanced accuracy, the mean recall over classes, is "
+        f"{percent(run.final['balanced'])}%. Recall is lowest for “{weakest}”, with {found:,.0f} "
+        f"of {support:,} cases found."
     )
     if unscored:
-        text += f" No score includes {listing(unscored, 5)}, for want of test samples."
+        text += f" Classes with no test samples are in no score: {listing(unscored, 5)}."
     return text
 
 
@@ -79,7 +82,7 @@ def _multi_label_finding(run: FinishedRun, confusions: Confusions) -> str:
         )
     unscored = [name for name, scores in run.per_class.items() if not scores["support"]]
     if unscored:
-        text += f" No mean includes {listing(unscored, 5)}, for want of test cases."
+        text += f" Labels with no test cases are in no mean: {listing(unscored, 5)}."
     return text
 
 
@@ -125,19 +128,28 @@ def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> 
 def _who_finds(run: FinishedRun) -> str:
     if scores_own_models(run.summary):
         return "The sites' own models find"
-    return "Out of fold, the models find" if run.folds else "The saved model finds"
+    return "In cross-validation, the models find" if run.folds else "The saved model finds"
 
 
 def _tail_sentence(run: FinishedRun, tail: tuple[float, float, float] | None) -> str:
     """Return the rare classes' mean recall with its interval, beside that of the common ones."""
     if tail is None:
         return "No rare class has test samples, so the tail cannot be judged."
-    who = _who_finds(run)
+    groups = run.summary["partition"]["groups"]
     mean, low, high = map(percent, tail)
-    text = f"{who} on average {mean}% of a rare class's cases (95% interval {low} to {high})"
+    rare = _share_of_cases(mean, groups["few"], "rarest")
+    text = f"{_who_finds(run)} {rare} (95% interval {low} to {high})"
     if run.final["many"] is None:
         return f"{text}."
-    return f"{text}, and {percent(run.final['many'])}% of a common one's."
+    common = _share_of_cases(percent(run.final["many"]), groups["many"], "commonest")
+    return f"{text}, and {common}."
+
+
+def _share_of_cases(recall: str, classes: Sequence[str], rank: str) -> str:
+    """Return the recall of the "rarest" or "commonest" classes in words. A single one is named."""
+    if len(classes) == 1:
+        return f"{recall}% of the cases of the {rank} class, “{classes[0]}”"
+    return f"on average {recall}% of the cases of the {rank} classes"
 
 
 def with_clients_finding(text: str, effects: Effects) -> str:

@@ -63,8 +63,8 @@ def meaning_of_outputs(
         return f"{risks} A label is predicted where its risk is above its prevalence."
     if is_balanced:
         return (
-            f"{risks} The prediction treats all classes as equally important, so it is the class "
-            "whose risk is the most times its prevalence."
+            f"{risks} The prediction treats all classes as equally important: it is the class with "
+            "the highest ratio of risk to prevalence, which need not be the likeliest class."
         )
     if np.allclose(assumed, prevalence):
         rule = (

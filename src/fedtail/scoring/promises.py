@@ -40,7 +40,7 @@ Rate = Literal["sensitivity", "specificity"]
 _MOST_BINS, _FEWEST_BINS, _BINS_IN_ALL = 1 << 12, 1 << 6, 1 << 16
 _ROUNDING = 1e-9
 _APPROXIMATE = {
-    "folds": "the scores are those of the folds' models and not of the saved one",
+    "folds": "the held-out risks come from the folds' models and not from the saved one",
     "personal models": "the scores are those of all the clients' own models together",
 }
 
@@ -138,16 +138,16 @@ def assumptions(held_out: HeldOutScores, labels: Iterable[int], is_promise: bool
         reasons.append(_APPROXIMATE[held_out.scored_by])
     if any(held_out.group_sizes[label] > 1 for label in labels):
         reasons.append("cases come in groups, whose size is estimated")
-    claim = "A chosen sensitivity or specificity holds on average over held-out sets,"
+    claim = "A chosen sensitivity or specificity is guaranteed on average over held-out sets,"
     if not is_promise:
         claim = "Held-out rates hold"
     source = "the site that it was adapted to" if held_out.are_local else "all sites together"
     text = (
-        f"{claim} for new data that is drawn as the held-out data was, from {source}. "
-        "A class's sensitivity does not depend on how common it is. It may differ at another "
-        "site, with another device or in other patients, and may be lower if these scores chose "
-        "the model."
+        f"{claim} for new samples from the same population as the held-out ones, which came from "
+        f"{source}. Sensitivity does not change with prevalence. It may differ at another site, "
+        "with another device or in other patients, and may be lower if the same held-out samples "
+        "were used to choose the model."
     )
     if not reasons:
         return text
-    return f"{text} It is approximate, because {' and '.join(reasons)}."
+    return f"{text} The figures are approximate, because {' and '.join(reasons)}."

@@ -67,7 +67,7 @@ def meaning_of(rule: OutputRule, metadata: ModelMetadata) -> list[str]:
     """Return what a model's probabilities and predictions mean."""
     *first, last = _meaning_without_thresholds(rule, metadata)
     if rule.decision.sought_labels:
-        last += " A class that has an operating point goes by its threshold instead."
+        last += " A class with an operating point is predicted by its own threshold instead."
     return [*first, last]
 
 

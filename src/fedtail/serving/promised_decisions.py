@@ -113,11 +113,11 @@ def _promise_statement(
     threshold, rates = at_promise(held_out, aim.label, aim.value, aim.rate)
     return (
         f"{aim.rate.capitalize()} {_percent(aim.value)} for {rule.target.classes[aim.label]}: it "
-        f"is predicted when {_condition(rule, held_out, aim.label, threshold)}. On the held-out "
-        f"samples that chose this threshold, it finds {point.found:,} of {point.cases:,} cases and "
+        f"is predicted when {_condition(rule, held_out, aim.label, threshold)}. This threshold was "
+        f"chosen on held-out samples, where it finds {point.found:,} of {point.cases:,} cases and "
         f"raises {point.false_alarms:,} false alarms in {point.others:,} other samples. "
-        f"{_expectation(rule, held_out, aim.label, rates)} The intervals allow for the error in "
-        "the threshold too."
+        f"{_expectation(rule, held_out, aim.label, rates)} They include the uncertainty of the "
+        "threshold."
     )
 
 
@@ -137,7 +137,7 @@ def _expectation(
             prevalence = float(rule.class_mix[label])
         ppv = _with_interval(rates.ppv(prevalence))
         stated.append(f"PPV {ppv} at a prevalence of {100 * prevalence:.3g}%")
-    return f"To expect on new samples, with 95% intervals: {', '.join(stated)}."
+    return f"On new samples, expect {', '.join(stated)}. Brackets give 95% intervals."
 
 
 def _with_interval(share: Interval) -> str:
@@ -179,9 +179,9 @@ def _for_coverage(
     samples = points[0].cases + points[0].others
     size = sum(point.found + point.false_alarms for point in points) / samples
     sentences = [
-        f"Coverage {_percent(share)}: a case of any class has that class among its candidates at "
-        "least so often. Several candidates mean: refer. On the held-out samples that chose the "
-        f"thresholds, a sample reaches those of {size:.2f} classes on average."
+        f"Coverage {_percent(share)}: for every class, at least this share of its cases have "
+        "their true class among their candidates. Refer a sample with several candidates for "
+        f"review. A held-out sample reaches the thresholds of {size:.2f} classes on average."
     ]
     lacking = [
         f"{name} needs {point.needed:,} and has {point.cases:,}"

@@ -37,8 +37,8 @@ _MEANINGS = (
     "below 1 means that they are too extreme."
 )
 _POOLING = (
-    "Pooled by random effects, with 95% intervals. A new site's figure lies in its prediction "
-    "interval with 95% probability, if that site is like these; the interval needs three sites. τ² "
+    "Pooled is the random-effects mean of the held-out sites, with its 95% interval. “At a new "
+    "site” is the 95% prediction interval for another site like these, and needs three sites. τ² "
     "is the variance between sites of logit AUROC, ln O/E or the slope. The pooled AUROC and slope "
     f"leave out sites with under {FEWEST_TO_POOL} cases."
 )
@@ -123,33 +123,35 @@ def _site_cell(scores: SiteScores, measure: SiteMeasure) -> str:
 
 
 def _expectation(summary: Summary) -> str:
-    """Return one sentence on the AUROC and the calibration that a new site can expect."""
+    """Return the AUROC and the calibration that a new site can expect, in a sentence each."""
     sites = len(summary["sites"])
     areas, ratios = _predicted(summary, "auroc"), _predicted(summary, "observed_over_expected")
     is_one_outcome = has_two_classes(summary["partition"])
-    clauses = []
-    if areas and is_one_outcome:
-        (pooled,) = areas.values()
-        clauses.append(f"an AUROC of {_prediction(pooled, 'to')}")
-    elif areas:
-        means = [pooled["estimate"] for pooled in areas.values()]
-        clauses.append(f"a typical AUROC of {span(min(means), max(means))}, by outcome")
-    if ratios:
-        name = max(ratios, key=lambda name: ratios[name]["tau_squared"])
-        times = _prediction(ratios[name], "and")
-        clause = f"between {times} times as many cases as the model predicts"
-        if not is_one_outcome:
-            clause = f"for “{name}”, whose calibration varies most between sites, {clause}"
-        clauses.append(clause)
-    if not clauses:
+    if not areas and not ratios:
         return (
             f"Each of {sites} sites was left out in turn, which is too few sites or cases to say "
             "what a new site can expect."
         )
-    return (
-        f"A new site can expect {', and '.join(clauses)} (95% prediction, from leaving out each of "
-        f"{sites} sites in turn)."
-    )
+    sentences = [f"Each of {sites} sites was left out in turn."]
+    if areas and is_one_outcome:
+        (pooled,) = areas.values()
+        interval = _prediction(pooled, "to")
+        sentences.append(f"A new site can expect an AUROC of {interval} (95% prediction interval).")
+    elif areas:
+        means = [pooled["estimate"] for pooled in areas.values()]
+        sentences.append(
+            f"The mean AUROC at a held-out site is {span(min(means), max(means))}, depending on "
+            "the outcome."
+        )
+    if ratios:
+        name = max(ratios, key=lambda name: ratios[name]["tau_squared"])
+        if not is_one_outcome:
+            sentences.append(f"Calibration varies most between sites for “{name}”.")
+        sentences.append(
+            f"A new site can expect between {_prediction(ratios[name], 'and')} times as many cases "
+            f"of “{name}” as the model predicts (95% prediction interval)."
+        )
+    return " ".join(sentences)
 
 
 def _predicted(summary: Summary, measure: SiteMeasure) -> dict[str, PooledScores]:

@@ -49,7 +49,10 @@ _TWO_CLASS_RATES: dict[Rate, str] = {
     "precision": "PPV",
     "clearance": "NPV",
 }
-_FALSE_ALARMS = "False alarms are the share of other classes' samples that were given the class."
+_MEANING_OF_RATES = (
+    "Recall is sensitivity, and precision is the positive predictive value. False alarms are the "
+    "share of the other classes' samples for which this class was predicted."
+)
 _UNKNOWN = "PPV is the positive predictive value. A label is scored only where it is known."
 _HIDDEN = (
     "Nothing is shown of a subgroup with one to four cases or non-cases. Where subtraction would "
@@ -276,7 +279,8 @@ def class_table(confusions: Confusions) -> Table:
     if len(rows) > MANY_CLASSES:
         title = f"By {confusions.noun}, rarest first (%)"
         rows.reverse()
-    notes = [f"{confusions.intervals_note} {_UNKNOWN if confusions.multi_label else _FALSE_ALARMS}"]
+    meanings = _UNKNOWN if confusions.multi_label else _MEANING_OF_RATES
+    notes = [f"{confusions.intervals_note} {meanings}"]
     return Table("classes", title, header, rows, notes, names=2)
 
 
@@ -298,7 +302,10 @@ def _parts_table(
     everyone = "All sites" if key == "sites" else "All"
     rows = [_part_row(confusions, everyone, confusions.overall)]
     rows += [_part_row(confusions, name, counts, fewest) for name, counts in parts.items()]
-    means = "Each figure is a mean over the classes in that row, so recall is balanced accuracy."
+    means = (
+        "Each rate is a mean over the classes, so Recall here is balanced accuracy. The weakest "
+        "class is the one with the lowest recall, shown with its cases found and its cases in all."
+    )
     if confusions.multi_label:
         means = "Each figure is a mean over the labels that have cases in that row."
     header = [what, f"Weakest {confusions.noun}", "Samples", *confusions.rates.values()]

@@ -40,12 +40,12 @@ def ranking_table(confusions: Confusions) -> Table:
     header = [confusions.name_title, "AUROC", "AUPRC", "Prevalence", "Brier", "Null Brier"]
     note = (
         "Guessing gives an AUROC (c-statistic) of 0.5, and an AUPRC equal to the prevalence. A "
-        "lower Brier score is better. Null Brier is that of predicting the prevalence for "
-        "everyone. If that is unlike the prevalence in training, the Brier score is of risks "
-        "adjusted to it."
+        "lower Brier score is better. Null Brier is the score of predicting the prevalence for "
+        "everyone. If the test data's prevalence differs from that in training, the risks are "
+        "adjusted to it before the Brier score is computed."
     )
     if confusions.positive is None:
-        note = f"Each class against the rest. {note}"
+        note = f"Each class is compared with all the others together. {note}"
     title = confusions.titled("Discrimination and overall accuracy")
     return Table("ranking", title, header, rows, [note])
 
@@ -70,12 +70,15 @@ def operating_table(run: FinishedRun, confusions: Confusions, brief: bool = Fals
                 of_class += [_risk_row(held_out, label, risk) for risk in _TWO_CLASS_RISKS]
         rows += [[confusions.classes[label], *cells] for cells in of_class]
     example = f"{confusions.classes[labels[-1]]}={_USUAL_SENSITIVITY}"
-    scale = "risks" if held_out.are_risks else "at the prevalence that the model was trained to"
+    scale = (
+        "risk" if held_out.are_risks else "probability, at the class mix that the model assumes,"
+    )
     notes = [
-        f"In percent, with 95% intervals. Thresholds are {scale}. Where this data chose the "
-        "threshold, the intervals allow for its error too. The PPV is at this data's "
-        f"prevalence. To use one, add --sensitivity {shlex.quote(example)} to predict. "
-        "--specificity and --threshold work in the same way."
+        f"All figures are in percent. A class is predicted when its {scale} reaches the threshold. "
+        "Where a threshold was estimated from this data, the 95% intervals include its "
+        "uncertainty. The positive predictive value (PPV) holds at this data's prevalence. To use "
+        f"an operating point, give fedtail predict --sensitivity {shlex.quote(example)}, or "
+        "likewise --specificity or --threshold."
     ]
     if not brief:
         notes.append(assumptions(held_out, labels))

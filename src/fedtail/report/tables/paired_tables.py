@@ -6,9 +6,9 @@ from fedtail.report.tables.table import Table, bracketed, number
 from fedtail.scoring.paired import Difference, Differences
 
 _NOTE = (
-    "Both models scored the same rows. Brackets give 95% intervals of the difference, which keep a "
-    "patient's rows together and are not adjusted for their number. Lower is better for log loss "
-    "and the Brier score, and higher for the rest."
+    "Both models scored the same rows. Brackets give 95% intervals of the difference, which allow "
+    "for repeated patients but not for multiple comparisons. Lower is better for log loss and the "
+    "Brier score, and higher for the rest."
 )
 
 
@@ -23,7 +23,7 @@ def paired_table(found: Differences, names: Sequence[str], classes: Sequence[str
         scores += [(f"{title}, {name}", by_class.get(name), 3) for name in classes]
     rows = [[title, *_cells(score, decimals)] for title, score, decimals in scores if score]
     header = ["Score", *names, "Difference"]
-    return Table("paired", f"{names[0]} less {names[1]}", header, rows, [_NOTE])
+    return Table("paired", f"{names[0]} minus {names[1]}", header, rows, [_NOTE])
 
 
 def _cells(score: Difference, decimals: int) -> list[str]:

@@ -40,12 +40,12 @@ from fedtail.scoring.scores import HEADLINE, PERSONALISED, Headline, Personalise
 from fedtail.store.summary import Summary
 
 _SPLIT_TYPES: dict[int | str, str] = {
-    1: "Type 1: every client has the global class mix",
-    2: "Type 2: each class is spread by a Dirichlet draw",
-    3: "Type 3: each client has its own long tail",
-    "natural": "The data's own clients",
-    POOLED: "All training samples pooled, for reference",
-    "file": "Clients from a split file",
+    1: "The clients are simulated, and each has the global class mix (Type 1)",
+    2: "The clients are simulated, and a Dirichlet draw spreads each class over them (Type 2)",
+    3: "The clients are simulated, and each has its own long tail (Type 3)",
+    "natural": "Each site in the data is one client",
+    POOLED: "All training samples are pooled, for reference",
+    "file": "A split file assigns the samples to clients",
 }
 PERSONAL_NOTE = "Each site has its own model, so scores are means over the sites' models."
 MULTI_LABEL_NOTE = (
@@ -71,7 +71,8 @@ def headline_titles(groups: Mapping[str, Sequence[str]]) -> dict[Headline, str]:
 def data_name(settings: Mapping[str, Any]) -> str:
     """Return the data's name, without the folders that it lies in."""
     name = Path(option_in(settings, "data.source")).name
-    return name.replace("<data>", "data from Python").strip("<>")
+    name = name.replace("<data>", "data from Python").replace("<sites>", "the sites' data")
+    return name.strip("<>")
 
 
 def run_title(summary: Summary) -> str:
@@ -83,9 +84,9 @@ def terms_sentence(settings: Mapping[str, Any], multi_label: bool) -> str:
     many_ends, medium_ends = option_in(settings, "scoring.group_shares") or USUAL_GROUP_SHARES
     measure, nouns = ("balanced accuracy", "labels") if multi_label else ("recall", "classes")
     return (
-        f"Many is the mean {measure} of the commonest {many_ends:.0%} of {nouns}, Few of the "
-        f"rarest {1 - medium_ends:.0%}, and Medium of the rest. Balanced is the mean over all "
-        f"{nouns}."
+        f"The {nouns} are grouped by size: Many is the commonest {many_ends:.0%} of them, Few the "
+        f"rarest {1 - medium_ends:.0%}, and Medium the rest. A group's score is the mean {measure} "
+        f"of its {nouns}, and Balanced is the mean over all {nouns}."
     )
 
 
@@ -113,13 +114,8 @@ def study_sentence(summary: Summary) -> str:
         f"{count(len(client_sizes(partition)), sites)}, with {count(cases, 'case')} "
         f"({cases / samples:.1%})."
     )
-    if "across_sites" in summary:
-        text += " Each site was scored by a model that was fitted without that site."
-    elif "folds" in summary:
-        text += (
-            f" The scores are cross-validated in {len(summary['folds'])} folds: each {noun} was "
-            "scored by a model that was fitted without it."
-        )
+    if "folds" in summary:
+        text += f" {_cross_validation_sentence(summary)}"
     elif partition["test"]:
         text += f" The scores are on another {count(partition['test'], noun)}, which were held out."
     if partition["validation"]:
@@ -127,18 +123,30 @@ def study_sentence(summary: Summary) -> str:
     return text
 
 
+def _cross_validation_sentence(summary: Summary) -> str:
+    """Return which models the scores of a run with folds are of."""
+    if "across_sites" in summary:
+        return "Each site was scored by a model that was fitted without that site."
+    return (
+        f"The scores are cross-validated in {len(summary['folds'])} folds: each "
+        f"{sample_noun(summary)} was scored by a model that was fitted without it."
+    )
+
+
 def partition_sentence(partition: PartitionDescription) -> str:
     """Return what kind of split this is, and how large."""
     samples = sum(counted_samples(partition).values())
-    held_out = f"{partition['test']:,} test and {partition['validation']:,} validation samples."
     noun = "label" if is_multi_label(partition) else "class"
+    held_out = f"Another {partition['test']:,} samples are held out for testing"
     if not partition["test"]:
-        held_out = "There is no separate test set."
+        held_out = "There is no separate test set"
+    elif partition["validation"]:
+        held_out += f", and {partition['validation']:,} for validation"
     return (
-        f"{_SPLIT_TYPES[partition['type']]}. {count(samples, 'training sample')} of "
+        f"{_SPLIT_TYPES[partition['type']]}. There are {count(samples, 'training sample')} of "
         f"{count(len(partition['classes']), noun)} at "
-        f"{count(len(client_sizes(partition)), 'client')}, "
-        f"global imbalance {partition['global_imbalance'] or 1:.4g}. {held_out}"
+        f"{count(len(client_sizes(partition)), 'client')}. The commonest {noun} has "
+        f"{partition['global_imbalance'] or 1:.4g} times as many as the rarest. {held_out}."
     )
 
 
@@ -156,7 +164,7 @@ def cost_sentence(run: FinishedRun) -> str:
     folds = run.summary["folds"]
     seconds = duration(sum(fold["seconds"] for fold in folds))
     traffic = byte_size(sum(fold["bytes"]["up"] + fold["bytes"]["down"] for fold in folds))
-    return f"{text} The {run.folds} folds took {seconds} and {traffic} more."
+    return f"{text} The {run.folds} folds took another {seconds}, and {traffic} of traffic."
 
 
 def run_mix_sentence(summary: Summary) -> str:
@@ -229,13 +237,12 @@ def score_table(run: FinishedRun) -> Table:
     """Return the headline scores of the final model, the settled rounds and the best round."""
     summary = run.summary
     validation = summary["validation"]
-    stages: dict[str, Scores] = {"Final (the saved model)": run.final}
+    stages: dict[str, Scores] = {"Final model, on test data": run.final}
     notes = []
     if run.folds:
-        stages = {"Final, out of fold": run.final}
+        stages = {"Final, cross-validated": run.final}
         notes.append(
-            f"Each {sample_noun(summary)} was scored by a model that was fitted without its fold, "
-            f"of {run.folds}. The saved model is fitted on all of them."
+            f"{_cross_validation_sentence(summary)} The saved model is fitted on all the data."
         )
     if has_rounds(summary):
         window = count(option_in(summary["config"], "scoring.window"), "round")

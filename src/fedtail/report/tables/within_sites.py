@@ -13,9 +13,10 @@ _EXPLAINED: dict[Explained, str] = {
     "unknown": "perhaps all",
 }
 _NOTE = (
-    "Within sites, a case is compared only with non-cases at its own site, so a model gains "
-    "nothing by telling sites of unlike prevalence apart. The last column says how much of the "
-    "overall AUROC's lead over 0.5 comes from that, where it is beyond chance."
+    "Where prevalence differs between sites, a model can raise its overall AUROC just by "
+    "recognising the site. The AUROC within sites rules that out, since it compares a case only "
+    "with non-cases at the same site. The last column says how much of the overall AUROC above 0.5 "
+    "is due to recognising sites."
 )
 
 

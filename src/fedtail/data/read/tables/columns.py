@@ -51,7 +51,8 @@ _NUMBERED = re.compile(
     r"(patient|pat|pt|subject|subj|person|participant|encounter|admission|record|case|chart|account)"
     r"(id|nbr|no|nr|num|number|key|code|#)"
 )
-_IDENTIFIES = "it looks like an identifier or free text; data.keep overrides this"
+_HOW_TO_KEEP = "to use it anyway, add --set data.keep=COLUMN"
+_IDENTIFIES = f"it looks like an identifier or free text; {_HOW_TO_KEEP}"
 _TOO_MANY_CATEGORIES = f"more than {limits.CATEGORIES:,} categories"
 #: This many whole numbers that all differ are unlikely to be measurements.
 _MANY = 100
@@ -316,9 +317,9 @@ def _reason_to_leave_out(
     if not counts.filled:
         return "empty"
     if not asked_for and column_key(name).startswith("unnamed:") and counts.filled < rows / 2:
-        return "it has no header and few cells; data.keep overrides this"
+        return f"it has no header and few cells; {_HOW_TO_KEEP}"
     if not asked_for and _is_row_index(name, kind, counts):
-        return "it looks like a saved row index; data.keep overrides this"
+        return f"it looks like a saved row index; {_HOW_TO_KEEP}"
     if not asked_for and _is_identifier(name, kind, counts):
         return _IDENTIFIES
     if kind == "category" and counts.widest > limits.CATEGORIES:
