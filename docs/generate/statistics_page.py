@@ -69,8 +69,11 @@ def blocks() -> Iterator[str]:
         asked[kind.name].update(item.name for item in kind.items)
     rows = [(f"`{name}`", names(sorted(asked[name]))) for name in sorted(asked) if asked[name]]
     yield table(["Statistic", "Items"], rows)
-    for title in ("Secure aggregation", "Differential privacy", "Deployment"):
-        yield from topic(title)
+    yield from topic("Secure aggregation")
+    yield from topic("Differential privacy")
+    yield from topic("Deployment")
+    yield from topic("Evaluation at sites")
+    yield from topic("An existing Flower federation")
 
 
 def _declared() -> tuple[dict[str, list[Item]], list[type[Statistic]]]:

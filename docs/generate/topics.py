@@ -31,7 +31,7 @@ TOPICS = {
     "Schema file": "config/declared.py data/declaring.py data/read/declared_samples.py",
     "Ledger": "deployment/at_site/ledger.py",
     "Deployment files": "deployment/plan.py deployment/records.py deployment/history.py "
-    "deployment/at_site/results.py deployment/at_site/sent_items.py",
+    "deployment/hosting/scaffold.py deployment/at_site/results.py deployment/at_site/sent_items.py",
     "Earlier releases": "migrate.py",
     # methods.md
     "Inside direct": "direct/**/*.py",
@@ -44,11 +44,14 @@ TOPICS = {
     "Predictions": "serving/*.py",
     "Comparisons": "analysis/*.py runs/compare.py runs/cluster.py runs/explaining/*.py",
     # statistics.md
-    "Secure aggregation": "sums/masks.py privacy/*.py methods/protected/*.py",
+    "Secure aggregation": "sums/masks.py privacy/sessions.py privacy/*.py methods/protected/*.py "
+    "deployment/at_site/session_files.py deployment/at_site/uploads.py",
     "Differential privacy": "sums/noise.py privacy/accounting.py config/privacy_limits.py",
-    "Deployment": "deployment/*.py deployment/at_site/*.py deployment/evaluating/*.py "
+    "Deployment": "deployment/*.py deployment/at_site/*.py api/rehearsal.py "
     "deployment/hosting/gate.py deployment/hosting/credentials.py "
     "deployment/hosting/coordinator.py deployment/hosting/node.py",
+    "Evaluation at sites": "deployment/evaluating/server.py deployment/evaluating/*.py",
+    "An existing Flower federation": "flower/apps.py",
     # options.md
     "Presets": "config/presets.py",
 }

@@ -64,7 +64,7 @@ class Study:
             stack.enter_context(machine)
 
     def start(self, name, step):
-        block = guide("deployment.md" if name == "server" else "site.md", step)
+        block = guide("sites.md", step)
         return self.machines[name].start(step, "bash", "-ec", f"exec {block}")
 
     def do(self, step, *names):

@@ -9,9 +9,10 @@ import pytest
 import torch
 from programs import Programs, family, has_ended
 from real_sites import PATIENCE, Watch, assert_same_weights, guide, signal_and_wait
-from support import COMMAND, blobs, flags, rows, run, wait_for, weights
+from support import COMMAND, TESTS, blobs, blocks, flags, rows, run, wait_for, weights
 
 import fedtail
+from fedtail.data.example import invented_patients
 
 pytest.importorskip("flwr")
 pytestmark = pytest.mark.slow
@@ -19,16 +20,20 @@ pytestmark = pytest.mark.slow
 COPY = Path("rehearsed/rehearsal/data")
 
 
-def test_the_guide_s_rehearsal_has_the_simulator_s_weights_and_leaves_no_process_or_copy():
+def test_the_tutorial_s_rehearsal_has_the_simulator_s_weights_and_leaves_no_process_or_copy():
+    invented_patients(1000).to_csv("patients.csv", index=False)
+    Path("study.toml").write_text(blocks(TESTS.parent / "docs/tutorial.md", "toml")[0])
     with Programs() as programs:
-        process = programs.start("local", *shlex.split(guide("deployment.md", "local")))
+        process = programs.start("local", *shlex.split(guide("tutorial.md", "local")))
         wait_for(lambda: Path("rehearsed/exchanges.csv").exists() or process.poll(), PATIENCE)
         processes = family(process)
         assert process.wait(PATIENCE) == 0, programs.said("local")
-    assert len(processes) >= 4
+    assert len(processes) >= 6
     assert all(map(has_ended, processes))
     assert not COPY.exists()
-    assert_same_weights("rehearsed", fedtail.run(clients=3, secure=True, device="cpu", workers=1))
+    assert_same_weights(
+        "rehearsed", fedtail.run("study.toml", secure=True, device="cpu", workers=1)
+    )
 
 
 def test_a_secure_rehearsal_on_four_sites_gives_the_plain_weights():

@@ -1,4 +1,10 @@
-"""`fedtail deploy local`: a deployment on this machine, with each client as a site of its own."""
+"""`fedtail deploy local`: a deployment on this machine, with each client as a site of its own.
+
+It takes the options of `fedtail run`, and gives the same model as that command does with
+`--secure --runtime general`. While it runs, `rehearsal/data` in its folder holds a copy of all
+rows, which only your account can read. That copy is deleted when the command ends, also after a
+failure, and is made again to resume. The sites' own files stay in `rehearsal/sites`.
+"""
 
 import shutil
 from collections.abc import Mapping
@@ -107,7 +113,7 @@ def _serve(staged: Staged, sites: LocalSites, monitor: Monitor) -> Summary:
     for name, stem in staged.stems.items():
         admissions.admit(work, credentials.make_site_key(folder / f"{stem}.key", name))
     starting = (
-        f"Starting a server and {len(staged.stems)} sites on loopback. Until they end, "
+        f"Starting a server and {len(staged.stems)} sites on this machine. Until they end, "
         f"{work / _DATA} holds a copy of all rows, which only your account can read."
     )
     monitor(Notice(starting, NoticeKind.ROUTINE))

@@ -1,4 +1,21 @@
-"""A declared schema: all that a private run knows of the data without looking at it."""
+"""A declared schema: all that a private run knows of the data without looking at it.
+
+    classes = ["healthy", "asthma", "rare"]
+
+    [columns]
+    age = { range = [18, 90] }
+    marker = { range = [1000, 2700], may_be_empty = true }
+    town = { categories = ["bern", "genève"] }
+    smoker = { type = "boolean" }
+    visit = { type = "date", range = [18200, 19200] }
+
+Only these columns are read, and a category that is not listed sets no input. Names that differ only
+in letter case need `data.exact_names`. For images, an `[images]` table replaces `[columns]`.
+
+`fedtail schema` drafts the file. Its ranges run from about the 1st to the 99th percentile, and it
+lists the categories that at least ten rows and five patients have. A simulation with no `--schema`
+uses that draft as it is, and says so. A private deployment needs `--schema`.
+"""
 
 import tomllib
 from pathlib import Path

@@ -1,4 +1,17 @@
-"""The options that real sites, masks and differential privacy do not cover."""
+"""The options that real sites, masks and differential privacy do not cover.
+
+Real sites refuse simulated partitions, `--split-file`, `--audit-every` and the method `pooled`,
+which need all samples in one place. With `--folds`, each fold is a run of its own at the sites.
+
+`--secure` refuses `--participation` below 1, `--test-client`, `--folds sites`, exclusions and
+`--audit-every`, since each would show one site's statistics. At real sites it also refuses a
+correction for one site (`@SITE`), which belongs in that site's own file.
+
+`--epsilon` takes tables, and images under a frozen backbone, with up to 4,096 inputs and any number
+of sites. It refuses `--folds`, `--select`, `--validation`, `--subgroup`, `--test-client`,
+exclusions, free text, several labels and a site's `min_count`. `explain` does not work on its runs.
+At real sites they have no AUROC, thresholds or calibration.
+"""
 
 from collections.abc import Mapping
 from typing import Any

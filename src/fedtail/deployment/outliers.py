@@ -1,5 +1,10 @@
 """Finding the site whose size or update is far from the others'.
 
+A run does not start if one site has over `--size-ratio` times the samples of all the others
+together. An update is rejected if it is longer than the model and 50 times the others' median,
+allowing for a larger site's extra steps. For a part's sums the limit is 1,000 times. Updates can be
+compared only without secure aggregation.
+
 The limits catch faults, such as wrong units or a damaged number. They are too wide to stop an
 attacker, so that honest sites with very different data are never turned away.
 """

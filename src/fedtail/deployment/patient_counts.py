@@ -1,7 +1,9 @@
 """What sites tell of their patients before any sum, so that no sum describes a single one.
 
-A class is left out before the first total is taken, since totals with and without it would give
-its patients away by subtraction.
+A class of under five patients in all is left out before the first total is taken, since totals with
+and without it would give its patients away by subtraction. `data.keep_small_classes` keeps it. A
+patient at two sites counts twice. A site with a `min_count` withholds its number of patients in a
+small class, and counts as having one.
 """
 
 from collections.abc import Collection, Mapping, Sequence

@@ -1,4 +1,22 @@
-"""The transport to real sites, and the retries behind it."""
+"""How the server asks real sites, and what it does when one fails.
+
+- The server waits up to `--timeout` for a site, and sends again what was lost. If the site is back
+  by then, the model is the same. If not, it is left out until it answers, and rejoins with its
+  saved state.
+- If fewer than `--min-sites` answer, the request is made three times. Then the run stops, and can
+  resume.
+- Every site is needed under secure aggregation, in all of `direct`, and for the queries and the
+  scoring of the last round. A missing site then stops the run, which can resume.
+- If a site misses a query or the scoring of an earlier round, `partial_totals` in the summary says
+  who was there, and that round stays out of `settled` and `best`.
+- A reply with a wrong shape, NaN, an impossible count, an old round or another site's name is
+  rejected. The site is named, and `clients.csv` marks it `invalid`.
+- A server that is killed leaves no process behind. It resumes with new keys for the masks.
+
+A round of training takes one exchange of a request and its replies. It takes two under secure
+aggregation, or if the method drops clients, since those must not upload. An evaluated round adds
+one for each query of a served head. `exchanges.csv` records every exchange.
+"""
 
 import time
 from collections import defaultdict

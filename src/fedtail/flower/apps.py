@@ -1,4 +1,25 @@
-"""The ServerApp and the ClientApp."""
+"""The ServerApp and the ClientApp, for a federation that runs Flower's own programs.
+
+`deploy init --no-secure` without `--address` writes only the app, the plan and the sites' files.
+Have each site approve the plan, start each `flower-supernode` with
+`--node-config 'site="north.toml"'`, and submit with `flwr run deployment/app`. `--run-config` can
+change `timeout`, `min-sites` and `out`, which must be an absolute path. Each request then takes
+seconds longer than under `deploy server`, and there are further risks:
+
+- Whoever can reach the SuperLink's port can run any code at the server and at every SuperNode, with
+  or without node authentication. A site's file binds only fedtail's app.
+- `flower-superlink --database` also stores every site's messages on the server's disk.
+- A node can claim the name of a site that is away. A second node with a site's name is reported,
+  and is used only if the first stops answering.
+- Flower reports usage and installs packages unless `FLWR_TELEMETRY_ENABLED=0`,
+  `FLWR_DISABLE_UPDATE_CHECK=1` and `FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION=1` are set.
+  fedtail's own commands set them.
+
+To move such a deployment to `deploy server`, run `deploy init OLD/app/fedtail_app/config.toml` with
+`--address`, `--no-secure` and the same sites. Each site copies `server`, `key` and `authority` from
+its new file into its old one, and approves the new plan. Then `deploy server --out OLD/run` resumes
+the run.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -1,7 +1,12 @@
 """A reply's sums as one vector of 64-bit words, in which masks cancel exactly.
 
-A value v becomes round(v·2^bits) in a ring of one word or more. The last word is a 1 from every
-site, so a total that does not end in the number of sites is known to be wrong.
+A value v becomes round(v·2³²) modulo 2⁶⁴, with one fraction bit less for each doubling of the
+samples past 32,768. Counts are integers, and two of them can share a word. Sums of unscaled columns
+have 512 bits. A model has as many fraction bits as leave it room to grow a thousandfold. A site
+refuses to send NaN or a value that could overflow, and never clips one.
+
+The last word is a 1 from every site, so a total that does not end in the number of sites is known
+to be wrong.
 """
 
 import math

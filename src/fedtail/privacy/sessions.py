@@ -1,7 +1,15 @@
-"""A site's half of secure sums: fresh keys that all sites sign, and the masks that they give.
+"""The protocol of the masks, which uses only primitives of the `cryptography` package.
 
-Each pair of sites derives the same mask for a request. The one with the lower name adds it and the
-other subtracts it, so the masks cancel in a total over all sites, and in no smaller one.
+- Each site has an Ed25519 signing key. The plan lists those keys, and each site approves the plan's
+  SHA-256.
+- Whenever a run starts or resumes, each site offers a fresh X25519 key. It signs that key together
+  with the protocol's version, the hash of all signing keys, a hash of the run's terms and plan, and
+  its own name. It checks all the offers, and that its own is among them.
+- For each request, each pair of sites derives a key by HKDF-SHA256. The salt is a hash of the
+  offers. The info is a counter, both names and a hash of the whole request. The pair's mask is that
+  key's ChaCha20 stream.
+- The site with the lower name adds the mask and the other subtracts it. So the masks cancel in a
+  total over all sites, and in no smaller one.
 """
 
 import hashlib

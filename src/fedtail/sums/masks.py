@@ -1,8 +1,26 @@
 """Secure aggregation: totals over all sites, from vectors that each look random.
 
-`Masks` is the server's half, and `sealed` a site's. A statistic's layout decides where each of its
-numbers lies in the vector, and its items' levels decide what is sent in the clear.
+It is the default of a deployment, and `--secure` runs the same code in a simulation. It takes 3 to
+200 sites, each with training samples. Every site is in every total, so the run stops if one is away
+or diverges, and can resume. A run never falls back to sending statistics without masks.
+
+- The server can check only the form of a reply, so it cannot notice an oversized or poisoned
+  update. Each site compares its own columns with the overall scaling, and warns in its own log. The
+  server learns how many sites gave each kind of warning.
+- The run warns of a class that under three sites have, for training or for testing, and of a site
+  with over half of the samples.
+- There are no scores or figures by site, no refits in `explain`, and no effects by class from
+  `influence`.
+- One sum holds up to 2²⁶ numbers, which rules out the confusion counts of about 8,000 classes.
+- A site refuses a request that leaves sites out, gives sites different models or forms of the data,
+  misstates its number of samples, or has another layout than its statistics declare.
+- A dishonest server can still invent a method's arguments. It could choose bins or a model that
+  only one site's rows respond to, vary the weights between rounds, see whose sum is too large to
+  mask, or keep a class of under five patients. Only `--epsilon` protects against such a server.
 """
+
+# `Masks` is the server's half, and `sealed` a site's. A statistic's layout decides where each of
+# its numbers lies in the vector, and its items' levels decide what is sent in the clear.
 
 import secrets
 from collections import Counter

@@ -1,7 +1,26 @@
 """Differential privacy: the noise that a site adds to the items that declare a sensitivity.
 
-A private run makes three releases. The class counts and the learner's sums share the budget of the
-training units. The scores are of other units, so they have the whole budget again.
+The protected unit is one record, even where a patient id that was found keeps a patient's rows
+together. With `--group-column`, it is all of one patient's rows at one site. `deploy pin` warns if
+the unit is a record and the site's rows repeat a patient.
+
+A site takes the columns, classes, scaling and split from the plan that it approved, whatever a
+request says. A unit goes to the test set by its own hash. Inputs are scaled by the schema, each row
+is scaled to length one, and a patient's rows share a weight of 1. Each release then has
+sensitivity 1.
+
+A run makes three releases: the class counts, the classes' summed features with one second-moment
+matrix, and each class's hits, misses and false alarms on the test units. Counts, class sums and
+moments get 5%, 80% and 15% of 1/σ², where σ comes from the `dp-accounting` package. The test units
+are other units, so the scores have the whole budget again. Besides these, a site sends only its
+name, version and keys. Its exact size, its categories and its notices stay with it.
+
+Each of K sites adds the variance σ², or σ²/(K − 1) under secure aggregation. The noise comes from
+ChaCha20 with a key from the operating system, and noisy values are rounded to 2⁻³². In a simulation
+the noise comes from the seed, and the counts, scores and per-sample files are exact.
+
+The report shows each class's noise beside its size. A comparison draws each class's recall against
+ε, and `--epsilon none` adds the usual `direct` to it, on the same split if there is a schema.
 """
 
 import numpy as np

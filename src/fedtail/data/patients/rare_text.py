@@ -1,4 +1,17 @@
-"""Text that too few patients have. It is named in no shared file, and does not leave a site."""
+"""Text that too few patients have. It is named in no shared file, and does not leave a site.
+
+The limit is five patients, also under `--group-column none`. Rows are counted only where nothing
+tells whose a row is.
+
+- A column of names, addresses or contacts is left out. So is a column of other text that is about
+  one-to-one with patients, or in which every value is rare.
+- A rare category sets no input. A site names a category if five of its own training patients have
+  it, and all sites then use it. Data with no sites of its own is judged before its rows are dealt
+  to clients, also in a rehearsal.
+- The rare values of a `--subgroup` column are scored together, as `(rare)`.
+- A notice quotes a cell only in the terminal of whoever holds the data. Stored notices give counts
+  and column names.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace

@@ -1,8 +1,17 @@
 """A private run's samples, read so that no row can fail the reading or change another row.
 
-The usual readers go by a whole file: for its separator, its decimal mark, its units and what is a
-footnote. Here only the header and the options decide. A cell that cannot be used becomes empty,
-and a line that cannot be divided into the header's cells is left out.
+The usual readers look at a whole file to find its separator, decimal mark, units and footnotes, so
+one row could change how all are read. In a private run only the header and the options decide.
+
+- A text table needs a header, and the label must be one column.
+- It is read as UTF-8 with a decimal point, unless the site's file has `encoding` or `decimal`.
+- A cell that cannot be used counts as empty. That includes a number with a unit, and a date such as
+  01/02/2024 if the site's file has no `date_order`.
+- A line that does not fit the header is left out, and an image that cannot be decoded is black.
+- The site holds out a share of its training rows unless its file has `test_data` or
+  `hold_out = false`, even if its data has a test set of its own.
+
+`deploy pin` lists every such cell, line and image, so correct them before you approve.
 """
 
 import csv

@@ -1,7 +1,15 @@
 """What has been spent of ε on a body of data. A release is charged before it leaves.
 
-The ledger lies beside the data unless the site's file names it, so every study finds the same one.
-Each study's folder keeps a copy, whose charges count too. They then outlast a move of the data.
+The ledger is the data's own path with `.ledger.json` added, unless the site's file names a
+`ledger`. So every study of that data finds the same one. Each study keeps a copy in
+`out/ledger.json`, whose charges count too, so that they outlast a move of the data.
+
+Runs are composed as Gaussian releases, so their total is less than the sum of their ε. The ledger
+counts each run's stated ε, and `deploy check` also shows the total if all other sites collude.
+
+For a private run, `deploy init` writes an `epsilon_limit` that allows that one run. A site that
+agrees to more runs raises its own limit. No site is charged until all have read their data. A run
+that stops resumes at no further cost, so do not delete its folder.
 """
 
 import json

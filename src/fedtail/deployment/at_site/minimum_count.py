@@ -1,4 +1,19 @@
-"""A site's `min_count`: no class or category of fewer samples is in anything that it sends."""
+"""A site's `min_count`: no class or category of fewer samples is in anything that it sends.
+
+Where rows are grouped by patient, patients are counted. The run says that the site has a minimum,
+and not what that hid.
+
+- A class of which the site has fewer is left out, and such a category becomes an empty cell.
+- If a class would have too few cases for training or for testing, the site trains on all of them,
+  and adds nothing to that class's scores. At a minimum of 5, a site needs about 25 cases to test on
+  any, so a rare class may get no score. The site's own `test_data` never goes to training. A
+  patient who is moved to training here may still be tested at another site.
+- Items that can show single samples, such as histograms, are withheld. The whole run then does
+  without them, and so without `direct`'s trees and calibration, the AUROC and thresholds.
+- `--folds`, `--subgroup` and several labels are refused.
+- It does not cover numbers, yes/no columns or combinations, such as one sample of a class that is
+  taken for another class.
+"""
 
 from dataclasses import replace
 

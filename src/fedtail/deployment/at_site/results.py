@@ -1,4 +1,22 @@
-"""What a site keeps of a finished run: the model, its own report, and the record of what left."""
+"""What a site keeps of a finished run: the model, its own report, and the record of what left.
+
+| At the site | Contents |
+|---|---|
+| `out/approvals.csv` | Who approved which plan |
+| `out/requests.csv` | Each request, the account that ran the server, and the outcome |
+| `out/sent.csv` | Every item that left |
+| `out/deployment.log` | What happened, with any error that could quote a cell |
+| `out/data_protection.html` | The approved plan in words |
+| `out/ledger.json`, `out/session` | The ε spent; a secure run's present key and last replies |
+| `key`, `identity` | The private keys, which only their owner can read |
+
+Each run has a folder in `out`, with its plan and state, `split.csv`, `predictions.csv` with the
+site's ids, keyed hashes of its rows, and any `site_offsets.json`. Once the run has ended, that
+folder also has the models, `report.html`, and `data_protection.html` with what was really sent.
+
+The cache holds a decoded copy of the site's samples, from a run's start until that run ends or the
+next begins.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

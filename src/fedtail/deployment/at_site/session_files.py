@@ -1,7 +1,9 @@
-"""A site's present session of secure sums, on disk, so that no restart can reuse a mask.
+"""A site's present session of secure aggregation, on disk, so that no restart can reuse a mask.
 
-Two replies under one mask would show their difference. So each is stored before it is sent, and
-a counter that has served is never used again. A resume rolls none of this back.
+Two replies under one mask would show their difference. So a site stores each reply in `out/session`
+before sending it. The same request gets the same bytes again, and any other request under a used
+counter is refused. Resuming a run rolls none of this back. The session's key is deleted when the
+run ends or the next session begins.
 """
 
 import shutil

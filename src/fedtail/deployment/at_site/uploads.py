@@ -1,4 +1,8 @@
-"""What keeps a masked total of weighted models from being one site's model."""
+"""What keeps a masked total of weighted models from being one site's model.
+
+A site uploads each round's model under one set of weights only. In that set, at least three sites
+must each have 1% of the largest weight, or half of their share of the samples.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,22 @@
-"""An evaluation at its server: the plan, the exchanges, and the folder of results."""
+"""An evaluation at its server: the plan, the exchanges, and the folder of results.
+
+The models may be from this deployment, another study or an earlier release. The plan names each by
+its SHA-256. Results go to `deployment/evaluation`, then `evaluation-2` and so on, with
+`summary.json`, `report.html`, the plan and the logs. Every site receives the models, and the total
+of scored rows in each class.
+
+- Masks are as in the deployment, and three sites must have rows to score. `--no-secure` adds counts
+  by site.
+- The sums are exact, so a deployment with `--epsilon` is refused, and a site with an
+  `epsilon_limit` refuses. A method that has only personal models is refused too.
+- All sites get the model's file, so one site's own offsets are taken out of it, and the shared
+  model is scored. A model from `fedtail adapt` goes as it is.
+- Two models must have the same classes. They get paired differences with 95% intervals in log loss,
+  the Brier score, and each class's sensitivity, AUROC and AUROC within sites. The headline goes by
+  log loss alone.
+- The intervals keep a patient's rows together, but count a patient at two sites twice. The AUROC's
+  interval is DeLong's, for which sites are sent both models' summed score histograms.
+"""
 
 import secrets
 from collections.abc import Sequence

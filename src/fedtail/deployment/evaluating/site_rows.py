@@ -1,4 +1,18 @@
-"""A site's part in an evaluation: reading its rows for the models, and keeping their answers."""
+"""A site's part in an evaluation: reading its rows for the models, and keeping their answers.
+
+- Rows are read with each model's own columns, corrections and scaling, after the deployment's label
+  and corrections. A site that lacks a column, or whose `columns` list lacks it, stops the run and
+  names it. A model's group column is not used at a site whose `columns` list lacks it.
+- The site leaves out the rows that it trained on, with those patients' other rows. There is a
+  warning if the model lists the site and no row is recognised, as after training under an earlier
+  release.
+- Rows of a class that the model lacks are left out and counted. A class that no site has gets no
+  score.
+- A model's file holds no code. The site loads a network, part or encoder that the model names only
+  if its own `code` list has that name.
+- A site with a `min_count` leaves out smaller classes. There is then no overall AUROC and no
+  calibration.
+"""
 
 import hashlib
 from collections.abc import Sequence

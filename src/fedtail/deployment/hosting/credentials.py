@@ -1,4 +1,9 @@
-"""The server's certificate, and the keys that sites prove themselves with."""
+"""The server's certificate, and the keys that sites prove themselves with.
+
+`deploy init` makes a certificate authority, signs the server's certificate for five years, and
+throws the authority's key away. To renew the certificate or to use your organisation's, replace the
+three files in `deployment/tls`, and the `authority` in each site's file.
+"""
 
 import base64
 import hashlib

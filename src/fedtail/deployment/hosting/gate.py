@@ -1,4 +1,14 @@
-"""The one port that a server opens. It takes the signed calls of admitted sites, and no others."""
+"""The one port that a server opens. It takes the signed calls of admitted sites, and no others.
+
+The calls are those of Flower's Fleet API. There is no API that starts a run, so another account on
+the server's machine can do no more than a stranger on the network. A site's key is good only for
+its own name.
+
+- A site's clock may be at most 5 s ahead of the server's, and 305 s behind.
+- A second process with a site's key is refused until the first has left, or has been silent for a
+  minute.
+- If a file in `keys` is damaged, the server shuts every site out and stops. It can resume.
+"""
 
 import asyncio
 import socket

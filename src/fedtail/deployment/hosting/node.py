@@ -1,4 +1,13 @@
-"""A site's node that stays warm: it connects, answers, and connects again whenever it must."""
+"""A site's long-running process: it connects, answers, and connects again whenever it must.
+
+It runs only the installed fedtail, and what the `code` list in the site's file names. It compares
+the server's app with fedtail's own in memory, refuses any other, and never unpacks or imports
+either. That relies on Flower's private code, so the `flower` extra pins Flower's version, and any
+other version is refused.
+
+A slow upload has the whole `--timeout`. A call that breaks, or that a proxy answers with 502, 503
+or 504, is made up to ten times.
+"""
 
 import re
 import threading

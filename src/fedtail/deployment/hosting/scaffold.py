@@ -1,4 +1,21 @@
-"""A deployment's folder: its Flower app, and a file for each site."""
+"""A deployment's folder: its Flower app, and a file for each site.
+
+| In `deployment` | Contents |
+|---|---|
+| `app`, `server.toml` | The run's options, and the server's address |
+| `sites`, `keys` | The files to send to the sites, and their admitted public keys |
+| `roster.json`, `data_protection.html` | The plan, and the same plan in words |
+| `tls` | The certificates, and `server.key`, which is the one secret |
+| `runs.json` | Each run's folder and sites, for `deploy status` and `deploy revoke` |
+| `run` | The model, its last checkpoint, its scores and its logs |
+| `server` | The lock that keeps a second server out. Messages are held only in memory |
+
+`split.csv` and `predictions.csv` stay at the sites. `deploy revoke` marks the model card of each
+run that holds the revoked site's data.
+
+Given `--data` and `--client-column` in place of `--site`, `deploy init` takes the sites from a
+sample table, and the plan then names that table's columns.
+"""
 
 import itertools
 import json

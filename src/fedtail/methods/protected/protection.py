@@ -1,4 +1,14 @@
-"""Which parts can run under `--secure` and `--epsilon`, and in what form."""
+"""Which methods can run under `--secure` and `--epsilon`.
+
+`--secure` takes every method that needs only totals. It also takes `crepa`, `ci` and `influence`,
+which read one number from each site. They then drop no more sites than leave three. With weights
+other than the sites' sizes, the class mix that the model states is approximate.
+
+`--secure` refuses personal models, clusters of sites and `pooled`. It also refuses a part of your
+own that reads `report`, head gradients or uploads, or that asks only some clients.
+
+`--epsilon` takes only `direct`, which is then the default, has no trees and ignores its options.
+"""
 
 from collections.abc import Mapping
 
