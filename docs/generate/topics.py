@@ -22,7 +22,8 @@ TOPICS = {
     "The cache": "data/cache.py",
     "Data checks": "agreement/data_check.py data/screening/*.py data/preprocessing.py "
     "serving/unusual_rows.py",
-    "Patients and splits": "data/patients/*.py data/split/*.py data/subgroups.py",
+    "Patients and splits": "data/patients/grouping.py data/patients/ids.py data/patients/*.py "
+    "data/split/holdout.py data/split/*.py data/subgroups.py",
     "Run folder": "store/run_folder.py store/*.py",
     "Run summary": "store/summary.py",
     "Model file": "store/model_file.py store/trust.py",
@@ -34,14 +35,19 @@ TOPICS = {
     "deployment/hosting/scaffold.py deployment/at_site/results.py deployment/at_site/sent_items.py",
     "Earlier releases": "migrate.py",
     # methods.md
-    "Inside direct": "direct/**/*.py",
-    "Inside logistic": "logistic/*.py",
+    "Inside direct": "direct/table_fit.py direct/fit.py direct/linear_heads.py "
+    "direct/ridge_head.py direct/discriminant_head.py direct/direction_head.py "
+    "direct/trees/boosting.py direct/trees/generation.py direct/trees/gradient_sums.py "
+    "direct/trees/splitting.py direct/head_blend.py direct/risk_calibration.py direct/**/*.py",
+    "Inside logistic": "logistic/terms.py logistic/*.py",
     "Models for one site": "site_models.py serving/adapting.py",
     "Networks": "models/catalogue.py models/compact.py models/pretrained.py models/frozen.py "
     "models/user_network.py data/strong_views.py",
-    "Scores and intervals": "runs/cross_validation.py scoring/**/*.py evaluation/*.py "
+    "Scores and intervals": "scoring/histograms.py scoring/ranking.py scoring/intervals.py "
+    "scoring/bundles.py scoring/across_sites.py scoring/meta_analysis.py scoring/within_sites.py "
+    "scoring/promises.py scoring/expected_rates.py scoring/**/*.py evaluation/*.py "
     "agreement/patient_table.py",
-    "Predictions": "serving/*.py",
+    "Predictions": "serving/output_rule.py serving/promised_decisions.py serving/*.py",
     "Comparisons": "analysis/*.py runs/compare.py runs/cluster.py runs/explaining/*.py",
     # statistics.md
     "Secure aggregation": "sums/masks.py privacy/sessions.py privacy/*.py methods/protected/*.py "

@@ -216,8 +216,11 @@ def _notice_of_unusable(field: Field, is_unusable: Array, column: Column) -> lis
     if not is_unusable.any():
         return []
     rows = field.counts[is_unusable].sum()
-    start = f"Warning: in {rows:,} of the rows, {column.name!r} is no {column.type}"
+    start = f"Warning: in {rows:,} of the rows, {column.name!r} is not a {column.type}"
     option = "date_order" if column.type == "date" else "decimal"
-    end = f"and counts as empty. A private run guesses nothing: see `{option}` and `map`."
+    end = (
+        "and counts as empty. A run with --epsilon does not detect how values are written, so "
+        f"set `{option}`, or replace such cells with `map`."
+    )
     with_cells = f"{start} ({field.quoted(is_unusable)}), {end}"
     return [Notice(f"{start}, {end}", NoticeKind.DOUBTFUL_CELLS, with_cells)]

@@ -230,8 +230,8 @@ def _doubts(name: str, counts: Profile, reason: str | None, is_padded: bool) -> 
     flag = shlex.quote(name)
     if reason is None and is_padded:
         return [
-            f"{name!r} has zeros in front, so it is read as codes, as with data.categorical. "
-            "data.keep reads it as numbers."
+            f"{name!r} has leading zeros, so it is read as categories. To read it as numbers, "
+            "list it in data.keep."
         ]
     if reason is None and counts.whole == counts.distinct == counts.filled >= _MANY:
         return [
@@ -292,7 +292,8 @@ def _refuse_misspelling(
     if close:
         raise FedtailError(
             f"{where} has the column {close!r}, where {next(iter(by_name[name]))} has "
-            f"{name!r}. Add {mend_flag('rename', close, name)}, or an empty column if they differ."
+            f"{name!r}. If they are the same, add {mend_flag('rename', close, name)}. If not, "
+            f"give {where} an empty column {name!r}."
         )
 
 
