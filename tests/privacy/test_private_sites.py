@@ -398,7 +398,7 @@ def test_the_owner_is_told_if_the_unit_is_a_row_and_rows_repeat_a_patient(groupe
     with Path(read_site(north).data).open("a") as stream:
         stream.write("x,3,1.2.3,rare,a\n")
     at_pin = " ".join(command("deploy", "pin", north, "d/roster.json")[2].split())
-    assert "in 1 of the rows, 'marker' is no number ('1.2.3')" in at_pin
+    assert "in 1 of the rows, 'marker' is not a number ('1.2.3')" in at_pin
     for said in (at_pin, at_check):
         assert ("by 'patient_id', its rows repeat a patient" in said) != grouped
 
