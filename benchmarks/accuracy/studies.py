@@ -266,6 +266,7 @@ STUDIES: dict[str, list[Run]] = {
     "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
     "cifar100": [*_runs("cifar100", ["fedavg", "crepa", "crepa+ci"])],
     "covertype": [*_runs("covertype", REFERENCES)],
+    "heart-disease": [*_runs("heart-disease", ["direct+local"])],
     "ptb-xl": [*_runs("ptb-xl", [*CONTEST, "crepa"])],
     "heartbeats": [*_runs("heartbeats", OURS)],
 }

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import torch
 from by_epsilon import BACKBONE, EPSILONS
-from fedtail.methods.protected.bounded import COUNT_SHARE
 
 from fedtail.api.planning import one_spec
 from fedtail.config.layers import read_options
@@ -23,6 +22,7 @@ from fedtail.events import silent
 from fedtail.models.fixed.unit_map import ClippedUnitMap, UnitMap
 from fedtail.privacy.accounting import Budget
 from fedtail.runs.prepare import prepare, split_for
+from fedtail.sums.noise import COUNT_SHARE
 
 TABLES = [
     *("thyroid0387", "ann-thyroid", "ctg10", "page-blocks", "shuttle"),
@@ -72,10 +72,10 @@ def _fashion_long_tail(folder: str) -> dict[str, Any]:
 def _tried(name: str, options: dict[str, Any]) -> Iterator[dict[str, Any]]:
     spec = one_spec(read_options(None, {**options, "epsilon": 1}), "run")
     split = split_for(spec)
-    workspace = prepare(spec, split, silent).simulator.host.workspace
+    holdings = prepare(spec, split, silent).simulator.holdings
     feature_map = UnitMap() if spec.network.frozen else ClippedUnitMap()
-    features = feature_map(workspace.feed.batch(torch.arange(len(split.sides))).double())
-    labels, classes = workspace.labels, len(split.dataset.classes)
+    features = feature_map(holdings.feed.batch(torch.arange(len(split.sides))).double())
+    labels, classes = holdings.labels, len(split.dataset.classes)
     trained, scored = torch.from_numpy(split.sides == TRAIN), torch.from_numpy(split.sides == TEST)
     weights = torch.ones(int(trained.sum()), dtype=torch.float64)
     exact = bounded_sums(features[trained], labels[trained], weights, classes)
