@@ -4,7 +4,7 @@
 
 Fashion-MNIST is thinned and halved to 14×14 pixels. The study `search` chose the baselines'
 defaults, on other seeds and without the test file's images. Runs that the results file already has
-are skipped. See docs/site-models.md.
+are skipped. See benchmarks/site-models.md.
 """
 
 import argparse

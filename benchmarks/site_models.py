@@ -1,4 +1,4 @@
-"""What a model for one site gains in log loss. See docs/site-models.md.
+"""What a model for one site gains in log loss. See benchmarks/site-models.md.
 
 python benchmarks/site_models.py STUDY --tables FOLDER
 """

@@ -1,4 +1,4 @@
-"""Write the docs' tables from the files in benchmarks/results.
+"""Write the tables of the README, the manual and benchmarks/*.md from benchmarks/results.
 
 python benchmarks/tables.py [--check]
 """
@@ -10,6 +10,7 @@ from pages import (
     claims,
     cluster_tables,
     evidence_tables,
+    headlines,
     label_studies,
     papers,
     pooling_tables,
@@ -24,11 +25,11 @@ from pages.reading import ROOT
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
 TABLES |= cluster_tables.TABLES | site_model_tables.TABLES
-TABLES |= label_studies.TABLES | regression_tables.TABLES
+TABLES |= label_studies.TABLES | regression_tables.TABLES | headlines.TABLES
 
 
 def main() -> None:
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", ROOT / "docs/results.md", *ROOT.glob("benchmarks/*.md")):
         text = page.read_text(encoding="utf-8")
         fresh = re.sub(
             r"(?s)(<!-- table: (\S+) -->\n).*?(<!-- end -->)",

@@ -1,4 +1,4 @@
-"""The studies behind docs/results.md. Runs that a results file already has are skipped.
+"""The studies of accuracy.md and papers.md. Runs that a results file already has are skipped.
 
     python benchmarks/accuracy [STUDY ...]
 

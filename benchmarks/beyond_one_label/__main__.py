@@ -3,7 +3,7 @@
     python benchmarks/beyond_one_label DATA --ptb-xl FOLDER [--study NAME ...]
 
 DATA has multi-label/mi-complications.csv, multi-label/goemotions.csv.gz and text/ohsumed.csv.gz.
-Rows that the results file already has are skipped. See docs/labels.md and docs/text.md.
+Rows that the results file already has are skipped. See benchmarks/pooling.md.
 """
 
 import argparse

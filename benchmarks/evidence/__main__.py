@@ -1,4 +1,4 @@
-"""Whether promises are kept, intervals cover, and calibration helps. See docs/evidence.md.
+"""Whether guarantees hold, intervals cover, and risks are calibrated. See benchmarks/evidence.md.
 
 python benchmarks/evidence STUDY [--tables FOLDER]
 """

@@ -1,4 +1,4 @@
-"""The tables on clusters in docs/site-models.md, from benchmarks/clusters.py."""
+"""The tables of benchmarks/clusters.py."""
 
 import pandas as pd
 

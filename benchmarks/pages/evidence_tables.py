@@ -1,4 +1,4 @@
-"""The tables of docs/evidence.md and other pages, from the studies in benchmarks/evidence."""
+"""The tables of the studies in benchmarks/evidence."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""The tables of docs/labels.md and docs/text.md, from benchmarks/beyond_one_label."""
+"""The tables of benchmarks/beyond_one_label."""
 
 from functools import cache
 

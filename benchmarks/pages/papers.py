@@ -1,4 +1,4 @@
-"""The papers' experiments at our scale, for docs/papers.md."""
+"""The papers' experiments at our scale, for benchmarks/papers.md."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

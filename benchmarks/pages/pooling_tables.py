@@ -1,4 +1,4 @@
-"""The tables of docs/direct.md, from the study in benchmarks/pooling.
+"""The tables of the studies in benchmarks/pooling.
 
 A dash stands for a figure that the results file does not have.
 """
@@ -10,34 +10,26 @@ import pandas as pd
 from fedtail.scoring.intervals import estimate
 from pages.reading import RESULTS, markdown
 
-_RIVALS = {"catboost": "CatBoost", "lightgbm": "LightGBM", "logistic": "Logistic"}
-_COMPARED = {"direct": "`direct`", **_RIVALS}
+RIVALS = {"catboost": "CatBoost", "lightgbm": "LightGBM", "logistic": "Logistic"}
+_COMPARED = {"direct": "`direct`", **RIVALS}
 _TRAINED_IN_ROUNDS = {"fedtail": "`fedtail`", "fedavg": "`fedavg`"}
 _HALVES = ("tuning", "held out")
-_SCORES = {"log_loss": "Log loss", "auprc": "AUPRC", "balanced": "Balanced"}
+SCORES = {"log_loss": "Log loss", "auprc": "AUPRC", "balanced": "Balanced"}
 _NOT_MEASURED = "–"
 
 
 @cache
-def _by_table(measure: str) -> pd.DataFrame:
+def by_table(measure: str) -> pd.DataFrame:
     """Return a measure's mean over folds, by half and table, with a column for each method."""
     rows = pd.read_csv(RESULTS / "pooling.csv")
     by_fold = rows.pivot(index=["half", "table", "fold"], columns="method", values=measure)
-    by_table = by_fold.groupby(["half", "table"])
-    has_every_fold = by_table.count().eq(by_table.size(), axis=0)
-    return by_table.mean().where(has_every_fold).loc[list(_HALVES)]
+    folds = by_fold.groupby(["half", "table"])
+    has_every_fold = folds.count().eq(folds.size(), axis=0)
+    return folds.mean().where(has_every_fold).loc[list(_HALVES)]
 
 
 def _shown(value: float, decimals: int = 1) -> str:
     return _NOT_MEASURED if pd.isna(value) else f"{value:.{decimals}f}"
-
-
-def headline_row() -> list[str]:
-    """Return the README's row: the best rival for each table against `direct`."""
-    balanced = _by_table("balanced")[list(_COMPARED)].dropna()
-    best_rival = balanced[list(_RIVALS)].max(axis=1)
-    names = [f"{len(balanced)} public tables", "Pooling, with the best of three models", "`direct`"]
-    return [*names, _shown(best_rival.mean()), _shown(balanced["direct"].mean())]
 
 
 def half_table(half: str) -> str:
@@ -45,35 +37,36 @@ def half_table(half: str) -> str:
     rows = []
     for method, title in _COMPARED.items():
         row = [title]
-        for score in _SCORES:
-            means = _by_table(score).loc[half]
+        for score in SCORES:
+            means = by_table(score).loc[half]
             row.append(_shown(means[method].mean(skipna=False)))
-            row.append("" if method == "direct" else _gap(means["direct"] - means[method]))
-        row.append(_shown(_by_table("cpu_seconds").loc[half, method].mean(skipna=False)))
+            row.append("" if method == "direct" else gap(means["direct"] - means[method]))
+        row.append(_shown(by_table("cpu_seconds").loc[half, method].mean(skipna=False)))
         rows.append(row)
-    header = [cell for title in _SCORES.values() for cell in (title, "`direct` minus it")]
+    header = [cell for title in SCORES.values() for cell in (title, "`direct` minus it")]
     return markdown(["", *header, "CPU s"], rows)
 
 
-def _gap(by_table: pd.Series) -> str:
-    if by_table.isna().any():
+def gap(differences: pd.Series) -> str:
+    """Return the mean of the tables' differences, with its 95% interval."""
+    if differences.isna().any():
         return _NOT_MEASURED
-    gap = estimate(by_table.tolist())
-    return f"{gap.mean:+z.1f} ±{gap.margin:.1f}"
+    found = estimate(differences.tolist())
+    return f"{found.mean:+z.1f} ±{found.margin:.1f}"
 
 
 def score_table(score: str, methods: dict[str, str]) -> str:
     """Return one score for each table and method."""
-    means = _by_table(score)
+    means = by_table(score)
     return _with_table_names({title: means[name].map(_shown) for name, title in methods.items()})
 
 
 def cost_table() -> str:
     """Return each method's CPU seconds for each table, and the traffic of `direct`."""
-    seconds = _by_table("cpu_seconds")
+    seconds = by_table("cpu_seconds")
     columns = {f"{title}, s": seconds[name].map(_shown) for name, title in _COMPARED.items()}
-    columns["MB a site"] = (_by_table("site_bytes")["direct"] / 1e6).map(_shown)
-    columns["Exchanges"] = _by_table("exchanges")["direct"].map(partial(_shown, decimals=0))
+    columns["MB a site"] = (by_table("site_bytes")["direct"] / 1e6).map(_shown)
+    columns["Exchanges"] = by_table("exchanges")["direct"].map(partial(_shown, decimals=0))
     return _with_table_names(columns)
 
 

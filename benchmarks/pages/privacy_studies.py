@@ -1,6 +1,7 @@
-"""The tables on privacy in docs/results.md, from the studies in benchmarks/privacy."""
+"""The tables of the studies in benchmarks/privacy."""
 
 from dataclasses import asdict
+from functools import partial
 
 import pandas as pd
 
@@ -9,14 +10,14 @@ from fedtail.scoring.intervals import estimate
 from pages.reading import RESULTS, SETS, markdown
 
 _TRIED = {
-    "As shipped": {},
-    "Noise left in the bias": {"caution": -1},
-    "All of it taken out, z = 0": {"caution": 0},
+    "The defaults": {},
+    "No correction of the bias": {"caution": -1},
+    "z = 0": {"caution": 0},
     "z = 2": {"caution": 2},
-    "Counts floored at one deviation": {"least_count": 1},
-    "Shares of 5, 55 and 40%": {"sum_share": 0.55},
-    "Eigenvalues floored at 0.3 of the noise": {"floor": 0.3},
-    "At twice the noise": {"floor": 2},
+    "Counts of at least one standard deviation": {"least_count": 1},
+    "Shares of 5%, 55% and 40%": {"sum_share": 0.55},
+    "Eigenvalue floor ×0.3": {"floor": 0.3},
+    "Eigenvalue floor ×2": {"floor": 2},
 }
 
 
@@ -29,17 +30,16 @@ def _mean(shares: pd.Series) -> str:
     return f"{100 * found.mean:.1f} ±{100 * found.margin:.1f}"
 
 
-def by_epsilon() -> str:
+def by_epsilon(score: str) -> str:
     runs = _study("epsilon").fillna({"epsilon": 0})
     settings = {"No privacy": (0, False), "ε = 8": (8, True), "ε = 3": (3, True)}
     settings |= {"ε = 1": (1, True), "ε = 1, not secure": (1, False)}
     rows = []
     for name, of_data in runs.groupby("data", sort=False):
         by_setting = of_data.groupby(["epsilon", "secure"])
-        for score in ("balanced", "few"):
-            means = [_mean(by_setting.get_group(key)[score]) for key in settings.values()]
-            rows.append([SETS[name], score.capitalize(), *means])
-    return markdown(["Data", "%", *settings], rows, names=2)
+        means = [_mean(by_setting.get_group(key)[score]) for key in settings.values()]
+        rows.append([SETS[name], *means])
+    return markdown(["Data", *settings], rows)
 
 
 def tuning() -> str:
@@ -53,4 +53,8 @@ def tuning() -> str:
     return markdown(["Balanced %, at ε = 1 / 3 / 8", "Nine tables", "Fashion-MNIST"], rows)
 
 
-TABLES = {"privacy-epsilon": by_epsilon, "privacy-tuning": tuning}
+TABLES = {
+    "privacy-balanced": partial(by_epsilon, "balanced"),
+    "privacy-few": partial(by_epsilon, "few"),
+    "privacy-tuning": tuning,
+}

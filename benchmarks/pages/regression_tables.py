@@ -1,4 +1,4 @@
-"""The table of docs/logistic.md, from benchmarks/regression.py."""
+"""The table of benchmarks/regression.py."""
 
 import pandas as pd
 

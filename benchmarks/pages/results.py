@@ -1,9 +1,8 @@
-"""The tables of the README and docs/results.md."""
+"""The tables of the studies in benchmarks/accuracy, apart from those on the papers' claims."""
 
 from collections.abc import Sequence
 from functools import partial
 
-import pandas as pd
 from accuracy.studies import (
     CONTEST,
     MOST_CHOSEN,
@@ -21,9 +20,7 @@ from accuracy.studies import (
 
 from fedtail.report.tables.table import TITLES, difference, percent
 from fedtail.scoring.scores import HEADLINE
-from pages import pooling_tables
 from pages.reading import (
-    RESULTS,
     SETS,
     Setting,
     best_fedavg,
@@ -128,32 +125,6 @@ def tuned_personal() -> str:
     return markdown(["Model", "Mean", "Worst client"], rows)
 
 
-def headline() -> str:
-    """The README's table: what a user would do instead, beside fedtail."""
-
-    def balanced(name: str, method: str) -> str:
-        return percent(mean(tuned_values(name, method, "balanced")))
-
-    def against_fedavg(name: str, title: str, method: str) -> list[str]:
-        scores = percent(mean(best_fedavg(name, "balanced"))), balanced(name, method)
-        return [title, "FedAvg, tuned", f"`{method}`", *scores]
-
-    on_covertype = (values("covertype", m, "balanced") for m in ("direct+local", "direct"))
-    on_sites = (percent(mean(found)) for found in on_covertype)
-    published = pd.read_csv(RESULTS / "published.csv", index_col=0).iloc[:, 0]["FedAvg"]
-    record = [f"`{RECORD}`", published.partition(" / ")[2], balanced("cifar10", RECORD)]
-    rows = [
-        pooling_tables.headline_row(),
-        ["Covertype's four sites", "Each site fits `direct` alone", "`direct`", *on_sites],
-        against_fedavg("covertype", "Covertype's four sites", "direct"),
-        against_fedavg("fashion", "Fashion-MNIST-LT", "direct"),
-        against_fedavg("cifar10", "CIFAR-10-LT", RECORD),
-        ["CIFAR-10-LT", "FedAvg with ResNet-18, as published", *record],
-    ]
-    header = ["Data", "Instead of fedtail", "With fedtail", "Instead, %", "With, %"]
-    return markdown(header, rows, names=3)
-
-
 def audit() -> str:
     columns = [("influence", "effect"), ("ci", "effect")]
     columns += [("influence", score) for score in ("cosine", "size", "random")]
@@ -187,7 +158,7 @@ def personal() -> str:
 
 
 TABLES = {
-    **{table.__name__: table for table in (headline, probes, audit, personal)},
+    **{table.__name__: table for table in (probes, audit, personal)},
     **{
         f"{name}-tuned": partial(tuned, name, ["direct", *methods])
         for name, methods in SMALL_SETS.items()

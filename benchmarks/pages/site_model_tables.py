@@ -1,4 +1,4 @@
-"""The tables of docs/site-models.md, from benchmarks/site_models.py."""
+"""The tables of benchmarks/site_models.py."""
 
 import pandas as pd
 

@@ -1,4 +1,4 @@
-"""The tables of docs/speed.md and docs/deployment.md."""
+"""The tables of benchmarks/speed and benchmarks/deployment.py."""
 
 import json
 from functools import partial
@@ -60,9 +60,10 @@ def deployment() -> str:
         ]
         for run in found["runs"]
     ]
-    header = ["Table", "Method", "Masks", "Exchanges", "Seconds", "MB a site", "Same answers, %"]
+    figures = ["Exchanges", "Seconds", "MB a site", "Same predictions, %"]
+    table = markdown(["Table", "Method", "Secure aggregation", *figures], rows, names=3)
     idle = f"A site that is connected and idle uses {found['idle_share']:.1%} of a core."
-    return f"{markdown(header, rows)}\n{idle}\n"
+    return f"{table}\n{idle}\n"
 
 
 TABLES = {"scaling": scaling, "direct-scaling": direct_scaling, "deployment": deployment} | {

@@ -1,4 +1,4 @@
-"""How the private fit was chosen, and what it reaches. See docs/results.md.
+"""How the private fit was chosen, and what it reaches. See benchmarks/privacy.md.
 
 python benchmarks/privacy tuning --tables FOLDER --images FASHION_FOLDER
 python benchmarks/privacy epsilon --tables FOLDER --images CIFAR_10
