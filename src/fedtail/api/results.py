@@ -69,7 +69,15 @@ class RunResult(_Shown):
         return str(self.path)
 
     def to_frame(self, table: str = "scores") -> "pd.DataFrame":
-        """Return the summary's `scores`, `classes` or `sites`, or the log `rounds` or `clients`."""
+        """Return the summary's `scores`, `classes` or `sites`, or the log `rounds` or `clients`.
+
+        Scores are fractions. Each table has a row for each of these:
+
+        - `scores`: the stages `final`, `settled` and `best`.
+        - `classes`: each stage and class.
+        - `sites`: each held-out site and class, after `--folds sites`.
+        - `rounds` and `clients`: the rows of `metrics.csv` and `clients.csv`.
+        """
         from fedtail.report.formats.data_frames import run_frame
 
         return run_frame(self.path, self.summary, table)
@@ -117,7 +125,11 @@ class ComparisonResult(_Shown):
         return [RunResult(run.folder, run.summary) for run in self._comparison.runs if run.summary]
 
     def to_frame(self, table: str = "runs") -> "pd.DataFrame":
-        """Return `runs` as in `results.csv`, the paired `gains`, or any of a run's tables."""
+        """Return `runs` as in `results.csv`, the paired `gains`, or any of a run's tables.
+
+        `gains` has a row for each method and score, with the `gain` over the baseline and its 95%
+        `margin`. Scores are fractions.
+        """
         from fedtail.report.formats.data_frames import comparison_frame
 
         return comparison_frame(self._comparison, table)

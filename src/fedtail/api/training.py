@@ -44,7 +44,9 @@ def run(
 
     `callback` is called with a dict for each scored round and split: that row of `metrics.csv`,
     with the run's `path`, `method`, `seed` and `rounds`. `direct` has one round. `tensorboard` is a
-    folder to log them to.
+    folder to log them to, which needs the extra of that name. `eval_every=1` scores every round.
+    Calls come one at a time, but not always on the main thread. A resumed run repeats the rounds
+    since its checkpoint. If the callback raises, the work stops and can resume.
 
     Whatever was left out or assumed, or makes the result doubtful, is raised as a `FedtailWarning`.
     Calls from several threads take turns, since they share torch's generator.

@@ -4,6 +4,10 @@ It has the operations of AutoAugment's CIFAR-10 policy (Cubuk et al., 2019), bet
 and a blanked square (DeVries and Taylor, 2017). That policy is a table of 25 pairs. Here each
 operation has its own chance and a uniform strength, so that an image gets two on average.
 
+The 14 operations are a rotation, two shears, two shifts, equalising, stretching the contrast,
+inverting, solarising, posterising, and changes of colour, contrast, brightness and sharpness. The
+crop shifts an image by up to an eighth of its side, and the square is half as wide as the image.
+
 Nothing branches on a tensor's values, so it also runs under `torch.vmap`.
 """
 

@@ -33,7 +33,19 @@ class TailStrategy(Strategy):
 
     `outcome` is how `ci` observes the tail's performance Y. A function is called on the global
     model, and gives a score of which more is better. Text names a loss among the clients'
-    evaluation metrics, whose fall then counts as the gain.
+    evaluation metrics, whose fall then counts as the gain. That loss is over all classes, so only a
+    function that scores the server's own tail samples gives a true tail score. With neither, `ci`
+    ranks the clients by their gradients' cosines alone.
+
+    A client's head gradient is taken as the global head minus the returned one, which equals the
+    paper's gradient only under plain SGD. Each reply's `num-examples` is then replaced by its new
+    weight, and dropped replies are removed. `records` holds the weights and effects. Its limits:
+
+    - Every client still uploads, so dropping saves no traffic.
+    - It needs each client's own update, so it cannot work under secure aggregation.
+    - A strategy that ignores `num-examples`, such as a median, gets the drops but not the weights.
+      Training metrics are averaged with the new weights.
+    - Clients go by their node ids, and its state is not saved.
     """
 
     def __init__(

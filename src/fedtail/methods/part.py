@@ -45,6 +45,45 @@ class Part(Options):
 
     Annotated attributes are the part's options, checked by pydantic. A part is frozen: all that
     changes lives in the state that hooks are given. `part + "crepa"` makes a method.
+
+    Set `slot` to `loss`, `penalty`, `weights`, `intervention`, `server step`, `served head`,
+    `personalisation` or `whole model`. A method has any number of penalties, and at most one part
+    in each other slot. A part may use any hook, whatever its slot. A function whose name is close
+    to a hook's is refused as a misspelling, and a hook that returns the wrong thing is named.
+
+    In each round, the server calls `announce`, and each client trains with `resample`, `transform`
+    and `loss`. The client then calls `after_training`, `report` and `tally`. The server calls
+    `weigh`, averages the uploads and calls `update`. Before a model is scored or saved, it calls
+    `serve`. Hooks are given a `Task`, `Batch`, `Step`, `Client` or `Server`:
+
+    | For | Use |
+    |---|---|
+    | State shaped like the parameters | `task.shapes`, `client.received`, `client.trained` |
+    | The length of local training | `client.rate`, `client.steps_taken` |
+    | A second pass | `step.forward(inputs, parameters)`; outside training, `client.logits` |
+    | Other views of an image | `batch.pixels` and `batch.scaled`, with the need `pixels` |
+    | Mixed labels, or state for each sample | `batch.soft_labels`, `batch.indices` |
+    | Asking some clients, or about held-out rows | `server.query(clients=…, rows="validation")` |
+    | A rule other than the average | `server.uploads`, with the need `uploads` |
+    | Telling the user something | `server.warn` |
+
+    `tests/published_parts.py` has a short published method for each of these.
+
+    - `transform` and `loss` must be pure functions of tensors. The batched runtime maps them over
+      many clients with `torch.vmap`, and pads short batches. A part that vmap cannot follow, or
+      that counts the padding, still works: a short trial finds that out, and `--runtime auto` then
+      trains one client at a time.
+    - Take random numbers from `batch.random`, `client.rng()` or `server.rng`. Torch's global
+      generator is also seeded for each hook.
+    - A part whose clients use only `tally` and `answer`, asked of them all, runs under `--secure`.
+      No part runs under `--epsilon`.
+    - A run records a hash of the part's code, so edited code never reuses old results. The hash
+      covers the file of its module, unless that is a script or a notebook, and the functions,
+      classes, constants and objects that it reaches in any of your modules.
+    - A model with a head or a backbone from your part needs that module to load. On another user's
+      account it also needs `--trust-code`, since a file alone must not make fedtail import code.
+    - A package can give a part a name, with an entry such as `jitter = "jitter:Jitter"` under
+      `[project.entry-points."fedtail.parts"]` in its `pyproject.toml`.
     """
 
     #: A method has any number of penalties, and at most one part in each other slot.
@@ -53,11 +92,30 @@ class Part(Options):
     # What it declares
 
     def needs(self) -> set[Need]:
-        """Return what the rest of the run must provide. An unmet need is refused at the start."""
+        """Return what the rest of the run must provide. An unmet need is refused at the start.
+
+        | Need | Gives |
+        |---|---|
+        | `tail` | `client.tail` and `server.tail`, which mark the rare classes |
+        | `class counts` | `task.counts`, summed over the clients |
+        | `head gradient` | `server.head_gradients` |
+        | `pixels` | `batch.pixels`, the images before augmentation and scaling |
+        | `uploads` | `server.uploads`, each client's trained model |
+        | `validation rows` | Held-out samples, for `server.query(rows="validation")` |
+        | `linear head` | A last layer that is linear |
+        | `additive head` | A linear term in the logits, beside which `direct` may have trees |
+        | `shared head` | One head for all clients |
+        | `balanced loss` | A loss that corrects for the class prior |
+        | `pooled data` | All training samples at one client, in a simulation |
+        """
         return set()
 
     def supports_multi_label(self) -> bool:
-        """Return whether it also works where a sample may have several labels, or none."""
+        """Return whether it also works where a sample may have several labels, or none.
+
+        `task.multi_label` then says which it is. With several, `labels` is (sample, class), and
+        holds 1, 0, or −1 for unknown.
+        """
         return False
 
     def discloses(self) -> Mapping[str, str]:
@@ -69,7 +127,10 @@ class Part(Options):
         return set()
 
     def by_site_disclosures(self) -> set[str]:
-        """Return those of `discloses` that the server reads for each client, in `answer`."""
+        """Return those of `discloses` that the server reads for each client, in `answer`.
+
+        They are not summed. The result of `Server.query` has each client's in `by_site`.
+        """
         return set()
 
     def sample_counts(self) -> set[str]:
@@ -84,11 +145,17 @@ class Part(Options):
         return True
 
     def cycle(self) -> int:
-        """Return the period, in rounds, with which it makes scores rise and fall."""
+        """Return the period, in rounds, with which it makes scores rise and fall.
+
+        The `settled` score is then a mean over whole periods.
+        """
         return 1
 
     def drops(self, round: int) -> bool:
-        """Return whether `weigh` may give a zero now. If none may, models come with reports."""
+        """Return whether `weigh` may give a zero in this round.
+
+        If no part's may, a real site sends its model with its report, which saves an exchange.
+        """
         return self.slot == "intervention"
 
     def columns(self, task: Task) -> list[str]:
@@ -96,7 +163,11 @@ class Part(Options):
         return []
 
     def balances(self) -> bool:
-        """Return whether it makes the served probabilities assume equally common classes."""
+        """Return whether it makes the served probabilities assume equally common classes.
+
+        A loss that corrects for the class prior should say so. fedtail works out the model's risks
+        at the true prevalence from this.
+        """
         return False
 
     def served_mix(self, mix: Tensor, training_mix: Tensor) -> Tensor:
@@ -129,7 +200,10 @@ class Part(Options):
         return None
 
     def extras(self, task: Task) -> Tensors:
-        """Return the first values of parameters of its own, which train and are never served."""
+        """Return the first values of parameters of its own, which train and are never served.
+
+        `loss` sees them as `step.extras`.
+        """
         return {}
 
     def keeps(self, name: str) -> bool:
@@ -137,7 +211,10 @@ class Part(Options):
         return False
 
     def personalise(self, client: Client) -> Tensors:
-        """Return the tensors in which this client's own model differs from the served one."""
+        """Return the tensors in which this client's own model differs from the served one.
+
+        The global model is saved too.
+        """
         return {}
 
     # A client's training. `transform` and `loss` are pure functions of tensors.
@@ -169,15 +246,18 @@ class Part(Options):
     # What a client sends besides its model
 
     def report(self, client: Client) -> Tensors:
-        """Return tensors that the server sees for each client, after training."""
+        """Return tensors that the server sees as `server.reports[client]`, after training."""
         return {}
 
     def tally(self, client: Client) -> Tensors:
-        """Return tensors of which the server keeps only the sum, after training."""
+        """Return tensors that the server sees only summed, as `server.totals`, after training."""
         return {}
 
     def answer(self, client: Client) -> Tensors:
-        """Return the reply to `Server.ask` or `Server.query`. The server keeps only the sum."""
+        """Return the reply to `Server.ask` or `Server.query`. The server keeps only the sum.
+
+        Any of the server's hooks may ask.
+        """
         return {}
 
     # The server, in the order of a run
@@ -186,11 +266,14 @@ class Part(Options):
         """Prepare `server.state` once, before round one."""
 
     def announce(self, server: Server) -> Tensors:
-        """Return tensors to send with the model."""
+        """Return tensors to send with the model, which the clients' hooks see as `announced`."""
         return {}
 
     def train_clusters(self, server: Server) -> Sequence[Cluster]:
-        """Return pairs of clients, and the tensors that they train from in this round."""
+        """Return pairs of clients, and the tensors that they train from in this round.
+
+        The other participants start from the global model.
+        """
         return []
 
     def weigh(self, server: Server) -> Mapping[str, float]:
@@ -202,7 +285,10 @@ class Part(Options):
         return average
 
     def serve(self, server: Server) -> Tensors:
-        """Return model tensors to replace when scoring or saving. Training goes on without them."""
+        """Return model tensors to replace when scoring or saving. Training goes on without them.
+
+        It must not change `server.state`, since it runs only on the rounds that are scored.
+        """
         return {}
 
     def serve_clusters(self, server: Server) -> Sequence[Cluster]:

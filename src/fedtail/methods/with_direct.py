@@ -21,6 +21,13 @@ class WithDirect(FittingPart):
     and fixed features err on different samples, so their mean can beat both. The share is an option
     and is not fitted: the network has seen every training sample, so their loss would favour it.
 
+    For the same reason the two sets of features do not share one head. The default share was chosen
+    on CIFAR-10-LT's validation images. With a network that is much weaker than `direct`, raise it,
+    or choose it with `--select`.
+
+    It costs the time and the disclosure of both models. It works under `--secure`, and with any
+    part but those that give personal models.
+
     The part is fedtail's own, so it departs from no source.
     """
 

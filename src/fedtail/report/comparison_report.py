@@ -1,4 +1,47 @@
-"""What the report of a comparison holds."""
+"""What the report of a comparison holds, and the figures and tables for a paper.
+
+`report.html` has no scripts, and opens with the finding. Runs that failed, diverged or have not
+finished are listed with their reason, and count in no score. Only the first seed's own reports have
+figures.
+
+`fedtail report` writes each figure as PDF and PNG, and each table as Markdown, LaTeX and CSV. In a
+grid, each setting's files start with its number and values. The last column gives the figure's
+number in the CRePA paper.
+
+| Figure | Shows | CRePA paper |
+|---|---|---|
+| `gains` | Paired differences from the baseline, with intervals | |
+| `trade-off` | Many against Few | |
+| `sweep-OPTION` | Scores against each option that varied | 6, 12 |
+| `partition` | Class counts, overall and by client | 8 |
+| `curves` | Scores over the rounds, with bands over seeds | 6, 12 |
+| `each-method` | Each method's curve with its intervention and without | 9 |
+| `traffic` | Scores against bytes sent | |
+| `recall-by-class` | Each class's recall, and the rarest ten where there are many | 5, 10 |
+| `gain-by-class` | The paired change in each class's recall | 7 |
+| `confusion` | What each class is taken for, with counts | |
+| `roc` | ROC curves for Many, Medium and Few, and for the rarest class | 13, 14 |
+| `calibration`, `risk-distribution`, `decision-curve` | A run's risks, class by class | |
+| `calibration-pooled` | Calibration of all classes together, and of the Few classes | |
+| `input-importance` | The inputs that the rarest classes rest on, after `fedtail explain` | |
+| `interventions` | What dropping clients changed for each method | 11 |
+| `crepa` | The means and deviations of CRePA's weights over the rounds | 8 |
+| `client-effects` | Each client's effect on the tail, and how often it was dropped | |
+
+A run with two classes has a 2×2 table in place of `confusion` and `recall-by-class`.
+
+- Figures are made to be printed 180 mm wide, or 90 mm if they have one square panel. Their text
+  then has 7 to 9 points, and the PNG files have 300 dpi.
+- A method has one colour throughout, from palettes for colour-blind readers. Past ten methods the
+  colours repeat, with other dashes and markers.
+- A panel holds at most seven lines, which are the baseline and the best methods. With more than 60
+  clients, only the top and bottom of their ranking are shown.
+- LaTeX tables need `booktabs`, and long ones `longtable`. One that is too wide for any page comes
+  in parts.
+- Under pdfLaTeX, a character outside the Latin alphabets prints as its code point. XeLaTeX and
+  LuaLaTeX set it if your font has it. Figures likewise need an installed font for other scripts,
+  and the command says if there is none.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial

@@ -1,4 +1,11 @@
-"""A comparison's runs on a Ray cluster. Data goes out and run folders come back through Ray."""
+"""A comparison's runs on a Ray cluster. Data goes out and run folders come back through Ray.
+
+`--ray` takes Ray's address, `auto`, or `local` for a private cluster on this machine. `--ray-cpus`
+and `--ray-gpus` are for each run. Your own modules travel with the data, and each run's folder
+comes back when it ends. A run whose node is lost starts again, up to three times, and finished runs
+are kept. The data must fit in memory, and each node must be able to load a backbone that is
+fine-tuned. A run's `callback` is called when it ends.
+"""
 
 import inspect
 import json

@@ -1,4 +1,19 @@
-"""Many runs on paired partitions, spread over the cores."""
+"""Many runs on paired partitions, spread over the cores.
+
+A repeated option makes a grid, and a part's option multiplies only the methods that have the part.
+The partition, the initial model and the batch order depend on the seed and never on the method.
+
+Workers are single-threaded processes that share the data. A comparison gives each a whole run, and
+a single run gives them its clients, the largest first. A killed worker is replaced. On a GPU, a
+comparison does one run for each core and each 8 GiB of free GPU memory, unless `--workers` gives
+their number.
+
+`--device auto` takes CUDA for convolutional, pretrained and your own networks. It never takes MPS,
+whose channels-last BatchNorm has wrong gradients. Data stays on the device, unless it streams from
+disk. Trained models wait for the average on the GPU if they take under a quarter of its free
+memory. Otherwise they go to disk past 256 MB a round. Checkpoints are spaced to take at most 3% of
+the time.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing, nullcontext

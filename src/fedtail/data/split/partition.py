@@ -1,4 +1,15 @@
-"""Long-tail profiles, and the ways to spread classes over simulated clients."""
+"""Long-tail profiles, and the ways to spread classes over simulated clients.
+
+With an imbalance factor IF, the C classes are ordered by falling count from n, and class c keeps
+⌊n·IF^(−c/(C−1))⌋ training samples. A class that has fewer keeps them all.
+
+- With `--alpha`, each class is dealt out by its own Dirichlet draw. Empty clients are skipped.
+- With `partition.equal_sizes`, the classes are dealt out from the rarest up, and what a full client
+  cannot take goes to the others.
+- With `partition.classes_each`, a class is split evenly among its holders, so one with too few
+  samples misses some of them.
+- With `--local-imbalance`, every client has the same long tail, starting from its own first class.
+"""
 
 # Everything here works on counts. `assignment.py` picks the samples.
 

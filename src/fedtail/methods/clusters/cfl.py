@@ -24,7 +24,8 @@ class Cfl(Part):
     longest one over 1.6, which suit only its own model and rate. `ratio` stands for their quotient,
     and `agreement` replaces the second bound as the guard against splitting alike clients. A
     client's update is a moving average since the last split, which calms the noise of SGD and
-    covers the rounds that it sits out. Means follow the method's weights.
+    covers the rounds that it sits out. Means follow the method's weights. The defaults were chosen
+    on rotated training images of Fashion-MNIST.
     """
 
     slot = "personalisation"

@@ -23,7 +23,8 @@ class Ifca(Part):
     clients for good. That start is `warmup=0`. Otherwise all clients train one model for `warmup`
     rounds, and the first clusters come from the cosines between their last updates. Means follow
     the method's weights, and `uniform+ifca` gives the paper's. A client's choice takes an exchange
-    of its own, so it receives the models twice.
+    of its own, so it receives the models twice. The default start was chosen on rotated training
+    images of Fashion-MNIST.
     """
 
     slot = "personalisation"

@@ -30,9 +30,16 @@ _EFFECT_DRAWS = 64
 class CausalIntervention(Intervention):
     """Learn each client's effect on the tail with a variational model, and drop the lowest.
 
-    Y′_k is the mean over tail classes of the row cosine of G_k and G_g (Equation 7). The model in
-    `causal_model.py` trains on recent rounds, by Equation 11 plus penalty·mean_k (τ_k − Y′_k)², and
-    gives τ_k = E[Y | do(k in)] − E[Y | do(k out)] by sampling q(c_k | Y′).
+    It is FedLT-CI, from the same paper as `crepa`, whose "X+" is `X+ci` here. Every `period`
+    rounds, the `drop` clients with the lowest effect τ_k do not upload. Y′_k is the mean over tail
+    classes of the row cosine between the client's head gradient G_k and last round's mean G_g
+    (Equation 7). The model trains on recent rounds, by Equation 11 plus
+    penalty·mean_k (τ_k − Y′_k)². It gives τ_k = E[Y | do(k in)] − E[Y | do(k out)] by sampling the
+    client's latent variable from q(c_k | Y′).
+
+    The penalty ties τ_k to Y′_k, so in practice it drops the clients with the lowest cosines.
+    Dropping makes the tail's score rise and fall, so compare `settled` scores. `random-drop` is the
+    control.
 
     Departures. The paper does not say how the server observes the tail performance Y. Here each
     client scores the received model on its own tail samples, and a round's Y is the change in the

@@ -31,6 +31,11 @@ class Influence(Intervention):
     is the first-order change in the tail's mean log-likelihood from including client k in this
     round's average. A lone client has τ = 0. With `drop=0` it only estimates.
 
+    An effect compares one round's average with the client and without it. It does not say what
+    would happen if the client left for good, which `fedtail explain` shows for a run of `direct`.
+    `--audit-every N` adds the exact effect on the test data, and exact Shapley values for up to ten
+    clients. The audit never feeds training.
+
     It is fedtail's own, so it departs from no source. It sees the head only, and it judges by
     clients' training samples, so it trusts the labels of those that hold the tail.
     """

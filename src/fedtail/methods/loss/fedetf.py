@@ -24,7 +24,7 @@ class FedEtf(Part):
     with the client's own counts n, so a class that it lacks leaves its softmax. Prediction uses z.
 
     A client's personal model alternates between tuning M alone and the affine map alone, by plain
-    cross-entropy on its training samples.
+    cross-entropy on its training samples. `--client NAME` opens it.
 
     Departures: M is not rotated at random, since the affine map absorbs a rotation. Personalisation
     leaves the backbone as it is, and each of its epochs is one full-batch step.

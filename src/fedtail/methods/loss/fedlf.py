@@ -25,8 +25,9 @@ class FedLf(Part):
     them, and at most 100. L_decor is the mean square of the off-diagonal entries of XᵀX, over the
     batch size, where X is the batch's features with standardised columns.
 
-    Departure: the released code has ρ = 0.25. On Fashion's validation data that halved the recall
-    of the commonest classes, so the default is 0.6.
+    Departure: the released code has ρ = 0.25. With a perceptron on Fashion-MNIST's validation data
+    that lost much recall of the commonest classes, so the default is 0.6. To rerun the paper's
+    ResNet, set `rho=0.25`.
     """
 
     slot = "loss"

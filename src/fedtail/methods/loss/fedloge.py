@@ -26,12 +26,13 @@ class FedLoGe(Part):
     and φ_k stays at client k. The global model serves ψ with every row scaled to one length.
 
     Client k's personal model multiplies row c of the served ψ by the length of row c of φ_k, and
-    adds φ_k's logits. It rules out the classes that the client lacks.
+    adds φ_k's logits. It rules out the classes that the client lacks. `--client NAME` opens it.
 
     Departures from the released code: S's columns are spread by repulsion and not by Adam, and it
     has no random bias. Their length there is 0.1, which is far too short for a perceptron on
     Fashion's validation data, so the default is 1. φ_k starts at zero. The classes to rule out come
-    from a client's training samples, where the release reads its test samples.
+    from a client's training samples, where the release reads its test samples. To rerun the paper's
+    ResNet, set `frame_length=0.1`.
     """
 
     slot = "loss"

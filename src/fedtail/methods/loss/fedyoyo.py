@@ -35,7 +35,8 @@ class FedYoYo(Part):
     Departures from the released code: the weak view is the run's own `training.augment`; the strong
     one draws AutoAugment's operations independently; the views pass through the network one after
     the other; and a class earns at most its samples in the batch, which replaces the server's
-    guards against huge counts. `strong=noise` is ours, for inputs that are not pixels.
+    guards against huge counts. `strong=noise` is ours, for inputs that are not pixels. Set
+    `training.augment=crop-flip` to come near the source's weak view.
     """
 
     slot = "loss"

@@ -16,6 +16,10 @@ class LogitAdjust(Part):
     label j's odds among the samples where it is known.
 
     Departure: a class with no sample counts as half of one, which keeps it finite.
+
+    The method `fedtail` sets τ a little above 1, which makes up for the rare classes being
+    overfitted. Its parts and their options were chosen on the benchmarks' validation data, apart
+    from CIFAR-100, and on the pooling study's tuning tables.
     """
 
     slot = "loss"

@@ -18,7 +18,8 @@ class FedDyn(FedProx):
     Departures: clients count by their sizes, where the source counts them equally, and BatchNorm's
     statistics take the plain average. A client that an intervention drops still moves its g_k.
     The usual μ of 0.01 suits long local training. With few steps a round it leaves d almost
-    undamped, so the default is 0.1.
+    undamped, so the default is 0.1, which was chosen on Fashion-MNIST's validation data with one
+    epoch a round. Each client keeps as much state as the model has parameters.
     """
 
     mu: float = Field(0.1, gt=0, description="μ, the source's α")

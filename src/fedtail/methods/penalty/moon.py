@@ -17,6 +17,7 @@ class Moon(Part):
     Adds μ·mean[−ln(e^(s_g/τ)/(e^(s_g/τ) + e^(s_p/τ)))]. s_g is the cosine of the features with
     those under the received parameters, and s_p with those under the parameters that ended the
     client's last round. Neither of those takes a gradient. A client's first round adds nothing.
+    Each client keeps its last model.
 
     Departures: there is no projection between the features and the cosines, and in the two other
     passes BatchNorm uses the batch's statistics.

@@ -27,9 +27,11 @@ _COLUMNS = ("crepa_score", "crepa_mean", "crepa_deviation")
 class Crepa(Part):
     """Learn a Gaussian over each client's weight from how its head gradient agrees with the rest.
 
-    A client's score is B_k = β·S_tail + (1 − β)·S_rest, where each S sums the row cosines of its
-    head gradient G_k and last round's weighted mean G_g. One SGD step a round trains each
-    participant's mean μ_k and deviation σ_k, through M reparameterised draws x = μ + σ·ε.
+    It is from "A General Aggregation Federated Learning Intervention Algorithm based on
+    do-Calculus". A client's score is B_k = β·S_tail + (1 − β)·S_rest. Each S sums, over the tail
+    classes or the others, the cosine between that class's row of the client's head gradient G_k and
+    of last round's weighted mean G_g. One SGD step a round trains each participant's mean μ_k and
+    deviation σ_k, through M reparameterised draws x = μ + σ·ε.
 
     `printed` is the paper's Equation 5: Σ_i (E_i·B_i − E_{i+1}·B_{i+1}) over clients by falling
     score, with E_k the mean draw and weights max(E_k, 0.001).
@@ -44,6 +46,9 @@ class Crepa(Part):
     paper's rate-scaled gradient sum under plain SGD. The paper gives no β, M, rate or start.
     `reference=tail` goes past the paper: it replaces G_g with R, the gradient of the class-balanced
     loss over all classes.
+
+    Part of its gain over `fedavg` comes from starting at equal weights, so compare it with
+    `uniform`.
     """
 
     slot = "weights"
