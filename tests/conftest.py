@@ -45,6 +45,14 @@ def _without_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _on_a_processor_without_bfloat16():
+    """Features are compared with float32 references, whatever machine runs the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     import torch

@@ -1,5 +1,6 @@
-"""Made-up patients with several findings, notes and pictures, and a tiny text encoder."""
+"""Made-up patients with several findings, notes and pictures, and tiny pretrained models."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,23 @@ def with_pictures(table, folder="pictures"):
         pixels = (stripes.T if "fever" in note else stripes) + rng.normal(0, 15, (12, 12))
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(path)
     return table.drop(columns="note").assign(scan=paths)
+
+
+def write_backbone(folder, seed=0):
+    """Write a vision transformer with random weights in the Hugging Face layout, and return it."""
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    torch.manual_seed(seed)
+    config = transformers.ViTConfig(
+        image_size=16, patch_size=8, num_hidden_layers=1, initializer_range=0.2, **sizes
+    )
+    model = transformers.ViTModel(config, add_pooling_layer=False).eval()
+    model.save_pretrained(folder)
+    colours = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+    processor = {"image_processor_type": "ViTImageProcessor", "size": 16, **colours}
+    Path(folder, "preprocessor_config.json").write_text(json.dumps(processor))
+    return model
 
 
 def write_encoder(folder, positions=12):

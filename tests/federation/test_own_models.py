@@ -1,5 +1,4 @@
 import importlib
-import json
 import sys
 from pathlib import Path
 
@@ -7,6 +6,7 @@ import numpy as np
 import own_models
 import pytest
 import torch
+from findings import write_backbone
 from formats import write_images
 from support import PATIENTS, assert_same_run, patients, run, weights
 from torch import nn
@@ -110,21 +110,7 @@ def test_an_edited_factory_does_not_reuse_results():
 @pytest.fixture
 def tiny():
     """A small vision transformer in the Hugging Face layout."""
-    transformers = pytest.importorskip("transformers")
-    sizes = {
-        "hidden_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 2,
-        "intermediate_size": 16,
-    }
-    torch.manual_seed(0)
-    config = transformers.ViTConfig(image_size=16, patch_size=8, initializer_range=0.2, **sizes)
-    model = transformers.ViTModel(config, add_pooling_layer=False).eval()
-    model.save_pretrained("tiny")
-    colours = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-    processor = {"image_processor_type": "ViTImageProcessor", "size": 16, **colours}
-    Path("tiny/preprocessor_config.json").write_text(json.dumps(processor))
-    return model
+    return write_backbone("tiny")
 
 
 @pytest.mark.slow

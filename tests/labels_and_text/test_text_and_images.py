@@ -21,7 +21,7 @@ from fedtail import FedtailError
 from fedtail.api import joining, rehearsal
 from fedtail.config.layers import read_options
 from fedtail.events import silent, texts
-from fedtail.models import joined_features
+from fedtail.models import frozen
 from fedtail.serving.unusual_rows import row_warnings
 
 pytestmark = pytest.mark.usefixtures("patient_clock")
@@ -48,7 +48,7 @@ def test_a_class_that_needs_a_number_and_a_text(text):
     table = crossed()
     joined = fedtail.run(data=table, out="both", set=SMALL, **ROLES, **text)
     assert balanced(joined) > 0.9
-    with mock.patch.object(joined_features, "embedded", None):  # The cache must serve.
+    with mock.patch.object(frozen, "embedded", None):  # The cache must serve.
         alone = fedtail.run(data=table, ignore="marker", out="text", **ROLES, **text)
     assert balanced(alone) < 0.65
     numbers = fedtail.run(data=table, out="number", set=SMALL, **ROLES)
@@ -174,7 +174,7 @@ def test_a_site_whose_encoder_has_other_weights_refuses(encoder):
 def test_a_site_with_only_text_can_be_checked_without_an_encoder(encoder, monkeypatch):
     table = crossed(60).drop(columns="marker")
     files = consortium("fedavg", "--text", "note", "--text-model", encoder, table=table)
-    monkeypatch.setattr(joined_features, "embedded", None)
+    monkeypatch.setattr(frozen, "embedded", None)
     (names,) = (
         line for line in joining.preview(files[0], None) if line.startswith("- class names")
     )

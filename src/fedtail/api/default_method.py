@@ -37,7 +37,7 @@ def asks_for_epsilon(given: GivenOptions) -> bool:
 
 def _asks_for_training(key: str, given: GivenOptions) -> bool:
     """Return whether an option belongs to a network or its training. A preset has both."""
-    if section_of(key) == "model" and not is_about_rounds(key):
+    if section_of(key) == "model" and key != "model.backbone_rate":
         return not _names_a_frozen_backbone(given)
     if is_part_option(key):
         return section_of(key) != DEFAULT_WITHOUT_ROUNDS
@@ -49,10 +49,8 @@ def _names_a_frozen_backbone(given: GivenOptions) -> bool:
     name = given.grid.get("model.name", [None])[0]
     if name is None or not names_a_backbone(str(name)):
         return False
-    options = validated(
-        Model, {"name": name, "frozen": given.grid.get("model.frozen", [None])[0]}, "model"
-    )
-    return options.frozen is not False
+    stated = {key: given.grid.get(f"model.{key}", [None])[0] for key in ("frozen", "adapters")}
+    return not validated(Model, {"name": name, **stated}, "model").fine_tunes
 
 
 def _out_holds_a_trained_default(given: GivenOptions) -> bool:

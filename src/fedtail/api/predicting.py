@@ -9,6 +9,7 @@ from typing import Any
 from fedtail.data.targets import target_of
 from fedtail.errors import FedtailWarning
 from fedtail.events import Notice
+from fedtail.report.formats.terminal import ProgressBar
 from fedtail.report.tables.confusion_tables import Confusions, outcome_tables
 from fedtail.report.tables.evidence_tables import candidates_table, ranking_table
 from fedtail.report.tables.risk_tables import calibration_table, subgroup_risk_tables
@@ -29,7 +30,8 @@ def predictions(
     reasons: AskedReasons | None = None,
 ) -> tuple[str, list[str]]:
     """Return the predictions as CSV text, and notices about the input."""
-    predicted = predict_file(model, source, carry, options, reasons)
+    with ProgressBar() as progress:
+        predicted = predict_file(model, source, carry, options, reasons, progress)
     text = prediction_text(
         predicted.carried,
         predicted.target,

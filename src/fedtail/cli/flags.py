@@ -42,6 +42,11 @@ _MODEL: _Flags = {
         "The network: linear, mlp, cnn, compact, resnet8, resnet18, resnet34 or resnet1d; your own "
         "as package.module:factory; or a pretrained backbone, such as facebook/dinov2-small.",
     ),
+    "adapters": (
+        None,
+        "Fine-tune the pretrained backbone through low-rank adapters, so that only they and the "
+        "head are trained and sent. Default: the backbone is frozen.",
+    ),
     "class_names": (
         "FILE",
         "A CSV with the columns `class` and `description`, for a pretrained model that reads text. "

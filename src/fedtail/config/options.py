@@ -30,6 +30,7 @@ SHORT = {
         for section, names in {
             "data": "label label_separator client_column group_column ignore split_file "
             "validation folds tail text text_model class_names",
+            "model": "adapters",
             "partition": "clients imbalance local_imbalance alpha",
             "training": "rounds participation epochs batch_size lr lr_schedule momentum "
             "weight_decay",
@@ -66,6 +67,7 @@ INCIDENTAL = (
 _ABOUT_ROUNDS = (
     *("scoring.eval_every", "scoring.window", "scoring.audit_every", "scoring.tail_level"),
     *("running.runtime", "exclude.dropped_in", "model.backbone_rate"),
+    *("model.adapters", "model.adapter_rank"),
 )
 #: The options of `training` that also bear on a model that is fitted without rounds.
 _NOT_ONLY_ROUNDS = ("training.augment", "training.precision")

@@ -19,6 +19,7 @@ from fedtail.config.validation import with_changes
 from fedtail.errors import unknown
 
 Kind = Literal["table", "image", "signal"]
+FeaturePrecision = Literal["auto", "float32", "bfloat16"]
 
 USUAL_DELTA = 1e-5
 #: With more sites than this, `--folds sites` holds out several in each fold.
@@ -321,11 +322,31 @@ class Model(Options):
     #: False fine-tunes a pretrained backbone. Unset, the backbone is frozen and only supplies
     #: features.
     frozen: bool | None = None
+    #: True fine-tunes a pretrained backbone through low-rank adapters (LoRA) on its linear layers
+    #: and convolutions. Only they and the head are trained, sent and saved. Each site, and whoever
+    #: uses the model, loads the backbone's own weights, which are checked against their hash.
+    adapters: bool | None = None
+    #: The rank of each adapter. Traffic grows in proportion to it. Unset means 2.
+    adapter_rank: Annotated[int, Field(ge=1, le=256)] | None = None
     #: The side in pixels at which a pretrained backbone sees images. Unset, it is the backbone's
     #: own.
     resolution: Side | None = None
-    #: In fine-tuning, the backbone's learning rate as a share of the head's. Unset means 0.01.
+    #: In fine-tuning, the backbone's learning rate as a share of the head's. Unset means 0.01, or
+    #: 0.1 for adapters.
     backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _adapters_are_trained(self) -> Self:
+        if self.adapters and self.frozen:
+            raise ValueError("--adapters fine-tunes the backbone, so leave out frozen=true")
+        if self.adapter_rank is not None and not self.adapters:
+            raise ValueError("adapter_rank needs --adapters")
+        return self
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether a pretrained backbone is trained, as a whole or through adapters."""
+        return self.frozen is False or bool(self.adapters)
 
 
 class Training(Options):
@@ -417,6 +438,14 @@ class Running(Options):
     workers: Count | None = None
     #: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     device: str = "auto"
+    #: The precision in which a frozen backbone or a text encoder computes features. Unset or
+    #: `auto`, it is bfloat16 on a CPU with AVX-512 BF16 or a GPU that supports it, and float32
+    #: elsewhere. Each real site decides for itself, unless this is `float32`. A model that was
+    #: fitted on bfloat16 features predicts with them where the processor has the instructions, or
+    #: everywhere if this was `bfloat16`, which is slow without them. Any other model, any that real
+    #: sites made, and every ONNX file use float32. Only float32 gives the same risks on every
+    #: machine.
+    feature_precision: FeaturePrecision | None = None
 
     @field_validator("workers", mode="before")
     @classmethod

@@ -7,7 +7,7 @@ import shlex
 from fedtail.config.options import SHORT
 
 #: The flags that take no value, and those of a saved model, which is loaded with keywords too.
-_SWITCHES = ("secure", "select", "calibrated", "trust_code")
+_SWITCHES = ("secure", "adapters", "select", "calibrated", "trust_code")
 _OF_MODELS = ("class_mix", "sensitivity", "specificity", "threshold", "coverage")
 _OF_RUNS = (*SHORT, "preset", "method", "seed", "seeds", "select", "out", "set")
 

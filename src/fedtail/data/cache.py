@@ -22,7 +22,7 @@ from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
 _READERS_VERSION = 11
-_ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "patients", "images")
+_ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "patients", "images", "hashes_as_read")
 _PLAIN = ("kind", "carried", "classes", "sites", "white", "group_column", "left_out")
 #: The fields that have an array for each of some columns.
 _BY_COLUMN = ("subgroups", "identifiers")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import TypeAdapter
 
-from fedtail.config.schema import Kind
+from fedtail.config.schema import FeaturePrecision, Kind
 from fedtail.data.names import key
 from fedtail.data.targets import Target, target_of
 from fedtail.errors import FedtailError
@@ -171,6 +171,11 @@ class Dataset:
     image_column: str | None = None
     #: Whether it is a published benchmark, whose own split must stay as others have used it.
     is_benchmark: bool = False
+    #: Where features stand for images or texts: a hash of each sample before it was encoded. Unlike
+    #: the features, it is the same on every processor and in every precision.
+    hashes_as_read: Array | None = None
+    #: The precision of those features, as a model records it.
+    feature_precision: FeaturePrecision = "float32"
 
     @property
     def target(self) -> Target:
@@ -200,6 +205,7 @@ class Dataset:
             inputs=self.inputs[rows],
             texts={name: texts[rows] for name, texts in self.texts.items()},
             images=None if self.images is None else self.images[rows],
+            hashes_as_read=None if self.hashes_as_read is None else self.hashes_as_read[rows],
         )
 
     def without_features(self) -> "Dataset":
@@ -221,6 +227,8 @@ class Dataset:
     @cached_property
     def sample_hashes(self) -> Array:
         """Return a hash of each sample's inputs, for finding duplicates."""
+        if self.hashes_as_read is not None:
+            return self.hashes_as_read
         hashes = _short_hashes(sample.tobytes() for sample in self.inputs)
         return hashes if self.attachment_hashes is None else hashes ^ self.attachment_hashes
 
@@ -232,7 +240,8 @@ class Dataset:
         columns = [(column.name, column.categories) for column in self.columns]
         header = [self.kind, self.inputs.shape, self.classes, self.sites, columns]
         others = [array for array in (self.groups, self.attachment_hashes) if array is not None]
-        return hash_arrays(header, self.inputs, self.labels, self.sides, self.owners, *others)
+        inputs = self.inputs if self.hashes_as_read is None else self.hashes_as_read
+        return hash_arrays(header, inputs, self.labels, self.sides, self.owners, *others)
 
 
 def _short_hashes(contents: Iterable[bytes]) -> Array:

@@ -10,26 +10,24 @@ import numpy as np
 from fedtail.data import names
 from fedtail.data.dataset import Array, Dataset
 
-#: An encoder's features differ in their last digits between processors. So only about this many
-#: of them count, each rounded to the second number of steps a unit.
-_FEATURES, _FEATURE_STEPS = 32, 64
-
 
 def table_hashes(table: Dataset) -> Array:
-    """Return a hash of each row's cells. A category counts by its name, and not by its code."""
-    plain_columns = [index for index, column in enumerate(table.columns) if not column.is_feature]
-    features = [index for index, column in enumerate(table.columns) if column.is_feature]
-    spaced_features = features[:: max(1, len(features) // _FEATURES)]
+    """Return a hash of each row's cells, texts and image. A category counts by its name.
+
+    Features count by what they come from, so that every processor arrives at the same hashes.
+    """
+    if table.hashes_as_read is not None:
+        return table.hashes_as_read
     hashes = np.zeros(len(table.labels), np.uint64)
-    for index in (*plain_columns, *spaced_features):
-        column, cells = table.columns[index], table.inputs[:, index]
+    for index, column in enumerate(table.columns):
+        cells = table.inputs[:, index]
         if column.categories is not None:
             bits = names.hashes(column.categories)[cells.astype(np.int64)]
-        elif column.is_feature:
-            bits = _bits_of(np.round(cells * _FEATURE_STEPS))
         else:
             bits = _bits_of(cells)
         hashes = _scrambled(hashes + bits + np.uint64(1))
+    if table.attachment_hashes is not None:
+        hashes = _scrambled(hashes + table.attachment_hashes)
     return hashes
 
 

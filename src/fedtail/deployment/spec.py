@@ -35,6 +35,11 @@ class DeploymentSpec:
             )
         if point.method.needing("pooled data"):
             raise FedtailError("Real sites keep their own samples, so they cannot be pooled.")
+        if point.provisional.running.feature_precision == "bfloat16":
+            raise FedtailError(
+                "Each real site uses bfloat16 if its processor has it, and any other would be "
+                "several times slower. Leave out running.feature_precision, or set it to float32."
+            )
         check_declared(point.provisional)
         values = {**point.values, "data.source": SITES, "data.client_column": None}
         return cls(replace(point, values=values), seed, SharedInputs({}, silent))

@@ -1,27 +1,31 @@
 """A frozen backbone's or text encoder's features, computed once and kept in the cache."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache as computed_once
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from fedtail import files
-from fedtail.data import cache
+from fedtail.config.schema import FeaturePrecision
 from fedtail.data.dataset import Array, Column, Dataset, Form, hash_arrays
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, NoticeKind, Working
+from fedtail.models.feature_cache import ENTRY_SAMPLES, FeatureEntry
+from fedtail.models.feature_precision import computing_in, uses_bfloat16
 from fedtail.models.pretrained import Pretrained, build_encoder
-from fedtail.models.text_encoder import TextModel
+from fedtail.models.text_encoder import TextModel, embedded
 
-#: Samples in one cache entry, so that an interrupted pass loses little.
-_ENTRY_SAMPLES = 512
-_PASS_IMAGES = 16
+#: Pixels in a backbone's pass, for each thread. In float32, more fall out of the CPU's cache.
+_PASS_PIXELS = 3 * 224**2
+#: bfloat16 multiplies faster, so it needs a larger pass to cover the cost of reading the weights.
+_BFLOAT16_PASS_PIXELS = 16 * 224**2
+_MOST_PASS_IMAGES = 64
+#: Texts with about this many letters are encoded between two reports of progress. Fewer would
+#: leave too few texts of equal length to share a pass.
+_STEP_LETTERS = 200_000
 
 
 def check_encodable(dataset: Dataset, name: str) -> None:
@@ -37,15 +41,29 @@ def brightest(form: Form) -> float:
     return 255.0 if form.pixels else 1.0
 
 
-def encoded(encoder: nn.Module, images: Array, form: Form) -> Array:
-    """Return the encoder's features for each image."""
+def images_in_a_pass(resolution: int, device: torch.device, precision: FeaturePrecision) -> int:
+    """Return how many images a backbone should take at once."""
+    pixels = _PASS_PIXELS * torch.get_num_threads()
+    if device.type != "cpu" or uses_bfloat16(precision, device):
+        pixels = max(pixels, _BFLOAT16_PASS_PIXELS)
+    return min(max(1, pixels // resolution**2), _MOST_PASS_IMAGES)
+
+
+def encoded(
+    encoder: nn.Module,
+    images: Array,
+    form: Form,
+    precision: FeaturePrecision = "float32",
+    pass_size: int = 16,
+) -> Array:
+    """Return the encoder's features for each image, in float32."""
     device = next(encoder.buffers()).device
     found = []
-    for start in range(0, len(images), _PASS_IMAGES):
-        batch = torch.tensor(np.asarray(images[start : start + _PASS_IMAGES]), device=device)
-        with torch.no_grad():
+    with torch.no_grad(), computing_in(precision, device):
+        for start in range(0, len(images), pass_size):
+            batch = torch.tensor(np.asarray(images[start : start + pass_size]), device=device)
             scaled = batch.float() / brightest(form)
-            found.append(encoder(scaled.permute(0, 3, 1, 2)).cpu().numpy())
+            found.append(encoder(scaled.permute(0, 3, 1, 2)).float().cpu().numpy())
     return np.concatenate(found)
 
 
@@ -53,23 +71,14 @@ def feature_columns(count: int) -> list[Column]:
     return [Column(f"feature {index}") for index in range(count)]
 
 
-def as_features(dataset: Dataset, features: Array, identity: str | None = None) -> Dataset:
+def as_features(dataset: Dataset, features: Array) -> Dataset:
     """Return the data set as a table, with these features in place of its images."""
     columns = feature_columns(features.shape[1])
-    return replace(dataset, kind="table", inputs=features, columns=columns, identity=identity)
-
-
-def _cached_features(path: Path, images: int) -> Array | None:
-    """Return an entry's features, or None unless it has finite ones for so many images."""
-    with suppress(Exception):  # A damaged file can raise nearly anything.
-        features: Array = np.load(path)
-        if features.ndim == 2 and len(features) == images and np.isfinite(features).all():
-            return features
-    return None
+    return replace(dataset, kind="table", inputs=features, columns=columns)
 
 
 def identity_of(model: Pretrained | TextModel) -> dict[str, Any]:
-    """Return all that a model's features depend on. Where its files are does not matter."""
+    """Return all that a model's features depend on, but for rounding. Its place does not matter."""
     return model.model_dump(exclude={"name", "revision"}, exclude_defaults=True)
 
 
@@ -79,50 +88,99 @@ def in_entries(
     content_of: Callable[[slice], object],
     compute: Callable[[slice], Array],
     monitor: Monitor | None,
+    step: int = 32,
+    is_bfloat16: bool = False,
 ) -> Array:
-    """Return so many samples' features, a span at a time. With a `monitor`, they are cached."""
-    spans = [slice(at, min(at + _ENTRY_SAMPLES, total)) for at in range(0, total, _ENTRY_SAMPLES)]
+    """Return so many samples' features. With a `monitor`, they are cached and progress is shown.
+
+    `content_of` gives plain values that identify a span of the samples, and `compute` gives the
+    features of a span of at most `step` samples.
+    """
+    spans = _cut(slice(0, total), ENTRY_SAMPLES)
     if monitor is None:
-        return np.concatenate([compute(span) for span in spans])
-    found = []
+        return np.concatenate([compute(part) for span in spans for part in _cut(span, step)])
+
+    identity = identity_of(model)
+    entries = [FeatureEntry([identity, content_of(span)], span, is_bfloat16) for span in spans]
+    reused = sum(entry.done for entry in entries)
     computed = 0
-    for span in spans:
-        path = cache.entry(["features", identity_of(model), content_of(span)], ".npy")
-        features = _cached_features(path, span.stop - span.start)
-        if features is None:
-            monitor(Working("Computing features", span.start, total))
-            features = compute(span)
-            computed += len(features)
-            with suppress(OSError), files.replacing(path) as stream:
-                np.save(stream, features)
-        found.append(features)
-    if computed:
-        monitor(Working("Computing features", total, total))
-    text = f"Features of {model.name}: computed {computed:,}, reused {total - computed:,}."
+    if reused < total:
+        monitor(Working("Computing features", computed, total - reused))
+    for entry in entries:
+        try:
+            for part in _cut(entry.remaining, step):
+                entry.add(compute(part))
+                computed += part.stop - part.start
+                monitor(Working("Computing features", computed, total - reused))
+        finally:
+            entry.save()
+    in_precision = " in bfloat16" if is_bfloat16 else ""
+    text = f"Features of {model.name}{in_precision}: computed {computed:,}, reused {reused:,}."
     monitor(Notice(text, NoticeKind.ROUTINE))
-    return np.concatenate(found)
+    return np.concatenate([block for entry in entries for block in entry.blocks])
+
+
+def _cut(span: slice, size: int) -> list[slice]:
+    """Return a span of samples as consecutive spans of at most this size."""
+    return [slice(at, min(at + size, span.stop)) for at in range(span.start, span.stop, size)]
 
 
 def backbone_features(
-    images: Array, form: Form, pretrained: Pretrained, device: torch.device, monitor: Monitor | None
+    images: Array,
+    form: Form,
+    pretrained: Pretrained,
+    device: torch.device,
+    monitor: Monitor | None,
+    precision: FeaturePrecision = "float32",
 ) -> Array:
     """Return a frozen backbone's features. It is only built if the cache lacks some."""
     encoder = computed_once(lambda: build_encoder(pretrained)[0].to(device))
+    pass_size = images_in_a_pass(pretrained.resolution, device, precision)
     return in_entries(
         pretrained,
         len(images),
         lambda span: hash_arrays(images[span].shape, images[span]),
-        lambda span: encoded(encoder(), images[span], form),
+        lambda span: encoded(encoder(), images[span], form, precision, pass_size),
         monitor,
+        step=pass_size,
+        is_bfloat16=uses_bfloat16(precision, device),
+    )
+
+
+def text_features(
+    texts: list[str],
+    model: TextModel,
+    device: torch.device,
+    monitor: Monitor | None,
+    precision: FeaturePrecision,
+) -> Array:
+    """Return a text encoder's features."""
+    letters = max(1, sum(map(len, texts)))
+    return in_entries(
+        model,
+        len(texts),
+        lambda span: texts[span],
+        lambda span: embedded(model, texts[span], device, precision),
+        monitor,
+        step=max(1, _STEP_LETTERS * len(texts) // letters),
+        is_bfloat16=uses_bfloat16(precision, device),
     )
 
 
 def with_features(
-    dataset: Dataset, pretrained: Pretrained, device: torch.device, monitor: Monitor
+    dataset: Dataset,
+    pretrained: Pretrained,
+    device: torch.device,
+    monitor: Monitor,
+    precision: FeaturePrecision = "float32",
 ) -> Dataset:
     """Return the same samples as a table of features."""
-    features = backbone_features(dataset.inputs, dataset.form, pretrained, device, monitor)
+    images, form = dataset.inputs, dataset.form
+    features = backbone_features(images, form, pretrained, device, monitor, precision)
     # Rounding differs between machines, so the features are identified by what they come from.
-    return as_features(
-        dataset, features, hash_arrays([dataset.fingerprint, identity_of(pretrained)])
+    return replace(
+        as_features(dataset, features),
+        identity=hash_arrays([dataset.fingerprint, identity_of(pretrained)]),
+        hashes_as_read=dataset.sample_hashes,
+        feature_precision=precision,
     )

@@ -7,21 +7,16 @@ import torch
 from torch import nn
 
 from fedtail import files
-from fedtail.config.schema import Data
+from fedtail.config.schema import Data, FeaturePrecision
 from fedtail.data.dataset import Array, Column, Dataset, Form, hash_arrays
+from fedtail.data.row_hashes import table_hashes
 from fedtail.errors import FedtailError
 from fedtail.events import Monitor
 from fedtail.models import frozen
 from fedtail.models.fixed.plain_filters import PlainFilters
 from fedtail.models.network import Network
 from fedtail.models.pretrained import Pretrained, build_encoder
-from fedtail.models.text_encoder import (
-    USUAL_TEXT_MODEL,
-    TextModel,
-    embedded,
-    files_digest,
-    find_text_model,
-)
+from fedtail.models.text_encoder import USUAL_TEXT_MODEL, TextModel, files_digest, find_text_model
 from fedtail.models.word_counts import USUAL_WORD_BUCKETS, word_counts
 
 
@@ -76,20 +71,33 @@ class Encoders:
             columns += [Column(form.image_column or "", type="image")] * width
         return replace(form, shape=(len(columns),), columns=columns, texts=(), image=None)
 
-    def joined(self, dataset: Dataset, device: torch.device, monitor: Monitor | None) -> Dataset:
+    def joined(
+        self,
+        dataset: Dataset,
+        device: torch.device,
+        monitor: Monitor | None,
+        precision: FeaturePrecision = "float32",
+    ) -> Dataset:
         """Return the samples as a table alone. With a `monitor`, features go through the cache."""
         blocks = [dataset.inputs] if dataset.columns else []
         for texts in dataset.texts.values():
-            blocks += self._of_texts(texts, device, monitor)
+            blocks += self._of_texts(texts, device, monitor, precision)
         if dataset.images is not None:
-            blocks.append(self._of_images(dataset, device, monitor))
-        return replace(
+            blocks.append(self._of_images(dataset, device, monitor, precision))
+        table = replace(
             dataset,
             inputs=np.concatenate(blocks, axis=1),
             columns=self.form_in_training(dataset.form).columns,
             texts={},
             images=None,
-            identity=None if monitor is None else self._identity(dataset),
+        )
+        if monitor is None:
+            return table
+        return replace(
+            table,
+            identity=self._identity(dataset),
+            hashes_as_read=table_hashes(dataset),
+            feature_precision=precision,
         )
 
     def _identity(self, dataset: Dataset) -> str:
@@ -97,28 +105,34 @@ class Encoders:
         models = [frozen.identity_of(model) for model in (self.text, self.backbone) if model]
         return hash_arrays([dataset.fingerprint, models, self.word_buckets])
 
-    def _of_texts(self, texts: Array, device: torch.device, monitor: Monitor | None) -> list[Array]:
+    def _of_texts(
+        self,
+        texts: Array,
+        device: torch.device,
+        monitor: Monitor | None,
+        precision: FeaturePrecision,
+    ) -> list[Array]:
         """Return the encoder's features and any word counts. Equal texts are encoded once."""
         model = self.text
         assert model is not None
         places: dict[str, int] = {}
         rows = np.array([places.setdefault(text, len(places)) for text in texts], np.int64)
         distinct = list(places)
-        vectors = frozen.in_entries(
-            model,
-            len(distinct),
-            lambda span: distinct[span],
-            lambda span: embedded(model, distinct[span], device),
-            monitor,
-        )
+        vectors = frozen.text_features(distinct, model, device, monitor, precision)
         if not self.word_buckets:
             return [vectors[rows]]
         return [vectors[rows], word_counts(distinct, self.word_buckets, self.all_words)[rows]]
 
-    def _of_images(self, dataset: Dataset, device: torch.device, monitor: Monitor | None) -> Array:
+    def _of_images(
+        self,
+        dataset: Dataset,
+        device: torch.device,
+        monitor: Monitor | None,
+        precision: FeaturePrecision,
+    ) -> Array:
         images, form = dataset.images, dataset.form.image
         assert images is not None
         assert form is not None
         if self.backbone is None:
             return frozen.encoded(self.image_encoder(form)[0].to(device), images, form)
-        return frozen.backbone_features(images, form, self.backbone, device, monitor)
+        return frozen.backbone_features(images, form, self.backbone, device, monitor, precision)

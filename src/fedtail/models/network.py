@@ -11,6 +11,7 @@ from torch import nn
 from fedtail.config.options import is_placeholder
 from fedtail.config.schema import Model
 from fedtail.errors import FedtailError, unknown
+from fedtail.models.adapters import AdaptedEncoder
 from fedtail.models.catalogue import BUILT_IN, Shape, build_backbone, mlp, with_widths
 from fedtail.models.pretrained import BACKBONE_FILES, Pretrained, build_encoder, find_pretrained
 from fedtail.models.user_network import Factory, user_backbone
@@ -19,6 +20,10 @@ from fedtail.user_code.loading import imported
 
 #: At the rate that a new head needs, a few steps would wipe out what a backbone has learned.
 _BACKBONE_RATE = 0.01
+#: The defaults of adapters: their learning rate as a share of the head's, and their rank.
+_ADAPTER_RATE = 0.1
+_ADAPTER_RANK = 2
+_BACKBONE_OPTIONS = ("frozen", "adapters", "adapter_rank", "resolution", "backbone_rate")
 
 
 @dataclass(frozen=True)
@@ -56,10 +61,15 @@ class Network:
             return build_backbone(self.options, shape)
         if self.frozen:
             return mlp(shape, self.options.widths)
+        rank = self.options.adapter_rank
+        needs_files = rank is not None or not trained
         with torch.random.fork_rng(devices=[]):
-            encoder, features = build_encoder(self.pretrained, weights=not trained)
-        encoder.rate_share = self.options.backbone_rate or _BACKBONE_RATE
-        return encoder, features
+            encoder, features = build_encoder(self.pretrained, weights=needs_files)
+        if rank is None:
+            encoder.rate_share = self.options.backbone_rate or _BACKBONE_RATE
+            return encoder, features
+        encoder.rate_share = self.options.backbone_rate or _ADAPTER_RATE
+        return AdaptedEncoder(encoder, rank), features
 
 
 def is_reference(name: str) -> bool:
@@ -77,10 +87,10 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
     """Return the network that the options name. `objects` stand behind any placeholders."""
     name = options.name
     if name in BUILT_IN:
-        _refuse_options(options, "head", "frozen", "resolution", "backbone_rate")
+        _refuse_options(options, "head", *_BACKBONE_OPTIONS)
         return Network(with_widths(options))
     if is_placeholder(name) or is_reference(name):
-        _refuse_options(options, "widths", "frozen", "resolution", "backbone_rate")
+        _refuse_options(options, "widths", *_BACKBONE_OPTIONS)
         if is_placeholder(name) and name not in objects:
             raise FedtailError("This run's model came from Python. Pass it again as `model`.")
         factory = objects[name] if name in objects else imported(name)
@@ -99,11 +109,13 @@ def find_network(options: Model, objects: Mapping[str, Any]) -> Network:
         )
     if "/" not in name and not (path / "config.json").is_file():
         raise unknown("model", name, [*BUILT_IN, "package.module:factory", "owner/pretrained-name"])
-    frozen = options.frozen is not False
+    frozen = not options.fine_tunes
     _refuse_options(options, "head", "backbone_rate" if frozen else "widths")
     name = BACKBONE_FILES.located(name)
     pretrained = find_pretrained(name, options)
     settled = {"name": name, "frozen": frozen, "resolution": pretrained.resolution}
+    if options.adapters:
+        settled["adapter_rank"] = options.adapter_rank or _ADAPTER_RANK
     return Network(options.model_copy(update=settled), pretrained=pretrained)
 
 

@@ -32,8 +32,10 @@ from pydantic import BaseModel
 from torch import Tensor
 from torch.nn import functional as F
 
+from fedtail.config.schema import FeaturePrecision
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError, first_line, missing_extra
+from fedtail.models.feature_precision import computing_in
 from fedtail.models.model_folders import (
     TOKENIZER_FILES,
     ModelFiles,
@@ -145,12 +147,23 @@ def _most_tokens(pipeline: Any) -> int:
     return int(most)
 
 
-def embedded(model: TextModel, texts: Sequence[str], device: torch.device) -> Array:
+def embedded(
+    model: TextModel,
+    texts: Sequence[str],
+    device: torch.device,
+    precision: FeaturePrecision = "float32",
+) -> Array:
     """Return the encoder's vector for each text, or zeros for one that has no tokens.
 
     The encoder would drop the end of a text that is too long for it, so that is cut into pieces.
     """
     pipeline = _loaded(model).to(device)
+    with computing_in(precision, device):
+        return _vectors(model, pipeline, texts).numpy()
+
+
+def _vectors(model: TextModel, pipeline: Any, texts: Sequence[str]) -> Tensor:
+    """Return what `embedded` does, in float32 on the CPU whatever the encoder computes in."""
     tokenizer = pipeline.tokenizer
     plain = tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True)["input_ids"]
     prompted = tokenizer([model.prompt + text for text in texts])["input_ids"]
@@ -172,10 +185,10 @@ def embedded(model: TextModel, texts: Sequence[str], device: torch.device) -> Ar
             show_progress_bar=False,
             # Some tokenizers have no token to pad with.
             processing_kwargs={"text": {"padding": tokenizer.pad_token is not None}},
-        ).cpu()
+        ).to("cpu", torch.float32)
     if in_pieces:
         vectors[in_pieces] = _means_of_pieces(model, pipeline, [plain[row] for row in in_pieces])
-    return vectors.numpy()
+    return vectors
 
 
 @torch.no_grad()
@@ -195,7 +208,7 @@ def _means_of_pieces(model: TextModel, pipeline: Any, texts: Sequence[list[int]]
         features: dict[str, Any] = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if model.prompt:
             features["prompt_length"] = len(opening)
-        vectors[places] = pipeline(features)["sentence_embedding"].cpu()
+        vectors[places] = pipeline(features)["sentence_embedding"].to("cpu", torch.float32)
     means = [
         F.normalize(of_text.sum(dim=0), dim=0) * of_text.norm(dim=1).mean()
         for of_text in vectors.split(counts)

@@ -97,6 +97,9 @@ def _method(run: FinishedRun) -> list[str]:
     makeup = f"Parts: {' + '.join(working_parts(summary['parts'], has_rounds(summary)))}."
     if has_rounds(summary) or option_in(summary["config"], "model.frozen"):
         makeup += f" Model: {shown('model.name', option_in(summary['config'], 'model.name'))}."
+    if option_in(summary["config"], "model.adapters"):
+        rank = option_in(summary["config"], "model.adapter_rank")
+        makeup += f" The file holds its adapters of rank {rank}, and not its own weights."
     if option_in(summary["config"], "data.text"):
         encoder = option_in(summary["config"], "data.text_model") or USUAL_TEXT_MODEL
         makeup += f" Text encoder: {shown('data.text_model', encoder)}."

@@ -7,7 +7,9 @@ from fedtail.methods.protected.secure_variants import is_sent_unmasked
 from fedtail.sums.cluster_models import CLUSTER
 from fedtail.sums.statistic import Item, Level
 
-TRAINED_MODEL = Item("trained model", "the model that it trains", "all its weights, in each round")
+TRAINED_MODEL = Item(
+    "trained model", "the model that it trains", "all the weights that it trains, in each round"
+)
 HEAD_GRADIENT = Item(
     "head gradient",
     "the change in the model's last layer, which shows much of its class mix",

@@ -160,6 +160,7 @@ def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores
         pretrained=setup.network.pretrained,
         images=schema.form if setup.network.frozen and joined is None else None,
         joined=joined,
+        feature_precision=setup.agreement.feature_precision,
         all_dicom_settings=True,
         reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
         group_column=setup.agreement.group_column,

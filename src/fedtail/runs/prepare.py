@@ -293,6 +293,7 @@ def _agree(spec: RunSpec, split: Split) -> tuple[Agreement, list[Notice]]:
         released_counts=released_counts,
         sent=sent_to(federation),
         patients=_patients(spec, split, preprocessing),
+        feature_precision=dataset.feature_precision,
     )
     return agreement, findings
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from fedtail.agreement.patients import Patients
-from fedtail.config.schema import Config
+from fedtail.config.schema import Config, FeaturePrecision
 from fedtail.data.dataset import Array, Form
 from fedtail.data.feed import mirrors
 from fedtail.data.preprocessing import Preprocessing
@@ -51,6 +51,9 @@ class Agreement:
     sent: Mapping[str, str] = field(default_factory=dict)
     #: The flow of rows and the table of patients, where the run has them.
     patients: Patients | None = None
+    #: The precision of any frozen encoder's features. Real sites may differ in theirs and do not
+    #: tell it, so their model predicts in float32.
+    feature_precision: FeaturePrecision = "float32"
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from fedtail import files
 from fedtail.config.declared import DeclaredSchema, read_schema
-from fedtail.config.schema import Config, Model
+from fedtail.config.schema import Config, FeaturePrecision, Model
 from fedtail.data import declaring
 from fedtail.data.dataset import Dataset, Form
 from fedtail.data.described_classes import with_described_classes
@@ -24,6 +26,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, NoticeKind
 from fedtail.hardware import choose_device, threads
 from fedtail.models.catalogue import PERCEPTRONS
+from fedtail.models.feature_precision import settled_precision
 from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.joined_features import Encoders
 from fedtail.models.network import Network, find_network
@@ -67,6 +70,12 @@ def with_patients(dataset: Dataset, config: Config) -> Dataset:
         grouped = replace(grouped, groups=by_site, groups_over_sites=grouped.groups)
     # The fingerprint stays that of the data as it was read, whatever is then found in it.
     return replace(without_identifying_columns(grouped, options), identity=dataset.fingerprint)
+
+
+def _encoding_device(config: Config) -> tuple[torch.device, FeaturePrecision]:
+    """Return where a run's features are computed, and in which precision."""
+    device = choose_device(config.running.device, "float32", heavy=True)
+    return device, settled_precision(config.running.feature_precision, device)
 
 
 class SharedInputs:
@@ -139,13 +148,14 @@ class SharedInputs:
         if config.training.augment != "none":
             raise FedtailError(
                 "A frozen backbone's features are computed once, so they cannot be augmented. Add "
-                "--set training.augment=none, or fine-tune with --set model.frozen=false."
+                "--set training.augment=none, or fine-tune with --adapters."
             )
-        key = id(source), backbone
+        device, precision = _encoding_device(config)
+        key = id(source), backbone, precision
         if key not in self._datasets:
-            device = choose_device(config.running.device, "float32", heavy=True)
             with threads(config.running.workers):
-                self._datasets[key] = with_features(source, backbone, device, self._monitor)
+                encoded = with_features(source, backbone, device, self._monitor, precision)
+            self._datasets[key] = encoded
         return self._datasets[key]
 
     def _joined(self, source: Dataset, network: Network, config: Config) -> Dataset:
@@ -155,12 +165,13 @@ class SharedInputs:
                 f"--model {network.pretrained.name} is for images, and this data has none. Give a "
                 "text encoder as --text-model."
             )
-        key = id(source), network.pretrained, config.data.text_model, config.data.word_buckets
+        device, precision = _encoding_device(config)
+        models = network.pretrained, network.frozen, config.data.text_model
+        key = id(source), models, config.data.word_buckets, precision
         if key not in self._datasets:
             encoders = Encoders.of(config.data, network)
             if source.images is not None and network.pretrained is None:
                 self._monitor(Notice(_PLAIN_FILTERS))
-            device = choose_device(config.running.device, "float32", heavy=True)
             with threads(config.running.workers):
-                self._datasets[key] = encoders.joined(source, device, self._monitor)
+                self._datasets[key] = encoders.joined(source, device, self._monitor, precision)
         return self._datasets[key]

@@ -10,7 +10,12 @@ from typing import Any
 from fedtail.config.declared import DeclaredSchema
 from fedtail.config.layers import GivenMethod, GivenOptions, overlay, resolve
 from fedtail.config.options import Grid, is_about_rounds, is_part_option, section_of
-from fedtail.config.presets import FINE_TUNING_DEFAULTS, FROZEN_DEFAULTS, KIND_DEFAULTS
+from fedtail.config.presets import (
+    ADAPTER_DEFAULTS,
+    FINE_TUNING_DEFAULTS,
+    FROZEN_DEFAULTS,
+    KIND_DEFAULTS,
+)
 from fedtail.config.privacy_limits import check_privacy
 from fedtail.config.schema import SECTIONS, Config, Kind
 from fedtail.config.validation import validated
@@ -44,8 +49,12 @@ class GridPoint:
             defaults = defaults | {"training.precision": self.method.sole_learner.precision}
         if "model.name" in self.values:
             named = inputs.network(self.provisional.model)
-            if named.pretrained is not None:
-                defaults = defaults | (FROZEN_DEFAULTS if named.frozen else FINE_TUNING_DEFAULTS)
+            if named.frozen:
+                defaults = defaults | FROZEN_DEFAULTS
+            elif named.options.adapters:
+                defaults = defaults | ADAPTER_DEFAULTS
+            elif named.pretrained is not None:
+                defaults = defaults | FINE_TUNING_DEFAULTS
         values = {**self.values, "method": self.method.text, "seed": seed}
         if not self.method.trains_in_rounds:
             values = _without_rounds(values)
@@ -129,11 +138,14 @@ def specs(
 
 
 def _without_rounds(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the options of a run with no rounds, less those of training, which cannot matter."""
+    """Return the options of a run with no rounds, less those of training, which cannot matter.
+
+    Without its adapters, a pretrained backbone is frozen.
+    """
     kept = {
         key: value
         for key, value in values.items()
-        if section_of(key) != "training" or not is_about_rounds(key)
+        if section_of(key) not in ("training", "model") or not is_about_rounds(key)
     }
     if kept.get("training.precision") == "mixed":
         del kept["training.precision"]

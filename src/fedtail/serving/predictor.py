@@ -20,7 +20,7 @@ from fedtail.data.read.reading import Reading
 from fedtail.data.subgroups import check_subgroups
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError, FedtailWarning, listing, unknown
-from fedtail.events import Notice, NoticeKind, full_texts, texts
+from fedtail.events import Monitor, Notice, NoticeKind, full_texts, silent, texts
 from fedtail.report.tables.table import Table
 from fedtail.serving.adapting import adapt, adapted_paths, save_adapted
 from fedtail.serving.contributions import Explainer
@@ -368,6 +368,7 @@ def predict_file(
     carry: Sequence[str],
     options: Mapping[str, Any],
     asked: AskedReasons | None = None,
+    monitor: Monitor = silent,
 ) -> Predictions:
     """Return a file's probabilities with its carried columns, and notices in place of warnings.
 
@@ -380,7 +381,7 @@ def predict_file(
     for name in carry:
         if name not in dataset.carried:
             raise FedtailError(f"{source} has no column {name!r} to carry through.")
-    outputs = model._served.outputs(dataset)
+    outputs = model._served.outputs(dataset, monitor)
     candidates = _candidate_names(model._served, outputs)
     own_columns = ["prediction"] if candidates is None else ["prediction", "candidates"]
     for name in (*own_columns, *reason_titles):

@@ -15,9 +15,11 @@ from fedtail.data.dataset import Dataset, Form
 from fedtail.data.feed import Feed, storable
 from fedtail.data.targets import Target
 from fedtail.errors import FedtailError
+from fedtail.events import Monitor, Working, silent
 from fedtail.hardware import seeded
 from fedtail.models.classifier import HEAD_WEIGHT, Classifier, Tensors
-from fedtail.models.frozen import as_features, encoded
+from fedtail.models.feature_cache import ENTRY_SAMPLES
+from fedtail.models.frozen import as_features, encoded, images_in_a_pass
 from fedtail.models.model_folders import weights_digest
 from fedtail.models.network import Network, find_network
 from fedtail.models.pretrained import Encoder, build_encoder
@@ -54,13 +56,14 @@ class ServedModel:
     def target(self) -> Target:
         return self.metadata.target
 
-    def outputs(self, dataset: Dataset) -> Outputs:
+    def outputs(self, dataset: Dataset, monitor: Monitor = silent) -> Outputs:
         """Return the probabilities and the decisions for these samples."""
-        return self.rule(self.logits(dataset))
+        return self.rule(self.logits(dataset, monitor))
 
-    def logits(self, dataset: Dataset) -> Tensor:
+    def logits(self, dataset: Dataset, monitor: Monitor = silent) -> Tensor:
         """Return the trained model's logits for these samples."""
-        logits = self._logits(dataset)
+        no_rows = torch.zeros(0, len(self.target), dtype=self.dtype)
+        logits = torch.cat([no_rows, *map(self.logits_of, self.input_batches(dataset, monitor))])
         overflows = (~logits.isfinite()).nonzero()
         if len(overflows):
             raise FedtailError(
@@ -68,13 +71,18 @@ class ServedModel:
             )
         return logits
 
-    def input_batches(self, dataset: Dataset) -> Iterator[Tensor]:
+    def input_batches(self, dataset: Dataset, monitor: Monitor = silent) -> Iterator[Tensor]:
         """Yield the samples as the model takes them, with only a chunk of them in memory."""
         preprocessing = self.metadata.preprocessing
         sample_values = int(np.prod(preprocessing.shape))
         chunk_size = max(1, _CHUNK_VALUES // sample_values)
         batch_size = max(1, _PASS_VALUES // sample_values)
+        is_slow = self.metadata.joined is not None or self.metadata.pretrained is not None
+        if is_slow:
+            chunk_size = min(chunk_size, ENTRY_SAMPLES)
         for start in range(0, len(dataset.inputs), chunk_size):
+            if is_slow:
+                monitor(Working("Predicting", start, len(dataset.inputs)))
             chunk = self._encoded(dataset.with_inputs_of(slice(start, start + chunk_size)))
             inputs = np.array(chunk.inputs)
             stored = storable(preprocessing, inputs, chunk.columns, self.dtype)
@@ -88,17 +96,16 @@ class ServedModel:
             logits: Tensor = self.model(inputs)[1]
         return logits
 
-    def _logits(self, dataset: Dataset) -> Tensor:
-        no_rows = torch.zeros(0, len(self.target), dtype=self.dtype)
-        return torch.cat([no_rows, *map(self.logits_of, self.input_batches(dataset))])
-
     def _encoded(self, dataset: Dataset) -> Dataset:
         """Return the samples after any frozen encoders."""
+        precision, pretrained = self.metadata.feature_precision, self.metadata.pretrained
         if self.metadata.joined is not None:
-            return self.metadata.joined.encoders.joined(dataset, _CPU, monitor=None)
-        if self.encoder is not None:
-            return as_features(dataset, encoded(self.encoder, dataset.inputs, dataset.form))
-        return dataset
+            return self.metadata.joined.encoders.joined(dataset, _CPU, None, precision)
+        if self.encoder is None or pretrained is None:
+            return dataset
+        pass_size = images_in_a_pass(pretrained.resolution, _CPU, precision)
+        features = encoded(self.encoder, dataset.inputs, dataset.form, precision, pass_size)
+        return as_features(dataset, features)
 
 
 def rebuild(metadata: ModelMetadata, state: Tensors, rule: OutputRule, given: Any) -> ServedModel:

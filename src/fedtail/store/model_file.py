@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedtail import checksums, files, migrate
 from fedtail.config.mends import FORMS
-from fedtail.config.schema import Model
+from fedtail.config.schema import FeaturePrecision, Model
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.targets import Target, target_of
@@ -127,6 +127,9 @@ class ModelMetadata(BaseModel, frozen=True):
     images: Form | None = None
     #: The free text and images whose features join a table's columns.
     joined: Joined | None = None
+    #: The precision in which a frozen backbone or text encoder computes its features. `auto` is
+    #: bfloat16 where the processor has it, and float32 elsewhere.
+    feature_precision: FeaturePrecision = "float32"
     #: Whether its DICOM images followed functional groups, padding and the presentation table.
     all_dicom_settings: bool = False
     #: The options under which the training data was read, as far as new data needs them.

@@ -382,8 +382,8 @@ class _RunAtSite:
             self._options, terms.config, terms.form, terms.run, terms.left_out
         )
         fingerprint = (self._folder / _DATA).read_text()
-        if split.dataset.fingerprint != fingerprint:
+        if not site_data.has_fingerprint(split.dataset, fingerprint):
             split = site_data.with_stored_sides(split, self._folder / run_folder.SPLIT)
-        if split.dataset.fingerprint != fingerprint:
+        if not site_data.has_fingerprint(split.dataset, fingerprint):
             raise RefusalError("its data has changed since the run began")
         return split

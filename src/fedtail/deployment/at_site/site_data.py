@@ -51,9 +51,10 @@ from fedtail.deployment.at_site.minimum_count import (
 from fedtail.deployment.at_site.site_files import Dealt, read_dealt
 from fedtail.deployment.records import log
 from fedtail.errors import FedtailError, RefusalError, listing
-from fedtail.events import Notice, silent
+from fedtail.events import Notice
 from fedtail.files import make_folder
 from fedtail.models.network import find_network
+from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.shared_inputs import SharedInputs, joins_images
 from fedtail.store.sample_hashes import keyed_hashes, write_hashes
 from fedtail.sums.raw_data import Nameable, RawData
@@ -200,6 +201,13 @@ def site_split(
     return Split(dataset, [site.name], owners, dataset.sides, "natural")
 
 
+def has_fingerprint(dataset: Dataset, stored: str) -> bool:
+    """Return whether a stored hash is that of these samples, as they were read or as encoded."""
+    if stored == dataset.fingerprint:
+        return True
+    return stored == replace(dataset, hashes_as_read=None).fingerprint
+
+
 def with_stored_sides(split: Split, path: Path) -> Split:
     """Return the split with the sides that the site stored when the run began.
 
@@ -248,9 +256,10 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form, run: str) -> 
     elif site.dealt is None:
         source = with_groups(source, site.data_options(config.data))
 
-    inputs = SharedInputs({}, silent)
     here = config.changed("running", device=site.device)
-    dataset = inputs.trainable(source, inputs.network(config.model), here)
+    with ProgressBar() as progress:
+        inputs = SharedInputs({}, progress)
+        dataset = inputs.trainable(source, inputs.network(config.model), here)
     split = make_split(
         dataset, config, sees_all=False, holds_out=holds_out, ids_are_shared=ids_are_shared
     )

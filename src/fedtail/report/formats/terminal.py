@@ -121,7 +121,7 @@ class ProgressBar:
         """Move the bar of some work before training, and begin one if that work is new."""
         if self._task is None or self._bar.tasks[0].description != work.title:
             self._begin(work.title, work.total, work.unit)
-        self._bar.update(self._bar.task_ids[0], completed=work.done)
+        self._bar.update(self._bar.task_ids[0], completed=work.done, total=work.total)
         self._draw()
 
     def _show_round(self, reached: Reached) -> None:

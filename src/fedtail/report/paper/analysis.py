@@ -94,6 +94,10 @@ def _rounds(facts: Facts) -> Sentences:
     network = f"a neural network ({shown('model.name', facts.option('model.name'))})"
     if facts.option("model.frozen"):
         network = "a classifier on those features"
+    if facts.option("model.adapters"):
+        rank = facts.option("model.adapter_rank")
+        network = f"a classifier, and low-rank adapters (LoRA) of rank {rank} within {network}"
+        network += " whose pretrained weights stayed fixed,"
     yield (
         f"We trained {network} for {count(facts.option('training.rounds'), 'round')}. In each, "
         f"{facts.option('training.participation'):.0%} of the sites ran "
