@@ -3,11 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from findings import WORDS, write_encoder
 from image_text_model import clip_logits, pictures_of, write_clip
 from PIL import Image
+from sites import NAMES, DirectLink, consortium, edit, serve
 
 import fedtail
 from fedtail import FedtailError
@@ -43,6 +46,12 @@ def samples(pictures, counts, names=ANIMALS, start=0):
 def fitted(clip, pictures, counts, out, names=ANIMALS, tested=(25, 25, 25, 25), **options):
     data, test = samples(pictures, counts, names), samples(pictures, tested, names, start=35)
     return fedtail.run(data=data, test_data=test, model=clip, clients=3, out=out, **options)
+
+
+def save_pictures(images, folder):
+    Path(folder).mkdir(parents=True)
+    for at, image in enumerate(images):
+        Image.fromarray(image).save(f"{folder}/{at}.png")
 
 
 def balanced(result):
@@ -107,11 +116,50 @@ def test_a_described_class_with_no_sample_is_predicted_and_marked(clip, pictures
     assert (model.predict(pictures["owl"]) == "owl").mean() > 0.5
     assert balanced(result) > 0.8
 
-    Path("new").mkdir()
-    for at, image in enumerate([*pictures["owl"][:5], *pictures["cat"][:5]]):
-        Image.fromarray(image).save(f"new/{at}.png")
+    save_pictures([*pictures["owl"][:5], *pictures["cat"][:5]], "new")
     found = predict_file(model, "new", (), {})
     assert ["description alone" in text for text in found.warnings] == list(found.answers == 3)
+
+
+@pytest.mark.slow
+def test_real_sites_and_onnx_predict_a_class_that_no_site_has(clip, pictures, reports):
+    Path("names.csv").write_text("class,description\nowl,a owl\ncat,a cat\n")
+    flags = ["--secure", "--model", clip, "--class-names", "names.csv"]
+    files = consortium("direct", *flags, label=None)
+    Path("names.csv").rename("moved.csv")
+    for at, (file, site) in enumerate(zip(files, NAMES, strict=True)):
+        for animal in ANIMALS[:3]:
+            save_pictures(pictures[animal][12 * at : 12 * at + 12], f"all/{site}/{animal}")
+        edit(file, data=str(Path("all", site).resolve()))
+    serve(DirectLink(files))
+    deployed = fedtail.load("out")
+    risks = deployed.predict_proba(pictures["owl"])
+    assert deployed.described_only == ["owl"]
+
+    simulated = fedtail.run(data="all", model=clip, class_names="moved.csv", out="simulated")
+    assert fedtail.load(simulated).predict_proba(pictures["owl"]) == pytest.approx(risks, abs=0.02)
+    assert "descriptions alone" in (simulated.path / "model_card.md").read_text()
+    deployed.export("m.onnx")
+    session = onnxruntime.InferenceSession("m.onnx")
+    (given,) = session.get_inputs()
+    (exported,) = session.run(["probabilities"], {given.name: pictures["owl"]})
+    assert exported == pytest.approx(risks, abs=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"folds": 2}, {"imbalance": 4}])
+def test_a_class_with_no_sample_in_folds_and_long_tails(clip, pictures, options):
+    data, described = samples(pictures, (30, 20, 10, 0)), {"owl": "a owl", "cat": "a cat"}
+    result = fedtail.run(data=data, model=clip, clients=2, class_names=described, **options)
+    assert fedtail.load(result).described_only == ["owl"]
+
+
+def test_a_text_encoder_reads_the_names_too():
+    notes = [f"{word} {filler}" for word in ("fever", "calm") for filler in WORDS[3:]]
+    table = pd.DataFrame({"note": notes, "y": [note.split()[0] for note in notes]})
+    options = {"label": "y", "text": "note", "text_model": write_encoder(Path("encoder"))}
+    options |= {"set": {"data.word_buckets": 8}, "clients": 2, "method": "direct(only=names)"}
+    model = fedtail.load(fedtail.run(data=table, **options))
+    assert model.predict(["fever", "calm"]).tolist() == ["fever", "calm"]
 
 
 def test_a_class_that_only_the_test_set_names_is_never_predicted(clip, pictures):

@@ -242,6 +242,11 @@ def _as_column(given: Any) -> Array | None:
 
 def _columns_of(class_names: list[str], model: Predictor) -> list[int]:
     """Return each class's place among the model's, which has its own order and spelling."""
+    if model.described_only:
+        raise InputError(
+            f"class_names describes {listing(map(repr, model.described_only))}, which y lacks. An "
+            "estimator predicts only the classes in y, so leave those out or use fedtail.run."
+        )
     columns = names.positions(class_names, model.classes)
     if sorted(columns) != list(range(len(model.classes))):
         raise InputError(
