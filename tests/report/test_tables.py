@@ -90,6 +90,7 @@ def test_a_run_s_finding_names_its_weakest_class():
     text = " ".join(repr(result).split())
     few = 100 * table.recall[table.group == "few"].mean()
     assert f"on average {few:.1f}% of the cases of the rarest classes" in text
+    assert "Few the rarest 40%" in text
     assert text.endswith(f"Recall is lowest for “{weakest}”, with {found} of {all_} cases found.")
 
 

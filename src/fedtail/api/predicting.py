@@ -21,6 +21,11 @@ from fedtail.serving.predictor import WARNING, Predictor, adapt_model, predict_f
 from fedtail.serving.reasons import AskedReasons
 from fedtail.store.predictions import prediction_text
 
+_GROUPS_NOTE = (
+    "Many, Medium and Few group the classes from the commonest to the rarest in training. A "
+    "group's score is the mean recall of its classes, and Balanced is the mean over all classes."
+)
+
 
 def predictions(
     model: Predictor,
@@ -77,7 +82,11 @@ def evaluation_tables(scores: Mapping[str, Any]) -> list[Table]:
         amount(confusions.overall.samples),
         *(percent(scores[key]) for key in titles),
     ]
-    notes = [MULTI_LABEL_NOTE] if confusions.multi_label else []
+    notes = []
+    if confusions.multi_label:
+        notes.append(MULTI_LABEL_NOTE)
+    elif confusions.positive is None:
+        notes.append(_GROUPS_NOTE)
     tables = [
         Table("scores", "Scores (%)", ["Samples", *titles.values()], [row], notes, names=0),
         *outcome_tables(confusions),

@@ -2,7 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,7 +86,9 @@ class RunResult(_Shown):
         run = if_finished(self.path, self.summary)
         if run is None:
             return []
-        tables = [run_tables.score_table(run), *noise_tables(run)]
+        scores = run_tables.score_table(run)
+        scores = replace(scores, notes=[*scores.notes, run_tables.run_terms(self.summary)])
+        tables = [scores, *noise_tables(run)]
         if has_noisy_scores(self.summary):
             return tables
         confusions = Confusions.of_run(run)

@@ -1,7 +1,21 @@
-"""All that `direct` can ask a site to disclose. Site files store these names."""
+"""All that `direct` can ask a site to disclose, and what it does without the optional items.
+
+`direct` discloses more than `fedavg` does. One site's sums can reveal its rows: a second-moment
+matrix of fewer rows than features does, and so does a count of one deep in a tree. If one site
+withholds an optional item, no site sends it, and the run says so.
+
+| Withheld | Consequence |
+|---|---|
+| `histograms` | Numbers are taken to be normally distributed |
+| `split_counts` or `gradient_sums` | There are no trees |
+| `patient_counts` | Data with repeated patients gets no histograms and no trees |
+| `fold_sums` | There is no centroid head |
+| `risk_sums` | The heads get fixed shares, and risks come from Bayes' rule alone |
+"""
 
 from fedtail.sums.statistic import Item
 
+# Site files store these items' names.
 REPEAT_SIGNS = Item(
     "repeat_signs",
     "for each class, summed bits of its samples' hashes",

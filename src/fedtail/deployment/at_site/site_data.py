@@ -1,4 +1,8 @@
-"""A site's own samples: their outline, and reading and splitting them."""
+"""A site's own samples: their outline, and reading and splitting them.
+
+With `--group-column`, sites hold out patients by a hash of the id, so that they agree on a patient
+whom they share. A rare class's held-out share then varies by chance.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import asdict, fields, replace

@@ -142,7 +142,7 @@ class ProgressBar:
         """Show how far a fit from sums has got. Its number of exchanges is not known ahead."""
         if self._task is None:
             return
-        text = f"exchange {exchanged.exchanges}"
+        text = f"{count(exchanged.exchanges, 'request')} answered by the sites"
         self._bar.update(self._task, detail=text)
         if self._live:
             self._bar.start()
