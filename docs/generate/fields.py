@@ -75,6 +75,8 @@ def _values(schema: Mapping[str, Any]) -> str:
             choices += map(value, option.get("enum") or [option["const"]])
         elif option.get("type") in _TYPES:
             choices.append(f"{_TYPES[option['type']]} {_range(option)}".strip())
+    if len(choices) > 2:
+        choices = [", ".join(choices[:-1]), choices[-1]]
     return f"*Takes {' or '.join(choices)}.*" if choices else ""
 
 

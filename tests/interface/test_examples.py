@@ -20,22 +20,24 @@ from fedtail.direct.learner import Direct
 FROM_NOTHING = ("index.md", "tutorial.md")
 
 
-@pytest.fixture
-def quick_runs(monkeypatch):
+@pytest.fixture(scope="module")
+def quick_runs():
     """The pages fit `direct` dozens of times, so it gets few features, no trees and no workers."""
     fit = Direct.fit
 
     def fit_a_smaller_model(learner, federation, schema):
         return fit(learner.model_copy(update={"features": 32, "forest": False}), federation, schema)
 
-    monkeypatch.setattr(Direct, "fit", fit_a_smaller_model)
-    monkeypatch.setattr("fedtail.runs.prepare.cores", lambda: 1)
-    monkeypatch.setattr("fedtail.simulation.simulated_sites.cores", lambda: 1)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Direct, "fit", fit_a_smaller_model)
+        patch.setattr("fedtail.runs.prepare.cores", lambda: 1)
+        patch.setattr("fedtail.simulation.simulated_sites.cores", lambda: 1)
+        yield
 
 
 @pytest.fixture(scope="module")
-def example(tmp_path_factory):
-    """The folder that `fedtail example` writes, with its run at full size."""
+def example(tmp_path_factory, quick_runs):
+    """The folder that `fedtail example` writes."""
     with chdir(tmp_path_factory.mktemp("example")):
         code, _, errors = command("example")
         assert code == 0, errors
@@ -44,7 +46,7 @@ def example(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", HAND_WRITTEN, ids=lambda page: page.name)
-def test_a_page_s_examples_run(page, example, quick_runs):
+def test_a_page_s_examples_run(page, example):
     if page.name not in FROM_NOTHING:
         shutil.copytree(example, Path(), dirs_exist_ok=True)
     follow(page)
