@@ -81,6 +81,12 @@ RECORD = "fedtail+with-direct"
 ON_COMPACT = ["fedavg", "crepa+ci", "fedyoyo"]
 #: At the usual point, these have every round scored, with and without `ci`.
 STEADIED = ["fedavg", "crepa"]
+#: The study of teachers has a fifth of CIFAR-10-LT, since its image-text model is slow. So its
+#: server also has a fifth of the labelled images and of the steps that FedIC's paper gives it.
+FINE_TUNED = "server-fine-tune(steps=20)"
+FINE_TUNED_AT_END = "server-fine-tune(served_only=true)"
+FEDIC, CLIP2FL = "fedic(steps=20)", "clip2fl(resolution=160)"
+WITH_TEACHERS = ["fedavg", FINE_TUNED, FINE_TUNED_AT_END, FEDIC, "creff", CLIP2FL]
 _CONTROLS = ["uniform", "random-drop", PRINTED, "creff"]
 
 
@@ -159,6 +165,8 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     validation = {"data.validation_per_class": 200}
     usual_protocol = fashion | {"clients": 20, "participation": 0.4, "eval_every": 60}
     usual_protocol |= {"set": {"partition.equal_sizes": True, "scoring.window": 3} | validation}
+    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 50, "epochs": 3}
+    short_protocol |= {"eval_every": 50, "set": {"scoring.window": 3}}
     frozen = {"model": "facebook/dinov2-small", "clients": 20, "alpha": 0.5}
     frozen |= {"set": {"model.resolution": 70}}
     has_curve = run.setting == USUAL and run.method in _CURVES and not run.excluding
@@ -174,6 +182,7 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
         "cifar10-tuned": compact,
         "cifar10-search": compact | {"rounds": 50, "set": validation},
         "cifar10-audit": cifar10 | {"audit_every": 10},
+        "cifar10-teachers": cifar10 | short_protocol,
         "cifar100": frozen,
         # `ccvr` refits its head on every scored round, which is slow with 100 classes.
         "cifar100-tuned": frozen | {"eval_every": 60, "set": frozen["set"] | {"scoring.window": 3}},
@@ -186,6 +195,8 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
         by_file.setdefault(f"{name}-tuned", by_file[name])
         by_file[f"{name}-search"] = by_file[f"{name}-tuned"] | {"validation": 0.2}
     data = cifar100_lt(places["cifar100"]) if run.file.startswith("cifar100") else {}
+    if run.file == "cifar10-teachers":
+        data = fifth_of_cifar10_lt(places["cifar10"])
     keywords = by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
     if "server_momentum" in keywords:
         method, server_step = with_server_momentum(run.method, keywords.pop("server_momentum"))
@@ -202,6 +213,24 @@ def cifar100_lt(place: str) -> dict[str, Any]:
     kept = [np.flatnonzero(~test & (whole.labels == at))[:size] for at, size in enumerate(sizes)]
     rows = {"data": np.concatenate(kept), "test_data": test}
     return {name: (whole.inputs[own], names[own]) for name, own in rows.items()}
+
+
+@cache
+def fifth_of_cifar10_lt(place: str) -> dict[str, Any]:
+    """Each class's first images at IF 100, and its next 20 and 200 unlabelled for the server.
+
+    All seeds share them, and so a teacher's logits.
+    """
+    whole = sources.load(Data(source=place))
+    test, names = whole.sides == TEST, np.array(whole.classes)[whole.labels]
+    by_class = []
+    for label, size in enumerate(profile(1000, len(whole.classes), 100, "exponential")):
+        rows = np.flatnonzero(~test & (whole.labels == label))
+        by_class.append(np.split(rows, np.cumsum([size, 20, 200]))[:-1])
+    at_clients, labelled, unlabelled = map(np.concatenate, zip(*by_class, strict=True))
+    sets = {"data": at_clients, "server_data": labelled, "test_data": test}
+    data = {name: (whole.inputs[own], names[own]) for name, own in sets.items()}
+    return data | {"server_unlabelled": whole.inputs[unlabelled]}
 
 
 def _runs(
@@ -264,6 +293,7 @@ STUDIES: dict[str, list[Run]] = {
     "fashion-audit": [*_runs("fashion-audit", ["influence", "ci"])],
     "cifar10": [*_runs("cifar10", ["fedavg", "crepa", "crepa+ci", "fedgrab", "creff", "fedtail"])],
     "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
+    "cifar10-teachers": [*_runs("cifar10-teachers", WITH_TEACHERS, seeds=range(2))],
     "cifar100": [*_runs("cifar100", ["fedavg", "crepa", "crepa+ci"])],
     "covertype": [*_runs("covertype", REFERENCES)],
     "heart-disease": [*_runs("heart-disease", ["direct+local"])],

@@ -24,7 +24,7 @@ def blocks() -> Iterator[str]:
         yield from topic(title)
     rows = [(f"{getattr(limits, name):,}", inline(text)) for name, text in comments(limits).items()]
     yield from topic("Size limits", table(["Limit", "On"], rows))
-    for title in ("The cache", "Data checks", "Patients and splits"):
+    for title in ("The cache", "Data checks", "Patients and splits", "The server's own samples"):
         yield from topic(title)
     yield from topic(
         "Schema file",

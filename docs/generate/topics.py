@@ -24,6 +24,7 @@ TOPICS = {
     "serving/unusual_rows.py",
     "Patients and splits": "data/patients/grouping.py data/patients/ids.py data/patients/*.py "
     "data/split/holdout.py data/split/*.py data/subgroups.py",
+    "The server's own samples": "runs/server_data.py",
     "Run folder": "store/run_folder.py store/*.py",
     "Run summary": "store/summary.py",
     "Model file": "store/model_file.py store/trust.py",

@@ -47,7 +47,9 @@ TOGETHER = [
     ("balanced-softmax", "server-momentum"),
     ("logit-adjust", "calibrate"),
 ]
-ALONE = {*BUILT_IN, *RECIPES}.difference(["pooled"], *TOGETHER)
+#: These need other data than a table at the sites, and have such a test of their own.
+APART = ("clip2fl", "fedic", "server-fine-tune")
+ALONE = {*BUILT_IN, *RECIPES}.difference(["pooled"], APART, *TOGETHER)
 METHODS = [
     *("+".join(LIGHT.get(name, name) for name in names) for names in TOGETHER),
     *(LIGHT.get(name, name) for name in sorted(ALONE)),

@@ -6,7 +6,8 @@ from pathlib import Path
 import odd_parts
 import pytest
 import torch
-from support import blobs, federation, run
+from part_data import blobs_for
+from support import federation, run
 
 import fedtail
 from fedtail import FedtailError
@@ -54,8 +55,11 @@ def test_refusals_give_the_reason(text, message):
 
 @pytest.mark.slow
 def test_every_pair_works_or_is_refused():
-    options = blobs({"n": {"a": 20, "b": 8, "c": 3}, "s": {"a": 9, "b": 9}})
+    sites = {"n": {"a": 20, "b": 8, "c": 3}, "s": {"a": 9, "b": 9}}
     light = {
+        "clip2fl": "clip2fl(match_steps=1, features=2)",
+        "fedic": "fedic(steps=1)",
+        "server-fine-tune": "server-fine-tune(steps=1)",
         "creff": "creff(match_steps=1, features=2)",
         "ci": "ci(steps=1, period=1)",
         "direct": "direct(features=8, forest=false)",
@@ -73,6 +77,7 @@ def test_every_pair_works_or_is_refused():
         except FedtailError as error:
             assert all(name in str(error).partition("cannot run")[2] for name in pair)  # noqa: PT017
             continue
+        options = blobs_for(text, sites)
         if method.sole_learner:
             assert run(**options, method=text).summary["status"] == "finished"
         else:

@@ -8,7 +8,8 @@ import published_parts
 import pytest
 import torch
 from findings import ROLES, findings
-from support import assert_same_run, blobs, federation, rows, run, weights
+from part_data import blobs_for
+from support import assert_same_run, federation, rows, run, weights
 
 import fedtail
 from fedtail.agreement.counts import SAMPLE_COUNT
@@ -29,6 +30,10 @@ LIGHT = {
     "cfl": "cfl(warmup=1, ratio=1, agreement=-1)",
     "ifca": "ifca(clusters=2)",
     "creff": "creff(features=10, match_steps=30, match_lr=1)",
+    # Its teacher here has random weights, and so nothing to teach.
+    "clip2fl": "clip2fl(features=10, match_steps=30, match_lr=1, weight=0.1)",
+    "fedic": "fedic(steps=3, unlabelled_batch_size=8)",
+    "server-fine-tune": "server-fine-tune(steps=3)",
     "fedetf": "fedetf(alternations=1)",
     "rucr": "rucr(features=10, epochs=5, last_rounds=100)",
     # Its usual strong view is for images, and these tests use a table.
@@ -78,16 +83,20 @@ every_part = pytest.mark.parametrize("method", ["fedavg", *GROUPS, *OTHER_OPTION
 
 
 @cache
-def risks_after(method):
-    options = {**blobs(SITES), "set": {"training.precision": "float64", "scoring.window": 1}}
+def risks_after(method, on_images):
+    options = blobs_for("clip2fl" if on_images else method, SITES)
+    if "clip2fl" not in str(method):
+        options.pop("clip2fl.teacher", None)
+    options["set"] = {"training.precision": "float64", "scoring.window": 1}
     model = fedtail.load(run(**options, method=method).path, client="west")
-    return model.predict_proba(pd.read_csv(options["data"]))
+    return model.predict_proba(options["data"][0] if on_images else pd.read_csv(options["data"]))
 
 
 def assert_it_changes_the_model(part):
     """The saved model must differ from that of the same run without the part."""
     control = "uniform" if part == "fedavg" else "fedavg"
-    assert np.abs(risks_after(part) - risks_after(control)).max() > 1e-6
+    on_images = "clip2fl" in str(part)
+    assert np.abs(risks_after(part, on_images) - risks_after(control, on_images)).max() > 1e-6
 
 
 @pytest.mark.parametrize("part", [*ALONE, "direct(features=16)"])
@@ -103,7 +112,11 @@ def test_a_part_that_changes_nothing_fails_the_contract():
 @every_method
 def test_it_learns(method):
     final = run(
-        **blobs(SITES, spread=4), method=method, rounds=10, epochs=2, set={"scoring.window": 1}
+        **blobs_for(method, SITES, spread=4),
+        method=method,
+        rounds=10,
+        epochs=2,
+        set={"scoring.window": 1},
     ).summary["final"]
     assert final["balanced"] > 0.85
 
@@ -121,7 +134,7 @@ def test_it_learns_several_labels(part):
 def test_it_resumes_exactly(method, monkeypatch):
     monkeypatch.setattr(rounds, "_CHECKPOINT_SHARE", 1.0)
     options = {
-        **blobs(SITES),
+        **blobs_for(method, SITES),
         "method": method,
         "rounds": 6,
         "participation": 0.75,
@@ -154,7 +167,9 @@ def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participa
         "equal": {"a": 5, "b": 5},
         "both": {"a": 30, "b": 6},
     }
-    result = run(**blobs(sites), method=method, rounds=6, participation=0.75, runtime=runtime)
+    result = run(
+        **blobs_for(method, sites), method=method, rounds=6, participation=0.75, runtime=runtime
+    )
     table = rows(result.path / "clients.csv")
     assert {row["client"] for row in table} == set(sites)
     assert {row["invalid"] for row in table} == {"0"}
@@ -166,7 +181,7 @@ def test_it_survives_two_classes_absent_ones_a_lone_sample_and_partial_participa
 
 @every_part
 def test_it_survives_a_class_that_nobody_trains_on(method):
-    options = blobs({**SITES, "gone": {"d": 5}})
+    options = blobs_for(method, {**SITES, "gone": {"d": 5}})
     result = run(
         **options, method=method, rounds=3, set={"exclude.clients": "gone", "scoring.window": 1}
     )
@@ -180,7 +195,7 @@ def test_it_survives_a_class_that_nobody_trains_on(method):
 def test_the_batched_runtime_agrees_in_float64(method, plain_sgd):
     """Plain SGD takes a shortcut through the first layer."""
     options = {
-        **blobs(SITES),
+        **blobs_for(method, SITES),
         "method": method,
         "rounds": 3,
         "batch_size": 23,
@@ -208,7 +223,7 @@ def test_it_sends_only_what_it_discloses(method, monkeypatch):
         return watched(policy, carry(self, client, packed))
 
     carry = Upload.carrying
-    with federation(**blobs(SITES), method=method) as running:
+    with federation(**blobs_for(method, SITES), method=method) as running:
         policy = Policy(running.federation.disclosure)
         monkeypatch.setattr(Policy, "release", watched)
         monkeypatch.setattr(Upload, "carrying", carrying)

@@ -158,7 +158,15 @@ def test_every_other_part_runs():
         "creff": "creff(match_steps=1)",
         "fedyoyo": "fedyoyo(strong=noise)",
     }
-    tested_elsewhere = {"direct", "logistic", "ci", "influence"}
+    tested_elsewhere = {
+        "direct",
+        "logistic",
+        "ci",
+        "influence",
+        "clip2fl",
+        "fedic",
+        "server-fine-tune",
+    }
     for name in BUILT_IN.keys() - NEED_MORE_THAN_TOTALS.keys() - tested_elsewhere:
         method = written.get(name, name)
         result = run(method=method, rounds=1, clients=3, secure=True)

@@ -9,12 +9,12 @@ from typing import Any
 from fedtail import files
 from fedtail.analysis.run_facts import FinishedRun, if_finished, intervention_of
 from fedtail.analysis.stored_runs import Comparison, StoredRun
-from fedtail.config.options import essential, option_in, section_of, short_name
+from fedtail.config.options import SERVER_SOURCES, essential, option_in, section_of, short_name
 from fedtail.scoring.intervals import Estimate, estimate, over_folds, paired
 from fedtail.store.manifest import Entry, is_scenario, varying
 from fedtail.store.run_folder import FINISHED
 
-PATHS = ("data.source", "data.test_source", "data.split_file")
+PATHS = ("data.source", "data.test_source", "data.split_file", *SERVER_SOURCES)
 SELECTED_BY = ("validation", "settled", "balanced")
 
 

@@ -14,7 +14,7 @@ from fedtail.api.site_keys import signing_keys, store_app, stored_plan
 from fedtail.config.declared import read_schema
 from fedtail.config.deployment_options import Address, ServerOptions
 from fedtail.config.layers import GivenMethod, GivenOptions
-from fedtail.config.options import config_text, section_of, separated
+from fedtail.config.options import SERVER_SOURCES, config_text, section_of, separated
 from fedtail.config.privacy_limits import check_no_mend_for_one_site, check_privacy
 from fedtail.config.schema import Config, Data
 from fedtail.config.validation import validated
@@ -86,6 +86,7 @@ def init(
     The sites and the columns may come from the data. Returns the folder, and the files to read.
     """
     given = masked_by_default(read_options(config, options, usual_data=SITES))
+    given = _with_server_files_located(given)
     with ProgressBar() as monitor, explaining_masks():
         entry = planning.one_method(given, "deploy init", monitor)
         spec = DeploymentSpec.of(given, entry)
@@ -271,6 +272,13 @@ def _agreed(config: Config, sample: Dataset | None) -> dict[str, Any]:
     if data.rename:
         agreed["rename"] = list(data.rename)
     return agreed
+
+
+def _with_server_files_located(given: GivenOptions) -> GivenOptions:
+    """Return the options with absolute paths to the server's own samples, which must exist."""
+    named = [key for key in SERVER_SOURCES if key in given.grid]
+    paths = {key: list(map(sources.locate, given.grid[key])) for key in named}
+    return replace(given, grid=given.grid | paths, overrides=given.overrides | paths)
 
 
 def _data_given(given: GivenOptions, joins: bool) -> Dataset | None:

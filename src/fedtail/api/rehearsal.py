@@ -143,6 +143,11 @@ def stage(given: GivenOptions, server: Mapping[str, Any], monitor: Monitor) -> S
     spec = with_exclusions(spec, split, monitor)
     if spec.config.scoring.audit_every or spec.method.needing("pooled data"):
         raise FedtailError("An audit and pooled training need all samples in one place. Use run.")
+    if spec.method.needing("server samples") and spec.config.data.mends:
+        raise FedtailError(
+            "A rehearsal corrects the sites' tables before it deals them out, and cannot correct "
+            "--server-data. Make the corrections in the files themselves."
+        )
     with repeatable():
         schema = prepare(spec.changed("running", runtime="general"), split, monitor).setup.schema
     rows_by_site = _rows_by_site(split)

@@ -117,6 +117,11 @@ _SGD: _Flags = {
         "The classes that a method treats as the tail: names joined by commas, `few` for the "
         "rarest by count (the default), or `estimate` to infer them from the model.",
     ),
+    "server_data": (
+        "SOURCE",
+        "Labelled samples that the server holds, for a method that trains on them, such as fedic.",
+    ),
+    "server_unlabelled": ("SOURCE", "Unlabelled samples that the server holds, to distil on."),
     "eval_every": ("N", "Evaluate every N rounds, and in each of the last nine."),
     "audit_every": (
         "N",

@@ -8,7 +8,15 @@ from typing import Any
 
 from fedtail import migrate
 from fedtail.config.declared import is_inline, read_schema
-from fedtail.config.options import Grid, is_part_option, section_of, set_aside, short_name, to_grid
+from fedtail.config.options import (
+    SERVER_SOURCES,
+    Grid,
+    is_part_option,
+    section_of,
+    set_aside,
+    short_name,
+    to_grid,
+)
 from fedtail.config.presets import (
     DEFAULT_PRESET,
     EXPERIMENTS,
@@ -25,7 +33,7 @@ _SCHEMA = "privacy.declared"
 CLASS_NAMES = "data.class_names"
 _PATHS = (
     *("data.source", "data.test_source", "data.split_file", "exclude.dropped_in"),
-    *(_SCHEMA, CLASS_NAMES),
+    *(_SCHEMA, CLASS_NAMES, *SERVER_SOURCES),
 )
 
 _CLIENTS = "partition.clients"
@@ -49,6 +57,7 @@ _REPLACES = {
         _GLOBAL,
         "data.validation",
         "data.validation_per_class",
+        "data.server_per_class",
         "data.test_clients",
         "data.folds",
     ),

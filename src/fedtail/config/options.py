@@ -21,6 +21,8 @@ Grid = dict[str, list[Any]]
 SHORT = {
     "data": "data.source",
     "test_data": "data.test_source",
+    "server_data": "data.server_source",
+    "server_unlabelled": "data.server_unlabelled",
     "test_client": "data.test_clients",
     "subgroup": "data.subgroups",
     "model": "model.name",
@@ -52,10 +54,13 @@ _GATHERED = (
     *("data.ignore", "data.keep", "data.categorical", "data.subgroups", "data.text"),
     *("data.missing", "data.rename", "data.map", "data.rescale"),
 )
+#: The options that name the server's own samples.
+SERVER_SOURCES = ("data.server_source", "data.server_unlabelled")
 #: Options that say where things are or run, or what they are for, and not what the result is.
 INCIDENTAL = (
     "data.source",
     "data.test_source",
+    *SERVER_SOURCES,
     "data.split_file",
     "scoring.tail_level",
     "running.workers",
@@ -75,6 +80,8 @@ _NOT_ONLY_ROUNDS = ("training.augment", "training.precision")
 _OBJECT_OPTIONS = {
     "data": ("data", "data.source"),
     "test data": ("test_data", "data.test_source"),
+    "server data": ("server_data", "data.server_source"),
+    "server unlabelled": ("server_unlabelled", "data.server_unlabelled"),
     "model": ("model", "model.name"),
 }
 

@@ -24,7 +24,7 @@ from fedtail.errors import CannotMaskError, FedtailError
 SIMULATION_ONLY = (
     *("partition.clients", "partition.imbalance", "partition.local_imbalance", "partition.alpha"),
     *("partition.equal_sizes", "partition.classes_each"),
-    *("data.split_file", "data.test_source", "data.validation_per_class"),
+    *("data.split_file", "data.test_source", "data.validation_per_class", "data.server_per_class"),
     *("scoring.audit_every", "exclude.dropped_in"),
 )
 _OTHER_SITES = "totals over different sites give a site away by subtraction"
@@ -39,6 +39,7 @@ _NOT_PRIVATE = {
     "data.folds": _MORE_RELEASES,
     "data.validation": "nothing is tuned, so those samples would go unused",
     "data.validation_per_class": "nothing is tuned, so those samples would go unused",
+    "data.server_per_class": "the server would hold those samples as they are",
     "data.text": "a schema declares no free text",
     "data.label_separator": "it needs one class a sample",
     "data.subgroups": _MORE_RELEASES,

@@ -93,6 +93,13 @@ class Data(Options):
     group_column: str | None = None
     #: Separate test data. No test set is then held out of `data.source`.
     test_source: str | None = None
+    #: Labelled samples that the server holds, for a method that trains there. Any form of `source`.
+    server_source: str | None = None
+    #: Unlabelled samples that the server holds, for a method that distils on them.
+    server_unlabelled: str | None = None
+    #: In a benchmark: how many training samples of each class go to the server, before the long
+    #: tail is cut. The samples that are then cut are its unlabelled ones.
+    server_per_class: Count | None = None
     #: Sites that are held out whole as the test set.
     test_clients: Names = ()
     #: A `split.csv` that gives each sample's site, and whether it is for training, validation or
@@ -194,6 +201,15 @@ class Data(Options):
             raise ValueError(
                 "--folds tests on every sample, so it cannot go with --test-data or --test-client. "
                 "Score other data afterwards, with fedtail evaluate"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_one_server_set(self) -> Self:
+        if self.server_per_class and (self.server_source or self.folds):
+            raise ValueError(
+                "server_per_class takes the server's samples from the training set, so it cannot "
+                "go with --server-data or --folds"
             )
         return self
 

@@ -21,6 +21,7 @@ class Reason(StrEnum):
     NOT_IN_SPLIT_FILE = "not in split file"
     OWN_TEST_SET = "own test set"
     SHARED_WITH_HELD_OUT = "shared with held-out"
+    AT_SERVER = "at the server"
     LONG_TAIL = "long tail"
     MINIMUM_COUNT = "minimum count"
     SMALL_CLASS = "small class"

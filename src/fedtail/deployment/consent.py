@@ -154,7 +154,7 @@ def make_plan(
             for name, item in items.items()
         ),
         code=tuple(outside_code(config)),
-        pretrained=pretrained_digests(config.data, network),
+        pretrained=pretrained_digests(config.data, network, method.teacher),
     )
 
 

@@ -58,6 +58,7 @@ from fedtail.runs.recording import RunIdentity, ended_before
 from fedtail.runs.refusals import check_census
 from fedtail.runs.rounds import RoundRunner
 from fedtail.runs.scoreboard import Scoreboard
+from fedtail.runs.server_data import with_server_samples
 from fedtail.runs.setup import Agreement, Setup, set_up
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
@@ -115,6 +116,9 @@ def _serve(
                 "train on their present rows, give a new folder as --out."
             )
             return earlier
+        if setup.method.needing("server samples"):
+            own = spec.inputs.server_files(record.form, None, setup.network, setup.config)
+            setup = with_server_samples(setup, own)
         _check_serving(setup)
         files.write_json(
             folder / SETUP_RECORD, {"format": FORMAT, **record.model_dump(mode="json")}

@@ -8,8 +8,10 @@ from fedtail.data.preprocessing import Preprocessing
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose
 from fedtail.methods.syntax import parse
+from fedtail.methods.taught import Taught
 from fedtail.migrate import FORMAT
 from fedtail.models.catalogue import BUILT_IN
+from fedtail.models.teacher import USUAL_TEACHER
 from fedtail.models.text_encoder import USUAL_TEXT_MODEL
 
 #: Stands for the data in a deployment's configuration.
@@ -56,4 +58,8 @@ def outside_code(config: Config) -> list[str]:
     outside_model = {config.model.name} - set(BUILT_IN)
     if config.data.text:
         outside_model.add(config.data.text_model or USUAL_TEXT_MODEL)
+    for name, in_place in parse(config.method):
+        if name in registry.BUILT_IN and issubclass(registry.BUILT_IN[name], Taught):
+            options = config.parts.get(name, {}) | in_place
+            outside_model.add(str(options.get("teacher") or USUAL_TEACHER))
     return sorted(outside_parts | outside_model)

@@ -17,6 +17,13 @@ def log_likelihoods(logits: Tensor, labels: Tensor, soft_labels: Tensor | None =
     return target.log_likelihoods(logits, labels, soft_labels)
 
 
+def divergences(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
+    """Return KL(softmax(teacher/T) ‖ softmax(student/T)) for each row of logits."""
+    taught = (teacher / temperature).log_softmax(dim=1)
+    learned = (student / temperature).log_softmax(dim=1)
+    return (taught.exp() * (taught - learned)).sum(dim=1)
+
+
 def class_shares(batch: Batch, logits: Tensor) -> Tensor:
     """Return each sample's share of each class: its soft labels, or else its label as one-hot."""
     return one_hot(batch.labels, logits) if batch.soft_labels is None else batch.soft_labels

@@ -19,7 +19,9 @@ from fedtail.methods.learner_part import FittingPart, LearnerPart, defining_clas
 from fedtail.methods.part import Need, Part, Slot, overrides
 from fedtail.methods.protected.protection import protected_parts
 from fedtail.methods.syntax import parse
+from fedtail.methods.taught import Taught
 from fedtail.models.classifier import HEAD_WEIGHT
+from fedtail.models.pretrained import Pretrained
 from fedtail.sums.examples import example_schemas
 from fedtail.sums.learner import Learner
 from fedtail.sums.statistic import Item
@@ -31,6 +33,7 @@ DISCLOSED_BY_NEED: dict[Need, str] = {
     "tail": "its class counts, once, unless the tail is named or estimated",
     "pooled data": "all its training samples",
     "head gradient": "its received head minus its trained head",
+    "uploads": "its own trained model, which the server uses apart from the average",
     "validation rows": "its answers about its validation samples",
 }
 #: Hooks that do nothing in a run whose clients never train.
@@ -67,8 +70,21 @@ class Method:
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """A hash of the code of each outside part."""
-        return {name: fingerprint(defining_class(self.parts[name])) for name in self.outside_parts}
+        """A hash of the code of each outside part, and of the weights of any teacher."""
+        found = {name: fingerprint(defining_class(self.parts[name])) for name in self.outside_parts}
+        if (teacher := self.teacher) is not None:
+            found["the teacher"] = teacher.digest[:16]
+        return found
+
+    @property
+    def taught(self) -> Taught | None:
+        """The part that has a teacher, if one does."""
+        return next((part for part in self.parts.values() if isinstance(part, Taught)), None)
+
+    @property
+    def teacher(self) -> Pretrained | None:
+        """That part's teacher."""
+        return None if self.taught is None else self.taught.pretrained
 
     @property
     def learners(self) -> dict[str, Learner]:

@@ -32,6 +32,7 @@ Need = Literal[
     "balanced loss",
     "pooled data",
     "pixels",
+    "server samples",
     "uploads",
     "validation rows",
 ]
@@ -65,9 +66,10 @@ class Part(Options):
     | Mixed labels, or state for each sample | `batch.soft_labels`, `batch.indices` |
     | Asking some clients, or about held-out rows | `server.query(clients=…, rows="validation")` |
     | A rule other than the average | `server.uploads`, with the need `uploads` |
+    | Training at the server | `server.samples`, `server.network`, with the need `server samples` |
     | Telling the user something | `server.warn` |
 
-    `tests/published_parts.py` has a short published method for each of these.
+    `tests/published_parts.py` has a short published method for most of these.
 
     - `transform` and `loss` must be pure functions of tensors. The batched runtime maps them over
       many clients with `torch.vmap`, and pads short batches. A part that vmap cannot follow, or
@@ -100,6 +102,8 @@ class Part(Options):
         | `class counts` | `task.counts`, summed over the clients |
         | `head gradient` | `server.head_gradients` |
         | `pixels` | `batch.pixels`, the images before augmentation and scaling |
+        | `class names` | `task.descriptions`, from `--class-names` |
+        | `server samples` | `server.samples`, from `--server-data` and `--server-unlabelled` |
         | `uploads` | `server.uploads`, each client's trained model |
         | `validation rows` | Held-out samples, for `server.query(rows="validation")` |
         | `linear head` | A last layer that is linear |

@@ -36,10 +36,13 @@ from fedtail.methods.personalisation.local import Local
 from fedtail.methods.personalisation.pooled import Pooled
 from fedtail.methods.served_head.calibrate import Calibrate
 from fedtail.methods.served_head.ccvr import Ccvr
+from fedtail.methods.served_head.clip2fl import Clip2Fl
 from fedtail.methods.served_head.creff import Creff
 from fedtail.methods.served_head.rucr import Rucr
 from fedtail.methods.served_head.tau_norm import TauNorm
 from fedtail.methods.server_step.fedadam import FedAdam
+from fedtail.methods.server_step.fedic import FedIc
+from fedtail.methods.server_step.fine_tune import ServerFineTune
 from fedtail.methods.server_step.median import Median
 from fedtail.methods.server_step.server_momentum import ServerMomentum
 from fedtail.methods.weights.crepa import Crepa
@@ -75,7 +78,10 @@ BUILT_IN: dict[str, type[Part]] = {
     "server-momentum": ServerMomentum,
     "fedadam": FedAdam,
     "median": Median,
+    "server-fine-tune": ServerFineTune,
+    "fedic": FedIc,
     "creff": Creff,
+    "clip2fl": Clip2Fl,
     "ccvr": Ccvr,
     "rucr": Rucr,
     "tau-norm": TauNorm,

@@ -6,8 +6,10 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from fedtail.models.classifier import Classifier
 from fedtail.models.classifier import Tensors as Tensors
 from fedtail.models.input_form import InputForm
 
@@ -18,6 +20,8 @@ if TYPE_CHECKING:
 Rows = Literal["training", "validation"]
 #: The names of a cluster's clients, and the tensors in which its model differs from the global one.
 Cluster = tuple[Sequence[str], Tensors]
+#: The server's samples in one forward pass outside training.
+_PASS_SAMPLES = 128
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Task:
     balanced_loss: bool = False
     #: Always 0, since no part runs under `--epsilon`.
     noise: float = 0.0
+    #: Each class's description from `--class-names`, or None for a class that has none.
+    descriptions: tuple[str | None, ...] = ()
 
     @property
     def multi_label(self) -> bool:
@@ -81,6 +87,8 @@ class Batch:
     #: The images before augmentation and scaling, as (sample, channel, height, width). Bytes run
     #: from 0 to 1. None unless some part needs "pixels".
     pixels: Tensor | None = None
+    #: An image-text teacher's logits for each sample. None unless some part has such a teacher.
+    teacher_logits: Tensor | None = None
     #: The round, counted from 1.
     round: int = 1
     #: How many steps the client has already taken in this round.
@@ -199,6 +207,30 @@ class Answers(dict[str, Tensor]):
     by_site: Mapping[str, Tensors]
 
 
+@dataclass(frozen=True)
+class ServerSamples:
+    """The samples that the server holds itself. Labelled ones come first, then unlabelled ones."""
+
+    #: The classes of the labelled ones.
+    labels: Tensor
+    #: How many there are of both kinds together.
+    size: int
+    #: Where the server runs networks on them.
+    device: torch.device
+    _inputs: Callable[[Tensor], Tensor]
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        """Return the model's inputs, unaugmented and on `device`, for these positions."""
+        return self._inputs(rows).to(self.device)
+
+    def outputs(self, network: Classifier, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a network's features and logits for these positions, on the CPU."""
+        with torch.no_grad():
+            passes = [network(self.inputs(some)) for some in rows.split(_PASS_SAMPLES)]
+        features, logits = zip(*passes, strict=True)
+        return torch.cat(features).cpu(), torch.cat(logits).cpu()
+
+
 @dataclass
 class Server:
     """The server in one round, as one part sees it. Its tensors are on the CPU.
@@ -245,6 +277,27 @@ class Server:
     _query: Callable[[Tensors, Rows, Sequence[str] | None], Answers] | None = None
     _fit: Callable[["Learner"], "Model"] | None = None
     _warn: Callable[[str], None] = warnings.warn
+    _samples: ServerSamples | None = None
+    _new_model: Callable[[], Classifier] | None = None
+
+    @property
+    def samples(self) -> ServerSamples:
+        """Its own samples, if some part needs "server samples".
+
+        `labels` has the classes of the labelled ones, which come first among `size` in all.
+        `inputs(rows)` gives the model's inputs, and `outputs(network, rows)` features and logits.
+        """
+        if self._samples is None:
+            raise RuntimeError('Server.samples works only if a part needs "server samples".')
+        return self._samples
+
+    def network(self, tensors: Mapping[str, Tensor]) -> Classifier:
+        """Return a new network with these tensors, in evaluation mode, to run on `samples`."""
+        if self._new_model is None:
+            raise RuntimeError("Server.network works only during a run.")
+        network = self._new_model()
+        network.load_state_dict(tensors, strict=False)
+        return network.placed(self.samples.device, next(network.parameters()).dtype).eval()
 
     def ask(self, **announced: Tensor) -> Tensors:
         """Return the sum over all clients of this part's `answer` at `model`."""

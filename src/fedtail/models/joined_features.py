@@ -20,11 +20,15 @@ from fedtail.models.text_encoder import USUAL_TEXT_MODEL, TextModel, files_diges
 from fedtail.models.word_counts import USUAL_WORD_BUCKETS, word_counts
 
 
-def pretrained_digests(options: Data, network: Network) -> dict[str, str]:
+def pretrained_digests(
+    options: Data, network: Network, teacher: Pretrained | None
+) -> dict[str, str]:
     """Return a hash of each of a run's pretrained models, by which sites can compare theirs."""
     digests = {}
     if network.pretrained is not None:
         digests["backbone"] = files.digest(frozen.identity_of(network.pretrained))
+    if teacher is not None:
+        digests["teacher"] = files.digest(frozen.identity_of(teacher))
     if options.text:
         digests["text encoder"] = files_digest(options.text_model or USUAL_TEXT_MODEL)
     return digests

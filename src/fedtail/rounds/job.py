@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from torch import nn
 
 from fedtail.config.schema import Config, Training
+from fedtail.data.described_classes import descriptions_of
 from fedtail.data.targets import Target
 from fedtail.hardware import seeded
 from fedtail.methods.hook_checks import checked_tensors
@@ -54,6 +55,7 @@ class Job:
             rounds=config.training.rounds,
             form=schema.inputs,
             balanced_loss=method.has_balanced_loss,
+            descriptions=tuple(descriptions_of(schema.target.classes, config.data)),
         )
         backbone = partial(network.backbone, schema.preprocessing.shape, len(schema.target))
         draft = cls(schema, task, method, config.training, config.seed, backbone)

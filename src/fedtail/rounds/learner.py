@@ -9,6 +9,7 @@ from pydantic import InstanceOf
 from fedtail.data.dataset import Array
 from fedtail.data.split.census import Census
 from fedtail.methods.tail import Tail
+from fedtail.methods.views import ServerSamples
 from fedtail.models.classifier import Classifier
 from fedtail.rounds.client import client_host, memory_after
 from fedtail.rounds.job import Job
@@ -39,6 +40,7 @@ class Rounds(Learner):
     census: InstanceOf[Census] | None = None
     #: The number of last rounds whose weights give the class mix that the model assumes.
     window: int = 1
+    server_samples: InstanceOf[ServerSamples] | None = None
 
     def statistics(self, schema: Schema) -> Sequence[type[Statistic]]:
         learners = self.job.method.learners.values()
@@ -68,7 +70,9 @@ class Rounds(Learner):
         if federation.needs_layouts:
             probe = Probe(self.job.schema, self, federation.disclosure)
         state = state or ServerState(self.job.initial_tensors()[0])
-        return RoundLoop(self.job, self.tail, state, federation, self.window, probe)
+        return RoundLoop(
+            self.job, self.tail, state, federation, self.window, probe, self.server_samples
+        )
 
     def class_mixes(self, weights: Mapping[str, float]) -> Array:
         """Return the class mix of the global model, or else of each client's own, in rows."""

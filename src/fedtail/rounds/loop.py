@@ -17,7 +17,7 @@ from fedtail.methods.hook_checks import (
     checked_tensors,
 )
 from fedtail.methods.tail import Tail
-from fedtail.methods.views import Answers, Rows, Server, Tensors
+from fedtail.methods.views import Answers, Rows, Server, ServerSamples, Tensors
 from fedtail.models.classifier import HEAD_WEIGHT
 from fedtail.rounds.items import HEAD_GRADIENT, TRAINED_MODEL, part_key
 from fedtail.rounds.job import Job
@@ -88,6 +88,7 @@ class RoundLoop:
         federation: Federation,
         window: int,
         probe: Probe | None,
+        server_samples: ServerSamples | None,
     ) -> None:
         self.job = job
         self.state = state
@@ -97,6 +98,7 @@ class RoundLoop:
         self._tail = tail
         self._window = window
         self._probe = probe
+        self._server_samples = server_samples
         self._stage = _Stage()
 
     @property
@@ -300,6 +302,8 @@ class RoundLoop:
                 withheld=frozenset(k for k in optional if part_key(name, k) not in allowed),
                 _warn=self.federation.warn,
                 _fit=lambda learner: learner.fit(self.federation, job.schema),
+                _samples=self._server_samples,
+                _new_model=job.new_model,
             )
             view._query = partial(self._query, name, view)
             views[name] = view

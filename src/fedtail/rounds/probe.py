@@ -42,6 +42,7 @@ def blank_samples(schema: Schema, labels: list[int]) -> Samples:
         shards=dict.fromkeys(names, rows),
         held_out={name: dict.fromkeys(HELD_OUT, rows) for name in names},
         groups=rows.astype(np.uint64) if schema.inputs.grouped else None,
+        teacher_logits=np.zeros((len(labels), len(schema.target)), np.float32),
         subgroups=defaultdict(lambda: np.full(len(labels), "")),
     )
 

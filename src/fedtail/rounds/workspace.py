@@ -48,6 +48,7 @@ class Workspace(LoadedModel):
         self.samples = holdings.samples
         self.feed = holdings.feed
         self.labels = holdings.labels
+        self.needs_pixels = bool(job.method.needing("pixels"))
         self.announced: Grouped = {}
         self.round = 0
         self.rate = 0.0
@@ -103,13 +104,23 @@ class Workspace(LoadedModel):
         """Return the class counts of these rows."""
         return self.job.target.counts(self.samples.labels[rows])
 
-    def pixels(self, rows: Array) -> Tensor:
-        """Return these images as `Batch.pixels` has them. `rows` may have any shape."""
+    def optional_fields(self, rows: Array) -> Tensors:
+        """Return the fields of `Batch` that only some methods have. `rows` may have any shape."""
+        fields = {}
+        if self.needs_pixels:
+            fields["pixels"] = self._pixels(rows)
+        if self.samples.teacher_logits is not None:
+            logits = torch.from_numpy(self.samples.teacher_logits[rows])
+            fields["teacher_logits"] = logits.to(self.device, self.dtype)
+        return fields
+
+    def _pixels(self, rows: Array) -> Tensor:
+        """Return these images as `Batch.pixels` has them."""
         images = torch.from_numpy(np.asarray(self.samples.inputs)[rows]).to(self.device)
         return images.movedim(-1, -3).to(self.dtype) / self._white
 
     def scaled(self, pixels: Tensor) -> Tensor:
-        """Return the model's inputs for images in the form that `pixels` gives."""
+        """Return the model's inputs for images in the form of `Batch.pixels`."""
         mean, scale = self._channel_scaling.unbind()
         return (pixels * self._white - mean) / scale
 

@@ -46,14 +46,17 @@ from fedtail.rounds.learner import Rounds
 from fedtail.runs.disclosure import needs_class_counts, run_disclosure, sent_to
 from fedtail.runs.refusals import check_census
 from fedtail.runs.resuming import scaling_as_begun
+from fedtail.runs.server_data import ServerData, simulated_server_data, with_server_samples
 from fedtail.runs.setup import Agreement, Setup, set_up, sizes_of_participants, training_device
 from fedtail.runs.spec import RunSpec
+from fedtail.runs.teaching import notice_of_teacher, teacher_logits
 from fedtail.scoring.sample_size import notices_of_too_few_cases
 from fedtail.simulation.guarded_sites import simulated_federation
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.simulation.simulated_sites import SimulatedSites, with_pseudo_sites
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
+from fedtail.store.sample_hashes import keyed_hashes
 from fedtail.sums.federation import Federation
 from fedtail.sums.policy import Policy
 from fedtail.sums.raw_data import Nameable, RawData
@@ -76,6 +79,8 @@ class Prepared:
     stack: int
     #: What the check of the data found.
     findings: list[Notice]
+    #: The samples that the server trains on, if it does.
+    at_server: ServerData
 
     @property
     def runtime(self) -> str:
@@ -201,7 +206,13 @@ def prepare(
         scaling = scaling_as_begun(agreement.preprocessing, split, begun_in)
         agreement = replace(agreement, preprocessing=scaling)
     setup = set_up(config, method, spec.network, agreement)
+    at_server, notices = _server_data(spec, split)
+    if at_server.labelled is not None:
+        setup = with_server_samples(setup, at_server)
     samples, device = _samples(split, setup), training_device(config, method)
+    samples = replace(samples, teacher_logits=teacher_logits(setup.learner, split, config, monitor))
+    if samples.teacher_logits is not None:
+        notices.append(notice_of_teacher(samples.teacher_logits, split))
     holdings = Holdings(setup.schema, samples, device, config.training.augment, setup.learner)
     disclosure = run_disclosure(config, method, setup.schema, is_simulated=True)
     simulator = Simulator(holdings, Policy(disclosure))
@@ -210,7 +221,17 @@ def prepare(
         trial = Trial(setup.learner, simulator)
         stack = trial.choose_stack(config.running.runtime, lambda text: monitor(Notice(text)))
         trial.check_serving()
-    return Prepared(setup, split, simulator, stack, findings)
+    return Prepared(setup, split, simulator, stack, findings + notices, at_server)
+
+
+def _server_data(spec: RunSpec, split: Split) -> tuple[ServerData, list[Notice]]:
+    """Return the samples that the server trains on, and what the user should know of them."""
+    if spec.method.needing("server samples"):
+        hashes = keyed_hashes(spec.source) if spec.source_hashes is None else spec.source_hashes
+        return simulated_server_data(spec.server_files, split, hashes, spec.config.data)
+    if spec.server_files.selections:
+        return ServerData(), [Notice(f"{spec.label} does not use the server's own samples.")]
+    return ServerData(), []
 
 
 def findings_in(spec: RunSpec, split: Split) -> list[Notice]:

@@ -26,6 +26,17 @@ def check_protected(config: Config, disclosure: Disclosure) -> None:
             raise FedtailError(f"--epsilon cannot go with “{item.name}”, since nothing bounds it.")
 
 
+def check_server_samples(config: Config, method: Method) -> None:
+    """Refuse a method that trains at the server, if the options give the server no samples."""
+    needy = method.needing("server samples")
+    if needy and not (config.data.server_source or config.data.server_per_class):
+        raise FedtailError(
+            f"{needy[0]} trains on labelled samples that the server holds. Give them as "
+            "--server-data. A benchmark can take them from its training set instead, with "
+            "--set data.server_per_class=100."
+        )
+
+
 def check_census(config: Config, census: Census) -> None:
     """Refuse a split that lacks a side which the run needs."""
     if not census.tallies.any():
@@ -57,6 +68,7 @@ def check_needs(
             "Add --set training.augment=none."
         )
     needy = method.needing("pixels")
+    needy += [name for name, part in method.parts.items() if part is method.taught]
     if needy and preprocessing.kind != "image":
         seen = "a frozen backbone's features" if form.kind == "image" else f"{form.kind}s"
         raise FedtailError(f"{needy[0]} needs the pixels of images, and training sees {seen}.")

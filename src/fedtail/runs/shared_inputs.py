@@ -10,7 +10,7 @@ from fedtail import files
 from fedtail.config.declared import DeclaredSchema, read_schema
 from fedtail.config.schema import Config, FeaturePrecision, Model
 from fedtail.data import declaring
-from fedtail.data.dataset import Dataset, Form
+from fedtail.data.dataset import Dataset, Form, hash_arrays
 from fedtail.data.described_classes import with_described_classes
 from fedtail.data.description import describe
 from fedtail.data.patients.by_site import groups_by_site
@@ -30,6 +30,7 @@ from fedtail.models.feature_precision import settled_precision
 from fedtail.models.frozen import check_encodable, with_features
 from fedtail.models.joined_features import Encoders
 from fedtail.models.network import Network, find_network
+from fedtail.runs.server_data import ServerData, read_server_data
 
 #: The side to which larger images are scaled down for a user's own model.
 _USERS_MODEL_SIDE = 224
@@ -72,7 +73,7 @@ def with_patients(dataset: Dataset, config: Config) -> Dataset:
     return replace(without_identifying_columns(grouped, options), identity=dataset.fingerprint)
 
 
-def _encoding_device(config: Config) -> tuple[torch.device, FeaturePrecision]:
+def encoding_device(config: Config) -> tuple[torch.device, FeaturePrecision]:
     """Return where a run's features are computed, and in which precision."""
     device = choose_device(config.running.device, "float32", heavy=True)
     return device, settled_precision(config.running.feature_precision, device)
@@ -83,6 +84,7 @@ class SharedInputs:
         self._objects, self._monitor = objects, monitor
         self._networks: dict[Model, Network] = {}
         self._datasets: dict[object, Dataset] = {}
+        self._server_files: dict[object, ServerData] = {}
 
     def network(self, options: Model) -> Network:
         """Return the network that these options name."""
@@ -135,6 +137,35 @@ class SharedInputs:
                 self._monitor(notice)
         return self._datasets[key]
 
+    def server_files(
+        self, form: Form, group_column: str | None, network: Network, config: Config
+    ) -> ServerData:
+        """Return the samples in the server's own files, given the form of the clients' samples."""
+
+        def trainable(source: Dataset) -> Dataset:
+            for notice in source.notices:
+                self._monitor(notice.prefixed("At the server: "))
+            # Features are remembered by their source's id, so the source must stay alive.
+            self._datasets[id(source)] = source
+            return self.trainable(source, network, config)
+
+        key = repr(form), config.data, network.options
+        if key not in self._server_files:
+            self._server_files[key] = read_server_data(
+                config.data, form, group_column, self._objects, trainable
+            )
+        return self._server_files[key]
+
+    def identified_with(self, server_files: ServerData, dataset: Dataset) -> Dataset:
+        """Return the data set with a fingerprint that also covers the server's files."""
+        at_server = [each.dataset.fingerprint for each in server_files.selections]
+        if not at_server:
+            return dataset
+        identity = hash_arrays([dataset.fingerprint, *at_server])
+        return self._datasets.setdefault(
+            (id(dataset), identity), replace(dataset, identity=identity)
+        )
+
     def trainable(self, source: Dataset, network: Network, config: Config) -> Dataset:
         """Return the data as the trained part of the network sees it."""
         backbone = network.pretrained
@@ -150,7 +181,7 @@ class SharedInputs:
                 "A frozen backbone's features are computed once, so they cannot be augmented. Add "
                 "--set training.augment=none, or fine-tune with --adapters."
             )
-        device, precision = _encoding_device(config)
+        device, precision = encoding_device(config)
         key = id(source), backbone, precision
         if key not in self._datasets:
             with threads(config.running.workers):
@@ -165,7 +196,7 @@ class SharedInputs:
                 f"--model {network.pretrained.name} is for images, and this data has none. Give a "
                 "text encoder as --text-model."
             )
-        device, precision = _encoding_device(config)
+        device, precision = encoding_device(config)
         models = network.pretrained, network.frozen, config.data.text_model
         key = id(source), models, config.data.word_buckets, precision
         if key not in self._datasets:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,8 @@ from fedtail.errors import FedtailError, unknown
 from fedtail.methods import registry
 from fedtail.methods.method import Method, compose, options_for, part_names
 from fedtail.models.network import Network
+from fedtail.runs.refusals import check_server_samples
+from fedtail.runs.server_data import ServerData
 from fedtail.runs.shared_inputs import SharedInputs
 from fedtail.runs.used_options import builds_no_network
 
@@ -85,6 +87,8 @@ class RunSpec:
     source_hashes: Array | None = None
     #: In a private run: the declared schema, or else one that is drafted from the data.
     schema: DeclaredSchema | None = None
+    #: The samples of `--server-data` and `--server-unlabelled`.
+    server_files: ServerData = field(default_factory=ServerData)
 
     @property
     def rounds_in_all(self) -> int:
@@ -108,6 +112,7 @@ def grid_points(given: GivenOptions, methods: Sequence[GivenMethod], seed: Any) 
             named = values | {"method": method.text, "seed": seed}
             provisional = resolve(named, KIND_DEFAULTS["table"], False)
             check_privacy(provisional)
+            check_server_samples(provisional, method)
             points.append(GridPoint(entry, method, values, provisional))
     return points
 
@@ -123,6 +128,8 @@ def specs(
         for seed in seeds:
             config, network = point.configured(source.kind, bool(source.sites), seed, inputs)
             config = _with_absolute_paths(config, labels)
+            server_files = inputs.server_files(source.form, source.group_column, network, config)
+            dataset = inputs.trainable(source, network, config)
             distinct[point.entry.label, config.model_dump_json()] = RunSpec(
                 typed=point.entry.method,
                 label=point.entry.label,
@@ -130,9 +137,10 @@ def specs(
                 method=point.method,
                 network=network,
                 source=source,
-                dataset=inputs.trainable(source, network, config),
+                dataset=inputs.identified_with(server_files, dataset),
                 fingerprints=point.method.fingerprints | network.fingerprints,
                 schema=schema,
+                server_files=server_files,
             )
     return list(distinct.values())
 

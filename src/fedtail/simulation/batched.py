@@ -102,6 +102,7 @@ class BatchedTrainer:
             return torch.from_numpy(np.concatenate(arrays)[positions]).to(workspace.device, dtype)
 
         rows = laid_out([schedule.rows for schedule in schedules])
+        rows_on_host = rows.cpu().numpy()
         indices = laid_out([schedule.indices for schedule in schedules])
         labels = workspace.labels[rows]
         mask = torch.from_numpy(slots < sizes).to(workspace.device, workspace.dtype)
@@ -125,9 +126,8 @@ class BatchedTrainer:
                 "mask": mask[batches],
                 "counts": counts[:active],
                 "indices": indices[batches],
+                **workspace.optional_fields(rows_on_host[batches]),
             }
-            if self._step.needs_pixels:
-                fields["pixels"] = workspace.pixels(rows[batches].cpu().numpy())
             yield StepInputs(fields, {part: values[batches] for part, values in random.items()})
 
 

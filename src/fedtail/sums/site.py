@@ -42,6 +42,8 @@ class Samples:
     groups: Array | None = None
     #: For a table: a hash of each row's cells as they were read.
     hashes: Array | None = None
+    #: A teacher's logits for each training sample, if the method has a teacher.
+    teacher_logits: Array | None = None
     #: As in `Dataset`.
     subgroups: Mapping[str, Array] = field(default_factory=dict)
     carried: Mapping[str, Sequence[str]] = field(default_factory=dict)

@@ -32,6 +32,8 @@ class Reading:
     joins_images: bool = False
     #: The column that grouped a model's training rows. New data need not have it.
     known_group: str | None = None
+    #: Whether unlabelled rows get their `Dataset.identifiers` too, as labelled ones do.
+    finds_ids: bool = False
     #: Whether DICOM images follow all their display settings. A stored model may go by fewer.
     all_dicom_settings: bool = True
     #: Whether no sample may fail the reading or change another, as at a private run's site.
@@ -60,6 +62,9 @@ def unlisted_mark(options: Data) -> int:
 _NOT_FOR_READING = {
     "source",
     "test_source",
+    "server_source",
+    "server_unlabelled",
+    "server_per_class",
     "test_clients",
     "split_file",
     "test_share",

@@ -50,8 +50,9 @@ def locate(source: str) -> str:
 def located(options: Data) -> Data:
     """Return the same options with absolute paths, so that they work from any folder."""
     paths = {"source": locate(options.source)}
-    if options.test_source:
-        paths["test_source"] = locate(options.test_source)
+    for name in ("test_source", "server_source", "server_unlabelled"):
+        if getattr(options, name):
+            paths[name] = locate(getattr(options, name))
     if options.text_model and Path(options.text_model).expanduser().is_dir():
         paths["text_model"] = str(Path(options.text_model).expanduser().resolve())
     if options.split_file:

@@ -46,6 +46,9 @@ class Split:
     #: What making the split left out: in words, and as rows by their `Reason`.
     remarks: Sequence[Notice] = ()
     left_out: Mapping[str, int] = field(default_factory=dict)
+    #: Unused rows that a server may hold: those of `server_per_class`, and those cut from the tail.
+    at_server: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    cut: Array = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @cached_property
     def tallies(self) -> Array:
@@ -247,22 +250,33 @@ def make_split(
     if data.validation_per_class:
         if data.named_group is not None:
             raise FedtailError("data.validation_per_class would split groups. Use --validation.")
-        _hold_out_balanced(dataset, sides, data.validation_per_class, seed)
+        if not (sides == VALIDATION).any():
+            per_class = data.validation_per_class
+            sides[_balanced(dataset, sides, per_class, seed, "balanced validation")] = VALIDATION
         remarks += holdout.keep_groups_apart(dataset, sides)
     count_newly_unused(Reason.SHARED_WITH_HELD_OUT)
+    at_server = np.zeros(0, np.int64)
+    if data.server_per_class:
+        at_server = _balanced(dataset, sides, data.server_per_class, seed, "server")
+        sides[at_server] = UNUSED
+    count_newly_unused(Reason.AT_SERVER)
+    before_cut = sides.copy()
     if options.imbalance is not None:
         counts = _training_counts(dataset, sides)
         kept = partition.long_tail(counts, options.imbalance, options.profile)
         for label, rows in _shuffled_classes(dataset, sides, seed, "long tail"):
             sides[rows[kept[label] :]] = UNUSED
     count_newly_unused(Reason.LONG_TAIL)
+    cut = np.flatnonzero(sides != before_cut)
     hold_out(VALIDATION, data.validation)
 
     # Any clients of the data's own give way to simulated ones.
     owners = np.full(size, NOBODY)
     if options.clients is None:
         owners = owners if dataset.owners is None else dataset.owners.copy()
-        return Split(dataset, dataset.sites, owners, sides, "natural", remarks, left_out)
+        return Split(
+            dataset, dataset.sites, owners, sides, "natural", remarks, left_out, at_server, cut
+        )
     samples = int((sides == TRAIN).sum())
     if options.clients > max(samples, _IDLE_CLIENTS):
         raise FedtailError(
@@ -277,7 +291,7 @@ def make_split(
     count_newly_unused(Reason.LONG_TAIL)
     digits = len(str(options.clients - 1))
     names = [f"c{index:0{digits}}" for index in range(options.clients)]
-    return Split(dataset, names, owners, sides, kind, remarks, left_out)
+    return Split(dataset, names, owners, sides, kind, remarks, left_out, at_server, cut)
 
 
 def _set_test_samples_aside(sides: Array) -> list[Notice]:
@@ -293,12 +307,15 @@ def _set_test_samples_aside(sides: Array) -> list[Notice]:
     return [Notice(text)]
 
 
-def _hold_out_balanced(dataset: Dataset, sides: Array, per_class: int, seed: int) -> None:
-    """Take a balanced validation set before the long-tail cut, where it costs the tail nothing."""
-    if (sides == VALIDATION).any():
-        return
-    for _, rows in _shuffled_classes(dataset, sides, seed, "balanced validation"):
-        sides[rows[: min(per_class, len(rows) // 2)]] = VALIDATION
+def _balanced(dataset: Dataset, sides: Array, per_class: int, seed: int, purpose: str) -> Array:
+    """Return so many training rows of each class, and at most half of a class.
+
+    They are taken before the long-tail cut, where they cost the tail nothing.
+    """
+    taken = np.zeros(len(sides), bool)
+    for _, rows in _shuffled_classes(dataset, sides, seed, purpose):
+        taken[rows[: min(per_class, len(rows) // 2)]] = True
+    return np.flatnonzero(taken)
 
 
 def _spread(counts: Array, clients: int, options: Partition, seed: int) -> tuple[int, Array]:

@@ -16,9 +16,11 @@ from fedtail.data.row_hashes import table_hashes
 from fedtail.data.split.assignment import Split
 from fedtail.deployment.records import log
 from fedtail.deployment.terms import JobTerms
+from fedtail.events import silent
 from fedtail.methods.method import Method
 from fedtail.models.network import Network
 from fedtail.runs.setup import learner_for, training_device
+from fedtail.runs.teaching import teacher_logits
 from fedtail.sums.schema import Schema
 from fedtail.sums.site import Holdings, Samples
 
@@ -47,6 +49,8 @@ def holdings_at_site(
     if groups is None and schema.scores_by_group:
         groups = each_alone(dataset)
     _, (_, labels) = united([terms.classes, dataset.classes], bool(config.data.exact_names))
+    here = config.changed("running", device=site.device)
+    learner = learner_for(config, method, network, schema)
     samples = Samples(
         storable(schema.preprocessing, dataset.inputs, dataset.columns, schema.dtype),
         schema.target.renumbered(dataset.labels, labels, unlisted_mark(config.data)),
@@ -54,11 +58,11 @@ def holdings_at_site(
         held_out,
         groups=groups,
         hashes=table_hashes(dataset) if dataset.kind == "table" and method.learners else None,
+        teacher_logits=teacher_logits(learner, split, here, silent),
         subgroups=dataset.subgroups,
         carried=dataset.carried,
     )
-    device = training_device(config.changed("running", device=site.device), method)
-    learner = learner_for(config, method, network, schema)
+    device = training_device(here, method)
     return Holdings(schema, samples, device, config.training.augment, learner)
 
 

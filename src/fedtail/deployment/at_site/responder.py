@@ -319,7 +319,8 @@ class _RunAtSite:
         else:
             disclosure = run_disclosure(config, method, self._schema)
             needed = disclosure.needed
-            check_pretrained(self._plan, pretrained_digests(config.data, self._network))
+            digests = pretrained_digests(config.data, self._network, method.teacher)
+            check_pretrained(self._plan, digests)
         allowed = allowed_items(options, self._plan, disclosure)
         lacking = [item for item in needed if item not in allowed]
         if lacking:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fedtail.data.strong_views import STRONG_DRAWS, strong_view
 from fedtail.methods.geometry.class_features import class_means, class_sums
-from fedtail.methods.losses import cross_entropy
+from fedtail.methods.losses import cross_entropy, divergences
 from fedtail.methods.part import Need, Part
 from fedtail.methods.views import Client, Server, Step, Task, Tensors
 
@@ -97,11 +97,9 @@ class FedYoYo(Part):
         weak = step.logits + shift
         strong = step.forward(self._strong_inputs(step))[1] + shift
 
-        teacher = (weak.detach() / self.temperature).log_softmax(dim=1)
-        student = (strong / self.temperature).log_softmax(dim=1)
-        divergences = (teacher.exp() * (teacher - student)).sum(dim=1)
+        disagreement = divergences(weak.detach(), strong, self.temperature)
         is_right = (weak.argmax(dim=1) == step.labels) * step.mask
-        distillation = (is_right * divergences).sum() / is_right.sum().clamp_min(1)
+        distillation = (is_right * disagreement).sum() / is_right.sum().clamp_min(1)
 
         both_views = (cross_entropy(step, weak) + cross_entropy(step, strong)) / 2
         return both_views + self.weight * min(step.round / self.warm_up, 1) * distillation, state

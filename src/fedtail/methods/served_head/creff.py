@@ -83,18 +83,22 @@ class Creff(Part):
         """Match the synthetic features to the clients' gradients, and retrain v on them."""
         head = server.state["head"]
         synthetic = server.state["features"]
+        features = synthetic.detach().requires_grad_()
         labels = server.totals["held"].nonzero()[:, 0]
         real = server.totals["gradients"][labels] / server.totals["held"][labels, None, None]
         real = real.to(head.dtype)
-        features = synthetic[labels].requires_grad_()
         for _ in range(self.match_steps):
-            loss = mismatch(class_gradients(head, features, labels), real)
+            loss = mismatch(class_gradients(head, features[labels], labels), real)
+            loss = loss + self._added_loss(server, features)
             (gradient,) = torch.autograd.grad(loss, features)
-            features.detach().sub_(gradient, alpha=self.match_lr)
-        synthetic[labels] = features.detach()
+            synthetic.sub_(gradient, alpha=self.match_lr)  # `features` shares its memory.
         fresh = torch.empty_like(head).uniform_(-1, 1) / server.task.features**0.5
         server.state["head"] = fit_head(fresh, synthetic, self.epochs, _BATCH, self.lr)
         return average
+
+    def _added_loss(self, server: Server, synthetic: Tensor) -> Tensor:
+        """Return what a subclass adds to the matching loss, given every class's features."""
+        return synthetic.new_zeros(())
 
     def serve(self, server: Server) -> Tensors:
         return as_tensors(server.state["head"])

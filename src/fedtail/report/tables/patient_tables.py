@@ -41,6 +41,7 @@ REASONS: Mapping[str, str] = {
     Reason.NOT_IN_SPLIT_FILE: "that the split file does not use",
     Reason.OWN_TEST_SET: "of the data's own test set, which was set aside",
     Reason.SHARED_WITH_HELD_OUT: "that copy a held-out row or share a patient with one",
+    Reason.AT_SERVER: "that were set aside for the server",
     Reason.LONG_TAIL: "cut to simulate imbalanced classes",
     Reason.MINIMUM_COUNT: "of a class below the site's minimum count",
     Reason.SMALL_CLASS: f"of a class with under {FEWEST_PATIENTS} patients",

@@ -92,8 +92,6 @@ class GradientStep:
         self._extras = {part: workspace.job.extras_of(part) for part in self._losses}
         self._no_draws = torch.empty(0, device=workspace.device)
         self._steps_taken = 0
-        #: Whether a step's inputs must hold `pixels`.
-        self.needs_pixels = bool(method.needing("pixels"))
 
     def take(
         self,
@@ -167,7 +165,7 @@ class GradientStep:
             "round": workspace.round,
             "steps_taken": self._steps_taken,
             "rate": workspace.rate,
-            "_scale": workspace.scaled if self.needs_pixels else None,
+            "_scale": workspace.scaled if workspace.needs_pixels else None,
         }
 
     def _forward_again(

@@ -98,7 +98,6 @@ class GeneralTrainer:
                     "mask": ones[:size],
                     "counts": counts,
                     "indices": indices[batch],
+                    **workspace.optional_fields(schedule.rows[batch]),
                 }
-                if self._step.needs_pixels:
-                    fields["pixels"] = workspace.pixels(schedule.rows[batch])
                 yield StepInputs(fields, {part: values[batch] for part, values in random.items()})

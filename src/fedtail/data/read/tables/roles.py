@@ -108,8 +108,9 @@ def take_roles(cells: Cells, reading: Reading) -> Roles:
     }
     taken.update(text_columns.values())
     others = [name for name in cells.fields if name not in taken]
-    if reading.labelled:
+    if reading.labelled or reading.finds_ids:
         fields["identifiers"] = identifiers_in(cells, others, reading)
+    if reading.labelled:
         fields["carried"] = typed_ids(cells, others, columns.get("group"))
     return Roles(cells, fields, others, notices, sites)
 
