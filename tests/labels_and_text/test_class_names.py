@@ -131,7 +131,7 @@ def test_real_sites_and_onnx_predict_a_class_that_no_site_has(clip, pictures, re
         for animal in ANIMALS[:3]:
             save_pictures(pictures[animal][12 * at : 12 * at + 12], f"all/{site}/{animal}")
         edit(file, data=str(Path("all", site).resolve()))
-    serve(DirectLink(files))
+    serve(DirectLink(files), timeout=60)
     deployed = fedtail.load("out")
     risks = deployed.predict_proba(pictures["owl"])
     assert deployed.described_only == ["owl"]
