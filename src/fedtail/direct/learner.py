@@ -55,6 +55,7 @@ class Direct(Learner):
 
     #: Whether the blended logits are then calibrated as risks.
     calibrates: ClassVar[bool] = True
+    reads_class_names: ClassVar[bool] = True
 
     features: int | None = Field(
         None, ge=1, le=16_384, description="about how many fixed features; none suits the data"

@@ -38,6 +38,7 @@ class ClassNames:
             lambda span: ["class names", texts[span]],
             lambda span: self._encoded(texts[span]),
             silent,
+            step=len(texts),
         )
         return torch.from_numpy(found).double()
 

@@ -2,7 +2,6 @@
 
 from fedtail.config.schema import Config
 from fedtail.data.described_classes import descriptions_of
-from fedtail.direct.learner import Direct
 from fedtail.errors import listing
 from fedtail.methods.learner_part import FittingPart
 from fedtail.methods.method import Method
@@ -50,8 +49,8 @@ def warnings_of_names(config: Config, method: Method, model: Model) -> list[str]
             f"alone, so their risks are not calibrated: {listing(unsampled)}."
         ]
     learners = [part.learner for part in method.parts.values() if isinstance(part, FittingPart)]
-    has_direct = any(isinstance(learner, Direct) for learner in learners)
-    are_read = method.needing("class names") or (has_direct and model.schema.names is not None)
+    has_reader = any(learner.reads_class_names for learner in learners)
+    are_read = method.needing("class names") or (has_reader and model.schema.names is not None)
     if config.data.class_names is None or are_read:
         return []
     return [f"This run does not read the descriptions in --class-names. {NEEDS}"]

@@ -50,6 +50,8 @@ class Learner(Options):
 
     #: The precision of its inputs and its model, unless the run names one.
     precision: ClassVar[str] = "float32"
+    #: Whether it uses `schema.names` where the schema has them.
+    reads_class_names: ClassVar[bool] = False
 
     def statistics(self, schema: Schema) -> Sequence[type[Statistic]]:
         """Return every kind of statistic that `fit` asks for, on data with this schema."""

@@ -1,6 +1,6 @@
 """An evaluation at its server: the plan, the exchanges, and the folder of results.
 
-The models may be from this deployment, another study or an earlier release. The plan names each by
+The models may be from this deployment or from another study, however old. The plan names each by
 its SHA-256. Results go to `deployment/evaluation`, then `evaluation-2` and so on, with
 `summary.json`, `report.html`, the plan and the logs. Every site receives the models, and the total
 of scored rows in each class.
