@@ -1,4 +1,9 @@
-"""What a deployment's server knows of its sites' data."""
+"""What a deployment's server knows of its sites' data.
+
+Without secure aggregation, sites do not send their class counts or the table of patients unless the
+method needs class counts. The report then estimates the class counts from the held-out ones. With
+`--folds`, every item is sent once for each fold.
+"""
 
 from dataclasses import replace
 
