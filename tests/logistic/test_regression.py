@@ -200,6 +200,22 @@ def test_a_mark_of_under_five_patients_gets_no_coefficient_however_many_their_ro
     assert {"enough", "smokes", "ward = west", "pulse missing"} <= set(found["input"])
 
 
+def test_a_number_that_under_five_patients_differ_in_gets_no_coefficient_however_it_is_coded():
+    table, row = clinic(), np.arange(900)
+    table = table[["age", "site", "y"]].assign(
+        one_or_two=1 + (row < 4),
+        doses=np.select([row == 0, row == 1, row == 2], [5, 7, 0.5], 2),
+        with_gaps=np.select([row < 3, row % 9 == 8], [0, np.nan], 1),
+        enough=1 + (row % 100 == 0),
+        seldom_measured=np.where(row % 80 == 0, np.exp(row / 300), np.nan),
+    )
+    roles = {"label": "y", "client_column": "site", "method": "logistic", "out": "run"}
+    result = fedtail.run(data=table[:890], test_data=table[890:], secure=True, **roles)
+    found = pd.read_csv(result.path / "coefficients.csv")
+    assert sorted(result.summary["regression"]["constant"]) == ["doses", "one_or_two", "with_gaps"]
+    assert {"enough", "seldom_measured", "with_gaps missing"} <= set(found["input"])
+
+
 def test_a_few_copied_rows_leave_the_errors_as_they_are():
     table = clinic()
     result, rows, found = fitted(pd.concat([table, table.tail(4)], ignore_index=True), PLAIN)

@@ -25,10 +25,10 @@ TERM_SUMS = Item(
     "the sums of its columns and of their squares, and its rows in each category",
     "two numbers for each column or category",
 )
-TERM_PATIENTS = Item(
-    "term_patients",
-    "how many patients it has, and how many have a 0 and a 1 in each column or category",
-    "two counts for each column or category",
+TERM_SIDES = Item(
+    "term_sides",
+    "its patients and its summed values below, at and above each column's mean",
+    "twelve numbers for each column or category",
 )
 DERIVATIVES = Item(
     "derivatives",
@@ -160,34 +160,46 @@ class TermSums(Statistic):
 
 
 @dataclass(frozen=True)
-class TermPatients(Statistic):
-    """A site's patients: in all, and those with some row in which an input is 0, or is 1."""
+class TermSides(Statistic):
+    """For some inputs: the filled cells that are below, at and above 0, as (side, input).
 
-    name = "term patients"
-    items = (TERM_PATIENTS,)
+    A scaled column has its mean at 0. Each side has the sums of 1, of the values and of their
+    squares, and the number of patients with a row on it.
+    """
+
+    name = "term sides"
+    rejects_outliers = False
+    items = (TERM_SIDES,)
 
     positions: Tensor
+    #: For each, the position of the input that marks its empty cells, or −1 if it has none.
+    empty_flags: Tensor
 
     def layout(self) -> Layout:
         return {
-            TERM_PATIENTS.key("all"): Entry((), torch.int32),
-            TERM_PATIENTS.key("by value"): Entry((2, len(self.positions)), torch.int32),
+            TERM_SIDES.key("sums"): Entry((3, 3, len(self.positions)), any_scale=True),
+            TERM_SIDES.key("patients"): Entry((3, len(self.positions)), torch.int32),
+            TERM_SIDES.key("all patients"): Entry((), torch.int32),
         }
 
     def compute(self, site: Site) -> Tensors:
         rows = site.rows()
-        keys = rows.hashes if rows.groups is None else rows.groups
+        keys = torch.arange(len(rows), device=site.device) if rows.groups is None else rows.groups
         patients, patient_of_row = keys.unique(return_inverse=True)
-        shape = len(patients), 2, len(self.positions)
-        has_value = torch.zeros(shape, dtype=torch.bool, device=site.device)
+        sums = torch.zeros(3, 3, len(self.positions), dtype=torch.float64, device=site.device)
+        has_side = sums.new_zeros(len(patients), *sums.shape[1:], dtype=torch.bool)
         for start in range(0, len(rows), _CHUNK_ROWS):
             chosen = slice(start, start + _CHUNK_ROWS)
-            terms = linear_inputs(site, rows.inputs(chosen))[:, self.positions]
-            is_value = torch.stack([terms == 0, terms == 1], dim=1)
-            has_value.index_put_((patient_of_row[chosen],), is_value, accumulate=True)
+            inputs = linear_inputs(site, rows.inputs(chosen))
+            terms = inputs[:, None, self.positions]
+            is_filled = F.pad(inputs, (0, 1))[:, None, self.empty_flags] == 0
+            is_on_side = torch.cat([terms < 0, terms == 0, terms > 0], dim=1) & is_filled
+            sums += torch.stack([(is_on_side * terms**power).sum(dim=0) for power in range(3)])
+            has_side.index_put_((patient_of_row[chosen],), is_on_side, accumulate=True)
         return {
-            TERM_PATIENTS.key("all"): torch.tensor(len(patients), dtype=torch.int32),
-            TERM_PATIENTS.key("by value"): has_value.sum(dim=0).int(),
+            TERM_SIDES.key("sums"): sums,
+            TERM_SIDES.key("patients"): has_side.sum(dim=0).int(),
+            TERM_SIDES.key("all patients"): torch.tensor(len(patients), dtype=torch.int32),
         }
 
 

@@ -13,13 +13,13 @@ from fedtail.data.targets import NO, YES
 from fedtail.errors import FedtailError
 from fedtail.logistic import equation
 from fedtail.logistic.derivatives import (
-    TERM_PATIENTS,
+    TERM_SIDES,
     TERM_SUMS,
     Derivatives,
     Design,
     FoldDerivatives,
     LeverageSums,
-    TermPatients,
+    TermSides,
     TermSums,
 )
 from fedtail.logistic.equation import Equation, coefficients_of, with_patients
@@ -32,7 +32,7 @@ from fedtail.sums.arguments import in_precision
 from fedtail.sums.federation import Federation
 from fedtail.sums.learner import Learner, Model
 from fedtail.sums.schema import Schema
-from fedtail.sums.statistic import Statistic, Tensors
+from fedtail.sums.statistic import Statistic, Tensors, under
 from fedtail.sums.steps import Steps, ask, carry_out, together
 
 #: With so many coefficients, a site sends up to 4 MB in each step.
@@ -43,6 +43,10 @@ _TOLERANCE = 1e-6
 _NEVER = -30.0
 #: Up to so many groups are taken to be clinics or years, and not patients.
 _FEW_GROUPS = 20
+#: Values count as equal if their variance is below this share of their mean square.
+_ROUNDING = 1e-9
+#: With fewer patients on one side of the mean, chance can leave under five on the other.
+_SHORT_COLUMN = 100
 
 
 class Logistic(Learner):
@@ -78,7 +82,7 @@ class Logistic(Learner):
         # A plan is made before the number of classes is known, so `auto` lists both penalties.
         asked: dict[type[Statistic], bool] = {
             TermSums: True,
-            TermPatients: schema.inputs.grouped,
+            TermSides: True,
             Derivatives: True,
             LeverageSums: self.penalty in ("auto", "firth"),
             FoldDerivatives: self.penalty in ("auto", "ridge"),
@@ -184,21 +188,35 @@ def _present_classes(schema: Schema) -> list[int]:
 def _varying_terms(schema: Schema) -> Steps[tuple[list[Term], Tensor]]:
     """Return the terms that vary, and what each is divided by during the fit.
 
-    That is the root mean square of a number, and 1 for a term of zeros and ones. Such a term is
-    left out if under five patients differ from the rest, whom its coefficient would describe.
+    That is the root mean square of a number, and 1 for a term of zeros and ones.
     """
     terms, rows = terms_of(schema.preprocessing), sum(schema.sizes.values())
     positions = torch.tensor([term.position for term in terms], dtype=torch.int64)
-    asked = [TermSums(positions), *([TermPatients(positions)] if schema.inputs.grouped else [])]
-    of_rows, *of_patients = yield from together(*map(ask, asked))
+    empty_flags = torch.tensor([term.empty_flag for term in terms], dtype=torch.int64)
+    asked = TermSums(positions), TermSides(positions, empty_flags)
+    of_rows, of_sides = yield from together(*map(ask, asked))
     sums, squares = of_rows[TERM_SUMS.name]
-    with_rarer_value = torch.minimum(sums, rows - sums)
-    if of_patients and of_patients[0][TERM_PATIENTS.key("all")] > _FEW_GROUPS:
-        with_rarer_value = of_patients[0][TERM_PATIENTS.key("by value")].amin(dim=0)
     is_binary = torch.isclose(sums, squares, rtol=0, atol=1e-6)
-    varies = ~is_binary | (with_rarer_value.round() >= FEWEST_PATIENTS)
+    varies = ~_describes_few_patients(under(TERM_SIDES, of_sides))
     scales = torch.where(is_binary, 1.0, (squares / rows).sqrt())
     return [term for term, kept in zip(terms, varies, strict=True) if kept], scales[varies]
+
+
+def _describes_few_patients(sides: Tensors) -> Tensor:
+    """Return for each term whether under five patients differ from a value that all others have.
+
+    Its coefficient would describe those few. The common value lies on one side of the mean, and no
+    other side has five patients. A short skewed column can look so too, and is told by its spread.
+    """
+    rows, sums, squares = sides["sums"]
+    patients = sides["patients"] if sides["all patients"] > _FEW_GROUPS else rows
+    has_spread = rows * squares - sums.square() > _ROUNDING * rows * squares
+    most, fullest = patients.max(dim=0)
+    is_short_and_varied = has_spread.gather(0, fullest[None])[0] & (most < _SHORT_COLUMN)
+    few_differ = patients.median(dim=0).values.round() < FEWEST_PATIENTS
+    few_have_a_value = patients.sum(dim=0).round() < FEWEST_PATIENTS
+    describes_few: Tensor = few_have_a_value | (few_differ & ~is_short_and_varied)
+    return describes_few
 
 
 def head_of(equations: Sequence[Equation], schema: Schema) -> Tensors:

@@ -8,8 +8,9 @@
   filled with the mean that the model card states, or with 0 in a column of 0 and 1.
 
 A term is left out, and named in the report, if it is constant or a linear combination of earlier
-terms. So is a term of 0 and 1 whose rarer value fewer than five patients have. With 20 groups or
-fewer, the groups are not taken for patients, and rows are counted instead.
+terms. So is one in which fewer than five patients differ from a value that all the others have,
+however it is coded, or in which fewer than five lie on one side of the mean and 100 on the other.
+With 20 groups or fewer, the groups are not taken for patients, and rows are counted instead.
 """
 
 from collections.abc import Sequence
@@ -30,6 +31,8 @@ class Term:
     scale: float = 1.0
     #: If it marks a category: its column's place in the table.
     category_of: int | None = None
+    #: If it is a column of numbers with empty cells: the place of the input that marks those.
+    empty_flag: int = -1
 
 
 def terms_of(fitted: Preprocessing) -> list[Term]:
@@ -37,14 +40,16 @@ def terms_of(fitted: Preprocessing) -> list[Term]:
     terms = []
     position, first_flag = 0, fitted.shape[0] - fitted.flags
     for index, column in enumerate(fitted.columns):
+        flag = first_flag + fitted.flagged.index(index) if index in fitted.flagged else -1
         if column.categories is None:
-            terms.append(Term(column.name, position, fitted.mean[index], fitted.scale[index]))
+            scaling = fitted.mean[index], fitted.scale[index]
+            terms.append(Term(column.name, position, *scaling, empty_flag=flag))
         for place, category in enumerate(column.categories or ()):
             if category != reference_category(column.categories or ()):
                 name = f"{column.name} = {category}" if category else f"{column.name} missing"
                 terms.append(Term(name, position + place, category_of=index))
         if index in fitted.flagged:
-            terms.append(Term(f"{column.name} missing", first_flag + fitted.flagged.index(index)))
+            terms.append(Term(f"{column.name} missing", flag))
         position += column.width
     return terms
 
