@@ -6,6 +6,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 import tomli_w
 import torch
@@ -18,6 +19,7 @@ from fedtail.agreement.counts import NoisyClassCounts
 from fedtail.config.declared import DeclaredSchema
 from fedtail.config.deployment_options import read_site
 from fedtail.config.schema import Data
+from fedtail.data import names
 from fedtail.data.read.declared_samples import read_declared
 from fedtail.deployment import wire
 from fedtail.deployment.at_site.responder import Responder
@@ -229,6 +231,57 @@ def test_cells_by_hand():
     expected = [[1500.5, 1, 0, 2, 2], [np.nan, np.nan, 2, np.nan, 3]]
     np.testing.assert_array_equal(read(rows), expected)
     assert read(rows, date_order="day-first")[1, 3] == 31
+
+
+GOOD = [["a", 1500.5, True, "bern", "1970-01-03", "rare"], ["b", None, False, None, None, "asthma"]]
+AS_READ = [[1500.5, 1, 0, 2, 2], [np.nan, 0, 2, np.nan, 0]]
+
+
+def as_read(source):
+    dataset = read_declared(
+        DeclaredSchema.model_validate(SCHEMA), Data(source=source, label="diagnosis"), "north"
+    )
+    return np.column_stack([dataset.inputs, dataset.labels])
+
+
+@pytest.mark.parametrize(
+    ("line", "is_kept"),
+    [
+        (b'{"marker": 15', False),
+        (b"[1, 2]", False),
+        pytest.param(b"[" * 100_000, False, id="nested"),
+        (b'{"diagnosis": ["rare"]}', False),
+        (b'{"Diagnosis": "rare", "marker": [1], "town": "\xff\\ud800", "extra": {}}', True),
+        (b'{"diagnosis": "rare", "marker": 1e999, "MARKER": "x", "smoker": 7}', True),
+    ],
+)
+def test_no_record_of_json_lines_fails_the_reading_or_changes_another(line, is_kept):
+    good = [json.dumps(dict(zip(COLUMNS, row, strict=True))).encode() for row in GOOD]
+    Path("rows.jsonl").write_bytes(b"\n".join([line, *good]))
+    np.testing.assert_array_equal(as_read("rows.jsonl")[int(is_kept) :], AS_READ)
+    Path("rows.jsonl").write_bytes(line)
+    assert len(as_read("rows.jsonl")) == is_kept
+
+
+def test_no_row_of_a_workbook_fails_the_reading_or_changes_another():
+    book = openpyxl.Workbook()
+    odd = ["x", "=B3*2", "perhaps", 7, "Total", "rare", "beyond", "the header"]
+    for row in (["Export of the ward"], COLUMNS, *GOOD, odd):
+        book.active.append(row)
+    book.save("rows.xlsx")
+    np.testing.assert_array_equal(as_read("rows.xlsx"), [*AS_READ, [np.nan, np.nan, 2, np.nan, 2]])
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 1, np.nan], [[1, 0], [0, 1], [0, 1], [1, 7]]])
+def test_no_sample_of_an_npz_file_fails_the_reading_or_changes_another(labels):
+    images = np.multiply.outer([200, 300, np.nan, 9], np.ones((2, 2)))
+    np.savez("scans.npz", x=images, y=labels)
+    sizes = {"height": 2, "width": 2, "channels": 1}
+    schema = DeclaredSchema.model_validate({"classes": ["0", "1"], "images": sizes})
+    dataset = read_declared(schema, Data(source="scans.npz"), "north")
+    assert dataset.inputs[:, 0, 0, 0].tolist() == [200, 0, 0, 9]
+    in_schema = np.array(names.positions(dataset.classes, schema.classes))
+    assert in_schema[dataset.labels].tolist() == [0, 1, 1, -1]
 
 
 def test_an_image_that_cannot_be_decoded_is_black():

@@ -32,6 +32,7 @@ from fedtail.data.read.tables.label_marks import empty_mark
 from fedtail.data.read.user_files import open_zip
 from fedtail.data.screening.empty_samples import array_notices, chunks_of
 from fedtail.errors import FedtailError, listing
+from fedtail.events import Notice, NoticeKind
 
 #: The names of a side's samples and labels in an `.npz` file: Keras's, then MedMNIST's.
 _LAYOUTS = (("x_{}", "y_{}"), ("{}_images", "{}_labels"), ("{}_x", "{}_y"))
@@ -40,6 +41,8 @@ _WHOLE_SETS = (("x", "y"), ("images", "labels"))
 #: The array that names the columns of 2-D labels.
 _LABEL_NAMES = "classes"
 _CHANNELS = (1, 3)
+#: In a private run: the class of a sample with no usable label, which no schema lists.
+_NO_CLASS = "(no class)"
 
 
 def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
@@ -62,7 +65,13 @@ def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
                 if reading.labelled and labels_key not in spelling:
                     raise FedtailError(f"{path} has {name} but no {labels_key}.")
                 labels = stored[spelling[labels_key]] if reading.labelled else None
-                found[side] = from_arrays(stored[name], labels, f"{name} in {path}", reading)
+                where = f"{name} in {path}"
+                if reading.each_alone and labels is not None:
+                    columns = stored[spelling[_LABEL_NAMES]] if _LABEL_NAMES in spelling else None
+                    labels = _class_texts(labels, columns)
+                    found[side] = _images_one_by_one(stored[name], labels, where, reading)
+                    continue
+                found[side] = from_arrays(stored[name], labels, where, reading)
                 if _LABEL_NAMES in spelling and found[side].target.multi_label:
                     found[side] = _named(found[side], stored[spelling[_LABEL_NAMES]], path)
     except MemoryError as error:
@@ -75,6 +84,40 @@ def read_npz(path: Path, reading: Reading) -> dict[int, Dataset]:
             "train_images and train_labels (MedMNIST), or x and y."
         )
     return dict(sorted(found.items()))
+
+
+def _class_texts(labels: Array, columns: Array | None) -> list[str]:
+    """Return each sample's class, whatever the others' are. `columns` name one-hot labels."""
+    if labels.ndim != 2 or labels.shape[1] == 1:
+        texts = [
+            label.decode(errors="replace") if isinstance(label, bytes) else str(label)
+            for label in labels.ravel().tolist()
+        ]
+        return [_NO_CLASS if text in ("", "nan") else text for text in texts]
+    classes = (np.arange(labels.shape[1]) if columns is None else columns.ravel()).astype(str)
+    is_one_hot = ((labels == 1).sum(axis=1) == 1) & ((labels != 0).sum(axis=1) == 1)
+    return list(np.where(is_one_hot, classes[(labels == 1).argmax(axis=1)], _NO_CLASS))
+
+
+def _images_one_by_one(images: Array, labels: list[str], where: str, reading: Reading) -> Dataset:
+    """Return a private run's images, in which one with values that cannot be used is black."""
+    assert reading.form is not None
+    is_unusable = np.zeros(len(images), bool)
+    if images.dtype.kind in "iuf" and images.dtype != np.uint8:
+        for index, image in enumerate(images):
+            is_unusable[index] = not (np.abs(image) <= np.finfo(np.float32).max).all()
+            if reading.form.pixels:
+                is_unusable[index] |= not np.isin(image, range(256)).all()
+        images[is_unusable] = 0
+    dataset = from_arrays(images, labels, where, reading)
+    if not is_unusable.any():
+        return dataset
+    needed = "whole numbers from 0 to 255" if reading.form.pixels else "finite numbers"
+    text = (
+        f"Warning: {is_unusable.sum():,} of {len(images):,} images are not all {needed}, and count "
+        "as black."
+    )
+    return replace(dataset, notices=[*dataset.notices, Notice(text, NoticeKind.DOUBTFUL_CELLS)])
 
 
 def _named(dataset: Dataset, classes: Array, path: Path) -> Dataset:

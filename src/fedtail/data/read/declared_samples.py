@@ -8,6 +8,8 @@ one row could change how all are read. In a private run only the header and the 
 - A cell that cannot be used counts as empty. That includes a number with a unit, and a date such as
   01/02/2024 if the site's file has no `date_order`.
 - A line that does not fit the header is left out, and an image that cannot be decoded is black.
+- Workbooks, JSON Lines and `.npz` files are read record by record too. One broken record can still
+  fail an ARFF file, and so can a file that is damaged as a whole.
 - The site holds out a share of its training rows unless its file has `test_data` or
   `hold_out = false`, even if its data has a test set of its own.
 
@@ -20,7 +22,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedtail.config.declared import DeclaredSchema
@@ -32,21 +33,29 @@ from fedtail.data.join import join, on_side
 from fedtail.data.patients.headers import names_patient_id
 from fedtail.data.read import paths, sources
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.cells import Cells, Field, named_cells
+from fedtail.data.read.tables.cells import Cells, Field
 from fedtail.data.read.tables.columns import missing_in
 from fedtail.data.read.tables.dates import middle_day, partial_dates_in, to_days
 from fedtail.data.read.tables.identifiers import id_hashes, typed_ids
 from fedtail.data.read.tables.measurements import NO_UNIT, to_measurements
 from fedtail.data.read.tables.mending import mended
 from fedtail.data.read.tables.reader import read_cells
+from fedtail.data.read.tables.separate_records import (
+    cells_of,
+    json_cells,
+    spellings_of,
+    workbook_cells,
+)
 from fedtail.data.read.tables.text import LONGEST_CELL, SEPARATORS
 from fedtail.data.read.tables.values import read_column
 from fedtail.data.read.tables.words import BLANK
 from fedtail.data.read.user_files import UserFile
-from fedtail.errors import FedtailError, listing
+from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 _TEXT_SUFFIXES = ("", ".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
+_JSON_SUFFIXES = (".jsonl", ".ndjson")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls")
 #: Stands for every class or category that the schema does not have.
 _UNLISTED = "(not in the schema)"
 
@@ -77,7 +86,9 @@ def _tables(source: str, schema: DeclaredSchema, reading: Reading) -> list[Datas
 
 
 def _cells(file: UserFile, reading: Reading) -> Cells:
-    if file.suffix not in _TEXT_SUFFIXES:
+    if file.suffix in _WORKBOOK_SUFFIXES:
+        return workbook_cells(file.read(), str(file), reading)
+    if file.suffix not in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES):
         return read_cells(file, reading)
     encoding = reading.options.encoding or "utf-8-sig"
     try:
@@ -85,28 +96,18 @@ def _cells(file: UserFile, reading: Reading) -> Cells:
     except LookupError:
         raise FedtailError(f"There is no encoding {encoding!r}.") from None
     lines = io.StringIO(text.lstrip("\ufeff"), newline="").readlines()
+    if file.suffix in _JSON_SUFFIXES:
+        return json_cells(lines, str(file), reading)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
     position, separator, header = _header(lines, str(file), reading)
     records = dict(_records(lines, position + 1, separator, len(header)))
-    kept = {number: cells for number, cells in records.items() if cells}
-    fields = [
-        Field.of(pa.array([cells[index] for cells in kept.values()], pa.string()))
-        for index in range(len(header))
-    ]
-    table = named_cells(str(file), np.array(list(kept), np.int64), header, fields, separator)
-    misfits = [number for number in records if number not in kept]
-    if not misfits:
-        return table
-    notice = Notice(f"Left out the lines that do not fit the header: {listing(misfits, 8)}.")
-    return replace(table, notices=[*table.notices, notice])
+    return cells_of(str(file), header, records, separator)
 
 
 def _header(lines: Sequence[str], where: str, reading: Reading) -> tuple[int, str, list[str]]:
     """Return the position, separator and cells of the first line that names the label."""
     label = reading.options.label or ""
-    renames = [mend for mend in reading.options.mends if mend.option == "rename"]
-    spellings = [label, *(mend.column for mend in renames if names.Finder([label])(mend.value))]
-    keys = set(map(names.column_key, spellings))
+    keys = set(map(names.column_key, spellings_of(label, reading)))
     for position, line in enumerate(lines):
         for separator in (*SEPARATORS, " "):
             cells = next(csv.reader([line.strip("\r\n")], delimiter=separator), [])

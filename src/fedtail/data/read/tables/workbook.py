@@ -13,6 +13,7 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -100,22 +101,37 @@ def read_workbook(raw: bytes, where: str, clues: HeaderClues, options: Data) -> 
 
     Formulas give their saved values, and a merged cell's value holds for its whole range.
     """
+    with _opened(raw, where, clues.names, options) as (sheet, place):
+        cells = from_rows(sheet.rows(clues.text_only), place, clues)
+    _refuse_unsaved_formulas(cells, clues, options)
+    fields = {name: with_numbers(column, sheet.numbers) for name, column in cells.fields.items()}
+    return replace(cells, fields=fields)
+
+
+def sheet_rows(
+    raw: bytes, where: str, names: Sequence[str], options: Data
+) -> tuple[list[Row], dict[str, float]]:
+    """Return that sheet's rows as they are, and the number behind each text that is one."""
+    with _opened(raw, where, names, options) as (sheet, _):
+        return list(sheet.rows(text_only=False)), sheet.numbers
+
+
+@contextmanager
+def _opened(
+    raw: bytes, where: str, names: Sequence[str], options: Data
+) -> Iterator[tuple[_Sheet, str]]:
+    """Yield the sheet to read, and its place for messages."""
     with warnings.catch_warnings(action="ignore"):  # They are about styles and extensions.
         try:
             sheets = _old_sheets(raw) if raw.startswith(OLD_FORMAT) else _sheets(raw, where)
-            title = _chosen(sheets, where, clues.names, options.sheet)
-            place = where if len(sheets) == 1 else f"{where}, sheet {title}"
-            cells = from_rows(sheets[title].rows(clues.text_only), place, clues)
+            title = _chosen(sheets, where, names, options.sheet)
+            yield sheets[title], where if len(sheets) == 1 else f"{where}, sheet {title}"
         except (FedtailError, MemoryError):
             raise
         except Exception as error:  # A damaged workbook can raise nearly anything.
             raise FedtailError(
                 f"{where} is not a readable workbook, or has a password: {first_line(error)}"
             ) from None
-    _refuse_unsaved_formulas(cells, clues, options)
-    numbers = sheets[title].numbers
-    fields = {name: with_numbers(column, numbers) for name, column in cells.fields.items()}
-    return replace(cells, fields=fields)
 
 
 def _refuse_unsaved_formulas(cells: Cells, clues: HeaderClues, options: Data) -> None:
