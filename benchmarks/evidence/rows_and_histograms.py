@@ -36,7 +36,7 @@ def agreement(tables: Path) -> Iterator[dict[str, object]]:
                 overall = {"rows": "all", "net_benefit": benefit}
                 yield place | overall | _differences(scores, is_case, risks)
                 for sex, by_class in run.summary["subgroup_scores"][SEX[file]].items():
-                    if name in by_class:
+                    if name in by_class and sex in sexes:
                         own = is_case[sexes == sex], risks[sexes == sex]
                         yield place | {"rows": sex} | _differences(by_class[name], *own)
 

@@ -30,7 +30,8 @@ TOPICS = {
     "Model file": "store/model_file.py store/trust.py",
     "ONNX": "serving/onnx/export.py serving/onnx/*.py",
     "Reports": "report/**/*.py",
-    "Schema file": "config/declared.py data/declaring.py data/read/declared_samples.py",
+    "Schema file": "config/declared.py data/declaring.py data/read/declared_samples.py "
+    "data/read/tables/separate_records.py",
     "Ledger": "deployment/at_site/ledger.py",
     "Deployment files": "deployment/plan.py deployment/records.py deployment/history.py "
     "deployment/hosting/scaffold.py deployment/at_site/results.py deployment/at_site/sent_items.py",
@@ -48,7 +49,8 @@ TOPICS = {
     "scoring/bundles.py scoring/across_sites.py scoring/meta_analysis.py scoring/within_sites.py "
     "scoring/promises.py scoring/expected_rates.py scoring/**/*.py evaluation/*.py "
     "agreement/patient_table.py",
-    "Predictions": "serving/output_rule.py serving/promised_decisions.py serving/*.py",
+    "Predictions": "serving/output_rule.py runs/risk_correction.py serving/promised_decisions.py "
+    "serving/*.py",
     "Comparisons": "analysis/*.py runs/compare.py runs/cluster.py runs/explaining/*.py",
     # statistics.md
     "Secure aggregation": "sums/masks.py privacy/sessions.py privacy/*.py methods/protected/*.py "

@@ -6,8 +6,8 @@ patients, g's variance by patient is subtracted in place of h. Each site then fi
 the prior N(0, τ²), and keeps them.
 
 The risks p should not be overfitted, so `direct` uses held-out risks. A network was trained on
-every row, so its risks are first recalibrated on all sites' rows together, by one slope and one set
-of offsets. Rows that the network has memorised then contribute almost nothing to a site's offsets.
+every row, so it uses its risks after their correction for overfitting. Rows that the network has
+memorised leave less error to fit, so its offsets err toward 0.
 
 τ² is kept between 0 and 4. Two classes share one offset, and each of several labels has its own.
 
@@ -18,7 +18,7 @@ The site's report compares the two models, and the run's report compares them ov
 """
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -49,11 +49,11 @@ OWN_MODEL_LOSSES = Item(
 )
 TRAINING_RISK_SUMS = Item(
     "training risk sums",
-    "its training rows' risks, errors and their products, summed by class",
+    "its training rows' risks, errors and their products, summed by class, which show its counts",
     "about one number for each pair of classes, a few times",
     optional=True,
 )
-#: A network with more classes gets no sites' models, since its sums grow with their square.
+#: With more classes a network's risks are not corrected, since the sums grow with their square.
 MOST_NETWORK_CLASSES = 256
 _LARGEST_VARIANCE = 4.0
 #: A class with a smaller Σ h² has next to no expected cases, and gets no offsets.
@@ -66,9 +66,8 @@ def _risks_on(site: Site, side: Side, model: SentModel) -> LabelledRisks:
     loaded, rows = site.holdings.model, site.rows(side)
     loaded.receive(model.tensors)
     logits = loaded.logits(torch.from_numpy(rows.positions).to(loaded.device)).cpu()
-    return LabelledRisks.of(
-        site.schema.target, logits + model.risk_shift.cpu(), rows.labels, rows.groups
-    )
+    of_risks = model.corrected(logits) + model.risk_shift.cpu()
+    return LabelledRisks.of(site.schema.target, of_risks, rows.labels, rows.groups)
 
 
 @dataclass(frozen=True)
@@ -85,14 +84,17 @@ class NetworkRisks:
     def change(self) -> Recalibration:
         return Recalibration(offsets=self.offsets, slope=self.slope)
 
-    def unchanged(self, site: Site) -> LabelledRisks:
-        """Return the site's training rows as the network itself sees them."""
-        model = self.model
-        return remembered(site, "training risks", model, lambda: _risks_on(site, "training", model))
+    def unchanged(self, site: Site, slot: str = "training risks") -> LabelledRisks:
+        """Return the site's training rows as the network itself sees them.
 
-    def at(self, site: Site) -> LabelledRisks:
+        The site remembers those of one model in each `slot`.
+        """
+        model = self.model
+        return remembered(site, slot, model, lambda: _risks_on(site, "training", model))
+
+    def at(self, site: Site, slot: str = "training risks") -> LabelledRisks:
         """Return the site's training rows with their risks."""
-        return self.unchanged(site).recalibrated(self.change, self.centre.cpu())
+        return self.unchanged(site, slot).recalibrated(self.change, self.centre.cpu())
 
 
 TrainingRisks = BlendRisks | LabelRisks | NetworkRisks
@@ -106,6 +108,12 @@ class TrainingDerivatives(Statistic):
     items = (TRAINING_RISK_SUMS,)
 
     risks: NetworkRisks
+    #: Another model's risks, which then take the place of the rows' labels.
+    soft_labels: NetworkRisks | None = None
+
+    def payload(self) -> Iterable[Tensor]:
+        # These exchanges are not counted, so the model must count as new when it is scored.
+        return ()
 
     def layout(self) -> Layout:
         size = len(self.risks.offsets) + 1
@@ -113,7 +121,10 @@ class TrainingDerivatives(Statistic):
         return {TRAINING_RISK_SUMS.key(name): Entry(shape) for name, shape in shapes.items()}
 
     def compute(self, site: Site) -> Tensors:
-        found = self.risks.unchanged(site).derivatives(self.risks.change, self.risks.centre.cpu())
+        rows = self.risks.unchanged(site)
+        if self.soft_labels is not None:
+            rows = replace(rows, soft_labels=self.soft_labels.at(site, "soft labels").risks())
+        found = rows.derivatives(self.risks.change, self.risks.centre.cpu())
         return {TRAINING_RISK_SUMS.key(name): sums for name, sums in found._asdict().items()}
 
 

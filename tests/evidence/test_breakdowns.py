@@ -1,5 +1,6 @@
 """Scores by subgroup, the importance of inputs, and what the findings say."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -36,28 +37,40 @@ def test_ranges_and_values_by_hand():
 
 
 def test_subgroup_counts_are_those_of_the_rows(reports):
-    table = patients(400)
+    table = patients(1600)
     table.to_csv("t.csv", index=False, sep=";", decimal=",")
     columns = ["lung volume", "marker", "town", "visit"]
-    result = run(data="t.csv", subgroup=columns, ignore="town", **PATIENTS)
+    result = run(data="t.csv", subgroup=columns, ignore="town", rounds=1, **PATIENTS)
     predicted = pd.read_csv(result.path / "predictions.csv")
     tested = table.iloc[predicted["sample"]].assign(answer=predicted["prediction"].to_numpy())
     evaluated = fedtail.load(result).evaluate(tested, subgroup="town")
 
-    def counts(marked):
-        own = tested[marked]
-        columns = own["diagnosis"], own["answer"], own["answer"][own["answer"] == own["diagnosis"]]
-        by_class = [[int((c == name).sum()) for name in result.summary["classes"]] for c in columns]
-        return dict(zip(("support", "answered", "hits"), by_class, strict=True))
+    def assert_counts(column, is_in):
+        for title, found in result.summary["subgroups"][column].items():
+            own = tested[np.any([is_in(part) for part in found.get("joins", [title])], axis=0)]
+            answers = own["answer"]
+            columns = own["diagnosis"], answers, answers[answers == own["diagnosis"]]
+            assert found["samples"] == len(own)
+            for field, cells in zip(("support", "answered", "hits"), columns, strict=True):
+                for name, count in zip(result.summary["classes"], found[field], strict=True):
+                    assert count in (None, (cells == name).sum())
+
+    def is_in_range(values, title):
+        ends = [float(end) for end in re.findall(r"-?[\d.]+", title)]
+        if title.startswith("under"):
+            return values < ends[0]
+        return values.between(*[*ends, np.inf][:2], "left") if ends else values.isna()
 
     found = result.summary["subgroups"]
     assert found["town"] == evaluated["subgroups"]["town"]
-    assert found["town"]["genève"] == counts(tested["town"] == "genève")
-    assert found["marker"]["(empty)"] == counts(tested["marker"].isna())
-    assert found["visit"]["2021"] == counts(tested["visit"].dt.year == 2021)
-    lowest = next(iter(found["lung volume"]))
-    edge = float(lowest.removeprefix("under "))
-    assert found["lung volume"][lowest] == counts(tested["lung volume"] < edge)
+    assert len(found["town"]) > 1
+    assert_counts("town", lambda title: tested["town"].fillna("(empty)") == title)
+    assert_counts("visit", lambda title: tested["visit"].dt.year.astype(str) == title)
+    for column in ("marker", "lung volume"):
+        assert_counts(column, lambda title, values=tested[column]: is_in_range(values, title))
+    ranges = [part.get("joins", [title]) for title, part in found["lung volume"].items()]
+    lowest = next(title for joined in ranges for title in joined if title.startswith("under "))
+    edge = float(lowest.split()[1])
     assert 0.15 < (table["lung volume"] < edge).mean() < 0.35
     for shown in (repr(result), (result.path / "model_card.md").read_text()):
         assert "By lung volume" in shown

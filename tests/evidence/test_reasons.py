@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from scipy.special import expit, logit
-from support import TESTS, command, run, weights
+from support import TESTS, command, prepared, run, weights
 
 import fedtail
 from fedtail import FedtailError
@@ -203,6 +203,18 @@ def test_a_model_file_holds_no_share_of_under_five_rows():
     names = [column.name for column in fitted.columns]
     assert fitted.value_shares[names.index("rare")] == (1, 0)
     assert fitted.empty_shares[names.index("dose")] == 0
+
+
+def test_a_model_s_shares_are_the_same_whether_a_hidden_count_is_one_or_four():
+    def shares(gaps):
+        mark = np.repeat([0, 1, np.nan], [240, 60 - gaps, gaps])
+        given = {"data": TRAINING[:300].assign(mark=mark), "test_data": TRAINING[300:310]}
+        given["test_data"] = given["test_data"].assign(mark=0)
+        fitted = prepared(**given, **ROLES).setup.schema.preprocessing
+        at = [column.name for column in fitted.columns].index("mark")
+        return fitted.value_shares[at], fitted.empty_shares[at]
+
+    assert shares(1) == shares(4) == ((0.8, 0.2), 0)
 
 
 def test_predict_gives_the_rare_class_s_largest_contributions_in_words(direct):

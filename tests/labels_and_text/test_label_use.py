@@ -63,7 +63,8 @@ def test_scores_out_of_fold_leave_unknown_labels_out(folded):
     )
     assert (written["unknown"] == "dx_rare").tolist() == np.isnan(truth[:, 2]).tolist()
     parts = folded.summary["subgroups"]["x3"].values()
-    assert sum(part["unknown"][2] for part in parts) == np.isnan(truth).sum()
+    assert sum(part["samples"] for part in parts) == len(truth)
+    assert sum(part["support"][0] for part in parts) == truth[:, 0].sum()
 
 
 def test_evaluate_and_predict_agree_with_scikit_learn(folded):

@@ -11,8 +11,8 @@ from sites import DirectLink, consortium, edit, serve
 from support import prepared
 
 from fedtail.agreement.patients import sample_size_of
+from fedtail.data.small_cells import is_small, overall_ranges, ranges_by_group
 from fedtail.data.split.split_file import split_text
-from fedtail.privacy.small_cells import is_small, overall_ranges, ranges_by_group
 from fedtail.report.formats.markup import spreadsheet
 from fedtail.report.tables.patient_tables import characteristics_table, flow_table
 from fedtail.scoring.sample_size import cases_needed, largest_r_squared, rows_needed

@@ -207,11 +207,9 @@ def test_rare_subgroups_are_scored_together():
     table = with_village([0, 3])
     table.loc[table.index // 4 == 1, "town"] = "saas"
     result = run(data=table, **ROLES, rounds=1, folds=2, subgroup="town")
-    sizes = {
-        title: sum(counts["support"])
-        for title, counts in result.summary["subgroups"]["town"].items()
-    }
-    assert sizes == {"bern": 348, "(rare)": 12}
+    # Those are three patients in all, whom subtraction would give away.
+    ((title, counts),) = result.summary["subgroups"]["town"].items()
+    assert (title, counts["samples"]) == ("bern or (rare)", 360)
 
 
 def with_small_class():
@@ -340,6 +338,15 @@ def test_shared_files_name_no_folder_in_their_notices(reports):
     for name in ("report.html", "model_card.md", "model.safetensors"):
         assert b"ward 7/" not in Path("r", name).read_bytes()
     assert "dr smith" not in json.dumps(summary("r") | {"config": None})
+
+
+def test_a_part_s_stored_warning_names_no_folder(monkeypatch):
+    def serve(_, server):
+        server.warn(f"Cannot read {Path.cwd()}/prior.csv.")
+        return {}
+
+    monkeypatch.setattr("fedtail.methods.served_head.tau_norm.TauNorm.serve", serve)
+    assert "Cannot read prior.csv." in run(method="tau-norm", rounds=1).summary["warnings"]
 
 
 def test_a_stored_error_names_no_folder(monkeypatch):

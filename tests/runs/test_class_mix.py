@@ -32,8 +32,10 @@ def test_a_model_records_the_mix_that_it_assumes(table, method, common):
     model = fedtail.load(result.path / "model.safetensors")
     assert model.class_mix == result.summary["class_mix"] == pytest.approx({"a": 0.7, "b,c": 0.3})
     at_own_mix = fedtail.load(result.path, class_mix=result.summary["decision_mix"])
-    likeliest = np.array(model.classes)[at_own_mix.predict_proba(table[1]).argmax(axis=1)]
-    assert model.predict(table[1]).tolist() == likeliest.tolist()
+    assert model.predict(table[1]).tolist() == at_own_mix.predict(table[1]).tolist()
+    if common == 0.5:
+        likeliest = np.array(model.classes)[at_own_mix.predict_proba(table[1]).argmax(axis=1)]
+        assert model.predict(table[1]).tolist() == likeliest.tolist()
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,8 @@ def asked(kind):
             OwnModel(risks, torch.ones(classes).double(), stating),
         ]
     if kind == "rounds":
-        scoring.append(TrainingDerivatives(risks))
+        soft_labels = replace(risks, slope=0.5)
+        scoring += [TrainingDerivatives(risks), TrainingDerivatives(risks, soft_labels)]
     if kind == "table":
         scoring.append(Shuffle(model, torch.ones(classes), len(schema.preprocessing.spans), 0))
         coarse = CoarseHistograms(3, False)

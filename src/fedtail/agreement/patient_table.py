@@ -11,8 +11,9 @@ of each. List a coded column under `data.categorical` to get its counts.
 - `flow` counts the rows that were read, left out for each reason, trained on and tested on.
 
 A hidden cell shows a range, such as `290–294 (98–100%)`, which leaves each small cell at least two
-possible values. Means are hidden in the same way. The shares of categories in the model file can
-undo the hiding. A run with `--epsilon`, or with a site that sets `min_count`, has no such table.
+possible values. Means are hidden in the same way. The scores by subgroup and the model's shares of
+categories keep these cells hidden. Class counts by site are exact elsewhere in the report. A run
+with `--epsilon`, or with a site that sets `min_count`, has no such table.
 """
 
 import math
@@ -25,8 +26,7 @@ from typing_extensions import TypedDict
 
 from fedtail.data.dataset import Array, Column
 from fedtail.data.limits import FEWEST_PATIENTS
-from fedtail.data.variables import Variable, VariableKind, VariableSums
-from fedtail.privacy.small_cells import (
+from fedtail.data.small_cells import (
     Ranges,
     is_small,
     merged,
@@ -34,6 +34,7 @@ from fedtail.privacy.small_cells import (
     ranges_by_group,
     with_cover,
 )
+from fedtail.data.variables import Variable, VariableKind, VariableSums
 
 #: Past so many, the rarest classes or categories of a variable join its other values.
 _MOST_NAMED = 20

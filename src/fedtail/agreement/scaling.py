@@ -19,11 +19,11 @@ from fedtail.agreement.description import Description, check_summable
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Column, Form
 from fedtail.data.join import united
-from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.names import key, positions
 from fedtail.data.preprocessing import Moments, Preprocessing, has_too_few_values
 from fedtail.data.screening.channels import with_room_for_peaks
 from fedtail.data.screening.usual_values import UsualValues, rounded_outward
+from fedtail.data.small_cells import is_small, with_cover
 from fedtail.models.frozen import brightest
 from fedtail.models.network import Network
 from fedtail.sums.federation import Federation
@@ -92,25 +92,37 @@ def _with_shares(
     empty_shares, value_shares = [], []
     for index, column in enumerate(fitted.columns[: fitted.form.own_columns]):
         filled = moments.count[index]
-        rows: Array = np.zeros(0)
+        by_value: Array = np.zeros(0)
         if column.categories is not None:
             counted = rows_by_category[index]
             places = np.array(positions(counted, column.categories), np.int64)
             # The first bin takes the names that the column does not list.
-            rows = np.bincount(places + 1, list(counted.values()), column.width + 1)[1:]
+            by_value = np.bincount(places + 1, list(counted.values()), column.width + 1)[1:]
         elif moments.graded[index] == 0:
-            rows = filled * np.array([1 - moments.mean[index], moments.mean[index]])
-        value_shares.append(_shares(rows))
-        empty_share, _ = _shares(np.array([moments.values - filled, filled])) or (0.0, 1.0)
-        empty_shares.append(empty_share)
+            by_value = filled * np.array([1 - moments.mean[index], moments.mean[index]])
+        rows = np.array([*by_value, filled - by_value.sum(), moments.values - filled])
+        *named, _, empty = _without_small_cells(rows.round())
+        value_shares.append(_shares(np.array(named)))
+        empty_shares.append(round(empty / max(moments.values, 1), 6))
     shares = {"empty_shares": tuple(empty_shares), "value_shares": tuple(value_shares)}
     return fitted.model_copy(update=shares)
 
 
+def _without_small_cells(rows: Array) -> Array:
+    """Return counts in which those of under five rows have gone to the count that hides them.
+
+    The table of patients hides that count as well, and shows only the sum. Shares of the exact
+    counts would give it away, and with it the small ones.
+    """
+    small = is_small(rows)
+    is_cover = with_cover(small, rows) & ~small
+    kept: Array = np.where(small, 0, rows + is_cover * (rows > 0) * rows[small].sum())
+    return kept
+
+
 def _shares(rows: Array) -> tuple[float, ...]:
-    """Return counts as shares, in which under five rows count as none. Empty if none are left."""
-    kept = np.where(rows.round() >= FEWEST_PATIENTS, rows.round(), 0)
-    return tuple((kept / kept.sum()).round(6).tolist()) if kept.any() else ()
+    """Return counts as shares, or none if all are 0."""
+    return tuple((rows / rows.sum()).round(6).tolist()) if rows.any() else ()
 
 
 def _usual_values(

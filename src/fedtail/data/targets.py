@@ -329,7 +329,10 @@ class MultiTarget(Target):
     def log_likelihoods(
         logits: "Tensor", labels: "Tensor", soft_labels: "Tensor | None" = None
     ) -> "Tensor":
-        return MultiTarget.mark_log_likelihoods(logits, labels).sum(dim=-1)
+        if soft_labels is None:
+            return MultiTarget.mark_log_likelihoods(logits, labels).sum(dim=-1)
+        by_label = soft_labels * logits - logits.logaddexp(logits.new_zeros(()))
+        return (by_label * (labels != UNKNOWN)).sum(dim=-1)
 
     @staticmethod
     def mark_log_likelihoods(logits: "Tensor", labels: "Tensor") -> "Tensor":

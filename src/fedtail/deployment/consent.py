@@ -31,6 +31,7 @@ from fedtail.privacy.key_roster import KeyRoster
 from fedtail.runs.disclosure import run_disclosure, session_disclosure
 from fedtail.runs.setup import schema_for
 from fedtail.runs.shared_inputs import with_patients
+from fedtail.site_models import TRAINING_RISK_SUMS
 from fedtail.sums.examples import example_schema, example_schemas
 from fedtail.sums.policy import Disclosure
 from fedtail.sums.schema import Schema
@@ -131,7 +132,7 @@ def make_plan(
 
     A method that does without class counts is often chosen for that very reason. So the plan lists
     them only if the method needs them, or `asks_class_counts` is set. The same goes for the table
-    of patients, which counts each class too.
+    of patients and the training risk sums, which count each class too.
     """
     method, (config, network) = spec.point.method, spec.configured()
     schemas = schemas or at_both_extremes(possible_schemas(config, method))
@@ -140,7 +141,8 @@ def make_plan(
     for schema in schemas:
         disclosure = whole_disclosure(config, method, schema)
         hides_classes = CLASS_COUNTS.name in disclosure.optional and not asks_class_counts
-        left_out = (CLASS_COUNTS.name, PATIENT_TABLE.name) if hides_classes else ()
+        by_class = CLASS_COUNTS.name, PATIENT_TABLE.name, TRAINING_RISK_SUMS.name
+        left_out = by_class if hides_classes else ()
         for item in disclosure.items.values():
             if item.name not in left_out:
                 items[item.name] = item

@@ -62,6 +62,7 @@ from fedtail.runs.server_data import with_server_samples
 from fedtail.runs.setup import Agreement, Setup, set_up
 from fedtail.simulation.simulator import Simulator
 from fedtail.simulation.trial import Trial
+from fedtail.site_models import TRAINING_RISK_SUMS
 from fedtail.store import run_folder
 from fedtail.store.summary import DataDescription, Summary, stored_summary
 from fedtail.sums.federation import Federation
@@ -283,6 +284,8 @@ def _notices_of_withheld(
 ) -> list[str]:
     """Return a notice of the optional items that the run has to do without, if that matters."""
     harmless = [CLASS_COUNTS.name] if record.left_out else [CLASS_COUNTS.name, SMALL_CLASSES.name]
+    # The run has a warning of its own for these.
+    harmless.append(TRAINING_RISK_SUMS.name)
     withheld = [name for name in optional if name not in (*allowed, *harmless)]
     if not withheld:
         return []

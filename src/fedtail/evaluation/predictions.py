@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fedtail.data.dataset import Array
 from fedtail.data.targets import Target
+from fedtail.scoring.calibration.recalibration import LogitChange
 from fedtail.scoring.decisions import usual_decision
 from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.loaded_model import LoadedModel
@@ -36,6 +37,12 @@ class SentModel:
     risk_shift: Tensor | None = None
     #: A site in one of these clusters uses its cluster's model, and any other the global one.
     clusters: ClusterModels | None = None
+    #: What changes a trained network's logits before `risk_shift`. Its answers do not go by it.
+    correction: LogitChange | None = None
+
+    def corrected(self, logits: Tensor) -> Tensor:
+        """Return the logits from which `risk_shift` makes risks."""
+        return logits if self.correction is None else self.correction(logits)
 
     @property
     def personal_models(self) -> int:
@@ -183,10 +190,12 @@ def _preferred_and_stated(
 ) -> tuple[Tensor, Tensor]:
     """Return the probabilities that a model decides by, and those that it states."""
 
-    def shifted(shifts: Tensor) -> Tensor:
+    def shifted(values: Tensor, shifts: Tensor) -> Tensor:
         # A global model has the only row, which then stands for any personal ones too.
         shift = shifts[min(model, len(shifts) - 1)]
-        return target.probabilities(logits.cpu() + shift.to(logits.dtype))
+        return target.probabilities(values.cpu() + shift.to(logits.dtype))
 
-    preferences = shifted(torch.zeros(1, 1) if sent.shift is None else sent.shift)
-    return preferences, preferences if sent.risk_shift is None else shifted(sent.risk_shift)
+    preferences = shifted(logits, torch.zeros(1, 1) if sent.shift is None else sent.shift)
+    if sent.risk_shift is None:
+        return preferences, preferences
+    return preferences, shifted(sent.corrected(logits), sent.risk_shift)

@@ -9,7 +9,7 @@ from fedtail.report.tables.across_sites import new_site_finding
 from fedtail.report.tables.confusion_tables import Confusions
 from fedtail.report.tables.privacy_tables import has_noisy_scores, noisy_finding
 from fedtail.report.tables.risk_tables import score_cell
-from fedtail.report.tables.run_tables import decision_threshold
+from fedtail.report.tables.run_tables import decision_threshold, folds_share_threshold
 from fedtail.report.tables.table import count, percent
 from fedtail.report.tables.within_sites import within_sites_finding
 from fedtail.scoring.scores import Rate
@@ -113,8 +113,7 @@ def _two_class_finding(run: FinishedRun, confusions: Confusions, label: int) -> 
         sentences.append(f"{data}, {', '.join(measures[:-1])} and {measures[-1]}.")
     threshold = decision_threshold(run.summary)
     who = _who_finds(run)
-    # A default threshold can follow the training prevalence, which differs without each site.
-    if threshold is not None and "across_sites" not in run.summary:
+    if threshold is not None and folds_share_threshold(run.summary):
         who = f"At a risk threshold of {threshold:.1%}, the model finds"
     sentences.append(
         f"{who} {counts.hits[label]:,.0f} of {counts.support[label]:,.0f} cases of “{name}”: "

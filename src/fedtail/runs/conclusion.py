@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 
+from fedtail import files, migrate
 from fedtail.data.dataset import Array
 from fedtail.errors import FedtailError
 from fedtail.methods import registry
@@ -25,6 +26,7 @@ from fedtail.scoring.intervals import wilson
 from fedtail.scoring.promises import HeldOutScores
 from fedtail.scoring.risks import reliability
 from fedtail.scoring.scores import settled
+from fedtail.scoring.subgroup_counts import shared_subgroups
 from fedtail.scoring.subgroup_scores import subgroup_scores
 from fedtail.scoring.within_sites import warnings_of_sites, within_sites
 from fedtail.store import model_file, run_folder, trust
@@ -47,6 +49,9 @@ def conclude(
         prevalence, assumed = setup.training_mix().tolist(), model.class_mixes[0].tolist()
         summary["class_mix"] = dict(zip(census.classes, prevalence, strict=True))
         summary["decision_mix"] = dict(zip(census.classes, assumed, strict=True))
+    if model.risk_correction is not None:
+        offsets = dict(zip(census.classes, model.risk_correction.offsets, strict=True))
+        summary["risk_correction"] = {"slope": model.risk_correction.slope, "offsets": offsets}
     summary["input_kind"] = setup.schema.form.kind
     summary["sent"] = {**setup.agreement.sent, **sent_to(scoreboard.federation)}
     if folds is not None:
@@ -86,7 +91,7 @@ def conclude(
         held_out = held_out_scores(evidence, summary)
     if evidence is not None and setup.has_global_model:
         _warn_if_overconfident(evidence, scoreboard)
-    if census.known == "sizes":
+    if census.known == "sizes" and model.risk_correction is None:
         _warn_if_mix_is_guessed(scoreboard, model)
     for text in warnings_of_names(setup.config, setup.method, model):
         scoreboard.warn(text)
@@ -97,16 +102,19 @@ def conclude(
     if "validation" in progress.window:
         validated = progress.window["validation"]
         summary["validation"] = {"final": validated[-1], "settled": settled(validated)}
-    if progress.subgroups:
-        summary["subgroups"] = progress.subgroups
+    if progress.subgroups and setup.config.data.fold is not None:
+        exact = {"format": migrate.FORMAT, "subgroups": progress.subgroups}
+        files.write_json(folder / run_folder.SUBGROUP_COUNTS, exact)
+    elif progress.subgroups:
+        summary["subgroups"] = shared = shared_subgroups(progress.subgroups, evidence)
+        if evidence is not None and evidence.by_subgroup:
+            summary["subgroup_scores"] = subgroup_scores(
+                evidence, setup.schema.subgroups, shared, census.classes, folds is not None
+            )
     if progress.site_models is not None:
         summary["site_models"] = progress.site_models
         if folds is not None:
             summary["site_models"] = with_losses_of_folds(progress.site_models, folds.folds)
-    if evidence is not None and evidence.by_subgroup:
-        summary["subgroup_scores"] = subgroup_scores(
-            evidence, setup.schema.subgroups, census.classes, out_of_fold=folds is not None
-        )
     if progress.counts_by_round:
         summary["counts_by_round"] = progress.counts_by_round
     summary["warnings"] = progress.warnings
@@ -165,6 +173,7 @@ def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores
         reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
         group_column=setup.agreement.group_column,
         held_out=held_out,
+        risk_correction=model.risk_correction,
         described_only=described_only(model),
     )
     model_file.save(folder / run_folder.MODEL, metadata, model.tensors, personal)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -26,10 +26,17 @@ from fedtail.runs.setup import Setup
 from fedtail.scoring.across_sites import SiteScores, site_scores
 from fedtail.scoring.confusion import Confusion, from_stored, summed
 from fedtail.scoring.evidence import ScoreEvidence
-from fedtail.scoring.scores import ByClass, OutcomeCounts, by_class, ratios
+from fedtail.scoring.scores import ByClass, OutcomeCounts, SubgroupCounts, by_class, ratios
 from fedtail.spreadsheet import read_csv
 from fedtail.store.evidence_file import holds_risks, read_evidence
-from fedtail.store.run_folder import DIVERGED, MODEL, PREDICTIONS, fold_folders
+from fedtail.store.run_folder import (
+    DIVERGED,
+    MODEL,
+    PREDICTIONS,
+    SUBGROUP_COUNTS,
+    fold_folders,
+    read_record,
+)
 from fedtail.store.summary import FoldScores, RoundCounts, Summary, read_summary
 from fedtail.sums.learner import Model
 
@@ -55,8 +62,22 @@ def reopen_incomplete_folds(folds: Sequence[Fold], has_predictions: bool) -> Non
     for _, fold in folds:
         if not (fold / MODEL).exists():
             continue
-        if not holds_risks(fold) or (has_predictions and not _has_every_prediction(fold)):
+        lacks_predictions = has_predictions and not _has_every_prediction(fold)
+        if not holds_risks(fold) or lacks_predictions or _lacks_subgroups(fold):
             (fold / MODEL).unlink()
+
+
+def _lacks_subgroups(fold: Path) -> bool:
+    summary = read_summary(fold)
+    is_asked = bool(option_in(summary["config"], "data.subgroups"))
+    return is_asked and not _exact_subgroups(fold, summary)
+
+
+def _exact_subgroups(fold: Path, summary: Summary) -> dict[str, dict[str, SubgroupCounts]]:
+    """Return a fold's counts by column and subgroup, from their own file or from its summary."""
+    path = fold / SUBGROUP_COUNTS
+    found = read_record(path, ["subgroups"]) if path.is_file() else summary
+    return cast(dict[str, dict[str, SubgroupCounts]], found.get("subgroups", {}))
 
 
 def _has_every_prediction(fold: Path) -> bool:
@@ -222,11 +243,12 @@ class OutOfFold:
 
     def _subgroups(self) -> dict[str, Array]:
         by_column = {}
+        by_fold = [_exact_subgroups(fold.folder, fold.summary) for fold in self.folds]
         for by in self.setup.schema.subgroups:
             by_title = [
                 (by.titles.index(title), OutcomeCounts.from_plain(counted).stacked())
-                for fold in self.folds
-                for title, counted in fold.summary["subgroups"][by.column].items()
+                for exact in by_fold
+                for title, counted in exact[by.column].items()
             ]
             fields, classes = by_title[0][1].shape
             counts = np.zeros((fields, len(by.titles), classes))

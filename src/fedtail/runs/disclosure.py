@@ -59,7 +59,7 @@ def run_disclosure(
         return disclosure | Disclosure.of([NoisyScore])
     if wants_comparator(config, method, schema):
         disclosure |= comparator_disclosure(schema)
-    disclosure |= _site_models_disclosure(method, schema)
+    disclosure |= _risks_disclosure(method, schema)
     items = [*Score.disclosed(schema), *Shuffle.disclosed(schema)]
     if config.data.leaves_sites_out:
         items.append(replace(SCORE_HISTOGRAMS, optional=False))
@@ -80,15 +80,15 @@ def wants_comparator(config: Config, method: Method, schema: Schema) -> bool:
     return is_direct and bool(config.data.folds) and schema.inputs.kind == "table"
 
 
-def _site_models_disclosure(method: Method, schema: Schema) -> Disclosure:
-    """Return what the sites send so that each can have a model of its own."""
-    if not method.gives_site_models:
+def _risks_disclosure(method: Method, schema: Schema) -> Disclosure:
+    """Return what the sites send to correct a network's risks, and to have models of their own."""
+    own_models = Disclosure.of([SiteSpread, OwnModel] if method.gives_site_models else [])
+    if not method.trains_in_rounds:
+        return own_models
+    is_not_shared = method.keeping(HEAD_WEIGHT) or method.using("serve_clusters")
+    if is_not_shared or len(schema.target) > MOST_NETWORK_CLASSES:
         return Disclosure()
-    if method.sole_learner is not None:
-        return Disclosure.of([SiteSpread, OwnModel])
-    if len(schema.target) > MOST_NETWORK_CLASSES:
-        return Disclosure()
-    return Disclosure.of([TrainingDerivatives, SiteSpread, OwnModel])
+    return Disclosure.of([TrainingDerivatives]) | own_models
 
 
 def session_disclosure(config: Config) -> Disclosure:

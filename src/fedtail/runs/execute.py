@@ -218,10 +218,7 @@ class _SimulatedRun(Run):
             files.write(self.folder / run_folder.PREDICTIONS, text)
             return
         split, target = self.prepared.split, model.schema.target
-        by_site = self._sites.test_predictions(self._sent_model(scoreboard, model))
-        self._tested = tested = HeldOutAnswers.joined(
-            [HeldOutAnswers.of(target, p.rows, p.answers, p.probabilities) for p in by_site]
-        )
+        self._tested = tested = self._test_answers(self._sent_model(scoreboard, model))
         owners = np.array([*split.clients, ""], object)[split.owners[tested.rows]].tolist()
         labels = split.dataset.labels[tested.rows]
         text = held_out_text(tested, owners, labels, target, split.dataset.carried)
@@ -245,9 +242,19 @@ class _SimulatedRun(Run):
         if model.clusters is not None and len(model.clusters.sites) > 1:
             can_be_retargeted = False
         if can_be_retargeted and not (setup.method.secure or target.multi_label):
+            if model.risk_correction is not None:
+                # These are scores of decisions, which do not go by the corrected risks.
+                uncorrected = replace(self._sent_model(scoreboard, model), correction=None)
+                tested = self._test_answers(uncorrected)
             labels = split.dataset.labels[tested.rows]
             counts, prevalence = split.census.counts_of(model.schema.order), setup.training_mix()
             final["own_mix"] = at_own_mix(target, labels, tested.probabilities, prevalence, counts)
+
+    def _test_answers(self, model: SentModel) -> HeldOutAnswers:
+        target, by_site = self.setup.schema.target, self._sites.test_predictions(model)
+        return HeldOutAnswers.joined(
+            [HeldOutAnswers.of(target, p.rows, p.answers, p.probabilities) for p in by_site]
+        )
 
     def _headline_if_balanced(self, scoreboard: Scoreboard, model: Model) -> list[float | None]:
         """Return each class's headline when every model is retargeted to equally common classes."""

@@ -5,37 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
 from fedtail.analysis.run_facts import FinishedRun
 from fedtail.evaluation.predictions import SentModel
 from fedtail.evaluation.score import Score
+from fedtail.runs.risk_correction import network_risks
 from fedtail.runs.scoreboard import Scoreboard
-from fedtail.scoring.calibration.recalibration import (
-    WEAK_OFFSET_VARIANCE,
-    WEAK_SLOPE_VARIANCE,
-    Derivatives,
-    Recalibration,
-    most_probable,
-)
 from fedtail.scoring.intervals import mean_of_sums
 from fedtail.site_models import (
     OWN_MODEL_LOSSES,
     SITE_SPREAD,
-    TRAINING_RISK_SUMS,
-    NetworkRisks,
     OwnModel,
     SiteSpread,
-    TrainingDerivatives,
     TrainingRisks,
     variances_between_sites,
 )
 from fedtail.store.summary import OwnModelLosses, SiteModels
 from fedtail.sums.statistic import Tensors, under
 from fedtail.sums.total import Total
-
-#: Each step of the fit that all sites share is an exchange, so it ends at this gain in likelihood.
-_TOLERANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -65,11 +51,11 @@ class OwnModels:
 
     def fit_for_network(self, model: SentModel) -> None:
         """Do all of it for a network that has been trained and scored."""
-        federation = self.scoreboard.federation
-        if not (self._are_possible() and federation.allows(TRAINING_RISK_SUMS)):
+        federation, correction = self.scoreboard.federation, self.scoreboard.risk_correction
+        if correction is None or not self._are_possible():
             return
         with federation.journal.uncounted():
-            statistic = self._statistic(self._network_risks(model), model)
+            statistic = self._statistic(network_risks(self.scoreboard, model, correction), model)
             self._record(statistic, federation.total(statistic).sums)
 
     def _are_possible(self) -> bool:
@@ -78,22 +64,6 @@ class OwnModels:
             return False
         are_allowed = federation.allows(SITE_SPREAD) and federation.allows(OWN_MODEL_LOSSES)
         return are_allowed and len(setup.schema.order) > 1
-
-    def _network_risks(self, model: SentModel) -> NetworkRisks:
-        """Return the network's risks, after the change that suits all sites' training rows."""
-        setup, federation = self.scoreboard.setup, self.scoreboard.federation
-        target = setup.schema.target
-        centre = torch.from_numpy(target.odds(setup.training_mix())).log()
-
-        def risks_after(change: Recalibration) -> NetworkRisks:
-            return NetworkRisks(model, centre, change.offsets, change.slope)
-
-        def derivatives_at(change: Recalibration) -> Derivatives:
-            (totals,) = federation.sum(TrainingDerivatives(risks_after(change)))
-            return Derivatives(**under(TRAINING_RISK_SUMS, totals))
-
-        variances = WEAK_OFFSET_VARIANCE, WEAK_SLOPE_VARIANCE
-        return risks_after(most_probable(derivatives_at, target, *variances, _TOLERANCE))
 
     def _statistic(self, risks: TrainingRisks, model: SentModel) -> OwnModel:
         classes = len(self.scoreboard.setup.schema.target)

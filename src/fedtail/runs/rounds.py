@@ -11,6 +11,7 @@ from fedtail.rounds.learner import Rounds
 from fedtail.rounds.loop import RoundRecord, ServerState
 from fedtail.rounds.memory import Memory
 from fedtail.rounds.personal import PersonalModels
+from fedtail.runs.risk_correction import early_round, fit_correction
 from fedtail.runs.scoreboard import Scoreboard
 from fedtail.simulation.simulated_clients import SimulatedClients
 from fedtail.sums.cluster_models import ClusterModels
@@ -45,6 +46,8 @@ class RoundRunner:
         self._unscored: Tensors | None = None
         #: The clusters' models that go with the last served model.
         self._clusters: ClusterModels | None = None
+        #: The global model of an early round, by which the final model's risks are corrected.
+        self._early: Tensors | None = None
         self._loop = rounds.loop(scoreboard.federation, self._resumed_state())
         self._move_window()
         self._loop.settled_weights = scoreboard.progress.weights
@@ -66,7 +69,8 @@ class RoundRunner:
         scoreboard.samples_trained = loop.state.samples
         personal = self._personal.stacked(loop.state.round, served) or {}
         class_mixes = self._rounds.class_mixes(loop.settled_weights)
-        return Model(loop.job.schema, served, class_mixes, personal, clusters=self._clusters)
+        model = Model(loop.job.schema, served, class_mixes, personal, clusters=self._clusters)
+        return replace(model, risk_correction=scoreboard.risk_correction)
 
     def _next_round(self) -> Tensors | None:
         """Run one round, and return its served model if it was scored."""
@@ -74,6 +78,8 @@ class RoundRunner:
         with scoreboard.timed("train"):
             record = loop.run_round()
         number = loop.state.round
+        if number == early_round(self._config.training):
+            self._early = {name: tensor.clone() for name, tensor in loop.state.model.items()}
         if self._audit and number % (scoring.audit_every or 1) == 0:
             with scoreboard.timed("scoring"):
                 record = replace(record, columns={**record.columns, **self._audit(record)})
@@ -90,6 +96,8 @@ class RoundRunner:
             with scoreboard.timed("train"):
                 served = self._served()
             with scoreboard.timed("scoring"):
+                if loop.is_done:
+                    self._correct_risks(served)
                 self._score_or_postpone(served)
         # Real sites save their own memory after every round, so the server must keep in step.
         is_due = self._simulated is None or time.perf_counter() >= self._next_checkpoint
@@ -105,6 +113,13 @@ class RoundRunner:
         served = loop.served(final=loop.is_done)
         self._clusters = loop.served_clusters(served, final=loop.is_done)
         return served
+
+    def _correct_risks(self, served: Tensors) -> None:
+        """Fit the correction of the final model's risks, before that model is scored."""
+        training = self._config.training
+        early = self._early if early_round(training) < training.rounds else None
+        model = self._sent_model(served, is_last=True)
+        self._scoreboard.risk_correction = fit_correction(self._scoreboard, model, early)
 
     def _score_or_postpone(self, served: Tensors) -> None:
         """Score a round now, or let its scoring share the next round's first exchange."""
@@ -135,6 +150,7 @@ class RoundRunner:
             return None
         state = ServerState(**saved["server"])
         self._unscored = saved.get("unscored")
+        self._early = saved.get("early")
         if self._simulated is not None:
             self._simulated.memory = Memory.from_stored(saved["clients"])
         scoreboard.monitor(Reached(str(scoreboard.folder), state.round, resumed=True))
@@ -157,5 +173,6 @@ class RoundRunner:
         began = time.perf_counter()
         more = {"clients": {} if self._simulated is None else self._simulated.memory.stored()}
         unscored = {} if self._unscored is None else {"unscored": dict(self._unscored)}
-        self._scoreboard.checkpoint(vars(self._loop.state), **more, **unscored)
+        early = {} if self._early is None else {"early": self._early}
+        self._scoreboard.checkpoint(vars(self._loop.state), **more, **unscored, **early)
         self._next_checkpoint = began + (time.perf_counter() - began) / _CHECKPOINT_SHARE

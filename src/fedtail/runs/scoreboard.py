@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 
 from fedtail import checkpoint
 from fedtail.data.dataset import Array
+from fedtail.errors import without_folders
 from fedtail.evaluation.outcomes import Outcomes, noisy_outcomes, outcomes_in, score_for
 from fedtail.evaluation.predictions import SentModel
 from fedtail.evaluation.score import (
@@ -24,6 +25,7 @@ from fedtail.evaluation.score import (
 )
 from fedtail.events import Monitor, Notice, Scored
 from fedtail.runs.setup import Setup
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.scoring.class_mix import log_shift, odds_ratio, scored_mix
 from fedtail.scoring.confusion import to_stored
 from fedtail.scoring.scores import (
@@ -68,6 +70,8 @@ class Progress:
     partial_totals: list[PartialTotal] = field(default_factory=list)
     subgroups: dict[str, dict[str, SubgroupCounts]] = field(default_factory=dict)
     site_models: SiteModels | None = None
+    #: The fields of the `Recalibration` that corrects a trained network's risks.
+    risk_correction: dict[str, Any] | None = None
     #: Only in the run of one fold.
     counts_by_round: dict[str, dict[str, RoundCounts]] = field(default_factory=dict)
     #: The journal's count of exchanges, and the items that it has seen.
@@ -107,13 +111,26 @@ class Scoreboard:
         self.logs = Logs(folder, setup.schema.target.classes, part_columns, self.progress.logs)
         federation.warn = self.warn
 
+    @property
+    def risk_correction(self) -> Recalibration | None:
+        """The correction of the final model's risks, once it is fitted."""
+        stored = self.progress.risk_correction
+        return None if stored is None else Recalibration(**stored)
+
+    @risk_correction.setter
+    def risk_correction(self, change: Recalibration | None) -> None:
+        self.progress.risk_correction = None if change is None else change.model_dump(mode="json")
+
     def sent_model(self, tensors: Tensors, number: int, class_mixes: Array | None) -> SentModel:
         """Return a round's model for scoring. Given its `class_mixes`, it states risks."""
-        setup, risk_shift = self.setup, None
-        if class_mixes is not None:
-            shifts = log_shift(setup.schema.target, class_mixes, setup.prevalences())
-            risk_shift = torch.from_numpy(shifts)
-        return SentModel(tensors, number, setup.has_global_model, risk_shift=risk_shift)
+        setup, target = self.setup, self.setup.schema.target
+        model = SentModel(tensors, number, setup.has_global_model)
+        if class_mixes is None:
+            return model
+        risk_shift = torch.from_numpy(log_shift(target, class_mixes, setup.prevalences()))
+        change = self.risk_correction
+        correction = None if change is None else change.of_logits(target.odds(class_mixes[0]))
+        return replace(model, risk_shift=risk_shift, correction=correction)
 
     def score(self, model: SentModel, is_last: bool, in_window: bool = True) -> None:
         """Score a round's model on each held-out side, and log and keep the scores."""
@@ -150,8 +167,9 @@ class Scoreboard:
 
     def warn(self, text: str) -> None:
         """Show a warning and keep it for the summary, unless it has been given before."""
-        if text not in self.progress.warnings:
-            self.progress.warnings.append(text)
+        shareable = without_folders(text)
+        if shareable not in self.progress.warnings:
+            self.progress.warnings.append(shareable)
             self.monitor(Notice(f"Warning: {text}"))
 
     def seconds(self) -> dict[str, float]:

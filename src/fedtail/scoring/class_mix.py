@@ -11,6 +11,11 @@ from fedtail.data.targets import Target, shares_of
 from fedtail.errors import FedtailError, listing, unknown
 
 CLIENT = "client:"
+#: Follows `meaning_of_outputs` for a network whose risks are corrected.
+BEFORE_CORRECTION = (
+    "The stated risks are corrected for overfitting, and the prediction goes by the risks before "
+    "that correction."
+)
 _CHANCE_DEVIATIONS = 3
 
 

@@ -5,7 +5,7 @@ classes, subgroups get only their error rates. `subgroup_scores` in `summary.jso
 by column, subgroup and class.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,9 +16,10 @@ from fedtail.data.targets import Target
 from fedtail.scoring.calibration.class_scores import add_calibration
 from fedtail.scoring.class_risks import ClassRisks
 from fedtail.scoring.evidence import ScoreEvidence
-from fedtail.scoring.histograms import ScoreHistograms, cells_of
+from fedtail.scoring.histograms import ClassHistogram, ScoreHistograms, cells_of
 from fedtail.scoring.ranking import auroc, folds_effect, with_bounds
 from fedtail.scoring.scores import RiskScores
+from fedtail.scoring.subgroup_counts import SharedSubgroups
 
 #: Every bin crosses the network under masks. With these, a class takes 4 kB in each subgroup.
 SUBGROUP_BINS = 500
@@ -42,10 +43,11 @@ def subgroup_histograms(
 def subgroup_scores(
     evidence: ScoreEvidence,
     subgroupings: Sequence[Subgrouping],
+    shared: SharedSubgroups,
     classes: Sequence[str],
     out_of_fold: bool = False,
 ) -> dict[str, SubgroupScores]:
-    """Return by column the scores of each subgroup that has five cases and five other patients.
+    """Return by column the scores of each `shared` subgroup with five cases and five non-cases.
 
     Repeated patients and folds widen the intervals as they do those of all samples.
     """
@@ -56,12 +58,35 @@ def subgroup_scores(
             widening = folds_effect(overall.histogram, overall.bundled)
         for by in subgroupings:
             histograms = evidence.by_subgroup[by.column]
-            for position, title in enumerate(by.titles):
-                histogram = histograms.of_class(position * len(classes) + label)
+            for title, counts in shared[by.column].items():
+                positions = map(by.titles.index, counts.get("joins", [title]))
+                histogram = _summed(histograms, [at * len(classes) + label for at in positions])
                 risks = replace(overall, histogram=histogram)
                 if risks.has_enough:
                     found[by.column].setdefault(title, {})[name] = _scores(risks, widening)
-    return found
+    return without_hidden(found, shared, classes)
+
+
+def without_hidden(
+    scores: Mapping[str, SubgroupScores], shared: SharedSubgroups, classes: Sequence[str]
+) -> dict[str, SubgroupScores]:
+    """Return the scores of the classes whose counts are shown. O/E would give the others' away."""
+    kept: dict[str, SubgroupScores] = {column: {} for column in scores}
+    for column, by_title in scores.items():
+        for title, counts in shared[column].items():
+            for name, cases in zip(classes, counts["support"], strict=True):
+                if cases is not None and name in by_title.get(title, {}):
+                    kept[column].setdefault(title, {})[name] = by_title[title][name]
+    return kept
+
+
+def _summed(histograms: ScoreHistograms, labels: Sequence[int]) -> ClassHistogram:
+    """Return the sum of these classes' histograms."""
+    owners, cells = np.divmod(histograms.cells, 2 * histograms.bins)
+    is_chosen = np.isin(owners, labels)
+    summed = np.bincount(cells[is_chosen], histograms.counts[is_chosen]).astype(np.int64)
+    filled = np.flatnonzero(summed)
+    return ScoreHistograms(1, histograms.bins, filled, summed[filled]).of_class(0)
 
 
 def _scores(risks: ClassRisks, widening: float) -> RiskScores:

@@ -92,7 +92,8 @@ def adapt(
         rows=len(labels),
         aims=[(aim.label, aim.rate, aim.value) for aim in aims],
     )
-    metadata = metadata.model_copy(update={"adaptation": adaptation, "own_offsets": None})
+    changes = {"adaptation": adaptation, "own_offsets": None, "risk_correction": None}
+    metadata = metadata.model_copy(update=changes)
     rule = _plain_rule(metadata)
     answers = rule(logits).answers.numpy()
     held_out = _held_out(fitted, out_of_fold, answers, dataset.groups)
@@ -136,8 +137,9 @@ def _plain_rule(metadata: ModelMetadata) -> OutputRule:
 
 
 def _earlier_change(metadata: ModelMetadata) -> Recalibration:
-    earlier = metadata.adaptation or metadata.own_offsets
-    return Recalibration.none(len(metadata.classes)) if earlier is None else earlier.change
+    change = metadata.risk_correction or Recalibration.none(len(metadata.classes))
+    for_a_site = metadata.adaptation or metadata.own_offsets
+    return change if for_a_site is None else change.then(for_a_site.change)
 
 
 def _check_enough(target: Target, labels: Array, patients: Array) -> None:

@@ -25,6 +25,7 @@ from fedtail.scoring.scores import (
     ratios,
     score,
 )
+from fedtail.scoring.subgroup_counts import shared_subgroups
 from fedtail.scoring.subgroup_scores import (
     MOST_SUBGROUP_CLASSES,
     subgroup_histograms,
@@ -144,10 +145,12 @@ def _by_subgroup(
         outcomes[by.column] = by_subgroup(by.titles, counts)
         if len(target) <= MOST_SUBGROUP_CLASSES:
             histograms[by.column] = subgroup_histograms(target, labels, risks, members, count)
+    shared = shared_subgroups(outcomes, evidence)
     if not histograms:
-        return {"subgroups": outcomes}
-    scores = subgroup_scores(replace(evidence, by_subgroup=histograms), columns, target.classes)
-    return {"subgroups": outcomes, "subgroup_scores": scores}
+        return {"subgroups": shared}
+    evidence = replace(evidence, by_subgroup=histograms)
+    scores = subgroup_scores(evidence, columns, shared, target.classes)
+    return {"subgroups": shared, "subgroup_scores": scores}
 
 
 def _candidate_scores(target: Target, labels: Array, candidates: Array) -> dict[str, Any]:

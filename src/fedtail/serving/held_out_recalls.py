@@ -77,7 +77,8 @@ def _exact_recalls(rule: OutputRule, model: Path) -> Recalls:
         return {}
     labels, probabilities = read_predictions(model / PREDICTIONS, target.classes)
     shift = log_shift(target, np.array(list(stated_mix.values())), rule.assumed)
-    answers = rule(torch.from_numpy(np.log(probabilities.clip(1e-300)) + shift)).answers.numpy()
+    logits = rule.trained_logits(torch.from_numpy(np.log(probabilities.clip(1e-300)) + shift))
+    answers = rule(logits).answers.numpy()
     hits, cases = target.hits(labels, answers), target.counts(labels)
     return {int(label): (hits[label] / cases[label],) * 2 for label in np.flatnonzero(cases)}
 
@@ -96,7 +97,8 @@ def _recall_range(rule: OutputRule, held_out: HeldOutScores, label: int) -> tupl
     """Return a class's recall if its cases' other risks are at their worst, and at their best."""
     curve, target = held_out.curves[label], rule.target
     decision_mix = rule.assumed if rule.class_mix is None else rule.class_mix
-    favour = (decision_mix / rule.threshold_mix).clip(1e-30)
+    tie = torch.from_numpy(np.log(rule.assumed / decision_mix.clip(1e-30)))
+    favour = rule.assumed / rule.threshold_mix / rule.corrected(tie).exp().numpy()
     labels = np.arange(len(target))
     strongest_rival = np.where(labels == label, 0, favour).argmax()
     # A class wins most easily where the others tie, and least where one takes all the rest.

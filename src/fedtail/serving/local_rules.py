@@ -15,14 +15,18 @@ import numpy as np
 
 from fedtail.data.dataset import Array
 from fedtail.data.limits import FEWEST_PATIENTS
-from fedtail.scoring.class_mix import log_shift, meaning_of_outputs
+from fedtail.scoring.calibration.recalibration import LogitChange
+from fedtail.scoring.class_mix import BEFORE_CORRECTION, log_shift, meaning_of_outputs
 from fedtail.serving.output_rule import OutputRule
 from fedtail.store.model_file import Adaptation, ModelMetadata, OwnOffsets
 
 
 def local_rule(shared: OutputRule, metadata: ModelMetadata) -> OutputRule:
-    """Return the rule with any offsets or adaptation that the metadata has."""
+    """Return the rule with any correction, offsets or adaptation that the metadata has."""
     target = shared.target
+    if metadata.risk_correction is not None:
+        correction = metadata.risk_correction.of_logits(target.odds(shared.assumed))
+        shared = replace(shared, correction=correction)
     if metadata.adaptation is not None:
         return _adapted_rule(shared, metadata.adaptation)
     if metadata.own_offsets is None:
@@ -39,12 +43,13 @@ def _adapted_rule(trained: OutputRule, adaptation: Adaptation) -> OutputRule:
     assumed = target.mix_with(favour * target.odds(prevalence))
     to_risks = np.log(target.odds(trained.prevalence)) + change.offsets
     to_risks -= change.slope * np.log(target.odds(trained.assumed))
+    intercepts = to_risks - log_shift(target, assumed, prevalence)
     return replace(
         trained,
         assumed=assumed,
         prevalence=prevalence,
         threshold_mix=prevalence,
-        adaptation=(change.slope, (to_risks - log_shift(target, assumed, prevalence)).tolist()),
+        adaptation=LogitChange(change.slope, tuple(intercepts.tolist())),
     )
 
 
@@ -66,6 +71,8 @@ def _weighing_mix(trained: OutputRule, adaptation: Adaptation) -> Array:
 def meaning_of(rule: OutputRule, metadata: ModelMetadata) -> list[str]:
     """Return what a model's probabilities and predictions mean."""
     *first, last = _meaning_without_thresholds(rule, metadata)
+    if rule.decides_before_correction:
+        last += f" {BEFORE_CORRECTION}"
     if rule.decision.sought_labels:
         last += " A class with an operating point is predicted by its own threshold instead."
     return [*first, last]

@@ -52,7 +52,8 @@ def load(
     `fedper` has other weights for each client.
 
     `predict_proba` gives risks at the training prevalence. `predict` is the method's own decision,
-    which for `direct` and `fedtail` treats all classes as equally important.
+    which for `direct` and `fedtail` treats all classes as equally important. A trained network's
+    risks are corrected for overfitting and its decision is not, also under a `class_mix`.
 
     `class_mix` moves both to other class shares: "balanced", "training", "client:NAME" for that
     client's shares, or a share for each class. `notices` then gives each class's recall.
@@ -86,6 +87,9 @@ def load(
     lacking: list[str] = []
     if client is not None and not model_file.split_personal(tensors)[1]:
         metadata, lacking = _with_own_offsets(client, metadata, path)
+    elif client is not None:
+        # The correction was fitted for the global model, and not for a personal one.
+        metadata = metadata.model_copy(update={"risk_correction": None})
     aims = aims_of(metadata.target, threshold, sensitivity, specificity)
     if metadata.adaptation is not None:
         aims = aims or [Aim(*stored) for stored in metadata.adaptation.aims]

@@ -141,6 +141,8 @@ class ModelMetadata(BaseModel, frozen=True):
     held_out: HeldOutScores | None = None
     #: The classes that had no training sample, and are predicted from their descriptions alone.
     described_only: tuple[str, ...] = ()
+    #: What corrects the risks of a trained network's global model, and not its decisions.
+    risk_correction: Recalibration | None = None
     #: In a site's own copy of the model: its class offsets.
     own_offsets: OwnOffsets | None = None
     #: After `fedtail adapt`: the recalibration, and the operating points chosen.

@@ -72,6 +72,8 @@ IMPORTANCE = "importance.json"
 TEST_HASHES = "test_hashes.npy"
 #: With `--folds`: a run folder for each fold.
 FOLDS = "folds"
+#: In a fold: its exact counts by subgroup, which the whole run adds up. It is not for sharing.
+SUBGROUP_COUNTS = "subgroup_counts.json"
 #: Keyed hashes by which `evaluate` recognises the run's training samples.
 TRAINING_HASHES = "training_hashes.npy"
 #: After `fedtail adapt`: the same for the rows that the model was adapted on.
@@ -120,6 +122,7 @@ _OURS = (
     TRAINING_HASHES,
     TEST_HASHES,
     SITE_OFFSETS,
+    SUBGROUP_COUNTS,
     MANIFEST,
     EXPORTS,
     RESULTS,

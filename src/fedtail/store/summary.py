@@ -38,8 +38,8 @@ from fedtail.scoring.scores import (
     GroupMeans,
     PersonalisedScores,
     RunScores,
-    SubgroupCounts,
 )
+from fedtail.scoring.subgroup_counts import SharedSubgroups
 from fedtail.scoring.subgroup_scores import SubgroupScores
 from fedtail.scoring.within_sites import WithinSites
 from fedtail.store.run_folder import REPORT, SUMMARY, read_record
@@ -152,6 +152,14 @@ class SiteModels(TypedDict):
     log_loss: OwnModelLosses | None
 
 
+class RiskCorrection(TypedDict):
+    """With z the log-odds at the training prevalence c, risks are slope·(z − c) + c + offsets."""
+
+    slope: float
+    #: By class.
+    offsets: dict[str, float]
+
+
 @with_config(ConfigDict(extra="allow"))
 class Summary(TypedDict):
     """A run's record. The fields that may be None are filled when it finishes."""
@@ -200,6 +208,8 @@ class Summary(TypedDict):
     #: The class mix that the decision aims at. None for personal models, and if not `states_risks`.
     decision_mix: dict[str, float] | None
     #: The saved model's scores on test data, or with folds those of every sample out of fold.
+    #: For a trained network: how its risks were corrected. Its decisions do not go by that.
+    risk_correction: NotRequired[RiskCorrection]
     final: FinalScores | None
     #: The mean scores of the last rounds, which comparisons use.
     settled: RunScores | None
@@ -211,8 +221,9 @@ class Summary(TypedDict):
     #: The confusion counts by split, for `all` sites and for each of the `clients`. Past 128
     #: classes, a matrix lists the `rows`, `columns` and `counts` in use.
     confusion: dict[str, ConfusionCounts] | None
-    #: With `--subgroup`: the counts by column, and then by its value or range.
-    subgroups: NotRequired[dict[str, dict[str, SubgroupCounts]]]
+    #: With `--subgroup`: the counts by column, and then by its value or range. Subgroups are
+    #: joined, or a class's counts in one are null, so that none of under five patients shows.
+    subgroups: NotRequired[SharedSubgroups]
     #: The scores by column, subgroup and class, wherever there are five cases and five other
     #: patients.
     subgroup_scores: NotRequired[dict[str, SubgroupScores]]

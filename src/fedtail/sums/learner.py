@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 from fedtail.config.schema import Options
 from fedtail.data.dataset import Array
 from fedtail.models.classifier import Classifier
+from fedtail.scoring.calibration.recalibration import Recalibration
 from fedtail.scoring.coefficients import Regression
 from fedtail.sums.cluster_models import ClusterModels
 from fedtail.sums.loaded_model import LoadedModel
@@ -38,6 +39,8 @@ class Model:
     regression: Regression | None = None
     #: Where sites are in clusters: those, and their models.
     clusters: ClusterModels | None = None
+    #: For a trained network: what corrects its risks, and leaves its decisions as they are.
+    risk_correction: Recalibration | None = None
 
     @property
     def class_mixes(self) -> Array:

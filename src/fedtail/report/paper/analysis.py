@@ -191,6 +191,12 @@ def imbalance(facts: Facts) -> Sentences:
             "recalibrated to the observed prevalence, by the unweighted log loss of "
             "cross-validated predictions for the training rows."
         )
+    elif "risk_correction" in summary:
+        yield (
+            "The network's probabilities were recalibrated to the training prevalence on the "
+            "training rows, by an intercept for each class and a shrinkage factor of "
+            f"{summary['risk_correction']['slope']:.2f}. Its classifications were left unchanged."
+        )
     elif stated and aimed_at and not np.allclose([*stated.values()], [*aimed_at.values()]):
         yield (
             "The model was fitted for another mix of the classes than the observed one. Its "

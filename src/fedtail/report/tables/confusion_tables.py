@@ -2,13 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
-
-import numpy as np
+from typing import Any, Self
 
 from fedtail.analysis.run_facts import FinishedRun
-from fedtail.data.dataset import Array
-from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.report.tables.table import (
     MANY_CLASSES,
     NOTHING,
@@ -27,10 +23,10 @@ from fedtail.scoring.scores import (
     ClassScores,
     OutcomeCounts,
     Rate,
-    SubgroupCounts,
     headline_by_class,
 )
-from fedtail.scoring.subgroup_scores import SubgroupScores
+from fedtail.scoring.subgroup_counts import SharedSubgroups, shared_subgroups, visible_counts
+from fedtail.scoring.subgroup_scores import SubgroupScores, without_hidden
 from fedtail.store.summary import ConfusionCounts
 
 _RATES: dict[Rate, str] = {
@@ -54,9 +50,13 @@ _MEANING_OF_RATES = (
     "share of the other classes' samples for which this class was predicted."
 )
 _UNKNOWN = "PPV is the positive predictive value. A label is scored only where it is known."
+_JOINED = (
+    "Subgroups are joined where one has under five cases or non-cases, or subtraction would give "
+    "such a count away."
+)
 _HIDDEN = (
-    "Nothing is shown of a subgroup with one to four cases or non-cases. Where subtraction would "
-    "give those away, the counts of the next smallest subgroup are hidden too."
+    "In a subgroup, a class is left out if it has under five cases, or subtraction would give such "
+    "a count away. Subgroups with no class left are joined."
 )
 _MOST_SITES = 40
 
@@ -75,8 +75,6 @@ class Confusions:
     #: By column, and then by its value or range.
     subgroups: Mapping[str, Mapping[str, OutcomeCounts]]
     subgroup_scores: Mapping[str, SubgroupScores] = field(default_factory=dict)
-    #: About how many samples five patients have. A subgroup's smaller counts are not shown.
-    fewest: int = FEWEST_PATIENTS
 
     @classmethod
     def of(
@@ -85,7 +83,7 @@ class Confusions:
         groups: Mapping[str, Sequence[str]],
         counts: ConfusionCounts,
         per_class: Mapping[str, ClassScores] | None = None,
-        subgroups: Mapping[str, Mapping[str, SubgroupCounts]] | None = None,
+        subgroups: SharedSubgroups | None = None,
     ) -> Self:
         """Return what stored counts say."""
 
@@ -94,7 +92,7 @@ class Confusions:
 
         sites = {site: by_class(stored) for site, stored in counts["clients"].items()}
         by_column = {
-            column: {title: OutcomeCounts.from_plain(plain) for title, plain in parts.items()}
+            column: {title: visible_counts(shared) for title, shared in parts.items()}
             for column, parts in (subgroups or {}).items()
         }
         return cls(classes, groups, by_class(counts["all"]), sites, per_class or {}, by_column)
@@ -103,12 +101,13 @@ class Confusions:
     def of_run(cls, run: FinishedRun) -> Self:
         """Return the final model's counts on test data."""
         summary = run.summary
-        groups, subgroups = summary["partition"]["groups"], summary.get("subgroups")
-        found = cls.of(summary["classes"], groups, run.test_confusion, run.per_class, subgroups)
-        if not subgroups or run.evidence is None:
-            return found
-        fewest = run.evidence.class_risks(found.ranked()[-1]).fewest
-        return replace(found, subgroup_scores=summary.get("subgroup_scores", {}), fewest=fewest)
+        classes, groups = summary["classes"], summary["partition"]["groups"]
+        subgroups: dict[str, Any] = summary.get("subgroups", {})
+        if any("samples" not in part for parts in subgroups.values() for part in parts.values()):
+            subgroups = shared_subgroups(subgroups, run.evidence)
+        found = cls.of(classes, groups, run.test_confusion, run.per_class, subgroups)
+        scores = without_hidden(summary.get("subgroup_scores", {}), subgroups, classes)
+        return replace(found, subgroup_scores=scores)
 
     @property
     def multi_label(self) -> bool:
@@ -219,34 +218,11 @@ def subgroup_tables(confusions: Confusions) -> list[Table]:
     for number, (column, parts) in enumerate(confusions.subgroups.items(), start=1):
         key = f"subgroups-{number}-{column}"
         if confusions.positive is None:
-            notes = ["In a subgroup, a class with under five cases is left out."]
-            tables.append(_parts_table(confusions, key, column, parts, notes, confusions.fewest))
+            tables.append(_parts_table(confusions, key, column, parts, [_HIDDEN]))
         else:
             table = _two_class_table(confusions, key, column, parts)
-            tables.append(_without_small_cells(table, parts, confusions.fewest))
+            tables.append(replace(table, notes=[_JOINED]))
     return tables
-
-
-def _without_small_cells(table: Table, parts: Mapping[str, OutcomeCounts], fewest: int) -> Table:
-    """Return a table of two classes by subgroup, with no count of under five patients in it."""
-
-    def is_small(support: Array) -> bool:
-        return bool(((support > 0) & (support < fewest)).any())
-
-    small = [title for title, counts in parts.items() if is_small(counts.support)]
-    if not small:
-        return table
-    everyone, *by_subgroup = table.rows
-    rows = dict(zip(parts, by_subgroup, strict=True))
-    for title in small:
-        rows[title] = [title, *[NOTHING] * (len(table.header) - 1)]
-    hidden = np.sum([parts[title].support for title in small], axis=0)
-    for title in sorted(parts, key=lambda title: parts[title].samples):
-        if is_small(hidden) and title not in small:
-            _, _, _, *rates = rows[title]
-            rows[title] = [title, NOTHING, NOTHING, *rates]
-            hidden = hidden + parts[title].support
-    return replace(table, rows=[everyone, *rows.values()], notes=[_HIDDEN])
 
 
 def group_table(confusions: Confusions) -> Table:
@@ -296,12 +272,11 @@ def _parts_table(
     what: str,
     parts: Mapping[str, OutcomeCounts],
     notes: list[str],
-    fewest: int = 0,
 ) -> Table:
     """Return the mean rates of all samples, and then of each site or subgroup."""
     everyone = "All sites" if key == "sites" else "All"
     rows = [_part_row(confusions, everyone, confusions.overall)]
-    rows += [_part_row(confusions, name, counts, fewest) for name, counts in parts.items()]
+    rows += [_part_row(confusions, name, counts) for name, counts in parts.items()]
     means = (
         "Each rate is a mean over the classes, so Recall here is balanced accuracy. The weakest "
         "class is the one with the lowest recall, shown with its cases found and its cases in all."
@@ -363,19 +338,12 @@ def balanced_accuracy(counts: OutcomeCounts) -> float | None:
     return sum(scored) / len(scored) if scored else None
 
 
-def _part_row(
-    confusions: Confusions, name: str, counts: OutcomeCounts, fewest: int = 0
-) -> list[str]:
-    """Return some samples' weakest class, their number, and mean rates over their classes.
-
-    A class with under `fewest` cases does not count.
-    """
-    cases = counts.support
-    present = [label for label in confusions.ranked() if cases[label] and cases[label] >= fewest]
+def _part_row(confusions: Confusions, name: str, counts: OutcomeCounts) -> list[str]:
+    """Return some samples' weakest class, their number, and mean rates over their classes."""
+    present = [label for label in confusions.ranked() if counts.support[label]]
     rates = _rates(confusions, counts, present)
     if not present:
-        samples = amount(counts.samples) if counts.samples >= fewest else NOTHING
-        return [name, NOTHING, samples, *rates]
+        return [name, NOTHING, amount(counts.samples), *rates]
     # Of equally weak classes, the rarest is named.
     weakest = min(reversed(present), key=lambda label: counts.hits[label] / counts.support[label])
     found = f"{counts.hits[weakest]:,.0f}/{counts.support[weakest]:,.0f}"

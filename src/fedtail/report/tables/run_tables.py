@@ -1,5 +1,6 @@
 """The tables of one run, and the sentences that go with them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ from fedtail.report.tables.table import (
     number,
     percent,
 )
-from fedtail.scoring.class_mix import meaning_of_outputs, mix_in_force
+from fedtail.scoring.class_mix import BEFORE_CORRECTION, meaning_of_outputs, mix_in_force
 from fedtail.scoring.scores import HEADLINE, PERSONALISED, Headline, PersonalisedScores, Scores
 from fedtail.store.summary import Summary
 
@@ -182,6 +183,8 @@ def run_mix_sentence(summary: Summary) -> str:
             "gives risks at the training prevalence."
         )
     text = meaning_of_outputs(target, stated_mix, np.array(list(decision_mix.values())))
+    if "risk_correction" in summary:
+        text += f" {BEFORE_CORRECTION}"
     if has_two_classes(summary["partition"]):
         rare = ranked_classes(summary["partition"])[-1]
         text = (
@@ -199,8 +202,20 @@ def decision_threshold(summary: Summary) -> float | None:
     prevalence, assumed = summary["class_mix"], summary["decision_mix"]
     if prevalence is None or assumed is None:
         return None
-    common, rare = (prevalence[n] / assumed[n] for n in ranked_classes(summary["partition"]))
+    slope, offsets = 1.0, dict.fromkeys(assumed, 0.0)
+    if "risk_correction" in summary:
+        slope, offsets = summary["risk_correction"]["slope"], summary["risk_correction"]["offsets"]
+    common, rare = (
+        prevalence[name] * math.exp(offsets[name]) / math.pow(assumed[name], slope)
+        for name in ranked_classes(summary["partition"])
+    )
     return rare / (common + rare)
+
+
+def folds_share_threshold(summary: Summary) -> bool:
+    """Return whether the models of any folds decide at about the saved model's threshold."""
+    is_corrected_by_fold = "folds" in summary and "risk_correction" in summary
+    return not (is_corrected_by_fold or "across_sites" in summary)
 
 
 def threshold_sentence(summary: Summary) -> str:
@@ -210,6 +225,8 @@ def threshold_sentence(summary: Summary) -> str:
     threshold = f"the model's default threshold, a risk of {decision_threshold(summary):.1%}"
     if "across_sites" in summary:
         threshold = "the default threshold of the model that was fitted without each site"
+    elif not folds_share_threshold(summary):
+        threshold = "the default threshold of each fold's model"
     return f"Predictions, sensitivity, specificity, PPV and NPV below are at {threshold}."
 
 

@@ -27,10 +27,25 @@ WEAK_OFFSET_VARIANCE, WEAK_SLOPE_VARIANCE = 1.0, 0.25
 #: No logit counts as further than this from even odds, or below its row's largest.
 LARGEST_LOGIT = 30.0
 #: The slope stays positive, so that higher risks stay higher.
-_LEAST_SLOPE = 0.1
+LEAST_SLOPE = 0.1
 #: Newton's method ends with a step that would gain about this little in log-likelihood.
 _TOLERANCE = 1e-4
 _MOST_STEPS, _LONGEST_STEP = 50, 2.0
+
+
+@dataclass(frozen=True)
+class LogitChange:
+    """A recalibration as it acts on a model's own logits: slope·logits + intercepts."""
+
+    slope: float
+    intercepts: tuple[float, ...]
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        return self.slope * logits + logits.new_tensor(self.intercepts)
+
+    def undone(self, changed: Tensor) -> Tensor:
+        """Return the logits that become these."""
+        return (changed - changed.new_tensor(self.intercepts)) / self.slope
 
 
 class Recalibration(BaseModel, frozen=True):
@@ -49,6 +64,11 @@ class Recalibration(BaseModel, frozen=True):
         pairs = zip(self.offsets, later.offsets, strict=True)
         offsets = [later.slope * first + second for first, second in pairs]
         return Recalibration(offsets=offsets, slope=later.slope * self.slope)
+
+    def of_logits(self, assumed_odds: Array) -> LogitChange:
+        """Return its effect on logits that assume a class mix with these odds, and still do."""
+        intercepts = (1 - self.slope) * np.log(assumed_odds) + self.offsets
+        return LogitChange(self.slope, tuple(intercepts.tolist()))
 
 
 class Derivatives(NamedTuple):
@@ -71,6 +91,8 @@ class LabelledRisks:
     patients: Tensor | None = None
     #: How many rows each one stands for, if they are a sample.
     weights: Tensor | None = None
+    #: Each row's chance of each class, if `derivatives` are to take those in place of its labels.
+    soft_labels: Tensor | None = None
 
     @classmethod
     def of(
@@ -124,7 +146,7 @@ class LabelledRisks:
 
     def losses(self) -> Tensor:
         """Return each row's log loss. With several labels, it is the sum over the known ones."""
-        return -self.target.log_likelihoods(self.logits, self.labels)
+        return -self.target.log_likelihoods(self.logits, self.labels, self.soft_labels)
 
     def derivatives(self, change: Recalibration, centre: Tensor | float = 0.0) -> Derivatives:
         """Return the summed log loss after a change, and how further changes would move it."""
@@ -170,6 +192,8 @@ class LabelledRisks:
         """1 for each case, and each cell's weight, which is 0 for an unknown label."""
         labels = self.labels.numpy()
         is_case = torch.tensor(self.target.membership(labels), dtype=torch.float64)
+        if self.soft_labels is not None:
+            is_case = self.soft_labels
         weights = torch.tensor(self.target.is_known(labels), dtype=torch.float64)
         return is_case, weights if self.weights is None else weights * self.weights[:, None]
 
@@ -198,8 +222,8 @@ def recalibrate(
         if design_effect > 1:
             offset_variances = offset_variances / design_effect
             change = fitted(rows, offset_variances, slope_variance / design_effect)
-    if change.slope < _LEAST_SLOPE:
-        flat = Recalibration(offsets=(0.0,) * len(rows.target), slope=_LEAST_SLOPE)
+    if change.slope < LEAST_SLOPE:
+        flat = Recalibration(offsets=(0.0,) * len(rows.target), slope=LEAST_SLOPE)
         change = flat.then(fitted(rows.recalibrated(flat, centre), offset_variances, 0.0))
     return change
 

@@ -90,7 +90,7 @@ def _ranges_given_totals(rows: Array, patients: Array) -> Ranges:
     """Return the ranges of a table whose totals are all shown."""
     if not is_small(patients).any():
         return Ranges(rows, rows)
-    is_hidden = _rectangle(patients)
+    is_hidden = hidden_cells(patients)
     sizes, totals = rows.sum(axis=0), rows.sum(axis=1, keepdims=True)
     ranges = Ranges(np.where(is_hidden, 0, rows), np.where(is_hidden, sizes, rows))
     if _may_say_under_five(rows, patients, is_hidden):
@@ -103,8 +103,8 @@ def _ranges_given_totals(rows: Array, patients: Array) -> Ranges:
     return ranges
 
 
-def _rectangle(patients: Array) -> Array:
-    """Return which cells to hide."""
+def hidden_cells(patients: Array) -> Array:
+    """Return which cells to hide in a table of (level, group) whose totals are all shown."""
     small = is_small(patients)
     levels, groups = np.asarray(small.any(axis=1)), np.asarray(small.any(axis=0))
     while True:
