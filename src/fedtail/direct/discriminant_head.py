@@ -10,6 +10,9 @@ to S, so t₀ = tr(Σ⁻¹S) is too small, and t = t₀/(1 − t₀/N), as in ge
 
 Leaving out a row of class y, at u = φ − μ_y, moves μ_y by −u/(n_y − 1) and takes k·uuᵀ from Σ, with
 k = n_y/((n_y − 1)·N). The Sherman–Morrison formula gives the new distances; t is kept.
+
+Rows may have weights w_c that add up to 1, in place of 1/N, so that rare classes shape S more. Then
+k = w_y·n_y/(n_y − 1), and t solves t₀ = Σ_c n_c·w_c·t/(1 + w_c·t).
 """
 
 import torch
@@ -20,6 +23,7 @@ from fedtail.direct.feature_moments import Spectrum
 
 #: The score of a class with no rows to describe it.
 UNSEEN = -1e4
+_NEWTON_STEPS = 8
 
 
 def solve(spectrum: Spectrum, penalty: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,6 +53,8 @@ def leave_one_out(
     sizes = spectrum.counts[labels, None]
     stretch = sizes / (sizes - 1).clamp_min(1)
     removed = stretch / spectrum.counts.sum()
+    if spectrum.row_weights is not None:
+        removed = stretch * spectrum.row_weights[labels, None]
     distances = distances + removed * crossed.square() / (1 - removed * length).clamp_min(1e-6)
     is_label = F.one_hot(labels, len(weight)).bool()
     distances = torch.where(is_label, stretch.square() * distances, distances)
@@ -61,4 +67,13 @@ def leave_one_out(
 def _noise(spectrum: Spectrum, penalty: Tensor) -> Tensor:
     """Return t, the mean squared distance of a new row from its class's true mean."""
     fitted = (spectrum.values / (spectrum.values + penalty)).sum()
-    return fitted / (1 - fitted / spectrum.counts.sum().clamp_min(1))
+    noise = fitted / (1 - fitted / spectrum.counts.sum().clamp_min(1))
+    if spectrum.row_weights is None:
+        return noise
+    # The right side is concave in t, and unequal weights lower it. So Newton's steps rise from the
+    # answer for equal weights, and never overshoot.
+    for _ in range(_NEWTON_STEPS):
+        kept = 1 / (1 + spectrum.row_weights * noise)
+        slope = (spectrum.shares @ kept.square()).clamp_min(1e-12)
+        noise = noise + (fitted - noise * (spectrum.shares @ kept)) / slope
+    return noise

@@ -10,9 +10,11 @@ from torch.nn import functional as F
 from fedtail.data.targets import NO, YES
 from fedtail.direct import items
 from fedtail.direct.eigenvectors import eigendecomposition
-from fedtail.direct.row_samples import Rows, Sample, draws, sampled_rows
+from fedtail.direct.row_samples import Rows, Sample, draws, remembered, sampled_rows
+from fedtail.direct.triangles import add_upper_products, packed, triangle_size, unpacked
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.kernel_map import KernelMap
+from fedtail.models.fixed.layered_map import LayeredPatchMap, MirroredLayeredPatchMap
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
 from fedtail.models.fixed.row_map import RowMap
 from fedtail.sums.schema import Schema
@@ -20,9 +22,10 @@ from fedtail.sums.site import Site
 from fedtail.sums.statistic import Entry, Item, Layout, Statistic, Tensors
 from fedtail.sums.steps import Steps, ask
 
-_MAPS = {
-    kind.__name__: kind for kind in (FeatureMap, RowMap, PatchMap, MirroredPatchMap, KernelMap)
-}
+_IMAGE_MAPS = (PatchMap, MirroredPatchMap, LayeredPatchMap, MirroredLayeredPatchMap)
+_MAPS = {kind.__name__: kind for kind in (FeatureMap, RowMap, KernelMap, *_IMAGE_MAPS)}
+#: Sites keep the features of two layers for the next statistic, if a sample has at most so many.
+_MOST_KEPT_ROWS = 20_000
 _FOLD_DRAW = -1
 
 
@@ -53,6 +56,8 @@ class Spectrum:
     counts: Tensor
     #: Each class's share of the weight.
     shares: Tensor
+    #: Within classes whose rows weigh differently: one row's share of the weight, by class.
+    row_weights: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -68,11 +73,7 @@ class FoldMoments:
     def without(self, fold: int | None) -> Moments:
         """Return the moments of all rows, or of those outside one fold."""
         kept = torch.tensor([float(index != fold) for index in range(len(self.counts))]).double()
-        width = self.sums.shape[2]
-        products = self.sums.new_empty(width, width)
-        upper = _upper_triangle(width, products.device)
-        products[upper] = kept @ self.triangles
-        products = torch.where(upper, products, products.T)
+        products = unpacked(kept @ self.triangles, self.sums.shape[2])
         sums = torch.tensordot(kept, self.sums, dims=1)
         by_label = None
         if self.label_sums is not None:
@@ -88,6 +89,10 @@ class MapSpec:
     kind: str
     buffers: Tensors
 
+    def build(self) -> FeatureMap:
+        """Return the map itself."""
+        return _MAPS[self.kind](**self.buffers)
+
 
 def describe_map(feature_map: FeatureMap) -> MapSpec:
     """Return what a site rebuilds a feature map from."""
@@ -96,9 +101,15 @@ def describe_map(feature_map: FeatureMap) -> MapSpec:
 
 def sampled_features(site: Site, sample: Sample, spec: MapSpec) -> Iterator[tuple[Rows, Tensor]]:
     """Return the sampled rows in chunks, with their features under a map."""
-    feature_map = _MAPS[spec.kind](**spec.buffers)
-    for rows in sampled_rows(site, sample):
-        yield rows, feature_map(rows.inputs)
+    feature_map = spec.build()
+    chunks = sampled_rows(site, sample)
+    if not isinstance(feature_map, LayeredPatchMap) or sample.size > _MOST_KEPT_ROWS:
+        return ((rows, feature_map(rows.inputs)) for rows in chunks)
+
+    def computed() -> list[Tensor]:
+        return [feature_map(rows.inputs) for rows in sampled_rows(site, sample)]
+
+    return zip(chunks, remembered(site, "features", (sample, spec), computed), strict=True)
 
 
 def sides_of(rows: Rows, like: Tensor) -> Tensor:
@@ -170,7 +181,7 @@ class FeatureSums(Statistic):
         layout = {
             "fold_counts": Entry((self.folds, classes)),
             "class_sums": Entry((self.folds, classes, width)),
-            "moments": Entry((self.folds, width * (width + 1) // 2)),
+            "moments": Entry((self.folds, triangle_size(width))),
         }
         if self.row_counts is not None:
             labels = len(self.sample.present) - 1
@@ -189,23 +200,12 @@ class FeatureSums(Statistic):
                 labels, chosen = rows.labels[inside], features[inside].double()
                 sums["fold_counts"][fold] += torch.bincount(labels, minlength=len(weights))
                 sums["class_sums"][fold].index_add_(0, labels, chosen)
-                _add_upper_products(products[fold], chosen * weights[labels, None], chosen)
+                add_upper_products(products[fold], chosen * weights[labels, None], chosen)
                 if self.row_counts is not None:
                     sides = sides_of(rows, chosen)[:, inside] * self.row_counts[labels, None]
                     sums["label_sums"][fold] += sides.mT @ F.pad(chosen, (0, 1), value=1)
-        sums["moments"] = products[:, _upper_triangle(width, site.device)]
+        sums["moments"] = packed(products)
         return sums
-
-
-def _upper_triangle(width: int, device: torch.device) -> Tensor:
-    return torch.ones(width, width, dtype=torch.bool, device=device).triu()
-
-
-def _add_upper_products(total: Tensor, left: Tensor, right: Tensor, block: int = 256) -> None:
-    """Add leftᵀ·right to `total`, skipping the blocks below the diagonal."""
-    for start in range(0, len(total), block):
-        band = slice(start, start + block)
-        total[band, start:].addmm_(left[:, band].T, right[:, start:])
 
 
 def decompose(moments: Moments, within: bool, standardise: bool) -> Spectrum:
@@ -227,4 +227,8 @@ def decompose(moments: Moments, within: bool, standardise: bool) -> Spectrum:
         covariance -= means.T @ (shares[:, None] * means)
     values, vectors = eigendecomposition(covariance * torch.outer(scales, scales))
     basis = scales[:, None] * vectors
-    return Spectrum(centre, basis, values.clamp_min(0), means @ basis, moments.counts, shares)
+    are_unequal = within and bool((moments.weights != moments.weights[0]).any())
+    row_weights = moments.weights / total if are_unequal else None
+    return Spectrum(
+        centre, basis, values.clamp_min(0), means @ basis, moments.counts, shares, row_weights
+    )

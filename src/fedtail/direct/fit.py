@@ -4,6 +4,9 @@ No sample serves as a filter or a feature. A head is a classifier on the feature
 
 - Images: up to 192 filters of whitened 5×5 patches, averaged over a 3×3 grid, with a discriminant
   head. With `training.augment=flip`, the features of an image and of its mirror image are summed.
+- Colour images of 24 pixels a side or more, if there are at least 1,000: two layers of about 250
+  and 1,000 filters in place of that one, narrowed to as many features by principal components. The
+  discriminant's covariance weighs each image by 1/√(its class's size).
 - Signals: 288 random kernels at eight dilations, with five statistics of each, and with a
   discriminant head and a ridge head.
 - Frozen backbones and text: the encoder's output, with a ridge head and a direction head.
@@ -19,18 +22,25 @@ import numpy as np
 import torch
 
 from fedtail.direct import items
-from fedtail.direct.features.patch_filters import fit_filters
+from fedtail.direct.features.patch_filters import fit_filters, pixel_patches
+from fedtail.direct.features.patch_layers import fit_layers, has_two_layers
 from fedtail.direct.features.signal_kernels import fit_kernels
 from fedtail.direct.fitting import Fit
 from fedtail.direct.held_out_risks import Fitted
 from fedtail.direct.labels.recorded_labels import partly_known_groups
-from fedtail.direct.linear_heads import DIRECTION, DISCRIMINANT, RIDGE, Rule
+from fedtail.direct.linear_heads import (
+    DIRECTION,
+    DISCRIMINANT,
+    RIDGE,
+    WEIGHTED_DISCRIMINANT,
+    Rule,
+)
 from fedtail.direct.names_head import fit_names_head
 from fedtail.direct.row_samples import survey
 from fedtail.direct.table_fit import fit_table, own_columns
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.kernel_map import DILATIONS, KERNEL_FEATURES
-from fedtail.models.fixed.patch_map import CELLS, MirroredPatchMap, PatchMap, patch_size
+from fedtail.models.fixed.patch_map import CELLS, cell_weights
 from fedtail.models.fixed.unfitted import unfitted_modules
 from fedtail.sums.schema import Schema
 from fedtail.sums.statistic import Item
@@ -83,13 +93,38 @@ def fit_direct(
 
 
 def _fit_images(fit: Fit) -> Steps[Fitted]:
-    form = fit.schema.inputs
-    filters = max(1, (fit.features or _IMAGE_FEATURES) // (2 * CELLS**2))
-    filters = min(filters, _FILTERS_PER_VALUE * patch_size(form.shape))
-    buffers = yield from fit_filters(fit.population, form.shape, filters, fit.generator())
-    patch_map = MirroredPatchMap(**buffers) if form.mirrors else PatchMap(**buffers)
-    width = 2 * filters * len(patch_map.cells)
-    return (yield from _fit_heads(fit, patch_map, width, DISCRIMINANT))
+    if not has_two_layers(fit.schema):
+        return (yield from _fit_one_layer(fit))
+    for item in (items.LAYER_MOMENTS, items.LAYER_CLUSTER_SUMS):
+        if not fit.allows(item):
+            fit.warn(
+                f"A site withholds “direct: {item.name}”, so the images get one layer of filters "
+                "in place of two."
+            )
+            return (yield from _fit_one_layer(fit))
+    shape, features = fit.schema.inputs.shape, fit.features or _IMAGE_FEATURES
+    kind = _image_map(fit).__name__
+    spec, width = yield from fit_layers(fit.population, kind, shape, features, fit.generator())
+    layers = spec.build()
+    # Standardising principal components would raise the weakest to the level of the strongest.
+    heads = yield from fit.heads(layers, torch.arange(width), False, WEIGHTED_DISCRIMINANT)
+    return (yield from _blended(fit, layers, width, heads))
+
+
+def _fit_one_layer(fit: Fit) -> Steps[Fitted]:
+    shape, generator = fit.schema.inputs.shape, fit.generator()
+    patches, cells = pixel_patches(fit.population, shape, generator), cell_weights(*shape[1:])
+    count = max(1, (fit.features or _IMAGE_FEATURES) // (2 * CELLS**2))
+    count = min(count, _FILTERS_PER_VALUE * patches.width)
+    filters, offsets = yield from fit_filters(patches, count, generator)
+    patch_map = _image_map(fit)(filters=filters, offsets=offsets, cells=cells)
+    return (yield from _fit_heads(fit, patch_map, 2 * count * len(cells), DISCRIMINANT))
+
+
+def _image_map(fit: Fit) -> type[FeatureMap]:
+    """Return the class of map that suits the images."""
+    unfitted, _ = unfitted_modules(fit.schema.inputs, len(fit.schema.target))
+    return type(unfitted)
 
 
 def _fit_signals(fit: Fit) -> Steps[Fitted]:

@@ -35,12 +35,24 @@ SPREAD = Item(
 PATCH_MOMENTS = Item(
     "patch_moments",
     "one second-moment matrix of its images' patches",
-    "a number for each pair of values in a patch of 5 by 5 pixels",
+    "a number for each pair of values in a patch of at most 5 by 5 pixels",
 )
 CLUSTER_SUMS = Item(
     "cluster_sums",
     "a weighted sum of the patches nearest to each filter",
     "one patch for each filter, five times",
+)
+LAYER_MOMENTS = Item(
+    "layer_moments",
+    "second-moment matrices of the filters' responses to its colour images",
+    "four matrices, of which the largest by default has about 2,100 rows",
+    optional=True,
+)
+LAYER_CLUSTER_SUMS = Item(
+    "layer_cluster_sums",
+    "a weighted sum of its colour images' responses nearest to each filter of a second layer",
+    "at most 128 numbers for each filter, five times",
+    optional=True,
 )
 RESPONSE_POWERS = Item(
     "response_powers",

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from fedtail.direct.feature_moments import FeatureSums
 from fedtail.direct.features.patch_filters import ClusterSums, PatchMoments
+from fedtail.direct.features.patch_layers import LayerClusterSums, LayerMoments, has_two_layers
 from fedtail.direct.features.quantile_bins import Histograms
 from fedtail.direct.features.random_units import GradientProducts, Spread
 from fedtail.direct.features.screening import ColumnSums
@@ -92,6 +93,8 @@ class Direct(Learner):
             Spread: is_table,
             PatchMoments: form.kind == "image",
             ClusterSums: form.kind == "image",
+            LayerMoments: has_two_layers(schema),
+            LayerClusterSums: has_two_layers(schema),
             ResponsePowers: form.kind == "signal",
             FeatureSums: True,
             PenaltyLosses: is_table or not several,

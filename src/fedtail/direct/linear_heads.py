@@ -46,22 +46,23 @@ class Rule:
     """One way from moments to scores."""
 
     name: str
-    #: Whether it weighs the classes equally and uses the covariance about the overall mean.
-    balanced: bool
+    #: Whether it uses the covariance within the classes, and not that about the overall mean.
+    within: bool
     solve: Callable[[Spectrum, Tensor], tuple[Tensor, Tensor]]
     leave_one_out: Callable[[Spectrum, Tensor, Tensor, Tensor], Tensor]
     #: The powers of ten between which its scores' multiplier is sought.
     scales: tuple[float, float]
+    #: A row's weight is its class's size to minus this power. At 1, all classes weigh the same.
+    balancing: float = 0.0
 
 
-RIDGE = Rule("ridge", True, ridge_head.solve, ridge_head.leave_one_out, (0.0, 2.0))
+RIDGE = Rule("ridge", False, ridge_head.solve, ridge_head.leave_one_out, (0.0, 2.0), balancing=1.0)
 DISCRIMINANT = Rule(
-    "discriminant", False, discriminant_head.solve, discriminant_head.leave_one_out, (-1.6, 0.4)
+    "discriminant", True, discriminant_head.solve, discriminant_head.leave_one_out, (-1.6, 0.4)
 )
-DIRECTION = Rule(
-    "direction", False, direction_head.solve, direction_head.leave_one_out, (-0.7, 1.3)
-)
-_RULES = {rule.name: rule for rule in (RIDGE, DISCRIMINANT, DIRECTION)}
+WEIGHTED_DISCRIMINANT = replace(DISCRIMINANT, name="weighted discriminant", balancing=0.5)
+DIRECTION = Rule("direction", True, direction_head.solve, direction_head.leave_one_out, (-0.7, 1.3))
+_RULES = {rule.name: rule for rule in (RIDGE, DISCRIMINANT, WEIGHTED_DISCRIMINANT, DIRECTION)}
 
 
 @dataclass(frozen=True)
@@ -140,17 +141,17 @@ def fit_linear(
 ) -> Steps[LinearHead]:
     """Fit a head on about `budget` rows, in two exchanges."""
     sample = population.sample(budget)
-    weights = sample.balance if rule.balanced else torch.ones_like(population.counts)
+    weights = sample.balance**rule.balancing
     folds = fold_count(population, columns)
     moments = yield from sum_moments(sample, described_map, columns, weights, folds)
     of_all_rows = moments.without(None)
-    spectrum = decompose(of_all_rows, not rule.balanced, standardise)
+    spectrum = decompose(of_all_rows, rule.within, standardise)
     penalties = penalties_for(spectrum.values, spectrum.means)
 
     held_out = HeldOutHead(columns, rule.name, penalties)
     if population.needs_folds:
         others = (moments.without(fold) for fold in range(folds))
-        spectra = (decompose(other, not rule.balanced, standardise) for other in others)
+        spectra = (decompose(other, rule.within, standardise) for other in others)
         by_fold = fold_heads([_on_features(rule, s, penalties) for s in spectra])
         held_out = replace(held_out, by_fold=by_fold)
     else:

@@ -82,6 +82,11 @@ class Sample:
     #: The weight of a row of each class that makes all classes weigh the same, and 1 together.
     balance: Tensor
 
+    @property
+    def size(self) -> float:
+        """About how many rows it has over all sites."""
+        return float((1 / self.balance).mean())
+
 
 @dataclass(frozen=True)
 class Population:

@@ -18,6 +18,7 @@ from fedtail.models.fixed.described_head import DescribedHead
 from fedtail.models.fixed.feature_map import FeatureMap
 from fedtail.models.fixed.joined_map import JoinedMap
 from fedtail.models.fixed.kernel_map import KernelMap
+from fedtail.models.fixed.layered_map import LayeredPatchMap, MirroredLayeredPatchMap
 from fedtail.models.fixed.linear_inputs import LinearInputs
 from fedtail.models.fixed.patch_map import MirroredPatchMap, PatchMap
 from fedtail.models.fixed.row_map import RowMap
@@ -60,6 +61,8 @@ _ARGUMENTS: dict[type[nn.Module], Callable[[Any], dict[str, Any]]] = {
     LinearInputs: _attributes(),
     PatchMap: _attributes(),
     MirroredPatchMap: _attributes(),
+    LayeredPatchMap: _attributes(),
+    MirroredLayeredPatchMap: _attributes(),
     KernelMap: _attributes(),
     UnitMap: _attributes(),
     ClippedUnitMap: _attributes(),

@@ -1,5 +1,7 @@
 """Fixed features of images, after Coates, Ng and Lee's single-layer networks (2011)."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,7 +12,8 @@ from fedtail.models.fixed.feature_map import FeatureMap, in_pieces
 SIDE = 32
 #: Responses are averaged over this many cells along each side.
 CELLS = 3
-_PATCH = 5
+#: The side of a patch in pixels. Small images get smaller patches.
+PATCH = 5
 _THRESHOLD = 0.7
 #: Added to a patch's variance, so that the noise of a flat patch is not blown up.
 _CONTRAST_FLOOR = 0.1
@@ -35,11 +38,8 @@ class PatchMap(FeatureMap):
 
     def _features(self, images: Tensor) -> Tensor:
         responses = F.linear(patches(images), self.filters.T, self.offsets)
-        # max(h, t) − t is ReLU(h − t), and leaves the subtraction until after the averaging.
-        above = self.cells @ responses.clamp_min(_THRESHOLD) - _THRESHOLD
-        below = -(self.cells @ responses.clamp_max(-_THRESHOLD)) - _THRESHOLD
-        pooled = torch.cat([above, below], dim=1).flatten(1)
-        return torch.sqrt(pooled.clamp_min(0) + 1e-3)
+        pooled = torch.cat(rectified(responses, self.cells.matmul, _THRESHOLD), dim=1)
+        return root(pooled.flatten(1))
 
 
 class MirroredPatchMap(PatchMap):
@@ -49,12 +49,27 @@ class MirroredPatchMap(PatchMap):
         return super().forward(inputs) + super().forward(inputs.flip(-1))
 
 
-def patches(images: Tensor) -> Tensor:
+def rectified(
+    responses: Tensor, average: Callable[[Tensor], Tensor], threshold: float
+) -> tuple[Tensor, Tensor]:
+    """Return the average of ReLU(h − threshold) for the responses h, and the same for −h."""
+    # max(h, t) − t is ReLU(h − t), and leaves the subtraction until after the averaging.
+    above = average(responses.clamp_min(threshold)) - threshold
+    below = -average(responses.clamp_max(-threshold)) - threshold
+    return above, below
+
+
+def root(pooled: Tensor) -> Tensor:
+    """Return the square root of averaged responses, with a floor that limits its slope at zero."""
+    return torch.sqrt(pooled.clamp_min(0) + 1e-3)
+
+
+def patches(images: Tensor, patch: int = PATCH) -> Tensor:
     """Return every patch at unit contrast, as (image, position, value)."""
     factors = [max(1, side // SIDE) for side in images.shape[2:]]
     if max(factors) > 1:
         images = F.avg_pool2d(images, factors)
-    height, width = (_patch_side(side) for side in images.shape[2:])
+    height, width = (_patch_side(side, patch) for side in images.shape[2:])
     values = F.unfold(images, (height, width))
     brightness = values.mean(dim=1, keepdim=True)
     variance = (values - brightness).square().mean(dim=1, keepdim=True)
@@ -63,23 +78,29 @@ def patches(images: Tensor) -> Tensor:
 
 def cell_weights(height: int, width: int) -> Tensor:
     """Return each overlapping cell's averaging weights over the patches of such an image."""
-    return torch.kron(_windows(height), _windows(width))
+    down, across = patch_positions(height), patch_positions(width)
+    return torch.kron(windows(down, CELLS), windows(across, CELLS))
 
 
-def patch_size(shape: tuple[int, ...]) -> int:
+def patch_size(shape: tuple[int, ...], patch: int = PATCH) -> int:
     """Return the number of values in a patch of images of this shape, which has channels first."""
     channels, height, width = shape
-    return channels * _patch_side(height) * _patch_side(width)
+    return channels * _patch_side(height, patch) * _patch_side(width, patch)
 
 
-def _patch_side(side: int) -> int:
-    return min(_PATCH, side // 4 + 1)
-
-
-def _windows(side: int) -> Tensor:
+def patch_positions(side: int, patch: int = PATCH) -> int:
+    """Return the number of patches along a side of an image that has so many pixels."""
     side //= max(1, side // SIDE)
-    positions = side - _patch_side(side) + 1
-    cells = min(CELLS, positions)
+    return side - _patch_side(side, patch) + 1
+
+
+def _patch_side(side: int, patch: int) -> int:
+    return min(patch, side // 4 + 1)
+
+
+def windows(positions: int, cells: int) -> Tensor:
+    """Return the averaging weights of overlapping cells along one side, as (cell, position)."""
+    cells = min(cells, positions)
     places = (torch.arange(positions) + 0.5) / positions * cells
     centres = torch.arange(cells) + 0.5
     weights = (1 - (places - centres[:, None]).abs()).clamp_min(0)
