@@ -76,6 +76,7 @@ def options_by_kind():
     labels = frame.assign(l1=(label == 1) * 1, l2=(frame["age"] > 1) * 1)
     signals = rng.normal(size=(90, 2, 32)).astype(np.float32), rng.integers(0, 3, 90)
     images = rng.integers(0, 255, (90, 8, 8), dtype=np.uint8), rng.integers(0, 3, 90)
+    colour_images = rng.integers(0, 255, (45, 24, 24, 3), dtype=np.uint8), np.arange(45) % 3
     visitors = patients.assign(patient=patients["patient"] % 60, site=rng.choice(SITES, len(frame)))
     at_several_sites = {"group_column": "patient", "client_column": "site", "clients": None}
     small = {"method": "direct(features=16)"}
@@ -87,6 +88,7 @@ def options_by_kind():
         "firth": {"data": labels, "label": "l*", "method": "logistic"},
         "signals": {"data": signals, **small},
         "images": {"data": images, **small},
+        "colour images": {"data": colour_images, **small},
         "private": {"data": frame.assign(y=label), "label": "y", "epsilon": 1, **small},
         "rounds": {"data": frame.assign(y=label), "label": "y", "method": "calibrate", "rounds": 1},
     }
@@ -108,6 +110,7 @@ def asked(kind):
         repeatable(),
         mock.patch.object(Federation, "totals", recording),
         mock.patch.object(Federation, "needs_layouts", True),
+        mock.patch("fedtail.direct.features.patch_layers._LEAST_IMAGES", 1),
     ):
         ready = prepared(**options)
         schema = ready.setup.schema
