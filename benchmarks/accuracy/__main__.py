@@ -6,6 +6,7 @@ To repeat a study, give --results an empty folder.
 """
 
 import argparse
+import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,9 +30,14 @@ _PLACES = {
 }
 
 
+def folder_of(run: Run, given: argparse.Namespace) -> Path:
+    """Return where a run is kept."""
+    return Path(given.work, run.file, f"{slug(run.method)}-{digest(run.key)[:8]}")
+
+
 def carry_out(run: Run, given: argparse.Namespace) -> Path:
     """Start or resume a run, and give its folder."""
-    folder: Path = given.work / run.file / f"{slug(run.method)}-{digest(run.key)[:8]}"
+    folder = folder_of(run, given)
     keywords = options(run, vars(given))
     if run.excluding:
         keywords["set"] = {"exclude.dropped_in": str(carry_out(run.source, given))}
@@ -74,8 +80,13 @@ def main() -> None:
         path = given.results / f"{run.file}.csv"
         if run.key not in recorded(path):
             print(run.file, *run.key, flush=True)
+            # This process's CPU time is the run's if it has no workers and does not resume.
+            is_timed = run.file == "cifar10-tuned" and given.workers == 1
+            is_timed &= not folder_of(run, given).exists()
+            began = time.process_time()
             folder = carry_out(run, given)
-            record(path, run.key, folder, read_summary(folder))
+            cost = {"cpu_seconds": round(time.process_time() - began)} if is_timed else {}
+            record(path, run.key, folder, read_summary(folder), **cost)
 
 
 if __name__ == "__main__":

@@ -25,9 +25,10 @@ def recorded(path: Path) -> dict[Key, dict[str, Any]]:
     return {(row["setting"], row["method"], int(row["seed"])): row for row in rows}
 
 
-def record(path: Path, key: Key, folder: Path, summary: dict[str, Any]) -> None:
+def record(path: Path, key: Key, folder: Path, summary: dict[str, Any], **more: float) -> None:
     """Add a run's row to a results file, which other processes may be adding to as well."""
     row = dict(zip(("setting", "method", "seed"), key, strict=True)) | _figures(folder, summary)
+    row |= more
     with FileLock(path.with_suffix(".lock")):
         rows = recorded(path) | {key: {name: _short(value) for name, value in row.items()}}
         columns = list({name: None for own in rows.values() for name in own})
