@@ -1,5 +1,6 @@
 site_name: fedtail
 site_description: Federated learning on long-tailed data
+site_dir: build/site
 
 nav:
   - Overview: index.md
@@ -45,13 +46,14 @@ extra_css:
 
 plugins:
   - search:
-      # Also split at the dots and underscores in options' names.
-      separator: '[\s\-._=,:()]+'
+      # Also split at punctuation, so that `sheet` finds `data.sheet=NAME`.
+      separator: '[\s\-.=,:()]+'
 
 markdown_extensions:
   - toc:
       permalink: true
-  - pymdownx.highlight
+  - pymdownx.highlight:
+      pygments_lang_class: true
   - pymdownx.superfences:
       custom_fences:
         - name: mermaid

@@ -11,7 +11,7 @@ from fedtail.config.schema import Options, options_of
 
 _TYPES = {"integer": "a whole number", "number": "a number", "array": "a list"}
 _BOUNDS = {
-    "minimum": "from {:,.15g}",
+    "minimum": "of at least {:,.15g}",
     "exclusiveMinimum": "above {:,.15g}",
     "maximum": "up to {:,.15g}",
     "exclusiveMaximum": "below {:,.15g}",
@@ -82,7 +82,8 @@ def _values(schema: Mapping[str, Any]) -> str:
 
 def _range(schema: Mapping[str, Any]) -> str:
     """Return a number's bounds in words, such as "from 2 to 100"."""
-    bounds = [words.format(schema[key]) for key, words in _BOUNDS.items() if key in schema]
     if "minimum" in schema and "maximum" in schema:
-        return " ".join(bounds).replace("up to", "to")
-    return " and ".join(bounds)
+        return f"from {schema['minimum']:,.15g} to {schema['maximum']:,.15g}"
+    return " and ".join(
+        words.format(schema[key]) for key, words in _BOUNDS.items() if key in schema
+    )

@@ -12,7 +12,7 @@ from topics import described, topic
 
 from fedtail.config.schema import Privacy
 from fedtail.errors import CannotMaskError
-from fedtail.methods.learner_part import LearnerPart, defining_class
+from fedtail.methods.learner_part import FittingPart, LearnerPart, defining_class
 from fedtail.methods.method import disclosures
 from fedtail.methods.part import Part, Slot
 from fedtail.methods.protected.protection import protected_parts
@@ -73,18 +73,25 @@ def _part(name: str, part: Part) -> Iterator[str]:
     if type(part).model_fields:
         yield option_table(type(part))
 
-    sent = inline("; ".join(disclosures(part))) or "nothing"
-    if isinstance(part, LearnerPart):
-        sent = f"[these sums](statistics.md#sent-for-{name}), in place of a model"
     facts = [
-        f"Sends, besides the model: {sent}." if part.trains_in_rounds() else f"Sends {sent}.",
+        _sent(part),
         f"Takes several labels a sample: {'yes' if part.supports_multi_label() else 'no'}.",
         f"Works with secure aggregation: {'yes' if _can_be_masked(name, part) else 'no'}.",
     ]
-    if part.needs():
-        facts.append(f"Needs: {', '.join(sorted(part.needs()))}.")
+    facts += [f"Needs a {need}." for need in sorted(part.needs()) if need.endswith(" head")]
     yield "At its default options:"
     yield "\n".join(f"- {fact}" for fact in facts)
+
+
+def _sent(part: Part) -> str:
+    """Return a sentence on what a part makes a site send."""
+    if isinstance(part, FittingPart):
+        # A learner's items stand under the name of its package.
+        package = type(part.learner).__module__.split(".")[1]
+        sent = f"[the sums of `{package}`](statistics.md#sent-for-{package})"
+    else:
+        sent = inline("; ".join(disclosures(part))) or "nothing"
+    return f"Sends, besides the model: {sent}." if part.trains_in_rounds() else f"Sends {sent}."
 
 
 def _can_be_masked(name: str, part: Part) -> bool:

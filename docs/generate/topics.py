@@ -19,7 +19,7 @@ TOPICS = {
     "Images": "data/read/images/folders.py data/read/images/*.py data/read/mixed_inputs.py",
     "Arrays and other sources": "data/read/*.py data/read/benchmark_sets/*.py",
     "Size limits": "data/limits.py",
-    "The cache": "data/cache.py",
+    "The cache": "data/cache.py models/feature_cache.py",
     "Data checks": "agreement/data_check.py data/screening/*.py data/preprocessing.py "
     "serving/unusual_rows.py",
     "Patients and splits": "data/patients/grouping.py data/patients/ids.py data/patients/*.py "
@@ -44,11 +44,11 @@ TOPICS = {
     "Inside logistic": "logistic/terms.py logistic/*.py",
     "Models for one site": "site_models.py serving/adapting.py",
     "Networks": "models/catalogue.py models/compact.py models/pretrained.py models/frozen.py "
-    "models/user_network.py data/strong_views.py",
+    "models/feature_precision.py models/adapters.py models/user_network.py data/strong_views.py",
     "Scores and intervals": "scoring/histograms.py scoring/ranking.py scoring/intervals.py "
     "scoring/bundles.py scoring/across_sites.py scoring/meta_analysis.py scoring/within_sites.py "
     "scoring/promises.py scoring/expected_rates.py scoring/**/*.py evaluation/*.py "
-    "agreement/patient_table.py",
+    "agreement/patient_table.py data/small_cells.py",
     "Predictions": "serving/output_rule.py runs/risk_correction.py serving/promised_decisions.py "
     "serving/*.py",
     "Comparisons": "analysis/*.py runs/compare.py runs/cluster.py runs/explaining/*.py",

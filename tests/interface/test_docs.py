@@ -10,6 +10,7 @@ import typer.main
 from manual import DOCS, HAND_WRITTEN, ROOT, blocks_of, prose_of
 
 from fedtail.cli.app import app
+from fedtail.config.layers import read_options
 from fedtail.config.options import dotted, is_part_option, section_of
 from fedtail.config.schema import SECTIONS, options_of
 from fedtail.errors import FedtailError
@@ -140,6 +141,15 @@ def mistakes_on(page):
 @each_page
 def test_commands_flags_and_options_exist(page):
     assert list(mistakes_on(page)) == []
+
+
+@pytest.mark.parametrize("page", HAND_WRITTEN, ids=lambda page: page.name)
+def test_config_files_name_only_options_that_exist(page, tmp_path):
+    """A TOML block that is not a config file must be marked as not run."""
+    for block in blocks_of(page):
+        if block.language == "toml" and not block.is_skipped:
+            (tmp_path / "shown.toml").write_text(block.text, encoding="utf-8")
+            assert read_options(tmp_path / "shown.toml", {}).stated
 
 
 def test_a_wrong_command_flag_option_or_method_is_noticed(tmp_path):

@@ -381,7 +381,7 @@ class Training(Options):
     #: How the rate changes over the rounds. `step` divides it by ten at half and at three quarters
     #: of them.
     lr_schedule: Literal["constant", "cosine", "step"] = "constant"
-    #: The momentum of local SGD. Images and signals get 0.5 unless it is given.
+    #: The momentum of local SGD. Tables get 0 unless it is given.
     momentum: float = Field(0.0, ge=0, lt=1)
     #: The weight decay of local SGD.
     weight_decay: float = Field(0.0, ge=0, le=1e30)

@@ -122,7 +122,7 @@ class Predictor:
         return self._outputs(inputs, options).probabilities.numpy()
 
     def predict_candidates(self, inputs: Any, **options: Any) -> list[list[str]]:
-        """Return each sample's candidates from the most probable on. Several mean: refer."""
+        """Return each sample's conformal set for `coverage`, from the most probable class on."""
         candidates = _candidate_names(self._served, self._outputs(inputs, options))
         if candidates is None:
             raise FedtailError("Candidates need a promise. Load the model with coverage=0.9.")
