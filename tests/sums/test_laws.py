@@ -46,7 +46,7 @@ SITES = ["a", "b", "c"]
 OF_EACH_SITE = {
     "shuffle": "inputs are shuffled among one site's samples",
     "patient gradients": "a patient's rows are summed at one site before they are squared",
-    "term patients": "a patient at two sites is counted at each",
+    "term sides": "a patient at two sites is counted at each",
     "against regression": "its AUROC counts the pairs at one site",
     "site spread": "each site's excess of cases is squared",
     "own model": "each site fits offsets of its own",
