@@ -85,7 +85,7 @@ STEADIED = ["fedavg", "crepa"]
 #: server also has a fifth of the labelled images and of the steps that FedIC's paper gives it.
 FINE_TUNED = "server-fine-tune(steps=20)"
 FINE_TUNED_AT_END = "server-fine-tune(served_only=true)"
-FEDIC, CLIP2FL = "fedic(steps=20)", "clip2fl(resolution=160)"
+FEDIC, CLIP2FL = "fedic(steps=20)", "clip2fl(resolution=144)"
 WITH_TEACHERS = ["fedavg", FINE_TUNED, FINE_TUNED_AT_END, FEDIC, "creff", CLIP2FL]
 _CONTROLS = ["uniform", "random-drop", PRINTED, "creff"]
 
@@ -165,8 +165,8 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     validation = {"data.validation_per_class": 200}
     usual_protocol = fashion | {"clients": 20, "participation": 0.4, "eval_every": 60}
     usual_protocol |= {"set": {"partition.equal_sizes": True, "scoring.window": 3} | validation}
-    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 50, "epochs": 3}
-    short_protocol |= {"eval_every": 50, "set": {"scoring.window": 3}}
+    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 30, "epochs": 2}
+    short_protocol |= {"eval_every": 30, "set": {"scoring.window": 3}}
     frozen = {"model": "facebook/dinov2-small", "clients": 20, "alpha": 0.5}
     frozen |= {"set": {"model.resolution": 70}}
     has_curve = run.setting == USUAL and run.method in _CURVES and not run.excluding

@@ -51,10 +51,10 @@ TOGETHER = [
     ("fedloge", "median", "ci"),
     ("fedlf", "feddyn", "with-direct", "ci"),
     ("fedgrab", "crepa", "creff", "ci"),
-    ("gcl", "disa", "influence"),
+    ("gcl", "disa", "fedic", "influence"),
     ("focal", "fedprox", "uniform", "ccvr", "random-drop"),
     ("ldam", "fedavg", "fedper", "ci"),
-    ("fedlc", "tau-norm", "influence"),
+    ("fedlc", "server-fine-tune", "tau-norm", "influence"),
     ("balanced-softmax", "server-momentum", "random-drop"),
     ("logit-adjust", "calibrate", "ci"),
 ]

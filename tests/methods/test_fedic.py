@@ -12,6 +12,7 @@ from support import PATIENTS, blobs, patients, prepared, run, server, tensor, we
 from torch import nn
 from torch.nn import functional as F
 
+import fedtail
 from fedtail import FedtailError
 from fedtail.data.dataset import TRAIN, UNUSED
 from fedtail.methods.server_step.fedic import CalibratedEnsemble, FedIc, Opinions
@@ -131,6 +132,12 @@ def test_a_benchmark_gives_the_server_samples_that_nobody_trains_or_tests_on():
     assert prepared(**options).split.fingerprint == ready.split.fingerprint
 
 
+def test_a_table_with_no_long_tail_leaves_the_server_no_unlabelled_rows():
+    result = run(**blobs(SITES), method=FEDIC, rounds=1, set={"data.server_per_class": 2})
+    assert "6 labelled samples and 0 unlabelled" in result.summary["data"]["notices"][-1]
+    assert result.summary["patients"]["flow"]["left_out"] == {"at the server": 6}
+
+
 def test_the_server_s_rows_are_encoded_as_the_clients_are_and_no_test_patient_is_among_them():
     table = patients()
     # The server has every row, with the columns in another order and no site.
@@ -154,6 +161,7 @@ def test_the_server_s_file_is_part_of_a_run_s_data():
     own.to_csv("own.csv", index=False)
     options |= {"method": FEDIC, "rounds": 1, "server_data": "own.csv", "out": "out"}
     assert "no unlabelled samples" in " ".join(run(**options).summary["warnings"])
+    assert "trained on" in " ".join(fedtail.load("out").evaluate("own.csv")["notices"])
     own[1:].to_csv("own.csv", index=False)
     with pytest.raises(FedtailError, match="the data is not the same"):
         run(**options)

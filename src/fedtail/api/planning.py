@@ -8,7 +8,7 @@ from pydantic import Field
 from fedtail import files
 from fedtail.api.default_method import asks_for_epsilon, default_method
 from fedtail.config.layers import GivenMethod, GivenOptions, flag
-from fedtail.config.options import essential, is_part_option
+from fedtail.config.options import SERVER_SOURCES, essential, is_part_option
 from fedtail.config.presets import DEFAULT_SEEDS
 from fedtail.config.schema import Options
 from fedtail.config.validation import validated
@@ -100,8 +100,8 @@ def comparison(given: GivenOptions, monitor: Monitor = silent) -> tuple[list[Run
 def _check_out(given: GivenOptions) -> None:
     """Refuse an `--out` that lies inside the data."""
     if given.out:
-        sources = [*given.grid["data.source"], *given.grid.get("data.test_source", ())]
-        check_outside(given.out, sources)
+        keys = ("data.source", "data.test_source", *SERVER_SOURCES)
+        check_outside(given.out, [source for key in keys for source in given.grid.get(key, ())])
 
 
 def _only_spec(given: GivenOptions, entry: GivenMethod, inputs: SharedInputs) -> RunSpec:

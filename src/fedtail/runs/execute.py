@@ -164,7 +164,10 @@ class _SimulatedRun(Run):
         if hashes is None:
             hashes = keyed_hashes(spec.source)
             self.spec = replace(spec, source_hashes=hashes)
-        write_hashes(self.folder, hashes, split.sides == TRAIN, split.sides == TEST)
+        at_server = [each.hashes[each.rows] for each in self.prepared.at_server.selections]
+        hashes = np.concatenate([hashes, *at_server])
+        sides = np.pad(split.sides, (0, len(hashes) - len(split.sides)), constant_values=TRAIN)
+        write_hashes(self.folder, hashes, sides == TRAIN, sides == TEST)
         files.make_folder(self.scratch)
         reopen_incomplete_folds(folds, has_predictions=True)
 
