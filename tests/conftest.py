@@ -68,6 +68,12 @@ def _without_reports(request, monkeypatch):
 
 
 @pytest.fixture
+def uncorrected(monkeypatch):
+    """A trained network's risks are its own logits', for tests that work those out by hand."""
+    monkeypatch.setattr("fedtail.runs.rounds.fit_correction", lambda *_: None)
+
+
+@pytest.fixture
 def reports():
     """Asking for this fixture turns reports on."""
 

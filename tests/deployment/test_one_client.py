@@ -241,7 +241,8 @@ def test_a_restarted_server_asks_about_the_state_before_the_round_that_was_lost(
     )
     with pytest.raises(RunStoppedError):
         serve(link)
-    assert serve(DirectLink(files))["warnings"] == simulated(method, **options).summary["warnings"]
+    asked = [text for text in serve(DirectLink(files))["warnings"] if "not corrected" not in text]
+    assert asked == simulated(method, **options).summary["warnings"]
 
 
 def test_a_serve_that_would_not_load_is_refused_before_any_site_trains():

@@ -16,6 +16,7 @@ BOTH = "with-direct(features=16, forest=false, share=0.25)"
 
 
 @pytest.mark.parametrize("trained", ["fedavg", "fedtail"])
+@pytest.mark.usefixtures("uncorrected")
 def test_its_logits_are_the_mean_of_the_two_models_fitted_apart(trained):
     data = {"data": TABLE, **PATIENTS}
     both = run(**data, method=f"{trained}+{BOTH}", rounds=3, eval_every=1)

@@ -127,6 +127,7 @@ def test_onnx_gives_the_same_decisions_and_risks(trained):
     assert json.loads(session.get_modelmeta().custom_metadata_map["promises"]) == model.promises
 
 
+@pytest.mark.usefixtures("uncorrected")
 def test_calibration_mends_an_untrained_model_s_risks_on_new_rows():
     sites = {"n": {"a": 3000, "b": 300}}
     folder = run(**blobs(sites, spread=2), rounds=1, lr=0.003, model="linear").path

@@ -126,9 +126,9 @@ def test_onnx_matches_on_a_table_with_its_class_mix(trained):
     probabilities, names = graph.run(None, feeds)
     model = fedtail.load("r", class_mix="training")
     with pytest.warns(UserWarning, match="basel"):
-        expected = model.predict_proba(test)
+        expected, predicted = model.predict_proba(test), model.predict(test)
     np.testing.assert_allclose(probabilities, expected, atol=1e-5)
-    assert names.tolist() == [about["classes"][at] for at in expected.argmax(1)]
+    assert names.tolist() == predicted.tolist()
     assert about["class_mix"] == model.class_mix
     assert str(Path(fedtail.__file__).parent).encode() not in Path("r/model.onnx").read_bytes()
 

@@ -324,5 +324,5 @@ def test_a_site_with_a_minimum_count_sends_no_folds(patient_clock):
     found = summary("out")
     assert set(found["regression"]["ridge"].values()) == {16}
     sent = {item for item in found["sent"] if item.startswith("logistic")}
-    assert sent == {"logistic: term_sums", "logistic: derivatives"}
+    assert sent == {"logistic: term_sums", "logistic: term_sides", "logistic: derivatives"}
     assert fedtail.load("out").predict_proba(table).shape == (len(table), 3)

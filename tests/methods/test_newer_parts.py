@@ -145,6 +145,7 @@ def test_fedloge_scales_the_smoothed_head():
 
 
 @pytest.mark.parametrize("method", ["fedetf(alternations=5)", "fedloge"])
+@pytest.mark.usefixtures("uncorrected")
 def test_a_personal_model_leans_to_its_client_s_classes(method):
     options = blobs(SITES, spread=1)
     path = run(**options, method=method).path
