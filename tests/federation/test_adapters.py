@@ -12,7 +12,7 @@ import torch
 import transformers
 from findings import write_backbone
 from sites import NAMES, DirectLink, approve, deploy, edit, logged, serve
-from support import assert_same_run, run, weights
+from support import assert_same_run, at_stored_mix, run, weights
 
 import fedtail
 from fedtail import FedtailError
@@ -24,8 +24,10 @@ IMAGES = np.random.default_rng(0).integers(0, 200, (60, 16, 16, 3), dtype=np.uin
 IMAGES[LABELS == 1, :2] += 50
 OPTIONS = {"data": (IMAGES, LABELS), "model": "lab/tiny", "adapters": True, "clients": 3}
 OPTIONS |= {"rounds": 2, "lr": 0.01, "workers": 1}
-#: At rank 2: six layers of 16 by 16 and the patches' of 16 by 192, and then the head.
-TRAINED_VALUES = 2 * (6 * (16 + 16) + (16 + 192)) + 2 * (16 + 1)
+#: Six layers of 16 by 16 at rank 2, the features' means and variances, and the head.
+FLOATS = 6 * 2 * (16 + 16) + 2 * 16 + 2 * (16 + 1)
+#: BatchNorm also counts its batches, in an integer of eight bytes.
+VALUES, BYTES = FLOATS + 1, 4 * FLOATS + 8
 
 
 @pytest.fixture
@@ -36,24 +38,28 @@ def tiny():
 def test_the_model_is_the_backbone_with_low_rank_changes_and_holds_only_those(tiny):
     result = run(**OPTIONS)
     saved = weights(result.path)
-    assert sum(tensor.numel() for tensor in saved.values()) == TRAINED_VALUES
-    rounds, clients, value_bytes = 2, 3, 4
-    assert result.summary["bytes"]["up"] == rounds * clients * value_bytes * TRAINED_VALUES
+    assert sum(tensor.numel() for tensor in saved.values()) == VALUES
+    rounds, clients = OPTIONS["rounds"], OPTIONS["clients"]
+    assert result.summary["bytes"]["up"] == rounds * clients * BYTES
 
     for name, layer in tiny.named_modules():
-        if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d):
+        if isinstance(layer, torch.nn.Linear):
             start = f"backbone.encoder.network.{name}"
-            down, up = (saved[f"{start}.lora_{side}.default.weight"].flatten(1) for side in "AB")
+            down, up = (saved[f"{start}.lora_{side}.default.weight"] for side in "AB")
             assert up.any()
-            layer.weight.data += (8 / 2**0.5 * up @ down).view_as(layer.weight)
+            layer.weight.data += 8 / 2**0.5 * up @ down
     scaled = (IMAGES / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
     with torch.no_grad():
         features = tiny(torch.tensor(scaled).float().permute(0, 3, 1, 2)).last_hidden_state[:, 0]
+    mean, variance = (saved[f"backbone.scaling.running_{name}"] for name in ("mean", "var"))
+    features = (features - mean) / (variance + 1e-3).sqrt()
     expected = (features @ saved["head.weight"].T + saved["head.bias"]).softmax(1)
-    np.testing.assert_allclose(fedtail.load(result).predict_proba(IMAGES), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        at_stored_mix(result.path).predict_proba(IMAGES), expected, atol=1e-4
+    )
 
     Path("lab/tiny").rename("moved")
-    moved = fedtail.load(result, network="moved")
+    moved = at_stored_mix(result.path, network="moved")
     np.testing.assert_allclose(moved.predict_proba(IMAGES), expected, atol=1e-4)
     write_backbone("lab/tiny", seed=1)
     with pytest.raises(FedtailError, match="not those it was trained with"):
@@ -67,10 +73,10 @@ def test_a_backbones_batch_norm_stays_as_it_came():
     Path("residual/preprocessor_config.json").write_text(json.dumps(processor))
     network = find_network(Model(name="residual", adapters=True, adapter_rank=1), {})
     backbone, images = network.backbone((3, 16, 16), 2)[0], torch.rand(4, 3, 16, 16)
-    before = backbone.eval()(images)
-    torch.testing.assert_close(backbone.train()(images), before)
-    assert torch.equal(backbone.eval()(images), before)
-    assert all(".lora_" in name for name in backbone.state_dict())
+    before = backbone.eval().encoder(images)
+    torch.testing.assert_close(backbone.train().encoder(images), before)
+    assert torch.equal(backbone.eval().encoder(images), before)
+    assert all(".lora_" in name for name in backbone.encoder.state_dict())
 
 
 @pytest.mark.usefixtures("tiny")
@@ -105,7 +111,7 @@ def test_real_sites_load_the_backbone_themselves_and_check_it():
         np.savez(file.with_suffix(".npz"), x=IMAGES[rows], y=LABELS[rows])
         edit(file, data=str(file.with_suffix(".npz")))
     serve(DirectLink(files))
-    assert sum(tensor.numel() for tensor in weights("out").values()) == TRAINED_VALUES
+    assert sum(tensor.numel() for tensor in weights("out").values()) == VALUES
     assert fedtail.load("out").predict_proba(IMAGES).shape == (60, 2)
 
     def with_other_weights(_, work):
@@ -120,6 +126,14 @@ def test_real_sites_load_the_backbone_themselves_and_check_it():
     with contextlib.suppress(FedtailError):
         serve(link)
     assert "its backbone has the name of the server's, but other files" in logged()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("tiny")
+@pytest.mark.parametrize("method", ["fedtail", "fedprox", "moon"])
+def test_other_methods_train_adapters(method):
+    model = fedtail.load(run(**OPTIONS, method=method))
+    assert np.isfinite(model.predict_proba(IMAGES)).all()
 
 
 @pytest.mark.usefixtures("tiny")

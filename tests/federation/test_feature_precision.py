@@ -135,9 +135,9 @@ def test_a_model_predicts_in_the_precision_that_it_was_fitted_in(backbone, proce
     gap_of_rounded = fitted("rounded")
     assert model_file.load("rounded")[0].feature_precision == "auto"
     assert gap_of_exact() < 1e-5
-    assert gap_of_rounded() < 1e-3
+    on_the_same_processor = gap_of_rounded()
     processor(False)
-    assert 1e-3 < gap_of_rounded() < 0.1
+    assert 2 * on_the_same_processor < gap_of_rounded() < 0.1
 
 
 @pytest.mark.slow

@@ -109,7 +109,7 @@ KIND_DEFAULTS: dict[str, dict[str, Any]] = {
 #: These replace a kind's defaults when the model is a pretrained backbone.
 FROZEN_DEFAULTS = {"rounds": 60, "lr": 0.02}
 FINE_TUNING_DEFAULTS = {"rounds": 20, "lr": 0.001, "momentum": 0.5}
-ADAPTER_DEFAULTS = FINE_TUNING_DEFAULTS | {"batch_size": 16}
+ADAPTER_DEFAULTS = {"rounds": 20, "lr": 0.02, "momentum": 0.5, "batch_size": 16}
 
 #: Used when the data has no clients of its own and nothing else was asked for.
 SIMULATED_CLIENTS = {"clients": 10, "alpha": 0.5}

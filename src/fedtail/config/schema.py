@@ -348,7 +348,7 @@ class Model(Options):
     #: own.
     resolution: Side | None = None
     #: In fine-tuning, the backbone's learning rate as a share of the head's. Unset means 0.01, or
-    #: 0.1 for adapters.
+    #: 0.15 for adapters.
     backbone_rate: Annotated[float, Field(gt=0, le=1)] | None = None
 
     @model_validator(mode="after")

@@ -1,4 +1,9 @@
-"""Decoded data, kept on disk under a hash of the files that it came from."""
+"""Decoded data, kept on disk under a hash of the files that it came from.
+
+The cache is your user cache folder, or `FEDTAIL_CACHE`. It holds samples and their features, so it
+is closed to other accounts. It also holds the key of the hashes by which `evaluate` recognises a
+run's training rows.
+"""
 
 import json
 import math

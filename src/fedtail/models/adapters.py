@@ -3,6 +3,11 @@
 Each linear layer and convolution of weight W computes with W + s·BA, where A has `rank` rows and B
 starts at zero. Only A and B are trained, sent, averaged and saved. The backbone's own weights stay
 in its files, which every site and every user of the model loads and checks against their hash.
+
+Two choices let plain SGD train the adapters. The layer that takes the pixels gets none, since its
+gradient is so much larger than the others' that it would set the learning rate for all. And a
+BatchNorm layer without weights standardises the features, since images of one kind share most of
+their features' length. Its running means and variances are sent and averaged with the adapters.
 """
 
 from typing import Self
@@ -14,14 +19,17 @@ from fedtail.models.pretrained import Encoder
 
 #: s is this over the square root of the rank, so that one learning rate suits every rank.
 _SCALE = 8
+#: Added to each feature's variance, so that a batch of a few similar images has no huge gradient.
+_LEAST_VARIANCE = 1e-3
+_COLOURS = 3
 
 
 class AdaptedEncoder(nn.Module):
-    """An encoder whose parameters and `state_dict` are those of its adapters alone."""
+    """An encoder whose `state_dict` holds its adapters and its features' scaling, and no more."""
 
     channels_last = False
 
-    def __init__(self, encoder: Encoder, rank: int) -> None:
+    def __init__(self, encoder: Encoder, features: int, rank: int) -> None:
         super().__init__()
         try:
             import peft
@@ -33,9 +41,10 @@ class AdaptedEncoder(nn.Module):
         for module in encoder.modules():
             _leave_fixed_tensors_out_of_state(module)
         self.encoder = encoder
+        self.scaling = nn.BatchNorm1d(features, eps=_LEAST_VARIANCE, affine=False)
 
     def forward(self, images: Tensor) -> Tensor:
-        features: Tensor = self.encoder(images)
+        features: Tensor = self.scaling(self.encoder(images))
         return features
 
     def train(self, mode: bool = True) -> Self:
@@ -46,9 +55,9 @@ class AdaptedEncoder(nn.Module):
 
 
 def _takes_an_adapter(layer: nn.Module) -> bool:
-    """Return whether a layer is linear or a plain convolution. Subclasses may compute otherwise."""
+    """Return whether a layer is linear, or a plain convolution of something other than pixels."""
     if type(layer) is nn.Conv2d:
-        return layer.groups == 1 and layer.dilation == (1, 1)
+        return layer.groups == 1 and layer.dilation == (1, 1) and layer.in_channels > _COLOURS
     return type(layer) is nn.Linear
 
 

@@ -21,7 +21,7 @@ from fedtail.user_code.loading import imported
 #: At the rate that a new head needs, a few steps would wipe out what a backbone has learned.
 _BACKBONE_RATE = 0.01
 #: The defaults of adapters: their learning rate as a share of the head's, and their rank.
-_ADAPTER_RATE = 0.1
+_ADAPTER_RATE = 0.15
 _ADAPTER_RANK = 2
 _BACKBONE_OPTIONS = ("frozen", "adapters", "adapter_rank", "resolution", "backbone_rate")
 
@@ -69,7 +69,7 @@ class Network:
             encoder.rate_share = self.options.backbone_rate or _BACKBONE_RATE
             return encoder, features
         encoder.rate_share = self.options.backbone_rate or _ADAPTER_RATE
-        return AdaptedEncoder(encoder, rank), features
+        return AdaptedEncoder(encoder, features, rank), features
 
 
 def is_reference(name: str) -> bool:
