@@ -52,8 +52,7 @@ plugins:
 markdown_extensions:
   - toc:
       permalink: true
-  - pymdownx.highlight:
-      pygments_lang_class: true
+  - pymdownx.highlight
   - pymdownx.superfences:
       custom_fences:
         - name: mermaid

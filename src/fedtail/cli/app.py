@@ -215,23 +215,25 @@ def methods(
         messages.say("Join parts with + and set options in place: crepa(objective=printed)+ci")
 
 
-#: The commands as the help lists them, by task.
-_COMMANDS: dict[str, list[Command]] = {
-    "Train and validate": [example_command.example, run, partition, explain, report, schema],
-    "Use a model": [
-        model_commands.predict,
-        model_commands.evaluate,
-        model_commands.adapt,
-        model_commands.export,
-    ],
-    "Compare methods": [compare, methods],
-}
-_EPILOGS: dict[Command, str] = {
-    compare: f"CONFIG.toml may also name an experiment: {', '.join(shipped_experiments())}."
-}
-for _panel, _commands in _COMMANDS.items():
-    for _command in _commands:
-        app.command(rich_help_panel=_panel, epilog=_EPILOGS.get(_command))(_command)
+def _add_commands(task: str, *commands: Command) -> None:
+    """Add commands, which the help lists together under their task."""
+    experiments = f"CONFIG.toml may also name an experiment: {', '.join(shipped_experiments())}."
+    for command in commands:
+        epilog = experiments if command is compare else None
+        app.command(rich_help_panel=task, epilog=epilog)(command)
+
+
+_add_commands(
+    "Train and validate", example_command.example, run, partition, explain, report, schema
+)
+_add_commands(
+    "Use a model",
+    model_commands.predict,
+    model_commands.evaluate,
+    model_commands.adapt,
+    model_commands.export,
+)
+_add_commands("Compare methods", compare, methods)
 app.add_typer(deploy_commands.app, name="deploy", rich_help_panel="Real sites")
 
 
