@@ -247,7 +247,10 @@ def _read_file(file: str | Path) -> tuple[Grid, list[GivenMethod], str | None]:
     try:
         tree = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise FedtailError(f"{path} is not a TOML file in UTF-8: {error}.") from None
+        advice = ""
+        if "overwrite" in str(error):
+            advice = ' Give each option once. Beside data.OPTION, write data.source = "FILE".'
+        raise FedtailError(f"{path} is not a TOML file in UTF-8: {error}.{advice}") from None
     tree, notice = migrate.config(tree, path)
     entries = tree.pop("methods", [])
     try:

@@ -62,6 +62,7 @@ INCIDENTAL = (
     "data.test_source",
     *SERVER_SOURCES,
     "data.split_file",
+    "data.rehearsed",
     "scoring.tail_level",
     "running.workers",
     "running.device",

@@ -128,6 +128,9 @@ class Data(Options):
     #: A table of `class` and `description`, for a model that reads the classes' names. Once the
     #: file is read, the option holds the descriptions themselves, as JSON.
     class_names: str | None = None
+    #: Written by `deploy local`, as JSON: the options under which the table was read and corrected
+    #: before its rows were dealt to the sites. The model reads new rows in the same way.
+    rehearsed: str | None = None
 
     #: Columns to leave out.
     ignore: Names = ()

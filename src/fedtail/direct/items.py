@@ -18,7 +18,7 @@ from fedtail.sums.statistic import Item
 # Site files store these items' names.
 REPEAT_SIGNS = Item(
     "repeat_signs",
-    "for each class, summed bits of its samples' hashes",
+    "for each class, sums of random signs, from which repeated rows are counted",
     "512 numbers for each class",
 )
 HISTOGRAMS = Item(
@@ -83,7 +83,7 @@ MOMENTS = Item(
 )
 PENALTY_LOSSES = Item(
     "penalty_losses",
-    "its summed held-out loss for each penalty and temperature",
+    "its total prediction error under each setting of a linear model",
     "at most 935 numbers for each linear head",
 )
 GRADIENT_PRODUCTS = Item(
@@ -111,7 +111,7 @@ PATIENT_COUNTS = Item(
 )
 BLEND_LOSSES = Item(
     "blend_losses",
-    "its summed held-out loss for each blend of heads",
+    "its total prediction error under each way to combine the linear models",
     "at most 2,520 numbers",
 )
 LABEL_SUMS = Item(

@@ -60,7 +60,7 @@ SCORE_HISTOGRAMS = Item(
 )
 BUNDLED_COUNTS = Item(
     "counts by group",
-    "outcomes for 64 bundles of patients, of which one may be a single patient",
+    "counts of right and wrong predictions in 64 random sets of patients, which can hold just one",
     "about 10,000 counts for each class",
     optional=True,
 )

@@ -170,7 +170,7 @@ def save_model(folder: Path, setup: Setup, model: Model, held_out: HeldOutScores
         joined=joined,
         feature_precision=setup.agreement.feature_precision,
         all_dicom_settings=True,
-        reading=config.data.model_dump(include=model_file.READING, exclude_defaults=True),
+        reading=model_file.reading_of(config.data),
         group_column=setup.agreement.group_column,
         held_out=held_out,
         risk_correction=model.risk_correction,

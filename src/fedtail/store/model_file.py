@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from fedtail import checksums, files, migrate
 from fedtail.config.mends import FORMS
-from fedtail.config.schema import FeaturePrecision, Model
+from fedtail.config.schema import Data, FeaturePrecision, Model
 from fedtail.data.dataset import Form
 from fedtail.data.preprocessing import Preprocessing
 from fedtail.data.targets import Target, target_of
@@ -166,6 +166,14 @@ class ModelMetadata(BaseModel, frozen=True):
     def has_network_backbone(self) -> bool:
         """Whether the backbone is built by the network that `model` names."""
         return self.architecture.backbone is None and self.model_from is None
+
+
+def reading_of(options: Data) -> dict[str, Any]:
+    """Return the options of a run's data that its model needs to read new rows."""
+    if options.rehearsed is not None:
+        as_simulated: dict[str, Any] = from_json(options.rehearsed)
+        return as_simulated
+    return options.model_dump(mode="json", include=READING, exclude_defaults=True)
 
 
 def save(path: Path, metadata: ModelMetadata, shared: Tensors, personal: Tensors) -> None:

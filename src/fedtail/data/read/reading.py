@@ -75,6 +75,7 @@ _NOT_FOR_READING = {
     "tail",
     "keep_small_classes",
     "class_names",
+    "rehearsed",
     "text_model",
     "word_buckets",
 }

@@ -165,7 +165,7 @@ class _RunAtSite:
         with self._failing_unseen("describing its patients"):
             patients = self._own_patients()
         with self._failing_unseen("keeping the results"):
-            save_results(self._folder, self._options.name, self._plan, close, patients)
+            save_results(self._folder, self._options, self._plan, close, patients)
 
     def _own_patients(self) -> Patients | None:
         """Return the record of the site's own rows, for its own report."""

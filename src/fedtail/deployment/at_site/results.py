@@ -26,6 +26,9 @@ import numpy as np
 
 from fedtail import files
 from fedtail.agreement.patients import Patients
+from fedtail.config.deployment_options import SiteOptions
+from fedtail.config.mends import FORMS
+from fedtail.config.schema import Data
 from fedtail.data.targets import Target
 from fedtail.deployment import records
 from fedtail.deployment.pages.data_protection import Sent, record_document, write_page
@@ -63,15 +66,14 @@ def save_predictions(folder: Path, site: Site, model: SentModel) -> None:
 
 
 def save_results(
-    folder: Path, site: str, plan: Plan | None, close: Close, patients: Patients | None
+    folder: Path, options: SiteOptions, plan: Plan | None, close: Close, patients: Patients | None
 ) -> None:
     """Write the model that came with the end of a run, and the site's pages."""
     assert close.metadata is not None
-    metadata = ModelMetadata.model_validate_json(close.metadata)
-    change = read_offsets(folder, site)
-    if change is not None:
-        model_file.save(folder / SHARED_MODEL, metadata, close.tensors, close.personal)
-        metadata = metadata.model_copy(update={"own_offsets": OwnOffsets(site=site, change=change)})
+    site, shared = options.name, ModelMetadata.model_validate_json(close.metadata)
+    metadata = _for_this_site(shared, options, folder)
+    if metadata != shared:
+        model_file.save(folder / SHARED_MODEL, shared, close.tensors, close.personal)
     model_file.save(folder / run_folder.MODEL, metadata, close.tensors, close.personal)
     scored_in = [folder.with_name(run) for run in close.folds] or [folder]
     report = site_document(
@@ -87,6 +89,19 @@ def save_results(
     records.log(
         folder.parent, f"The run has ended. Its model and this site's report are in {folder}."
     )
+
+
+def _for_this_site(shared: ModelMetadata, options: SiteOptions, folder: Path) -> ModelMetadata:
+    """Return the shared model with any offsets of the site, and any corrections in its file."""
+    changes: dict[str, object] = {}
+    offsets = read_offsets(folder, options.name)
+    if offsets is not None:
+        changes["own_offsets"] = OwnOffsets(site=options.name, change=offsets)
+    corrected = [name for name in FORMS if getattr(options, name)]
+    if corrected:
+        as_read_here = options.data_options(Data(source="", **shared.reading))
+        changes["reading"] = shared.reading | as_read_here.model_dump(include=set(corrected))
+    return shared.model_copy(update=changes)
 
 
 def save_evaluation_record(folder: Path, site: str, plan: Plan) -> None:

@@ -19,6 +19,7 @@ from fedtail.data.read.tables.label_marks import GIVEN_LABEL
 from fedtail.data.split.assignment import Split
 from fedtail.data.subgroups import ValueCounts
 from fedtail.data.targets import UNKNOWN
+from fedtail.store.model_file import reading_of
 
 _NPZ_NAMES = {TRAIN: "train", VALIDATION: "val", TEST: "test"}
 _MICROSECONDS_A_DAY = 86_400_000_000
@@ -51,7 +52,8 @@ def reading_options(dataset: Dataset, config: Config) -> dict[str, Any]:
     options: dict[str, Any] = dict.fromkeys(("client_column", "decimal", "image_size"))
     options |= dict.fromkeys(("ignore", "keep", "categorical", "test_clients"), ())
     options |= dict.fromkeys(("test_source", "split_file", "validation_per_class", "label"))
-    # The dealt files are mended already.
+    # The dealt files are corrected already, and only the model must still know how.
+    options["rehearsed"] = json.dumps(reading_of(config.data), ensure_ascii=False)
     options |= dict.fromkeys(("rename", "map", "rescale"))
     options["missing"] = config.data.missing_marks
     if dataset.images is not None:

@@ -3,12 +3,14 @@
 `deploy pin` shows a site's owner the same words. This imports no torch.
 """
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedtail import files
 from fedtail.config.declared import DeclaredColumn, read_schema
+from fedtail.config.mends import FORMS
 from fedtail.config.schema import Config
 from fedtail.deployment.plan import Plan, PlannedItem
 from fedtail.errors import listing
@@ -19,6 +21,7 @@ from fedtail.report.tables.table import Table, byte_size, count
 PAGE = "data_protection.html"
 #: The options that the page explains in sentences of their own, or that say nothing of the data.
 _EXPLAINED = {"source", "label", "text", "text_model", "group_column", "subgroups", "folds"}
+_REHEARSAL = "This is a rehearsal: one machine holds all the rows, and plays every site."
 _RULES = (
     "A category is named only if five patients at one site have it. Columns of names, addresses, "
     "contacts and ids are left out. Numbers are scaled by their means and deviations over all "
@@ -155,6 +158,8 @@ def _document(
         identity = (
             f"This is a draft. It gets its hash with the keys of {_all_of(plan.lacking_keys)}."
         )
+    if plan.config.data.rehearsed is not None:
+        finding = f"{_REHEARSAL} {finding}"
     return Document(title, finding, identity, sections)
 
 
@@ -307,6 +312,8 @@ def _options_table(config: Config) -> Table:
     for section in ("data", "partition", "exclude"):
         options = getattr(config, section).model_dump(exclude_defaults=True, exclude=_EXPLAINED)
         stated |= {f"{section}.{name}": value for name, value in options.items()}
+    before_dealing = json.loads(str(stated.pop("data.rehearsed", "{}")))
+    stated |= {f"data.{name}": before_dealing[name] for name in FORMS if name in before_dealing}
     rows = [[name, _value(value)] for name, value in stated.items()]
     return Table("options", "Other options", ["Option", "Value"], rows, names=2)
 

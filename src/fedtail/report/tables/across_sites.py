@@ -32,6 +32,8 @@ _DECIMALS = {"auroc": 3, "observed_over_expected": 2, "slope": 2}
 _WIDEST_RATIO = 100
 #: The headline names a site whose whole interval of O/E is at least this factor from 1.
 _CLEARLY_WRONG = 1.25
+#: With fewer sites, the t quantile alone makes a prediction interval wide.
+_FEW_SITES = 6
 _MEANINGS = (
     "O/E is observed over expected cases, so above 1 the risks are too low. A calibration slope "
     "below 1 means that they are too extreme."
@@ -134,9 +136,14 @@ def _expectation(summary: Summary) -> str:
         )
     sentences = [f"Each of {sites} sites was left out in turn."]
     if areas and is_one_outcome:
-        (pooled,) = areas.values()
+        ((name, pooled),) = areas.items()
         interval = _prediction(pooled, "to")
+        sentences.append(_observed_areas(summary, name))
         sentences.append(f"A new site can expect an AUROC of {interval} (95% prediction interval).")
+        if pooled["sites"] < _FEW_SITES:
+            sentences.append(
+                f"That interval is wide partly because it rests on {pooled['sites']} sites."
+            )
     elif areas:
         means = [pooled["estimate"] for pooled in areas.values()]
         sentences.append(
@@ -152,6 +159,13 @@ def _expectation(summary: Summary) -> str:
             f"of “{name}” as the model predicts (95% prediction interval)."
         )
     return " ".join(sentences)
+
+
+def _observed_areas(summary: Summary, name: str) -> str:
+    """Return a sentence on the lowest and the highest AUROC of a class at a held-out site."""
+    by_site = [by_class[name]["auroc"] for by_class in summary["sites"].values()]
+    areas = [area for area in by_site if area is not None]
+    return f"Their AUROCs were {min(areas):.2f} to {max(areas):.2f}."
 
 
 def _predicted(summary: Summary, measure: SiteMeasure) -> dict[str, PooledScores]:
