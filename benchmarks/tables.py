@@ -12,6 +12,7 @@ from pages import (
     evidence_tables,
     headlines,
     label_studies,
+    name_tables,
     papers,
     pooling_tables,
     privacy_studies,
@@ -24,7 +25,7 @@ from pages.reading import ROOT
 
 TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
-TABLES |= cluster_tables.TABLES | site_model_tables.TABLES
+TABLES |= cluster_tables.TABLES | site_model_tables.TABLES | name_tables.TABLES
 TABLES |= label_studies.TABLES | regression_tables.TABLES | headlines.TABLES
 
 
