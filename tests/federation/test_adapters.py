@@ -35,6 +35,7 @@ def tiny():
     return write_backbone("lab/tiny")
 
 
+@pytest.mark.usefixtures("uncorrected")
 def test_the_model_is_the_backbone_with_low_rank_changes_and_holds_only_those(tiny):
     result = run(**OPTIONS)
     saved = weights(result.path)
