@@ -96,6 +96,10 @@ def schema_of_sample(sample: Dataset, config: Config, network: Network) -> Schem
         kind = "features" if is_one_block else "joined"
     example = example_schema(kind, form.multi_label)
     inputs = replace(example.inputs, grouped=grouped)
+    if kind == "image":
+        # What `direct` asks of images depends on their size and colours.
+        height, width, channels = form.shape
+        inputs = replace(inputs, shape=(channels, height, width))
     return replace(example, inputs=inputs, target=sample.target, sizes={"": len(sample.labels)})
 
 
