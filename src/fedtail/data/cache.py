@@ -26,7 +26,7 @@ from fedtail.errors import FedtailError
 from fedtail.events import Notice, NoticeKind
 
 #: Raise this when any reader's output changes, so that older entries are not used.
-_READERS_VERSION = 11
+_READERS_VERSION = 12
 _ARRAYS = ("inputs", "labels", "sides", "owners", "groups", "patients", "images", "hashes_as_read")
 _PLAIN = ("kind", "carried", "classes", "sites", "white", "group_column", "left_out")
 #: The fields that have an array for each of some columns.

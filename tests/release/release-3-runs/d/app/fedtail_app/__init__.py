@@ -1,0 +1,1 @@
+"""A fedtail run as a Flower app."""

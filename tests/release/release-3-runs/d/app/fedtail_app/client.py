@@ -1,0 +1,3 @@
+from fedtail.flower import client_app
+
+app = client_app()
