@@ -18,10 +18,8 @@ from fedtail.models.feature_precision import computing_in, uses_bfloat16
 from fedtail.models.pretrained import Pretrained, build_encoder
 from fedtail.models.text_encoder import TextModel, embedded
 
-#: Pixels in a backbone's pass, for each thread. In float32, more fall out of the CPU's cache.
-_PASS_PIXELS = 3 * 224**2
-#: bfloat16 multiplies faster, so it needs a larger pass to cover the cost of reading the weights.
-_BFLOAT16_PASS_PIXELS = 16 * 224**2
+#: Pixels in one pass of a backbone. It takes many small images to cover the cost of its weights.
+_PASS_PIXELS = 16 * 224**2
 _MOST_PASS_IMAGES = 64
 #: Texts with about this many letters are encoded between two reports of progress. Fewer would
 #: leave too few texts of equal length to share a pass.
@@ -41,12 +39,9 @@ def brightest(form: Form) -> float:
     return 255.0 if form.pixels else 1.0
 
 
-def images_in_a_pass(resolution: int, device: torch.device, precision: FeaturePrecision) -> int:
+def images_in_a_pass(pretrained: Pretrained) -> int:
     """Return how many images a backbone should take at once."""
-    pixels = _PASS_PIXELS * torch.get_num_threads()
-    if device.type != "cpu" or uses_bfloat16(precision, device):
-        pixels = max(pixels, _BFLOAT16_PASS_PIXELS)
-    return min(max(1, pixels // resolution**2), _MOST_PASS_IMAGES)
+    return min(max(1, _PASS_PIXELS // pretrained.resolution**2), _MOST_PASS_IMAGES)
 
 
 def encoded(
@@ -135,7 +130,7 @@ def backbone_features(
 ) -> Array:
     """Return a frozen backbone's features. It is only built if the cache lacks some."""
     encoder = computed_once(lambda: build_encoder(pretrained)[0].to(device))
-    pass_size = images_in_a_pass(pretrained.resolution, device, precision)
+    pass_size = images_in_a_pass(pretrained)
     return in_entries(
         pretrained,
         len(images),

@@ -103,7 +103,7 @@ class ServedModel:
             return self.metadata.joined.encoders.joined(dataset, _CPU, None, precision)
         if self.encoder is None or pretrained is None:
             return dataset
-        pass_size = images_in_a_pass(pretrained.resolution, _CPU, precision)
+        pass_size = images_in_a_pass(pretrained)
         features = encoded(self.encoder, dataset.inputs, dataset.form, precision, pass_size)
         return as_features(dataset, features)
 
