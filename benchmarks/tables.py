@@ -7,6 +7,7 @@ import re
 import sys
 
 from pages import (
+    backbone_tables,
     claims,
     cluster_tables,
     evidence_tables,
@@ -27,6 +28,7 @@ TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
 TABLES |= cluster_tables.TABLES | site_model_tables.TABLES | name_tables.TABLES
 TABLES |= label_studies.TABLES | regression_tables.TABLES | headlines.TABLES
+TABLES |= backbone_tables.TABLES
 
 
 def main() -> None:
