@@ -177,21 +177,30 @@ def _vectors(model: TextModel, pipeline: Any, texts: Sequence[str]) -> Tensor:
     vectors = torch.zeros(len(texts), model.width)
     for places in _passes([len(prompted[row]) for row in whole]):
         rows = [whole[place] for place in places]
-        vectors[rows] = pipeline.encode(
+        # The steps of `pipeline.encode`, without its set-up for each of these many small passes.
+        features = pipeline.preprocess(
             [texts[row] for row in rows],
             prompt=model.prompt,
-            batch_size=len(rows),
-            convert_to_tensor=True,
-            show_progress_bar=False,
             # Some tokenizers have no token to pad with.
             processing_kwargs={"text": {"padding": tokenizer.pad_token is not None}},
-        ).to("cpu", torch.float32)
+        )
+        vectors[rows] = _forward(model, pipeline, features)
     if in_pieces:
         vectors[in_pieces] = _means_of_pieces(model, pipeline, [plain[row] for row in in_pieces])
     return vectors
 
 
-@torch.no_grad()
+@torch.inference_mode()
+def _forward(model: TextModel, pipeline: Any, features: dict[str, Any]) -> Tensor:
+    """Return the vectors of one pass of tokenized texts, cut to the width that the encoder asks."""
+    placed = {
+        name: value.to(pipeline.device) if isinstance(value, Tensor) else value
+        for name, value in features.items()
+    }
+    vectors: Tensor = pipeline(placed)["sentence_embedding"]
+    return vectors[:, : model.width].to("cpu", torch.float32)
+
+
 def _means_of_pieces(model: TextModel, pipeline: Any, texts: Sequence[list[int]]) -> Tensor:
     """Return for each text's tokens the mean of their equal pieces' vectors, at the mean length."""
     opening, closing = _tokens_around(pipeline.tokenizer, model.prompt)
@@ -204,11 +213,11 @@ def _means_of_pieces(model: TextModel, pipeline: Any, texts: Sequence[list[int]]
     ]
     vectors = torch.zeros(len(pieces), model.width)
     for places in _passes(list(map(len, pieces))):
-        tokens = torch.tensor([pieces[place] for place in places], device=pipeline.device)
+        tokens = torch.tensor([pieces[place] for place in places])
         features: dict[str, Any] = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
         if model.prompt:
             features["prompt_length"] = len(opening)
-        vectors[places] = pipeline(features)["sentence_embedding"].to("cpu", torch.float32)
+        vectors[places] = _forward(model, pipeline, features)
     means = [
         F.normalize(of_text.sum(dim=0), dim=0) * of_text.norm(dim=1).mean()
         for of_text in vectors.split(counts)
