@@ -1,7 +1,6 @@
 """The tables of the README and of docs/results.md that sum up several studies."""
 
 import pandas as pd
-from accuracy.studies import RECORD
 
 from fedtail.report.tables.table import difference, percent
 from fedtail.scoring.intervals import estimate
@@ -59,16 +58,16 @@ def _against_fedavg(name: str, method: str) -> list[str]:
 
 
 def against_fedavg() -> str:
-    """Return the balanced accuracy of each site alone, of tuned FedAvg and of fedtail's methods."""
+    """Return the balanced accuracy of each site alone, of tuned FedAvg and of `direct`."""
     rows = []
-    for name, method in [*((name, "direct") for name in _DATA_SETS), ("cifar10", RECORD)]:
+    for name in _DATA_SETS:
         alone = ""
         if name in _WITH_OWN_SITES:
             alone = percent(mean(values(name, "direct+local", "balanced")))
-        seeds = len(tuned_change(name, method, "balanced"))
-        rows.append([_DATA_SETS[name], f"`{method}`", alone, *_against_fedavg(name, method), seeds])
-    header = ["Data", "Our method", "Alone", "FedAvg", "Ours", "Gain", "Seeds"]
-    return markdown(header, rows, names=2)
+        seeds = len(tuned_change(name, "direct", "balanced"))
+        rows.append([_DATA_SETS[name], alone, *_against_fedavg(name, "direct"), seeds])
+    header = ["Data", "Alone", "FedAvg", "`direct`", "Gain", "Seeds"]
+    return markdown(header, rows)
 
 
 def readme() -> str:

@@ -83,15 +83,14 @@ def tuned(name: str, methods: Sequence[str], *more: tuple[str, Setting]) -> str:
     return markdown(header, rows)
 
 
-def record_runs() -> str:
-    found = partial(tuned_values, "cifar10", RECORD)
-    rows = [
-        [seed, percent(few), percent(balanced), round(seconds / 60)]
-        for (_, seed), few, balanced, seconds in zip(
-            found("few").index, found("few"), found("balanced"), found("seconds"), strict=True
-        )
-    ]
-    return markdown(["Seed", "Few", "Balanced", "Minutes"], rows)
+def direct_on_cifar10() -> str:
+    """Return the scores and the costs of each seed."""
+    found = runs("cifar10-tuned")
+    rows = []
+    for run in found[found.method == "direct"].itertuples():
+        costs = [round(run.cpu_seconds), f"{run.bytes / 1e9:.1f}"]
+        rows.append([run.seed, percent(run.few), percent(run.balanced), *costs])
+    return markdown(["Seed", "Few", "Balanced", "CPU seconds", "Traffic, GB"], rows)
 
 
 def probes() -> str:
@@ -168,7 +167,7 @@ TABLES = {
         tuned, "cifar10", [RECORD, "direct", *ON_COMPACT], ("fedavg", MOST_CHOSEN)
     ),
     "fashion-tuned": partial(tuned, "fashion", ["fedavg", "direct", *OLDER, *NEWER]),
-    "record-runs": record_runs,
+    "cifar10-direct": direct_on_cifar10,
     "tuned-personal": tuned_personal,
     "heartbeats": partial(scores, "heartbeats", OURS, baseline="fedtail"),
     "references": partial(scores, "covertype", REFERENCES),
