@@ -18,14 +18,16 @@ def add_upper_products(total: Tensor, left: Tensor, right: Tensor, block: int = 
 
 def packed(matrices: Tensor) -> Tensor:
     """Return the upper triangle of the last two dimensions, row after row."""
-    # Slices are many times faster than a mask of the whole matrix.
-    rows = [matrices[..., row, row:] for row in range(matrices.shape[-1])]
-    return torch.cat(rows, dim=-1)
+    return matrices[..., _is_upper(matrices)]
 
 
 def unpacked(triangle: Tensor, width: int) -> Tensor:
     """Return the symmetric matrix that has this upper triangle."""
     matrix = triangle.new_empty(width, width)
-    is_upper = torch.ones_like(matrix, dtype=torch.bool).triu()
+    is_upper = _is_upper(matrix)
     matrix[is_upper] = triangle
     return torch.where(is_upper, matrix, matrix.T)
+
+
+def _is_upper(matrices: Tensor) -> Tensor:
+    return matrices.new_ones(matrices.shape[-2:], dtype=torch.bool).triu()
