@@ -81,12 +81,13 @@ RECORD = "fedtail+with-direct"
 ON_COMPACT = ["fedavg", "crepa+ci", "fedyoyo"]
 #: At the usual point, these have every round scored, with and without `ci`.
 STEADIED = ["fedavg", "crepa"]
-#: The study of teachers has a fifth of CIFAR-10-LT, since its image-text model is slow. So its
-#: server also has a fifth of the labelled images and of the steps that FedIC's paper gives it.
-FINE_TUNED = "server-fine-tune(steps=20)"
-FINE_TUNED_AT_END = "server-fine-tune(served_only=true)"
-FEDIC, CLIP2FL = "fedic(steps=20)", "clip2fl(resolution=144)"
-WITH_TEACHERS = ["fedavg", FINE_TUNED, FINE_TUNED_AT_END, FEDIC, "creff", CLIP2FL]
+CLIP2FL = "clip2fl(resolution=144)"
+#: The methods that train on the server's own images, each with its baseline.
+AT_SERVER = {
+    "server-fine-tune": "fedavg",
+    "server-fine-tune(served_only=true)": "fedavg",
+    "fedic": "server-fine-tune",
+}
 _CONTROLS = ["uniform", "random-drop", PRINTED, "creff"]
 
 
@@ -165,8 +166,8 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     validation = {"data.validation_per_class": 200}
     usual_protocol = fashion | {"clients": 20, "participation": 0.4, "eval_every": 60}
     usual_protocol |= {"set": {"partition.equal_sizes": True, "scoring.window": 3} | validation}
-    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 30, "epochs": 2}
-    short_protocol |= {"eval_every": 30, "set": {"scoring.window": 3}}
+    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 20, "epochs": 3}
+    short_protocol |= {"lr": 0.05, "eval_every": 20, "set": {"scoring.window": 3}}
     frozen = {"model": "facebook/dinov2-small", "clients": 20, "alpha": 0.5}
     frozen |= {"set": {"model.resolution": 70}}
     has_curve = run.setting == USUAL and run.method in _CURVES and not run.excluding
@@ -293,7 +294,10 @@ STUDIES: dict[str, list[Run]] = {
     "fashion-audit": [*_runs("fashion-audit", ["influence", "ci"])],
     "cifar10": [*_runs("cifar10", ["fedavg", "crepa", "crepa+ci", "fedgrab", "creff", "fedtail"])],
     "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
-    "cifar10-teachers": [*_runs("cifar10-teachers", WITH_TEACHERS, seeds=range(2))],
+    "cifar10-teachers": [
+        *_runs("cifar10-teachers", ["fedavg", "creff", CLIP2FL], seeds=range(2)),
+        *_runs("cifar10-teachers", list(AT_SERVER), seeds=[0]),
+    ],
     "cifar100": [*_runs("cifar100", ["fedavg", "crepa", "crepa+ci"])],
     "covertype": [*_runs("covertype", REFERENCES)],
     "heart-disease": [*_runs("heart-disease", ["direct+local"])],
