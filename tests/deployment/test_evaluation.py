@@ -78,7 +78,7 @@ def test_masked_totals_give_the_scores_and_differences_of_the_pooled_rows(models
     planned = {item.name for item in plan.items if not item.only_for}
     assert planned == set(found["sent"]) == {row["item"] for row in rows("d/sites/north/sent.csv")}
     assert json.loads(Path("d/evaluation-2/summary.json").read_text()) == plain
-    assert "Model 1 less Model 2" in Path("d/evaluation/report.html").read_text()
+    assert "Model 1 minus Model 2" in Path("d/evaluation/report.html").read_text()
     assert len(list(Path("d/sites/north").glob("*/report.html"))) == 2
     assert "holds an evaluation" in command("report", "d/evaluation")[2]
 

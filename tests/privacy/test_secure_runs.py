@@ -87,7 +87,9 @@ def test_the_report_and_the_card_state_the_promise_and_no_site_s_counts(reports)
     assert "hides little of their sums: rare (1)" in notices
     assert "north has 5" in notices
     assert summary["warnings"][0] == "A secure sum needs 3 sites, so 0 are dropped in place of 1."
-    assert "risks are approximate" in summary["warnings"][-1]
+    # The correction of the risks makes up for the class mix that the masks hide.
+    assert summary["risk_correction"]
+    assert not any("risks are approximate" in text for text in summary["warnings"])
     assert {row["dropped"] for row in rows(result.path / "clients.csv")} == {"0"}
     for name in ("privacy.txt", "report.html", "model_card.md"):
         text = (result.path / name).read_text(encoding="utf-8")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fedtail.api.given_options import read_options
+from fedtail.config.layers import read_options
 from fedtail.config.schema import Privacy
 from fedtail.config.validation import validated
 from fedtail.deployment.history import PastRun, mark_revoked, past_runs
