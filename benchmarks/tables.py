@@ -20,6 +20,7 @@ from pages import (
     regression_tables,
     results,
     site_model_tables,
+    teacher_tables,
     timings,
 )
 from pages.reading import ROOT
@@ -28,7 +29,7 @@ TABLES = results.TABLES | papers.TABLES | claims.TABLES | timings.TABLES
 TABLES |= pooling_tables.TABLES | evidence_tables.TABLES | privacy_studies.TABLES
 TABLES |= cluster_tables.TABLES | site_model_tables.TABLES | name_tables.TABLES
 TABLES |= label_studies.TABLES | regression_tables.TABLES | headlines.TABLES
-TABLES |= backbone_tables.TABLES
+TABLES |= backbone_tables.TABLES | teacher_tables.TABLES
 
 
 def main() -> None:
