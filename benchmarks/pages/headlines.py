@@ -88,7 +88,7 @@ def readme() -> str:
     times = [_median_and_longest(seconds[method]) for method in ("catboost", "direct")]
     faster = f"faster on {(seconds['direct'] < seconds['catboost']).sum()} of {len(seconds)}"
     rows.append([*against_catboost, "CPU seconds, median (longest)", *times, faster])
-    for name in ("covertype", "heart-disease"):
+    for name in ("covertype", "heart-disease", "cifar10"):
         names = ["Tuned FedAvg", _DATA_SETS[name], _README_SCORES["balanced"]]
         rows.append([*names, *_against_fedavg(name, "direct")])
     return markdown(["Against", "On", "Measure", "Theirs", "`direct`", "Difference"], rows, names=3)

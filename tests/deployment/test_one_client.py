@@ -78,7 +78,7 @@ def test_every_part_gives_the_simulator_s_weights_and_scores_at_a_held_out_site(
     options = {"test_client": "south", "validation": 0.2, "rounds": 2}
     files = consortium(method, *flags(**options))
     for file in files:
-        as_old_file(file, *planned(), "class counts")
+        as_old_file(file, *planned(), "class counts", "training risk sums")
     deployed, expected = serve(DirectLink(files)), simulated(method, **options)
     assert_same_result(deployed, expected)
     assert deployed["final"]["auc"]["balanced"] > 0

@@ -197,7 +197,12 @@ def test_each_site_gets_the_model_and_a_report_of_its_own_scores(folds):
         f"it finds {(tested['prediction'][is_rare] == 'rare').sum()} of {is_rare.sum()}" in report
     )
     assert f">{is_rare.sum() / tested['p_rare'].sum():.2f} [" in report
-    assert f">{roc_auc_score(is_rare, tested['p_rare']):.3f} [" in report
+    # A case and a non-case whose risks share a bin of the histograms count as half a pair.
+    area, half_a_pair = (
+        roc_auc_score(is_rare, tested["p_rare"]),
+        0.5 / (is_rare.sum() * sum(~is_rare)),
+    )
+    assert any(f">{area + ties * half_a_pair:.3f} [" in report for ties in (-1, 0, 1))
     closing = wire.decode(wire.Response, link.recorded[-1][2])
     assert closing.subject.request == "close"
     assert (closing.replies[0].tensors(), closing.replies[0].names) == ([], {})

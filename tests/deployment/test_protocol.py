@@ -43,7 +43,10 @@ def simulated(method, table=TABLE, **options):
     ],
 )
 @pytest.mark.parametrize("warm", [True, False])
-def test_it_ends_with_the_simulator_s_weights(method, options, warm):
+def test_it_ends_with_the_simulator_s_weights(method, options, warm, request):
+    if method.startswith("creff"):
+        # Its sites keep their class counts, which the correction of the risks would show.
+        request.getfixturevalue("uncorrected")
     flags = [word for k, v in options.items() for word in (f"--{k.replace('_', '-')}", v)]
     table = VISITORS if "group_column" in options else TABLE
     deployed = serve(DirectLink(consortium(method, *flags, table=table), warm))

@@ -152,7 +152,8 @@ def assert_same_evidence(deployed, simulated):
 
 
 @pytest.mark.slow
-def test_sites_give_the_simulator_s_scores_thresholds_and_importance():
+def test_sites_give_the_simulator_s_scores_thresholds_and_importance(uncorrected):
+    # Without masks, `fedavg`'s sites keep their class counts, so their risks get no correction.
     asked = ["--folds", "2", "--subgroup", "marker", "--subgroup", "town"]
     table = TABLE.drop(columns="patient_id")
     link = DirectLink(consortium("fedavg", "--rounds", "2", *asked, table=table))

@@ -140,7 +140,7 @@ def test_a_masked_deployment_in_rounds():
     assert "each site's rows stayed at that site" in draft
     assert "for 2 rounds" in draft
     assert "“logit-adjust” (tau = 1.15" in draft
-    assert "moved back to the training prevalence" in draft
+    assert "a shrinkage factor of" in draft
     assert "by site" not in items["20b"][0]
     assert "own report" in items["Case mix"][1]
 
