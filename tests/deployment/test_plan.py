@@ -1,6 +1,7 @@
 """A site takes part only in the plan that its owner has approved, and ends with the model."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -197,12 +198,11 @@ def test_each_site_gets_the_model_and_a_report_of_its_own_scores(folds):
         f"it finds {(tested['prediction'][is_rare] == 'rare').sum()} of {is_rare.sum()}" in report
     )
     assert f">{is_rare.sum() / tested['p_rare'].sum():.2f} [" in report
-    # A case and a non-case whose risks share a bin of the histograms count as half a pair.
-    area, half_a_pair = (
-        roc_auc_score(is_rare, tested["p_rare"]),
-        0.5 / (is_rare.sum() * sum(~is_rare)),
-    )
-    assert any(f">{area + ties * half_a_pair:.3f} [" in report for ties in (-1, 0, 1))
+    # Risks within 1% of each other may share a bin of the histograms, and then count as tied.
+    ratios = np.divide.outer(*(tested["p_rare"][side].to_numpy() for side in (is_rare, ~is_rare)))
+    area, may_tie = roc_auc_score(is_rare, tested["p_rare"]), (abs(ratios - 1) < 0.01).mean()
+    shown = np.array(re.findall(r">(0\.\d{3}) \[", report), float)
+    assert abs(shown - area).min() <= may_tie / 2 + 5e-4
     closing = wire.decode(wire.Response, link.recorded[-1][2])
     assert closing.subject.request == "close"
     assert (closing.replies[0].tensors(), closing.replies[0].names) == ([], {})
