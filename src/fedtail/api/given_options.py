@@ -9,7 +9,6 @@ from fedtail.config import layers
 from fedtail.config.class_names import as_option
 from fedtail.config.declared import is_inline
 from fedtail.config.layers import CLASS_NAMES, GivenOptions
-from fedtail.config.options import Grid
 from fedtail.data.read.class_names import read_descriptions
 
 
@@ -20,13 +19,14 @@ def read_options(
     if isinstance(options.get("class_names"), Mapping):
         options = {**options, "class_names": as_option(read_descriptions(options["class_names"]))}
     given = layers.read_options(file, options, usual_data)
-    return replace(given, grid=_described(given.grid), overrides=_described(given.overrides))
+    if CLASS_NAMES not in given.grid:
+        return given
+    described = {CLASS_NAMES: [_inline(str(value)) for value in given.grid[CLASS_NAMES]]}
+    if CLASS_NAMES in given.overrides:
+        given = replace(given, overrides=given.overrides | described)
+    return replace(given, grid=given.grid | described)
 
 
-def _described(grid: Grid) -> Grid:
-    """Return the grid with the classes' descriptions in place of their file."""
-    if CLASS_NAMES not in grid:
-        return grid
-    texts = [str(value) for value in grid[CLASS_NAMES]]
-    inline = [text if is_inline(text) else as_option(read_descriptions(text)) for text in texts]
-    return grid | {CLASS_NAMES: inline}
+def _inline(given: str) -> str:
+    """Return the descriptions as a configuration holds them, given those or their file's path."""
+    return given if is_inline(given) else as_option(read_descriptions(given))

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from fedtail.errors import FedtailError, first_line
 from fedtail.models.model_folders import TOKENIZER_FILES, ModelFiles, check_no_random_weights
 from fedtail.models.pixel_scaling import quiet_transformers
-from fedtail.models.pretrained import Pretrained
+from fedtail.models.pretrained import Pretrained, load_checkpoint
 
 _FILES = ModelFiles("--model", TOKENIZER_FILES, lambda _: ["tokenizer_config.json"])
 #: The models whose image embedding is the backbone's features, or one linear map of them.
@@ -84,15 +84,13 @@ def _with_tokenizer(pretrained: Pretrained) -> tuple[Any, Any]:
     try:
         # Loading must not change the random numbers that follow.
         with torch.random.fork_rng(devices=[]):
-            model, loading = transformers.AutoModel.from_pretrained(
-                folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
-            )
+            model, absent = load_checkpoint(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers raises many kinds.
         raise FedtailError(
             f"Cannot use {pretrained.name} to read the classes' names: {first_line(error)}"
         ) from error
-    check_no_random_weights(pretrained.name, loading["missing_keys"])
+    check_no_random_weights(pretrained.name, absent)
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise FedtailError(
             f"{pretrained.name} lacks the files of its tokenizer, so it cannot read the classes' "

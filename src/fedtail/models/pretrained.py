@@ -187,6 +187,14 @@ def build_encoder(pretrained: Pretrained, weights: bool = True) -> tuple[Encoder
         ) from error
 
 
+def load_checkpoint(folder: Path) -> tuple[Any, list[str]]:
+    """Return the model in a folder and the weights that it lacks. None of its own code is run."""
+    model, loading = quiet_transformers().AutoModel.from_pretrained(
+        folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
+    )
+    return model, list(loading["missing_keys"])
+
+
 @lru_cache(maxsize=1)
 def _network(pretrained: Pretrained, weights: bool) -> nn.Module:
     """Return the backbone as transformers builds it. Callers share it, so they must copy it."""
@@ -200,11 +208,9 @@ def _network(pretrained: Pretrained, weights: bool) -> nn.Module:
             folder = _WEIGHT_FILES.unchanged_folder(
                 pretrained.name, pretrained.revision, pretrained.digest
             )
-            model, loading = transformers.AutoModel.from_pretrained(
-                folder, trust_remote_code=False, use_safetensors=True, output_loading_info=True
-            )
+            model, absent = load_checkpoint(folder)
             used = "vision_model." if hasattr(model, "vision_model") else ""
-            missing = [key for key in loading["missing_keys"] if key.startswith(used)]
+            missing = [key for key in absent if key.startswith(used)]
             check_no_random_weights(pretrained.name, missing)
         else:
             if _TIMM in settings:
