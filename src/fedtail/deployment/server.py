@@ -118,8 +118,10 @@ def _serve(
             )
             return earlier
         if setup.method.needing("server samples"):
-            own = spec.inputs.server_files(record.form, None, setup.network, setup.config)
-            setup = with_server_samples(setup, own)
+            server_data = spec.inputs.server_files(
+                record.form, group_column=None, network=setup.network, config=setup.config
+            )
+            setup = with_server_samples(setup, server_data)
         _check_serving(setup)
         files.write_json(
             folder / SETUP_RECORD, {"format": FORMAT, **record.model_dump(mode="json")}

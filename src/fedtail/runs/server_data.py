@@ -115,16 +115,16 @@ def simulated_server_data(
 
 def _apart(selection: Selection, split: Split, hashes: Array, options: Data) -> Selection:
     """Return the samples that share no patient, group or content with a held-out one."""
-    own, clients = selection.dataset, split.dataset
-    keys = [(own.patients, clients.patients), (own.groups, clients.groups)]
+    server, clients = selection.dataset, split.dataset
+    keys = [(server.patients, clients.patients), (server.groups, clients.groups)]
     if not options.declines_groups:
         keys.append((selection.hashes, hashes))
     is_held_out = np.isin(split.sides, (TEST, VALIDATION))
     rows = selection.rows
-    for own_keys, clients_keys in keys:
-        if own_keys is not None and clients_keys is not None:
+    for server_keys, clients_keys in keys:
+        if server_keys is not None and clients_keys is not None:
             held_out_keys = clients_keys[is_held_out & (clients_keys != NO_ID)]
-            rows = rows[~np.isin(own_keys[rows], held_out_keys)]
+            rows = rows[~np.isin(server_keys[rows], held_out_keys)]
     return replace(selection, rows=rows)
 
 

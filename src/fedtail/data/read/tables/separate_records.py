@@ -78,13 +78,16 @@ def json_cells(lines: Iterable[str], where: str, reading: Reading) -> Cells:
     records: dict[int, list[str]] = {}
     numbers = {}
     for number, record in by_line.items():
-        by_key = {names.column_key(name): value for name, value in record.items()}
         records[number] = []
-        for spellings in keys if record else ():
+        if not record:  # A line with no cells is left out, with a notice.
+            continue
+        by_key = {names.column_key(name): value for name, value in record.items()}
+        for spellings in keys:
             value = next((by_key[key] for key in spellings if key in by_key), None)
             text = "" if value is None or isinstance(value, list | dict) else _whole_text(value)
             records[number].append(text)
-            if (stored := stored_number(value)) is not None:
+            stored = stored_number(value)
+            if stored is not None:
                 numbers[text] = stored
     return _with_numbers(cells_of(where, header, records), numbers)
 
