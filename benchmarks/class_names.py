@@ -28,16 +28,13 @@ _UNSAMPLED = 0.1
 Options = dict[str, Any]
 
 
-def cifar100(place: str, tested: int) -> Iterator[tuple[str, Options, np.ndarray]]:
+def cifar100(place: str) -> Iterator[tuple[str, Options, np.ndarray]]:
     """Yield the study's name, the options of its runs, and the training labels."""
     from accuracy.studies import cifar100_lt
 
     options = {"model": "google/siglip-base-patch16-224", "clients": 20, "alpha": 0.5}
     data = cifar100_lt(place)
-    images, labels = data["test_data"]
-    is_kept = pd.Series(labels).groupby(labels).cumcount().to_numpy() < tested
-    options |= {"data": data["data"], "test_data": (images[is_kept], labels[is_kept])}
-    yield f"CIFAR-100-LT, {is_kept.sum():,} test images", options, data["data"][1]
+    yield "CIFAR-100-LT", options | data, data["data"][1]
 
 
 def ohsumed(place: str) -> Iterator[tuple[str, Options, np.ndarray]]:
@@ -95,13 +92,12 @@ def measure(variant: str, options: Options) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cifar100")
-    parser.add_argument("--tested", type=int, default=100, help="its first test images of a class")
     parser.add_argument("--ohsumed")
     parser.add_argument("--results", type=Path, default=RESULTS)
     given = parser.parse_args()
     rows = pd.read_csv(given.results).to_dict("records") if given.results.exists() else []
     done = {(row["study"], row["variant"]) for row in rows}
-    studies = [*(cifar100(given.cifar100, given.tested) if given.cifar100 else ())]
+    studies = [*(cifar100(given.cifar100) if given.cifar100 else ())]
     studies += ohsumed(given.ohsumed) if given.ohsumed else ()
     for study, options, labels in studies:
         for variant, varied in variants(options, labels).items():
