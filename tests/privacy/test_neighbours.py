@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tomli_w
 import torch
@@ -20,6 +22,8 @@ from fedtail.config.declared import DeclaredSchema
 from fedtail.config.deployment_options import read_site
 from fedtail.config.schema import Data
 from fedtail.data import names
+from fedtail.data.dataset import TEST, TRAIN, UNUSED
+from fedtail.data.declaring import conformed
 from fedtail.data.read.declared_samples import read_declared
 from fedtail.deployment import wire
 from fedtail.deployment.at_site.responder import Responder
@@ -284,12 +288,104 @@ def test_no_sample_of_an_npz_file_fails_the_reading_or_changes_another(labels):
     assert in_schema[dataset.labels].tolist() == [0, 1, 1, -1]
 
 
-def test_an_image_that_cannot_be_decoded_is_black():
-    for name in ("a", "b"):
-        Path("images", name).mkdir(parents=True)
-    Image.new("L", (4, 4), 200).save("images/a/1.png")
-    Path("images/b/2.png").write_bytes(b"damaged")
+@pytest.mark.parametrize("name", ["rows.arff", "rows.dat"])
+@pytest.mark.parametrize(
+    ("line", "is_kept"),
+    [
+        (b"x,1500", False),
+        (b"x,1,true,bern,?,rare,one,more", False),
+        (b"{1 7, 99 rare}", False),
+        pytest.param(b"{" + b"9" * 5000 + b" rare}", False, id="huge index"),
+        (b"x,'1,5 kg',\xff\xfe,zermatt,?,rare", True),
+        (b"{0 x, 5 rare}", True),
+    ],
+)
+def test_no_row_of_an_arff_file_fails_the_reading_or_changes_another(name, line, is_kept):
+    header = "@relation ward\n" + "".join(f"@attribute {column} string\n" for column in COLUMNS)
+    start = f"{header}@data\n".encode() + line
+    Path(name).write_bytes(
+        start + b"\na, 1500.5, true, 'bern', 1970-01-03, rare\nb,?,false,?,?,asthma"
+    )
+    np.testing.assert_array_equal(as_read(name)[int(is_kept) :], AS_READ)
+    Path(name).write_bytes(start)
+    assert len(as_read(name)) == is_kept
+
+
+def save_grey(path, level):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.new("L", (4, 4), level).save(path)
+
+
+def usable_images(source, **options):
+    """Return the grey level, class and side of each image that a private run would use."""
     sizes = {"height": 2, "width": 2, "channels": 1}
     schema = DeclaredSchema.model_validate({"classes": ["a", "b"], "images": sizes})
-    dataset = read_declared(schema, Data(source="images"), "north")
-    assert dataset.inputs.reshape(2, 4).tolist() == [[200] * 4, [0] * 4]
+    read = read_declared(schema, Data(source=source, **options), "north")
+    dataset = conformed(read, schema, exact_names=False, may_be_empty=True)
+    sides = np.full(len(dataset.labels), TRAIN) if dataset.sides is None else dataset.sides
+    return [
+        (int(image.max()), dataset.classes[label], int(side))
+        for image, label, side in zip(dataset.inputs, dataset.labels, sides, strict=True)
+        if side != UNUSED
+    ]
+
+
+def test_an_image_that_cannot_be_read_or_decoded_is_black():
+    save_grey("images/a/1.png", 200)
+    Path("images/b").mkdir()
+    Path("images/b/2.png").write_bytes(b"damaged")
+    Path("images/b/3.png").write_bytes(b"\x1f\x8b and no more of a gzipped file")
+    Path("images/b/4.png").symlink_to("nowhere.png")
+    assert usable_images("images") == [(200, "a", TRAIN), *[(0, "b", TRAIN)] * 3]
+
+
+@pytest.mark.parametrize(
+    ("path", "as_used"),
+    [
+        ("stray.png", []),
+        ("export/stray.png", []),
+        ("export/train/c/other.png", []),
+        ("export/test/B/visit 2/deep.png", [(7, "b", TEST)]),
+        ("b/shallow.png", [(7, "b", TRAIN)]),
+    ],
+)
+def test_no_place_of_an_image_fails_the_reading_or_changes_another(path, as_used):
+    Path("images").mkdir()
+    assert usable_images("images") == []
+    save_grey(f"images/{path}", 7)
+    assert usable_images("images") == as_used
+    save_grey("images/export/train/a/1.png", 100)
+    save_grey("images/export/test/b/2.png", 200)
+    assert sorted(usable_images("images")) == [*as_used, (100, "a", TRAIN), (200, "b", TEST)]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lost.png,3,a",
+        "twin,3,a",
+        "scans/one.png,scans/two.png,a",
+        "~nobody-here/one.png,3,a",
+        pytest.param("x" * 5000 + ".png,3,a", id="long name"),
+        '"scans/one.png,3,a',
+        "scans/one.png,3,c",
+    ],
+)
+def test_no_row_of_a_list_of_images_fails_the_reading_or_changes_another(line):
+    for name, level in {"one": 100, "two": 200, "3": 3, "twin": 5, "other/twin": 6}.items():
+        save_grey(f"scans/{name}.png", level)
+    Path("list.csv").write_text(f"image,age,finding\n{line}\nscans/one.png,3,a\ntwo,3,B\n")
+    assert usable_images("list.csv", label="finding") == [(100, "a", TRAIN), (200, "b", TRAIN)]
+    Path("list.csv").write_text(f"image,age,finding\n{line}\n")
+    assert usable_images("list.csv", label="finding") == []
+
+
+def test_a_label_that_a_parquet_file_does_not_name_is_left_out():
+    save_grey("one.png", 100)
+    images = [{"bytes": Path("one.png").read_bytes()}] * 3
+    features = {"info": {"features": {"label": {"names": ["a", "b"]}}}}
+    table = pa.table({"image": images, "label": [-1, 1, 9]})
+    pq.write_table(
+        table.replace_schema_metadata({"huggingface": json.dumps(features)}), "x.parquet"
+    )
+    assert usable_images("x.parquet") == [(100, "b", TRAIN)]

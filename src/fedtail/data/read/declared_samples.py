@@ -7,9 +7,11 @@ one row could change how all are read. In a private run only the header and the 
 - It is read as UTF-8 with a decimal point, unless the site's file has `encoding` or `decimal`.
 - A cell that cannot be used counts as empty. That includes a number with a unit, and a date such as
   01/02/2024 if the site's file has no `date_order`.
-- A line that does not fit the header is left out, and an image that cannot be decoded is black.
-- Workbooks, JSON Lines and `.npz` files are read record by record too. One broken record can still
-  fail an ARFF file, and so can a file that is damaged as a whole.
+- A line that does not fit the header is left out. Workbooks, JSON Lines, ARFF and `.npz` files are
+  read record by record too. Only a file that is damaged as a whole fails the run.
+- An image's class is the folder above it that has the name of one of the schema's classes. An image
+  with no such folder is left out, and so is a table's row that names no image, or several. An image
+  that cannot be decoded is black.
 - The site holds out a share of its training rows unless its file has `test_data` or
   `hold_out = false`, even if its data has a test set of its own.
 
@@ -20,6 +22,7 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -32,7 +35,11 @@ from fedtail.data.declaring import form_of
 from fedtail.data.join import join, on_side
 from fedtail.data.patients.headers import names_patient_id
 from fedtail.data.read import paths, sources
-from fedtail.data.read.reading import Reading
+from fedtail.data.read.images.decode import LabelledImages
+from fedtail.data.read.images.listed import image_of_each_row
+from fedtail.data.read.label_kind import with_settled_labels
+from fedtail.data.read.reading import UNDECLARED, Reading
+from fedtail.data.read.tables import arff
 from fedtail.data.read.tables.cells import Cells, Field
 from fedtail.data.read.tables.columns import missing_in
 from fedtail.data.read.tables.dates import middle_day, partial_dates_in, to_days
@@ -56,30 +63,35 @@ from fedtail.events import Notice, NoticeKind
 _TEXT_SUFFIXES = ("", ".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
 _JSON_SUFFIXES = (".jsonl", ".ndjson")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls")
-#: Stands for every class or category that the schema does not have.
-_UNLISTED = "(not in the schema)"
 
 
 def read_declared(schema: DeclaredSchema, options: Data, site: str) -> Dataset:
     """Return a site's samples in the schema's form, with those of any test data."""
     stated = options.model_copy(update={"decimal": options.decimal or "."})
-    reading = Reading(stated, form_of(schema), cached=False, site=site, each_alone=True)
-    if schema.images is not None:
-        return sources.with_test_data(sources.read(options.source, reading), reading, {})
-    parts = _tables(options.source, schema, reading)
+    reading = Reading(
+        stated, form_of(schema), cached=False, site=site, declared_classes=schema.classes
+    )
+    parts = _parts(options.source, schema, reading)
     if options.test_source is not None:
-        parts += [on_side(part, TEST) for part in _tables(options.test_source, schema, reading)]
+        parts += [on_side(part, TEST) for part in _parts(options.test_source, schema, reading)]
     return join(parts, exact=True)
 
 
-def _tables(source: str, schema: DeclaredSchema, reading: Reading) -> list[Dataset]:
-    """Return the tables at a path. In a folder, one that is named for a side is on that side."""
-    files = paths.find(sources.locate(source), reading)
-    if not isinstance(files, list):
-        raise FedtailError(f"The schema describes a table, and {source} holds none.")
+def _parts(source: str, schema: DeclaredSchema, reading: Reading) -> list[Dataset]:
+    """Return the samples at a path. In a folder, a table that is named for a side is on it."""
+    found = paths.find(sources.locate(source), reading)
+    if not isinstance(found, list):
+        if schema.images is None:
+            raise FedtailError(f"The schema describes a table, and {source} holds none.")
+        images = found if isinstance(found, Dataset) else found.read(reading)
+        return [with_settled_labels(images, reading)]
     parts = []
-    for file in files:
-        part = _samples(mended(_cells(file, reading), reading), schema, reading)
+    for file in found:
+        cells = _with_label_and_group(mended(_cells(file, reading), reading), reading)
+        if schema.images is None:
+            part = _table_rows(cells, schema, reading)
+        else:
+            part = _listed_images(cells, file, reading)
         side = None if str(file) == sources.locate(source) else paths.side_named(file.stem)
         parts.append(part if side is None else on_side(part, side))
     return parts
@@ -88,13 +100,16 @@ def _tables(source: str, schema: DeclaredSchema, reading: Reading) -> list[Datas
 def _cells(file: UserFile, reading: Reading) -> Cells:
     if file.suffix in _WORKBOOK_SUFFIXES:
         return workbook_cells(file.read(), str(file), reading)
-    if file.suffix not in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES):
+    if file.suffix not in (*_TEXT_SUFFIXES, *_JSON_SUFFIXES, ".arff"):
         return read_cells(file, reading)
     encoding = reading.options.encoding or "utf-8-sig"
+    raw = file.read()
     try:
-        text = file.read().decode(encoding, errors="replace")
+        text = raw.decode(encoding, errors="replace")
     except LookupError:
         raise FedtailError(f"There is no encoding {encoding!r}.") from None
+    if file.suffix == ".arff" or arff.START.match(raw):
+        return cells_of(str(file), *arff.arff_records(text, str(file)))
     lines = io.StringIO(text.lstrip("\ufeff"), newline="").readlines()
     if file.suffix in _JSON_SUFFIXES:
         return json_cells(lines, str(file), reading)
@@ -140,19 +155,56 @@ def _records(
         start += reader.line_num if fits else 1
 
 
-def _samples(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
-    """Return a table's rows. Only its header can make this fail."""
-    options, group, groups = reading.options, None, None
+def _label_and_group(cells: Cells, options: Data) -> tuple[str, str | None]:
+    """Return the table's own names for its label column and for any group column."""
     label = cells.require(options.label or "", "label")
+    if options.named_group is None:
+        return label, None
+    return label, cells.require(options.named_group, "group column")
+
+
+def _with_label_and_group(cells: Cells, reading: Reading) -> Cells:
+    """Return the rows that have a label, and a group if the run has those."""
+    label, group = _label_and_group(cells, reading.options)
     is_unlabelled = cells.fields[label].among([""])[cells.fields[label].codes]
     cells = cells.without(is_unlabelled, "with no label")
-    if options.named_group is not None:
-        group = cells.require(options.named_group, "group column")
-        has_no_id = missing_in(cells.fields[group], options)[cells.fields[group].codes]
-        cells = cells.without(has_no_id, "with no group")
-        ids = cells.fields[group]
-        groups = names.id_hashes(ids.texts.to_pylist(), reading.exact)[ids.codes]
+    if group is None:
+        return cells
+    has_no_id = missing_in(cells.fields[group], reading.options)[cells.fields[group].codes]
+    return cells.without(has_no_id, "with no group")
 
+
+def _labels_and_ids(cells: Cells, reading: Reading) -> dict[str, Any]:
+    """Return the keywords of a `Dataset` that say which class and whose each row is."""
+    label, group = _label_and_group(cells, reading.options)
+    labels, classes = cells.fields[label], reading.declared_classes
+    patient_ids = list(filter(names_patient_id, cells.fields))
+    fields = {
+        "labels": _positions(labels, classes, np.zeros(len(labels.texts), bool))[labels.codes],
+        "classes": [*classes, UNDECLARED],
+        "identifiers": {name: id_hashes(cells.fields[name], reading) for name in patient_ids},
+        "carried": typed_ids(cells, patient_ids, group),
+    }
+    if group is not None:
+        ids = cells.fields[group]
+        fields["groups"] = names.id_hashes(ids.texts.to_pylist(), reading.exact)[ids.codes]
+    return fields
+
+
+def _listed_images(cells: Cells, file: UserFile, reading: Reading) -> Dataset:
+    """Return the images that a table's rows name."""
+    roles = _label_and_group(cells, reading.options)
+    others = [name for name in cells.fields if name not in roles]
+    images = image_of_each_row(cells, others, file, reading)
+    has_none = np.array([image is None for image in images], bool)
+    cells = cells.without(has_none, "with no image, or with several")
+    fields = _labels_and_ids(cells, reading)
+    return LabelledImages.of_files(list(filter(None, images)), fields, cells.notices).read(reading)
+
+
+def _table_rows(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
+    """Return a table's rows. Only its header can make this fail."""
+    options = reading.options
     notices = list(cells.notices)
     columns, inputs = [], []
     for column in form_of(schema).columns:
@@ -161,7 +213,7 @@ def _samples(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
         missing = missing_in(field, options)
         if column.categories is not None:
             values = _positions(field, column.categories, missing)[field.codes]
-            column = replace(column, categories=[*column.categories, _UNLISTED])
+            column = replace(column, categories=[*column.categories, UNDECLARED])
         elif column.type == "boolean":
             values, _, doubts = read_column(cells, column, options)
             notices += doubts
@@ -172,19 +224,9 @@ def _samples(cells: Cells, schema: DeclaredSchema, reading: Reading) -> Dataset:
             values = np.where(missing | ~np.isfinite(by_text), np.nan, by_text)[field.codes]
         columns.append(column)
         inputs.append(values)
-    labels = cells.fields[label]
-    patient_ids = list(filter(names_patient_id, cells.fields))
-    return Dataset(
-        "table",
-        np.stack(inputs, axis=1).astype(np.float64),
-        _positions(labels, schema.classes, np.zeros(len(labels.texts), bool))[labels.codes],
-        [*schema.classes, _UNLISTED],
-        columns=columns,
-        notices=notices,
-        groups=groups,
-        identifiers={name: id_hashes(cells.fields[name], reading) for name in patient_ids},
-        carried=typed_ids(cells, patient_ids, group),
-    )
+    values = np.stack(inputs, axis=1).astype(np.float64)
+    fields = _labels_and_ids(cells, reading)
+    return Dataset("table", values, columns=columns, notices=notices, **fields)
 
 
 def _positions(field: Field, declared: Sequence[str], missing: Array) -> Array:

@@ -107,6 +107,10 @@ def _images_or_tables(
     parquet = [file for file in tables if file.suffix == ".parquet" and file.archive is None]
     if parquet and image_column(parquet[0].path):
         return images_in_parquet(parquet, reading)
+    if reading.each_alone and reading.form is not None and reading.form.kind == "image":
+        # The options decide, since how many images there are must not.
+        are_listed = tables and reading.options.label is not None
+        return tables if are_listed else images_in_folders(images, others, reading)
     # A folder of tables may have a plot beside them, and a folder of images a list of them.
     if len(images) > len(tables) and (reading.form is None or reading.form.kind == "image"):
         if tables and reading.options.label is not None and reading.form is None:

@@ -9,6 +9,8 @@ from fedtail.data.targets import NO, UNKNOWN
 
 #: The side to which larger images are scaled down, unless the model asks for more.
 USUAL_SIDE = 64
+#: In a private run, this stands for every class or category that the schema does not have.
+UNDECLARED = "(not in the schema)"
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,13 @@ class Reading:
     finds_ids: bool = False
     #: Whether DICOM images follow all their display settings. A stored model may go by fewer.
     all_dicom_settings: bool = True
-    #: Whether no sample may fail the reading or change another, as at a private run's site.
-    each_alone: bool = False
+    #: At a private run's site: the classes of its schema.
+    declared_classes: Sequence[str] = ()
+
+    @property
+    def each_alone(self) -> bool:
+        """Whether no sample may fail the reading or change another, as at a private run's site."""
+        return bool(self.declared_classes)
 
     @property
     def exact(self) -> bool:

@@ -35,8 +35,9 @@ from fedtail.data.read.user_files import UserFile, is_dicom
 from fedtail.errors import FedtailError, listing
 from fedtail.events import Notice, NoticeKind, texts
 
-#: Gives each image's place, for messages, and its file's bytes or the image. It is called twice.
-Pictures = Callable[[], Iterable[tuple[object, bytes | Image.Image]]]
+ImageSource = UserFile | bytes | Image.Image
+#: Gives each image's place, for messages, and the image. It is called twice.
+Pictures = Callable[[], Iterable[tuple[object, ImageSource]]]
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "JPEG2000")
 _GREY = ("1", "L", "LA", "La")
@@ -63,7 +64,7 @@ class LabelledImages:
         cls, files: Sequence[UserFile], fields: Mapping[str, Any], notices: Sequence[Notice]
     ) -> "LabelledImages":
         """Return the images that these files hold, one each."""
-        return cls(lambda: ((file, file.read()) for file in files), fields, notices, files)
+        return cls(lambda: ((file, file) for file in files), fields, notices, files)
 
     def read(self, reading: Reading) -> Dataset:
         """Return the decoded images, from the cache where possible."""
@@ -195,7 +196,7 @@ def _decoded_or_black(pictures: Pictures, count: int, form: Form) -> tuple[Array
     for index, picture in enumerate(pictures()):
         try:
             images[index] = decode(partial(list, [picture]), 1, form)[0][0]
-        except FedtailError:
+        except Exception:  # A damaged file can make a decoder raise nearly anything.
             images[index] = 0
             damaged.append(picture[0])
     if not damaged:
@@ -213,12 +214,14 @@ def notice_of_files(
 
 @contextmanager
 def _opened(
-    where: object, source: bytes | Image.Image, all_dicom_settings: bool = True
+    where: object, source: ImageSource, all_dicom_settings: bool = True
 ) -> Iterator[Image.Image]:
     """Open an image, and turn any failure to decode it into a message that names it."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Odd metadata, or a size that is checked here.
+            if isinstance(source, UserFile):
+                source = source.read()
             if isinstance(source, Image.Image):
                 image = source
             elif is_dicom(source):

@@ -12,7 +12,7 @@ from fedtail.data.read.images.decode import LabelledImages, notice_of_files
 from fedtail.data.read.reading import Reading
 from fedtail.data.read.user_files import UserFile
 from fedtail.errors import FedtailError, listing
-from fedtail.events import NoticeKind
+from fedtail.events import Notice, NoticeKind
 
 _LAYOUTS = "Use class/, client/class/, or either of them under train/ and test/"
 
@@ -26,12 +26,42 @@ def images_in_folders(
         text = f"Skipped {len(others):,} files that are not images"
         skipped = (file.name for file in others)
         notices.append(notice_of_files(text, skipped, NoticeKind.SKIPPED_FILES))
+    if reading.each_alone:
+        return _in_declared_classes(images, notices, reading)
     if reading.labelled:
         fields = _fields_from_folders(images, reading)
     else:
         fields = unlabelled(len(images))
         fields["carried"] = {"file": [str(file.name) for file in images]}
     return LabelledImages.of_files(images, fields, notices)
+
+
+def _in_declared_classes(
+    images: Sequence[UserFile], notices: Sequence[Notice], reading: Reading
+) -> LabelledImages:
+    """Return the images that lie under a declared class's folder, each judged by its own path."""
+    classes = list(reading.declared_classes)
+    kept, strays, labels, sides = [], [], [], []
+    for file in images:
+        folders = file.name.parts[:-1]
+        positions = names.positions(folders, classes)
+        depths = [depth for depth, position in enumerate(positions) if position >= 0]
+        if not depths:
+            strays.append(file.name)
+            continue
+        # A layout says that the folders below the class mean nothing.
+        depth = depths[0] if reading.options.layout else depths[-1]
+        above = map(names.key, folders[:depth])
+        kept.append(file)
+        labels.append(positions[depth])
+        sides.append(next((SIDE_NAMES[name] for name in above if name in SIDE_NAMES), TRAIN))
+    if strays:
+        text = (
+            f"Left out {len(strays):,} images that are in no folder of one of the schema's classes"
+        )
+        notices = [*notices, notice_of_files(text, strays)]
+    fields = {"labels": np.array(labels, np.int64), "sides": np.array(sides, np.int8)}
+    return LabelledImages.of_files(kept, {**fields, "classes": classes}, notices)
 
 
 def _fields_from_folders(images: Sequence[UserFile], reading: Reading) -> dict[str, Any]:

@@ -6,6 +6,8 @@ folders down.
 """
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from shlex import quote
@@ -14,7 +16,7 @@ from fedtail.config.options import separated
 from fedtail.data.read.images.by_name import ImagesNearby
 from fedtail.data.read.images.decode import LabelledImages
 from fedtail.data.read.reading import Reading
-from fedtail.data.read.tables.cells import Field, matching
+from fedtail.data.read.tables.cells import Cells, Field, matching
 from fedtail.data.read.tables.columns import named_columns
 from fedtail.data.read.tables.roles import Roles
 from fedtail.data.read.user_files import IMAGE_SUFFIXES, UserFile
@@ -24,6 +26,7 @@ from fedtail.events import Notice
 #: Distinct texts that are looked at to tell whether a column holds paths.
 _SAMPLE = 100
 _PATH = f"(?i).+({'|'.join(map(re.escape, IMAGE_SUFFIXES))})"
+_NO_NUMBER = r".*[a-df-zA-DF-Z_].*"
 _IMAGE_COLUMN = re.compile(r"image|img|file|photo|scan|id$", re.IGNORECASE)
 
 
@@ -45,10 +48,7 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     paths = table.cells.fields[name].cells()
     image_files = []
     for row, text in zip(table.cells.rows, paths, strict=True):
-        places = (home / Path(text.replace("\\", "/")).expanduser() for home in homes)
-        path = next(filter(Path.is_file, places), None)
-        if path is None and nearby is not None:
-            path = nearby.path_of(text)
+        path = _image_named(text, homes, nearby)
         if path is None:
             message = f"{table.cells.where}, row {row}: there is no image {text!r} in {homes[0]}."
             if reading.form is None:
@@ -69,6 +69,37 @@ def images_in_table(table: Roles, file: UserFile | None, reading: Reading) -> La
     images = LabelledImages.of_files(image_files, fields, notices)
     # The table holds the labels, so the cache must go by it too. One in memory is not cached.
     return replace(images, files=[] if file is None else [*image_files, file], column=name)
+
+
+def image_of_each_row(
+    cells: Cells, columns: Sequence[str], file: UserFile, reading: Reading
+) -> list[UserFile | None]:
+    """Return the one image that each row names in these columns, or None if it has none or several.
+
+    Each row is judged alone, and none can make this fail.
+    """
+    homes, nearby = [file.path.parent, Path()], ImagesNearby(file.path.parent)
+    ignored = set(separated(reading.options.ignore, columns.__contains__))
+    found: list[set[Path]] = [set() for _ in cells.rows]
+    for name in set(columns) - ignored:
+        for paths, text in zip(found, cells.fields[name].cells(), strict=True):
+            is_bare_name = text in nearby and (
+                _IMAGE_COLUMN.search(name) or re.fullmatch(_NO_NUMBER, text)
+            )
+            if is_bare_name or re.fullmatch(_PATH, text):
+                # The name may be ambiguous, too long for a path, or in an unknown user's home.
+                with suppress(FedtailError, OSError, RuntimeError, ValueError):
+                    paths.update(filter(None, [_image_named(text, homes, nearby)]))
+    return [UserFile.at(*paths) if len(paths) == 1 else None for paths in found]
+
+
+def _image_named(text: str, homes: Sequence[Path], nearby: ImagesNearby | None) -> Path | None:
+    """Return the file that a cell names, from one of these folders or else from nearby."""
+    places = (home / Path(text.replace("\\", "/")).expanduser() for home in homes)
+    path = next(filter(Path.is_file, places), None)
+    if path is None and nearby is not None:
+        return nearby.path_of(text)
+    return path
 
 
 def _path_column(table: Roles, reading: Reading, nearby: ImagesNearby | None) -> str | None:
@@ -105,6 +136,6 @@ def _names_images(name: str, field: Field, nearby: ImagesNearby) -> bool:
     if len(field.texts) <= len(field.codes) / 2:
         return False
     sample = field.texts[:_SAMPLE]
-    if not matching(sample, r".*[a-df-zA-DF-Z_].*").any() and not _IMAGE_COLUMN.search(name):
+    if not matching(sample, _NO_NUMBER).any() and not _IMAGE_COLUMN.search(name):
         return False
     return sum(text in nearby for text in sample.to_pylist()) > len(sample) / 2

@@ -16,7 +16,7 @@ from fedtail.config.validation import with_changes
 from fedtail.data.dataset import TEST, TRAIN
 from fedtail.data.read.hub_splits import in_known_splits, side_of
 from fedtail.data.read.images.decode import LabelledImages
-from fedtail.data.read.reading import Reading
+from fedtail.data.read.reading import UNDECLARED, Reading
 from fedtail.data.read.tables.cells import Cells
 from fedtail.data.read.tables.frames import from_arrow
 from fedtail.data.read.tables.roles import take_roles
@@ -65,7 +65,11 @@ def images_in_parquet(files: Sequence[UserFile], reading: Reading) -> LabelledIm
         classes = _class_names(schema.metadata, cells.find(label))
     if classes:
         numbers = np.array([int(name) for name in fields["classes"]])
-        if not 0 <= numbers.min() <= numbers.max() < len(classes):
+        is_named = (numbers >= 0) & (numbers < len(classes))
+        if reading.each_alone:
+            numbers[~is_named] = len(classes)
+            classes = [*classes, UNDECLARED]
+        elif not is_named.all():
             raise FedtailError(
                 f"Labels run from {numbers.min()} to {numbers.max()}, but {home} names "
                 f"{len(classes)} classes."
