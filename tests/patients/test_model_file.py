@@ -100,3 +100,18 @@ def test_no_stored_number_is_one_patient_s_extreme_or_only_value():
         for extreme in (cells.min(), cells.max()):
             if (cells == extreme).sum() < 5:
                 assert not np.isclose([*stored, *edges], extreme, rtol=0.004).any()
+
+
+@pytest.mark.parametrize(("twos", "as_if"), [(1, 5), (4, 5), (6, 6), (197, 195)])
+def test_the_scaling_of_a_column_of_1_and_2_gives_no_small_count_away(twos, as_if):
+    table = clinic(200).drop(columns="site").assign(y=["ill", "well"] * 100)
+    table["dialysis"] = np.where(np.arange(200) < twos, 2, 1)
+    test = table.assign(marker=table["marker"] + 0.0005)
+    result = fedtail.run(data=table, test_data=test, label="y", method="logistic", out="run")
+    scaling = model_file.load(result.path)[0].preprocessing
+    at = [column.name for column in scaling.columns].index("dialysis")
+    share = as_if / 200
+    assert scaling.mean[at] == pytest.approx(1 + share)
+    assert scaling.scale[at] ** 2 == pytest.approx(share * (1 - share))
+    described = result.summary["patients"]["table"]["characteristics"]
+    assert next(row["kind"] for row in described if row["name"] == "dialysis") == "binary"

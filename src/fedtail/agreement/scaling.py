@@ -19,6 +19,7 @@ from fedtail.agreement.description import Description, check_summable
 from fedtail.config.schema import Config
 from fedtail.data.dataset import Array, Column, Form
 from fedtail.data.join import united
+from fedtail.data.limits import FEWEST_PATIENTS
 from fedtail.data.names import key, positions
 from fedtail.data.preprocessing import Moments, Preprocessing, has_too_few_values
 from fedtail.data.screening.channels import with_room_for_peaks
@@ -68,14 +69,15 @@ def fit_scaling(
 
     spellings = description.spellings(len(form.columns))
     columns = [_with_categories(*pair, exact) for pair in zip(form.columns, spellings, strict=True)]
-    fitted = Preprocessing.fit(replace(form, columns=columns), moments)
+    fitted = Preprocessing.fit(replace(form, columns=columns), _with_rare_codes_hidden(moments))
     if form.kind == "table":
         fitted = _with_shares(fitted, moments, description.rows_by_category(len(columns)))
     if usual is None:
         return fitted
     if bounds is not None:
         within = totals[1].sums[USUAL_SUMS].numpy()
-        robust = Preprocessing.fit(fitted.form, _without_outliers(moments, bounds, within))
+        usual_moments = _without_outliers(moments, bounds, within)
+        robust = Preprocessing.fit(fitted.form, _with_rare_codes_hidden(usual_moments))
         fitted = fitted.model_copy(update={"mean": robust.mean, "scale": robust.scale})
     if form.kind == "signal":
         ranges = tuple(found and found.rounded_range for found in usual)
@@ -83,6 +85,24 @@ def fit_scaling(
         return fitted.model_copy(update={"ranges": ranges, "seen": seen})
     empty = [_empty_rows(rows, exact) for rows in description.rows_by_category(len(columns))]
     return _with_usual_values(fitted, usual, 2 * (count - empty) < values)
+
+
+def _with_rare_codes_hidden(moments: Moments) -> Moments:
+    """Return the moments as if five rows or more had each value of any column of 1 and 2.
+
+    The table of patients hides a smaller count, which the column's stored mean would give away.
+    """
+    rows, twos = np.maximum(moments.count, 1), moments.graded
+    has_such_mean = np.isclose(moments.mean, 1 + twos / rows, rtol=1e-9)
+    has_such_scatter = np.isclose(moments.scatter, twos * (1 - twos / rows))
+    is_rare = has_such_mean & has_such_scatter & is_small(np.minimum(twos, rows - twos))
+    fewest = np.minimum(FEWEST_PATIENTS, rows / 2)
+    share = twos.clip(fewest, rows - fewest) / rows
+    return replace(
+        moments,
+        mean=np.where(is_rare, 1 + share, moments.mean),
+        scatter=np.where(is_rare, rows * share * (1 - share), moments.scatter),
+    )
 
 
 def _with_shares(
