@@ -3,6 +3,7 @@
 import json
 import os
 import stat
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -337,7 +338,23 @@ def test_shared_files_name_no_folder_in_their_notices(reports):
     assert notice in summary("r")["data"]["notices"]
     for name in ("report.html", "model_card.md", "model.safetensors"):
         assert b"ward 7/" not in Path("r", name).read_bytes()
-    assert "dr smith" not in json.dumps(summary("r") | {"config": None})
+    assert "dr smith" not in json.dumps(summary("r"))
+
+
+def test_shared_files_name_the_data_without_its_folder(reports):
+    home = Path("dr smith").resolve()
+    home.mkdir()
+    table = pd.DataFrame(np.random.default_rng(0).normal(size=(120, 2)), columns=["age", "pulse"])
+    table["diagnosis"] = ["ill", "well"] * 60
+    table[:90].to_csv(home / "ward.csv", index=False)
+    table[90:].to_csv(home / "later.csv", index=False)
+    data = {"data": home / "ward.csv", "test_data": home / "later.csv"}
+    fedtail.run(**data, label="diagnosis", rounds=1, out="r")
+    assert summary("r")["config"]["data.source"] == "ward.csv"
+    for name in ("summary.json", "report.html", "model_card.md", "model.safetensors"):
+        assert b"dr smith" not in Path("r", name).read_bytes()
+    recorded = tomllib.loads(Path("r/config.toml").read_text())["data"]
+    assert (recorded["source"], recorded["test_source"]) == tuple(map(str, data.values()))
 
 
 def test_a_part_s_stored_warning_names_no_folder(monkeypatch):

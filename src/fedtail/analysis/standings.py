@@ -9,12 +9,11 @@ from typing import Any
 from fedtail import files
 from fedtail.analysis.run_facts import FinishedRun, if_finished, intervention_of
 from fedtail.analysis.stored_runs import Comparison, StoredRun
-from fedtail.config.options import SERVER_SOURCES, essential, option_in, section_of, short_name
+from fedtail.config.options import DATA_PATHS, essential, option_in, section_of, short_name
 from fedtail.scoring.intervals import Estimate, estimate, over_folds, paired
 from fedtail.store.manifest import Entry, is_scenario, varying
 from fedtail.store.run_folder import FINISHED
 
-PATHS = ("data.source", "data.test_source", "data.split_file", *SERVER_SOURCES)
 SELECTED_BY = ("validation", "settled", "balanced")
 
 
@@ -127,7 +126,7 @@ def shown(key: str, value: Any) -> str:
         return ",".join(map(str, value))
     if key == "privacy.declared":
         return f"declared ({files.digest(value)[:6]})"
-    if key in (*PATHS, "model.name", "data.text_model") and value:
+    if key in (*DATA_PATHS, "model.name", "data.text_model") and value:
         return "/".join(Path(value).parts[-2:])
     if isinstance(value, float):
         return f"{value:g}"
@@ -166,7 +165,7 @@ def _scenario_keys(entries: Sequence[Entry]) -> list[str]:
     keys = [key for key in varying([entry.settings for entry in entries]) if is_scenario(key)]
     if len({entry.data for entry in entries}) == 1:
         # The same data may have been moved between two commands.
-        return [key for key in keys if key not in PATHS]
+        return [key for key in keys if key not in DATA_PATHS]
     return keys
 
 

@@ -7,6 +7,7 @@ value for each.
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -56,12 +57,11 @@ _GATHERED = (
 )
 #: The options that name the server's own samples.
 SERVER_SOURCES = ("data.server_source", "data.server_unlabelled")
+#: The options that say where the data is.
+DATA_PATHS = ("data.source", "data.test_source", "data.split_file", *SERVER_SOURCES)
 #: Options that say where things are or run, or what they are for, and not what the result is.
 INCIDENTAL = (
-    "data.source",
-    "data.test_source",
-    *SERVER_SOURCES,
-    "data.split_file",
+    *DATA_PATHS,
     "data.rehearsed",
     "scoring.tail_level",
     "running.workers",
@@ -219,6 +219,14 @@ def _plain(value: Any) -> Any:
 def essential(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that decide a run's result."""
     return {key: value for key, value in settings.items() if key not in INCIDENTAL}
+
+
+def without_data_folders(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings to share, without the data's folders, which may name a user or a hospital."""
+    return {
+        key: Path(value).name if key in DATA_PATHS and Path(value or "").is_absolute() else value
+        for key, value in settings.items()
+    }
 
 
 def option_in(recorded: Mapping[str, Any], key: str) -> Any:

@@ -44,7 +44,7 @@ class Run(ABC):
         setup, folder = self.setup, self.folder
         summary = new_summary(self.typed, self.identity, setup, runtime, device)
         state_privacy(summary, self.monitor)
-        with recorded(folder, summary):
+        with recorded(folder, summary, self.identity):
             planned = planned_folds(setup.config.data, self.sites, folder)
             self.begin(planned)
             spent = time.perf_counter() - began

@@ -17,6 +17,7 @@ from fedtail.config.options import (
     differing,
     option_in,
     short_name,
+    without_data_folders,
 )
 from fedtail.config.schema import Config
 from fedtail.direct.private import PrivateDirect
@@ -82,12 +83,14 @@ def is_unfinished_run_of(spec: RunSpec, folder: Path) -> bool:
         stored = read_summary(folder)
     except FedtailError:
         return False
+    there = without_data_folders(stored["config"])
+    here = without_data_folders(used_options(spec.config, spec.method))
     return (
         stored["status"] in (run_folder.RUNNING, run_folder.INTERRUPTED)
-        and stored["config"]["data.split_file"] == spec.config.data.split_file
+        and there["data.split_file"] == here["data.split_file"]
         and stored["data"]["fingerprint"] == spec.dataset.fingerprint
         and stored["code"] == spec.fingerprints
-        and not differing(stored["config"], used_options(spec.config, spec.method))
+        and not differing(there, here)
     )
 
 
@@ -163,7 +166,7 @@ def new_summary(
         "disclosures": method.disclosures,
         "sent": {},
         "exchanges": None,
-        "config": identity.options,
+        "config": without_data_folders(identity.options),
         "partition": setup.census.describe(),
         "runtime": runtime,
         "device": device,
@@ -210,13 +213,13 @@ def state_privacy(summary: Summary, monitor: Monitor) -> None:
 
 
 @contextmanager
-def recorded(folder: Path, summary: Summary) -> Iterator[None]:
+def recorded(folder: Path, summary: Summary, identity: RunIdentity) -> Iterator[None]:
     """Save `summary` before the block and after it. Divergence is recorded and not raised."""
     if (folder / run_folder.SUMMARY).exists():
         # What describes an earlier attempt must not outlive a kill of this one.
         for name in (run_folder.REPORT, run_folder.CARD):
             (folder / name).unlink(missing_ok=True)
-    options = dict(summary["config"])
+    options = identity.options
     for name, words in read_study(folder):
         options[f"study.{name}"] = options.get(f"study.{name}") or words
     write_summary(folder, summary)

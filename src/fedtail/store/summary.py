@@ -207,9 +207,9 @@ class Summary(TypedDict):
     states_risks: bool
     #: The class mix that the decision aims at. None for personal models, and if not `states_risks`.
     decision_mix: dict[str, float] | None
-    #: The saved model's scores on test data, or with folds those of every sample out of fold.
     #: For a trained network: how its risks were corrected. Its decisions do not go by that.
     risk_correction: NotRequired[RiskCorrection]
+    #: The saved model's scores on test data, or with folds those of every sample out of fold.
     final: FinalScores | None
     #: The mean scores of the last rounds, which comparisons use.
     settled: RunScores | None
@@ -274,7 +274,8 @@ class Summary(TypedDict):
     sent: dict[str, str]
     #: The trips to the sites and back, after the schema was agreed.
     exchanges: int | None
-    #: The options that the run used, by their dotted names.
+    #: The options that the run used, by their dotted names. Of the data's paths it has only the
+    #: last names, and `config.toml` has them whole.
     config: dict[str, Any]
     #: Each site's size and class counts, with `tallies` for several labels. A secure or private run
     #: has `counts` only for `all sites`, and the sites' `sizes`, except in a simulation with no

@@ -19,7 +19,13 @@ from fedtail.analysis.run_facts import (
     tail_samples,
 )
 from fedtail.analysis.standings import shown
-from fedtail.config.options import is_about_rounds, option_in, section_of, short_name
+from fedtail.config.options import (
+    is_about_rounds,
+    option_in,
+    section_of,
+    short_name,
+    without_data_folders,
+)
 from fedtail.data.split.census import POOLED, PartitionDescription
 from fedtail.data.split.partition import USUAL_GROUP_SHARES
 from fedtail.data.targets import target_of
@@ -304,7 +310,7 @@ def settings_table(settings: Mapping[str, Any], with_rounds: bool = True) -> Tab
     """Return the options that have values. A report gets passed around, so paths are cut short."""
     rows = [
         [short_name(key), shown(key, value)]
-        for key, value in settings.items()
+        for key, value in without_data_folders(settings).items()
         if value not in (None, []) and (with_rounds or not _is_for_training(key, settings))
         if section_of(key) != "study" and not _is_idle(key, settings)
     ]
