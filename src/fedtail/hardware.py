@@ -14,6 +14,8 @@ from fedtail.seeds import derive
 
 _GENERATOR_TURN = threading.RLock()
 _RUN_TURN = threading.RLock()
+#: The threads that torch has outside `repeatable`: one a core, unless the environment sets fewer.
+USUAL_THREADS = torch.get_num_threads()
 
 
 def cores() -> int:

@@ -153,6 +153,21 @@ def test_a_sites_text_cannot_leave_as_categories_or_subgroups(flags):
     assert not any(b"zanzibar" in response for _, _, response in link.recorded)
 
 
+def test_a_site_encodes_with_all_its_threads(encoder, monkeypatch):
+    used, embedded = set(), frozen.embedded
+
+    def counting_threads(*arguments):
+        used.add(torch.get_num_threads())
+        return embedded(*arguments)
+
+    monkeypatch.setenv("FEDTAIL_CACHE", "cache")
+    monkeypatch.setattr(frozen, "embedded", counting_threads)
+    monkeypatch.setattr("fedtail.deployment.at_site.site_data.USUAL_THREADS", 2)
+    flags = ["--rounds", "1", "--text", "note", "--text-model", encoder]
+    serve(DirectLink(consortium("fedavg", *flags, table=crossed(60))))
+    assert used == {2}
+
+
 def test_a_site_whose_encoder_has_other_weights_refuses(encoder):
     for folder in ("lab/encoder", "elsewhere/lab/encoder"):
         shutil.copytree(encoder, folder)

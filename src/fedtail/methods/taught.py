@@ -1,5 +1,7 @@
 """The base of the parts whose clients learn from a frozen image-text model."""
 
+from functools import cached_property
+
 from pydantic import Field
 
 from fedtail.config.schema import Side
@@ -21,7 +23,7 @@ class Taught(Part):
     def needs(self) -> set[Need]:
         return super().needs() | {"class names"}
 
-    @property
+    @cached_property
     def pretrained(self) -> Pretrained:
         """The teacher's model. It is downloaded, unless it is here already."""
         return find_teacher(self.teacher, self.resolution)

@@ -50,11 +50,6 @@ def caption(name: str, description: str | None) -> str:
 
 def name_vectors(pretrained: Pretrained, captions: Sequence[str]) -> NameVectors:
     """Return what an image-text model makes of these captions, in single precision."""
-    if not reads_texts(pretrained):
-        raise FedtailError(
-            f"{pretrained.name} cannot read the classes' names. Name an image-text model, such as "
-            "google/siglip-base-patch16-224."
-        )
     model, tokenizer = _with_tokenizer(pretrained)
     # SigLIP reads a text from its last position, so it needs the padding that it was trained with.
     length = min(tokenizer.model_max_length, model.config.text_config.max_position_embeddings)

@@ -6,7 +6,7 @@ from fedtail.config.schema import Config
 from fedtail.data.dataset import TEST, TRAIN, UNUSED, Array
 from fedtail.data.split.assignment import Split
 from fedtail.events import Monitor, Notice, NoticeKind
-from fedtail.hardware import cores, threads
+from fedtail.hardware import USUAL_THREADS, threads
 from fedtail.models.frozen import check_encodable
 from fedtail.rounds.learner import Rounds
 from fedtail.runs.shared_inputs import encoding_device
@@ -35,7 +35,7 @@ def teacher_logits(
     logits = np.zeros((len(is_needed), len(task.classes)), np.float32)
     if is_needed.any():
         device, precision = encoding_device(config)
-        with threads(config.running.workers or cores()):
+        with threads(config.running.workers or USUAL_THREADS):
             images = dataset.inputs[is_needed]
             logits[is_needed] = teacher.logits(images, dataset.form, device, monitor, precision)
     return logits

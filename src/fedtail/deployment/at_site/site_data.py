@@ -57,6 +57,7 @@ from fedtail.deployment.records import log
 from fedtail.errors import FedtailError, RefusalError, listing
 from fedtail.events import Notice
 from fedtail.files import make_folder
+from fedtail.hardware import USUAL_THREADS
 from fedtail.models.network import find_network
 from fedtail.report.formats.terminal import ProgressBar
 from fedtail.runs.shared_inputs import SharedInputs, joins_images
@@ -260,7 +261,7 @@ def _read_and_split(site: SiteOptions, config: Config, form: Form, run: str) -> 
     elif site.dealt is None:
         source = with_groups(source, site.data_options(config.data))
 
-    here = config.changed("running", device=site.device)
+    here = config.changed("running", device=site.device, workers=USUAL_THREADS)
     with ProgressBar() as progress:
         inputs = SharedInputs({}, progress)
         dataset = inputs.trainable(source, inputs.network(config.model), here)
