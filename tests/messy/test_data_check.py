@@ -47,6 +47,7 @@ def test_a_clean_table_draws_no_warning(seed):
         (with_cells("weight", -1, 9), r"-1 stands apart .* 'weight'"),
         (with_cells("weight", 1e37, 5), r"'weight' .* out to about 1.06e\+37"),
         (clinics().assign(grade=np.resize([1, 2, 3] * 9 + [65500], 300)), r"'grade' .* 65,500"),
+        (clinics().assign(grade=np.resize([0, 1, 2, 3, 9], 300)), r"9 stands apart .* 'grade'"),
         (with_cells("weight", 65500, 5), r"far from all the others: 'weight' .* data.missing"),
         (clinics().assign(ward=lambda t: t["y"] + " ward"), r"label can be read off 'ward'"),
         (
@@ -62,6 +63,13 @@ def test_a_clean_table_draws_no_warning(seed):
 )
 def test_what_is_wrong_is_named(table, warning):
     assert re.search(warning, " ".join(warnings_of(table)))
+
+
+@pytest.mark.parametrize(
+    "values", [range(10), [0, 3, 6, 9], [0.5, 1.5, 4.5, 9], [*[0, 1, 2, 3] * 40, 9]]
+)
+def test_a_nine_that_may_well_be_a_measurement_draws_no_warning(values):
+    assert warnings_of(clinics().assign(grade=np.resize(values, 300))) == []
 
 
 def test_a_repeating_identifier_is_left_out():

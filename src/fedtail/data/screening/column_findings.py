@@ -1,7 +1,7 @@
 """Warnings about whole columns: outliers, missing-value codes, and inputs that reveal the label.
 
 - A missing-value code, such as 9999, −1, 0 or 9999-12-31, is reported if it stands apart from the
-  column's other values.
+  column's other values. So is a 9 in five rows or more, among whole numbers from 0 to 5.
 - Other outliers are reported if they lie beyond a gap of three times the range of the other values.
 - An input reveals the label if, with the rows sorted by that input, the label changes at most 2% as
   often as it would by chance. Columns that form a one-hot code together with the label are reported
@@ -33,6 +33,7 @@ _ENOUGH_EVIDENCE = 15
 #: In a column of fewer bins, gaps are usual, unless they are this many times the rest's range.
 _SPREAD_BINS, _VAST_GAP = 8, 100
 _LAST_DAY = 3e6
+_HIGHEST_GRADE = 5
 
 
 def shown(value: float, column: Column, exact: bool = False) -> str:
@@ -59,6 +60,8 @@ def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None
                     marked.setdefault(text, []).append((column, int(strays.counts[place])))
             if None in marks.values() and _are_doubtful(column, strays, values.body):
                 far.append(_far_values(column, strays, values.body))
+        if _ends_in_nine_for_unknown(values.body):
+            marked.setdefault("9", []).append((column, int(values.body.counts[-1])))
     findings = [_mark_finding(text, found) for text, found in marked.items()]
     if far:
         text = (
@@ -69,6 +72,15 @@ def stray_findings(columns: Sequence[Column], usual: Sequence[UsualValues | None
         counted, quoted = (text.format(listing(places, 6)) for places in zip(*far, strict=True))
         findings.append(Notice(counted, with_cells=quoted))
     return findings
+
+
+def _ends_in_nine_for_unknown(body: Histogram) -> bool:
+    """Return whether a column is a short scale with a 9, which is too near it to be an outlier."""
+    grades = body[:-1]
+    if not len(grades) or body.mark(-1) != 9 or body.counts[-1] < FEWEST_PATIENTS:
+        return False
+    whole = np.ceil(grades.lows)
+    return bool((whole <= grades.highs).all() and whole[0] >= 0 and whole[-1] <= _HIGHEST_GRADE)
 
 
 def _are_doubtful(column: Column, strays: Histogram, body: Histogram) -> bool:
