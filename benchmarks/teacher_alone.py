@@ -1,6 +1,6 @@
 """The zero-shot recall of the teacher in the study `cifar10-teachers`, on the clients' images.
 
-    python benchmarks/teacher_alone.py [CIFAR10]
+    python benchmarks/teacher_alone.py [CIFAR10 CIFAR100]
 
 The teacher never trains on those images. After the study, their logits are in the cache.
 """
@@ -19,8 +19,9 @@ from fedtail.events import silent
 from fedtail.runs.prepare import prepare, split_for
 
 
-def main(place: str = "cifar10") -> None:
-    keywords = options(Run("cifar10-teachers", CLIP2FL, 0), defaultdict(str, cifar10=place))
+def main(cifar10: str = "cifar10", cifar100: str = "cifar100") -> None:
+    places = defaultdict(str, cifar10=cifar10, cifar100=cifar100)
+    keywords = options(Run("cifar10-teachers", CLIP2FL, 0), places)
     spec = one_spec(read_options(None, keywords), "run")
     split = split_for(spec)
     samples = prepare(spec, split, silent).simulator.holdings.samples

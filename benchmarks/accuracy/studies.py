@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedtail.config.schema import Data
-from fedtail.data.dataset import TEST
+from fedtail.data.dataset import TEST, Array, Dataset
 from fedtail.data.read import sources
 from fedtail.data.split.partition import profile
 from fedtail.methods.method import compose
@@ -166,8 +166,8 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
     validation = {"data.validation_per_class": 200}
     usual_protocol = fashion | {"clients": 20, "participation": 0.4, "eval_every": 60}
     usual_protocol |= {"set": {"partition.equal_sizes": True, "scoring.window": 3} | validation}
-    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 20, "epochs": 3}
-    short_protocol |= {"lr": 0.05, "eval_every": 20, "set": {"scoring.window": 3}}
+    short_protocol = {"clients": 20, "participation": 0.4, "rounds": 50, "epochs": 3}
+    short_protocol |= {"lr": 0.05, "eval_every": 50, "set": {"scoring.window": 3}}
     frozen = {"model": "facebook/dinov2-small", "clients": 20, "alpha": 0.5}
     frozen |= {"set": {"model.resolution": 70}}
     has_curve = run.setting == USUAL and run.method in _CURVES and not run.excluding
@@ -197,7 +197,7 @@ def options(run: Run, places: dict[str, str]) -> dict[str, Any]:
         by_file[f"{name}-search"] = by_file[f"{name}-tuned"] | {"validation": 0.2}
     data = cifar100_lt(places["cifar100"]) if run.file.startswith("cifar100") else {}
     if run.file == "cifar10-teachers":
-        data = fifth_of_cifar10_lt(places["cifar10"])
+        data = cifar10_lt_and_server(places["cifar10"], places["cifar100"])
     keywords = by_file[run.file] | data | run.setting | {"method": run.method, "seed": run.seed}
     if "server_momentum" in keywords:
         method, server_step = with_server_momentum(run.method, keywords.pop("server_momentum"))
@@ -211,27 +211,36 @@ def cifar100_lt(place: str) -> dict[str, Any]:
     whole = sources.load(Data(source=place))
     sizes = profile(500, len(whole.classes), 100, "exponential")
     test, names = whole.sides == TEST, np.array(whole.classes)[whole.labels]
-    kept = [np.flatnonzero(~test & (whole.labels == at))[:size] for at, size in enumerate(sizes)]
-    rows = {"data": np.concatenate(kept), "test_data": test}
+    rows = {"data": _first_images(whole, sizes), "test_data": test}
     return {name: (whole.inputs[own], names[own]) for name, own in rows.items()}
 
 
 @cache
-def fifth_of_cifar10_lt(place: str) -> dict[str, Any]:
-    """Each class's first images at IF 100, and its next 20 and 200 unlabelled for the server.
+def cifar10_lt_and_server(cifar10: str, cifar100: str) -> dict[str, Any]:
+    """Return CIFAR-10-LT at IF 100 with the server's images, as FedIC's paper divides them.
 
-    All seeds share them, and so a teacher's logits.
+    The server has the first 100 images of each class, and the long tail is cut from the rest.
+    Its unlabelled images are 50 of each class of CIFAR-100. All seeds share the images, and so a
+    teacher's logits.
     """
-    whole = sources.load(Data(source=place))
+    whole = sources.load(Data(source=cifar10))
     test, names = whole.sides == TEST, np.array(whole.classes)[whole.labels]
-    by_class = []
-    for label, size in enumerate(profile(1000, len(whole.classes), 100, "exponential")):
-        rows = np.flatnonzero(~test & (whole.labels == label))
-        by_class.append(np.split(rows, np.cumsum([size, 20, 200]))[:-1])
-    at_clients, labelled, unlabelled = map(np.concatenate, zip(*by_class, strict=True))
-    sets = {"data": at_clients, "server_data": labelled, "test_data": test}
+    at_server = _first_images(whole, [100] * 10)
+    long_tail = profile(4900, 10, 100, "exponential")
+    at_clients = _first_images(whole, long_tail, skipped=100)
+    sets = {"data": at_clients, "server_data": at_server, "test_data": test}
     data = {name: (whole.inputs[own], names[own]) for name, own in sets.items()}
-    return data | {"server_unlabelled": whole.inputs[unlabelled]}
+    other = sources.load(Data(source=cifar100))
+    return data | {"server_unlabelled": other.inputs[_first_images(other, [50] * 100)]}
+
+
+def _first_images(whole: Dataset, sizes: Iterable[int], skipped: int = 0) -> Array:
+    """Return the positions of so many training images of each class."""
+    kept = []
+    for label, size in enumerate(sizes):
+        rows = np.flatnonzero((whole.sides != TEST) & (whole.labels == label))
+        kept.append(rows[skipped : skipped + size])
+    return np.concatenate(kept)
 
 
 def _runs(

@@ -83,14 +83,14 @@ def tuned(name: str, methods: Sequence[str], *more: tuple[str, Setting]) -> str:
     return markdown(header, rows)
 
 
-def direct_on_cifar10() -> str:
-    """Return the scores and the costs of each seed."""
+def costs_on_cifar10() -> str:
+    """Return the scores and the costs of each run of the two best methods."""
     found = runs("cifar10-tuned")
     rows = []
-    for run in found[found.method == "direct"].itertuples():
+    for run in found[found.method.isin(["direct", RECORD])].itertuples():
         costs = [round(run.cpu_seconds), f"{run.bytes / 1e9:.1f}"]
-        rows.append([run.seed, percent(run.few), percent(run.balanced), *costs])
-    return markdown(["Seed", "Few", "Balanced", "CPU seconds", "Traffic, GB"], rows)
+        rows.append([f"`{run.method}`", run.seed, percent(run.few), percent(run.balanced), *costs])
+    return markdown(["Method", "Seed", "Few", "Balanced", "CPU seconds", "Traffic, GB"], rows)
 
 
 def probes() -> str:
@@ -167,7 +167,7 @@ TABLES = {
         tuned, "cifar10", [RECORD, "direct", *ON_COMPACT], ("fedavg", MOST_CHOSEN)
     ),
     "fashion-tuned": partial(tuned, "fashion", ["fedavg", "direct", *OLDER, *NEWER]),
-    "cifar10-direct": direct_on_cifar10,
+    "cifar10-costs": costs_on_cifar10,
     "tuned-personal": tuned_personal,
     "heartbeats": partial(scores, "heartbeats", OURS, baseline="fedtail"),
     "references": partial(scores, "covertype", REFERENCES),
