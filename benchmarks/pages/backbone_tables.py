@@ -37,14 +37,14 @@ def adapter_traffic() -> str:
 def feature_speed() -> str:
     rows = []
     times = pd.read_csv(RESULTS / "feature-speed.csv")
-    for (has_bfloat16, case), some in times.groupby(["bfloat16", "case"], sort=False):
-        old, new = (
-            1000 * (some[name] / some.samples).median() for name in ("release_2", "present")
-        )
-        processor = "With bfloat16" if has_bfloat16 else "Without bfloat16"
-        rows.append([processor, case, f"{old:.1f}", f"{new:.1f}", f"{old / new:.2f}", len(some)])
-    header = ["Processor", "Encoder", "Release 2, ms", "Now, ms", "Speed-up", "Repeats"]
-    return markdown(header, rows, names=2)
+    cases = times.groupby(["processor", "bfloat16", "case", "samples"], sort=False)
+    for (processor, has_bfloat16, case, samples), some in cases:
+        old = 1000 * some.release_2.median() / samples
+        new = 1000 * some.present.median() / samples
+        setting = [processor, "Yes" if has_bfloat16 else "No", case, samples]
+        rows.append([*setting, f"{old:.1f}", f"{new:.1f}", f"{old / new:.2f}", len(some)])
+    header = ["Processor", "bfloat16", "Encoder", "Samples", "Release 2, ms", "Now, ms"]
+    return markdown([*header, "Speed-up", "Repeats"], rows, names=3)
 
 
 def feature_precision() -> str:

@@ -8,6 +8,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+import transformers
 from findings import crossed, write_backbone, write_encoder
 from sites import DirectLink, consortium, serve
 from support import command, weights
@@ -20,6 +21,7 @@ from fedtail.events import Notice, Working, silent
 from fedtail.models import feature_cache, frozen
 from fedtail.models.feature_precision import settled_precision, uses_bfloat16
 from fedtail.models.network import find_network
+from fedtail.models.pretrained import build_encoder
 from fedtail.models.text_encoder import embedded, find_text_model
 from fedtail.store import model_file
 
@@ -81,6 +83,25 @@ def test_bfloat16_features_are_close_float32_numbers(backbone, encoder):
         assert rounded.dtype == np.float32
         assert 0 < np.abs(rounded - exact).max() < 0.1
         assert (features("float32") == exact).all(), "the cache keeps the two apart"
+
+
+def test_weights_that_are_rounded_once_give_autocasts_features(backbone):
+    """SigLIP pools its patches with attention, whose weights are in no linear layer."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.SiglipVisionConfig(
+        image_size=16, patch_size=8, num_hidden_layers=1, **sizes
+    )
+    transformers.SiglipVisionModel(config).save_pretrained("siglip")
+    shutil.copy(Path(backbone.name, "preprocessor_config.json"), "siglip")
+    siglip = find_network(Model(name="siglip"), {}).pretrained
+
+    rounded = frozen.frozen_encoder(siglip, CPU, "bfloat16")
+    types = {name: weight.dtype for name, weight in rounded.named_parameters()}
+    assert types["network.head.attention.in_proj_weight"] == torch.bfloat16
+    assert types["network.head.layernorm.weight"] == torch.float32
+    by_autocast = frozen.encoded(build_encoder(siglip)[0], IMAGES, FORM, "bfloat16")
+    features = frozen.encoded(rounded, IMAGES, FORM, "bfloat16")
+    assert features == pytest.approx(by_autocast, abs=0.02)
 
 
 def test_what_identifies_samples_does_not_depend_on_the_precision(backbone):

@@ -15,12 +15,13 @@ from fedtail.errors import FedtailError
 from fedtail.events import Monitor, Notice, NoticeKind, Working
 from fedtail.models.feature_cache import ENTRY_SAMPLES, FeatureEntry
 from fedtail.models.feature_precision import computing_in, uses_bfloat16
-from fedtail.models.pretrained import Pretrained, build_encoder
+from fedtail.models.pretrained import Encoder, Pretrained, build_encoder
 from fedtail.models.text_encoder import TextModel, embedded
 
-#: Pixels in one pass of a backbone. It takes many small images to cover the cost of its weights.
-_PASS_PIXELS = 16 * 224**2
-_MOST_PASS_IMAGES = 64
+#: Pixels in one pass of a backbone. It takes many small images to cover the cost of reading its
+#: weights, but a larger pass no longer fits in a processor's cache.
+_PASS_PIXELS = 8 * 224**2
+_MOST_PASS_IMAGES = 32
 #: Texts with about this many letters are encoded between two reports of progress. Fewer would
 #: leave too few texts of equal length to share a pass.
 _STEP_LETTERS = 200_000
@@ -42,6 +43,22 @@ def brightest(form: Form) -> float:
 def images_in_a_pass(pretrained: Pretrained) -> int:
     """Return how many images a backbone should take at once."""
     return min(max(1, _PASS_PIXELS // pretrained.resolution**2), _MOST_PASS_IMAGES)
+
+
+def frozen_encoder(
+    pretrained: Pretrained, device: torch.device, precision: FeaturePrecision
+) -> Encoder:
+    """Return a backbone on a device, for `encoded` to run in this precision.
+
+    For bfloat16, the weights of its matrix products are rounded here. Autocast would give the same
+    features, but round them in every pass, and copy those of an attention pool for every patch.
+    """
+    encoder = build_encoder(pretrained)[0].to(device)
+    if uses_bfloat16(precision, device):
+        for layer in encoder.modules():
+            if isinstance(layer, nn.Linear | nn.MultiheadAttention):
+                layer.bfloat16()
+    return encoder
 
 
 def encoded(
@@ -129,7 +146,7 @@ def backbone_features(
     precision: FeaturePrecision = "float32",
 ) -> Array:
     """Return a frozen backbone's features. It is only built if the cache lacks some."""
-    encoder = computed_once(lambda: build_encoder(pretrained)[0].to(device))
+    encoder = computed_once(lambda: frozen_encoder(pretrained, device, precision))
     pass_size = images_in_a_pass(pretrained)
     return in_entries(
         pretrained,

@@ -19,10 +19,10 @@ from fedtail.events import Monitor, Working, silent
 from fedtail.hardware import seeded
 from fedtail.models.classifier import HEAD_WEIGHT, Classifier, Tensors
 from fedtail.models.feature_cache import ENTRY_SAMPLES
-from fedtail.models.frozen import as_features, encoded, images_in_a_pass
+from fedtail.models.frozen import as_features, encoded, frozen_encoder, images_in_a_pass
 from fedtail.models.model_folders import weights_digest
 from fedtail.models.network import Network, find_network
-from fedtail.models.pretrained import Encoder, build_encoder
+from fedtail.models.pretrained import Encoder
 from fedtail.serving.output_rule import OutputRule, Outputs
 from fedtail.store.model_file import ModelMetadata
 
@@ -55,6 +55,11 @@ class ServedModel:
     @property
     def target(self) -> Target:
         return self.metadata.target
+
+    def in_float32(self) -> "ServedModel":
+        """Return the same model, with frozen encoders that compute in float32."""
+        metadata = self.metadata.model_copy(update={"feature_precision": "float32"})
+        return replace(self, metadata=metadata, encoder=_frozen_backbone(metadata))
 
     def outputs(self, dataset: Dataset, monitor: Monitor = silent) -> Outputs:
         """Return the probabilities and the decisions for these samples."""
@@ -131,10 +136,14 @@ def rebuild(metadata: ModelMetadata, state: Tensors, rule: OutputRule, given: An
         model.load_state_dict(state)
     except RuntimeError as error:
         raise FedtailError(f"The saved weights do not fit the model: {error}") from None
-    encoder = None
-    if metadata.pretrained is not None and metadata.images is not None:
-        encoder = build_encoder(metadata.pretrained)[0]
-    return ServedModel(metadata, encoder, model, dtype, rule)
+    return ServedModel(metadata, _frozen_backbone(metadata), model, dtype, rule)
+
+
+def _frozen_backbone(metadata: ModelMetadata) -> Encoder | None:
+    """Return the backbone that gives a model's features, if it has one, in their precision."""
+    if metadata.pretrained is None or metadata.images is None:
+        return None
+    return frozen_encoder(metadata.pretrained, _CPU, metadata.feature_precision)
 
 
 def _with_moved_encoder(metadata: ModelMetadata, folder: str) -> ModelMetadata:

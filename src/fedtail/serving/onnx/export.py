@@ -26,7 +26,6 @@ import logging
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +73,7 @@ def to_onnx(served: ServedModel, options: Data, statements: Mapping[str, Sequenc
             "fedtail predict or fedtail.load."
         )
     # The graph's backbone computes in float32, whatever features the model was fitted on.
-    in_float32 = served.metadata.model_copy(update={"feature_precision": "float32"})
-    served = replace(served, metadata=in_float32)
+    served = served.in_float32()
     rules = CellRules.of(served.form, options)
     feeds, samples = invented_samples(served.form, served.metadata.preprocessing, rules, options)
     expected = _by_name(served, served.outputs(samples))
