@@ -1,56 +1,41 @@
 """Measure how far `direct`'s scores move when frozen features are computed in bfloat16.
 
-    python benchmarks/feature_precision.py TEXTS
+    python benchmarks/feature_precision.py CIFAR100 TEXTS
 
-The images are scikit-learn's digits under DINOv2-small. TEXTS is a CSV file with the columns `text`
-and `label`, of which the first words of some rows pass through MiniLM. Each seed holds out another
-half of the samples. The rows go to benchmarks/results/feature-precision.csv.
+CIFAR-100's test images pass through DINOv2-small. TEXTS is a CSV file with the columns `text` and
+`label`, and the first words of each text pass through MiniLM. Each seed holds out another half of
+the samples. The rows go to benchmarks/results/feature-precision.csv.
+
+Use a processor with bfloat16. Any other emulates it, which is several times slower.
 """
 
 import argparse
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import pandas as pd
-import torch
-from sklearn.datasets import load_digits
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import fedtail
-from fedtail.models.feature_precision import has_bfloat16
+from fedtail.config.schema import Data
+from fedtail.data.dataset import TEST
+from fedtail.data.read import sources
 
 _RESULTS = Path(__file__).parent / "results/feature-precision.csv"
-_SEEDS = range(3)
-_TEXTS, _WORDS = 1000, 12
-_PRODUCTS = ("addmm", "mm", "bmm", "linear", "convolution")
+_SEEDS = range(5)
+_WORDS = 30
 
 
-class ProductsThroughFloat32(TorchDispatchMode):
-    """Multiplies bfloat16 numbers as the instructions do: summed in float32, and rounded once.
-
-    That is several times faster than PyTorch's own emulation, on a processor without them.
-    """
-
-    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
-        is_product = operation.overloadpacket.__name__ in _PRODUCTS
-        if not is_product or arguments[0].dtype != torch.bfloat16:
-            return operation(*arguments, **keywords or {})
-        widened = [each.float() if torch.is_tensor(each) else each for each in arguments]
-        return operation(*widened, **keywords or {}).bfloat16()
-
-
-def studies(texts: Path) -> dict[str, dict]:
+def studies(cifar100: str, texts: Path) -> dict[str, dict]:
     """Return the options of each study's runs."""
-    digits = load_digits()
-    images = (digits.images[:1000, ..., None] * 255 / 16).round().astype(np.uint8)
-    table = pd.read_csv(texts).sample(_TEXTS, random_state=0)
+    images = sources.load(Data(source=cifar100))
+    is_test = images.sides == TEST
+    table = pd.read_csv(texts)
     table["text"] = table.text.str.split().str[:_WORDS].str.join(" ")
     return {
-        "Digits, DINOv2-small at 28 pixels": {
-            "data": (images, digits.target[:1000]),
+        "CIFAR-100, DINOv2-small at 70 pixels": {
+            "data": (images.inputs[is_test], images.labels[is_test]),
             "model": "facebook/dinov2-small",
-            "model.resolution": 28,
+            "model.resolution": 70,
         },
         "Ohsumed, MiniLM": {
             "data": table[["text", "label"]],
@@ -75,11 +60,7 @@ def tested(options: dict, precision: str, seed: int) -> tuple[dict, pd.DataFrame
 def compared(options: dict, seed: int) -> dict:
     """Return the scores in both precisions, and how far the test samples' answers differ."""
     exact, exact_answers = tested(options, "float32", seed)
-    if seed != _SEEDS[0] or has_bfloat16(torch.device("cpu")):
-        rounded, rounded_answers = tested(options, "bfloat16", seed)
-    else:  # Only the first seed computes features. The others find them in the cache.
-        with ProductsThroughFloat32():
-            rounded, rounded_answers = tested(options, "bfloat16", seed)
+    rounded, rounded_answers = tested(options, "bfloat16", seed)
     gaps = (exact_answers.filter(regex="^p_") - rounded_answers.filter(regex="^p_")).abs()
     return {
         "float32": 100 * exact["balanced"],
@@ -94,9 +75,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("cifar100")
     parser.add_argument("texts", type=Path)
+    given = parser.parse_args()
     rows = []
-    for study, options in studies(parser.parse_args().texts).items():
+    for study, options in studies(given.cifar100, given.texts).items():
         for seed in _SEEDS:
             rows.append({"study": study, "seed": seed, **compared(options, seed)})
             print(rows[-1], flush=True)
