@@ -1,7 +1,6 @@
 """Files as they are published: other formats, no header, codes, and typed columns."""
 
 import datetime as dt
-import io
 import zipfile
 from decimal import Decimal
 from pathlib import Path
@@ -213,6 +212,5 @@ def test_the_quick_reader_gives_what_the_careful_one_does(body, ending, footer):
 
 def test_a_clean_file_takes_the_quick_way(monkeypatch):
     monkeypatch.delattr(text, "from_rows")
-    content = TABLE.assign(a=TABLE["a"] / 7).to_csv(index=False)
-    expected = pd.read_csv(io.StringIO(content), float_precision="round_trip")
-    assert cells(read_text(content)) == expected.drop(columns="y").to_dict("list")
+    table = TABLE.assign(a=TABLE["a"] / 7)
+    assert cells(read_text(table.to_csv(index=False))) == table.drop(columns="y").to_dict("list")
