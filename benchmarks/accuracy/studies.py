@@ -304,8 +304,7 @@ STUDIES: dict[str, list[Run]] = {
     "cifar10": [*_runs("cifar10", ["fedavg", "crepa", "crepa+ci", "fedgrab", "creff", "fedtail"])],
     "cifar10-audit": [*_runs("cifar10-audit", ["influence", "ci"])],
     "cifar10-teachers": [
-        *_runs("cifar10-teachers", ["fedavg", "creff", CLIP2FL], seeds=range(2)),
-        *_runs("cifar10-teachers", list(AT_SERVER), seeds=[0]),
+        *_runs("cifar10-teachers", ["fedavg", "creff", *AT_SERVER, CLIP2FL], seeds=range(2))
     ],
     "cifar100": [*_runs("cifar100", ["fedavg", "crepa", "crepa+ci"])],
     "covertype": [*_runs("covertype", REFERENCES)],
