@@ -79,8 +79,9 @@ def read_effects(folder: Path, summary: Summary) -> Effects:
     partition = summary["partition"]
     class_columns = {name: f"effect_{name}" for name in summary["classes"]}
     columns = ["effect", "exact_effect", "shapley", *class_columns.values()]
+    known_sizes = client_sizes(partition)
     clients = [
-        _client_effects(name, client_sizes(partition)[name] or 0, logged, columns)
+        _client_effects(name, known_sizes[name] or 0, logged, columns)
         for name, logged in _grouped(rows, "client").items()
     ]
     present = {column for client in clients for column in client.columns}
