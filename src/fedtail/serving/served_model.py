@@ -58,6 +58,8 @@ class ServedModel:
 
     def in_float32(self) -> "ServedModel":
         """Return the same model, with frozen encoders that compute in float32."""
+        if self.metadata.feature_precision == "float32":
+            return self
         metadata = self.metadata.model_copy(update={"feature_precision": "float32"})
         return replace(self, metadata=metadata, encoder=_frozen_backbone(metadata))
 
