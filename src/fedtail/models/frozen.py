@@ -19,7 +19,7 @@ from fedtail.models.pretrained import Encoder, Pretrained, build_encoder
 from fedtail.models.text_encoder import TextModel, embedded
 
 #: Pixels in one pass of a backbone. It takes many small images to cover the cost of reading its
-#: weights, but a larger pass no longer fits in a processor's cache.
+#: weights, but passes above this size are slower on a CPU.
 _PASS_PIXELS = 8 * 224**2
 _MOST_PASS_IMAGES = 32
 #: Texts with about this many letters are encoded between two reports of progress. Fewer would
@@ -50,8 +50,8 @@ def frozen_encoder(
 ) -> Encoder:
     """Return a backbone on a device, for `encoded` to run in this precision.
 
-    For bfloat16, the weights of its matrix products are rounded here. Autocast would give the same
-    features, but round them in every pass, and copy those of an attention pool for every patch.
+    For bfloat16, the weights of its matrix products are rounded here, once. Left to autocast, they
+    would be rounded in every pass, and an attention pool's weights would be copied for every patch.
     """
     encoder = build_encoder(pretrained)[0].to(device)
     if uses_bfloat16(precision, device):
